@@ -1,0 +1,28 @@
+"""Fast, batched, vmap-able Sinkhorn losses for PyTorch.
+
+The names in ``__all__`` are the public interface. Every submodule is private.
+"""
+
+from .costs import Grid, PointCloud
+from .nn import PointCloudLoss, SinkhornLoss
+from .pot import sinkhorn, sinkhorn2
+from .solution import Solution
+from .solver import divergence, solve
+from .status import OTError, OTWarning, Status
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Grid",
+    "OTError",
+    "OTWarning",
+    "PointCloud",
+    "PointCloudLoss",
+    "SinkhornLoss",
+    "Solution",
+    "Status",
+    "divergence",
+    "sinkhorn",
+    "sinkhorn2",
+    "solve",
+]

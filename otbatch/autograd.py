@@ -1,0 +1,225 @@
+"""Attach the derivative rule to values that an operator has already computed.
+
+A first derivative is one call of the ``pullback`` operator. Everything beyond it is autograd's
+derivative of the same rule, run on a stored kernel.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import operators
+from .costs import make_cost
+from .costs.stored import StoredKernel
+from .derivatives import Needs, Rule
+from .problem import Problem, Settings
+
+_INPUTS = len(Needs._fields)  # x, y, a, b, reg and the values of `apply`
+_SCALARS = ("linear", "regularized")
+
+
+@dataclass(frozen=True)
+class _Spec:
+    field: str
+    settings: Settings
+    needs: tuple[bool, ...] = ()
+
+    def problem(self, inputs: Sequence[Any]) -> Problem:
+        x, y, a, b, reg = inputs[:5]
+        return Problem(x, y, a, b, reg, self.settings)
+
+
+def detached(problem: Problem) -> Problem:
+    """The problem as the operators take it."""
+    x, y, a, b, reg, settings = problem
+    x, y = (None if t is None else t.detach() for t in (x, y))
+    return Problem(x, y, a.detach(), b.detach(), reg.detach(), settings)
+
+
+def attach(
+    field: str, problem: Problem, values: Tensor | None, f: Tensor, g: Tensor, *outputs: Tensor
+) -> tuple[Tensor, ...]:
+    """Return ``outputs`` as differentiable functions of the problem and of ``values``.
+
+    Args:
+        field: What they are: "linear", "regularized", "potentials", "apply" or "apply_transposed".
+        f, g: The solution, completed unless the field is a scalar.
+    """
+    if torch.compiler.is_compiling():
+        from . import compiler  # noqa: F401 (importing it is what registers the call below)
+    return attach_flat(field, tuple(problem.settings), *problem.tensors, values, f, g, *outputs)
+
+
+def attach_flat(
+    field: str, settings: tuple[Any, ...], *tensors: Tensor | None
+) -> tuple[Tensor, ...]:
+    """``attach``, with only the kinds of argument that a compiled graph can hold."""
+    return _Attach.apply(_Spec(field, Settings(*settings)), *tensors)
+
+
+class _Attach(torch.autograd.Function):
+    """``(spec, *inputs, f, g, *outputs) -> outputs``."""
+
+    @staticmethod
+    def forward(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(output.clone() for output in tensors[_INPUTS + 2 :])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.spec, *tensors = inputs
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        needs = ctx.needs_input_grad[1 : 1 + _INPUTS]
+        given = _or_zeros(seeds, tensors[_INPUTS + 2 :])
+        gradients = _Pullback.apply(replace(ctx.spec, needs=needs), *tensors[: _INPUTS + 2], *given)
+        return None, *_only(gradients, needs), *(None for _ in tensors[_INPUTS:])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        tensors = _primals(ctx)
+        inputs, solution, outputs = (
+            tensors[:_INPUTS],
+            tensors[_INPUTS : _INPUTS + 2],
+            tensors[_INPUTS + 2 :],
+        )
+        spec = replace(ctx.spec, needs=tuple(t is not None for t in tangents[:_INPUTS]))
+        given = tuple(t for t in tangents[:_INPUTS] if t is not None)
+        if spec.field not in _SCALARS:  # the transpose of the rule, which is linear in its seeds
+            rule = functools.partial(_dense_rule, spec, *inputs, *solution)
+            return torch.func.vjp(rule, *map(torch.zeros_like, outputs))[1](given)
+
+        # A scalar has one gradient per sample, and its tangent is a dot product with that.
+        (value,) = outputs
+        inputs = [
+            t.expand(value.shape + t.shape[value.ndim :]) if needed else t
+            for t, needed in zip(inputs, spec.needs, strict=True)
+        ]
+        gradients = _Pullback.apply(spec, *inputs, *solution, torch.ones_like(value))
+        total = torch.zeros_like(value)
+        for gradient, tangent in zip(gradients, tangents, strict=False):
+            if tangent is not None:  # padding may hold anything, in a tangent too
+                terms = gradient.to(value.dtype) * tangent.where(
+                    tangent.isfinite() | (gradient != 0), 0
+                )
+                total = total + terms.unsqueeze(-1).sum(
+                    tuple(range(value.ndim, terms.ndim + 1))
+                ).to(value.dtype)
+        return (total,)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+        # What is shared stays of size 1, so that an outer backward sums its gradient as it goes.
+        arguments = (*operators.map_to_front(info.batch_size, in_dims, arguments, expand=False),)
+        head, outputs = arguments[: _INPUTS + 3], arguments[_INPUTS + 3 :]
+        outputs = tuple(t.expand(info.batch_size, *t.shape[1:]) for t in outputs)
+        return _Attach.apply(*head, *outputs), (0,) * len(outputs)
+
+
+class _Pullback(torch.autograd.Function):
+    """``(spec, *inputs, f, g, *seeds) -> gradients``, of which those not needed are empty."""
+
+    @staticmethod
+    def forward(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:
+        values, f, g, *seeds = tensors[_INPUTS - 1 :]
+        seeds += [None] * (2 - len(seeds))
+        return operators.pullback(
+            spec.problem(tensors), values, spec.needs, spec.field, f, g, *seeds
+        )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        _Attach.setup_context(ctx, inputs, output)
+        ctx.mark_non_differentiable(
+            *(t for t, n in zip(output, ctx.spec.needs, strict=True) if not n)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        varied = ctx.needs_input_grad[1:]
+        gradients, transpose = _linearise(ctx.spec, ctx.saved_tensors, varied)
+        seeds = tuple(t for t, needed in zip(seeds, ctx.spec.needs, strict=True) if needed)
+        return None, *_scatter(transpose(_or_zeros(seeds, gradients)), varied)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        # Transposing twice needs no second level of forward mode, which dual tensors lack.
+        gradients, transpose = _linearise(
+            ctx.spec, _primals(ctx), [t is not None for t in tangents]
+        )
+        forward = torch.func.vjp(transpose, tuple(map(torch.zeros_like, gradients)))[1]
+        return _scatter(forward(tuple(t for t in tangents if t is not None))[0], ctx.spec.needs)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+        moved = operators.map_to_front(info.batch_size, in_dims, arguments, expand=True)
+        return _Pullback.apply(*moved), (0,) * _INPUTS
+
+
+def _dense_rule(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:
+    """The needed outputs of ``_Pullback``, in operations that autograd can differentiate."""
+    problem, (values, f, g, *seeds) = spec.problem(tensors), tensors[_INPUTS - 1 :]
+    x, y, a, b, reg, settings = problem
+    if spec.field in _SCALARS:
+        f, g = operators.complete(detached(problem), f.detach(), g.detach())
+    f, g = attach("potentials", problem, None, f, g, f, g)
+    kernel = functools.partial(StoredKernel, make_cost(x, y, b, settings), f, g)
+    rule = Rule(
+        *(a, b, reg, f, g, settings, Needs(*spec.needs), kernel),
+        lambda system, s, t, scale: system.solve_directly(s, t),
+    )
+    gradients = _only(rule.pullback(spec.field, seeds, values), spec.needs)
+    return tuple(
+        gradient.sum_to_size(t.shape).to(t.dtype)
+        for gradient, t in zip(gradients, tensors, strict=False)
+        if gradient is not None
+    )
+
+
+def _linearise(
+    spec: _Spec, tensors: Sequence[Any], varied: Sequence[bool]
+) -> tuple[Any, Callable[..., Any]]:
+    """``vjp`` of the dense rule in the ``varied`` arguments of ``_Pullback``."""
+
+    def rule(*chosen: Tensor) -> tuple[Tensor, ...]:
+        merged = zip(_scatter(chosen, varied), tensors, strict=True)
+        return _dense_rule(spec, *(old if new is None else new for new, old in merged))
+
+    return torch.func.vjp(rule, *(t for t in _only(tensors, varied) if t is not None))[:2]
+
+
+def _only(tensors: Sequence[Tensor | None], kept: Sequence[bool]) -> list[Tensor | None]:
+    return [t if keep else None for t, keep in zip(tensors, kept, strict=True)]
+
+
+def _scatter(tensors: Sequence[Tensor], places: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    remaining = iter(tensors)
+    return tuple(next(remaining) if place else None for place in places)
+
+
+def _or_zeros(seeds: Sequence[Tensor | None], like: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(torch.zeros_like(t) if s is None else s for s, t in zip(seeds, like, strict=True))
+
+
+def _primals(ctx: Any) -> list[Any]:
+    """The saved tensors without their tangents, for use in a ``jvp``.
+
+    PyTorch runs a custom ``jvp`` with forward mode off, so an outer level of it would see zeros.
+    """
+    transforms = torch._C._functorch
+    levels = transforms.get_interpreter_stack() or ()
+    if sum(level.key() == transforms.TransformType.Jvp for level in levels) > 1:
+        raise NotImplementedError(
+            "PyTorch cannot nest forward mode in forward mode through a custom derivative. Use "
+            "torch.func.hessian, put jacrev on either level, or pass engine='reference'."
+        )
+    return [t if t is None else forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors]

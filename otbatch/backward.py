@@ -1,0 +1,120 @@
+"""First derivatives in bounded memory: the rule, run chunk by chunk on the fastest kernels."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .batch import Batch, Table
+from .derivatives import Gradients, Needs, Rule
+from .engines.dispatch import tuned_engine
+from .engines.torch.adjoint import Adjoint, System
+from .engines.torch.potentials import complete
+from .precision import TIGHTEST_TOL, wide_dtype
+from .problem import Settings
+
+Targets = Sequence[Table | None]
+"""Where to add the gradients, in the order of ``Gradients``."""
+
+# The gradient of a plan or a potential is a difference of terms that are range(C) / reg times
+# larger than itself, so their systems are solved this much further than tol.
+_CANCELLATION = 1e-4
+
+
+def accumulate(
+    field: str,
+    batch: Batch,
+    f: Tensor,
+    g: Tensor,
+    seeds: Sequence[Tensor],
+    values: Tensor | None,
+    targets: Targets,
+) -> Tensor | None:
+    """Add the gradients to ``targets``. Return each sample's residual, if a system was solved."""
+    needs = Needs(*(target is not None for target in targets))
+    if field not in ("linear", "regularized"):
+        return _on_torch(field, batch, f, g, seeds, values, targets)
+
+    settings, linear, in_cost = batch.settings, field == "linear", needs.x or needs.y
+    # The slope at an empty bin needs that bin's potential, which engines do not compute.
+    incomplete = any(
+        needed and (not settings.may_read or bool(potential.isinf().any()))
+        for needed, potential in ((needs.a, f), (needs.b, g))
+    )
+    engine = tuned_engine(settings, f.device)
+    tuned = engine is not None and not needs.reg and engine.capacity(batch) > 0
+    if not (linear or in_cost or needs.reg or incomplete):
+        _add(targets, Rule(batch.a, batch.b, batch.reg, f, g, settings, needs).regularized(*seeds))
+        return None
+    if engine is None or not tuned or not (linear or in_cost):
+        return _on_torch(field, batch, f, g, seeds, None, targets, incomplete)
+    if incomplete:
+        guess = engine.adjoint(batch, g, seeds[0], True, (None, None)).v if linear else None
+        return _on_torch(field, batch, f, g, seeds, None, targets, True, guess)
+
+    u, v, residual = engine.adjoint(batch, g, seeds[0], linear, tuple(targets[:2]))
+    declined = residual.isnan()
+    if needs.a or needs.b:
+        needs, seed = needs._replace(x=False, y=False), seeds[0].masked_fill(declined, 0)
+        rule = Rule(batch.a, batch.b, batch.reg, f, g, settings, needs)
+        _add(targets, rule.linear_in_weights(seed, u, v) if linear else rule.regularized(seed))
+    if (settings.may_read or f.is_cpu) and declined.any():
+        rest = declined.nonzero()[:, 0]
+        arguments = batch.select(rest), f[rest], g[rest], [seeds[0][rest]], None
+        more = _on_torch(field, *arguments, _select(targets, rest))
+        residual[rest] = 0 if more is None else more.to(residual.dtype)
+    return residual
+
+
+def _on_torch(
+    field: str,
+    batch: Batch,
+    f: Tensor,
+    g: Tensor,
+    seeds: Sequence[Tensor],
+    values: Tensor | None,
+    targets: Targets,
+    incomplete: bool = False,
+    guess: Tensor | None = None,
+) -> Tensor | None:
+    needs = Needs(*(target is not None for target in targets))
+    # One product for a shared dense cost would sum the gradients that vmap wants apart.
+    apart = batch.y is None and targets[0] is not None and len(targets[0].entries) > 1
+    residuals = []
+    for samples, chunk in batch.chunks(stored=apart):
+        cost, a, b, reg, settings = chunk
+        potentials = f[samples], g[samples]
+        if incomplete:
+            potentials = complete(chunk, *potentials)
+        start = None if guess is None else guess[samples, None]
+        solver = functools.partial(_iterate, _target(field, settings, f.device), start)
+        kernel = functools.partial(cost.kernel, *potentials)
+        rule = Rule(a, b, reg, *potentials, settings, needs, kernel, solver)
+        own_values = None if values is None else values[samples]
+        gradients = rule.pullback(field, [seed[samples] for seed in seeds], own_values)
+        _add(_select(targets, samples), gradients)
+        if rule.residual is not None:
+            residuals.append(rule.residual)
+    return torch.cat(residuals) if residuals else None
+
+
+def _target(field: str, settings: Settings, device: torch.device) -> float:
+    tol = settings.tol if field == "linear" else settings.tol * _CANCELLATION
+    return max(tol, TIGHTEST_TOL[wide_dtype(device)])
+
+
+def _iterate(
+    tol: float, guess: Tensor | None, system: System, s: Tensor, t: Tensor, scale: Tensor
+) -> Adjoint:
+    return system.solve(s, t, tol * scale, guess)
+
+
+def _select(targets: Targets, samples: slice | Tensor) -> Targets:
+    return [None if target is None else target.select(samples) for target in targets]
+
+
+def _add(targets: Targets, gradients: Gradients) -> None:
+    for target, gradient in zip(targets, gradients, strict=True):
+        if target is not None and gradient is not None:
+            target.add(gradient)

@@ -1,0 +1,156 @@
+"""A problem with one flat batch dimension, cut into chunks of bounded memory.
+
+This lives inside the custom operators. Only there may an expanded tensor be collapsed: outside,
+that would corrupt its gradient.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .costs import Cost, make_cost
+from .costs.base import working_set
+from .costs.dense import Dense, SharedDense
+from .costs.point_cloud import Cloud
+from .costs.streamed import Fused, Reduce, Streamed
+from .precision import widen
+from .problem import Problem, Settings
+
+Samples = slice | Tensor
+
+_VECTORS = 16  # per side and sample, that the solver holds at once; most are Anderson's history
+
+
+def collapse(tensor: Tensor, batch_ndim: int) -> Tensor:
+    """Undo ``expand`` along the batch dimensions."""
+    for dim, stride in enumerate(tensor.stride()[:batch_ndim]):
+        if stride == 0 and tensor.shape[dim] > 1:
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
+def flatten(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Broadcast the batch dimensions to ``shape``, and merge them."""
+    rest = tensor.shape[len(shape) :]
+    if len(shape) == 1 and tensor.shape[0] == shape[0]:
+        return tensor
+    return tensor.expand(shape + rest).reshape(math.prod(shape), *rest)
+
+
+class Table(NamedTuple):
+    """A tensor that samples may share: sample s has ``entries[index[s]]``."""
+
+    entries: Tensor
+    index: Tensor
+
+    @staticmethod
+    def of(tensor: Tensor, shape: tuple[int, ...]) -> "Table":
+        own = tensor.shape[: len(shape)]
+        index = torch.arange(math.prod(own), device=tensor.device).view(own)
+        return Table(flatten(tensor, own), flatten(index, shape))
+
+    def select(self, samples: Samples) -> "Table":
+        return Table(self.entries, self.index[samples])
+
+    def gather(self) -> Tensor:
+        """One entry per sample, or a single one if all share it."""
+        return self.entries if len(self.entries) == 1 else self.entries.index_select(0, self.index)
+
+    def add(self, values: Tensor) -> None:
+        """Add each sample's values to its entry. A single entry may be given their sum."""
+        if len(self.entries) == 1:
+            self.entries.add_(values.sum(0, keepdim=True))
+        else:
+            self.entries.index_add_(0, self.index, values.to(self.entries.dtype))
+
+
+class Chunk(NamedTuple):
+    """Samples that are worked on together."""
+
+    cost: Cost
+    a: Tensor
+    b: Tensor
+    reg: Tensor
+    settings: Settings
+
+
+@dataclass
+class Batch:
+    """All the samples of a call."""
+
+    x: Table | None
+    y: Table | None
+    a: Tensor
+    b: Tensor
+    reg: Tensor
+    settings: Settings
+    reduce: Reduce | None = None
+    """A tuned engine's kernel for large clouds."""
+
+    @staticmethod
+    def of(problem: Problem, shape: tuple[int, ...]) -> "Batch":
+        x, y = (
+            None if t is None else Table.of(collapse(t, len(shape)), shape)
+            for t in (problem.x, problem.y)
+        )
+        a, b, reg = (flatten(t, shape) for t in (problem.a, problem.b, problem.reg))
+        return Batch(x, y, a, b, reg, problem.settings)
+
+    def __len__(self) -> int:
+        return self.a.shape[0]
+
+    @property
+    def pairs(self) -> int:
+        """The size of one sample's cost."""
+        return self.a.shape[1] * self.b.shape[1]
+
+    def select(self, samples: Samples) -> "Batch":
+        x, y = (None if table is None else table.select(samples) for table in (self.x, self.y))
+        return replace(self, x=x, y=y, a=self.a[samples], b=self.b[samples], reg=self.reg[samples])
+
+    def chunks(self, stored: bool = False) -> Iterator[tuple[slice, Chunk]]:
+        """Cut the batch up, and give each part its fastest exact form of the cost.
+
+        Args:
+            stored: Whether every sample needs a matrix of its own.
+        """
+        shared = None if stored else self._shared_cost()
+        footprint = (shared or self.select(slice(1))._cost(stored)).footprint()
+        footprint += _VECTORS * (self.a.shape[1] + self.b.shape[1])
+        if stored:
+            footprint += self.b.shape[1] ** 2
+        count = math.ceil(len(self) / max(1, working_set(self.a) // footprint))
+        size = math.ceil(len(self) / count)
+        for start in range(0, len(self), size):
+            samples = slice(start, start + size)
+            part = self.select(samples)
+            yield samples, Chunk(shared or part._cost(stored), *part._inputs(), self.settings)
+
+    def _inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        return widen(self.a), widen(self.b), widen(self.reg)
+
+    def _shared_cost(self) -> Cost | None:
+        settings = self.settings
+        if self.x is None:
+            least = settings.known_reg
+            if not least and settings.may_read:
+                least = float(self.reg.where(self.reg > 0, math.inf).min())
+            return make_cost(None, None, self.b[0], settings, least)
+        if self.y is None and len(self.x.entries) == 1 and settings.may_read:
+            reg = widen(self.reg)
+            if SharedDense.is_exact(self.x.entries, reg):
+                return SharedDense(self.x.entries, reg[0])
+        return None
+
+    def _cost(self, stored: bool) -> Cost:
+        x, y = (None if table is None else table.gather() for table in (self.x, self.y))
+        cost = make_cost(x, y, self.b, self.settings)
+        if x is None:
+            return Dense(cost.matrix()[None])
+        if not isinstance(cost, Cloud) or stored or self.pairs <= working_set(self.a):
+            return cost
+        return Fused(cost, self.reduce, self.settings.dtype) if self.reduce else Streamed(cost)

@@ -1,0 +1,101 @@
+"""What the solver and the derivative rule ask of a cost.
+
+Leading dimensions are batch dimensions throughout, and floats have the wide dtype.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+CostGradients = tuple[Tensor | None, Tensor | None]
+"""The gradients in ``Problem.x`` and ``Problem.y``."""
+
+
+def working_set(tensor: Tensor) -> int:
+    """How many numbers one chunk of a batch, or one tile, may hold on this tensor's device.
+
+    32 MB keeps a CPU near its last cache. A GPU needs more work per launch.
+    """
+    return 2**22 if tensor.device.type == "cpu" else 2**26
+
+
+class Survey(NamedTuple):
+    """What a cost holds between the points that have mass."""
+
+    rows: Tensor
+    """(..., n). Finite if the point has an allowed partner, +inf if it has none, and NaN or
+    -inf if one of its costs is undefined."""
+    columns: Tensor
+    """(..., m). The same for the other side."""
+    spread: Tensor
+    """(...). About the range of the finite costs. Annealing starts from it."""
+
+
+class Term(NamedTuple):
+    """The matrix ``K * log(K)**power * (left' right)``, a part of the gradient in the cost."""
+
+    power: int
+    left: Tensor
+    """(..., k, n)."""
+    right: Tensor
+    """(..., k, m)."""
+
+
+class LogSumExp(ABC):
+    """``h -> log sum_j exp(h_j - C_ij / reg)`` at one ``reg``: half of a sweep."""
+
+    reach: float = math.inf
+    """Results are exact while ``h`` stays this close to that of the first call."""
+
+    @abstractmethod
+    def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
+        """Map (..., m) to (..., n), or the reverse. ``h`` may hold -inf."""
+
+
+class Kernel(ABC):
+    """``K = exp((f + g - C) / reg)``, so that the plan is ``a K b``.
+
+    It is zero wherever ``f``, ``g`` or ``C`` is not finite.
+    """
+
+    @abstractmethod
+    def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
+        """Apply ``K * log(K)**power`` to each of k vectors: (..., k, m) to (..., k, n)."""
+
+    @abstractmethod
+    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+        """Turn a gradient in the matrix ``C`` into gradients in the tensors that define it."""
+
+
+class Cost(ABC):
+    """A ground cost. The solver sees it only through ``logsumexp``, the rule through ``kernel``."""
+
+    anneals: bool = True
+    """Whether ``logsumexp`` takes a different ``reg`` for each sample, and gains by it."""
+
+    @abstractmethod
+    def matrix(self) -> Tensor:
+        """The dense form (..., n, m), differentiable to any order."""
+
+    @abstractmethod
+    def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
+        """Inspect the costs, given which points have mass."""
+
+    @abstractmethod
+    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+        """Prepare half-sweeps. In balanced sweeps the two directions may share their work."""
+
+    @abstractmethod
+    def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
+        """Prepare products with the plan of these potentials."""
+
+    @abstractmethod
+    def footprint(self) -> int:
+        """How many numbers the above hold per sample, beyond a few vectors."""
+
+    def pullback(self, gradient: Tensor) -> CostGradients:
+        """The vector-Jacobian product of ``matrix``."""
+        return None, None

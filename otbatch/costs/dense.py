@@ -1,0 +1,101 @@
+"""A cost given as a matrix."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..precision import LIMITS, widen, zero_nonfinite
+from .base import Cost, CostGradients, Kernel, LogSumExp, Survey
+from .factored import Gibbs, SharedKernel
+from .stored import Absorbed, StoredKernel
+
+# A row is asymmetric if its differences from its column, beyond rounding, add up to this share of
+# its mean entry. Distances from a float32 matrix product stay far below it.
+_ASYMMETRY = 1e-3
+
+
+class Dense(Cost):
+    """Any matrices (..., n, m)."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        self._matrix = widen(matrix)
+        self._defined: Tensor | None = None  # with +inf for NaN and -inf
+
+    def matrix(self) -> Tensor:
+        return self._matrix
+
+    def pullback(self, gradient: Tensor) -> CostGradients:
+        return gradient, None
+
+    def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
+        matrix = self._matrix.detach()
+        if may_read and live_a.all() and live_b.all():
+            spread = matrix.amax((-2, -1)) - matrix.amin((-2, -1))
+            if spread.isfinite().all():
+                self._defined = matrix
+                return Survey(
+                    matrix.new_zeros(live_a.shape), matrix.new_zeros(live_b.shape), spread
+                )
+        reachable = matrix.where(live_b[..., None, :], math.inf)
+        rows, columns = reachable.amin(-1), matrix.where(live_a[..., None], math.inf).amin(-2)
+        highs = reachable.nan_to_num(-math.inf, -math.inf, -math.inf).amax(-1)
+        spread = highs.where(live_a, -math.inf).amax(-1) - rows.where(live_a, math.inf).amin(-1)
+        return Survey(rows, columns, zero_nonfinite(spread))
+
+    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+        if self._defined is None:
+            self._defined = self._matrix.nan_to_num(math.inf, math.inf, math.inf)
+        return Absorbed(self._defined, reg, for_balanced_sweeps)
+
+    def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
+        return StoredKernel(self, f, g, reg)
+
+    def footprint(self) -> int:
+        return self._matrix.shape[-2] * self._matrix.shape[-1]
+
+
+class SharedDense(Dense):
+    """One matrix and one ``reg`` for the whole batch, so that a half-sweep is one product."""
+
+    anneals = False
+
+    def __init__(self, matrix: Tensor, reg: Tensor) -> None:
+        super().__init__(matrix)
+        self._least = self._matrix.min()
+        self._scaled = (self._matrix[0] - self._least) / reg
+        self._gibbs = (-self._scaled).exp()
+
+    @staticmethod
+    def is_exact(matrix: Tensor, reg: Tensor) -> bool:
+        """Whether a matrix (1, n, m) is finite and narrow enough, at a ``reg`` (B,) that is one."""
+        low, high = (widen(bound) for bound in matrix.aminmax())
+        return bool(((reg == reg[0]) & (high - low < LIMITS[low.dtype].span * reg)).all())
+
+    def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
+        zeros = self._matrix.new_zeros
+        return Survey(zeros(live_a.shape), zeros(live_b.shape), self._matrix.max() - self._least)
+
+    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+        def multiply(values: Tensor, transpose: bool) -> Tensor:
+            return values @ (self._gibbs if transpose else self._gibbs.T)
+
+        return Gibbs(multiply, self._least / reg[..., None])
+
+    def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
+        return SharedKernel(self._scaled, self._gibbs, f - self._least, g, reg)
+
+    def footprint(self) -> int:
+        return 0
+
+
+def is_asymmetric(matrix: Tensor, live: Tensor) -> Tensor:
+    """Whether a square matrix differs from its transpose among the ``live`` points (..., n)."""
+    rounding = 4 * torch.finfo(matrix.dtype).eps if matrix.is_floating_point() else 0
+    matrix = widen(matrix.detach())
+    size = zero_nonfinite(matrix).abs()
+    huge = math.sqrt(torch.finfo(matrix.dtype).max)
+    excess = ((matrix - matrix.mT).abs() - rounding * size).nan_to_num(0.0, huge).clamp_min(0)
+    weights = live.to(matrix.dtype)
+    excess, size = (torch.einsum("...ij,...j->...i", t, weights) for t in (excess, size))
+    return (live & (excess * weights.sum(-1, keepdim=True) > _ASYMMETRY * size)).any(-1)

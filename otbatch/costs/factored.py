@@ -1,0 +1,103 @@
+"""Kernels that never hold a matrix per sample: ``exp(-C / reg)`` between two scalings."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..precision import LIMITS, zero_nonfinite
+from .base import CostGradients, Kernel, LogSumExp, Term
+from .stored import scaled_exp_
+
+Multiply = Callable[[Tensor, bool], Tensor]
+"""``(values, transpose)``: the product with ``exp(-C / reg)`` along the last dimension."""
+
+
+def exponents(potential: Tensor, reg: Tensor) -> Tensor:
+    """``potential / reg`` as (..., 1, n), with -inf where it is not finite."""
+    return (potential / reg[..., None]).nan_to_num(-math.inf, -math.inf, -math.inf)[..., None, :]
+
+
+def scalings(f: Tensor, g: Tensor, reg: Tensor) -> tuple[Tensor, Tensor]:
+    """``exp(f / reg)`` and ``exp(g / reg)``, trading a factor so that neither overflows."""
+    rows, columns = exponents(f, reg), exponents(g, reg)
+    peak = zero_nonfinite(columns.amax(-1, keepdim=True))
+    return (rows + peak).clamp_max(LIMITS[f.dtype].depth).exp(), (columns - peak).exp()
+
+
+class Gibbs(LogSumExp):
+    """One product for the whole batch. Exact while ``0 <= (C - offset) / reg <= Limits.span``."""
+
+    def __init__(self, multiply: Multiply, offset: Tensor | float = 0.0) -> None:
+        self._multiply, self._offset = multiply, offset
+
+    def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
+        values, peak = scaled_exp_(h.clone())
+        return self._multiply(values, transpose).log_().add_(peak - self._offset)
+
+
+class MomentKernel(Kernel):
+    """A kernel known through its products with ``K * (C / reg)**order``.
+
+    The powers of ``log K = f / reg + g / reg - C / reg`` expand into those.
+    """
+
+    def __init__(self, f: Tensor, g: Tensor, reg: Tensor) -> None:
+        self._rows, self._columns = (zero_nonfinite(exponents(h, reg)) for h in (f, g))
+
+    @abstractmethod
+    def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:
+        """Apply ``K * (C / reg)**order``."""
+
+    def product(
+        self, values: Tensor, power: int = 0, transpose: bool = False, order: int = 0
+    ) -> Tensor:
+        if power == 0:
+            return self.moment(values, order, transpose)
+        own, other = (self._columns, self._rows) if transpose else (self._rows, self._columns)
+        return (
+            own * self.product(values, power - 1, transpose, order)
+            + self.product(other * values, power - 1, transpose, order)
+            - self.product(values, power - 1, transpose, order + 1)
+        )
+
+    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+        return None, None
+
+
+class SharedKernel(MomentKernel):
+    """The kernel of a dense cost that the batch shares, in the range where ``Gibbs`` is exact.
+
+    Args:
+        scaled: ``C / reg``, of shape (n, m).
+        gibbs: ``exp(-C / reg)``.
+    """
+
+    def __init__(self, scaled: Tensor, gibbs: Tensor, f: Tensor, g: Tensor, reg: Tensor) -> None:
+        super().__init__(f, g, reg)
+        self._scaled, self._gibbs = scaled, gibbs
+        self._u, self._v = scalings(f, g, reg)
+
+    def _matrix(self, order: int) -> Tensor:
+        return self._gibbs * self._scaled**order if order else self._gibbs
+
+    def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:
+        if transpose:
+            return self._v * ((self._u * values) @ self._matrix(order))
+        return self._u * ((self._v * values) @ self._matrix(order).T)
+
+    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+        """The gradient, summed over the batch."""
+        return torch.stack([self._outer(*term) for term in terms]).sum(0, keepdim=True), None
+
+    def _outer(self, power: int, left: Tensor, right: Tensor, order: int = 0) -> Tensor:
+        if power == 0:
+            outer = (self._u * left).flatten(0, -2).T @ (self._v * right).flatten(0, -2)
+            return self._matrix(order) * outer
+        return (
+            self._outer(power - 1, self._rows * left, right, order)
+            + self._outer(power - 1, left, self._columns * right, order)
+            - self._outer(power - 1, left, right, order + 1)
+        )

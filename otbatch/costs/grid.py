@@ -1,0 +1,196 @@
+"""Squared distances on a regular grid, applied one axis at a time."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..precision import LIMITS
+from .base import Cost, Kernel, LogSumExp, Survey
+from .factored import Gibbs, MomentKernel, exponents, scalings
+from .stored import scaled_exp_
+
+
+@dataclass(frozen=True, init=False)
+class Grid:
+    """The squared distance between the cells of a regular grid. Weights are ``(..., *shape)``.
+
+    Args:
+        shape: The number of cells along each axis.
+        spacing: The distance between neighbours: one number, or one per axis.
+
+    >>> Grid((28, 28), spacing=0.5)
+    Grid(shape=(28, 28), spacing=(0.5, 0.5))
+    """
+
+    shape: tuple[int, ...]
+    spacing: tuple[float, ...]
+
+    def __init__(self, shape: int | Sequence[int], spacing: float | Sequence[float] = 1.0) -> None:
+        sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+        if not sizes or not all(isinstance(k, numbers.Integral) and k > 0 for k in sizes):
+            raise ValueError(f"shape is {shape!r}. Pass positive integers, such as (28, 28).")
+        steps = tuple(spacing) if isinstance(spacing, Sequence) else (spacing,) * len(sizes)
+        if len(steps) != len(sizes) or not all(
+            isinstance(step, (int, float, numbers.Real)) and 0 < step < math.inf for step in steps
+        ):
+            raise ValueError(
+                f"spacing is {spacing!r}. Pass a positive number, or one for each of the "
+                f"{len(sizes)} axes."
+            )
+        object.__setattr__(self, "shape", tuple(int(k) for k in sizes))
+        object.__setattr__(self, "spacing", tuple(float(step) for step in steps))
+
+
+class Separable(Cost):
+    """The cost of a ``Grid``.
+
+    Args:
+        least_reg: A lower bound on every ``reg`` to come. 0 is always right, but slow.
+        like: A tensor with the wide dtype, on the right device.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], spacing: Sequence[float], least_reg: float, like: Tensor
+    ) -> None:
+        self.shape, self.spacing, self._like = tuple(shape), tuple(spacing), like
+        self._diameter = sum(((k - 1) * step) ** 2 for k, step in zip(shape, spacing, strict=True))
+        self._widest = LIMITS[like.dtype].span * least_reg  # the largest cost in one product
+        self.is_narrow = self._diameter <= self._widest
+        self.anneals = not self.is_narrow
+
+    def _centred(self, size: int) -> Tensor:
+        return torch.arange(size, dtype=self._like.dtype, device=self._like.device) - (size - 1) / 2
+
+    def points(self) -> Tensor:
+        """The coordinates of the cells, (d, n)."""
+        axes = [self._centred(k) * step for k, step in zip(self.shape, self.spacing, strict=True)]
+        return torch.stack(torch.meshgrid(*axes, indexing="ij")).flatten(1)
+
+    def matrix(self) -> Tensor:
+        first, *rest = ((axis[:, None] - axis) ** 2 for axis in self.points())
+        return sum(rest, first)
+
+    def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
+        zeros = self._like.new_zeros
+        return Survey(zeros(live_a.shape), zeros(live_b.shape), zeros(()) + self._diameter)
+
+    def _block_width(self, size: int, step: float) -> int:
+        widest = 1 + int(min(math.sqrt(self._widest) / step, size))
+        return math.ceil(size / math.ceil(size / widest))
+
+    def _factor(self, width: int, step: float, reg: Tensor) -> Tensor:
+        """``exp(-C / reg)`` among ``width`` cells of a line: (B, width, width)."""
+        offsets = self._centred(width) * step
+        return (-((offsets[:, None] - offsets) ** 2) / reg[:, None, None]).exp()
+
+    def multiplier(self, reg: Tensor) -> "_Multiplier":
+        """The product with ``exp(-C / reg)``. Exact if the grid ``is_narrow``."""
+        axes = zip(self.shape, self.spacing, strict=True)
+        return _Multiplier([self._factor(size, step, reg) for size, step in axes])
+
+    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+        if self.is_narrow:
+            return Gibbs(self.multiplier(reg))
+        axes = []
+        for size, step in zip(self.shape, self.spacing, strict=True):
+            width = self._block_width(size, step)
+            centres = self._centred(math.ceil(size / width)) * width * step
+            offsets, factor = self._centred(width) * step, self._factor(width, step, reg)
+            axes.append(_BlockedAxis(size, centres, offsets, factor, reg))
+        return _Blocked(axes)
+
+    def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
+        return _GridKernel(self, f, g, reg)
+
+    def footprint(self) -> int:
+        axes = zip(self.shape, self.spacing, strict=True)
+        blocks = max(math.ceil(size / self._block_width(size, step)) for size, step in axes)
+        return 4 * blocks * math.prod(self.shape)  # two signs, in and out
+
+
+class _Multiplier:
+    def __init__(self, factors: list[Tensor]) -> None:
+        self._factors = factors
+
+    def __call__(self, values: Tensor, transpose: bool) -> Tensor:
+        shape, inner = values.shape, values.shape[-1]
+        for factor in self._factors:
+            size = factor.shape[-1]
+            inner //= size
+            if inner == 1:
+                values = values.reshape(shape[0], -1, size) @ factor
+            else:
+                values = factor[:, None] @ values.reshape(shape[0], -1, size, inner)
+        return values.reshape(shape)
+
+
+class _BlockedAxis:
+    """The log-sum-exp along lines that are too long for one exact product.
+
+    A line is cut into blocks that are short enough. For cells at offsets s and t from the centres
+    of two blocks a distance D apart, ``(D + s - t)^2 = D^2 + 2Ds - 2Dt + (s - t)^2``. The last
+    term is one small matrix for all pairs of blocks, and the others stay in the log domain.
+    Blocks of one cell give the textbook log-sum-exp.
+    """
+
+    def __init__(
+        self, size: int, centres: Tensor, offsets: Tensor, factor: Tensor, reg: Tensor
+    ) -> None:
+        apart = (centres[:, None] - centres)[:, :, None]
+        reg = reg[:, None, None, None, None]
+        self.size, self._factor = size, factor
+        self._before = 2 * apart * offsets / reg  # (B, 1, target block, source block, width)
+        self._after = -(apart**2) / reg - self._before
+
+    def __call__(self, h: Tensor) -> Tensor:
+        """Map (B, lines, size) to the same."""
+        blocks, width = self._before.shape[-2:]
+        h = torch.nn.functional.pad(h, (0, blocks * width - self.size), value=-math.inf)
+        values, peak = scaled_exp_(h.unflatten(-1, (1, blocks, width)) + self._before)
+        sums = (values.flatten(1, -2) @ self._factor).view_as(values)
+        values, peak = scaled_exp_(sums.log_().add_(peak).add_(self._after).mT)
+        return values.sum(-1).log_().add_(peak[..., 0]).flatten(-2)[..., : self.size]
+
+
+class _Blocked(LogSumExp):
+    def __init__(self, axes: list[_BlockedAxis]) -> None:
+        self._axes = axes
+
+    def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
+        shape = h.shape
+        for axis in self._axes:  # each turn moves the first axis of the grid to the end
+            lines = h.reshape(shape[0], -1, axis.size, shape[-1] // axis.size).mT
+            h = axis(lines.flatten(1, 2))
+        return h.reshape(shape)
+
+
+class _GridKernel(MomentKernel):
+    def __init__(self, cost: Separable, f: Tensor, g: Tensor, reg: Tensor) -> None:
+        super().__init__(f, g, reg)
+        self._cost, self._reg = cost, reg[:, None, None]
+        if cost.is_narrow:
+            self._multiply, self._sides = cost.multiplier(reg), scalings(f, g, reg)
+        else:
+            self._logsumexp = cost.logsumexp(reg)
+            self._sides = exponents(f, reg), exponents(g, reg)
+
+    def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:
+        if order:  # |p - q|^2 = |p|^2 + |q|^2 - 2 p.q
+            points = self._cost.points()
+            norms = (points**2).sum(0)
+            total = norms * self.moment(values, order - 1, transpose)
+            total += self.moment(norms * values, order - 1, transpose)
+            for axis in points:
+                total -= 2 * axis * self.moment(axis * values, order - 1, transpose)
+            return total / self._reg
+        own, other = reversed(self._sides) if transpose else self._sides
+        if self._cost.is_narrow:
+            return own * self._multiply(other * values, transpose)
+        parts = torch.cat([values, -values], -2).clamp_min_(0).log_()
+        sums = self._logsumexp(parts.add_(other)).add_(own)
+        positive, negative = sums.clamp_max_(LIMITS[sums.dtype].depth).exp_().chunk(2, -2)
+        return positive - negative

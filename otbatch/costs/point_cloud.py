@@ -1,0 +1,175 @@
+"""Distances between two clouds of points."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..precision import widen
+from .base import Cost, CostGradients, Kernel, LogSumExp, Survey
+from .stored import Absorbed, StoredKernel
+
+Metric = str | Callable[[Tensor, Tensor], Tensor]
+
+METRICS = ("sqeuclidean", "euclidean", "cityblock", "cosine")
+
+
+def check_metric(metric: Metric) -> None:
+    """Raise unless this is a metric."""
+    if not callable(metric) and metric not in METRICS:
+        raise ValueError(f"metric is {metric!r}. Pass one of {METRICS}, or a callable.")
+
+
+@dataclass(frozen=True, eq=False)
+class PointCloud:
+    """The cost between two clouds of points. Large clouds never form it.
+
+    Args:
+        x: Points (..., n, d).
+        y: Points (..., m, d).
+        metric: "sqeuclidean" (with no factor 1/2), "euclidean", "cityblock", "cosine"
+            (``1 - cos``), or a callable ``metric(x, y)`` that returns (..., n, m).
+    """
+
+    x: Tensor
+    y: Tensor
+    metric: Metric = "sqeuclidean"
+
+    def __post_init__(self) -> None:
+        check_metric(self.metric)
+        for name, points in (("x", self.x), ("y", self.y)):
+            if not isinstance(points, Tensor) or points.is_complex():
+                kind = points.dtype if isinstance(points, Tensor) else type(points).__name__
+                raise TypeError(f"{name} is a {kind}. Pass a real tensor (..., points, d).")
+            if points.ndim < 2 or points.shape[-1] == 0:
+                raise ValueError(
+                    f"{name} has shape {tuple(points.shape)}. Pass (..., points, d) with d >= 1; "
+                    f"for points on a line, write {name}[..., None]."
+                )
+        if not callable(self.metric) and self.x.shape[-1] != self.y.shape[-1]:
+            raise ValueError(
+                f"x has {self.x.shape[-1]} coordinates and y has {self.y.shape[-1]}. Pass points "
+                "of one space, with the coordinates last."
+            )
+        if self.x.device != self.y.device:
+            raise ValueError(
+                f"x is on {self.x.device} and y on {self.y.device}. Move one with .to(device)."
+            )
+
+
+def defined_points(points: Tensor) -> Tensor:
+    """Which points (..., n, 1) are finite, and small enough that their distances are too."""
+    points = widen(points.detach())
+    return points.abs().amax(-1, keepdim=True) < torch.finfo(points.dtype).max ** 0.45
+
+
+def heaviest_point(points: Tensor, weights: Tensor) -> Tensor:
+    """A detached point (..., 1, d) that is not padding, if there is one."""
+    chosen = weights.detach().nan_to_num(0.0).argmax(-1)[..., None, None]
+    return points.detach().nan_to_num(0.0, 0.0, 0.0).take_along_dim(chosen, -2)
+
+
+def on_sphere(points: Tensor) -> Tensor:
+    """Points whose squared distances are ``1 - cos`` of the given ones.
+
+    A zero vector gets an axis of its own, at right angles to every other vector.
+    """
+    defined = defined_points(points)
+    points = widen(points).where(defined, 1)
+    points = torch.cat([points, (points == 0).all(-1, keepdim=True)], -1)
+    points = points / points.detach().abs().amax(-1, keepdim=True)  # the norm cannot underflow
+    return (points * (2 * (points**2).sum(-1, keepdim=True)).rsqrt()).where(defined, math.nan)
+
+
+def evaluate_metric(
+    metric: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, a: Tensor, b: Tensor
+) -> Tensor:
+    """Call a user's metric so that bad points give NaN costs but no NaN gradients."""
+    good_x, good_y = x.isfinite().all(-1, keepdim=True), y.isfinite().all(-1, keepdim=True)
+    matrix = metric(x.where(good_x, heaviest_point(x, a)), y.where(good_y, heaviest_point(y, b)))
+    expected = (x.shape[-2], y.shape[-2])
+    if not isinstance(matrix, Tensor) or matrix.shape[-2:] != expected:
+        arrived = tuple(matrix.shape) if isinstance(matrix, Tensor) else type(matrix).__name__
+        raise ValueError(
+            f"metric returned {arrived}. Return a tensor (..., {expected[0]}, {expected[1]}) with "
+            "the cost of every pair."
+        )
+    return matrix.where(good_x & good_y.mT, math.nan)
+
+
+@dataclass
+class Cloud(Cost):
+    """Clouds that are small enough to store their cost."""
+
+    x: Tensor
+    y: Tensor
+    metric: str
+    defined_x: Tensor
+    defined_y: Tensor
+
+    @staticmethod
+    def centred(x: Tensor, y: Tensor, metric: str, b: Tensor) -> "Cloud":
+        """Move the origin into the clouds, so that ``|x|^2 + |y|^2 - 2 x.y`` keeps its digits."""
+        defined_x, defined_y = defined_points(x), defined_points(y)
+        origin = widen(heaviest_point(y, b))
+        x, y = (widen(x) - origin).where(defined_x, 0), (widen(y) - origin).where(defined_y, 0)
+        return Cloud(x, y, metric, defined_x, defined_y)
+
+    def tile(self, rows: slice) -> "Cloud":
+        return Cloud(self.x[:, rows], self.y, self.metric, self.defined_x[:, rows], self.defined_y)
+
+    def transposed(self) -> "Cloud":
+        return Cloud(self.y, self.x, self.metric, self.defined_y, self.defined_x)
+
+    def _differences(self, axis: int) -> Tensor:
+        return self.x[..., :, None, axis] - self.y[..., None, :, axis]
+
+    def matrix(self) -> Tensor:
+        x, y = self.x, self.y
+        if self.metric == "cityblock":
+            first = self._differences(0).abs()
+            return sum((self._differences(axis).abs() for axis in range(1, x.shape[-1])), first)
+        norms_x, norms_y = (x**2).sum(-1, keepdim=True), (y**2).sum(-1, keepdim=True)
+        left = torch.cat([-2 * x, norms_x, torch.ones_like(norms_x)], -1)
+        squares = left @ torch.cat([y, torch.ones_like(norms_y), norms_y], -1).mT
+        if self.metric == "sqeuclidean":
+            return squares
+        # Points within rounding of each other coincide. The distance's slope is taken as 0 there.
+        apart = squares > 32 * torch.finfo(x.dtype).eps * norms_x
+        return squares.where(apart, 1).sqrt() * apart
+
+    def pullback(self, gradient: Tensor) -> CostGradients:
+        x, y = self.x, self.y
+        if self.metric == "cityblock":
+            slopes = (gradient * self._differences(axis).sign() for axis in range(x.shape[-1]))
+            in_x, in_y = zip(*((s.sum(-1), -s.sum(-2)) for s in slopes), strict=True)
+            return torch.stack(in_x, -1), torch.stack(in_y, -1)
+        if self.metric == "euclidean":
+            distances = self.matrix()
+            gradient = gradient / (2 * distances.where(distances > 0, 1)) * (distances > 0)
+        return (
+            2 * (gradient.sum(-1)[..., None] * x - gradient @ y),
+            2 * (gradient.sum(-2)[..., None] * y - gradient.mT @ x),
+        )
+
+    def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
+        sides = (self.x.detach(), live_a[..., None]), (self.y.detach(), live_b[..., None])
+        high = torch.maximum(*(points.where(live, 0).amax(-2) for points, live in sides))
+        low = torch.minimum(*(points.where(live, 0).amin(-2) for points, live in sides))
+        diagonal = (high - low).sum(-1) if self.metric == "cityblock" else (high - low).norm(dim=-1)
+        rows, columns = (
+            torch.where(defined[..., 0], 0, math.nan)
+            for defined in (self.defined_x, self.defined_y)
+        )
+        return Survey(rows, columns, diagonal**2 if self.metric == "sqeuclidean" else diagonal)
+
+    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+        return Absorbed(self.matrix(), reg, for_balanced_sweeps)
+
+    def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
+        return StoredKernel(self, f, g, reg)
+
+    def footprint(self) -> int:
+        return self.x.shape[-2] * self.y.shape[-2] + self.x[0].numel() + self.y[0].numel()

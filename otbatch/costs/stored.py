@@ -1,0 +1,77 @@
+"""Kernels that hold one matrix per sample. They are exact for any cost at any ``reg``."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..precision import LIMITS, zero_nonfinite
+from .base import Cost, CostGradients, Kernel, LogSumExp, Term
+
+
+def scaled_exp_(exponent: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrite ``exponent`` with ``exp(exponent - peak)``; return that and each row's peak."""
+    peak = exponent.amax(-1, keepdim=True).clamp_min_(torch.finfo(exponent.dtype).min / 4)
+    return exponent.sub_(peak).clamp_min_(-LIMITS[exponent.dtype].depth).exp_(), peak
+
+
+def log_kernel(matrix: Tensor, f: Tensor, g: Tensor, reg: Tensor, depth: float) -> Tensor:
+    """``(f + g - C) / reg`` clamped to +-depth, and ``-depth`` where a term is not finite.
+
+    Clamping before the division keeps infinities out of the gradient in ``reg``.
+    """
+    reg = reg[..., None, None]
+    gap = f[..., :, None] + g[..., None, :] - matrix
+    bound = depth * reg.detach()
+    return gap.nan_to_num(-math.inf, -math.inf, -math.inf).clamp(-bound, bound) / reg
+
+
+class StoredKernel(Kernel):
+    """The kernel as a matrix. Everything here is differentiable to any order."""
+
+    def __init__(self, cost: Cost, f: Tensor, g: Tensor, reg: Tensor) -> None:
+        depth = LIMITS[f.dtype].depth
+        self.cost = cost
+        self.log = log_kernel(cost.matrix(), f, g, reg, depth)
+        self.matrix = torch.threshold(self.log.exp(), math.exp(1 - depth), 0.0)
+
+    def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
+        matrix = self.matrix * self.log**power if power else self.matrix
+        return values @ (matrix if transpose else matrix.mT)
+
+    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+        first, *rest = (
+            (left.mT @ right) * self.log**power if power else left.mT @ right
+            for power, left, right in terms
+        )
+        return self.cost.pullback(self.matrix * sum(rest, first))
+
+
+class Absorbed(LogSumExp):
+    """The first ``h`` is absorbed into a matrix, and later calls are matrix-vector products.
+
+    Args:
+        matrix: The cost, with +inf in place of anything undefined.
+        shared: Whether the columns may use the rows' matrix. That needs every column to receive
+            a mass that does not underflow, as it does in a balanced problem.
+    """
+
+    def __init__(self, matrix: Tensor, reg: Tensor, shared: bool) -> None:
+        self.reach = LIMITS[matrix.dtype].reach
+        self._cost, self._scale, self._shared = matrix, -1 / reg[..., None, None], shared
+        self._factors: dict[bool, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
+        if transpose not in self._factors:
+            self._absorb(h, transpose)
+        before, matrix, after = self._factors[transpose]
+        return ((h + before).exp_()[..., None, :] @ matrix)[..., 0, :].log_().add_(after)
+
+    def _absorb(self, h: Tensor, transpose: bool) -> None:
+        cost = self._cost.mT if transpose else self._cost
+        matrix, peak = scaled_exp_(torch.addcmul(h[..., None, :], cost, self._scale))
+        before, after = -zero_nonfinite(h), peak[..., 0]
+        self._factors[transpose] = before, matrix.mT, after
+        if self._shared:
+            self._factors[not transpose] = after, matrix, before

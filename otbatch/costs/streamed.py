@@ -1,0 +1,188 @@
+"""Clouds whose cost is too large to store: every pass recomputes it, a tile at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..precision import LIMITS, divide, zero_nonfinite
+from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Term, working_set
+from .factored import exponents
+from .point_cloud import Cloud
+from .stored import scaled_exp_
+
+_TILE_COPIES = 16  # a tile's temporaries, and room for the allocator to lag behind
+
+
+class Reduce(Protocol):
+    """A tuned engine's pass over all pairs of points, in the dtype of the results.
+
+    With ``c = scale * C`` it returns an integer ``peak`` (B, n), near the largest ``h_j - c_ij``,
+    and the sums (B, k, n) over j of::
+
+        2**(h_j - peak_i - c_ij) * values_kj * (rows_i + columns_j - c_ij)**power
+
+    ``h`` (B, m) holds integers. ``rows`` (B, 2, n) and ``columns`` (B, 2, m) hold an integer and
+    a remainder. Integers add without rounding, so float32 keeps its digits at a small ``reg``.
+    """
+
+    def __call__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        metric: str,
+        scale: Tensor,
+        h: Tensor,
+        values: Tensor,
+        rows: Tensor,
+        columns: Tensor,
+        power: int,
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+class Streamed(Cost):
+    """Large clouds (B, n, d) and (B, m, d), in plain torch operations."""
+
+    def __init__(self, cloud: Cloud) -> None:
+        self.cloud = cloud
+
+    def matrix(self) -> Tensor:
+        return self.cloud.matrix()
+
+    def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
+        return self.cloud.survey(live_a, live_b, may_read)
+
+    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+        return _TiledLogSumExp(self.cloud, reg)
+
+    def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
+        return _TiledKernel(self.cloud, f, g, reg)
+
+    def footprint(self) -> int:
+        return 4 * (self.cloud.x[0].numel() + self.cloud.y[0].numel())
+
+
+def _tiles(cloud: Cloud) -> Iterator[tuple[slice, Cloud]]:
+    height = max(1, working_set(cloud.x) // (_TILE_COPIES * cloud.y[..., 0].numel()))
+    for start in range(0, cloud.x.shape[1], height):
+        rows = slice(start, start + height)
+        yield rows, cloud.tile(rows)
+
+
+class _TiledLogSumExp(LogSumExp):
+    def __init__(self, cloud: Cloud, reg: Tensor) -> None:
+        self._cloud, self._scale = cloud, -1 / reg[:, None, None]
+
+    def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
+        cloud = self._cloud.transposed() if transpose else self._cloud
+        result = h.new_empty(cloud.x.shape[:2])
+        for rows, tile in _tiles(cloud):
+            values, peak = scaled_exp_(tile.matrix().mul_(self._scale).add_(h[:, None]))
+            result[:, rows] = values.sum(-1).log_() + peak[..., 0]
+        return result
+
+
+class _TiledKernel(Kernel):
+    def __init__(self, cloud: Cloud, f: Tensor, g: Tensor, reg: Tensor) -> None:
+        self._cloud, self._f, self._g, self._reg = cloud, f, g, reg
+
+    def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
+        cloud = self._cloud.transposed() if transpose else self._cloud
+        f, g = (self._g, self._f) if transpose else (self._f, self._g)
+        result = values.new_empty(*values.shape[:2], f.shape[1])
+        for rows, tile in _tiles(cloud):
+            result[..., rows] = tile.kernel(f[:, rows], g, self._reg).product(values, power)
+        return result
+
+    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+        in_x, in_y = torch.empty_like(self._cloud.x), torch.zeros_like(self._cloud.y)
+        for rows, tile in _tiles(self._cloud):
+            kernel = tile.kernel(self._f[:, rows], self._g, self._reg)
+            part_x, part_y = kernel.pullback([t._replace(left=t.left[..., rows]) for t in terms])
+            assert part_x is not None and part_y is not None
+            in_x[:, rows] = part_x
+            in_y += part_y
+        return in_x, in_y
+
+
+class Fused(Streamed):
+    """Large clouds whose passes run in a tuned engine's kernel."""
+
+    def __init__(self, cloud: Cloud, reduce: Reduce, dtype: torch.dtype) -> None:
+        super().__init__(cloud)
+        self._reduce, self._dtype = reduce, dtype
+        self._points = cloud.x.to(dtype), cloud.y.to(dtype)
+
+    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+        return _FusedLogSumExp(self, reg)
+
+    def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
+        return _FusedKernel(self, f, g, reg)
+
+    def sums(
+        self,
+        reg: Tensor,
+        rows: Tensor,
+        columns: Tensor,
+        values: Tensor,
+        power: int,
+        transpose: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """``peak`` and ``sums`` with ``exp(rows + peak) * sums`` the product of ``Kernel``.
+
+        ``rows`` (B, 1, n) and ``columns`` (B, 1, m) are the potentials over ``reg``.
+        """
+        bit = math.log(2)
+        size = values.abs().amax(1, keepdim=True)
+        h = (columns + size.log()) / bit
+        top = zero_nonfinite(h.amax(-1, keepdim=True)).round()
+        whole = (h - top).round()
+        values = divide(values, size) * zero_nonfinite(h - top - whole).exp2()
+        parts = [zero_nonfinite(rows / bit + top), zero_nonfinite(columns / bit - top)]
+        rows, columns = (torch.cat([t.round(), t - t.round()], 1) for t in parts)
+        x, y = reversed(self._points) if transpose else self._points
+        arguments = (
+            t.to(self._dtype) for t in (1 / (bit * reg), whole[:, 0], values, rows, columns)
+        )
+        peak, sums = self._reduce(x, y, self.cloud.metric, *arguments, power)  # type: ignore[call-arg, arg-type]
+        return (peak[:, None] + top) * bit, sums.to(top.dtype) * bit**power
+
+
+class _FusedLogSumExp(LogSumExp):
+    def __init__(self, cost: Fused, reg: Tensor) -> None:
+        self._cost, self._reg = cost, reg
+
+    def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
+        points = self._cost.cloud.y if transpose else self._cost.cloud.x
+        rows, h = torch.zeros_like(points[:, None, :, 0]), h[:, None]
+        peak, sums = self._cost.sums(self._reg, rows, h, torch.ones_like(h), 0, transpose)
+        return (peak + sums.log())[:, 0]
+
+
+class _FusedKernel(_TiledKernel):
+    def __init__(self, cost: Fused, f: Tensor, g: Tensor, reg: Tensor) -> None:
+        super().__init__(cost.cloud, f, g, reg)
+        self._cost, self._sides = cost, (exponents(f, reg), exponents(g, reg))
+
+    def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
+        own, other = reversed(self._sides) if transpose else self._sides
+        peak, sums = self._cost.sums(self._reg, own, other, values, power, transpose)
+        return (own + peak).clamp_max(LIMITS[own.dtype].depth).exp() * sums
+
+    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+        if self._cloud.metric != "sqeuclidean":
+            return super().pullback(terms)
+        x, y = self._cloud.x, self._cloud.y
+        swapped = [Term(power, right, left) for power, left, right in terms]
+        return self._pull(terms, x, y, False), self._pull(swapped, y, x, True)
+
+    def _pull(self, terms: Sequence[Term], x: Tensor, y: Tensor, transpose: bool) -> Tensor:
+        """``2 sum_j W_ij (x_i - y_j)``, from the products of the gradient W with 1 and y."""
+        features = torch.cat([torch.ones_like(y[..., :1]), y], -1).mT[:, None]
+        total = x.new_zeros(x.shape[0], x.shape[2] + 1, x.shape[1])
+        for power, left, right in terms:
+            sums = self.product((right[:, :, None] * features).flatten(1, 2), power, transpose)
+            total += (left[:, :, None] * sums.unflatten(1, (left.shape[1], -1))).sum(1)
+        return 2 * (total[:, :1].mT * x - total[:, 1:].mT)

@@ -1,0 +1,1 @@
+"""Engines find potentials and solve the adjoint system. ``dispatch`` chooses among them."""

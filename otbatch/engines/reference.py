@@ -1,0 +1,110 @@
+"""The textbook iteration, differentiated by autograd. It defines what the other engines compute."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..costs import make_cost
+from ..costs.stored import StoredKernel
+from ..precision import LIMITS, divide, zero_nonfinite
+from ..problem import Problem, Result, report_result, usable_inputs
+from ..screening import require_symmetry, screen
+from ..status import FAILED, NOT_CONVERGED
+
+
+def solve(problem: Problem, init: Tensor | None) -> Result:
+    """Alternate ``g = softmin(C - f)`` and ``f = softmin(C - g)``, from ``f = init``."""
+    x, y, a, b, reg, settings = require_symmetry(problem)
+    cost = make_cost(x, y, b, settings)
+    status, active_a, active_b, _ = screen(cost, a, b, reg, settings, may_read=False)
+    failed = (status & FAILED) != 0
+    given_a, given_b, reg = usable_inputs(a, b, reg, failed, settings)
+    a, b, eps = given_a * active_a, given_b * active_b, reg[..., None]
+    allowed = cost.matrix().isfinite() & active_a[..., :, None] & active_b[..., None, :]
+    matrix = cost.matrix().where(allowed, 0)
+    # Unbalanced transport damps each update; a hard constraint has the factor 1.
+    damp_a, damp_b = 1 / (1 + eps / settings.rho_a), 1 / (1 + eps / settings.rho_b)
+
+    f = -eps * a.where(a > 0, 1).log() if init is None else zero_nonfinite(init)
+    g, columns = _softmin(matrix.mT, allowed.mT, f, a, eps)
+    following = g = damp_b * g
+    # The derivative of an iterate can lag far behind its value: a symmetric problem is solved by
+    # its first sweep. So a sample also runs until a perturbation of g has died away.
+    probe = torch.arange(b.shape[-1], dtype=b.dtype, device=b.device).square().cos()
+    share = divide(b, b.sum(-1, keepdim=True)).detach()
+    error, n_iter = torch.full_like(reg, math.inf).detach(), torch.zeros_like(status)
+    running = torch.ones_like(failed)
+    for _ in range(settings.n_iter):
+        new_g = following
+        new_f, rows = _softmin(matrix, allowed, new_g, b, eps)
+        new_f = damp_a * new_f
+        following, columns = _softmin(matrix.mT, allowed.mT, new_f, a, eps)
+        following = damp_b * following
+        misfit = ((new_g - following) / eps).detach().where(share > 0, 0).expm1().abs()
+        # A frozen sample, or one whose step is not finite, keeps its last iterate.
+        step = running & (new_f.sum(-1) + new_g.sum(-1)).isfinite()
+        f, g = new_f.where(step[..., None], f), new_g.where(step[..., None], g)
+        error, n_iter = (share * misfit).sum(-1).where(step, error), n_iter + running
+        if settings.tol > 0:
+            probe = (damp_a * damp_b).detach() * (columns @ (rows @ probe[..., None]))[..., 0]
+            if settings.balanced:
+                probe = probe - (share * probe).sum(-1, keepdim=True)
+            running = running & (error + (share * probe.abs()).sum(-1) > settings.tol)
+            if _read(running.any()) is False:
+                break
+
+    absent = torch.where(failed, math.nan, math.inf)[..., None]
+    f, g = f.where(active_a, absent), g.where(active_b, absent)
+    kernel = StoredKernel(cost, f, g, reg)
+    plan = a[..., :, None] * (kernel.matrix * b[..., None, :])
+    linear = (plan * matrix).sum((-2, -1))
+    entropy = (plan * (kernel.log - 1)).sum((-2, -1)) + given_a.sum(-1) * given_b.sum(-1)
+    regularized = linear + reg * entropy
+    for rho, own, other, matrix_, active in (
+        (settings.rho_a, given_a, given_b, kernel.matrix, active_a),
+        (settings.rho_b, given_b, given_a, kernel.matrix.mT, active_b),
+    ):
+        if rho < math.inf:  # rho KL(marginal, weights), through their ratio
+            ratio = (matrix_ * other[..., None, :]).sum(-1)
+            gap = ratio * ratio.where(ratio > 0, 1).log() - ratio + 1
+            counts = active | (own > 0) | (other.sum(-1, keepdim=True) == 0)
+            regularized = regularized + rho * (own * gap * counts).sum(-1)
+    if settings.balanced:
+        regularized = regularized * active_a.any(-1)
+
+    linear, regularized, error = (
+        t.masked_fill(failed, math.nan) for t in (linear, regularized, error)
+    )
+    status = status | (error > settings.tol).int() * NOT_CONVERGED
+    result = Result(f, g, linear, regularized, error, n_iter, status)
+    if settings.check != "ignore" and _read(status.any()):
+        report_result(problem, result)
+    return result
+
+
+def _softmin(
+    matrix: Tensor, allowed: Tensor, potential: Tensor, weights: Tensor, eps: Tensor
+) -> tuple[Tensor, Tensor]:
+    """``-eps log sum_j weights_j exp((potential_j - C_ij) / eps)``, and each term's share.
+
+    The weights multiply rather than enter as logarithms, so a zero weight has a finite slope.
+    """
+    depth, weights = LIMITS[matrix.dtype].depth, weights[..., None, :]
+    exponent = (potential[..., None, :] - matrix) / eps[..., None]
+    peak = exponent.detach().where(allowed & (weights > 0), -math.inf).amax(-1, keepdim=True)
+    peak = zero_nonfinite(peak)
+    terms = weights * (exponent - peak).clamp(-depth, depth).exp().where(allowed, 0)
+    total = terms.sum(-1, keepdim=True)
+    total = total.where(total > 0, 1)
+    return -eps * (peak + total.log())[..., 0], (terms / total).detach()
+
+
+def _read(flag: Tensor) -> bool | None:
+    """The value, or None where it cannot be read: under vmap, when tracing, or on meta."""
+    if torch.compiler.is_compiling():
+        return None
+    try:
+        return bool(flag)
+    except RuntimeError:
+        return None

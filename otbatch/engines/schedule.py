@@ -1,0 +1,33 @@
+"""The constants of the accelerated iteration, which every engine but the reference shares.
+
+docs/internals.md describes the iteration. Steps are in units of ``reg``.
+"""
+
+# Annealing. Below a ratio range(C) / reg of FIRST_RATIO it saves no sweeps, so it starts there.
+FIRST_RATIO = 40.0
+COOLING = 4.0  # each stage divides reg by this
+LAST_STAGE = 1.5  # a stage within this factor of the requested reg is not worth its own kernel
+STAGE_TOL = 5e-2  # looser leaves mass between far clusters for the slow, cold stages to move
+COLD_ERROR = 0.5  # a warm start that misplaces this much mass is dropped
+
+# Anderson acceleration.
+HISTORY = 7  # more does not help; with the current residual it fills eight SIMD lanes
+RIDGE = 1e-5  # relative to the Gram diagonal; a hundred float32 roundings keep it definite
+FIRST_RADIUS = 5.0  # of the trust region on an extrapolation's largest entry
+LEAST_RADIUS = 0.3  # below this an extrapolation is no better than the plain step
+GROWTH = 2.0  # of the radius, after an accepted step
+SHRINKAGE = 3.0  # and after a rejected one
+NOISE = 8.0  # roundings by which the dual objective may drop, and a marginal may be off
+
+
+def stage_patience(n_iter: int) -> int:
+    """The most sweeps that an annealing stage gets. A dozen stages fit any budget."""
+    return max(1, min(40, n_iter // 12))
+
+
+def direct_after(columns: int) -> int | None:
+    """After how many sweeps a dense factorisation is the cheaper way on, if it ever is.
+
+    Twenty Newton steps cost about as much as two sweeps per column.
+    """
+    return 100 + 2 * columns if columns <= 1024 else None

@@ -1,0 +1,1 @@
+"""The accelerated engine in plain torch operations: any cost, on any device."""

@@ -1,0 +1,268 @@
+"""The losses as modules."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .arguments import AnyCost, bin_shapes, check_choice, check_options, check_reg
+from .costs import Grid, PointCloud
+from .costs.point_cloud import Metric, check_metric
+from .precision import divide
+from .solver import divergence, solve
+
+_OBJECTIVES = ("linear", "regularized", "divergence")
+_REDUCTIONS = ("mean", "sum", "none")
+_OPTIONS = ("n_iter", "tol", "unbalanced", "engine", "check")
+
+
+class _Loss(nn.Module):
+    """A tensor ``reg`` is in the ``state_dict`` as "reg"; a number is an option like the others."""
+
+    reg: float | Tensor
+
+    def __init__(
+        self, reg: float | Tensor, objective: str, reduction: str, options: dict[str, Any]
+    ) -> None:
+        super().__init__()
+        check_reg(reg)
+        check_choice("objective", objective, _OBJECTIVES)
+        check_choice("reduction", reduction, _REDUCTIONS)
+        for name in options:
+            if name not in (*_OPTIONS, "init"):
+                raise TypeError(
+                    f"{name} is not an option. Pass any of {', '.join(_OPTIONS)}, init."
+                )
+        rhos = check_options(**{name: options[name] for name in _OPTIONS if name in options})
+        self._balanced = rhos == (math.inf, math.inf)
+        if objective == "linear" and not self._balanced:
+            raise ValueError(
+                "objective is 'linear', which with unbalanced rewards moving nothing. Pass "
+                "objective='regularized' or 'divergence'."
+            )
+        self.objective, self.reduction, self._options = objective, reduction, options
+        self._store("reg", reg)
+
+    def _store(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            self.register_buffer(name, value)
+        else:
+            setattr(self, name, value)
+
+    def _losses(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
+        if self.objective == "divergence":
+            return divergence(cost, a, b, reg=self.reg, **self._options)
+        solution = solve(cost, a, b, reg=self.reg, **self._options)
+        return solution.linear if self.objective == "linear" else solution.regularized
+
+    def _reduce(self, losses: Tensor) -> Tensor:
+        if self.reduction == "none":
+            return losses
+        return losses.mean() if self.reduction == "mean" else losses.sum()
+
+    def _describe(self, **own: Any) -> str:
+        shown = {**own, "reg": self.reg, "objective": self.objective, "reduction": self.reduction}
+        return ", ".join(
+            f"{name}={type(value).__name__}{list(value.shape)}"
+            if isinstance(value, Tensor)
+            else f"{name}={value!r}"
+            for name, value in {**shown, **self._options}.items()
+        )
+
+
+class SinkhornLoss(_Loss):
+    """The loss between histograms on a fixed support.
+
+    Args:
+        cost: A tensor (n, m), a ``Grid`` or a ``PointCloud``. An ``nn.Parameter`` is learned.
+        reg: The regularisation, in the cost's units. An ``nn.Parameter`` is learned.
+        objective: "linear", "regularized" or "divergence".
+        reduction: "mean", "sum" or "none", over all leading dimensions.
+        from_logits: Take a softmax of ``input`` over all its bins.
+        normalize: Give both sides unit mass, and let an empty target pass unreported.
+        ignore_index: A class index whose samples cost nothing, and do not count in the mean.
+        options: Further keywords of ``solve``.
+
+    >>> loss = SinkhornLoss(torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 0.5, from_logits=True)
+    >>> loss(torch.zeros(3, 2), torch.tensor([0, 1, -100]))
+    tensor(0.5000)
+    """
+
+    cost: Tensor | Grid
+    x: Tensor
+    y: Tensor
+    metric: Metric
+
+    def __init__(
+        self,
+        cost: AnyCost,
+        reg: float | Tensor,
+        *,
+        objective: str = "linear",
+        reduction: str = "mean",
+        from_logits: bool = False,
+        normalize: bool = False,
+        ignore_index: int = -100,
+        **options: Any,
+    ) -> None:
+        super().__init__(reg, objective, reduction, options)
+        bin_shapes(cost)
+        self.from_logits, self.normalize, self.ignore_index = from_logits, normalize, ignore_index
+        self._on_points = isinstance(cost, PointCloud)
+        for name, value in (vars(cost) if self._on_points else {"cost": cost}).items():
+            self._store(name, value)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """The loss from ``input`` (..., n) to ``target``: weights (..., m), or class indices (...).
+
+        On a grid the bins are (..., *shape), and a class index is a cell in row-major order.
+        """
+        cost = PointCloud(self.x, self.y, self.metric) if self._on_points else self.cost
+        bins_a, bins_b = bin_shapes(cost)
+        _check_bins("input", input, bins_a)
+        if self.from_logits:
+            input = _softmax(input.flatten(-len(bins_a))).view(input.shape)
+        counted = None
+        if (
+            isinstance(target, Tensor)
+            and not target.is_floating_point()
+            and target.dtype != torch.bool
+        ):
+            counted = target != self.ignore_index
+            target = self._one_hot(target, input, bins_a, bins_b)
+            input = input.masked_fill(~counted[(..., *[None] * len(bins_a))], 0)
+        _check_bins("target", target, bins_b)
+        if self.normalize:
+            input, target = _normalized(input, bins_a), _normalized(target, bins_b)
+            if self._balanced:  # with both sides empty there is nothing to report
+                filled = target.flatten(-len(bins_b)).any(-1)
+                input = input * filled[(..., *[None] * len(bins_a))]
+        losses = self._losses(cost, input, target)
+        if counted is None or self.reduction != "mean":
+            return self._reduce(losses)
+        return losses.sum() / counted.expand(losses.shape).sum().clamp_min(1)
+
+    def _one_hot(
+        self, target: Tensor, input: Tensor, bins_a: tuple[int, ...], bins_b: tuple[int, ...]
+    ) -> Tensor:
+        """Empty for an ignored sample, and NaN, hence ``INVALID``, for an index out of range."""
+        if target.shape != input.shape[: -len(bins_a)]:
+            raise ValueError(
+                f"target holds integers and has shape {tuple(target.shape)}. Pass class indices of "
+                f"shape {tuple(input.shape[: -len(bins_a)])}, or target.float() for counts."
+            )
+        index = target[..., None].long()
+        counted = index != self.ignore_index
+        hot = (index == torch.arange(math.prod(bins_b), device=index.device)) & counted
+        weights = hot.to(input.dtype if input.is_floating_point() else torch.float32)
+        return weights.masked_fill(counted & ~hot.any(-1, keepdim=True), math.nan).unflatten(
+            -1, bins_b
+        )
+
+    def extra_repr(self) -> str:
+        names = ("x", "y") if self._on_points else ("cost",)
+        return self._describe(**{k: getattr(self, k) for k in (*names, "from_logits", "normalize")})
+
+
+def _check_bins(name: str, value: Any, bins: tuple[int, ...]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
+    if value.shape[-len(bins) :] != bins:
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, which does not fit the cost. Pass "
+            f"(..., {', '.join(map(str, bins))}), with the bins last; movedim puts them there."
+        )
+
+
+def _at_least_single(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    """A softmax whose NaN samples pass no gradient."""
+    broken = ~logits.detach().amax(-1, keepdim=True).isfinite()
+    return _at_least_single(logits).masked_fill(broken, 0).softmax(-1).masked_fill(broken, math.nan)
+
+
+def _normalized(weights: Tensor, bins: tuple[int, ...]) -> Tensor:
+    if not weights.is_floating_point():
+        return weights
+    flat = _at_least_single(weights).flatten(-len(bins))
+    broken = ~flat.detach().sum(-1, keepdim=True).isfinite()
+    flat = flat.masked_fill(broken, 0)
+    return (
+        divide(flat, flat.sum(-1, keepdim=True)).masked_fill(broken, math.nan).unflatten(-1, bins)
+    )
+
+
+class PointCloudLoss(_Loss):
+    """The loss between clouds of points.
+
+    Args:
+        reg: The regularisation, in the cost's units. An ``nn.Parameter`` is learned.
+        metric: As for ``PointCloud``. The parameters of an ``nn.Module`` are learned.
+        objective: "divergence", "regularized" or "linear".
+        reduction: "mean", "sum" or "none", over all leading dimensions.
+        options: Further keywords of ``solve``.
+
+    >>> x = torch.tensor([[0.0], [1.0]])
+    >>> PointCloudLoss(0.5, reduction="none")([x, x[:1]], [2 * x, x[1:]])
+    tensor([0.5227, 1.0000])
+    """
+
+    def __init__(
+        self,
+        reg: float | Tensor,
+        *,
+        metric: Metric = "sqeuclidean",
+        objective: str = "divergence",
+        reduction: str = "mean",
+        **options: Any,
+    ) -> None:
+        super().__init__(reg, objective, reduction, options)
+        check_metric(metric)
+        self.metric = metric
+
+    def forward(
+        self,
+        x: Tensor | Sequence[Tensor],
+        y: Tensor | Sequence[Tensor],
+        a: Tensor | Sequence[Tensor] | None = None,
+        b: Tensor | Sequence[Tensor] | None = None,
+    ) -> Tensor:
+        """The loss from points ``x`` (..., n, d) with weights ``a`` to ``y`` with weights ``b``.
+
+        Either side may instead be a list of clouds of different sizes, with a list of weights.
+        """
+        (x, a), (y, b) = _stacked("x", x, "a", a), _stacked("y", y, "b", b)
+        return self._reduce(self._losses(PointCloud(x, y, self.metric), a, b))
+
+    def extra_repr(self) -> str:
+        own = {} if isinstance(self.metric, nn.Module) else {"metric": self.metric}
+        return self._describe(**own)
+
+
+def _stacked(
+    name: str, clouds: Any, weights_name: str, weights: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Pad a list of clouds to one tensor, whose weights are zero on the padding."""
+    if not isinstance(clouds, (list, tuple)):
+        return clouds, weights
+    shapes = [tuple(getattr(cloud, "shape", ())) for cloud in clouds]
+    if not shapes or any(len(shape) != 2 or shape[1] != shapes[0][1] for shape in shapes):
+        raise ValueError(f"{name} lists the shapes {shapes}. Pass tensors (points, d) with one d.")
+    if weights is None:
+        weights = [cloud.new_ones(len(cloud), dtype=torch.bool) for cloud in clouds]
+    arrived = [tuple(getattr(own, "shape", ())) for own in weights]
+    if arrived != [shape[:1] for shape in shapes]:
+        raise ValueError(
+            f"{weights_name} lists the shapes {arrived}. Pass one weight for each point of {name}: "
+            f"{[shape[:1] for shape in shapes]}."
+        )
+    pad, size = nn.functional.pad, max([shape[0] for shape in shapes])
+    return (
+        torch.stack([pad(cloud, (0, 0, 0, size - len(cloud))) for cloud in clouds]),
+        torch.stack([pad(own, (0, size - len(own))) for own in weights]),
+    )

@@ -1,0 +1,241 @@
+"""The custom operators. To vmap, torch.compile and autograd, each is one opaque batched call.
+
+They are registered through ``torch.library.Library`` because ``custom_op`` imports the compiler at
+its first call, which takes longer than a thousand solves.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import backward
+from .engines import dispatch
+from .batch import Batch, Table, collapse, flatten
+from .engines.torch.potentials import complete as complete_chunk
+from .precision import TIGHTEST_TOL, wide_dtype, widen
+from .problem import Problem, Result, Settings, report_result, usable_inputs
+from .screening import require_symmetry
+from .status import ADJOINT_CAUSE, Status, report
+
+_LIBRARY = torch.library.Library("otbatch", "DEF")
+
+_TYPES: dict[Any, str] = {
+    str: "str",
+    int: "int",
+    float: "float",
+    torch.dtype: "ScalarType",
+    tuple[int, ...]: "int[]",
+    tuple[float, ...]: "float[]",
+}
+_PROBLEM = ", ".join(
+    ["Tensor? x", "Tensor? y", "Tensor a", "Tensor b", "Tensor reg"]
+    + [f"{_TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items()]
+)
+
+Outputs = tuple[Tensor, ...]
+Shape = tuple[int, ...]
+
+
+def map_to_front(
+    size: int, in_dims: Sequence[Any], arguments: Sequence[Any], expand: bool
+) -> list[Any]:
+    """Turn a mapped dimension into a first batch dimension, with no copy.
+
+    A tensor that is not mapped gets the size 1 there, or is expanded so that each sample has a
+    gradient of its own.
+    """
+
+    def move(argument: Any, dim: int | None) -> Any:
+        if not isinstance(argument, Tensor):
+            return argument
+        if dim is not None:
+            return argument.movedim(dim, 0) if dim else argument
+        return argument.expand(size, *argument.shape) if expand else argument[None]
+
+    return [move(argument, dim) for argument, dim in zip(arguments, in_dims, strict=True)]
+
+
+def _operator(
+    signature: str, allocate: Callable[..., Outputs]
+) -> Callable[[Callable[..., Outputs]], Callable[..., Any]]:
+    """Register ``function(problem, batch_shape, *rest)`` and return ``call(problem, *rest)``.
+
+    Args:
+        signature: The schema, from the arguments that follow the problem's on.
+        allocate: Makes uninitialised outputs from the same arguments.
+    """
+
+    def unpack(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
+        end = 5 + len(Settings._fields)
+        x, y, a, b, reg = arguments[:5]
+        return Problem(x, y, a, b, reg, Settings(*arguments[5:end])), arguments[end:]
+
+    def pack(outputs: Outputs) -> Any:
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def batch_shape(problem: Problem, arguments: Sequence[Any]) -> Shape:
+        tensors = [t for t in arguments if isinstance(t, Tensor)]
+        return tuple(
+            next((t.shape[dim] for t in tensors if t.shape[dim] != 1), 1)
+            for dim in range(problem.reg.ndim)
+        )
+
+    def register(function: Callable[..., Outputs]) -> Callable[..., Any]:
+        def fake(*arguments: Any) -> Outputs:
+            problem, rest = unpack(arguments)
+            return pack(allocate(problem, batch_shape(problem, arguments), *rest))
+
+        def real(*arguments: Any) -> Outputs:
+            problem, rest = unpack(arguments)
+            shape = batch_shape(problem, arguments)
+            if 0 in shape:
+                return pack(tuple(t.zero_() for t in allocate(problem, shape, *rest)))
+            return pack(function(problem, shape, *rest))
+
+        def mapped(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Outputs, Any]:
+            outputs = overload(*map_to_front(info.batch_size, in_dims, arguments, expand=True))
+            return outputs, (0,) * len(outputs) if isinstance(outputs, tuple) else 0
+
+        name = function.__name__
+        _LIBRARY.define(
+            f"{name}({_PROBLEM}, {signature}", tags=(torch.Tag.needs_fixed_stride_order,)
+        )
+        _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+        overload = getattr(torch.ops.otbatch, name).default
+        torch.library.register_fake(overload, fake, lib=_LIBRARY)
+        torch.library.register_vmap(overload, mapped, lib=_LIBRARY)
+        return lambda problem, *rest: overload(*problem.tensors, *problem.settings, *rest)
+
+    return register
+
+
+def _batch(problem: Problem, shape: Shape) -> Batch:
+    batch = Batch.of(problem, shape)
+    engine = (
+        dispatch.tuned_engine(problem.settings, problem.a.device) if problem.y is not None else None
+    )
+    batch.reduce = engine.reducer(problem.settings) if engine else None
+    return batch
+
+
+def _unflatten(tensor: Tensor, shape: Shape) -> Tensor:
+    return tensor if len(shape) == 1 else tensor.view(shape + tensor.shape[1:])
+
+
+def _allocate_potentials(problem: Problem, shape: Shape, *_: Any) -> Outputs:
+    wide = wide_dtype(problem.a.device)
+    return tuple(t.new_empty((*shape, t.shape[-1]), dtype=wide) for t in (problem.a, problem.b))
+
+
+def _allocate_result(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
+    f, g = _allocate_potentials(problem, shape)
+    dtypes = f.dtype, f.dtype, f.dtype, torch.int32, torch.int32
+    return f, g, *(f.new_empty(shape, dtype=dtype) for dtype in dtypes)
+
+
+@_operator(
+    "Tensor? init) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)", _allocate_result
+)
+def solve(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
+    """The fields of ``Result``. The report is part of the call, so a compiler cannot drop it."""
+    *tensors, init = (t if t is None else collapse(t, len(shape)) for t in (*problem.tensors, init))
+    x, y, a, b, reg = tensors
+    assert a is not None and b is not None and reg is not None
+    problem = require_symmetry(Problem(x, y, a, b, reg, problem.settings))
+    present = [t for t in (*tensors, init) if t is not None]
+    distinct = tuple(max(t.shape[dim] for t in present) for dim in range(len(shape)))
+    flat = dispatch.solve(
+        _batch(problem, distinct), None if init is None else flatten(init, distinct)
+    )
+    fields = [_unflatten(t, distinct) for t in flat]
+    if distinct != shape:
+        fields = [t.expand(shape + t.shape[len(shape) :]).contiguous() for t in fields]
+    report_result(problem, Result(*fields))
+    return tuple(fields)
+
+
+@_operator("Tensor f, Tensor g) -> (Tensor, Tensor)", _allocate_potentials)
+def complete(problem: Problem, shape: Shape, f: Tensor, g: Tensor) -> Outputs:
+    """The potentials on the empty bins too."""
+    f, g = flatten(f, shape), flatten(g, shape)
+    parts = [complete_chunk(chunk, f[s], g[s]) for s, chunk in _batch(problem, shape).chunks()]
+    return tuple(_unflatten(torch.cat(side), shape) for side in zip(*parts, strict=True))
+
+
+def _allocate_product(
+    problem: Problem, shape: Shape, f: Tensor, g: Tensor, values: Tensor, transpose: bool
+) -> Outputs:
+    size = (g if transpose else f).shape[-1]
+    return (f.new_empty((*shape, size, values.shape[-1]), dtype=problem.settings.dtype),)
+
+
+@_operator("Tensor f, Tensor g, Tensor values, bool transpose) -> Tensor", _allocate_product)
+def apply_plan(
+    problem: Problem, shape: Shape, f: Tensor, g: Tensor, values: Tensor, transpose: bool
+) -> Outputs:
+    """``P @ values``, or ``P' @ values``."""
+    (result,) = _allocate_product(problem, (math.prod(shape),), f, g, values, transpose)
+    f, g, values = flatten(f, shape), flatten(g, shape), flatten(values, shape)
+    for samples, (cost, a, b, reg, settings) in _batch(problem, shape).chunks():
+        failed = f[samples, 0].isnan()
+        a, b, reg = usable_inputs(a, b, reg, failed, settings)
+        own, other = (b[:, None], a[:, None]) if transpose else (a[:, None], b[:, None])
+        weighted = (other * widen(values[samples]).mT).where(other > 0, 0)
+        product = own * cost.kernel(f[samples], g[samples], reg).product(weighted, 0, transpose)
+        result[samples] = product.mT.masked_fill(failed[:, None, None], math.nan)
+    return (_unflatten(result, shape),)
+
+
+def _allocate_gradients(
+    problem: Problem, shape: Shape, values: Tensor | None, needs: Sequence[bool], *_: Any
+) -> Outputs:
+    return tuple(
+        t.new_empty(t.shape) if needed and t is not None else problem.a.new_empty((*shape, 0))
+        for t, needed in zip((*problem.tensors, values), needs, strict=True)
+    )
+
+
+@_operator(
+    "Tensor? values, bool[] needs, str field, Tensor f, Tensor g, Tensor seed, Tensor? second_seed)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _allocate_gradients,
+)
+def pullback(
+    problem: Problem,
+    shape: Shape,
+    values: Tensor | None,
+    needs: Sequence[bool],
+    field: str,
+    f: Tensor,
+    g: Tensor,
+    *seeds: Tensor | None,
+) -> Outputs:
+    """The gradients of ``sum(seeds * field)``, each of its input's shape, or else empty."""
+    settings, inputs = problem.settings, (*problem.tensors, values)
+    sums = [
+        t.new_zeros(t.shape, dtype=torch.promote_types(t.dtype, settings.dtype))
+        if needed and t is not None
+        else None
+        for t, needed in zip(inputs, needs, strict=True)
+    ]
+    residual = backward.accumulate(
+        field,
+        _batch(problem, shape),
+        flatten(f, shape),
+        flatten(g, shape),
+        [flatten(seed, shape) for seed in seeds if seed is not None],
+        None if values is None else flatten(values, shape),
+        [None if t is None else Table.of(t, shape) for t in sums],
+    )
+    if residual is not None and settings.tol > 0 and settings.check != "ignore":
+        residual = residual.view(shape)
+        missed = ~(residual <= max(settings.tol, TIGHTEST_TOL[wide_dtype(f.device)] * 1e3))
+        report(settings.check, Status.NOT_CONVERGED, missed, {"error": residual}, ADJOINT_CAUSE)
+    nothing = problem.a.new_empty
+    return tuple(
+        nothing((*shape, 0)) if total is None or t is None else total.to(t.dtype)
+        for t, total in zip(inputs, sums, strict=True)
+    )

@@ -1,0 +1,64 @@
+"""The dtype of the internal arithmetic, and the ranges in which its shortcuts are exact."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def wide_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of potentials and of all plain-torch arithmetic, whatever the input's.
+
+    ``(f + g - C) / reg`` cancels ``log10(C / reg)`` digits, which float32 cannot spare. Neither
+    TF32 nor autocast touches float64. Apple's GPUs do not have it.
+    """
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Cast to the wide dtype."""
+    return tensor.to(wide_dtype(tensor.device))
+
+
+def zero_nonfinite(tensor: Tensor) -> Tensor:
+    """Replace NaN and infinities by zeros, which pass no gradient."""
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
+def divide(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """Divide by a non-negative number, or by 1 where it is zero."""
+    return numerator / torch.where(denominator > 0, denominator, 1)
+
+
+class Limits(NamedTuple):
+    """Bounds on natural logarithms, for one dtype. The figures are float64's."""
+
+    depth: float
+    """602. Exponents are clamped to +-depth: ``exp`` is slow on arguments that underflow."""
+    span: float
+    """552. Up to this ``range(C) / reg``, clamped terms of ``exp(-C / reg) @ v`` round away."""
+    reach: float
+    """100. How far a log-scaling may move from where it was absorbed into a kernel."""
+    lightest: float
+    """301. Smaller positive weights count as ``exp(-lightest)``, which an absorbed kernel
+    resolves with ``depth - 2 reach - lightest`` to spare."""
+
+
+def _limits(dtype: torch.dtype) -> Limits:
+    info = torch.finfo(dtype)
+    depth = -0.85 * math.log(info.tiny)  # the other 15% are room for sums and for factors
+    longest_sum = math.log(1e6)
+    return Limits(depth, depth + math.log(info.eps) - longest_sum, depth / 6, depth / 2)
+
+
+LIMITS = {dtype: _limits(dtype) for dtype in (torch.float32, torch.float64)}
+
+DEFAULT_TOL = {torch.float32: 1e-4, torch.float64: 1e-9}
+
+# A few tens of roundings: no marginal is summed more accurately than this.
+TIGHTEST_TOL = {torch.float32: 2e-6, torch.float64: 1e-14}
+
+# Masses are equal up to this relative difference: the rounding of a normalised histogram. In
+# float64 it admits weights that were normalised in float32.
+MASS_RTOL = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 2e-5, torch.float64: 5e-7}

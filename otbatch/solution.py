@@ -1,0 +1,261 @@
+"""What ``solve`` returns."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from . import operators
+from .arguments import broadcast_batches, with_batch_ndim
+from .autograd import attach, detached
+from .costs import make_cost
+from .costs.stored import log_kernel
+from .precision import LIMITS, divide, widen, zero_nonfinite
+from .problem import Problem, Result, usable_inputs
+from .status import FAILED, NOT_CONVERGED
+
+_LARGEST_PLAN = 2**31
+
+Bins = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+class Solution:
+    """The optimal plan ``P = a b exp((f + g - C) / reg)`` of each sample, and its losses.
+
+    ``solve`` makes it. The potentials, the plan and every derivative are computed when they are
+    read, in the grad mode of that call. A solution can be returned from ``vmap``, and passed as
+    ``init`` for a warm start.
+    """
+
+    def __init__(
+        self, problem: Problem, result: Result, bins: Bins, grad_enabled: bool, watched: Any = ()
+    ) -> None:
+        self._problem, self._result, self._bins = problem, result, bins
+        self._grad_enabled = grad_enabled
+        self._watched = (*watched, *problem.tensors)
+        self._versions = _versions(self._watched)
+        self._cache: dict[str, Any] = {}
+
+    @property
+    def linear(self) -> Tensor:
+        """``<P, C>``, of shape (...)."""
+        return self._read("linear", lambda: self._loss("linear", self._dtype))
+
+    @property
+    def regularized(self) -> Tensor:
+        """``<P, C> + reg KL(P, a x b)``, plus the marginal penalties if unbalanced: (...)."""
+        return self._read("regularized", lambda: self._loss("regularized", self._dtype))
+
+    @property
+    def plan(self) -> Tensor:
+        """``P``, of shape (..., n, m). A grid's cells are in row-major order."""
+        return self._read("plan", lambda: self._matrix(logarithm=False))
+
+    @property
+    def log_plan(self) -> Tensor:
+        """``log P``, accurate where ``P`` underflows, and -inf where it is zero."""
+        return self._read("log_plan", lambda: self._matrix(logarithm=True))
+
+    @property
+    def f(self) -> Tensor:
+        """The potential of ``a``, of its shape. When balanced, ``<a, f> = <b, g>``."""
+        return self._read("centred", self._centred)[0]
+
+    @property
+    def g(self) -> Tensor:
+        """The potential of ``b``, of its shape."""
+        return self._read("centred", self._centred)[1]
+
+    @property
+    def error(self) -> Tensor:
+        """The L1 error of the marginals over the mass; unbalanced, the fixed-point residual."""
+        return self._result.error.to(self._dtype)
+
+    @property
+    def n_iter(self) -> Tensor:
+        """The sweeps that each sample took."""
+        return self._result.n_iter
+
+    @property
+    def status(self) -> Tensor:
+        """Each sample's flags of ``Status``, as integers."""
+        return self._result.status
+
+    @property
+    def converged(self) -> Tensor:
+        """Whether each sample was solved to ``tol``."""
+        return (self.status & (NOT_CONVERGED | FAILED)) == 0
+
+    def apply(self, values: Tensor, transpose: bool = False) -> Tensor:
+        """``P @ values``, or ``P' @ values``, without forming ``P``.
+
+        Args:
+            values: A vector (m,) or matrices (..., m, k); with ``transpose``, n in place of m.
+        """
+        size, size_out = (math.prod(bins) for bins in self._bins[:: 1 if transpose else -1])
+        if not isinstance(values, Tensor) or values.is_complex():
+            raise TypeError(
+                f"values is a {getattr(values, 'dtype', type(values))}. Pass a real tensor."
+            )
+        if values.ndim == 0 or values.shape[max(values.ndim - 2, 0)] != size:
+            raise ValueError(
+                f"values has shape {tuple(values.shape)}. Pass ({size},) or (..., {size}, k), as "
+                "for a matrix product; for a batch of vectors write values[..., None]."
+            )
+        if values.device != self.status.device:
+            raise ValueError(f"values is on {values.device}. Move it to {self.status.device}.")
+        with self._reading():
+            product = self._product(values if values.ndim > 1 else values[:, None], transpose)
+            product = product[..., :size_out, :]
+            return product if values.ndim > 1 else product[..., 0]
+
+    def __repr__(self) -> str:
+        n, m = (math.prod(bins) for bins in self._bins)
+        return f"Solution(batch={tuple(self.status.shape)}, n={n}, m={m}, dtype={self._dtype})"
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self._problem.settings.dtype
+
+    @property
+    def _unrolled(self) -> bool:
+        """Whether the result already carries derivatives, through the iterations."""
+        return self._problem.settings.engine == "reference"
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        if _versions(self._watched) != self._versions:
+            raise RuntimeError(
+                "An input of solve was changed in place, so this Solution no longer matches it. "
+                "Read its fields before the change, or pass a clone."
+            )
+        inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+        leave = self._grad_enabled and inference
+        with (
+            torch.inference_mode(False) if leave else contextlib.nullcontext(),
+            torch.set_grad_enabled(self._grad_enabled),
+        ):
+            yield
+
+    def _read(self, name: str, compute: Callable[[], Any]) -> Any:
+        with self._reading():
+            if name not in self._cache:
+                self._cache[name] = compute()
+            return self._cache[name]
+
+    def _loss(self, field: str, dtype: torch.dtype) -> Tensor:
+        value = getattr(self._result, field).to(dtype)
+        if self._unrolled:
+            return value
+        return attach(field, self._problem, None, self._result.f, self._result.g, value)[0]
+
+    def _completed(self) -> tuple[Tensor, Tensor]:
+        f, g = self._result.f, self._result.g
+        return self._read("completed", lambda: operators.complete(detached(self._problem), f, g))
+
+    def _potentials(self) -> tuple[Tensor, ...]:
+        """Differentiable, wide, and right up to the constant that balanced ones can trade."""
+        if self._unrolled:
+            return self._result.f, self._result.g
+        f, g = self._completed()
+        return attach("potentials", self._problem, None, f, g, f, g)
+
+    def _usable(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        failed, (_, _, a, b, reg, settings) = (self.status & FAILED) != 0, self._problem
+        return (*usable_inputs(a, b, reg, failed, settings), failed)
+
+    def _centred(self) -> tuple[Tensor, ...]:
+        (f, g), (a, b, _, failed) = self._potentials(), self._usable()
+        shift = torch.zeros_like(f[..., :1])
+        if self._problem.settings.balanced:
+            gap = (a * zero_nonfinite(f)).sum(-1) - (b * zero_nonfinite(g)).sum(-1)
+            shift = divide(gap, 2 * a.sum(-1))[..., None]
+        sides = []
+        for potential, weights, bins in zip(
+            (f - shift, g + shift), (a, b), self._bins, strict=True
+        ):
+            # Only unbalanced mass that has nowhere to go keeps its infinite potential.
+            shown = potential.isfinite() | ((weights > 0) & (self.status == 0)[..., None])
+            potential = potential.where(shown, 0).masked_fill(failed[..., None], math.nan)
+            sides.append(potential[..., : math.prod(bins)].unflatten(-1, bins).to(self._dtype))
+        return tuple(sides)
+
+    def _matrix(self, logarithm: bool) -> Tensor:
+        x, y, _, given_b, _, settings = self._problem
+        n, m = (math.prod(bins) for bins in self._bins)
+        if settings.kind != "dense" and (entries := self.status.numel() * n * m) > _LARGEST_PLAN:
+            raise ValueError(
+                f"The plan has {entries} entries, more than 2^31. Use Solution.apply, which "
+                "multiplies by it without forming it."
+            )
+        (f, g), (a, b, reg, failed) = self._potentials(), self._usable()
+        a, b, matrix = a[..., :, None], b[..., None, :], make_cost(x, y, given_b, settings).matrix()
+        if logarithm:
+            allowed = (a > 0) & (b > 0) & (f[..., :, None] + g[..., None, :] - matrix).isfinite()
+            exponent = log_kernel(matrix, f, g, reg, torch.finfo(f.dtype).max ** 0.25)
+            result = (exponent + a.where(a > 0, 1).log() + b.where(b > 0, 1).log()).where(
+                allowed, -math.inf
+            )
+        else:
+            depth = LIMITS[f.dtype].depth
+            kernel = log_kernel(matrix, f, g, reg, depth).exp()
+            result = a * (b * torch.threshold(kernel, math.exp(1 - depth), 0.0))
+        return result.to(self._dtype).masked_fill(failed[..., None, None], math.nan)[..., :n, :m]
+
+    def _product(self, values: Tensor, transpose: bool) -> Tensor:
+        shapes = {"the solution": self.status.shape, "values": values.shape[:-2]}
+        ndim = len(broadcast_batches(dict(shapes)))
+        values = values[(None,) * (ndim + 2 - values.ndim)]
+        if values.shape[-2] == 0:
+            values = torch.nn.functional.pad(values, (0, 0, 0, 1))
+        if self._unrolled:
+            plan, weights = self._matrix(logarithm=False), self._usable()[0 if transpose else 1]
+            values = widen(values).where(values.isfinite() | (weights > 0)[..., None], 0)
+            failed = plan.isnan()
+            plan = widen(plan).masked_fill(failed, 0)
+            product = (plan.mT if transpose else plan) @ values[
+                ..., : plan.shape[-2 if transpose else -1], :
+            ]
+            return product.masked_fill(failed.any((-2, -1), keepdim=True), math.nan).to(self._dtype)
+        problem = with_batch_ndim(self._problem, ndim)
+        f, g = (t[(None,) * (ndim + 1 - t.ndim)] for t in self._completed())
+        product = operators.apply_plan(detached(problem), f, g, values.detach(), transpose)
+        return attach("apply_transposed" if transpose else "apply", problem, values, f, g, product)[
+            0
+        ]
+
+
+def _versions(tensors: tuple[Any, ...]) -> list[int]:
+    """The counters of in-place changes. Inference tensors and compiled graphs have none."""
+    if torch.compiler.is_compiling():
+        return []
+    transforms, versions = torch._C._functorch, []
+    for tensor in tensors:
+        if isinstance(tensor, Tensor):
+            while transforms.is_batchedtensor(tensor):
+                tensor = transforms.get_unwrapped(tensor)
+            versions.append(0 if tensor.is_inference() else tensor._version)
+    return versions
+
+
+def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:
+    problem = solution._problem
+    tensors = [t for t in (*solution._result, *problem.tensors) if t is not None]
+    return tensors, (problem.settings, solution._bins, solution._grad_enabled)
+
+
+def _unflatten(leaves: Any, context: Any) -> Solution:
+    (settings, bins, grad_enabled), fields = context, list(leaves)
+    *geometry, a, b, reg = fields[len(Result._fields) :]
+    x, y = (*geometry, None, None)[:2]
+    result = Result(*fields[: len(Result._fields)])
+    return Solution(Problem(x, y, a, b, reg, settings), result, bins, grad_enabled)
+
+
+_pytree.register_pytree_node(
+    Solution, _flatten, _unflatten, serialized_type_name="otbatch.Solution"
+)

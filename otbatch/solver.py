@@ -1,0 +1,181 @@
+"""The general calls."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import operators
+from .arguments import (
+    AnyCost,
+    Unbalanced,
+    bin_shapes,
+    broadcast_batches,
+    make_problem,
+    with_batch_ndim,
+)
+from .autograd import detached
+from .costs import PointCloud
+from .engines import reference
+from .precision import divide, widen
+from .problem import Problem, Result, usable_inputs
+from .solution import Bins, Solution
+from .status import EMPTY, FAILED
+
+Init = Solution | tuple[Tensor, Tensor] | None
+
+
+def solve(
+    cost: AnyCost,
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    *,
+    reg: float | Tensor,
+    n_iter: int = 1000,
+    tol: float | None = None,
+    unbalanced: Unbalanced = None,
+    init: Init = None,
+    engine: str = "auto",
+    check: str = "warn",
+) -> Solution:
+    """Solve entropic optimal transport: minimise ``<P, C> + reg KL(P, a x b)`` over plans.
+
+    The leading dimensions of the cost, ``a``, ``b`` and a tensor ``reg`` broadcast.
+
+    Args:
+        cost: A tensor (..., n, m), a ``PointCloud`` or a ``Grid``. +inf forbids a pair.
+        a: Weights (..., n). None is uniform; a boolean tensor is a mask, false on padding.
+        b: Weights (..., m). In a balanced problem they are rescaled to the mass of ``a``.
+        reg: The regularisation, in the cost's units.
+        n_iter: The most sweeps that a sample gets.
+        tol: The marginal error at which a sample stops: by default 1e-4 in float32 and 1e-9 in
+            float64. 0 runs the whole budget.
+        unbalanced: ``rho`` or ``(rho_a, rho_b)``: replace the constraints by the penalties
+            ``rho_a KL(P 1, a) + rho_b KL(P' 1, b)``. ``inf`` keeps a constraint.
+        init: A ``Solution`` or a pair ``(f, g)`` to start from.
+        engine: "auto", "torch", "numba", "triton" or "reference".
+        check: How a sample's ``Status`` is reported: "warn", "raise" or "ignore".
+
+    >>> cost = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
+    >>> solve(cost, reg=0.5).linear
+    tensor(0.1192)
+    """
+    problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
+    return _solve(problem, bin_shapes(cost), init)
+
+
+def divergence(
+    cost: AnyCost,
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    *,
+    reg: float | Tensor,
+    n_iter: int = 1000,
+    tol: float | None = None,
+    unbalanced: Unbalanced = None,
+    init: Init = None,
+    engine: str = "auto",
+    check: str = "warn",
+) -> Tensor:
+    """The Sinkhorn divergence ``R(a, b) - R(a, a) / 2 - R(b, b) / 2``, with R ``regularized``.
+
+    Unlike ``linear`` and ``regularized`` it is smallest, at 0, where ``a = b``. When unbalanced it
+    also has the term ``reg / 2 (sum a - sum b)^2``. The arguments are those of ``solve``. A dense
+    cost must be symmetric, and ``init`` starts ``R(a, b)``.
+
+    >>> x = torch.tensor([[0.0], [1.0]])
+    >>> divergence(PointCloud(x, 2 * x), reg=0.5)
+    tensor(0.5227)
+    """
+    bins = bin_shapes(cost)
+    if isinstance(cost, Tensor) and bins[0] != bins[1]:
+        raise ValueError(
+            f"cost has shape {tuple(cost.shape)}, but a divergence compares each side with itself "
+            "too. Pass a square, symmetric cost, or a PointCloud."
+        )
+    options = reg, n_iter, tol, unbalanced, engine, check
+    problem = make_problem(cost, a, b, *options)
+    settings = problem.settings
+    role = "alone" if isinstance(cost, PointCloud) else "cross"
+    cross = _solve(problem._replace(settings=settings._replace(role=role)), bins, init)
+    wide = cross._result.f.dtype
+    value, errors = cross._loss("regularized", wide), cross._result.error
+
+    # Each side meets itself at a mass that does not depend on the other side, so that an
+    # all-pairs call solves it once.
+    selves = []
+    for side, weights in enumerate((a, b)):
+        own = cost
+        if isinstance(cost, PointCloud):
+            points = cost.y if side else cost.x
+            own = PointCloud(points, points, cost.metric)
+        alone = make_problem(own, weights, weights, *options)
+        masses = _unit(alone.a) if settings.balanced else alone.a
+        alone = alone._replace(a=masses, b=masses, settings=alone.settings._replace(role="self"))
+        solution = _solve(alone, bins, None)
+        selves.append(solution._loss("regularized", wide))
+        errors = errors + solution._result.error
+
+    failed = ((cross.status & FAILED) != 0) | (selves[0] + selves[1]).isnan()
+    skipped = failed | ((cross.status & EMPTY) != 0)
+    masses_a, masses_b, reg = usable_inputs(problem.a, problem.b, problem.reg, skipped, settings)
+    value, own_terms = (t.where(~skipped, 0) for t in (value, (selves[0] + selves[1]) / 2))
+    mass = masses_a.sum(-1)
+    if settings.balanced:  # R(M a, M b) = M R(a, b) + reg (M^2 - M - M log M)
+        own_terms = mass * (own_terms + reg * (mass - 1 - mass.where(mass > 0, 1).log()))
+    else:
+        value = value + reg / 2 * (mass - masses_b.sum(-1)) ** 2
+    difference = value - own_terms
+
+    # Within the solver's accuracy of zero, a negative value is zero.
+    slack = reg * mass * errors.clamp_max(1) + _ROUNDINGS * torch.finfo(settings.dtype).eps * (
+        value.abs() + reg * mass
+    )
+    difference = difference - difference.detach().where((difference < 0) & (difference > -slack), 0)
+    return difference.masked_fill(failed, math.nan).to(settings.dtype)
+
+
+_ROUNDINGS = 8  # in the three terms of a divergence
+
+
+def _unit(weights: Tensor) -> Tensor:
+    """Scale to unit mass. Weights with no finite mass become zeros, which pass no gradient."""
+    weights = widen(weights)
+    weights = weights.where(weights.sum(-1, keepdim=True).isfinite(), 0)
+    return divide(weights, weights.sum(-1, keepdim=True))
+
+
+def _solve(problem: Problem, bins: Bins, init: Init) -> Solution:
+    unrolled, start = problem.settings.engine == "reference", None
+    if init is not None:
+        start = _start(problem, bins, init)[0 if unrolled else 1]
+        problem = with_batch_ndim(problem, start.ndim - 1)
+        start = start[(None,) * (problem.a.ndim - start.ndim)]
+    if unrolled:
+        result = reference.solve(problem, start)
+    else:
+        result = Result(*operators.solve(detached(problem), start))
+    return Solution(problem, result, bins, torch.is_grad_enabled())
+
+
+def _start(problem: Problem, bins: Bins, init: Init) -> list[Tensor]:
+    """Checked, flat and detached potentials."""
+    if isinstance(init, Solution):
+        pair, arrived = [init._result.f, init._result.g], list(init._bins)
+    elif isinstance(init, (tuple, list)) and [isinstance(t, Tensor) for t in init] == [True, True]:
+        arrived = [tuple(t.shape[-len(own) :]) for t, own in zip(init, bins, strict=True)]
+        pair = [t.flatten(-min(len(own), t.ndim)) for t, own in zip(init, bins, strict=True)]
+    else:
+        raise TypeError(f"init is a {type(init).__name__}. Pass a Solution or two tensors (f, g).")
+    if arrived != list(bins) or pair[1].device != problem.a.device:
+        raise ValueError(
+            f"init has potentials on {arrived[0]} and {arrived[1]} bins, on {pair[1].device}. Pass "
+            f"those of a problem with {bins[0]} and {bins[1]} bins, on {problem.a.device}."
+        )
+    shapes = [t.shape[: problem.reg.ndim] for t in problem.tensors if t is not None]
+    batch = broadcast_batches({str(k): shape for k, shape in enumerate(shapes)})
+    broadcast_batches(
+        {"the problem": batch, "init f": pair[0].shape[:-1], "init g": pair[1].shape[:-1]}
+    )
+    pad = torch.nn.functional.pad
+    return [widen(t.detach() if t.shape[-1] else pad(t.detach(), (0, 1))) for t in pair]
