@@ -50,7 +50,7 @@ def accumulate(
     if engine is None or not tuned or not (linear or in_cost):
         return _on_torch(field, batch, f, g, seeds, None, targets, incomplete)
     if incomplete:
-        guess = engine.adjoint(batch, g, seeds[0], True, (None, None)).v if linear else None
+        guess = engine.adjoint(batch, g, seeds[0], True, (None, None))[1] if linear else None
         return _on_torch(field, batch, f, g, seeds, None, targets, True, guess)
 
     u, v, residual = engine.adjoint(batch, g, seeds[0], linear, tuple(targets[:2]))

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol, cast
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -25,14 +25,6 @@ _NEWTON_STEPS = 100  # several times what the hardest tested problems take
 _NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are slow
 
 
-class TunedAdjoint(NamedTuple):
-    u: Tensor
-    """(B, n), wide. It solves the adjoint system of ``linear`` on the bins that have mass."""
-    v: Tensor
-    residual: Tensor
-    """(B,). Relative to the mass; NaN for a sample that the engine declined."""
-
-
 class Tuned(Protocol):
     """A module of kernels for the cases that it is good at."""
 
@@ -47,11 +39,11 @@ class Tuned(Protocol):
 
     def adjoint(
         self, batch: Batch, g: Tensor, seed: Tensor, linear: bool, targets: tuple[Table | None, ...]
-    ) -> TunedAdjoint:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Add ``seed`` times the cost's gradient of ``linear`` or ``regularized`` to ``targets``.
 
-        Where it can be finished by another engine, a sample that misses ``tol`` is declined, and
-        adds nothing.
+        Returns u and v, which solve the adjoint system of ``linear`` on the bins with mass, and
+        the residual over the mass. That is NaN for a sample that it declines, which adds nothing.
         """
 
 

@@ -1,0 +1,73 @@
+"""What the stored and the streamed kernels both do to a block of eight rows."""
+
+import numpy as np
+
+from .jit import routine
+from .simd import (
+    LANES,
+    Pointer,
+    Vector,
+    cityblock_distances,
+    exp2,
+    filled,
+    floor,
+    fma,
+    load,
+    minimum,
+    row_peaks,
+    sqrt,
+    squared_distances,
+    store,
+)
+
+KINDS = ("dense", "sqeuclidean", "euclidean", "cityblock")
+DENSE, SQEUCLIDEAN, EUCLIDEAN, CITYBLOCK = range(len(KINDS))
+
+AIR = 2**29  # pairs of points that a kernel visits between returns to Python: some 0.1 s
+
+# The entries of `limits`, which say what the dtype can hold.
+TINY, HUGE, EPS, DEPTH = range(4)
+
+
+def limits_of(dtype: np.dtype) -> np.ndarray:
+    """The least normal number, the largest, the rounding, and minus the least exponent."""
+    info = np.finfo(dtype)
+    return np.array([info.tiny, info.max, info.eps, -info.minexp], dtype)
+
+
+@routine
+def padded(size: int) -> int:
+    return (size + LANES - 1) & -LANES
+
+
+@routine
+def distances(
+    kind: int, x: Pointer, y: Pointer, stride: int, d: int, block: Pointer, width: int
+) -> None:
+    """Fill a block with the costs from points ``x`` (8, d) to points ``y`` (d, stride)."""
+    if kind == CITYBLOCK:
+        cityblock_distances(x, y, stride, d, block, width)
+    else:
+        squared_distances(x, y, stride, d, block, width)
+    if kind == EUCLIDEAN:
+        for j in range(0, LANES * width, LANES):
+            store(block, j, sqrt(load(block, j)))
+
+
+@routine
+def exponentiate(
+    cost: Pointer, kernel: Pointer, width: int, scale: float, phi: Pointer, psi: Pointer, eps: float
+) -> Vector:
+    """``kernel = 2**(phi + psi - scale * cost)``, choosing ``phi`` so that each row peaks near 1.
+
+    ``phi`` and ``psi`` are integers, so their sum is exact and the exponent rounds only once, after
+    the cancellation. A row too far off for that becomes zero.
+    """
+    slope = filled(cost, -scale)
+    shifts = minimum(floor(0.0 - row_peaks(cost, width, slope, psi)), 8 / eps)
+    store(phi, 0, shifts)
+    for i in range(LANES):
+        shift, row = phi[i], i * width
+        for j in range(0, width, LANES):
+            store(kernel, row + j, exp2(fma(load(cost, row + j), slope, load(psi, j) + shift)))
+    return shifts

@@ -1,0 +1,301 @@
+"""The annealed, accelerated iteration, one sample at a time."""
+
+import math
+from typing import Any
+
+from ...status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
+from ..schedule import (
+    COLD_ERROR,
+    COOLING,
+    FIRST_RADIUS,
+    FIRST_RATIO,
+    GROWTH,
+    HISTORY,
+    LAST_STAGE,
+    LEAST_RADIUS,
+    NOISE,
+    RIDGE,
+    SHRINKAGE,
+    STAGE_TOL,
+)
+from .blocks import AIR, DEPTH, EPS, TINY, padded
+from .jit import kernel, routine
+from .sample import LOG2_E, Work, absorb, clear, make_work, scale_of, sweep, take_cost, take_weights
+from .simd import (
+    LANES,
+    Pointer,
+    absolute,
+    add_rows,
+    at,
+    fetch_add,
+    filled,
+    if_less,
+    largest,
+    load,
+    log2,
+    maximum,
+    pointer,
+    row_dots,
+    sqrt,
+    store,
+    total,
+)
+
+# As shares of the dtype's exponent range, 126 in float32. An accepted x stays within 16 of its
+# kernel, so what the kernel lost to underflow is 2**(2 * 16 - 126), far below the lightest column.
+_DRIFT = 1 / 8
+_LONGEST_STEP = 1 / 5
+
+
+@routine
+def _record(work: Work, m: int, slot: int, average: bool) -> float:
+    """Accept the sweep: note its plain step, and its change from the last one. Return its reach."""
+    width = padded(m)
+    moves, changes = work.spare, at(work.spare, LANES * width)
+    residual, plain = at(changes, HISTORY * width), at(changes, LANES * width)
+    steps = work.marginal
+    mean = reach = filled(steps, 0.0)
+    if average:  # half of f - g, less a constant
+        origin = work.phi[0] - work.psi[0]
+        for j in range(0, width, LANES):
+            whole = load(work.phi, j) - load(work.psi, j) - origin
+            gap = whole + (load(work.log_b, j) - load(work.x, j) - log2(load(work.sums, j)))
+            store(steps, j, if_less(0.0, load(work.b, j), 0.5 * gap, 0.0))
+            mean = mean + load(steps, j) * load(work.b, j)
+        mean = filled(steps, total(mean))
+    for j in range(0, width, LANES):
+        b = load(work.b, j)
+        if average:
+            step = if_less(0.0, b, load(steps, j) - mean, 0.0)
+        else:
+            step = log2(maximum(b, work.limits[TINY]) / load(steps, j))
+        target, weighted = load(work.x, j) + step, step * sqrt(b)
+        store(moves, slot * width + j, load(plain, j) - target)
+        store(changes, slot * width + j, weighted - load(residual, j))
+        store(plain, j, target)
+        store(residual, j, weighted)
+        reach = maximum(absolute(target), reach)
+    return largest(reach)
+
+
+@routine
+def _extrapolate(work: Work, width: int, slot: int, kept: int, radius: float) -> float:
+    """Set ``x`` to Anderson's point from the first ``kept`` slots. Return the step's length."""
+    moves, changes = work.spare, at(work.spare, LANES * width)
+    residual, plain = at(changes, HISTORY * width), at(changes, LANES * width)
+    gram = at(plain, width)
+    system = at(gram, HISTORY * LANES)
+    lanes = load(system, HISTORY * LANES)
+
+    store(gram, slot * LANES, row_dots(changes, width, at(changes, slot * width)))
+    for k in range(kept):
+        gram[k * LANES + slot] = gram[slot * LANES + k]
+    mixture = row_dots(changes, width, residual)
+    for k in range(kept):
+        column = load(gram, k * LANES)
+        store(system, k * LANES, if_less(absolute(lanes - k), 0.5, column * (1 + RIDGE), column))
+    for k in range(kept):  # Gauss-Jordan elimination, a column at a time
+        pivot = 1 / filled(system, system[k * LANES + k])
+        is_pivot = absolute(lanes - k)
+        factors = if_less(is_pivot, 0.5, 1 - pivot, load(system, k * LANES) * pivot)
+        for other in range(k + 1, kept):
+            store(
+                system,
+                other * LANES,
+                load(system, other * LANES) - factors * system[other * LANES + k],
+            )
+        mixture = mixture - factors * total(if_less(is_pivot, 0.5, mixture, 0.0))
+    mixture = if_less(lanes, kept, mixture, 0.0)
+
+    clear(work.x, width)
+    if total(absolute(mixture)) < 1 / work.limits[EPS]:  # NaN fails this too
+        store(system, 0, mixture)
+        add_rows(moves, width, system, work.x)
+    sizes = filled(work.x, 0.0)
+    for j in range(0, width, LANES):
+        sizes = maximum(absolute(load(work.x, j)), sizes)
+    size = largest(sizes)
+    shrink = radius / size if size > radius else 1.0
+    for j in range(0, width, LANES):
+        store(work.x, j, load(plain, j) + load(work.x, j) * shrink)
+    return size * shrink
+
+
+@routine
+def _iterate(
+    work: Work,
+    n: int,
+    m: int,
+    final: float,
+    hottest: float,
+    warm: bool,
+    budget: int,
+    patience: int,
+    tol: float,
+    symmetric: bool,
+) -> tuple[float, int]:
+    """Iterate from ``work.scaling``, until the scale is ``final``. No sweeps means declined."""
+    width, depth, noise = padded(m), work.limits[DEPTH], 4 * NOISE * work.limits[EPS]
+    plain = at(work.spare, 2 * LANES * width)
+    clear(work.spare, (2 * LANES + 1) * width)
+    for k in range(LANES):
+        plain[width + 2 * HISTORY * LANES + k] = k
+    scale, radius, taken = final if warm else hottest, FIRST_RADIUS * LOG2_E, 0.0
+    fresh, guarded, closing = True, False, False
+    count = stage_start = steps = 0
+    best_value = best_error = reach = 0.0
+    while True:
+        if fresh and not absorb(work, n, m, scale):
+            return math.nan, 0
+        error, value = sweep(work, n, width)
+        count += 1
+        close = scale == final and error <= tol and tol > 0
+        if count == budget or (close and closing):
+            return error, count
+
+        accepted = not guarded or value + noise >= best_value
+        closing, slot = close and accepted, steps % HISTORY
+        if accepted:
+            reach = _record(work, m, slot, symmetric and not closing)
+            best_value, best_error = value, error
+            radius = GROWTH * taken if GROWTH * taken > radius else radius
+            radius = radius if radius < _LONGEST_STEP * depth else _LONGEST_STEP * depth
+        else:
+            radius = taken / SHRINKAGE + LEAST_RADIUS
+        steps = steps + 1 if accepted and not fresh else 0
+
+        following, carried = scale, 1.0
+        if count == budget - 1:
+            following = final
+        elif count == 1 and warm and not error < COLD_ERROR and hottest < final:
+            following, carried = hottest, 0.0
+        elif best_error < STAGE_TOL or count - stage_start >= patience:
+            following = scale * COOLING if scale * COOLING * LAST_STAGE < final else final
+        fresh = following != scale or reach > _DRIFT * depth
+        guarded = steps > 0 and not (fresh or closing or count == budget - 1)
+        taken = 0.0
+        if guarded:
+            taken = _extrapolate(work, width, slot, steps if steps < HISTORY else HISTORY, radius)
+        elif fresh:
+            carried *= following / scale
+            for j in range(m):
+                log_b = 1.0 * work.log_b[j]
+                work.scaling[j] = (work.psi[j] - log_b + plain[j]) * carried + log_b
+            stage_start = count if following != scale else stage_start
+            scale = following
+        else:
+            for j in range(0, width, LANES):
+                store(work.x, j, load(plain, j))
+
+
+@routine
+def _start(work: Work, m: int, init: Pointer, given: bool, scale: float) -> bool:
+    """Set the first scaling, and say whether it is a warm one. An unknown entry starts lowest."""
+    lowest = math.inf
+    for j in range(m if given else 0):
+        g = init[work.columns[j]]
+        lowest = g if -math.inf < g < lowest else lowest
+    for j in range(m):
+        g = init[work.columns[j]] if lowest < math.inf else 0.0
+        work.scaling[j] = ((g - lowest) * scale if lowest < g < math.inf else 0.0) + work.log_b[j]
+    return lowest < math.inf
+
+
+@routine
+def _transport_cost(work: Work, n: int, width: int) -> float:
+    result = 0.0
+    for i in range(n):
+        row = filled(work.v, 0.0)
+        for j in range(0, width, LANES):
+            share = load(work.kernel, i * width + j) * (load(work.v, j) * work.u[i])
+            row = row + share * load(work.cost, i * width + j)
+        result += total(row)
+    return result
+
+
+@kernel
+def solve_samples(
+    cursor: Any,
+    floats: Any,
+    wide: Any,
+    indices: Any,
+    limits: Any,
+    kind: int,
+    x: Any,
+    x_index: Any,
+    y: Any,
+    y_index: Any,
+    a: Any,
+    b: Any,
+    reg: Any,
+    budget: int,
+    tol: float,
+    patience: int,
+    mass_rtol: float,
+    symmetric: bool,
+    init: Any,
+    f: Any,
+    g: Any,
+    linear: Any,
+    regularized: Any,
+    errors: Any,
+    n_iter: Any,
+    status: Any,
+) -> bool:
+    """Solve the cursor's samples. Return True once there are no more."""
+    size_a, size_b, d, visited = a.shape[1], b.shape[1], y.shape[2], 0
+    work = make_work(floats, wide, indices, limits, size_a, size_b, d)
+    sample = end = 0
+    while sample < end or visited < AIR:
+        if sample == end:
+            sample = fetch_add(pointer(cursor), cursor[2])
+            end = sample + cursor[2]
+        if sample >= cursor[1]:
+            return True
+        given_a, given_b = at(pointer(a), sample * size_a), at(pointer(b), sample * size_b)
+        own_f, own_g = at(pointer(f), sample * size_a), at(pointer(g), sample * size_b)
+        n, mass = take_weights(given_a, size_a, work.a, work.rows, work.limits)
+        m, mass_b = take_weights(given_b, size_b, work.b, work.columns, work.limits)
+        scale, error, count, flags = scale_of(work, reg[sample]), math.nan, 0, NOT_CONVERGED
+        valid = mass + mass_b + scale < math.inf
+        if valid and (n == 0 or m == 0):
+            error, flags = 0.0, EMPTY
+        elif valid:
+            own_x = at(pointer(x), x_index[sample] * x.shape[1] * x.shape[2])
+            own_y = at(pointer(y), y_index[sample] * size_b * d)
+            spread = take_cost(work, kind, own_x, own_y, d, size_b, n, m)
+            hottest = FIRST_RATIO * LOG2_E / spread
+            if symmetric or budget == 1 or hottest * LAST_STAGE >= scale:
+                hottest = scale
+            if spread < math.inf:
+                warm = _start(work, m, at(pointer(init), sample * size_b), init.size > 0, scale)
+                error, count = _iterate(
+                    work, n, m, scale, hottest, warm, budget, patience, tol, symmetric
+                )
+
+        absent = math.inf if count or flags == EMPTY else math.nan
+        for i in range(size_a):
+            own_f[i] = absent
+        for j in range(size_b):
+            own_g[j] = absent
+        linear[sample] = regularized[sample] = error
+        if count:
+            linear[sample] = mass * _transport_cost(work, n, padded(m))
+            for i in range(0, n, LANES):
+                store(work.sums, i, log2(load(work.sums, i)))
+            unit, offset, dual_a, dual_b = 1 / scale, reg[sample] * math.log(mass), 0.0, 0.0
+            for i in range(n):
+                potential = (1.0 * work.phi[i] - work.sums[i]) * unit - offset
+                own_f[work.rows[i]] = potential
+                dual_a += potential * given_a[work.rows[i]]
+            for j in range(m):
+                potential = (1.0 * work.psi[j] + work.x[j] - work.log_b[j]) * unit
+                own_g[work.columns[j]] = potential
+                dual_b += potential * given_b[work.columns[j]]
+            regularized[sample] = dual_a + mass * (dual_b / mass_b + reg[sample] * (mass - 1))
+            flags = 0 if error <= tol else NOT_CONVERGED
+            flags |= MASS_MISMATCH if abs(mass - mass_b) > mass_rtol * mass else 0
+        errors[sample], n_iter[sample], status[sample] = error, count, flags
+        visited += (count + d) * (n + LANES) * (m + 4 * LANES)
+        sample += 1
+    return False
