@@ -1,0 +1,1 @@
+"""Run ``python -m benchmarks --help``. docs/benchmarks.md describes the method."""

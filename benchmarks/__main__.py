@@ -1,0 +1,55 @@
+"""Race otbatch against other libraries, and measure its overheads and memory."""
+
+import argparse
+import importlib.metadata
+import platform
+from pathlib import Path
+
+import torch
+
+from . import kernels, large, memory, overheads, plots, race
+from .workloads import WORKLOADS
+
+SECTIONS = ("race", "overheads", "large", "memory", "kernels", "plots")
+PACKAGES = ("otbatch", "torch", "numba", "triton", "pot", "geomloss", "pykeops", "ott-jax", "jax")
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        hardware = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}"
+    versions = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    listed = ", ".join(f"{name} {versions[name]}" for name in PACKAGES if name in versions)
+    return f"{hardware}, {torch.get_num_threads()} threads. Python {platform.python_version()}, {listed}."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, help="sections; all by default")
+    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), help="for the race")
+    parser.add_argument("--quick", action="store_true", help="a short race, within two minutes")
+    parser.add_argument("--no-peers", action="store_true", help="race otbatch alone")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--plots", type=Path, default="build", help="the folder for the plots")
+    options = parser.parse_args()
+
+    device, names = (
+        options.device,
+        options.workloads or (race.QUICK if options.quick else WORKLOADS),
+    )
+    sections = {
+        "race": lambda: race.run(list(names), device, options.quick, not options.no_peers),
+        "overheads": lambda: overheads.run(device),
+        "large": lambda: large.run(device),
+        "memory": lambda: memory.run(device),
+        "kernels": lambda: kernels.run(device),
+        "plots": lambda: plots.run(device, options.plots),
+    }
+    print(describe(device), flush=True)
+    for name in options.only or (["race"] if options.quick else SECTIONS):
+        sections[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""The solvers that race, each in every variant that might be its best."""
+
+import importlib.util
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .workloads import Workload
+
+Step = Callable[[], tuple[Tensor, Tensor]]
+
+TOLERANCES = (0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6)
+ITERATIONS = (5, 7, 10, 14, 20, 28, 40, 56, 80, 110, 160, 220, 320, 450, 640, 1000, 2000, 4000)
+SCALINGS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995)
+
+_AUTOGRAD_PAIRS = 10**7  # beyond this, a saved matrix per log-domain iteration exhausts memory
+
+
+class Contender(NamedTuple):
+    library: str
+    variant: str
+    settings: Sequence[float]
+    """From the loosest on."""
+    prepare: Callable[[Workload, float], Step]
+    separable: bool = False
+    """Whether a sample's result is the same in any batch, so that a few can rule a setting out."""
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def ours(objective: str, engine: str) -> Contender:
+    def prepare(work: Workload, tol: float) -> Step:
+        return lambda: work.solve(objective, tol=tol, engine=engine)
+
+    return Contender("otbatch", engine, TOLERANCES, prepare)
+
+
+def _quietly(work: Workload, losses: Callable[[Tensor], Tensor]) -> Step:
+    def step() -> tuple[Tensor, Tensor]:
+        with warnings.catch_warnings(), work.leaf.device:
+            warnings.simplefilter("ignore")
+            return work.step(losses)
+
+    return step
+
+
+def pot_loop() -> Iterator[Contender]:
+    """``ot.sinkhorn2`` on one sample after another."""
+    import ot
+
+    for method, dtype in (
+        ("sinkhorn", torch.float32),
+        ("sinkhorn", torch.float64),
+        ("sinkhorn_log", torch.float32),
+    ):
+
+        def prepare(work: Workload, tol: float, method: str = method, dtype: Any = dtype) -> Step:
+            work = work.to(dtype)
+
+            def losses(leaf: Tensor) -> Tensor:
+                samples = zip(*work.dense_inputs(leaf), strict=True)
+                return torch.stack(
+                    [ot.sinkhorn2(a, b, M, work.reg, method, stopThr=tol) for M, a, b in samples]
+                )
+
+            return _quietly(work, losses)
+
+        yield Contender("POT loop", f"{method}, {str(dtype)[6:]}", TOLERANCES, prepare, True)
+
+
+def pot_batch(objective: str, work: Workload) -> Iterator[Contender]:
+    import ot
+
+    gradients = ["autodiff"]
+    if objective == "regularized":
+        gradients = ["last_step", "autodiff"] if work.kind == "logits" else ["envelope"]
+    large = len(work) * work.sizes[0] * work.sizes[1] > _AUTOGRAD_PAIRS
+    for method, dtype in (
+        ("sinkhorn", torch.float32),
+        ("sinkhorn", torch.float64),
+        ("log_sinkhorn", torch.float32),
+    ):
+        for grad in gradients:
+            if large and (method, grad) == ("log_sinkhorn", "autodiff"):
+                continue
+            options = {"method": method, "grad": grad, "reg_type": "kl", "tol": 0.0}
+
+            def prepare(
+                work: Workload, count: float, dtype: Any = dtype, options: Any = options
+            ) -> Step:
+                work = work.to(dtype)
+
+                def losses(leaf: Tensor) -> Tensor:
+                    M, a, b = work.dense_inputs(leaf)
+                    # Its KL term is NaN on an empty bin.
+                    result = ot.solve_batch(M, work.reg, a, b.clamp_min(1e-12), count, **options)
+                    return result.value_linear if objective == "linear" else result.value
+
+                return _quietly(work, losses)
+
+            variant = f"{method}, {grad}, {str(dtype)[6:]}"
+            yield Contender("ot.solve_batch", variant, ITERATIONS, prepare, True)
+
+
+def geomloss(objective: str, work: Workload) -> Iterator[Contender]:
+    """It has no ``linear``, and takes points rather than costs."""
+    if objective == "linear" or work.kind == "costs" or not installed("geomloss"):
+        return
+    from geomloss import SamplesLoss
+
+    def prepare(work: Workload, scaling: float) -> Step:
+        loss = SamplesLoss(
+            blur=(work.reg / 2) ** 0.5, scaling=scaling, debias=False, backend="tensorized"
+        )
+        if work.kind == "points":
+            return _quietly(work, lambda leaf: 2 * loss(leaf, work.other))
+        pixels = work.pixels.expand(len(work), -1, -1).contiguous()
+        return _quietly(work, lambda leaf: 2 * loss(leaf.softmax(-1), pixels, work.other, pixels))
+
+    yield Contender("GeomLoss", "tensorized", SCALINGS, prepare)
+
+
+def ott(objective: str, work: Workload) -> Iterator[Contender]:
+    if not installed("ott"):
+        return
+    import jax
+    import jax.numpy as jnp
+    from ott.geometry import geometry, grid, pointcloud
+    from ott.problems.linear.linear_problem import LinearProblem
+    from ott.solvers.linear import acceleration, sinkhorn
+
+    if work.leaf.is_cuda and jax.default_backend() == "cpu":
+        return
+    shared = jnp.asarray(work.pixel_cost.cpu().numpy()) if work.kind == "logits" else None
+
+    def problem(leaf: Any, other: Any, shared: Any) -> LinearProblem:
+        if work.kind == "costs":
+            return LinearProblem(geometry.Geometry(leaf, epsilon=work.reg))
+        if work.kind == "points":
+            return LinearProblem(pointcloud.PointCloud(leaf, other, epsilon=work.reg))
+        space = geometry.Geometry(shared, epsilon=work.reg)
+        if work.as_grid:
+            space = grid.Grid([jnp.arange(work.side) * work.spacing] * 2, epsilon=work.reg)
+        return LinearProblem(space, jax.nn.softmax(leaf), other)
+
+    anderson = acceleration.AndersonAcceleration(memory=5, refresh_every=1)
+    momentum = acceleration.Momentum(start=20)
+    for variant, options in (
+        ("Anderson", {"anderson": anderson}),
+        ("kernel mode, momentum", {"momentum": momentum, "lse_mode": False}),
+        ("momentum", {"momentum": momentum}),
+        ("kernel mode", {"lse_mode": False}),
+    ):
+
+        def loss(leaf: Any, other: Any, shared: Any, tol: Any, options: Any = options) -> Any:
+            result = sinkhorn.Sinkhorn(threshold=tol, **options)(problem(leaf, other, shared))
+            return result.primal_cost if objective == "linear" else result.reg_ot_cost
+
+        batched = jax.jit(jax.vmap(jax.value_and_grad(loss), (0, 0, None, None)))
+
+        def prepare(work: Workload, tol: float, batched: Any = batched) -> Step:
+            tensors = work.leaf, work.other
+            arrays = [None if t is None else jnp.asarray(t.cpu().numpy()) for t in tensors]
+            compiled = batched.lower(*arrays, shared, tol).compile()
+            return lambda: tuple(
+                torch.from_numpy(np.array(t)) for t in compiled(*arrays, shared, tol)
+            )
+
+        yield Contender("OTT", variant, TOLERANCES, prepare)

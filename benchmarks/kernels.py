@@ -1,0 +1,66 @@
+"""How near each kernel comes to the machine's matrix-product peak."""
+
+import functools
+
+import torch
+
+import otbatch
+
+from . import workloads
+from .contenders import installed
+from .large import uniform_clouds
+from .measure import best_times, print_table, progress
+
+_PEAK_SIZE = 2048
+
+
+def _peak(device: torch.device, dtype: torch.dtype) -> float:
+    matrix = torch.rand(_PEAK_SIZE, _PEAK_SIZE, dtype=dtype, device=device)
+    return 2 * _PEAK_SIZE**3 / best_times(lambda: matrix @ matrix, seconds=2)[0]
+
+
+def _seconds_per_sweep(work: workloads.Workload, engine: str, budgets: tuple[int, int]) -> float:
+    """From the difference between two budgets, so that all that happens once drops out."""
+    solve = functools.partial(
+        otbatch.solve, *work.inputs(work.leaf), reg=work.reg, tol=0, engine=engine
+    )
+    solve(n_iter=1)  # compiles
+    short, long = best_times(*(functools.partial(solve, n_iter=k) for k in budgets), seconds=2)
+    return (long - short) / (budgets[1] - budgets[0])
+
+
+def _flops(work: workloads.Workload, drops_empty_bins: bool) -> float:
+    """Of a sweep's two products with the kernel. Exponentials and acceleration do not count."""
+    n, m = work.sizes
+    if work.as_grid:
+        return 4 * len(work) * n * 2 * work.side
+    if work.kind == "logits" and drops_empty_bins:
+        return 4 * n * int(work.other.count_nonzero())
+    return 4 * len(work) * n * m
+
+
+def run(device: torch.device) -> None:
+    progress("-- kernels")
+    peaks = {dtype: _peak(device, dtype) for dtype in (torch.float32, torch.float64)}
+    tuned = "triton" if device.type == "cuda" else "numba"
+    names = ["digits", "sets", "colours"] + ["images", "grid"] * installed("mlxtend")
+    rows = []
+    for work in [*(workloads.WORKLOADS[name]() for name in names), uniform_clouds(5000)]:
+        streamed = work.name == "uniform"
+        for engine in [tuned] * (installed(tuned) and not work.as_grid) + ["torch"]:
+            seconds = _seconds_per_sweep(work.to(device), engine, (3, 6) if streamed else (48, 96))
+            flops = _flops(work, engine == "numba")
+            if streamed:  # each half-sweep also recomputes the distances
+                flops += 2 * 3 * work.leaf.shape[2] * work.sizes[0] * work.sizes[1]
+            peak = peaks[torch.float64 if engine == "torch" else torch.float32]
+            name = "5000 points, streamed" if streamed else work.name
+            rate = flops / seconds
+            rows.append(
+                [name, engine, f"{seconds * 1e6:.0f}", f"{rate / 1e9:.1f}", f"{rate / peak:.0%}"]
+            )
+            progress(" ".join(rows[-1]))
+    listed = ", ".join(
+        f"{peak / 1e9:.0f} GFLOP/s in {str(dtype)[6:]}" for dtype, peak in peaks.items()
+    )
+    header = ["Workload", "Engine", "Microseconds per sweep", "GFLOP/s", "Share of the peak"]
+    print_table(f"Kernels, against a peak of {listed}", header, rows)

@@ -1,0 +1,63 @@
+"""Timing, progress and tables."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+
+def timed(step: Callable[[], Any]) -> tuple[float, Any]:
+    """The seconds that one call takes, and its result."""
+    start = time.perf_counter()
+    result = step()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, result
+
+
+def best_times(*steps: Callable[[], Any], seconds: float = 1.0) -> list[float]:
+    """The fastest run of each step, taking turns for about this long. Noise only ever adds time."""
+    best, start = [float("inf")] * len(steps), time.perf_counter()
+    while time.perf_counter() - start < seconds:
+        best = [min(so_far, timed(step)[0]) for so_far, step in zip(best, steps, strict=True)]
+    return best
+
+
+def in_new_process(*arguments: str, env: dict[str, str] | None = None) -> Any:
+    """Run ``python -m`` with these arguments, and parse the JSON on its last line."""
+    done = subprocess.run(
+        [sys.executable, "-m", *arguments], env=env, check=True, stdout=subprocess.PIPE, text=True
+    )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def progress(text: str) -> None:
+    print(f"  {text}", file=sys.stderr, flush=True)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"
+
+
+def against(value: float, target: float | None, at_most: bool = False) -> str:
+    """A figure beside its target, marked if it misses."""
+    text = f"{value:.{0 if value >= 20 else 1 if value >= 3 else 2}f}"
+    if target is None:
+        return text
+    met = value <= target if at_most else value >= target
+    return f"{text} ({'' if met else 'misses '}{target:g})"
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print a Markdown table."""
+    lines = [header, ["---"] * len(header), *rows]
+    print(
+        f"\n### {title}\n",
+        *("| " + " | ".join(line) + " |" for line in lines),
+        sep="\n",
+        flush=True,
+    )

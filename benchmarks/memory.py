@@ -1,0 +1,93 @@
+"""Peak memory of a loss and its gradient, each case in a new process."""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+import otbatch
+
+from .measure import against, in_new_process, print_table, progress
+
+N_ITER = 6  # every buffer exists by then; memory does not depend on the budget
+
+
+def _clouds(scale: float, **options: object) -> None:
+    x, y = torch.rand(2, int(20_000 * scale), 3)
+    cost = otbatch.PointCloud(x.requires_grad_(), y)
+    otbatch.solve(cost, reg=0.01, **options).linear.backward()
+
+
+def _images(scale: float, **options: object) -> None:
+    logits, target = torch.randn(2, max(1, int(32 * scale)), 1, 128, 128)
+    loss = otbatch.SinkhornLoss(
+        otbatch.Grid((128, 128)), 4.0, from_logits=True, normalize=True, **options
+    )
+    loss(logits.requires_grad_(), target.relu()).backward()
+
+
+def _histograms(scale: float, **options: object) -> None:
+    logits, target = torch.randn(2, int(1024 * scale), 784)
+    pixels = torch.cartesian_prod(*[torch.arange(28.0)] * 2)
+    cost = torch.cdist(pixels, pixels) ** 2 / 1458
+
+    def loss(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return otbatch.solve(cost, a, b, reg=0.003, **options).linear
+
+    torch.func.vmap(loss)(logits.requires_grad_().softmax(-1), target.softmax(-1)).sum().backward()
+
+
+CASES: dict[str, tuple[Callable[..., None], int]] = {
+    "Two 3-D clouds of 20,000 points": (_clouds, 300),
+    "32 images of 128 x 128": (_images, 500),
+    "1024 histograms of 784 bins, under vmap": (_histograms, 400),
+}
+
+
+def _resident(field: str) -> float:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def measure(case: str, scale: float, engine: str, n_iter: int, device: str) -> float:
+    """Megabytes above the interpreter's own with torch and otbatch imported, inputs included."""
+    before = _resident("VmRSS")
+    with torch.device(device):
+        CASES[case][0](scale, engine=engine, n_iter=n_iter, check="ignore")
+    return (
+        _resident("VmHWM") - before
+        if device == "cpu"
+        else torch.cuda.max_memory_allocated() / 2**20
+    )
+
+
+def run(device: torch.device) -> None:
+    if sys.platform != "linux":
+        progress("memory is skipped: it reads /proc")
+        return
+
+    def megabytes(*arguments: object) -> float:
+        progress(f"-- memory: {arguments}")
+        return in_new_process(__name__, json.dumps([*arguments, str(device)]))
+
+    rows = []
+    for case, (function, target) in CASES.items():
+        megabytes(case, 0.15, "auto", 2)  # fills the cache of compiled kernels
+        auto, plain = (megabytes(case, 1, engine, N_ITER) for engine in ("auto", "torch"))
+        tenfold = megabytes(case, 10, "auto", 1 if function is _clouds else N_ITER)
+        sizes = (against(size, target, True) for size in (auto, plain))
+        rows.append([case, *sizes, f"{tenfold:.0f}", against(tenfold / auto, 10, True)])
+    header = [
+        "Case",
+        "auto (target)",
+        "torch engine (target)",
+        "auto at ten times the size",
+        "Growth (target)",
+    ]
+    print_table("Peak memory in MB", header, rows)
+
+
+if __name__ == "__main__":
+    print(measure(*json.loads(sys.argv[1])))

@@ -1,0 +1,125 @@
+"""What surrounds the sweeps: vmap, a lone problem, threads, operator calls and start-up."""
+
+import functools
+import os
+import tempfile
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import otbatch
+
+from . import workloads
+from .contenders import installed
+from .measure import against, best_times, in_new_process, milliseconds, print_table, progress
+
+
+def _vmap(work: workloads.Workload) -> list[str]:
+    def loss(cost: Any, a: Any, b: Any) -> torch.Tensor:
+        return otbatch.solve(cost, a, b, reg=work.reg).linear
+
+    mapped = torch.func.vmap(loss, (None, 0, 0) if work.kind == "logits" else (0, None, None))
+    steps = [
+        functools.partial(work.step, lambda t, f=f: f(*work.inputs(t))) for f in (mapped, loss)
+    ]
+    over, under = best_times(*steps, seconds=3)
+    return [
+        f"vmap over the batched call, {work.name}",
+        _pair(over, under),
+        against(over / under, 1.2, True),
+    ]
+
+
+def _single(work: workloads.Workload, gradient: bool) -> list[str]:
+    import ot
+
+    def loss(function: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return function(leaf[0].softmax(-1), work.other[0], work.pixel_cost, work.reg, stopThr=1e-4)
+
+    losses = [functools.partial(loss, function) for function in (ot.sinkhorn2, otbatch.sinkhorn2)]
+    steps = [functools.partial(*((work.step, f) if gradient else (f, work.leaf))) for f in losses]
+    theirs, own = best_times(*steps, seconds=2)
+    label = f"ot.sinkhorn2 over otbatch, one 64-bin {'loss and gradient' if gradient else 'loss'}"
+    return [label, _pair(theirs, own), against(theirs / own, 5)]
+
+
+def _threads(work: workloads.Workload) -> list[str]:
+    def on(threads: int) -> None:
+        torch.set_num_threads(threads)
+        work.solve("linear")
+
+    before = torch.get_num_threads()
+    one, two = best_times(lambda: on(1), lambda: on(2), seconds=3)
+    torch.set_num_threads(before)
+    return [f"One thread over two, {work.name}", _pair(one, two), against(one / two, 1.7)]
+
+
+def _pair(first: float, second: float) -> str:
+    return f"{milliseconds(first)} / {milliseconds(second)} ms"
+
+
+def _is_launch(event: Any) -> bool:
+    """An outermost operator that computes, rather than making a view or an allocation."""
+    if not event.name.startswith("aten::") or "empty" in event.name:
+        return False
+    if event.cpu_parent is not None and event.cpu_parent.name.startswith("aten::"):
+        return False
+    packet = getattr(torch.ops.aten, event.name.removeprefix("aten::"))
+    return not any(getattr(packet, name).is_view for name in packet.overloads())
+
+
+def operator_calls(work: workloads.Workload, tol: float, backward: bool) -> float:
+    """The torch engine's calls per sweep, as the difference between two budgets."""
+    counts, budgets = [], (48, 72)
+    for n_iter in budgets:
+        leaf = work.leaf.detach().requires_grad_()
+        options = {
+            "reg": work.reg,
+            "n_iter": n_iter,
+            "tol": tol,
+            "engine": "torch",
+            "check": "ignore",
+        }
+        loss = otbatch.solve(*work.inputs(leaf), **options).linear.sum()
+        with profile(activities=[ProfilerActivity.CPU]) as trace:
+            loss.backward() if backward else otbatch.solve(*work.inputs(leaf), **options)
+        counts.append(sum(map(_is_launch, trace.events())))
+    return (counts[1] - counts[0]) / (budgets[1] - budgets[0])
+
+
+def _start_up() -> list[list[str]]:
+    with tempfile.TemporaryDirectory() as cache:
+        env = {**os.environ, "NUMBA_CACHE_DIR": cache}
+        first, *later = (in_new_process("benchmarks.first_call", env=env) for _ in range(4))
+    return [
+        ["Seconds to the first loss and gradient, compiling", "", against(first, 15, True)],
+        ["The same from the cache, after importing torch", "", against(min(later), 1.5, True)],
+    ]
+
+
+def run(device: torch.device) -> None:
+    progress("-- overheads")
+    digits, sets, colours = (
+        f().to(device) for f in (workloads.digits, workloads.sets, workloads.colours)
+    )
+    digits.solve("linear")  # compiles
+    rows = [_vmap(digits), _vmap(sets)]
+    if installed("ot"):
+        rows += [_single(digits.head(1), gradient) for gradient in (True, False)]
+    if device.type == "cpu" and installed("numba"):
+        rows += [*map(_threads, (digits, sets, colours)), *_start_up()]
+    hard = workloads.colours("sharp", 2, 128, 128, 1e-4).to(device)  # outlasts both budgets
+    for label, tol, backward in (
+        ("sweep", 1e-5, False),
+        ("sweep at tol=0", 0, False),
+        ("adjoint step", 0, True),
+    ):
+        rows.append(
+            [
+                f"torch engine: operator calls per {label}",
+                "",
+                f"{operator_calls(hard, tol, backward):.0f}",
+            ]
+        )
+    print_table("Overheads", ["Measure", "Times", "Figure (target)"], rows)

@@ -1,0 +1,178 @@
+"""Each solver at its loosest setting that is accurate enough."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import contenders
+from .contenders import Contender
+from .measure import against, best_times, milliseconds, print_table, progress, timed
+from .workloads import GRADIENT_RTOL, LOSS_RTOL, WORKLOADS, Workload, errors
+
+# Over the fastest peer, for linear and regularized; over the POT loop; and the torch engine's own.
+TARGETS = {
+    "digits": (30, 12, 700, 3),
+    "sets": (30, 15, 1000, 1),
+    "colours": (30, 20, None, 3),
+    "sharp": (None, 20, None, 1),
+    "images": (80, 80, 80, 3),
+    "grid": (None, None, 250, None),
+    "odd": (10, 10, None, 1),
+    "oblong": (10, 10, None, 1),
+    "64d": (10, 10, None, 1),
+}
+QUICK = ("digits", "sets", "colours")
+
+_PROBE = 2  # samples on which a setting is tried first
+_QUICK_SHARE = 16  # in quick mode the POT loop runs on one sample in this many
+_LONGEST = 30.0  # seconds: a step that takes longer is not pursued
+
+
+class Outcome(NamedTuple):
+    contender: Contender
+    setting: float
+    seconds: float
+    loss_error: float
+    gradient_error: float
+
+    @property
+    def accurate(self) -> bool:
+        return self.loss_error <= LOSS_RTOL and self.gradient_error <= GRADIENT_RTOL
+
+
+def attempts(
+    contender: Contender, work: Workload, truth: tuple[Tensor, Tensor], probe: bool = True
+) -> Iterator[Outcome]:
+    """One run at each setting. A setting that the first samples rule out runs on those alone."""
+    parts = [work.head(_PROBE), work] if contender.separable and probe else [work]
+    for setting in contender.settings:
+        for part in parts:
+            seconds, result = timed(contender.prepare(part, setting))
+            outcome = Outcome(contender, setting, seconds, *errors(result, truth))
+            if not outcome.accurate:
+                break
+        yield outcome
+
+
+def qualify(
+    contender: Contender, work: Workload, truth: tuple[Tensor, Tensor], limit: float
+) -> Outcome:
+    """The first accurate setting, timed; or the last one tried, if it gave NaN or passed ``limit``."""
+    for outcome in attempts(contender, work, truth):
+        lost = math.isnan(outcome.loss_error + outcome.gradient_error) or outcome.seconds > limit
+        if outcome.accurate or lost:
+            break
+    if outcome.accurate and outcome.seconds < min(limit, 3.0):
+        (seconds,) = best_times(contender.prepare(work, outcome.setting))
+        outcome = outcome._replace(seconds=min(seconds, outcome.seconds))
+    progress(
+        f"{contender.library} ({contender.variant}) at {outcome.setting:g}: "
+        f"{milliseconds(outcome.seconds)} ms, errors {_errors(outcome)}"
+        + ("" if outcome.accurate else ", not accurate")
+    )
+    return outcome
+
+
+def fastest(
+    field: Iterable[Contender], work: Workload, truth: tuple[Tensor, Tensor], limit: float
+) -> Outcome | None:
+    """The best accurate variant. One that is twice as slow before it is accurate drops out."""
+    best = None
+    for contender in field:
+        outcome = qualify(contender, work, truth, min(limit, 2 * best.seconds) if best else limit)
+        if outcome.accurate and (best is None or outcome.seconds < best.seconds):
+            best = outcome
+    return best
+
+
+def _errors(outcome: Outcome) -> str:
+    return f"{outcome.loss_error:.0e}, {outcome.gradient_error:.0e}"
+
+
+def _cell(outcome: Outcome | None) -> str:
+    return f"{milliseconds(outcome.seconds)} ({_errors(outcome)})" if outcome else "-"
+
+
+def _loop(work: Workload, quick: bool) -> Outcome | None:
+    part = work.head(max(_PROBE, len(work) // _QUICK_SHARE)) if quick else work
+    truth, outcome = part.truth("linear"), None
+    for contender in contenders.pot_loop():  # each variant is slower than the one before
+        if outcome := fastest([contender], part, truth, _LONGEST):
+            return outcome._replace(seconds=outcome.seconds * len(work) / len(part))
+    return None
+
+
+def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) -> None:
+    engines = ["auto", "torch"] + ["triton"] * (
+        device.type == "cuda" and contenders.installed("triton")
+    )
+    libraries = {
+        "OTT": contenders.ott,
+        "ot.solve_batch": contenders.pot_batch,
+        "GeomLoss": contenders.geomloss,
+    }
+    has_pot = contenders.installed("ot")
+    times, ratios, loops = [], [], {}
+    for name in names:
+        if name in ("images", "grid") and not contenders.installed("mlxtend"):
+            progress(f"{name} is skipped: it needs mlxtend")
+            continue
+        work = WORKLOADS[name]().to(device)
+        for column, objective in enumerate(("linear", "regularized")):
+            progress(f"-- {work.name}, {objective}")
+            truth = work.truth(objective)
+            for engine in engines:
+                work.solve(objective, engine=engine)  # compiles
+            own = [fastest([contenders.ours(objective, e)], work, truth, _LONGEST) for e in engines]
+
+            loop = None
+            if objective == "linear" and has_pot and peers:
+                loop = loops[name] = loops.get("images") if work.as_grid else _loop(work, quick)
+            rivals = dict.fromkeys(libraries)
+            for library, variants in libraries.items() if peers else ():
+                if (work.as_grid and library != "OTT") or (
+                    library == "ot.solve_batch" and not has_pot
+                ):
+                    continue
+                field = list(variants(objective, work))[: 1 if quick else None]
+                so_far = [o.seconds for o in (loop, *rivals.values()) if o]
+                limit = min([_LONGEST, *((1 if quick else 2) * s for s in so_far)])
+                rivals[library] = fastest(field, work, truth, limit)
+            times.append([work.name, objective, *map(_cell, (*own, loop, *rivals.values()))])
+
+            accurate = [o for o in (loop, *rivals.values()) if o]
+            best = min(accurate, key=lambda outcome: outcome.seconds, default=None)
+            row = [work.name, objective, "none is accurate"]
+            if best:
+                row[2] = f"{best.contender.library} ({best.contender.variant})"
+            for rival, outcome, target in (
+                (best, own[0], column),
+                (loop, own[0], 2),
+                (best, own[1], 3),
+            ):
+                shown = rival and outcome
+                row.append(
+                    against(rival.seconds / outcome.seconds, TARGETS[name][target])
+                    if shown
+                    else "-"
+                )
+            ratios.append(row)
+
+    header = ["Workload", "Loss", *(f"otbatch, {e}" for e in engines), "POT loop", *libraries]
+    print_table("Milliseconds per step (loss error, gradient error)", header, times)
+    header = [
+        "Workload",
+        "Loss",
+        "Fastest peer",
+        "Over that peer",
+        "Over the POT loop",
+        "torch engine over that peer",
+    ]
+    print_table("Speed-ups (target)", header, ratios)
+    if quick:
+        print(
+            f"\nQuick mode: one variant per peer; the POT loop is scaled up from 1 sample in {_QUICK_SHARE}."
+        )
