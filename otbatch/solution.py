@@ -36,7 +36,7 @@ class Solution:
     ) -> None:
         self._problem, self._result, self._bins = problem, result, bins
         self._grad_enabled = grad_enabled
-        self._watched = (*watched, *problem.tensors)
+        self._watched = watched or problem.tensors  # the user's tensors, if they are known
         self._versions = _versions(self._watched)
         self._cache: dict[str, Any] = {}
 
@@ -187,7 +187,10 @@ class Solution:
     def _matrix(self, logarithm: bool) -> Tensor:
         x, y, _, given_b, _, settings = self._problem
         n, m = (math.prod(bins) for bins in self._bins)
-        if settings.kind != "dense" and (entries := self.status.numel() * n * m) > _LARGEST_PLAN:
+        if (
+            settings.kind != "dense"
+            and (entries := _unmapped(self.status).numel() * n * m) > _LARGEST_PLAN
+        ):
             raise ValueError(
                 f"The plan has {entries} entries, more than 2^31. Use Solution.apply, which "
                 "multiplies by it without forming it."
@@ -229,23 +232,27 @@ class Solution:
         ]
 
 
-def _versions(tensors: tuple[Any, ...]) -> list[int]:
+def _unmapped(tensor: Tensor) -> Tensor:
+    """The whole batch behind a sample of ``vmap``."""
+    transforms = torch._C._functorch
+    while not torch.compiler.is_compiling() and transforms.is_functorch_wrapped_tensor(tensor):
+        tensor = transforms.get_unwrapped(tensor)
+    return tensor
+
+
+def _versions(inputs: tuple[Any, ...]) -> list[int]:
     """The counters of in-place changes. Inference tensors and compiled graphs have none."""
     if torch.compiler.is_compiling():
         return []
-    transforms, versions = torch._C._functorch, []
-    for tensor in tensors:
-        if isinstance(tensor, Tensor):
-            while transforms.is_batchedtensor(tensor):
-                tensor = transforms.get_unwrapped(tensor)
-            versions.append(0 if tensor.is_inference() else tensor._version)
-    return versions
+    tensors = (_unmapped(t) for t in inputs if isinstance(t, Tensor))
+    return [0 if t.is_inference() else t._version for t in tensors]
 
 
 def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:
-    problem = solution._problem
-    tensors = [t for t in (*solution._result, *problem.tensors) if t is not None]
-    return tensors, (problem.settings, solution._bins, solution._grad_enabled)
+    """Every leaf has the whole batch shape, so that ``vmap`` can take a solution apart."""
+    problem, batch = solution._problem, solution.status.shape
+    inputs = [t.expand(batch + t.shape[len(batch) :]) for t in problem.tensors if t is not None]
+    return [*solution._result, *inputs], (problem.settings, solution._bins, solution._grad_enabled)
 
 
 def _unflatten(leaves: Any, context: Any) -> Solution:

@@ -61,7 +61,8 @@ def solve(
     tensor(0.1192)
     """
     problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
-    return _solve(problem, bin_shapes(cost), init)
+    geometry = (cost.x, cost.y) if isinstance(cost, PointCloud) else (cost,)
+    return _solve(problem, bin_shapes(cost), init, (*geometry, a, b, reg))
 
 
 def divergence(
@@ -145,7 +146,7 @@ def _unit(weights: Tensor) -> Tensor:
     return divide(weights, weights.sum(-1, keepdim=True))
 
 
-def _solve(problem: Problem, bins: Bins, init: Init) -> Solution:
+def _solve(problem: Problem, bins: Bins, init: Init, inputs: tuple[object, ...] = ()) -> Solution:
     unrolled, start = problem.settings.engine == "reference", None
     if init is not None:
         start = _start(problem, bins, init)[0 if unrolled else 1]
@@ -155,7 +156,7 @@ def _solve(problem: Problem, bins: Bins, init: Init) -> Solution:
         result = reference.solve(problem, start)
     else:
         result = Result(*operators.solve(detached(problem), start))
-    return Solution(problem, result, bins, torch.is_grad_enabled())
+    return Solution(problem, result, bins, torch.is_grad_enabled(), inputs)
 
 
 def _start(problem: Problem, bins: Bins, init: Init) -> list[Tensor]:

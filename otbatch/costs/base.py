@@ -14,12 +14,13 @@ CostGradients = tuple[Tensor | None, Tensor | None]
 """The gradients in ``Problem.x`` and ``Problem.y``."""
 
 
-def working_set(tensor: Tensor) -> int:
-    """How many numbers one chunk of a batch, or one tile, may hold on this tensor's device.
+# 32 MB keeps a CPU near its last cache. A GPU needs more work per launch.
+WORKING_SET = {"cpu": 2**22, "other": 2**26}
 
-    32 MB keeps a CPU near its last cache. A GPU needs more work per launch.
-    """
-    return 2**22 if tensor.device.type == "cpu" else 2**26
+
+def working_set(tensor: Tensor) -> int:
+    """How many numbers one chunk of a batch may hold on this tensor's device."""
+    return WORKING_SET["cpu" if tensor.is_cpu else "other"]
 
 
 class Survey(NamedTuple):

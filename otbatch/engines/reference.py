@@ -19,6 +19,11 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
     cost = make_cost(x, y, b, settings)
     status, active_a, active_b, _ = screen(cost, a, b, reg, settings, may_read=False)
     failed = (status & FAILED) != 0
+    # An empty bin whose costs are undefined or all infinite has no slope.
+    a, b = (
+        a.where(active_a | (a > 0) | ~b.any(-1, True), 0),
+        b.where(active_b | (b > 0) | ~a.any(-1, True), 0),
+    )
     given_a, given_b, reg = usable_inputs(a, b, reg, failed, settings)
     a, b, eps = given_a * active_a, given_b * active_b, reg[..., None]
     allowed = cost.matrix().isfinite() & active_a[..., :, None] & active_b[..., None, :]
@@ -26,8 +31,11 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
     # Unbalanced transport damps each update; a hard constraint has the factor 1.
     damp_a, damp_b = 1 / (1 + eps / settings.rho_a), 1 / (1 + eps / settings.rho_b)
 
-    f = -eps * a.where(a > 0, 1).log() if init is None else zero_nonfinite(init)
-    g, columns = _softmin(matrix.mT, allowed.mT, f, a, eps)
+    # The cold start is f = -reg log a, which is to say no potential, and weights of 1.
+    f, weights = (
+        (torch.zeros_like(a), (a > 0).to(a.dtype)) if init is None else (zero_nonfinite(init), a)
+    )
+    g, columns = _softmin(matrix.mT, allowed.mT, f, weights, eps)
     following = g = damp_b * g
     # The derivative of an iterate can lag far behind its value: a symmetric problem is solved by
     # its first sweep. So a sample also runs until a perturbation of g has died away.
@@ -61,15 +69,14 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
     linear = (plan * matrix).sum((-2, -1))
     entropy = (plan * (kernel.log - 1)).sum((-2, -1)) + given_a.sum(-1) * given_b.sum(-1)
     regularized = linear + reg * entropy
-    for rho, own, other, matrix_, active in (
-        (settings.rho_a, given_a, given_b, kernel.matrix, active_a),
-        (settings.rho_b, given_b, given_a, kernel.matrix.mT, active_b),
+    for rho, own, other, oriented in (
+        (settings.rho_a, given_a, given_b, kernel.matrix),
+        (settings.rho_b, given_b, given_a, kernel.matrix.mT),
     ):
         if rho < math.inf:  # rho KL(marginal, weights), through their ratio
-            ratio = (matrix_ * other[..., None, :]).sum(-1)
+            ratio = (oriented * other[..., None, :]).sum(-1)
             gap = ratio * ratio.where(ratio > 0, 1).log() - ratio + 1
-            counts = active | (own > 0) | (other.sum(-1, keepdim=True) == 0)
-            regularized = regularized + rho * (own * gap * counts).sum(-1)
+            regularized = regularized + rho * (own * gap).sum(-1)
     if settings.balanced:
         regularized = regularized * active_a.any(-1)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...batch import Batch, Table
+from ...costs.base import working_set
 from ...costs.streamed import Reduce
 from ...precision import TIGHTEST_TOL
 from ...problem import Result, Settings
@@ -24,7 +25,6 @@ from .simd import LANES
 from .streamed import reduce
 from .threads import share_out, thread_count
 
-_MOST_PAIRS = 2**22  # a thread stores two matrices of this size
 _UNINTERRUPTED = 8 * AIR  # pairs visited by one sample, which Ctrl-C cannot stop: about a second
 
 
@@ -37,7 +37,7 @@ def _sweep_cost(batch: Batch) -> int:
 
 
 def capacity(batch: Batch) -> int:
-    taken = batch.x is not None and batch.settings.balanced and batch.pairs <= _MOST_PAIRS
+    taken = batch.x is not None and batch.settings.balanced and batch.pairs <= working_set(batch.a)
     return _UNINTERRUPTED // _sweep_cost(batch) if taken else 0
 
 

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the tests make their tensors")
+    parser.addoption(
+        "--problems", type=int, default=150, help="for the property-based accuracy test"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs --device cuda")
+    config.addinivalue_line("markers", "cpu: needs --device cpu")
+    if config.getoption("device") == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_runtest_setup(item):
+    on_cpu = item.config.getoption("device") == "cpu"
+    if item.get_closest_marker("gpu" if on_cpu else "cpu"):
+        pytest.skip("this test is for another device")
+
+
+@pytest.fixture(autouse=True)
+def device(request):
+    """Every test is seeded, and makes float64 tensors on the chosen device unless it says not."""
+    chosen = torch.device(request.config.getoption("device"))
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float64)
+    if chosen.type != "cpu":
+        torch.set_default_device(chosen)
+    yield chosen
+    torch.set_default_device(None)
+    torch.set_default_dtype(torch.float32)
+
+
+def _usable(name, device):
+    if name == "numba":
+        pytest.importorskip("numba")
+        if device.type != "cpu":
+            pytest.skip("numba runs on the CPU")
+    return name
+
+
+@pytest.fixture(params=["reference", "torch", "numba"])
+def engine(request, device):
+    return _usable(request.param, device)
+
+
+@pytest.fixture(params=["torch", "numba"])
+def fast_engine(request, device):
+    return _usable(request.param, device)
+
+
+@pytest.fixture
+def numba(device):
+    return _usable("numba", device)

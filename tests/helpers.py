@@ -1,0 +1,101 @@
+import contextlib
+import warnings
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import otbatch
+
+FIELDS = ("linear", "regularized", "plan", "log_plan", "f", "g", "apply", "apply_transposed")
+
+
+def swap_cost():
+    return torch.tensor([[0.0, 1.0], [1.0, 0.0]])
+
+
+def simplex(*shape, zeros=0.0):
+    """Random histograms, with about this share of empty bins."""
+    weights = torch.rand(shape) + 0.05
+    empty = torch.rand(shape) < zeros
+    weights = weights.masked_fill(empty & (weights < weights.amax(-1, keepdim=True)), 0)
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def read(solution, field):
+    """A field by name, with fixed values for the products."""
+    if not field.startswith("apply"):
+        return getattr(solution, field)
+    transpose = field == "apply_transposed"
+    size = int(np.prod(solution._bins[0 if transpose else 1]))
+    values = torch.arange(2 * size, dtype=solution.error.dtype).cos().view(size, 2)
+    return solution.apply(values, transpose)
+
+
+def weighted_sum(values):
+    """A scalar that depends on every finite entry differently."""
+    weights = torch.arange(values.numel(), dtype=values.dtype).add(1).sin().view(values.shape)
+    return (values.where(values.isfinite(), 0) * weights).sum()
+
+
+def with_gradients(function, *inputs):
+    """The output, and the gradients of its weighted sum."""
+    leaves = [t.detach().clone().requires_grad_() for t in inputs]
+    output = function(*leaves)
+    gradients = torch.autograd.grad(weighted_sum(output), leaves, materialize_grads=True)
+    return output.detach(), *gradients
+
+
+def close(actual, expected, atol=1e-7, rtol=0.0):
+    if isinstance(actual, torch.Tensor) and not isinstance(expected, torch.Tensor):
+        expected = torch.tensor(expected, dtype=torch.float64, device=actual.device)
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=rtol, check_dtype=False)
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected).norm() / expected.norm())
+
+
+@contextlib.contextmanager
+def reported():
+    """Collects the causes of the warnings issued inside."""
+    causes = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield causes
+    causes += [w.message.status for w in caught if isinstance(w.message, otbatch.OTWarning)]
+
+
+def spy(owner, name):
+    """Counts the calls of a function, which still runs."""
+    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
+@contextlib.contextmanager
+def small_working_set(size):
+    """Makes small problems take the chunked and streamed routes, with tiles of this size."""
+    with (
+        mock.patch.dict("otbatch.costs.base.WORKING_SET", cpu=size, other=size),
+        mock.patch("otbatch.costs.streamed._TILE_COPIES", 1),
+    ):
+        yield
+
+
+class Operations(TorchDispatchMode):
+    """Records every torch operation and the size of its output, inside otbatch's operators too."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.largest = [], 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if function.namespace == "otbatch":
+            with self:
+                key = torch._C.DispatchKey.CPU  # the implementation is the same on every device
+                return function.redispatch(torch._C.DispatchKeySet(key), *arguments)
+        result = function(*arguments, **(keywords or {}))
+        self.names.append(function._schema.name)
+        if isinstance(result, torch.Tensor) and result.device.type != "meta":
+            self.largest = max(self.largest, result.untyped_storage().nbytes() // result.itemsize)
+        return result

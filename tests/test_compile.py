@@ -1,0 +1,105 @@
+import functools
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.func import grad, vmap
+
+import otbatch
+from otbatch import Grid, PointCloud, Status
+
+from .helpers import close, reported, simplex, with_gradients
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    return torch.compile(function, fullgraph=True, **{"backend": "aot_eager", **options})
+
+
+def loss(cost, a, b, **options):
+    return otbatch.solve(cost, a, b, reg=0.2, **options).linear
+
+
+def batch(size=3):
+    return torch.rand(4, 5), simplex(size, 4), simplex(size, 5)
+
+
+FORMS = {
+    "loss": lambda f: f,
+    "vmap": lambda f: vmap(f, (None, 0, 0)),
+    "vmap of grad": lambda f: vmap(grad(f), (None, 0, 0)),
+}
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("form", FORMS)
+def test_compiled_matches_the_reference(fast_engine, form, backend):
+    actual = compiled(FORMS[form](functools.partial(loss, engine=fast_engine)), backend=backend)
+    expected, tensors = FORMS[form](functools.partial(loss, engine="reference", n_iter=80)), batch()
+    if form == "vmap of grad":
+        close(actual(*tensors), expected(*tensors))
+    else:
+        close(with_gradients(actual, *tensors), with_gradients(expected, *tensors))
+
+
+def counting_backend(sizes):
+    def count(graph, _):
+        sizes.append(len(graph.graph.nodes))
+        return graph
+
+    return aot_autograd(fw_compiler=count)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_graph_does_not_grow_with_the_budget(form):
+    sizes = []
+    for n_iter in (10, 1000):
+        function = FORMS[form](functools.partial(loss, n_iter=n_iter, check="ignore"))
+        compiled(function, backend=counting_backend(sizes))(*batch())
+    assert len(sizes) == 2
+    assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_batch_sizes_may_change(form, dynamic):
+    graphs, function = [], FORMS[form](loss)
+    fast = compiled(function, backend=counting_backend(graphs), dynamic=dynamic)
+    for size in (3, 6, 7, 11):
+        tensors = batch(size)
+        close(fast(*tensors), function(*tensors))
+    assert len(graphs) <= 2
+
+
+def test_a_compiled_graph_still_reports():
+    cost, a, b = batch()
+    with reported() as causes:
+        compiled(loss)(cost, a, 2 * b)
+    assert causes == [Status.MASS_MISMATCH]
+    with pytest.raises(otbatch.OTError, match="INVALID"):
+        compiled(functools.partial(loss, check="raise"))(cost, -a, b)
+
+
+CALLS = {
+    "sinkhorn2": lambda x, y: otbatch.sinkhorn2(x.softmax(-1), y.softmax(-1), x[0].T @ y[0], 0.5),
+    "plan": lambda x, y: otbatch.solve(x @ y.mT, reg=0.5).plan,
+    "potentials": lambda x, y: otbatch.solve(x @ y.mT, reg=0.5, unbalanced=2.0).f,
+    "apply": lambda x, y: otbatch.solve(PointCloud(x, y), reg=0.5).apply(y),
+    "divergence": lambda x, y: otbatch.divergence(PointCloud(x, y, "cosine"), reg=0.5),
+    "grid": lambda x, y: otbatch.solve(Grid((4, 3)), x, y, reg=1.0, unbalanced=1.0).regularized,
+    "reference": lambda x, y: (
+        otbatch.solve(x @ y.mT, reg=0.5, n_iter=2, tol=0, engine="reference").linear
+    ),
+    "grid module": otbatch.SinkhornLoss(Grid((4, 3)), 1.0, from_logits=True, normalize=True),
+    "cloud module": otbatch.PointCloudLoss(0.5),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_call_compiles_whole(name):
+    tensors = torch.rand(2, 2, 4, 3)
+    close(with_gradients(compiled(CALLS[name]), *tensors), with_gradients(CALLS[name], *tensors))

@@ -1,0 +1,183 @@
+"""Living in a real program: odd memory, threads, forks, signals, and what gets imported."""
+
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from otbatch import Grid, PointCloud, divergence, solve
+
+from .helpers import FIELDS, close, read, simplex, with_gradients
+
+
+def python(code, **env):
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **env},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("batch", [(0,), (2, 0)])
+@pytest.mark.parametrize("field", FIELDS)
+def test_an_empty_batch(engine, batch, field):
+    cost, a = torch.rand(3, 3), torch.rand(*batch, 3)
+    value, in_cost, in_a = with_gradients(
+        lambda *t: read(solve(*t, reg=1.0, engine=engine), field), cost, a
+    )
+    assert (value.shape[: len(batch)], in_a.shape) == (batch, a.shape)
+    assert not in_cost.any()
+    assert divergence(Grid(3), a, reg=1.0, engine=engine).shape == batch
+
+
+def test_a_cloud_without_points_is_a_side_without_mass(engine):
+    cost = PointCloud(torch.rand(3, 2), torch.rand(0, 2))
+    solution = solve(cost, reg=0.1, unbalanced=0.7, engine=engine)
+    close(solution.regularized, 0.7)
+    close(solution.apply(cost.y), torch.zeros(3, 2))
+    assert (solution.plan.shape, solution.g.shape) == ((3, 0), (0,))
+
+
+def test_non_contiguous_input(engine):
+    def loss(cost, a, b):
+        return solve(
+            cost.permute(2, 0, 1)[..., ::2], a.T, b.expand(3, 5), reg=0.2, engine=engine
+        ).linear
+
+    def copied(cost, a, b):
+        return solve(
+            cost.permute(2, 0, 1)[..., ::2].contiguous(), a.T.contiguous(), b, reg=0.2
+        ).linear
+
+    tensors = torch.rand(4, 10, 3), simplex(3, 4).T.contiguous(), simplex(5)
+    close(with_gradients(loss, *tensors), with_gradients(copied, *tensors))
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_read_only_memory(engine, tmp_path):
+    cost = torch.rand(3, 8, 8)
+    np.save(tmp_path / "cost.npy", cost.numpy())
+    mapped = torch.from_numpy(np.load(tmp_path / "cost.npy", mmap_mode="r"))  # a write would crash
+    close(solve(mapped, reg=0.1, engine=engine).plan, solve(cost, reg=0.1).plan)
+
+
+def test_inputs_and_global_state_are_left_alone(engine):
+    def state():
+        denormals = bool(torch.tensor(1e-310) * 0.5 > 0)
+        return (
+            torch.is_grad_enabled(),
+            torch.get_num_threads(),
+            torch.get_float32_matmul_precision(),
+            denormals,
+        )
+
+    tensors = torch.rand(50, 40, 40), simplex(50, 40, zeros=0.3), simplex(40), torch.tensor(0.3)
+    before, copies, random = state(), [t.clone() for t in tensors], torch.get_rng_state()
+    solution = solve(*(t.requires_grad_() for t in tensors[:3]), reg=tensors[3], engine=engine)
+    (solution.linear.sum() + solution.f.sum()).backward()
+    assert state() == before
+    assert torch.equal(torch.get_rng_state(), random)
+    close(list(tensors), copies, 0.0)
+
+
+def test_matmul_precision_does_not_matter(fast_engine):
+    x, y = torch.rand(2, 8, 64, 64, dtype=torch.float32)
+
+    def run(precision):
+        torch.set_float32_matmul_precision(precision)
+        return with_gradients(
+            lambda x: solve(PointCloud(x, y), reg=0.1, engine=fast_engine).linear, x
+        )
+
+    close(run("medium"), run("highest"), 0.0)
+
+
+def test_calls_from_several_threads(fast_engine):
+    def run(cost):
+        cost = cost.clone().requires_grad_()
+        return torch.autograd.grad(solve(cost, reg=0.1, engine=fast_engine).linear.sum(), cost)
+
+    costs = torch.rand(12, 64, 40, 40)
+    with ThreadPoolExecutor(4) as pool:
+        close(list(pool.map(run, costs)), list(map(run, costs)), 1e-12)
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_forked_workers(fast_engine):
+    python(f"""
+import torch, otbatch
+torch.set_num_threads(2)
+costs = torch.rand(4, 64, 40, 40)
+loss = lambda cost: otbatch.solve(cost, reg=0.1, engine={fast_engine!r}).linear
+expected = loss(costs)  # the parent's threads are running before the fork
+loader = torch.utils.data.DataLoader(
+    costs, None, collate_fn=loss, num_workers=2, multiprocessing_context="fork", timeout=120
+)
+torch.testing.assert_close(torch.stack(list(loader)), expected)
+""")
+
+
+ENDLESS = {
+    "many samples": "torch.rand(1, 200, 200), torch.rand(10**5, 200).softmax(-1), n_iter=1000",
+    "many sweeps": "torch.rand(2, 200, 200), n_iter=10**9",
+    "large clouds": "otbatch.PointCloud(*torch.rand(2, 10**6, 3))",
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(sys.platform != "linux", reason="signals")
+@pytest.mark.parametrize("case", ENDLESS)
+def test_an_interrupt_ends_a_solve_that_would_take_hours(numba, case):
+    done = python(f"""
+import os, threading, torch, otbatch
+otbatch.solve(torch.rand(2, 2), reg=1.0)
+otbatch.solve(otbatch.PointCloud(*torch.rand(2, 3000, 3)), reg=1.0)
+threading.Timer(2, os.kill, (os.getpid(), {signal.SIGINT.value})).start()
+try:
+    otbatch.solve({ENDLESS[case]}, reg=0.01, tol=0)
+except KeyboardInterrupt:
+    print("interrupted")
+""")
+    assert done.stdout.strip() == "interrupted"
+
+
+def test_importing_and_solving_load_nothing_heavy():
+    python("""
+import sys, torch, otbatch
+assert not {"numba", "triton", "ot"} & set(sys.modules)
+otbatch.solve(torch.rand(3, 3, requires_grad=True), reg=1.0, engine="torch").linear.backward()
+assert not {"numba", "torch._dynamo"} & set(sys.modules)
+""")
+
+
+@pytest.mark.cpu
+def test_compilation_is_announced_once_and_cached(numba, tmp_path):
+    code = "import torch, otbatch; otbatch.solve(torch.rand(3, 3).requires_grad_(), reg=1.0).linear.backward()"
+    notices = [
+        python(code, NUMBA_CACHE_DIR=str(tmp_path)).stderr.count("compiling") for _ in range(2)
+    ]
+    assert notices == [1, 0]
+
+
+@pytest.mark.cpu
+def test_kernels_work_with_nowhere_to_cache(numba):
+    done = python("""
+import tempfile, torch, otbatch
+def refuse(*args, **kwargs):
+    raise PermissionError
+tempfile.TemporaryFile = refuse  # how Numba probes a folder
+print(otbatch.solve(torch.ones(3, 3), reg=1.0, engine="numba").linear.item())
+""")
+    assert "compiling" in done.stderr
+    assert float(done.stdout) == pytest.approx(1.0)

@@ -1,0 +1,134 @@
+import pytest
+import torch
+from torch.func import vmap
+
+import otbatch
+from benchmarks import workloads
+from otbatch import Grid, PointCloud, solve
+
+from .helpers import FIELDS, Operations, close, read, simplex, small_working_set, with_gradients
+
+
+def test_fields_meet_their_definitions(engine):
+    cost, a, b = torch.rand(2, 4, 5), 3 * simplex(2, 4, zeros=0.3), 3 * simplex(5, zeros=0.3)
+    solution = solve(cost, a, b, reg=0.2, engine=engine)
+    f, g, plan, product = solution.f, solution.g, solution.plan, a[..., None] * b
+    close(plan, product * ((f[..., None] + g[:, None] - cost) / 0.2).exp())
+    close((plan.sum(-1), plan.sum(-2)), (a, b.expand(2, 5)))
+    close((a * f).sum(-1), (b * g).sum(-1))
+    close(solution.log_plan, plan.log())
+    close(solution.linear, (plan * cost).sum((1, 2)))
+    entropy = (torch.xlogy(plan, plan) - torch.xlogy(plan, product) - plan + product).sum((1, 2))
+    close(solution.regularized, solution.linear + 0.2 * entropy)
+    for values in (torch.rand(5), torch.rand(5, 3), torch.rand(7, 1, 5, 3)):
+        close(solution.apply(values), plan @ values)
+    close(solution.apply(f[0], transpose=True), plan.mT @ f[0])
+
+
+def test_log_plan_is_accurate_where_the_plan_underflows(engine):
+    solution = solve(2000 * (1 - torch.eye(2)), reg=1.0, engine=engine)
+    close(
+        solution.log_plan[0, 1] + solution.log_plan[1, 0] - 2 * solution.log_plan[0, 0],
+        -4000.0,
+        1e-6,
+    )
+
+
+def test_what_is_not_read_is_not_computed(fast_engine):
+    a = simplex(50, 100)
+    with Operations() as seen:
+        solution = solve(torch.rand(100, 100), a, reg=0.2, engine=fast_engine)
+        solution.apply(a[0])
+        assert seen.largest < 50 * 100 * 100
+        assert solution.plan is solution.plan
+        assert seen.largest == 50 * 100 * 100
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_a_field_has_the_grad_mode_of_the_solve(engine, field):
+    cost = torch.rand(3, 3, requires_grad=True)
+    with torch.no_grad():
+        without = solve(cost, reg=0.5, engine=engine)
+    assert not read(without, field).requires_grad
+    for mode in (torch.no_grad, torch.inference_mode):
+        solution = solve(cost, reg=0.5, engine=engine)
+        with mode():
+            result = solution.apply(cost) if "apply" in field else read(solution, field)
+        assert result.requires_grad
+
+
+@pytest.mark.parametrize("changed", range(4))
+@pytest.mark.parametrize("metric", ["sqeuclidean", "cosine"])
+def test_reading_after_a_change_in_place_raises(engine, changed, metric):
+    def change_and_read(x, y, mask, reg):
+        solution = solve(PointCloud(x, y, metric), mask, reg=reg, engine=engine, n_iter=3, tol=0)
+        (x, y, mask, reg)[changed].fill_(1)
+        return solution.plan
+
+    tensors = *torch.rand(2, 2, 3, 2), torch.ones(2, 3, dtype=torch.bool), torch.ones(2)
+    for function in (change_and_read, vmap(change_and_read)):
+        with pytest.raises(RuntimeError, match="changed in place"):
+            function(*tensors)
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_a_solution_can_leave_vmap(fast_engine, field):
+    def on_grid(a):
+        return solve(Grid((2, 3)), a.view(*a.shape[:-1], 2, 3), reg=1.0, engine=fast_engine)
+
+    a = simplex(4, 5, 6)
+    mapped = with_gradients(lambda a: read(vmap(on_grid)(a), field), a)
+    close(mapped, with_gradients(lambda a: read(on_grid(a), field), a))
+
+
+@pytest.mark.parametrize("as_pair", [False, True])
+@pytest.mark.parametrize("unbalanced", [None, 1.0])
+def test_a_warm_start_gives_the_same_answer_sooner(fast_engine, as_pair, unbalanced):
+    cost, a, b = torch.rand(3, 9, 8), simplex(3, 9), simplex(3, 8, zeros=0.3)
+    options = {"reg": 0.05, "unbalanced": unbalanced, "engine": fast_engine}
+    cold = solve(cost, a, b, **options)
+    init = (cold.f, cold.g) if as_pair else cold
+    warm = vmap(lambda cost, a, b, init: solve(cost, a, b, init=init, **options))(cost, a, b, init)
+    close(warm.linear, cold.linear)
+    assert warm.n_iter.max() <= 3
+
+
+@pytest.mark.parametrize("name", ["digits", "colours", "sharp"])
+def test_a_warm_start_after_a_small_step_halves_the_sweeps(fast_engine, device, name):
+    work = workloads.WORKLOADS[name]().head(16).to(device)
+    leaf = work.leaf.clone().requires_grad_()
+    first = solve(*work.inputs(leaf), reg=work.reg, engine=fast_engine)
+    first.linear.sum().backward()
+    torch.optim.Adam([leaf], lr=1e-3 if name == "digits" else 1e-4).step()
+    cold, warm = (
+        solve(*work.inputs(leaf), reg=work.reg, engine=fast_engine, init=i) for i in (None, first)
+    )
+    assert warm.n_iter.sum() <= cold.n_iter.sum() / 2
+    close(warm.linear, cold.linear, 0.0, 1e-3)
+
+
+@pytest.mark.parametrize("junk", [float("nan"), float("inf"), 1e30, 100.0])
+def test_a_useless_warm_start_does_no_harm(fast_engine, junk):
+    cost, a, b = torch.rand(3, 9, 8), simplex(3, 9), simplex(3, 8)
+    init = junk * torch.randn(3, 9), junk * torch.randn(3, 8)
+    options = {"reg": 0.001, "engine": fast_engine}
+    close(solve(cost, a, b, init=init, **options).linear, solve(cost, a, b, **options).linear)
+
+
+def test_the_reference_resumes_from_a_warm_start():
+    cost, options = torch.rand(4, 5), {"reg": 0.05, "tol": 0, "engine": "reference"}
+    resumed = solve(cost, n_iter=3, init=solve(cost, n_iter=2, **options), **options)
+    close(resumed.plan, solve(cost, n_iter=5, **options).plan, 1e-13)
+
+
+@pytest.mark.parametrize("field", FIELDS)
+def test_chunks_change_nothing(field):
+    tensors = torch.rand(3, 1, 4, 5), simplex(2, 4, zeros=0.3), simplex(3, 2, 5)
+    expected = with_gradients(
+        lambda *t: read(otbatch.solve(*t, reg=0.1, engine="torch"), field), *tensors
+    )
+    with small_working_set(1):
+        actual = with_gradients(
+            lambda *t: read(otbatch.solve(*t, reg=0.1, engine="torch"), field), *tensors
+        )
+    close(actual, expected, 1e-9)
