@@ -1,6 +1,7 @@
 """The solvers that race, each in every variant that might be its best."""
 
 import importlib.util
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ TOLERANCES = (0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6)
 ITERATIONS = (5, 7, 10, 14, 20, 28, 40, 56, 80, 110, 160, 220, 320, 450, 640, 1000, 2000, 4000)
 SCALINGS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995)
 
+_LIGHT = 1e-12  # stands in for an empty bin, on which peers give NaN
 _AUTOGRAD_PAIRS = 10**7  # beyond this, a saved matrix per log-domain iteration exhausts memory
 
 
@@ -98,8 +100,7 @@ def pot_batch(objective: str, work: Workload) -> Iterator[Contender]:
 
                 def losses(leaf: Tensor) -> Tensor:
                     M, a, b = work.dense_inputs(leaf)
-                    # Its KL term is NaN on an empty bin.
-                    result = ot.solve_batch(M, work.reg, a, b.clamp_min(1e-12), count, **options)
+                    result = ot.solve_batch(M, work.reg, a, b.clamp_min(_LIGHT), count, **options)
                     return result.value_linear if objective == "linear" else result.value
 
                 return _quietly(work, losses)
@@ -129,11 +130,13 @@ def geomloss(objective: str, work: Workload) -> Iterator[Contender]:
 def ott(objective: str, work: Workload) -> Iterator[Contender]:
     if not installed("ott"):
         return
+    os.environ["EQX_ON_ERROR"] = "nan"  # a failed linear solve is then just an inaccurate result
     import jax
     import jax.numpy as jnp
     from ott.geometry import geometry, grid, pointcloud
     from ott.problems.linear.linear_problem import LinearProblem
     from ott.solvers.linear import acceleration, sinkhorn
+    from ott.solvers.linear.implicit_differentiation import ImplicitDiff
 
     if work.leaf.is_cuda and jax.default_backend() == "cpu":
         return
@@ -147,16 +150,25 @@ def ott(objective: str, work: Workload) -> Iterator[Contender]:
         space = geometry.Geometry(shared, epsilon=work.reg)
         if work.as_grid:
             space = grid.Grid([jnp.arange(work.side) * work.spacing] * 2, epsilon=work.reg)
-        return LinearProblem(space, jax.nn.softmax(leaf), other)
+        return LinearProblem(space, jax.nn.softmax(leaf), jnp.maximum(other, _LIGHT))
 
     anderson = acceleration.AndersonAcceleration(memory=5, refresh_every=1)
     momentum = acceleration.Momentum(start=20)
-    for variant, options in (
-        ("Anderson", {"anderson": anderson}),
-        ("kernel mode, momentum", {"momentum": momentum, "lse_mode": False}),
-        ("momentum", {"momentum": momentum}),
-        ("kernel mode", {"lse_mode": False}),
-    ):
+    variants = {
+        "Anderson": {"anderson": anderson},
+        "Anderson, checked every 3": {"anderson": anderson, "inner_iterations": 3},
+        "momentum": {"momentum": momentum},
+        "kernel mode": {"lse_mode": False},
+    }
+    if objective == "linear":  # its default implicit solve fails on most of these workloads
+        ridged = ImplicitDiff(solver_kwargs={"ridge_identity": 1e-6, "ridge_kernel": 1e-4, "rtol": 1e-3})
+        variants = {
+            "Anderson": {"anderson": anderson},
+            "Anderson, ridge": {"anderson": anderson, "implicit_diff": ridged},
+            "momentum, ridge": {"momentum": momentum, "implicit_diff": ridged},
+            "momentum, unrolled": {"momentum": momentum, "implicit_diff": None},
+        }
+    for variant, options in variants.items():
 
         def loss(leaf: Any, other: Any, shared: Any, tol: Any, options: Any = options) -> Any:
             result = sinkhorn.Sinkhorn(threshold=tol, **options)(problem(leaf, other, shared))

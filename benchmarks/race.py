@@ -26,7 +26,7 @@ TARGETS = {
 }
 QUICK = ("digits", "sets", "colours")
 
-_PROBE = 2  # samples on which a setting is tried first
+_PROBE = 12  # a setting is tried first on one sample in this many
 _QUICK_SHARE = 16  # in quick mode the POT loop runs on one sample in this many
 _LONGEST = 30.0  # seconds: a step that takes longer is not pursued
 
@@ -47,7 +47,7 @@ def attempts(
     contender: Contender, work: Workload, truth: tuple[Tensor, Tensor], probe: bool = True
 ) -> Iterator[Outcome]:
     """One run at each setting. A setting that the first samples rule out runs on those alone."""
-    parts = [work.head(_PROBE), work] if contender.separable and probe else [work]
+    parts = [work.head(max(2, len(work) // _PROBE)), work] if contender.separable and probe else [work]
     for setting in contender.settings:
         for part in parts:
             seconds, result = timed(contender.prepare(part, setting))
@@ -97,7 +97,7 @@ def _cell(outcome: Outcome | None) -> str:
 
 
 def _loop(work: Workload, quick: bool) -> Outcome | None:
-    part = work.head(max(_PROBE, len(work) // _QUICK_SHARE)) if quick else work
+    part = work.head(max(2, len(work) // _QUICK_SHARE)) if quick else work
     truth, outcome = part.truth("linear"), None
     for contender in contenders.pot_loop():  # each variant is slower than the one before
         if outcome := fastest([contender], part, truth, _LONGEST):

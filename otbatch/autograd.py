@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 
 from . import operators
 from .costs import make_cost
-from .costs.stored import StoredKernel
+from .costs.stored import DifferentiableKernel
 from .derivatives import Needs, Rule
 from .problem import Problem, Settings
 
@@ -67,6 +67,8 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def forward(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:
+        if spec.field == "linear":
+            return (operators.transport_cost(spec.problem(tensors), *tensors[_INPUTS:]),)
         return tuple(output.clone() for output in tensors[_INPUTS + 2 :])
 
     @staticmethod
@@ -172,7 +174,7 @@ def _dense_rule(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:
     if spec.field in _SCALARS:
         f, g = operators.complete(detached(problem), f.detach(), g.detach())
     f, g = attach("potentials", problem, None, f, g, f, g)
-    kernel = functools.partial(StoredKernel, make_cost(x, y, b, settings), f, g)
+    kernel = functools.partial(DifferentiableKernel, make_cost(x, y, b, settings), f, g)
     rule = Rule(
         *(a, b, reg, f, g, settings, Needs(*spec.needs), kernel),
         lambda system, s, t, scale: system.solve_directly(s, t),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .batch import Batch, Table
 from .derivatives import Gradients, Needs, Rule
-from .engines.dispatch import tuned_engine
+from .engines.dispatch import can_hand_over, taking
 from .engines.torch.adjoint import Adjoint, System
 from .engines.torch.potentials import complete
 from .precision import TIGHTEST_TOL, wide_dtype
@@ -42,12 +42,11 @@ def accumulate(
         needed and (not settings.may_read or bool(potential.isinf().any()))
         for needed, potential in ((needs.a, f), (needs.b, g))
     )
-    engine = tuned_engine(settings, f.device)
-    tuned = engine is not None and not needs.reg and engine.capacity(batch) > 0
     if not (linear or in_cost or needs.reg or incomplete):
         _add(targets, Rule(batch.a, batch.b, batch.reg, f, g, settings, needs).regularized(*seeds))
         return None
-    if engine is None or not tuned or not (linear or in_cost):
+    engine = taking(batch)
+    if engine is None or needs.reg or not (linear or in_cost):
         return _on_torch(field, batch, f, g, seeds, None, targets, incomplete)
     if incomplete:
         guess = engine.adjoint(batch, g, seeds[0], True, (None, None))[1] if linear else None
@@ -59,7 +58,7 @@ def accumulate(
         needs, seed = needs._replace(x=False, y=False), seeds[0].masked_fill(declined, 0)
         rule = Rule(batch.a, batch.b, batch.reg, f, g, settings, needs)
         _add(targets, rule.linear_in_weights(seed, u, v) if linear else rule.regularized(seed))
-    if (settings.may_read or f.is_cpu) and declined.any():
+    if can_hand_over(batch) and declined.any():
         rest = declined.nonzero()[:, 0]
         arguments = batch.select(rest), f[rest], g[rest], [seeds[0][rest]], None
         more = _on_torch(field, *arguments, _select(targets, rest))

@@ -22,7 +22,7 @@ from .problem import Problem, Settings
 
 Samples = slice | Tensor
 
-_VECTORS = 16  # per side and sample, that the solver holds at once; most are Anderson's history
+_VECTORS = 24  # per side and sample, that the solver holds at once; most are Anderson's history
 
 
 def collapse(tensor: Tensor, batch_ndim: int) -> Tensor:

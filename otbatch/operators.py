@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from . import backward
-from .engines import dispatch
 from .batch import Batch, Table, collapse, flatten
-from .engines.torch.potentials import complete as complete_chunk
+from .engines import dispatch
+from .engines.torch import potentials
 from .precision import TIGHTEST_TOL, wide_dtype, widen
 from .problem import Problem, Result, Settings, report_result, usable_inputs
 from .screening import require_symmetry
@@ -157,11 +157,34 @@ def solve(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
     return tuple(fields)
 
 
+def _allocate_like_last(problem: Problem, shape: Shape, *tensors: Tensor) -> Outputs:
+    return (tensors[-1].new_empty(shape),)
+
+
+@_operator("Tensor f, Tensor g, Tensor known) -> Tensor", _allocate_like_last)
+def transport_cost(problem: Problem, shape: Shape, f: Tensor, g: Tensor, known: Tensor) -> Outputs:
+    """``linear``, computed wherever the engine left NaN."""
+    settings, result = (
+        problem.settings,
+        flatten(known, shape).clone(memory_format=torch.contiguous_format),
+    )
+    if settings.may_read and not result.isnan().any():
+        return (_unflatten(result, shape),)
+    batch, f, g = _batch(problem, shape), flatten(f, shape), flatten(g, shape)
+    missing = torch.arange(len(batch), device=f.device)
+    if dispatch.taking(batch):
+        missing = missing[result.isnan()] if dispatch.can_hand_over(batch) else missing[:0]
+    for samples, chunk in batch.select(missing).chunks() if len(missing) else ():
+        own = missing[samples]
+        result[own] = potentials.transport_cost(chunk, f[own], g[own]).to(result.dtype)
+    return (_unflatten(result, shape),)
+
+
 @_operator("Tensor f, Tensor g) -> (Tensor, Tensor)", _allocate_potentials)
 def complete(problem: Problem, shape: Shape, f: Tensor, g: Tensor) -> Outputs:
     """The potentials on the empty bins too."""
     f, g = flatten(f, shape), flatten(g, shape)
-    parts = [complete_chunk(chunk, f[s], g[s]) for s, chunk in _batch(problem, shape).chunks()]
+    parts = [potentials.complete(chunk, f[s], g[s]) for s, chunk in _batch(problem, shape).chunks()]
     return tuple(_unflatten(torch.cat(side), shape) for side in zip(*parts, strict=True))
 
 

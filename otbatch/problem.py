@@ -67,7 +67,8 @@ class Result(NamedTuple):
     """What an engine returns, per sample. Floats have the wide dtype.
 
     A potential that is not finite takes no part in the plan. It is NaN throughout a sample that
-    failed, and +inf on a bin that moves nothing. Engines may leave +inf on every empty bin.
+    failed, and +inf on a bin that moves nothing. Engines may leave +inf on every empty bin,
+    and NaN for a ``linear`` that would take them another pass: it is computed when it is read.
     """
 
     f: Tensor

@@ -13,8 +13,8 @@ from . import operators
 from .arguments import broadcast_batches, with_batch_ndim
 from .autograd import attach, detached
 from .costs import make_cost
-from .costs.stored import log_kernel
-from .precision import LIMITS, divide, widen, zero_nonfinite
+from .costs.stored import DifferentiableKernel, log_kernel
+from .precision import divide, widen, zero_nonfinite
 from .problem import Problem, Result, usable_inputs
 from .status import FAILED, NOT_CONVERGED
 
@@ -196,17 +196,15 @@ class Solution:
                 "multiplies by it without forming it."
             )
         (f, g), (a, b, reg, failed) = self._potentials(), self._usable()
-        a, b, matrix = a[..., :, None], b[..., None, :], make_cost(x, y, given_b, settings).matrix()
+        a, b, cost = a[..., :, None], b[..., None, :], make_cost(x, y, given_b, settings)
         if logarithm:
+            matrix = cost.matrix()
             allowed = (a > 0) & (b > 0) & (f[..., :, None] + g[..., None, :] - matrix).isfinite()
             exponent = log_kernel(matrix, f, g, reg, torch.finfo(f.dtype).max ** 0.25)
-            result = (exponent + a.where(a > 0, 1).log() + b.where(b > 0, 1).log()).where(
-                allowed, -math.inf
-            )
+            result = exponent + a.where(a > 0, 1).log() + b.where(b > 0, 1).log()
+            result = result.where(allowed, -math.inf)
         else:
-            depth = LIMITS[f.dtype].depth
-            kernel = log_kernel(matrix, f, g, reg, depth).exp()
-            result = a * (b * torch.threshold(kernel, math.exp(1 - depth), 0.0))
+            result = a * (b * DifferentiableKernel(cost, f, g, reg).matrix)
         return result.to(self._dtype).masked_fill(failed[..., None, None], math.nan)[..., :n, :m]
 
     def _product(self, values: Tensor, transpose: bool) -> Tensor:

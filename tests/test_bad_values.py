@@ -173,7 +173,7 @@ def test_a_balanced_side_without_mass_costs_nothing(solve, empty_a, empty_b):
     for field in ("linear", "regularized", "plan", "f", "apply"):
         results = with_gradients(
             lambda *t: read(solve(*t, check="ignore"), field), cost, a, b, torch.ones(3)
-        )  # noqa: B023
+        )
         assert not any(t[1].any() for t in results)
         assert all(t[0].any() for t in results)
 

@@ -53,7 +53,7 @@ class LogSumExp(ABC):
 
     @abstractmethod
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
-        """Map (..., m) to (..., n), or the reverse. ``h`` may hold -inf."""
+        """Map (..., m) to (..., n), or the reverse. ``h`` may hold -inf, and is overwritten."""
 
 
 class Kernel(ABC):

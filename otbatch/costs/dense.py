@@ -52,7 +52,7 @@ class Dense(Cost):
         return StoredKernel(self, f, g, reg)
 
     def footprint(self) -> int:
-        return self._matrix.shape[-2] * self._matrix.shape[-1]
+        return 2 * self._matrix.shape[-2] * self._matrix.shape[-1]
 
 
 class SharedDense(Dense):

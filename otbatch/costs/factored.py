@@ -1,6 +1,5 @@
 """Kernels that never hold a matrix per sample: ``exp(-C / reg)`` between two scalings."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -9,15 +8,10 @@ from torch import Tensor
 
 from ..precision import LIMITS, zero_nonfinite
 from .base import CostGradients, Kernel, LogSumExp, Term
-from .stored import scaled_exp_
+from .stored import exponents, scaled_exp_
 
 Multiply = Callable[[Tensor, bool], Tensor]
 """``(values, transpose)``: the product with ``exp(-C / reg)`` along the last dimension."""
-
-
-def exponents(potential: Tensor, reg: Tensor) -> Tensor:
-    """``potential / reg`` as (..., 1, n), with -inf where it is not finite."""
-    return (potential / reg[..., None]).nan_to_num(-math.inf, -math.inf, -math.inf)[..., None, :]
 
 
 def scalings(f: Tensor, g: Tensor, reg: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,7 +28,7 @@ class Gibbs(LogSumExp):
         self._multiply, self._offset = multiply, offset
 
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
-        values, peak = scaled_exp_(h.clone())
+        values, peak = scaled_exp_(h)
         return self._multiply(values, transpose).log_().add_(peak - self._offset)
 
 

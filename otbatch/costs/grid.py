@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..precision import LIMITS
 from .base import Cost, Kernel, LogSumExp, Survey
-from .factored import Gibbs, MomentKernel, exponents, scalings
-from .stored import scaled_exp_
+from .factored import Gibbs, MomentKernel, scalings
+from .stored import exponents, scaled_exp_
 
 
 @dataclass(frozen=True, init=False)

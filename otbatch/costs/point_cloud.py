@@ -108,6 +108,7 @@ class Cloud(Cost):
     metric: str
     defined_x: Tensor
     defined_y: Tensor
+    _matrix: Tensor | None = None
 
     @staticmethod
     def centred(x: Tensor, y: Tensor, metric: str, b: Tensor) -> "Cloud":
@@ -127,6 +128,11 @@ class Cloud(Cost):
         return self.x[..., :, None, axis] - self.y[..., None, :, axis]
 
     def matrix(self) -> Tensor:
+        if self._matrix is None:
+            self._matrix = self._distances()
+        return self._matrix
+
+    def _distances(self) -> Tensor:
         x, y = self.x, self.y
         if self.metric == "cityblock":
             first = self._differences(0).abs()
@@ -172,4 +178,4 @@ class Cloud(Cost):
         return StoredKernel(self, f, g, reg)
 
     def footprint(self) -> int:
-        return self.x.shape[-2] * self.y.shape[-2] + self.x[0].numel() + self.y[0].numel()
+        return 2 * self.x.shape[-2] * self.y.shape[-2] + self.x[0].numel() + self.y[0].numel()

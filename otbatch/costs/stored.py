@@ -27,14 +27,33 @@ def log_kernel(matrix: Tensor, f: Tensor, g: Tensor, reg: Tensor, depth: float) 
     return gap.nan_to_num(-math.inf, -math.inf, -math.inf).clamp(-bound, bound) / reg
 
 
+def exponents(potential: Tensor, reg: Tensor) -> Tensor:
+    """``potential / reg`` as (..., 1, n), with -inf where it is not finite."""
+    return (potential / reg[..., None]).nan_to_num(-math.inf, -math.inf, -math.inf)[..., None, :]
+
+
 class StoredKernel(Kernel):
-    """The kernel as a matrix. Everything here is differentiable to any order."""
+    """The kernel as a matrix, built in place."""
 
     def __init__(self, cost: Cost, f: Tensor, g: Tensor, reg: Tensor) -> None:
-        depth = LIMITS[f.dtype].depth
-        self.cost = cost
-        self.log = log_kernel(cost.matrix(), f, g, reg, depth)
-        self.matrix = torch.threshold(self.log.exp(), math.exp(1 - depth), 0.0)
+        self.cost, self._solution, self._depth = cost, (f, g, reg), LIMITS[f.dtype].depth
+        self._log: Tensor | None = None
+        self.matrix = self._exponentiate()
+
+    def _exponent(self) -> Tensor:
+        f, g, reg = self._solution
+        exponent = torch.addcmul(exponents(g, reg), self.cost.matrix(), -1 / reg[..., None, None])
+        exponent.add_(exponents(f, reg).mT).nan_to_num_(-math.inf, -math.inf, -math.inf)
+        return exponent.clamp_(-self._depth, self._depth)
+
+    def _exponentiate(self) -> Tensor:
+        return torch.threshold_(self._exponent().exp_(), math.exp(1 - self._depth), 0.0)
+
+    @property
+    def log(self) -> Tensor:
+        if self._log is None:
+            self._log = self._exponent()
+        return self._log
 
     def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
         matrix = self.matrix * self.log**power if power else self.matrix
@@ -46,6 +65,16 @@ class StoredKernel(Kernel):
             for power, left, right in terms
         )
         return self.cost.pullback(self.matrix * sum(rest, first))
+
+
+class DifferentiableKernel(StoredKernel):
+    """The same, differentiable to any order and under every transform."""
+
+    def _exponent(self) -> Tensor:
+        return log_kernel(self.cost.matrix(), *self._solution, self._depth)
+
+    def _exponentiate(self) -> Tensor:
+        return torch.threshold(self.log.exp(), math.exp(1 - self._depth), 0.0)
 
 
 class Absorbed(LogSumExp):
@@ -66,7 +95,7 @@ class Absorbed(LogSumExp):
         if transpose not in self._factors:
             self._absorb(h, transpose)
         before, matrix, after = self._factors[transpose]
-        return ((h + before).exp_()[..., None, :] @ matrix)[..., 0, :].log_().add_(after)
+        return (h.add_(before).exp_()[..., None, :] @ matrix)[..., 0, :].log_().add_(after)
 
     def _absorb(self, h: Tensor, transpose: bool) -> None:
         cost = self._cost.mT if transpose else self._cost

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from ..precision import LIMITS, divide, zero_nonfinite
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Term, working_set
-from .factored import exponents
 from .point_cloud import Cloud
-from .stored import scaled_exp_
+from .stored import exponents, scaled_exp_
 
 _TILE_COPIES = 16  # a tile's temporaries, and room for the allocator to lag behind
 
@@ -158,7 +157,7 @@ class _FusedLogSumExp(LogSumExp):
         points = self._cost.cloud.y if transpose else self._cost.cloud.x
         rows, h = torch.zeros_like(points[:, None, :, 0]), h[:, None]
         peak, sums = self._cost.sums(self._reg, rows, h, torch.ones_like(h), 0, transpose)
-        return (peak + sums.log())[:, 0]
+        return (peak + sums.log())[:, 0].clamp_min(torch.finfo(h.dtype).min / 4)
 
 
 class _FusedKernel(_TiledKernel):

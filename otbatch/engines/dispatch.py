@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Protocol, cast
 
 import torch
@@ -22,6 +22,7 @@ EXTRAS = {"numba": "cpu", "triton": "gpu"}
 INSTALLED = {name: importlib.util.find_spec(name) is not None for name in EXTRAS}
 
 _NEWTON_STEPS = 100  # several times what the hardest tested problems take
+_NEWTON_PAIRS = 2**22  # each step holds a few matrices of this size
 _NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are slow
 
 
@@ -67,45 +68,55 @@ def tuned_engine(settings: Settings, device: torch.device) -> Tuned | None:
     return None
 
 
-Stage = Callable[[Batch, Tensor | None, int], Result]
+def taking(batch: Batch) -> Tuned | None:
+    """The tuned engine, if it takes this batch whole."""
+    engine = tuned_engine(batch.settings, batch.a.device)
+    return engine if engine and engine.capacity(batch) else None
 
 
-def _stages(batch: Batch) -> Iterator[tuple[Stage, int]]:
-    """The solvers to run in turn, each on what the last left unfinished, and their sweeps."""
-    settings, budget = batch.settings, batch.settings.n_iter
-    patience = direct_after(batch.b.shape[1])
-    newton = patience and batch.pairs <= 2**22 and settings.tol > 0 and budget >= _NEWTON_BUDGET
-    if newton:
-        budget -= _NEWTON_STEPS
-    engine = tuned_engine(settings, batch.a.device)
-    if engine and (capacity := engine.capacity(batch)):
-        yield engine.solve, min(budget, capacity)
-    elif newton and patience:
-        yield potentials.solve, min(budget, patience)
-    if newton:
-        yield functools.partial(potentials.solve, newton=True), _NEWTON_STEPS
-    yield potentials.solve, settings.n_iter
+def can_hand_over(batch: Batch) -> bool:
+    """Whether the host may look at what a tuned engine has left unfinished."""
+    return batch.settings.may_read or batch.a.is_cpu
 
 
 def solve(batch: Batch, init: Tensor | None) -> Result:
-    """Solve a batch, starting from ``g = init``."""
-    settings, stages = batch.settings, _stages(batch)
-    stage, budget = next(stages)
-    result = stage(batch, init, budget)
-    if not settings.may_read and not batch.a.is_cpu:
+    """Solve a batch, starting from ``g = init``.
+
+    Samples that are still running near the end of the budget, or once it is the cheaper way on,
+    get Newton's steps.
+    """
+    settings, budget, engine = batch.settings, batch.settings.n_iter, taking(batch)
+    patience = direct_after(batch.b.shape[1]) if batch.pairs <= _NEWTON_PAIRS else None
+    newton = patience is not None and settings.tol > 0 and budget >= _NEWTON_BUDGET
+    if newton:
+        budget -= _NEWTON_STEPS
+    if engine:
+        budget = min(budget, engine.capacity(batch))
+        result = engine.solve(batch, init, budget)
+    else:
+        budget = min(budget, patience) if newton and patience else budget
+        result = potentials.solve(batch, init, budget)
+    if not (can_hand_over(batch) and (engine or newton) and result.status.any()):
         return result
-    for stage, budget in stages:
-        if not result.status.any():
-            break
-        unfinished = ((result.status & NOT_CONVERGED) != 0) & (result.n_iter < settings.n_iter)
-        samples = unfinished.nonzero()[:, 0]
+
+    if engine and len(declined := _unfinished(result, 1)):
+        rest = replace(batch.select(declined), settings=settings._replace(engine="torch"))
+        for field, update in zip(result, solve(rest, None), strict=True):
+            field[declined] = update
+    for with_newton, most in [(True, _NEWTON_STEPS)] * newton + [(False, settings.n_iter)]:
+        samples = _unfinished(result, settings.n_iter)
         if not len(samples):
             break
         spent = result.n_iter[samples]
-        budget = min(budget, settings.n_iter - int(spent.max()))
-        more = stage(batch.select(samples), result.g[samples], budget)
+        budget = min(most, settings.n_iter - int(spent.max()))
+        more = potentials.solve(batch.select(samples), result.g[samples], budget, with_newton)
         better = ~(more.error > result.error[samples])
         for field, update in zip(result, more, strict=True):
             field[samples[better]] = update[better]
         result.n_iter[samples] = spent + more.n_iter
     return result
+
+
+def _unfinished(result: Result, sweeps: int) -> Tensor:
+    """The samples that have not converged, and have had fewer sweeps than this."""
+    return (((result.status & NOT_CONVERGED) != 0) & (result.n_iter < sweeps)).nonzero()[:, 0]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..costs import make_cost
-from ..costs.stored import StoredKernel
+from ..costs.stored import DifferentiableKernel
 from ..precision import LIMITS, divide, zero_nonfinite
 from ..problem import Problem, Result, report_result, usable_inputs
 from ..screening import require_symmetry, screen
@@ -64,7 +64,7 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
 
     absent = torch.where(failed, math.nan, math.inf)[..., None]
     f, g = f.where(active_a, absent), g.where(active_b, absent)
-    kernel = StoredKernel(cost, f, g, reg)
+    kernel = DifferentiableKernel(cost, f, g, reg)
     plan = a[..., :, None] * (kernel.matrix * b[..., None, :])
     linear = (plan * matrix).sum((-2, -1))
     entropy = (plan * (kernel.log - 1)).sum((-2, -1)) + given_a.sum(-1) * given_b.sum(-1)

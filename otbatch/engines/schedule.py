@@ -13,11 +13,21 @@ COLD_ERROR = 0.5  # a warm start that misplaces this much mass is dropped
 # Anderson acceleration.
 HISTORY = 7  # more does not help; with the current residual it fills eight SIMD lanes
 RIDGE = 1e-5  # relative to the Gram diagonal; a hundred float32 roundings keep it definite
+# Where the residual stops changing, far clusters are waiting to trade mass, and the history says
+# nothing. These two then make the extrapolation their ratio times the last step, forwards.
+PLATEAU_BIAS = 1e-4  # above the rounding of a float32 residual
+PLATEAU_RIDGE = 1e-7
 FIRST_RADIUS = 5.0  # of the trust region on an extrapolation's largest entry
 LEAST_RADIUS = 0.3  # below this an extrapolation is no better than the plain step
 GROWTH = 2.0  # of the radius, after an accepted step
 SHRINKAGE = 3.0  # and after a rejected one
 NOISE = 8.0  # roundings by which the dual objective may drop, and a marginal may be off
+
+# For kernels held in the results' dtype, as shares of its exponent range: 126 bits in float32. An
+# accepted iterate stays within 16 bits of where it was absorbed, so what the kernel lost to
+# underflow is 2**(2 * 16 - 126), far below the lightest column at 2**-63.
+DRIFT = 1 / 8
+LONGEST_STEP = 1 / 5
 
 
 def stage_patience(n_iter: int) -> int:
@@ -28,6 +38,6 @@ def stage_patience(n_iter: int) -> int:
 def direct_after(columns: int) -> int | None:
     """After how many sweeps a dense factorisation is the cheaper way on, if it ever is.
 
-    Twenty Newton steps cost about as much as two sweeps per column.
+    Annealing takes up to 200, and twenty Newton steps cost about two sweeps per column.
     """
-    return 100 + 2 * columns if columns <= 1024 else None
+    return 200 + 2 * columns if columns <= 1024 else None

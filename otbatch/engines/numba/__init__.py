@@ -84,7 +84,7 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
         *(np.empty(samples, np.int32) for _ in range(2)),
     )
     start = np.empty((0, 0)) if init is None else _array(init, torch.float64)
-    options = settings.tol, stage_patience(budget), settings.mass_rtol, settings.symmetric
+    options = settings.tol, stage_patience(settings.n_iter), settings.mass_rtol, settings.symmetric
     threads = thread_count(samples, batch.pairs)
     _run(solve_samples, batch, budget, [(*options, start, *outputs)] * threads)
     return Result(*map(torch.from_numpy, outputs))

@@ -7,13 +7,17 @@ from ...status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
 from ..schedule import (
     COLD_ERROR,
     COOLING,
+    DRIFT,
     FIRST_RADIUS,
     FIRST_RATIO,
     GROWTH,
     HISTORY,
     LAST_STAGE,
     LEAST_RADIUS,
+    LONGEST_STEP,
     NOISE,
+    PLATEAU_BIAS,
+    PLATEAU_RIDGE,
     RIDGE,
     SHRINKAGE,
     STAGE_TOL,
@@ -40,11 +44,6 @@ from .simd import (
     store,
     total,
 )
-
-# As shares of the dtype's exponent range, 126 in float32. An accepted x stays within 16 of its
-# kernel, so what the kernel lost to underflow is 2**(2 * 16 - 126), far below the lightest column.
-_DRIFT = 1 / 8
-_LONGEST_STEP = 1 / 5
 
 
 @routine
@@ -91,9 +90,17 @@ def _extrapolate(work: Work, width: int, slot: int, kept: int, radius: float) ->
     for k in range(kept):
         gram[k * LANES + slot] = gram[slot * LANES + k]
     mixture = row_dots(changes, width, residual)
+    energy = total(if_less(lanes, HISTORY, 0.0, mixture))  # the residual follows the changes
+    mixture = mixture - if_less(absolute(lanes - slot), 0.5, PLATEAU_BIAS * energy, 0.0)
     for k in range(kept):
         column = load(gram, k * LANES)
-        store(system, k * LANES, if_less(absolute(lanes - k), 0.5, column * (1 + RIDGE), column))
+        store(
+            system,
+            k * LANES,
+            if_less(
+                absolute(lanes - k), 0.5, column * (1 + RIDGE) + PLATEAU_RIDGE * energy, column
+            ),
+        )
     for k in range(kept):  # Gauss-Jordan elimination, a column at a time
         pivot = 1 / filled(system, system[k * LANES + k])
         is_pivot = absolute(lanes - k)
@@ -159,7 +166,7 @@ def _iterate(
             reach = _record(work, m, slot, symmetric and not closing)
             best_value, best_error = value, error
             radius = GROWTH * taken if GROWTH * taken > radius else radius
-            radius = radius if radius < _LONGEST_STEP * depth else _LONGEST_STEP * depth
+            radius = radius if radius < LONGEST_STEP * depth else LONGEST_STEP * depth
         else:
             radius = taken / SHRINKAGE + LEAST_RADIUS
         steps = steps + 1 if accepted and not fresh else 0
@@ -171,7 +178,7 @@ def _iterate(
             following, carried = hottest, 0.0
         elif best_error < STAGE_TOL or count - stage_start >= patience:
             following = scale * COOLING if scale * COOLING * LAST_STAGE < final else final
-        fresh = following != scale or reach > _DRIFT * depth
+        fresh = following != scale or reach > DRIFT * depth
         guarded = steps > 0 and not (fresh or closing or count == budget - 1)
         taken = 0.0
         if guarded:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...precision import DEFAULT_TOL, zero_nonfinite
 from ..schedule import COLD_ERROR, COOLING, FIRST_RATIO, LAST_STAGE, STAGE_TOL, stage_patience
 from .accelerators import Accelerator
-from .sweep import Point, Sweep
+from .sweep import Sweep
 
 _EPOCH = 3  # sweeps between chances to change stage: each change rebuilds the chunk's kernels
 
@@ -40,70 +40,65 @@ def iterate(
     settings, reg = sweep.settings, reg[:, None]
     tol, may_read = settings.tol, settings.may_read
     anneals = sweep.cost.anneals and not settings.symmetric
-    hottest = _snap(spread[..., None] / FIRST_RATIO, reg) if anneals else reg
+    hottest = _snap(spread[..., None] / FIRST_RATIO, reg) if anneals and budget > 1 else reg
     x, warm = _start(sweep, init, reg)
-    eps = reg.where(warm, hottest)
-    patience = stage_patience(budget)
+    eps, fallback = reg.where(warm, hottest), x  # the plain step from the last accepted iterate
+    patience = stage_patience(settings.n_iter)
     epoch = min(_EPOCH, patience)
 
     running = sweep.share.sum(-1, keepdim=True) > 0
-    n_iter = torch.zeros_like(running, dtype=torch.int32)
-    stage_start = torch.zeros_like(n_iter)
-    fresh = plain = torch.ones_like(running)
+    n_iter, stage_start = torch.zeros(2, len(x), 1, dtype=torch.int32, device=x.device)
     closing = torch.zeros_like(running)
-    sizes = [x.shape[1], x.shape[1], sweep.log_a.shape[1], x.shape[1], 1, 1, 1]
-    packed = x.new_zeros(len(x), sum(sizes))  # the best point, in one tensor for one `where`
-    best = Point(*packed.split(sizes, -1))
-    best.error.masked_fill_(running, math.inf)
-    anchor, stale = x, True
+    unguarded = floor = torch.full_like(reg, -math.inf)  # the value that the next sweep must reach
+    stale = True
 
     for count in range(1, budget + 1):
-        if count == budget:  # a textbook step from the best point, at the requested reg
-            x, eps = x.where(fresh, best.plain) * (eps / reg), reg
-            best.error.masked_fill_(running, math.inf)
-            plain, stale = torch.ones_like(plain), True
         if stale:
             sweep.cool(eps)
-            reach, anchor, final, stale = sweep.logsumexp.reach, x, eps == reg, False
-            low, high = anchor - reach, anchor + reach
-        point = sweep(x if reach == math.inf else x.clamp(low, high))
-
-        # A textbook step never makes things worse; NaN fails either comparison.
-        accepted = running & (point.value + point.noise >= best.value.masked_fill(plain, -math.inf))
-        packed = torch.cat(point, -1).where(accepted, packed)
-        before, best = best, Point(*packed.split(sizes, -1))
+            reach, anchor, point = sweep.logsumexp.reach, x, sweep(x)
+            low, high, noise, stale = x - reach, x + reach, sweep.noise(point), False
+            bar = noise.clamp(tol, max(tol, _WORST_NOISE)).where(eps == reg, -1)
+        else:
+            x = x if reach == math.inf else x.clamp(low, high)
+            point = sweep(x)
         n_iter += running
+        guarded = accepted = point.value >= floor  # which NaN never is
         if tol > 0:
-            # A sample stops after a textbook step, which settles the bins too light to count.
-            close = final & (best.error <= best.noise.clamp(tol, max(tol, _WORST_NOISE)))
-            running, closing = running & ~(close & closing), close
-            if not running.any():
-                break
-        if count == budget:
+            # A sample stops after a plain step, which settles the bins too light to count.
+            close = point.error <= bar
+            running, closing = running > (close & closing), close & accepted
+            guarded = accepted > closing
+        if count == budget or (tol > 0 and not running.any()):
             break
 
-        continued = accepted & ~fresh
-        step = accelerator.propose(before, best, accepted, continued)
-        plain = ~continued | closing
-        x = best.plain + step.masked_fill_(plain, 0)
-        fresh = torch.zeros_like(fresh)
+        plain, proposal = accelerator.propose(x, point, accepted)
+        fallback = plain.where(accepted, fallback)
+        following = proposal.where(guarded, fallback)
+        floor = (point.value - noise).where(guarded, unguarded)
 
-        if count % epoch == 0 or (count == 1 and init is not None):
-            settled = (best.error < STAGE_TOL) | (count - stage_start >= patience)
-            following = _snap(eps / COOLING, reg).where(settled, eps)
-            target = best.plain
-            if count == 1:
-                poor = warm & ~(best.error < COLD_ERROR) & (hottest > reg)
-                following, target = hottest.where(poor, following), target.masked_fill(poor, 0)
-            fresh = running & (following != eps)
-            x = (target * (eps / following)).where(fresh, x)
-            eps, plain = following.where(fresh, eps), plain | fresh
+        last, first = count == budget - 1, count == 1 and init is not None
+        if last or ((anneals or reach < math.inf) and (first or count % epoch == 0)):
+            settled = (accepted & (point.error < STAGE_TOL)) | (count - stage_start >= patience)
+            cooler, start = reg if last else _snap(eps / COOLING, reg).where(settled, eps), fallback
+            if first and not last:
+                poor = warm & ~(point.error < COLD_ERROR) & (hottest > reg)
+                cooler, start = hottest.where(poor, cooler), start.masked_fill(poor, 0)
+            fresh = running if last else running & (cooler != eps)
+            following = (start * (eps / cooler)).where(fresh, following)
+            eps, floor = cooler.where(fresh, eps), unguarded.where(fresh, floor)
             stage_start = stage_start.masked_fill(fresh, count)
-            drifted = running & ((x - anchor).abs().amax(-1, keepdim=True) > reach / 2)
+            accelerator.forget(fresh)
+            drifted = running & ((following - anchor).abs().amax(-1, keepdim=True) > reach / 2)
             stale = not may_read or bool((fresh | drifted).any())
+        # A frozen sample keeps its iterate, so every later sweep finds the same point there.
+        x = following.where(running, x)
 
-    converged = (best.error <= best.noise.clamp_min(tol) * (tol > 0)) & (best.noise <= _WORST_NOISE)
-    return Iterate(best.f * reg, best.g * reg, best.error[:, 0], n_iter[:, 0], converged[:, 0])
+    noise = sweep.noise(point)
+    converged = (point.error <= noise.clamp_min(tol) * (tol > 0)) | (closing & ~running)
+    solved = converged & (noise <= _WORST_NOISE)
+    return Iterate(
+        -reg * point.minus_f, reg * point.g, point.error[:, 0], n_iter[:, 0], solved[:, 0]
+    )
 
 
 def _snap(eps: Tensor, reg: Tensor) -> Tensor:

@@ -34,16 +34,9 @@ def _solve(chunk: Chunk, init: Tensor | None, budget: int, newton: bool) -> Resu
     sweep = Sweep(cost, moving_a, moving_b, settings._replace(role="alone") if newton else settings)
     accelerator = Newton(sweep) if newton else Anderson(sweep)
     f, g, error, n_iter, converged = iterate(sweep, accelerator, reg, spread, init, budget)
-    del sweep, accelerator  # their matrices make room for the kernel below
     f, g = f.where(moving_a > 0, math.inf), g.where(moving_b > 0, math.inf)
 
-    # The row sums are exact, so the plan's mass is known, and its cost follows from
-    # C = f + g - reg log K.
-    kernel = cost.kernel(f, g, reg)
-    rows = moving_a * (-zero_nonfinite(f) / settings.rho_a).exp()
-    columns = moving_b * kernel.product(moving_a[:, None], transpose=True)[:, 0]
-    entropy = moving_a * kernel.product(moving_b[:, None], power=1)[:, 0]
-    linear = _dot(rows, f) + _dot(columns, g) - reg * entropy.sum(-1)
+    rows = _row_sums(a, f, settings.rho_a)
     regularized = (
         _dot(a, utility(f, 1 / settings.rho_a, settings.rho_a == math.inf))
         + _dot(b, utility(g, 1 / settings.rho_b, settings.rho_b == math.inf))
@@ -51,11 +44,26 @@ def _solve(chunk: Chunk, init: Tensor | None, budget: int, newton: bool) -> Resu
     ).masked_fill((status & EMPTY) != 0, 0)
 
     f, g = (t.masked_fill(failed[:, None], math.nan) for t in (f, g))
-    linear, regularized, error = (
-        t.masked_fill(failed, math.nan) for t in (linear, regularized, error)
-    )
-    status = status | (~converged & ~failed).int() * NOT_CONVERGED
-    return Result(f, g, linear, regularized, error, n_iter, status)
+    regularized, error = (t.masked_fill(failed, math.nan) for t in (regularized, error))
+    status = status | (moving_b.any(-1) > converged).int() * NOT_CONVERGED
+    return Result(f, g, torch.full_like(error, math.nan), regularized, error, n_iter, status)
+
+
+def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
+    """``<P, C>``, from ``C = f + g - reg log K``."""
+    cost, a, b, reg, settings = chunk
+    failed = f[:, 0].isnan()
+    a, b, reg = usable_inputs(a, b, reg, failed, settings)
+    kernel = cost.kernel(f, g, reg)
+    columns = b * kernel.product(a[:, None], transpose=True)[:, 0]
+    entropy = _dot(a, kernel.product(b[:, None], power=1)[:, 0])
+    total = _dot(_row_sums(a, f, settings.rho_a), f) + _dot(columns, zero_nonfinite(g))
+    return (total - reg * entropy).masked_fill(failed, math.nan)
+
+
+def _row_sums(a: Tensor, f: Tensor, rho: float) -> Tensor:
+    """Every sweep ends by making these exact."""
+    return (a if rho == math.inf else a * (-f / rho).exp()).where(f.isfinite(), 0)
 
 
 def _dot(weights: Tensor, values: Tensor) -> Tensor:

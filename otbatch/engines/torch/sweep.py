@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from ...costs import Cost
 from ...precision import LIMITS, divide
@@ -13,19 +14,15 @@ from ..schedule import NOISE
 
 
 class Point(NamedTuple):
-    """An iterate and what a sweep finds there. Each field is (B, k), in units of the stage's reg."""
+    """What a sweep finds at an iterate. Each field is (B, k), in units of the stage's reg."""
 
-    plain: Tensor
-    """Where the textbook step leads."""
-    residual: Tensor
-    """That step, scaled by the root of each column's share of the mass."""
-    f: Tensor
+    minus_f: Tensor
     g: Tensor
+    excess: Tensor
+    """The iterate less this is where the plain step leads."""
     error: Tensor
     value: Tensor
-    """The dual objective, which a textbook step never lowers."""
-    noise: Tensor
-    """The rounding in ``value``, and in ``error``."""
+    """The dual objective, which a plain step never lowers."""
 
 
 def utility(potential: Tensor, softness: Tensor | float, hard: bool) -> Tensor:
@@ -40,16 +37,13 @@ class Sweep:
         self.cost, self.settings = cost, settings
         mass_a, mass_b = a.sum(-1, keepdim=True), b.sum(-1, keepdim=True)
         self.log_a, self.log_b = self._log(a, mass_a), self._log(b, mass_b)
-        self.share = divide(b, mass_b)
-        self._root = self.share.sqrt()
-        self._weights = divide(torch.cat([a, b], -1), torch.maximum(mass_a, mass_b))
-        self._empty_a, self.empty_b = a == 0, b == 0
-        self._rounding = NOISE * torch.finfo(a.dtype).eps
+        self.share, self.empty_b = divide(b, mass_b), b == 0
+        self._a, self._b = (divide(weights, mass_a.maximum(mass_b)) for weights in (a, b))
 
     @staticmethod
     def _log(weights: Tensor, mass: Tensor) -> Tensor:
-        floor = mass.log() - LIMITS[weights.dtype].lightest
-        return weights.log().maximum(floor).masked_fill_(weights == 0, -math.inf)
+        floor = mass * math.exp(-LIMITS[weights.dtype].lightest)
+        return weights.maximum(floor).log_().masked_fill_(weights == 0, -math.inf)
 
     def cool(self, eps: Tensor) -> None:
         """Move to the regularisation ``eps`` (B, 1), and absorb the next iterate afresh."""
@@ -58,26 +52,28 @@ class Sweep:
         self.tau_a, self.tau_b = eps / self.settings.rho_a, eps / self.settings.rho_b
         self.damp_a, self.damp_b = 1 / (1 + self.tau_a), 1 / (1 + self.tau_b)
 
+    def noise(self, point: Point) -> Tensor:
+        """The rounding in ``value`` and ``error``, at any point within reach of this one."""
+        size = vecdot(self._a, point.minus_f.abs()) + vecdot(self._b, point.g.abs())
+        return NOISE * torch.finfo(size.dtype).eps * (size[:, None] + LIMITS[size.dtype].reach)
+
     def __call__(self, x: Tensor) -> Point:
-        rows = self.logsumexp(x + self.log_b).masked_fill_(self._empty_a, 0)
+        rows = self.logsumexp(x + self.log_b)
         if self.settings.balanced:
-            f, g = -rows, x
-            excess = self.logsumexp(f + self.log_a, transpose=True).add_(x)
-            terms = torch.cat([f, g], -1)
+            minus_f, g = rows, x
+            excess = self.logsumexp(self.log_a - rows, transpose=True).add_(x)
+            value = vecdot(self._b, g).sub_(vecdot(self._a, minus_f))
         else:
-            f, g, excess, terms = self._unbalanced(x, rows)
-        excess = excess.masked_fill_(self.empty_b, 0)  # the log of marginal over target
-        error = (excess.expm1().abs_().mul_(self.share)).sum(-1, keepdim=True)
-        step = excess.neg_()
+            minus_f, g, excess, value = self._unbalanced(x, rows)
+        excess.masked_fill_(self.empty_b, 0)  # so far the log of the marginal over its target
+        error = vecdot(excess.expm1().abs_(), self.share)[:, None]
         if self.settings.symmetric:
             # Averaging f and g converges in a few sweeps. The last step is the usual one, which
             # also settles the lightest bins.
-            half = (f - g) / 2
-            half = (half - (half * self.share).sum(-1, keepdim=True)).masked_fill_(self.empty_b, 0)
-            step = half.where(error > self.settings.tol, step)
-        terms *= self._weights
-        value, noise = terms.sum(-1, keepdim=True), terms.abs_().sum(-1, keepdim=True)
-        return Point(x + step, step * self._root, f, g, error, value, noise.mul_(self._rounding))
+            half = ((g + minus_f) / 2).masked_fill_(self.empty_b, 0)
+            half = (half - vecdot(half, self.share)[:, None]).masked_fill_(self.empty_b, 0)
+            excess = half.where(error > self.settings.tol, excess)
+        return Point(minus_f, g, excess, error, value[:, None])
 
     def _unbalanced(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each update is damped, after the shift of ``g`` that is best for the dual objective.
@@ -89,10 +85,10 @@ class Sweep:
         mass_a = (self.log_a + loss_a * rows).logsumexp(-1, keepdim=True)
         mass_b = (self.log_b - self.tau_b * x).logsumexp(-1, keepdim=True)
         shift = (mass_b - mass_a) / (loss_a + self.tau_b)
-        f, g = -self.damp_a * (rows + shift), x + shift
+        minus_f, g = self.damp_a * (rows + shift), x + shift
         columns = self.logsumexp(self.log_a - self.damp_a * rows, transpose=True)
         excess = self.damp_b * (columns - self.damp_a * shift) + g
-        gain_a = utility(f, self.tau_a, self.settings.rho_a == math.inf) / self.damp_a
+        gain_a = utility(-minus_f, self.tau_a, self.settings.rho_a == math.inf) / self.damp_a
         gain_b = utility(g, self.tau_b, self.settings.rho_b == math.inf)
-        terms = torch.cat([gain_a, gain_b], -1).where(self._weights > 0, 0)
-        return f, g, excess, terms
+        value = vecdot(self._a, gain_a.where(self._a > 0, 0))
+        return minus_f, g, excess, value + vecdot(self._b, gain_b.where(self._b > 0, 0))

@@ -1,0 +1,172 @@
+"""The GPU kernels against the reference engine. Without a GPU, Triton's interpreter runs them."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import otbatch
+from otbatch import PointCloud, Status
+from otbatch.engines import dispatch
+from otbatch.engines.torch import potentials
+
+from .helpers import close, read, relative_error, simplex, small_working_set, spy, with_gradients
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on masked-out lanes
+
+
+@pytest.fixture
+def launches():
+    with spy(dispatch._load("triton", True), "_launch") as launch:
+        yield launch
+
+
+def compare(function, *tensors, atol=5e-4, oracle="reference"):
+    """``function(engine, *tensors)`` and its gradients, in float32, against float64."""
+    single = [t.float() for t in tensors]
+    with spy(potentials, "solve") as fallback:
+        actual = with_gradients(lambda *t: function("triton", *t), *single)
+    expected = with_gradients(lambda *t: function(oracle, *t), *(t.double() for t in single))
+    torch.testing.assert_close(
+        actual, expected, atol=atol, rtol=0, check_dtype=False, equal_nan=True
+    )
+    return fallback
+
+
+def loss(field, **options):
+    return lambda engine, *tensors: read(
+        otbatch.solve(*tensors, **{"reg": 0.1, "check": "ignore", **options}, engine=engine), field
+    )
+
+
+@pytest.mark.parametrize("field", ["linear", "regularized"])
+@pytest.mark.parametrize(
+    ("n", "m", "shared"), [(1, 1, False), (7, 19, False), (33, 5, True), (128, 128, False)]
+)
+def test_a_small_batch_is_one_launch_each_way(launches, field, n, m, shared):
+    tensors = torch.rand(1 if shared else 2, n, m), 2 * simplex(2, n), 2 * simplex(2, m)
+    assert not compare(loss(field), *tensors).called
+    assert launches.call_count == 2
+
+
+@pytest.mark.parametrize("case", ["too large", "float64", "unbalanced", "small cloud"])
+def test_anything_else_falls_to_torch(launches, case):
+    cost = torch.rand(
+        3, 129 if case == "too large" else 3, dtype=None if case == "float64" else torch.float32
+    )
+    cost = PointCloud(cost, cost) if case == "small cloud" else cost
+    function = loss("regularized", unbalanced=1.0 if case == "unbalanced" else None)
+    close(function("triton", cost), function("torch", cost), 0.0)
+    assert not launches.called
+
+
+@pytest.mark.parametrize("field", ["linear", "regularized", "plan"])
+def test_empty_bins_infinite_costs_and_failed_samples(field):
+    cost, a, b = torch.rand(6, 6, 7), simplex(6, 6), simplex(6, 7)
+    a[0, 2] = b[0, 3] = b[4] = 0
+    cost[0, 2], cost[1, 0, :3], cost[2, 1, 1], cost[3, :, 0], a[5, 0] = (
+        math.nan,
+        math.inf,
+        math.nan,
+        math.inf,
+        -1,
+    )
+    assert not compare(lambda engine, c: loss(field)(engine, c, a.to(c), b.to(c)), cost).called
+    compare(loss(field), cost, a, b, atol=2e-3)
+    status = loss("status")("triton", cost.float(), a.float(), b.float())
+    assert status.tolist() == [
+        Status.MASS_MISMATCH,
+        0,
+        Status.INVALID,
+        Status.INFEASIBLE,
+        Status.EMPTY,
+        Status.INVALID,
+    ]
+
+
+@pytest.mark.parametrize("field", ["linear", "regularized"])
+def test_small_reg(field):
+    axis = torch.linspace(0, 1, 9)
+    tensors = (axis[:, None] - axis) ** 2, simplex(2, 9), simplex(2, 9)
+    assert not compare(loss(field, reg=1e-3, n_iter=20_000), *tensors, atol=2e-3).called
+
+
+def test_exponents_beyond_float32_are_handed_to_torch():
+    cost = torch.randint(8, (2, 4, 5)) / 8 + torch.tensor([1e4, 1e6])[:, None, None]
+    fallback = compare(loss("plan"), cost)
+    assert [len(call.args[0]) for call in fallback.call_args_list] == [1]
+
+
+def test_budget_tol_masks_and_warm_starts():
+    cost, mask = (
+        torch.rand(2, 9, 8, dtype=torch.float32),
+        torch.arange(9) < torch.tensor([[9], [5]]),
+    )
+
+    def run(**options):
+        return otbatch.solve(cost, mask, reg=0.01, engine="triton", check="ignore", **options)
+
+    for n_iter in (1, 4):
+        short = run(n_iter=n_iter, tol=0)
+        assert short.n_iter.tolist() == [n_iter] * 2
+        assert short.status.tolist() == [Status.NOT_CONVERGED] * 2
+        close(short.error, (short.plan.sum(1) - 1 / 8).abs().sum(-1), 1e-5)
+        close(short.linear, (short.plan * cost).sum((1, 2)), 1e-5)
+    loose, tight = run(tol=1e-2), run()
+    assert (loose.n_iter < tight.n_iter).all()
+    assert loose.error.max() <= 1e-2
+    assert tight.error.max() <= 1e-4
+    assert run(init=tight).n_iter.tolist() == [2, 2]
+
+
+def test_divergence():
+    axis = torch.linspace(0, 1, 11)
+    tensors = (axis[:, None] - axis) ** 2, simplex(2, 11), simplex(2, 11)
+    assert not compare(
+        lambda engine, *t: otbatch.divergence(*t, reg=0.03, engine=engine), *tensors
+    ).called
+
+
+@pytest.mark.parametrize(
+    ("field", "reg", "unbalanced"),
+    [("linear", 0.1, None), ("regularized", 0.002, None), ("apply", 0.3, 1.0)],
+)
+def test_large_clouds(launches, field, reg, unbalanced):
+    x, y, a, b = (
+        100 + torch.rand(3, 70, 2),
+        100 + torch.rand(67, 2),
+        simplex(3, 70, zeros=0.2),
+        simplex(67),
+    )
+    x[1, 0], a[1, 0], x[2, 1], a[2, 1] = 1e30, 0, math.nan, 0.1
+
+    def run(engine, x, y, reg):
+        return loss(field, reg=reg, unbalanced=unbalanced, n_iter=5000)(
+            engine, PointCloud(x, y), a.to(x), b.to(x)
+        )
+
+    single = [t.float() for t in (x, y, torch.tensor(reg))]
+    with small_working_set(70 * 67 - 1):
+        value, *gradients = with_gradients(lambda *t: run("triton", *t), *single)
+    expected, *expected_gradients = with_gradients(
+        lambda *t: run("reference", *t), *(t.double() for t in single)
+    )
+    assert launches.called
+    assert value[2].isnan().all()
+    assert relative_error(value[:2], expected[:2]) < 1e-3
+    assert max(map(relative_error, gradients, expected_gradients)) < 1e-2
+
+
+def test_every_kernel_compiles_for_sm_80_and_sm_90():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "benchmarks.triton_resources"]
+    done = subprocess.run(
+        command, env=env, cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count(" / ") == 2 + 10 * 2 * 2  # the title, then ten kernels on each
