@@ -161,7 +161,9 @@ def ott(objective: str, work: Workload) -> Iterator[Contender]:
         "kernel mode": {"lse_mode": False},
     }
     if objective == "linear":  # its default implicit solve fails on most of these workloads
-        ridged = ImplicitDiff(solver_kwargs={"ridge_identity": 1e-6, "ridge_kernel": 1e-4, "rtol": 1e-3})
+        ridged = ImplicitDiff(
+            solver_kwargs={"ridge_identity": 1e-6, "ridge_kernel": 1e-4, "rtol": 1e-3}
+        )
         variants = {
             "Anderson": {"anderson": anderson},
             "Anderson, ridge": {"anderson": anderson, "implicit_diff": ridged},

@@ -47,7 +47,9 @@ def attempts(
     contender: Contender, work: Workload, truth: tuple[Tensor, Tensor], probe: bool = True
 ) -> Iterator[Outcome]:
     """One run at each setting. A setting that the first samples rule out runs on those alone."""
-    parts = [work.head(max(2, len(work) // _PROBE)), work] if contender.separable and probe else [work]
+    parts = (
+        [work.head(max(2, len(work) // _PROBE)), work] if contender.separable and probe else [work]
+    )
     for setting in contender.settings:
         for part in parts:
             seconds, result = timed(contender.prepare(part, setting))

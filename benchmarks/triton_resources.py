@@ -59,7 +59,9 @@ def resources(kernel: Any, options: dict[str, Any], architecture: int) -> tuple[
     }
     source = triton.compiler.ASTSource(kernel, signature, constants)
     compiled = triton.compile(
-        source, GPUTarget("cuda", architecture, 32), {"num_warps": options["num_warps"], "enable_fp_fusion": True}
+        source,
+        GPUTarget("cuda", architecture, 32),
+        {"num_warps": options["num_warps"], "enable_fp_fusion": True},
     )
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")

@@ -248,8 +248,10 @@ def _versions(inputs: tuple[Any, ...]) -> list[int]:
 
 def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:
     """Every leaf has the whole batch shape, so that ``vmap`` can take a solution apart."""
-    problem, batch = solution._problem, solution.status.shape
-    inputs = [t.expand(batch + t.shape[len(batch) :]) for t in problem.tensors if t is not None]
+    problem, status = solution._problem, solution.status
+    inputs = [t for t in problem.tensors if t is not None]
+    if isinstance(status, Tensor):  # vmap also fills solutions with its dimensions
+        inputs = [t.expand(status.shape + t.shape[status.ndim :]) for t in inputs]
     return [*solution._result, *inputs], (problem.settings, solution._bins, solution._grad_enabled)
 
 

@@ -58,6 +58,7 @@ def counting_backend(sizes):
 def test_the_graph_does_not_grow_with_the_budget(form):
     sizes = []
     for n_iter in (10, 1000):
+        torch.compiler.reset()
         function = FORMS[form](functools.partial(loss, n_iter=n_iter, check="ignore"))
         compiled(function, backend=counting_backend(sizes))(*batch())
     assert len(sizes) == 2

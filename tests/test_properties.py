@@ -74,7 +74,9 @@ def run(cost, a, b, reg, **options):
     leaves = [t.clone().requires_grad_() for t in (cost, a, b)]
     solution = solve(*leaves, reg=reg, check="ignore", **options)
     losses = [getattr(solution, field) for field in FIELDS]
-    return solution, [(t.detach(), *torch.autograd.grad(t.sum(), leaves, retain_graph=True)) for t in losses]
+    return solution, [
+        (t.detach(), *torch.autograd.grad(t.sum(), leaves, retain_graph=True)) for t in losses
+    ]
 
 
 def truth(cost, a, b, reg):
@@ -139,7 +141,8 @@ def check_claims(problem, expected, engine, dtype, tally):
         subset = [t[suspects] for t in problem], [[t[suspects] for t in own] for own in expected]
         tol = 1e-4 if dtype == torch.float32 else 1e-9
         moves = sensitivity(*subset, solution.plan.detach()[suspects].double(), tol)
-        assert (moves > 1e-2)[wrong[..., suspects]].all()
+        unexcused = wrong[..., suspects] & (moves <= 1e-2)
+        assert not unexcused.any(), (engine, dtype, unexcused.nonzero().tolist())
     moderate = problem[3] >= 1e-4
     for name, counted in (
         ("problems", claimed | True),
@@ -179,7 +182,9 @@ def test_the_reference_never_claims_convergence_wrongly(problem):
 
 
 @seeded(8)
-@given(problem=batches(size=4, largest_ratio=30), shift=st.floats(-50, 50), scale=st.floats(1e-3, 1e3))
+@given(
+    problem=batches(size=4, largest_ratio=30), shift=st.floats(-50, 50), scale=st.floats(1e-3, 1e3)
+)
 def test_invariances(engine, problem, shift, scale):
     cost, a, b, reg = problem
     rows, columns = torch.randperm(a.shape[1]), torch.randperm(b.shape[1])

@@ -7,7 +7,9 @@ docs/internals.md describes the iteration. Steps are in units of ``reg``.
 FIRST_RATIO = 40.0
 COOLING = 4.0  # each stage divides reg by this
 LAST_STAGE = 1.5  # a stage within this factor of the requested reg is not worth its own kernel
-STAGE_TOL = 5e-2  # looser leaves mass between far clusters for the slow, cold stages to move
+# A stage ends at this error. Misplaced mass costs the later stages in proportion to how much
+# colder they are, so the error is STAGE_SLOPE over the whole cooling, within these bounds.
+STAGE_SLOPE, LEAST_STAGE_TOL, STAGE_TOL = 1.0, 2e-4, 5e-2
 COLD_ERROR = 0.5  # a warm start that misplaces this much mass is dropped
 
 # Anderson acceleration.

@@ -14,12 +14,14 @@ from ..schedule import (
     HISTORY,
     LAST_STAGE,
     LEAST_RADIUS,
+    LEAST_STAGE_TOL,
     LONGEST_STEP,
     NOISE,
     PLATEAU_BIAS,
     PLATEAU_RIDGE,
     RIDGE,
     SHRINKAGE,
+    STAGE_SLOPE,
     STAGE_TOL,
 )
 from .blocks import AIR, DEPTH, EPS, TINY, padded
@@ -148,6 +150,7 @@ def _iterate(
     for k in range(LANES):
         plain[width + 2 * HISTORY * LANES + k] = k
     scale, radius, taken = final if warm else hottest, FIRST_RADIUS * LOG2_E, 0.0
+    stage_tol = min(max(STAGE_SLOPE * hottest / final, LEAST_STAGE_TOL), STAGE_TOL)
     fresh, guarded, closing = True, False, False
     count = stage_start = steps = 0
     best_value = best_error = reach = 0.0
@@ -176,7 +179,7 @@ def _iterate(
             following = final
         elif count == 1 and warm and not error < COLD_ERROR and hottest < final:
             following, carried = hottest, 0.0
-        elif best_error < STAGE_TOL or count - stage_start >= patience:
+        elif best_error < stage_tol or count - stage_start >= patience:
             following = scale * COOLING if scale * COOLING * LAST_STAGE < final else final
         fresh = following != scale or reach > DRIFT * depth
         guarded = steps > 0 and not (fresh or closing or count == budget - 1)

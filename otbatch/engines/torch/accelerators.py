@@ -19,6 +19,9 @@ from .sweep import Point, Sweep
 
 
 class Accelerator(Protocol):
+    leaps: bool
+    """Whether any step may leave the reach of an absorbed kernel."""
+
     def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
         """The plain step's end and a better iterate, after the sweep at ``x``."""
 
@@ -28,6 +31,8 @@ class Accelerator(Protocol):
 
 class Anderson:
     """Mix the last few plain steps so that their residuals cancel, within a trust region."""
+
+    leaps = False
 
     def __init__(self, sweep: Sweep) -> None:
         samples, columns = sweep.share.shape
@@ -76,6 +81,8 @@ class Newton:
 
     A plan near a permutation has many slow modes, on which no short history converges.
     """
+
+    leaps = True
 
     _FIRST_DAMPING = 1e-2  # at 1 the step is about the plain one
     _LEAST_DAMPING = 1e-13  # the undamped system is singular

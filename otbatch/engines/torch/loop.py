@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 
 from ...precision import DEFAULT_TOL, zero_nonfinite
-from ..schedule import COLD_ERROR, COOLING, FIRST_RATIO, LAST_STAGE, STAGE_TOL, stage_patience
+from ..schedule import (
+    COLD_ERROR,
+    COOLING,
+    FIRST_RATIO,
+    LAST_STAGE,
+    LEAST_STAGE_TOL,
+    STAGE_SLOPE,
+    STAGE_TOL,
+    stage_patience,
+)
 from .accelerators import Accelerator
 from .sweep import Sweep
 
@@ -44,7 +53,8 @@ def iterate(
     x, warm = _start(sweep, init, reg)
     eps, fallback = reg.where(warm, hottest), x  # the plain step from the last accepted iterate
     patience = stage_patience(settings.n_iter)
-    epoch = min(_EPOCH, patience)
+    epoch = 1 if accelerator.leaps else min(_EPOCH, patience)
+    stage_tol = (STAGE_SLOPE * reg / hottest).clamp(LEAST_STAGE_TOL, STAGE_TOL)
 
     running = sweep.share.sum(-1, keepdim=True) > 0
     n_iter, stage_start = torch.zeros(2, len(x), 1, dtype=torch.int32, device=x.device)
@@ -78,7 +88,7 @@ def iterate(
 
         last, first = count == budget - 1, count == 1 and init is not None
         if last or ((anneals or reach < math.inf) and (first or count % epoch == 0)):
-            settled = (accepted & (point.error < STAGE_TOL)) | (count - stage_start >= patience)
+            settled = (accepted & (point.error < stage_tol)) | (count - stage_start >= patience)
             cooler, start = reg if last else _snap(eps / COOLING, reg).where(settled, eps), fallback
             if first and not last:
                 poor = warm & ~(point.error < COLD_ERROR) & (hottest > reg)

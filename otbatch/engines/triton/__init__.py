@@ -42,9 +42,8 @@ def cloud_options(channels: int) -> dict[str, int]:
 def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     device = arguments[0].device
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        kernel[grid](
-            *(t.contiguous() if isinstance(t, Tensor) else t for t in arguments), **options
-        )
+        dense = (t.contiguous() if isinstance(t, Tensor) else t for t in arguments)
+        kernel[grid](*dense, **options, enable_fp_fusion=True)
 
 
 def reducer(settings: Settings) -> Reduce | None:

@@ -84,6 +84,7 @@ def reduce_pairs(
             sums += tl.dot(weights, block, input_precision="ieee")
         peak, start = higher, start + COLUMNS
 
-    tl.store(out_peak + sample * n + rows, peak, (rows < n) & (tl.program_id(1) == 0))
+    if tl.program_id(1) == 0:
+        tl.store(out_peak + sample * n + rows, peak, rows < n)
     places = out_sums + (sample * k + channels[None, :]) * n + rows[:, None]
     tl.store(places, sums, (rows < n)[:, None] & (channels < k)[None, :])

@@ -55,9 +55,9 @@ def _mixture(
     """Anderson's weights for the first ``kept`` slots, by Gauss-Jordan elimination."""
     slots = tl.arange(0, c.SLOTS)
     used, diagonal = slots < kept, slots[:, None] == slots[None, :]
-    system = tl.where(diagonal, gram * (1 + c.RIDGE) + c.PLATEAU_RIDGE * energy, gram)
+    system = tl.where(diagonal, gram * (1 + c.RIDGE) + energy * c.PLATEAU_RIDGE, gram)
     system = tl.where(used[:, None] & used[None, :], system, diagonal.to(tl.float32))
-    mixture = tl.where(used, overlaps - tl.where(slots == slot, c.PLATEAU_BIAS * energy, 0.0), 0.0)
+    mixture = tl.where(used, overlaps - tl.where(slots == slot, energy * c.PLATEAU_BIAS, 0.0), 0.0)
     for k in tl.static_range(c.HISTORY):
         column = tl.sum(tl.where(slots[None, :] == k, system, 0.0), 1)
         row = tl.sum(tl.where(slots[:, None] == k, system, 0.0), 0)
@@ -98,7 +98,7 @@ def solve_samples(
     own_cost, reg = costs + tl.load(cost_index + sample) * n * m, tl.load(regs + sample)
     given_a, a, mass = _weights(weights_a + sample * n, n, N)
     given_b, b, mass_b = _weights(weights_b + sample * m, m, M)
-    log_b, final = tl.log2(tl.maximum(b, c.TINY)), (c.LOG2_E / reg).to(tl.float32)
+    log_b, final = tl.log2(tl.maximum(b, c.TINY)), (1 / reg * c.LOG2_E).to(tl.float32)
 
     cost = _cost(own_cost, m, a, b)
     stranded = tl.sum(((a > 0) & (tl.min(cost, 1) == c.INF)).to(tl.int32))
@@ -110,7 +110,7 @@ def solve_samples(
     solvable = (status | c.MASS_MISMATCH) == c.MASS_MISMATCH
 
     spread = tl.max(tl.where(cost < c.INF, cost, -c.INF)) - tl.min(cost)
-    hottest = c.FIRST_RATIO * c.LOG2_E / spread
+    hottest = 1 / spread * c.FIRST_RATIO * c.LOG2_E
     hottest = tl.where((hottest * c.LAST_STAGE < final) & (budget > 1), hottest, final)
     if SYMMETRIC:
         hottest = final
@@ -121,6 +121,8 @@ def solve_samples(
         lowest = tl.min(tl.where(known, start, c.INF))
         scaling, warm = scaling + tl.where(known, (start - lowest) * final, 0.0), lowest < c.INF
     scale = tl.where(warm, final, hottest)
+    stage_tol = tl.maximum(hottest / final * c.STAGE_SLOPE, c.LEAST_STAGE_TOL)
+    stage_tol = tl.minimum(stage_tol, c.STAGE_TOL)
 
     count, stage_start = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     error, radius = tl.full((), 0, tl.float32), tl.full((), c.FIRST_RADIUS * c.LOG2_E, tl.float32)
@@ -162,11 +164,11 @@ def solve_samples(
                 tl.where(accepted, weighted, residual),
             )
             steps = tl.where(accepted, steps + 1, 0)
-            grown = tl.minimum(tl.maximum(radius, c.GROWTH * taken), c.LONGEST_STEP)
+            grown = tl.minimum(tl.maximum(radius, taken * c.GROWTH), c.LONGEST_STEP)
             radius = tl.where(accepted, grown, taken / c.SHRINKAGE + c.LEAST_RADIUS)
 
             last = count == budget - 1
-            settled = (accepted & (error < c.STAGE_TOL)) | (count - stage_start >= patience)
+            settled = (accepted & (error < stage_tol)) | (count - stage_start >= patience)
             cooler = tl.where(scale * c.COOLING * c.LAST_STAGE < final, scale * c.COOLING, final)
             poor = (count == 1) & warm & ~(error < c.COLD_ERROR) & (hottest < final) & ~last
             following = tl.where(
@@ -237,7 +239,7 @@ def pull_back_samples(
     _, b, _ = _weights(weights_b + sample * m, m, M)
     log_b, scale = (
         tl.log2(tl.maximum(b, c.TINY)),
-        (c.LOG2_E / tl.load(regs + sample)).to(tl.float32),
+        (1 / tl.load(regs + sample) * c.LOG2_E).to(tl.float32),
     )
     g = tl.load(potentials + sample * m + columns, b > 0, c.INF)
     solved = tl.sum((g < c.INF).to(tl.int32)) > 0  # else it failed, or is empty
@@ -282,8 +284,9 @@ def pull_back_samples(
         places = (
             in_cost + tl.load(in_cost_index + sample) * n * m + rows[:, None] * m + columns[None, :]
         )
-        mask = solved & usable & (a > 0)[:, None] & (b > 0)[None, :]
-        if SHARED:
-            tl.atomic_add(places, gradient, mask, sem="relaxed")
-        else:
-            tl.store(places, gradient, mask)
+        if solved & usable:
+            mask = (a > 0)[:, None] & (b > 0)[None, :]
+            if SHARED:
+                tl.atomic_add(places, gradient, mask, sem="relaxed")
+            else:
+                tl.store(places, gradient, mask)
