@@ -30,7 +30,7 @@ def far_apart(n=30, samples=3):
 
 
 @pytest.mark.parametrize(
-    ("ratio", "shared"), [(333, True), (551, True), (553, False), (5000, False)]
+    ("ratio", "shared"), [(333, True), (551, True), (553, False), (1200, False)]
 )
 @pytest.mark.parametrize("field", ["linear", "regularized"])
 def test_one_product_serves_a_shared_cost_only_where_it_is_exact(ratio, shared, field):
@@ -43,7 +43,7 @@ def test_one_product_serves_a_shared_cost_only_where_it_is_exact(ratio, shared, 
     with spy(SharedDense, "__init__") as made:
         actual = run("torch")
     assert made.called == shared
-    close(actual, run("reference"))
+    close(actual, run("reference"), 1e-6)
 
 
 def test_different_regs_do_not_share_a_kernel():

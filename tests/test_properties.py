@@ -81,7 +81,11 @@ def run(cost, a, b, reg, **options):
 
 def truth(cost, a, b, reg):
     """The same from first principles, given a plan whose marginals prove it optimal."""
-    solution = solve(cost, a, b, reg=reg, tol=1e-12, n_iter=3000, engine="torch", check="ignore")
+    options = {"tol": 1e-12, "n_iter": 3000, "engine": "auto", "check": "ignore"}
+    solution = solve(cost, a, b, reg=reg, **options)
+    if not solution.converged.all():  # follow the exact solution down from a large reg
+        for power in range(7, -1, -1):
+            solution = solve(cost, a, b, reg=reg * 3**power, init=solution, **options)
     f, g, eps = solution.f, solution.g, reg[:, None, None]
     log = (f[:, :, None] + g[:, None] - cost) / eps
     rows, columns = (log + b.log()[:, None]).exp(), (log + a.log()[:, :, None]).exp().mT
@@ -124,7 +128,10 @@ def sensitivity(problem, expected, plan, tol):
     drift = drift * (tol / drift.abs().sum(-1, keepdim=True).clamp_min(1e-300))
     mixed = [t + tol / 2 * (1 / t.shape[1] - t) for t in (a, b)]
     moves = []
-    for near_a, near_b in ((a, b + drift), (a, b - drift), (mixed[0], b), (a, mixed[1])):
+    ramp = torch.arange(b.shape[1]).square().cos()
+    ramp = tol / 2 * b * (ramp - (b * ramp).sum(-1, keepdim=True))
+    nearby = [(a, b + change) for change in (drift, -drift, ramp, -ramp)]
+    for near_a, near_b in (*nearby, (mixed[0], b), (a, mixed[1])):
         near_b = near_b.clamp_min(0) / near_b.clamp_min(0).sum(-1, keepdim=True)
         moves.append(gradient_errors(truth(cost, near_a, near_b, reg), expected))
     return torch.stack(moves).amax(0)

@@ -21,7 +21,7 @@ ENGINES = ("auto", "reference", "torch", "numba", "triton")
 EXTRAS = {"numba": "cpu", "triton": "gpu"}
 INSTALLED = {name: importlib.util.find_spec(name) is not None for name in EXTRAS}
 
-_NEWTON_STEPS = 100  # several times what the hardest tested problems take
+_NEWTON_STEPS = 100  # or a tenth of a larger budget; most samples need under 30
 _NEWTON_PAIRS = 2**22  # each step holds a few matrices of this size
 _NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are slow
 
@@ -88,8 +88,8 @@ def solve(batch: Batch, init: Tensor | None) -> Result:
     settings, budget, engine = batch.settings, batch.settings.n_iter, taking(batch)
     patience = direct_after(batch.b.shape[1]) if batch.pairs <= _NEWTON_PAIRS else None
     newton = patience is not None and settings.tol > 0 and budget >= _NEWTON_BUDGET
-    if newton:
-        budget -= _NEWTON_STEPS
+    newton_steps = max(_NEWTON_STEPS, budget // 10) if newton else 0
+    budget -= newton_steps
     if engine:
         budget = min(budget, engine.capacity(batch))
         result = engine.solve(batch, init, budget)
@@ -103,7 +103,7 @@ def solve(batch: Batch, init: Tensor | None) -> Result:
         rest = replace(batch.select(declined), settings=settings._replace(engine="torch"))
         for field, update in zip(result, solve(rest, None), strict=True):
             field[declined] = update
-    for with_newton, most in [(True, _NEWTON_STEPS)] * newton + [(False, settings.n_iter)]:
+    for with_newton, most in [(True, newton_steps)] * newton + [(False, settings.n_iter)]:
         samples = _unfinished(result, settings.n_iter)
         if not len(samples):
             break
