@@ -16,9 +16,7 @@ from .measure import print_table
 
 ARCHITECTURES = (80, 90)
 
-_DOUBLES = (
-    "regs init potentials out_f out_g out_linear out_regularized out_error out_u out_v out_residual"
-)
+_DOUBLES = "regs init potentials_f potentials_g out_f out_g out_linear out_regularized out_error out_residual"
 _TYPES = {
     **dict.fromkeys(_DOUBLES.split(), "*fp64"),
     **dict.fromkeys(("cost_index", "in_cost_index"), "*i64"),

@@ -5,6 +5,7 @@ derivative of the same rule, run on a stored kernel.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -165,6 +166,11 @@ class _Pullback(torch.autograd.Function):
     def vmap(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
         moved = operators.map_to_front(info.batch_size, in_dims, arguments, expand=True)
         return _Pullback.apply(*moved), (0,) * _INPUTS
+
+
+# `apply` inspects the signature at every call, which takes as long as a small solve.
+for _function in (_Attach.forward, _Pullback.forward):
+    vars(_function)["__signature__"] = inspect.signature(_function)
 
 
 def _dense_rule(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:

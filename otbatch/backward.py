@@ -6,16 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .batch import Batch, Table
+from .batch import Batch, Targets
 from .derivatives import Gradients, Needs, Rule
-from .engines.dispatch import can_hand_over, taking
+from .engines.dispatch import Tuned, can_hand_over, taking
 from .engines.torch.adjoint import Adjoint, System
 from .engines.torch.potentials import complete
-from .precision import TIGHTEST_TOL, wide_dtype
+from .precision import TIGHTEST_TOL, wide_dtype, zero_nonfinite
 from .problem import Settings
-
-Targets = Sequence[Table | None]
-"""Where to add the gradients, in the order of ``Gradients``."""
 
 # The gradient of a plan or a potential is a difference of terms that are range(C) / reg times
 # larger than itself, so their systems are solved this much further than tol.
@@ -31,7 +28,10 @@ def accumulate(
     values: Tensor | None,
     targets: Targets,
 ) -> Tensor | None:
-    """Add the gradients to ``targets``. Return each sample's residual, if a system was solved."""
+    """Add the gradients to ``targets``. They are in the order of ``Gradients``.
+
+    Return each sample's residual, if a linear system was solved.
+    """
     needs = Needs(*(target is not None for target in targets))
     if field not in ("linear", "regularized"):
         return _on_torch(field, batch, f, g, seeds, values, targets)
@@ -42,28 +42,30 @@ def accumulate(
         needed and (not settings.may_read or bool(potential.isinf().any()))
         for needed, potential in ((needs.a, f), (needs.b, g))
     )
-    if not (linear or in_cost or needs.reg or incomplete):
+    engine = None if needs.reg else taking(batch)
+    if engine is None and not (linear or in_cost or needs.reg or incomplete):  # needs no cost
         _add(targets, Rule(batch.a, batch.b, batch.reg, f, g, settings, needs).regularized(*seeds))
         return None
-    engine = taking(batch)
-    if engine is None or needs.reg or not (linear or in_cost):
-        return _on_torch(field, batch, f, g, seeds, None, targets, incomplete)
-    if incomplete:
-        guess = engine.adjoint(batch, g, seeds[0], True, (None, None))[1] if linear else None
-        return _on_torch(field, batch, f, g, seeds, None, targets, True, guess)
+    if engine is None or incomplete:
+        guess = _guess(engine, batch, f, g) if engine and linear else None
+        return _on_torch(field, batch, f, g, seeds, None, targets, incomplete, guess)
 
-    u, v, residual = engine.adjoint(batch, g, seeds[0], linear, tuple(targets[:2]))
-    declined = residual.isnan()
-    if needs.a or needs.b:
-        needs, seed = needs._replace(x=False, y=False), seeds[0].masked_fill(declined, 0)
-        rule = Rule(batch.a, batch.b, batch.reg, f, g, settings, needs)
-        _add(targets, rule.linear_in_weights(seed, u, v) if linear else rule.regularized(seed))
-    if can_hand_over(batch) and declined.any():
+    in_weights = needs.a or needs.b
+    in_a, in_b, residual = engine.pull_back(batch, f, g, seeds[0], linear, in_weights, targets[:2])
+    _add(targets, Gradients(a=in_a, b=in_b))
+    if can_hand_over(batch) and (declined := residual.isnan()).any():
         rest = declined.nonzero()[:, 0]
         arguments = batch.select(rest), f[rest], g[rest], [seeds[0][rest]], None
         more = _on_torch(field, *arguments, _select(targets, rest))
         residual[rest] = 0 if more is None else more.to(residual.dtype)
     return residual
+
+
+def _guess(engine: Tuned, batch: Batch, f: Tensor, g: Tensor) -> Tensor:
+    """The adjoint's v where there is mass: up to a constant, the slope in b is ``g + reg v``."""
+    in_b = engine.pull_back(batch, f, g, torch.ones_like(f[:, 0]), True, True, (None, None))[1]
+    rescaled = in_b * batch.b.sum(-1, keepdim=True) / batch.a.sum(-1, keepdim=True)
+    return zero_nonfinite((rescaled - g) / batch.reg[:, None])
 
 
 def _on_torch(

@@ -5,7 +5,7 @@ that would corrupt its gradient.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -41,17 +41,20 @@ def flatten(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor.expand(shape + rest).reshape(math.prod(shape), *rest)
 
 
-class Table(NamedTuple):
+@dataclass
+class Table:
     """A tensor that samples may share: sample s has ``entries[index[s]]``."""
 
     entries: Tensor
     index: Tensor
+    is_whole: bool = False
+    """Whether sample s has entry s."""
 
     @staticmethod
     def of(tensor: Tensor, shape: tuple[int, ...]) -> "Table":
         own = tensor.shape[: len(shape)]
         index = torch.arange(math.prod(own), device=tensor.device).view(own)
-        return Table(flatten(tensor, own), flatten(index, shape))
+        return Table(flatten(tensor, own), flatten(index, shape), own == shape)
 
     def select(self, samples: Samples) -> "Table":
         return Table(self.entries, self.index[samples])
@@ -62,10 +65,16 @@ class Table(NamedTuple):
 
     def add(self, values: Tensor) -> None:
         """Add each sample's values to its entry. A single entry may be given their sum."""
-        if len(self.entries) == 1:
+        if self.is_whole:
+            self.entries.add_(values)
+        elif len(self.entries) == 1:
             self.entries.add_(values.sum(0, keepdim=True))
         else:
             self.entries.index_add_(0, self.index, values.to(self.entries.dtype))
+
+
+Targets = Sequence[Table | None]
+"""Where to add gradients; None for those that are not wanted."""
 
 
 class Chunk(NamedTuple):

@@ -24,7 +24,7 @@ from .problem import Settings, usable_inputs
 
 
 class Gradients(NamedTuple):
-    """One entry per differentiable input: the gradients, or which of them are needed."""
+    """One entry per differentiable input. ``values`` are those of ``apply``."""
 
     x: Tensor | None = None
     y: Tensor | None = None
@@ -35,6 +35,8 @@ class Gradients(NamedTuple):
 
 
 class Needs(NamedTuple):
+    """Which gradients are wanted."""
+
     x: bool
     y: bool
     a: bool
@@ -160,20 +162,11 @@ class Rule:
             scale=_total(a * rows.ratio),
         )
         terms = [self._pairs(w * a * (1 + u), w * a, b * v), Term(1, w * a, b)]
-        return self._assemble(terms, *self._linear_slopes(w, u, v), -w * _total(a * entropy_a))
-
-    def linear_in_weights(self, seed: Tensor, u: Tensor, v: Tensor) -> Gradients:
-        """The same for the weights alone, from a tuned engine's solution (B, n) and (B, m)."""
-        slopes = self._linear_slopes(self._scalar(seed), u[:, None], v[:, None])
-        return self._assemble([], *slopes, None)
-
-    def _linear_slopes(
-        self, w: Tensor, u: Tensor, v: Tensor
-    ) -> tuple[Tensor | None, Tensor | None]:
-        return self._weight_slopes(
-            lambda: w * self._rows.linear_slope(u, self._reg),
-            lambda: w * self._columns.linear_slope(v, self._reg),
+        in_a, in_b = self._weight_slopes(
+            lambda: w * rows.linear_slope(u, self._reg),
+            lambda: w * columns.linear_slope(v, self._reg),
         )
+        return self._assemble(terms, in_a, in_b, -w * _total(a * entropy_a))
 
     def potentials(self, seed_f: Tensor, seed_g: Tensor) -> Gradients:
         """Up to the constant that a balanced ``f`` and ``g`` can trade."""

@@ -15,16 +15,17 @@ COSTS = {
 
 
 @pytest.mark.parametrize("kind", COSTS)
-@pytest.mark.parametrize("name", ["solve", "complete", "apply_plan", "pullback"])
+@pytest.mark.parametrize("name", ["solve", "transport_cost", "complete", "apply_plan", "pullback"])
 def test_opcheck(fast_engine, kind, name):
     problem = make_problem(
         COSTS[kind](), simplex(2, 4), None, 0.5, 100, None, None, fast_engine, "warn"
     )
     head = (*problem.tensors, *problem.settings)
-    f, g, *_ = torch.ops.otbatch.solve(*head, None)
+    f, g, linear, *_ = torch.ops.otbatch.solve(*head, None)
     needs = [problem.x is not None, problem.y is not None, True, True, False, False]
     rest = {
         "solve": (None,),
+        "transport_cost": (f, g, linear),
         "complete": (f, g),
         "apply_plan": (f, g, torch.rand(1, 4, 3), True),
         "pullback": (None, needs, "linear", f, g, torch.rand(2), None),

@@ -13,6 +13,8 @@ from .base import Cost, Kernel, LogSumExp, Survey
 from .factored import Gibbs, MomentKernel, scalings
 from .stored import exponents, scaled_exp_
 
+_WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
+
 
 @dataclass(frozen=True, init=False)
 class Grid:
@@ -45,6 +47,17 @@ class Grid:
         object.__setattr__(self, "spacing", tuple(float(step) for step in steps))
 
 
+def _diameter(shape: Sequence[int], spacing: Sequence[float]) -> float:
+    return sum(((size - 1) * step) ** 2 for size, step in zip(shape, spacing, strict=True))
+
+
+def is_narrow(
+    shape: Sequence[int], spacing: Sequence[float], reg: float, dtype: torch.dtype = torch.float64
+) -> bool:
+    """Whether one product along each axis applies the kernel exactly, and is small."""
+    return _diameter(shape, spacing) <= LIMITS[dtype].span * reg and max(shape) <= _WIDEST_BLOCK
+
+
 class Separable(Cost):
     """The cost of a ``Grid``.
 
@@ -57,9 +70,8 @@ class Separable(Cost):
         self, shape: Sequence[int], spacing: Sequence[float], least_reg: float, like: Tensor
     ) -> None:
         self.shape, self.spacing, self._like = tuple(shape), tuple(spacing), like
-        self._diameter = sum(((k - 1) * step) ** 2 for k, step in zip(shape, spacing, strict=True))
         self._widest = LIMITS[like.dtype].span * least_reg  # the largest cost in one product
-        self.is_narrow = self._diameter <= self._widest
+        self.is_narrow = is_narrow(shape, spacing, least_reg, like.dtype)
         self.anneals = not self.is_narrow
 
     def _centred(self, size: int) -> Tensor:
@@ -76,10 +88,14 @@ class Separable(Cost):
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         zeros = self._like.new_zeros
-        return Survey(zeros(live_a.shape), zeros(live_b.shape), zeros(()) + self._diameter)
+        return Survey(
+            zeros(live_a.shape),
+            zeros(live_b.shape),
+            zeros(()) + _diameter(self.shape, self.spacing),
+        )
 
     def _block_width(self, size: int, step: float) -> int:
-        widest = 1 + int(min(math.sqrt(self._widest) / step, size))
+        widest = 1 + int(min(math.sqrt(self._widest) / step, size, _WIDEST_BLOCK - 1))
         return math.ceil(size / math.ceil(size / widest))
 
     def _factor(self, width: int, step: float, reg: Tensor) -> Tensor:
@@ -108,8 +124,11 @@ class Separable(Cost):
 
     def footprint(self) -> int:
         axes = zip(self.shape, self.spacing, strict=True)
-        blocks = max(math.ceil(size / self._block_width(size, step)) for size, step in axes)
-        return 4 * blocks * math.prod(self.shape)  # two signs, in and out
+        widths = [self._block_width(size, step) for size, step in axes]
+        blocks = max(
+            math.ceil(size / width) for size, width in zip(self.shape, widths, strict=True)
+        )
+        return 4 * blocks * math.prod(self.shape) + max(widths) ** 2  # two signs, in and out
 
 
 class _Multiplier:

@@ -10,7 +10,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from ..batch import Batch, Table
+from ..batch import Batch, Targets
 from ..costs.streamed import Reduce
 from ..problem import Result, Settings
 from ..status import NOT_CONVERGED
@@ -38,13 +38,21 @@ class Tuned(Protocol):
     def solve(self, batch: Batch, init: Tensor | None, budget: int) -> Result:
         """A sample that it declines has ``NOT_CONVERGED``, NaN potentials and no sweeps."""
 
-    def adjoint(
-        self, batch: Batch, g: Tensor, seed: Tensor, linear: bool, targets: tuple[Table | None, ...]
+    def pull_back(
+        self,
+        batch: Batch,
+        f: Tensor,
+        g: Tensor,
+        seed: Tensor,
+        linear: bool,
+        in_weights: bool,
+        targets: Targets,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Add ``seed`` times the cost's gradient of ``linear`` or ``regularized`` to ``targets``.
+        """Differentiate ``seed`` times ``linear`` or ``regularized``, on the bins that have mass.
 
-        Returns u and v, which solve the adjoint system of ``linear`` on the bins with mass, and
-        the residual over the mass. That is NaN for a sample that it declines, which adds nothing.
+        It adds the gradients in ``x`` and ``y`` to ``targets``. It returns those in ``a`` and ``b``
+        if ``in_weights``, and the adjoint system's residual over the mass. That is NaN for a sample
+        that it declines, whose gradients are zero.
         """
 
 

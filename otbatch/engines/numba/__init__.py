@@ -1,18 +1,20 @@
 """Vectorised, threaded CPU kernels. This module is a ``dispatch.Tuned``.
 
-Balanced problems on a dense cost or on small clouds are solved one sample at a time, in cache.
-Large clouds get a fused pass under the torch engine's loop. The kernels judge only clean and empty
-samples: they decline the others, and the torch engine gives those their status.
+Balanced problems on a dense cost, small clouds or a narrow grid are solved one sample at a time, in
+cache. Large clouds get a fused pass under the torch engine's loop. The kernels judge only clean and
+empty samples: they decline the others, and the torch engine gives those their status.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...batch import Batch, Table
+from ...batch import Batch, Targets
 from ...costs.base import working_set
+from ...costs.grid import is_narrow
 from ...costs.streamed import Reduce
 from ...precision import TIGHTEST_TOL
 from ...problem import Result, Settings
@@ -20,6 +22,7 @@ from ..schedule import direct_after, stage_patience
 from .backward import pull_back_samples
 from .blocks import AIR, KINDS, limits_of
 from .forward import solve_samples
+from .grid import make_lattice
 from .sample import scratch_size
 from .simd import LANES
 from .streamed import reduce
@@ -33,12 +36,21 @@ def reducer(settings: Settings) -> Reduce | None:
 
 
 def _sweep_cost(batch: Batch) -> int:
-    return (batch.a.shape[1] + LANES) * (batch.b.shape[1] + 4 * LANES)
+    n, m, shape = batch.a.shape[1], batch.b.shape[1], batch.settings.grid_shape
+    return (n + LANES) * (4 * LANES + (4 * sum(shape) if shape else m))
 
 
 def capacity(batch: Batch) -> int:
-    taken = batch.x is not None and batch.settings.balanced and batch.pairs <= working_set(batch.a)
-    return _UNINTERRUPTED // _sweep_cost(batch) if taken else 0
+    settings = batch.settings
+    if batch.x is None:  # an unknown reg is judged sample by sample
+        fits = is_narrow(settings.grid_shape, settings.grid_spacing, settings.known_reg or math.inf)
+    else:
+        fits = batch.pairs <= working_set(batch.a)
+    return _UNINTERRUPTED // _sweep_cost(batch) if fits and settings.balanced else 0
+
+
+def _dtype(batch: Batch) -> torch.dtype:
+    return torch.float64 if batch.x is None else batch.settings.dtype
 
 
 def _array(tensor: Tensor, dtype: torch.dtype) -> np.ndarray:
@@ -51,30 +63,26 @@ def _run(
     kernel: Any, batch: Batch, budget: int, arguments: list[tuple[Any, ...]], fixed: bool = False
 ) -> None:
     """Run one of the two kernels on a thread for each tuple of further ``arguments``."""
-    assert batch.x is not None
-    dtype, threads, (n, m) = (
-        batch.settings.dtype,
-        len(arguments),
-        (batch.a.shape[1], batch.b.shape[1]),
+    settings, dtype, threads = batch.settings, _dtype(batch), len(arguments)
+    a, b, kind = _array(batch.a, dtype), _array(batch.b, dtype), KINDS.index(settings.kind)
+    (samples, n), m = a.shape, b.shape[1]
+    absent = np.empty((0, m, 0), a.dtype), np.zeros(samples, np.int64)
+    x, y = (
+        absent if t is None else (_array(t.entries, dtype), _array(t.index, torch.int64))
+        for t in (batch.x, batch.y)
     )
-    x, x_index = _array(batch.x.entries, dtype), _array(batch.x.index, torch.int64)
-    y, y_index = np.empty((0, m, 0), x.dtype), x_index
-    if batch.y is not None:
-        y, y_index = _array(batch.y.entries, dtype), _array(batch.y.index, torch.int64)
-    problem = (
-        *(limits_of(x.dtype), KINDS.index(batch.settings.kind), x, x_index, y, y_index),
-        *(_array(batch.a, dtype), _array(batch.b, dtype), _array(batch.reg, torch.float64), budget),
-    )
-    # torch aligns these to cache lines, which NumPy does not.
-    floats = [torch.empty(scratch_size(n, m, y.shape[2]), dtype=dtype).numpy() for _ in arguments]
+    problem = limits_of(a.dtype), kind, *x, *y, a, b, _array(batch.reg, torch.float64), budget
+
+    size = scratch_size(n, m, y[0].shape[2], kind)
+    floats = [batch.a.new_empty(size, dtype=dtype).numpy() for _ in arguments]  # torch aligns them
     wide, indices = np.empty((threads, m + LANES)), np.empty((threads, n + m + 4 * LANES), np.int64)
+    shape, spacing = settings.grid_shape, settings.grid_spacing
+    lattices: list[Any] = make_lattice(shape, spacing, threads) if shape else [None] * threads
 
-    def work(thread: int, cursor: np.ndarray) -> bool:
-        scratch = floats[thread], wide[thread], indices[thread]
-        return kernel(cursor, *scratch, *problem, *arguments[thread])
+    def work(k: int, cursor: np.ndarray) -> bool:
+        return kernel(cursor, floats[k], wide[k], indices[k], lattices[k], *problem, *arguments[k])
 
-    turn = max(1, AIR // (budget * _sweep_cost(batch)))
-    share_out(work, len(batch), threads, turn, fixed)
+    share_out(work, samples, threads, max(1, AIR // (budget * _sweep_cost(batch))), fixed)
 
 
 def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
@@ -90,42 +98,41 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
     return Result(*map(torch.from_numpy, outputs))
 
 
-def adjoint(
-    batch: Batch, g: Tensor, seed: Tensor, linear: bool, targets: tuple[Table | None, ...]
+def pull_back(
+    batch: Batch,
+    f: Tensor,
+    g: Tensor,
+    seed: Tensor,
+    linear: bool,
+    in_weights: bool,
+    targets: Targets,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    settings, samples = batch.settings, len(batch)
+    settings, samples, dtype = batch.settings, len(batch), _dtype(batch)
     budget = min(settings.n_iter, capacity(batch))
     if settings.tol > 0:
         budget = min(budget, direct_after(batch.b.shape[1]) or budget)
-    rows = samples if linear else 0
-    outputs = (
-        np.zeros((rows, batch.a.shape[1])),
-        np.zeros((rows, batch.b.shape[1])),
-        np.empty(samples),
-    )
+    in_a, in_b = (t.new_zeros(samples * in_weights, t.shape[1], dtype=dtype) for t in (f, g))
+    residual = f.new_empty(samples)
     common = (
-        *(max(settings.tol, TIGHTEST_TOL[settings.dtype]), settings.tol > 0, linear),
-        *(_array(g, torch.float64), _array(seed, torch.float64), *outputs),
+        *(max(settings.tol, TIGHTEST_TOL[dtype]), settings.tol > 0, linear),
+        *(_array(t, torch.float64) for t in (f, g, seed)),
+        *(t.numpy() for t in (in_a, in_b, residual)),
     )
 
     # Threads add to an entry that samples share through copies of their own.
-    threads, wanted = thread_count(samples, batch.pairs), any(t is not None for t in targets)
+    threads, wanted = thread_count(samples, batch.pairs), any(targets)
     arguments, copies = [common] * threads, []
     for table, target in zip((batch.x, batch.y), targets, strict=True):
-        shape = table.entries.shape[1:] if table and wanted else (0, 0)
-        index = np.zeros(samples, np.int64) if target is None else _array(target.index, torch.int64)
-        direct = (
-            target and len(target.entries) == samples and target.entries.dtype == settings.dtype
-        )
-        if target and direct:
+        if target and target.is_whole and target.entries.dtype == dtype:
             sums = [target.entries] * threads
         else:
+            shape = table.entries.shape[1:] if table and wanted else (0, 0)
             count = len(target.entries) if target else 1
-            sums = [torch.zeros(count, *shape, dtype=settings.dtype) for _ in range(threads)]
+            sums = [f.new_zeros(count, *shape, dtype=dtype) for _ in range(threads)]
             copies += [(target, own) for own in sums if target]
+        index = _array(target.index, torch.int64) if target else np.zeros(samples, np.int64)
         arguments = [(*more, own.numpy(), index) for more, own in zip(arguments, sums, strict=True)]
     _run(pull_back_samples, batch, budget, arguments, fixed=bool(copies))
     for target, own in copies:
         target.entries.add_(own)
-    u, v, residual = map(torch.from_numpy, outputs)
-    return u, v, residual
+    return in_a, in_b, residual

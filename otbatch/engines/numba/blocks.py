@@ -1,4 +1,7 @@
-"""What the stored and the streamed kernels both do to a block of eight rows."""
+"""What all the kernels share: constants, and work on a block of eight rows."""
+
+import functools
+import math
 
 import numpy as np
 
@@ -20,8 +23,10 @@ from .simd import (
     store,
 )
 
-KINDS = ("dense", "sqeuclidean", "euclidean", "cityblock")
-DENSE, SQEUCLIDEAN, EUCLIDEAN, CITYBLOCK = range(len(KINDS))
+LOG2_E = 1 / math.log(2)
+
+KINDS = ("dense", "sqeuclidean", "euclidean", "cityblock", "grid")
+DENSE, SQEUCLIDEAN, EUCLIDEAN, CITYBLOCK, GRID = range(len(KINDS))
 
 AIR = 2**29  # pairs of points that a kernel visits between returns to Python: some 0.1 s
 
@@ -29,6 +34,7 @@ AIR = 2**29  # pairs of points that a kernel visits between returns to Python: s
 TINY, HUGE, EPS, DEPTH = range(4)
 
 
+@functools.cache
 def limits_of(dtype: np.dtype) -> np.ndarray:
     """The least normal number, the largest, the rounding, and minus the least exponent."""
     info = np.finfo(dtype)
@@ -38,6 +44,13 @@ def limits_of(dtype: np.dtype) -> np.ndarray:
 @routine
 def padded(size: int) -> int:
     return (size + LANES - 1) & -LANES
+
+
+@routine
+def clear(memory: Pointer, size: int) -> None:
+    """Zero the whole vectors that cover ``size`` numbers."""
+    for j in range(0, size, LANES):
+        store(memory, j, filled(memory, 0.0))
 
 
 @routine

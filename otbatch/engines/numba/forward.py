@@ -24,9 +24,10 @@ from ..schedule import (
     STAGE_SLOPE,
     STAGE_TOL,
 )
-from .blocks import AIR, DEPTH, EPS, TINY, padded
+from . import grid
+from .blocks import AIR, DEPTH, EPS, LOG2_E, TINY, clear, padded
 from .jit import kernel, routine
-from .sample import LOG2_E, Work, absorb, clear, make_work, scale_of, sweep, take_cost, take_weights
+from .sample import Work, absorb, make_work, scale_of, sweep, take_geometry, take_weights
 from .simd import (
     LANES,
     Pointer,
@@ -86,7 +87,7 @@ def _extrapolate(work: Work, width: int, slot: int, kept: int, radius: float) ->
     residual, plain = at(changes, HISTORY * width), at(changes, LANES * width)
     gram = at(plain, width)
     system = at(gram, HISTORY * LANES)
-    lanes = load(system, HISTORY * LANES)
+    lanes = load(system, LANES * LANES)
 
     store(gram, slot * LANES, row_dots(changes, width, at(changes, slot * width)))
     for k in range(kept):
@@ -103,18 +104,14 @@ def _extrapolate(work: Work, width: int, slot: int, kept: int, radius: float) ->
                 absolute(lanes - k), 0.5, column * (1 + RIDGE) + PLATEAU_RIDGE * energy, column
             ),
         )
+    store(system, kept * LANES, mixture)
     for k in range(kept):  # Gauss-Jordan elimination, a column at a time
-        pivot = 1 / filled(system, system[k * LANES + k])
-        is_pivot = absolute(lanes - k)
-        factors = if_less(is_pivot, 0.5, 1 - pivot, load(system, k * LANES) * pivot)
-        for other in range(k + 1, kept):
-            store(
-                system,
-                other * LANES,
-                load(system, other * LANES) - factors * system[other * LANES + k],
-            )
-        mixture = mixture - factors * total(if_less(is_pivot, 0.5, mixture, 0.0))
-    mixture = if_less(lanes, kept, mixture, 0.0)
+        apart = absolute(lanes - k)
+        factors = if_less(apart, 0.5, -1.0, load(system, k * LANES)) / system[k * LANES + k]
+        for other in range((k + 1) * LANES, (kept + 1) * LANES, LANES):
+            column = if_less(apart, 0.5, 0.0, load(system, other))
+            store(system, other, column - factors * system[other + k])
+    mixture = if_less(lanes, kept, load(system, kept * LANES), 0.0)
 
     clear(work.x, width)
     if total(absolute(mixture)) < 1 / work.limits[EPS]:  # NaN fails this too
@@ -133,6 +130,7 @@ def _extrapolate(work: Work, width: int, slot: int, kept: int, radius: float) ->
 @routine
 def _iterate(
     work: Work,
+    lattice: Any,
     n: int,
     m: int,
     final: float,
@@ -148,16 +146,16 @@ def _iterate(
     plain = at(work.spare, 2 * LANES * width)
     clear(work.spare, (2 * LANES + 1) * width)
     for k in range(LANES):
-        plain[width + 2 * HISTORY * LANES + k] = k
+        plain[width + (HISTORY + LANES) * LANES + k] = k
     scale, radius, taken = final if warm else hottest, FIRST_RADIUS * LOG2_E, 0.0
     stage_tol = min(max(STAGE_SLOPE * hottest / final, LEAST_STAGE_TOL), STAGE_TOL)
     fresh, guarded, closing = True, False, False
     count = stage_start = steps = 0
     best_value = best_error = reach = 0.0
     while True:
-        if fresh and not absorb(work, n, m, scale):
+        if fresh and not absorb(work, lattice, n, m, scale):
             return math.nan, 0
-        error, value = sweep(work, n, width)
+        error, value = sweep(work, lattice, n, m)
         count += 1
         close = scale == final and error <= tol and tol > 0
         if count == budget or (close and closing):
@@ -212,14 +210,19 @@ def _start(work: Work, m: int, init: Pointer, given: bool, scale: float) -> bool
 
 
 @routine
-def _transport_cost(work: Work, n: int, width: int) -> float:
-    result = 0.0
-    for i in range(n):
-        row = filled(work.v, 0.0)
-        for j in range(0, width, LANES):
-            share = load(work.kernel, i * width + j) * (load(work.v, j) * work.u[i])
-            row = row + share * load(work.cost, i * width + j)
-        result += total(row)
+def _transport_cost(work: Work, lattice: Any, n: int, m: int, scale: float) -> float:
+    """``<P, C>``. It overwrites the kernel."""
+    result, width = 0.0, padded(m)
+    if lattice is not None:
+        grid.row_costs(work, lattice, n, m, work.u)
+        for i in range(n):
+            result += work.a[i] * work.u[i] / scale
+    else:
+        for i in range(0, n, LANES):
+            block = at(work.kernel, i * width)
+            for j in range(0, LANES * width, LANES):
+                store(block, j, load(block, j) * load(work.cost, i * width + j))
+            result += total(row_dots(block, width, work.v) * load(work.u, i))
     return result
 
 
@@ -229,6 +232,7 @@ def solve_samples(
     floats: Any,
     wide: Any,
     indices: Any,
+    lattice: Any,
     limits: Any,
     kind: int,
     x: Any,
@@ -254,7 +258,7 @@ def solve_samples(
 ) -> bool:
     """Solve the cursor's samples. Return True once there are no more."""
     size_a, size_b, d, visited = a.shape[1], b.shape[1], y.shape[2], 0
-    work = make_work(floats, wide, indices, limits, size_a, size_b, d)
+    work = make_work(floats, wide, indices, limits, size_a, size_b, d, kind)
     sample = end = 0
     while sample < end or visited < AIR:
         if sample == end:
@@ -271,16 +275,16 @@ def solve_samples(
         if valid and (n == 0 or m == 0):
             error, flags = 0.0, EMPTY
         elif valid:
-            own_x = at(pointer(x), x_index[sample] * x.shape[1] * x.shape[2])
-            own_y = at(pointer(y), y_index[sample] * size_b * d)
-            spread = take_cost(work, kind, own_x, own_y, d, size_b, n, m)
+            spread = take_geometry(
+                work, lattice, kind, x, x_index[sample], y, y_index[sample], n, m, scale
+            )
             hottest = FIRST_RATIO * LOG2_E / spread
             if symmetric or budget == 1 or hottest * LAST_STAGE >= scale:
                 hottest = scale
             if spread < math.inf:
                 warm = _start(work, m, at(pointer(init), sample * size_b), init.size > 0, scale)
                 error, count = _iterate(
-                    work, n, m, scale, hottest, warm, budget, patience, tol, symmetric
+                    work, lattice, n, m, scale, hottest, warm, budget, patience, tol, symmetric
                 )
 
         absent = math.inf if count or flags == EMPTY else math.nan
@@ -290,7 +294,7 @@ def solve_samples(
             own_g[j] = absent
         linear[sample] = regularized[sample] = error
         if count:
-            linear[sample] = mass * _transport_cost(work, n, padded(m))
+            linear[sample] = mass * _transport_cost(work, lattice, n, m, scale)
             for i in range(0, n, LANES):
                 store(work.sums, i, log2(load(work.sums, i)))
             unit, offset, dual_a, dual_b = 1 / scale, reg[sample] * math.log(mass), 0.0, 0.0

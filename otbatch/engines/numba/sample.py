@@ -2,12 +2,15 @@
 
 Logarithms are in base 2. Both sides have unit mass. The plan is ``u K v``, with the kernel
 ``K = 2**(phi + psi - scale * C)``, the iterate ``v = 2**x``, and ``u = a / (K v)``.
+
+``lattice`` is None unless the cost is a grid. Numba compiles only the branch that it selects.
 """
 
 import math
 from typing import Any, NamedTuple
 
-from .blocks import DENSE, DEPTH, EPS, HUGE, TINY, distances, exponentiate, padded
+from . import grid
+from .blocks import DENSE, DEPTH, EPS, GRID, HUGE, LOG2_E, TINY, distances, exponentiate, padded
 from .jit import routine
 from .simd import (
     LANES,
@@ -28,8 +31,6 @@ from .simd import (
     store,
     total,
 )
-
-LOG2_E = 1 / math.log(2)
 
 
 class Work(NamedTuple):
@@ -60,24 +61,31 @@ class Work(NamedTuple):
     columns: Pointer
 
 
-_SPARE = 2 * LANES + 16
+_SPARE = 2 * LANES + 1 + 16  # Anderson's history, the plain step, and its small system
 
 
-def scratch_size(n: int, m: int, d: int) -> int:
+def scratch_size(n: int, m: int, d: int, kind: int) -> int:
     """How many numbers ``make_work`` needs."""
     height, width = padded.py_func(n), padded.py_func(m)
-    return 2 * height * width + (d + 4) * height + (2 * d + 6 + _SPARE) * width
+    return (
+        2 * (1 if kind == GRID else height) * width
+        + (d + 4) * height
+        + (2 * d + 6 + _SPARE) * width
+    )
 
 
 @routine
-def make_work(floats: Any, wide: Any, indices: Any, limits: Any, n: int, m: int, d: int) -> Work:
+def make_work(
+    floats: Any, wide: Any, indices: Any, limits: Any, n: int, m: int, d: int, kind: int
+) -> Work:
     height, width, cost = padded(n), padded(m), pointer(floats)
-    points = at(cost, 2 * height * width)
+    matrix = width if kind == GRID else height * width
+    points = at(cost, 2 * matrix)
     rows = at(points, d * (height + 2 * width))
     columns = at(rows, 4 * height)
     return Work(
         cost,
-        at(cost, height * width),
+        at(cost, matrix),
         points,
         at(points, d * height),
         at(points, d * (height + width)),
@@ -100,16 +108,10 @@ def make_work(floats: Any, wide: Any, indices: Any, limits: Any, n: int, m: int,
 
 
 @routine
-def clear(memory: Pointer, size: int) -> None:
-    for j in range(0, size, LANES):
-        store(memory, j, filled(memory, 0.0))
-
-
-@routine
 def take_weights(
     given: Pointer, size: int, kept: Pointer, places: Pointer, limits: Pointer
 ) -> tuple[int, float]:
-    """Keep the bins with mass. Return their number and their mass, which is NaN if it is invalid."""
+    """Keep the bins with mass. Return their number, and their mass or else NaN."""
     count, mass = 0, 0.0
     for i in range(size):
         places[count] = i
@@ -126,7 +128,7 @@ def take_weights(
 
 
 @routine
-def take_cost(
+def _take_cost(
     work: Work, kind: int, x: Pointer, y: Pointer, d: int, stride: int, n: int, m: int
 ) -> float:
     """Fill in the costs between the kept bins. Return their range, or NaN to decline the sample.
@@ -170,10 +172,33 @@ def take_cost(
     lowest, farthest = filled(cost, huge), filled(cost, -huge)
     for j in range(0, width, LANES):
         lowest, farthest = minimum(load(least, j), lowest), maximum(load(least, j), farthest)
-        store(work.log_b, j, log2(maximum(load(work.b, j), work.limits[TINY])))
     if largest(farthest) == huge:  # a column with no partner
         return math.nan
     return 1.0 * largest(highest) + largest(0.0 - lowest) + total(undefined)
+
+
+@routine
+def take_geometry(
+    work: Work,
+    lattice: Any,
+    kind: int,
+    x: Any,
+    x_index: int,
+    y: Any,
+    y_index: int,
+    n: int,
+    m: int,
+    scale: float,
+) -> float:
+    """Load a sample's cost. Return the range to anneal over, or NaN to decline the sample."""
+    for j in range(0, m, LANES):
+        store(work.log_b, j, log2(maximum(load(work.b, j), work.limits[TINY])))
+    if lattice is not None:
+        return grid.prepare(lattice, scale)
+    else:
+        size, d = y.shape[1], y.shape[2]
+        own_x = at(pointer(x), x_index * x.shape[1] * x.shape[2])
+        return _take_cost(work, kind, own_x, at(pointer(y), y_index * size * d), d, size, n, m)
 
 
 @routine
@@ -185,7 +210,7 @@ def scale_of(work: Work, reg: float) -> float:
 
 
 @routine
-def absorb(work: Work, n: int, m: int, scale: float) -> bool:
+def absorb(work: Work, lattice: Any, n: int, m: int, scale: float) -> bool:
     """Rebuild the kernel around ``work.scaling``. False if its integers are not exact."""
     width, eps, top, size = padded(m), work.limits[EPS], -math.inf, 0.0
     for j in range(m):
@@ -198,30 +223,36 @@ def absorb(work: Work, n: int, m: int, scale: float) -> bool:
     for j in range(m, width):
         work.psi[j], work.x[j] = -math.inf, 0
     shifts = filled(work.cost, size)
-    for i in range(0, n, LANES):
-        cost, kernel = at(work.cost, i * width), at(work.kernel, i * width)
-        phi = exponentiate(cost, kernel, width, scale, at(work.phi, i), work.psi, eps)
-        shifts = maximum(absolute(phi), shifts)
+    if lattice is not None:
+        grid.absorb(work, n, width)
+    else:
+        for i in range(0, n, LANES):
+            cost, kernel = at(work.cost, i * width), at(work.kernel, i * width)
+            phi = exponentiate(cost, kernel, width, scale, at(work.phi, i), work.psi, eps)
+            shifts = maximum(absolute(phi), shifts)
     # In float64 the bound is lower, since potentials leave here in that dtype with a fraction.
     return largest(shifts) < (0.25 / eps if work.limits[DEPTH] < 200 else 2.0**32)
 
 
 @routine
-def sweep(work: Work, n: int, width: int) -> tuple[float, float]:
+def sweep(work: Work, lattice: Any, n: int, m: int) -> tuple[float, float]:
     """Both half-sweeps in one pass over the kernel. Return the error and the dual objective."""
-    value, error = filled(work.x, 0.0), filled(work.x, 0.0)
+    value, error, width = filled(work.x, 0.0), filled(work.x, 0.0), padded(m)
     for j in range(0, width, LANES):
         x = load(work.x, j)
         value = value + x * load(work.b, j)
         store(work.v, j, exp2(x))
         store(work.marginal, j, error)
+    if lattice is not None:
+        grid.scale_rows(work, lattice, n, m)
+    else:
+        for i in range(0, n, LANES):
+            block = at(work.kernel, i * width)
+            store(work.sums, i, row_dots(block, width, work.v))
+            store(work.u, i, load(work.a, i) / load(work.sums, i))
+            add_rows(block, width, at(work.u, i), work.marginal)
     for i in range(0, n, LANES):
-        block, a = at(work.kernel, i * width), load(work.a, i)
-        sums = row_dots(block, width, work.v)
-        store(work.sums, i, sums)
-        store(work.u, i, a / sums)
-        add_rows(block, width, at(work.u, i), work.marginal)
-        value = value - a * log2(sums)
+        value = value - load(work.a, i) * log2(load(work.sums, i))
     for j in range(0, width, LANES):
         marginal = maximum(load(work.marginal, j) * load(work.v, j), work.limits[TINY])
         store(work.marginal, j, marginal)

@@ -11,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ...batch import Batch, Table
+from ...batch import Batch, Targets
 from ...costs.streamed import Reduce
 from ...precision import TIGHTEST_TOL
 from ...problem import Result, Settings
@@ -86,14 +86,11 @@ def _problem(batch: Batch) -> tuple[Tensor, ...]:
     )
 
 
-def _wide(batch: Batch, *shapes: Any) -> list[Tensor]:
-    return [batch.a.new_empty(shape, dtype=torch.float64) for shape in shapes]
-
-
 def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
     settings, (samples, n), m = batch.settings, batch.a.shape, batch.b.shape[1]
     counts = (batch.a.new_empty(samples, dtype=torch.int32) for _ in range(2))
-    result = Result(*_wide(batch, (samples, n), (samples, m), samples, samples, samples), *counts)
+    shapes = (samples, n), (samples, m), (samples,), (samples,), (samples,)
+    result = Result(*(batch.a.new_empty(shape, dtype=torch.float64) for shape in shapes), *counts)
     _launch(
         solve_samples,
         (samples,),
@@ -105,18 +102,25 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
     return result
 
 
-def adjoint(
-    batch: Batch, g: Tensor, seed: Tensor, linear: bool, targets: tuple[Table | None, ...]
+def pull_back(
+    batch: Batch,
+    f: Tensor,
+    g: Tensor,
+    seed: Tensor,
+    linear: bool,
+    in_weights: bool,
+    targets: Targets,
 ) -> tuple[Tensor, Tensor, Tensor]:
     settings, (samples, n), m, target = batch.settings, batch.a.shape, batch.b.shape[1], targets[0]
-    u, v, residual = _wide(batch, (samples, n), (samples, m), samples)
+    in_a, in_b = (t.new_empty(t.shape, dtype=torch.float32) for t in (f, g))
+    residual = f.new_empty(samples)
+    in_cost = (target.entries, target.index) if target else (in_a, in_a)
     _launch(
         pull_back_samples,
         (samples,),
-        *(*_problem(batch), g, seed, u, v, residual, *(target or (u, u)), n, m),
+        *(*_problem(batch), f, g, seed, in_a, in_b, residual, *in_cost, n, m),
         *(min(settings.n_iter, _MOST_SWEEPS), max(settings.tol, TIGHTEST_TOL[torch.float32])),
-        *(settings.tol > 0, linear, target is not None),
-        target is not None and len(target.entries) < samples,
+        *(settings.tol > 0, linear, target is not None, target is not None and not target.is_whole),
         **small_options(n, m),
     )
-    return u, v, residual
+    return in_a, in_b, residual

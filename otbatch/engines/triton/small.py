@@ -215,10 +215,11 @@ def pull_back_samples(
     weights_a: tl.tensor,
     weights_b: tl.tensor,
     regs: tl.tensor,
-    potentials: tl.tensor,
+    potentials_f: tl.tensor,
+    potentials_g: tl.tensor,
     seeds: tl.tensor,
-    out_u: tl.tensor,
-    out_v: tl.tensor,
+    in_a: tl.tensor,
+    in_b: tl.tensor,
     out_residual: tl.tensor,
     in_cost: tl.tensor,
     in_cost_index: tl.tensor,
@@ -236,12 +237,10 @@ def pull_back_samples(
     """``derivatives.Rule.linear`` and ``regularized`` for a balanced problem, fused."""
     sample, rows, columns = tl.program_id(0).to(tl.int64), tl.arange(0, N), tl.arange(0, M)
     _, a, mass = _weights(weights_a + sample * n, n, N)
-    _, b, _ = _weights(weights_b + sample * m, m, M)
-    log_b, scale = (
-        tl.log2(tl.maximum(b, c.TINY)),
-        (1 / tl.load(regs + sample) * c.LOG2_E).to(tl.float32),
-    )
-    g = tl.load(potentials + sample * m + columns, b > 0, c.INF)
+    given_b, b, mass_b = _weights(weights_b + sample * m, m, M)
+    reg, seed = tl.load(regs + sample), tl.load(seeds + sample)
+    log_b, scale = (tl.log2(tl.maximum(b, c.TINY)), (1 / reg * c.LOG2_E).to(tl.float32))
+    g = tl.load(potentials_g + sample * m + columns, b > 0, c.INF)
     solved = tl.sum((g < c.INF).to(tl.int32)) > 0  # else it failed, or is empty
     cost = _cost(costs + tl.load(cost_index + sample) * n * m, m, a, b)
     exponent, _, _, x, usable = _absorb(cost, scale, g * scale + log_b, a, b)
@@ -274,13 +273,20 @@ def pull_back_samples(
         gradient = shares * (1 + u[:, None] + v[None, :] + log)
         if MUST_CONVERGE:
             usable &= norm <= tol
-        kept = solved & usable
-        tl.store(out_u + sample * n + rows, tl.where(kept, u + tl.log(mass), 0.0), rows < n)
-        tl.store(out_v + sample * m + columns, tl.where(kept, v, 0.0), columns < m)
+        shift_a, shift_b = u + tl.log(mass), v.to(tl.float64)
+    else:
+        shift_a, shift_b = mass - 1, mass - 1
 
+    slope_a = tl.load(potentials_f + sample * n + rows, a > 0, 0.0) + reg * shift_a
+    slope_b = tl.where(b > 0, g + reg * shift_b, 0.0)
+    mean = tl.sum(slope_b * given_b) / mass_b  # through the rescaling of b
+    slope_a = tl.where(a > 0, seed * (slope_a + mean), 0.0)
+    slope_b = tl.where(b > 0, seed * (slope_b - mean) * mass / mass_b, 0.0)
+    tl.store(in_a + sample * n + rows, tl.where(solved & usable, slope_a, 0.0), rows < n)
+    tl.store(in_b + sample * m + columns, tl.where(solved & usable, slope_b, 0.0), columns < m)
     tl.store(out_residual + sample, tl.where(solved, tl.where(usable, norm, float("nan")), 0.0))
     if IN_COST:
-        gradient *= (a * (tl.load(seeds + sample) * mass).to(tl.float32))[:, None]
+        gradient *= (a * (seed * mass).to(tl.float32))[:, None]
         places = (
             in_cost + tl.load(in_cost_index + sample) * n * m + rows[:, None] * m + columns[None, :]
         )
