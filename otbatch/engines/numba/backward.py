@@ -200,7 +200,9 @@ def _add_to_points(
     for j in range(m):
         for axis in range(d):
             place = axis * width + j
-            in_y[work.columns[j] * d + axis] += columns[j] * work.points_y[place] - work.pull_y[place]
+            in_y[work.columns[j] * d + axis] += (
+                columns[j] * work.points_y[place] - work.pull_y[place]
+            )
 
 
 @kernel

@@ -1,0 +1,84 @@
+"""Each example in its quick mode."""
+
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from .helpers import close
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+pytestmark = pytest.mark.cpu
+
+
+@pytest.fixture(autouse=True)
+def as_a_user_would(device, tmp_path, monkeypatch):
+    torch.set_default_dtype(torch.float32)
+    monkeypatch.chdir(tmp_path)
+
+
+def run(name, **options):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](quick=True, **options)
+
+
+def test_quickstart():
+    gaps = run("quickstart")
+    assert gaps["loss"] < 1e-3
+    assert gaps["gradient"] < 1e-2
+
+
+def test_ordinal_regression():
+    errors = run("ordinal_regression")
+    assert errors["Sinkhorn"] < 0.8 * errors["always the middle bin"]
+
+
+def test_autoencoder():
+    result = run("autoencoder")
+    assert result["held out"] < 0.5 * result["baseline"]
+    assert Path("autoencoder.png").exists()
+
+
+def test_colour_transfer():
+    gaps = run("colour_transfer")
+    assert gaps["after"] < 0.05 * gaps["before"]
+    assert Path("colour_transfer.png").exists()
+
+
+def test_per_sample_gradients():
+    ordered = run("per_sample_gradients")
+    assert ordered["after"] > ordered["before"] + 0.02
+
+
+def test_set_prediction():
+    result = run("set_prediction")
+    assert result["count error"] < 0.8 * result["of the median count"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
+def test_two_processes_get_the_gradients_of_one():
+    accuracy = run("data_parallel", gradients_file="one.pt")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = (
+        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    )
+    script = EXAMPLES / "data_parallel.py", "--quick", "--gradients-file", "two.pt"
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    output = subprocess.check_output(
+        [sys.executable, *launcher.split(), *script], env=env, text=True, timeout=300
+    )
+    one, two = torch.load("one.pt"), torch.load("two.pt")
+    assert one["criterion.cost"].abs().max() > 1e-3
+    close(two, one, 1e-6)
+    assert float(re.search(r"2 process\(es\): ([\d.]+)%", output)[1]) == pytest.approx(
+        100 * accuracy, abs=1
+    )
+    assert accuracy > 0.7
