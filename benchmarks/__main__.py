@@ -21,7 +21,8 @@ def describe(device: torch.device) -> str:
         hardware = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}"
     versions = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
     listed = ", ".join(f"{name} {versions[name]}" for name in PACKAGES if name in versions)
-    return f"{hardware}, {torch.get_num_threads()} threads. Python {platform.python_version()}, {listed}."
+    threads, python = torch.get_num_threads(), platform.python_version()
+    return f"{hardware}, {threads} threads. Python {python}, {listed}."
 
 
 def main() -> None:

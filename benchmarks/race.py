@@ -62,7 +62,7 @@ def attempts(
 def qualify(
     contender: Contender, work: Workload, truth: tuple[Tensor, Tensor], limit: float
 ) -> Outcome:
-    """The first accurate setting, timed; or the last one tried, if it gave NaN or passed ``limit``."""
+    """The first accurate setting, timed; or the one that gave NaN or passed ``limit``."""
     for outcome in attempts(contender, work, truth):
         lost = math.isnan(outcome.loss_error + outcome.gradient_error) or outcome.seconds > limit
         if outcome.accurate or lost:
@@ -175,6 +175,4 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
     ]
     print_table("Speed-ups (target)", header, ratios)
     if quick:
-        print(
-            f"\nQuick mode: one variant per peer; the POT loop is scaled up from 1 sample in {_QUICK_SHARE}."
-        )
+        print(f"\nQuick mode: one variant per peer, and the loop from 1 sample in {_QUICK_SHARE}.")

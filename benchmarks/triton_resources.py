@@ -16,9 +16,20 @@ from .measure import print_table
 
 ARCHITECTURES = (80, 90)
 
-_DOUBLES = "regs init potentials_f potentials_g out_f out_g out_linear out_regularized out_error out_residual"
+_DOUBLES = (
+    "regs",
+    "init",
+    "potentials_f",
+    "potentials_g",
+    "out_f",
+    "out_g",
+    "out_linear",
+    "out_regularized",
+    "out_error",
+    "out_residual",
+)
 _TYPES = {
-    **dict.fromkeys(_DOUBLES.split(), "*fp64"),
+    **dict.fromkeys(_DOUBLES, "*fp64"),
     **dict.fromkeys(("cost_index", "in_cost_index"), "*i64"),
     **dict.fromkeys(("out_n_iter", "out_status"), "*i32"),
     **dict.fromkeys(("n", "m", "d", "k", "budget", "patience"), "i32"),

@@ -38,9 +38,7 @@ def main(quick: bool = False) -> dict[str, float]:
     print(f"  POT loop: {their_seconds * 1e3:8.1f} ms")
     loss_gap = float((losses / their_losses - 1).abs().max())
     gradient_gap = float((gradient - their_gradient).norm() / their_gradient.norm())
-    print(
-        f"Relative differences: {loss_gap:.0e} in the worst loss, {gradient_gap:.0e} in the gradient"
-    )
+    print(f"Relative differences: worst loss {loss_gap:.0e}, gradient {gradient_gap:.0e}")
     print(f"Speed-up: {their_seconds / seconds:.0f} times")
     return {"loss": loss_gap, "gradient": gradient_gap}
 

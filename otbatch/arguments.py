@@ -36,7 +36,7 @@ def check_reg(reg: Any) -> None:
         _check_real("reg", reg)
     elif isinstance(reg, bool) or not isinstance(reg, _REAL):
         raise TypeError(f"reg is a {type(reg).__name__}. Pass a positive number or a tensor.")
-    elif not 0 < reg < math.inf:
+    elif not 0 < float(reg) < math.inf:
         raise ValueError(f"reg is {reg!r}. Pass a positive, finite number in the cost's units.")
 
 

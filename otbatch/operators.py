@@ -163,17 +163,17 @@ def _allocate_like_last(problem: Problem, shape: Shape, *tensors: Tensor) -> Out
 
 @_operator("Tensor f, Tensor g, Tensor known) -> Tensor", _allocate_like_last)
 def transport_cost(problem: Problem, shape: Shape, f: Tensor, g: Tensor, known: Tensor) -> Outputs:
-    """``linear``, computed wherever the engine left NaN."""
+    """``linear``, computed wherever the engine left +inf."""
     settings, result = (
         problem.settings,
         flatten(known, shape).clone(memory_format=torch.contiguous_format),
     )
-    if settings.may_read and not result.isnan().any():
+    if settings.may_read and not result.isposinf().any():
         return (_unflatten(result, shape),)
     batch, f, g = _batch(problem, shape), flatten(f, shape), flatten(g, shape)
     missing = torch.arange(len(batch), device=f.device)
     if dispatch.taking(batch):
-        missing = missing[result.isnan()] if dispatch.can_hand_over(batch) else missing[:0]
+        missing = missing[result.isposinf()] if dispatch.can_hand_over(batch) else missing[:0]
     for samples, chunk in batch.select(missing).chunks() if len(missing) else ():
         own = missing[samples]
         result[own] = potentials.transport_cost(chunk, f[own], g[own]).to(result.dtype)

@@ -133,7 +133,7 @@ def _call(
     if verbose:
         print(f"Sweeps: {solution.n_iter.tolist()}. Marginal error: {solution.error.tolist()}.")
 
-    result = solution.plan if plan and not columns else solution.linear
+    result: Any = solution.plan if plan and not columns else solution.linear
     result = result if like is not None else result.numpy()[()]
     return (result, _log(solution, a, b, reg, columns, like is None)) if log else result
 

@@ -68,7 +68,7 @@ class Result(NamedTuple):
 
     A potential that is not finite takes no part in the plan. It is NaN throughout a sample that
     failed, and +inf on a bin that moves nothing. Engines may leave +inf on every empty bin,
-    and NaN for a ``linear`` that would take them another pass: it is computed when it is read.
+    and for a ``linear`` that would take them another pass: it is computed when it is read.
     """
 
     f: Tensor

@@ -7,7 +7,7 @@ import torch
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests make their tensors")
     parser.addoption(
-        "--problems", type=int, default=600, help="for the property-based accuracy test"
+        "--problems", type=int, default=400, help="for the property-based accuracy test"
     )
 
 

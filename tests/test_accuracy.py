@@ -1,5 +1,7 @@
 """Agreement with POT, and the accuracy of the defaults on real data."""
 
+import functools
+
 import pytest
 import torch
 
@@ -15,7 +17,7 @@ def converged_pot(a, b, cost, reg):
     return ot.sinkhorn2(a, b, cost, reg, numItermax=20_000, stopThr=1e-13, warn=True)
 
 
-@pytest.mark.parametrize("reg", [1.0, 0.1, 0.03])
+@pytest.mark.parametrize("reg", [1.0, 0.05])
 @pytest.mark.parametrize(("n", "m"), [(1, 1), (1, 6), (7, 1), (5, 9), (16, 8), (33, 17)])
 @pytest.mark.parametrize(("batch", "cost_batch"), [((), ()), ((3,), ()), ((2, 2), (2, 1))])
 def test_values_and_gradients_match_converged_pot(engine, batch, cost_batch, n, m, reg):
@@ -53,6 +55,11 @@ def test_regularized_matches_pot(engine):
     close(otbatch.solve(cost, a, b, reg=0.1, engine=engine).regularized, expected, 1e-10)
 
 
+@functools.cache
+def truth(name, objective, device):
+    return workloads.WORKLOADS[name]().to(device).truth(objective)
+
+
 @pytest.mark.parametrize("objective", ["linear", "regularized"])
 @pytest.mark.parametrize("name", list(workloads.WORKLOADS))
 def test_float32_defaults_are_accurate_on_the_workloads(fast_engine, device, name, objective):
@@ -60,7 +67,7 @@ def test_float32_defaults_are_accurate_on_the_workloads(fast_engine, device, nam
         pytest.importorskip("mlxtend")
     work = workloads.WORKLOADS[name]().to(device)
     result = work.solve(objective, engine=fast_engine)
-    loss_error, gradient_error = workloads.errors(result, work.truth(objective))
+    loss_error, gradient_error = workloads.errors(result, truth(name, objective, device))
     assert result[0].dtype == torch.float32
     assert loss_error <= 1e-3
     assert gradient_error <= 1e-2

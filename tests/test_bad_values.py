@@ -21,7 +21,7 @@ def solve(request, engine):
     """``otbatch.solve`` on tensors whose first dimension is a batch."""
 
     def call(cost, a, b, reg=0.3, **options):
-        options = {"engine": engine, "n_iter": 150, **options}
+        options = {"engine": engine, "n_iter": 100, **options}
         if request.param == "batched":
             return otbatch.solve(cost, a, b, reg=reg, **options)
         dims = (
@@ -48,8 +48,8 @@ def test_padding_is_as_if_absent(solve, junk):
     padded = torch.nn.functional.pad(cost, (0, 2, 0, 1), value=junk)
     masks = (torch.arange(5) < 4).expand(3, 5), (torch.arange(7) < 5).expand(3, 7)
     for field, kept in (("linear", ...), ("regularized", ...), ("plan", (..., slice(4), slice(5)))):
-        value, gradient = with_gradients(lambda c: read(solve(c, *masks), field)[kept], padded)  # noqa: B023
-        expected = with_gradients(lambda c: read(otbatch.solve(c, reg=0.3), field), cost)  # noqa: B023
+        value, gradient = with_gradients(lambda c: read(solve(c, *masks), field)[kept], padded)
+        expected = with_gradients(lambda c: read(otbatch.solve(c, reg=0.3), field), cost)
         close((value, gradient[:, :4, :5]), expected)
         assert not gradient[:, 4:].any()
         assert not gradient[:, :, 5:].any()
@@ -88,7 +88,7 @@ def test_forbidden_pairs_carry_no_mass_and_no_gradient(solve):
     forbidden = torch.eye(4, 5, dtype=torch.bool)
     for field in ("linear", "regularized", "plan"):
         actual, expected = (
-            with_gradients(lambda c: read(solve(c, a, b), field), cost.masked_fill(forbidden, high))  # noqa: B023
+            with_gradients(lambda c: read(solve(c, a, b), field), cost.masked_fill(forbidden, high))
             for high in (INF, 30.0)
         )
         close(actual, expected)

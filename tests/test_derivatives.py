@@ -23,7 +23,7 @@ def inputs(batch=2):
 
 def field_of(field, **options):
     def function(cost, a, b, reg):
-        return read(solve(cost, a, b, reg=reg, tol=1e-12, check="ignore", **options), field)
+        return read(solve(cost, a, b, reg=reg, check="ignore", **{"tol": 1e-12, **options}), field)
 
     return function
 
@@ -31,7 +31,9 @@ def field_of(field, **options):
 @pytest.mark.parametrize("unbalanced", [None, 0.7, (math.inf, 0.5)], ids=str)
 @pytest.mark.parametrize("field", FIELDS)
 def test_first_and_second_derivatives_match_finite_differences(engine, field, unbalanced):
-    function, point = field_of(field, engine=engine, unbalanced=unbalanced), inputs()
+    # The reference has the exact derivative of however few sweeps it runs.
+    budget = {"n_iter": 3, "tol": 0} if engine == "reference" else {}
+    function, point = field_of(field, engine=engine, unbalanced=unbalanced, **budget), inputs()
     batched = {"check_batched_grad": True, "fast_mode": True}
     assert gradcheck(
         function, point, check_forward_ad=True, check_batched_forward_grad=True, **batched

@@ -145,7 +145,7 @@ def every_step(kind, x, a, reg, **options):
     leaves = [t.detach().requires_grad_() for t in (x, a, reg)]
     x, a, reg = leaves
     options = {"reg": reg, "n_iter": 7, "engine": "torch", **options}
-    with small_working_set(20 if kind == "streamed" else 2**22):
+    with small_working_set(35 if kind == "streamed" else 2**22):
         solution = solve(CASES[kind](x), a, **options)
         outputs = [getattr(solution, name) for name in ("linear", "regularized", "plan", "f")]
         outputs += [

@@ -163,7 +163,10 @@ assert not {"numba", "torch._dynamo"} & set(sys.modules)
 
 @pytest.mark.cpu
 def test_compilation_is_announced_once_and_cached(numba, tmp_path):
-    code = "import torch, otbatch; otbatch.solve(torch.rand(3, 3).requires_grad_(), reg=1.0).linear.backward()"
+    code = """
+import torch, otbatch
+otbatch.solve(torch.rand(3, 3, requires_grad=True), reg=1.0).linear.backward()
+"""
     notices = [
         python(code, NUMBA_CACHE_DIR=str(tmp_path)).stderr.count("compiling") for _ in range(2)
     ]

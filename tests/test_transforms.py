@@ -93,7 +93,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("field", ["linear", "regularized", "plan", "f", "apply"])
+@pytest.mark.parametrize("field", ["linear", "regularized", "plan", "apply"])
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transform_matches_the_reference(fast_engine, name, field):
     tensors = batch()

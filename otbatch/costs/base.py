@@ -39,6 +39,7 @@ class Term(NamedTuple):
     """The matrix ``K * log(K)**power * (left' right)``, a part of the gradient in the cost."""
 
     power: int
+    """0 or 1."""
     left: Tensor
     """(..., k, n)."""
     right: Tensor
@@ -68,7 +69,10 @@ class Kernel(ABC):
 
     @abstractmethod
     def pullback(self, terms: Sequence[Term]) -> CostGradients:
-        """Turn a gradient in the matrix ``C`` into gradients in the tensors that define it."""
+        """Turn a gradient in the matrix ``C`` into gradients in the tensors that define it.
+
+        This is the kernel's last use: it may overwrite itself.
+        """
 
 
 class Cost(ABC):

@@ -1,5 +1,6 @@
 """Kernels that hold one matrix per sample. They are exact for any cost at any ``reg``."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -56,15 +57,20 @@ class StoredKernel(Kernel):
         return self._log
 
     def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
-        matrix = self.matrix * self.log**power if power else self.matrix
+        matrix = self.matrix
+        for _ in range(power):
+            matrix = matrix * self.log
         return values @ (matrix if transpose else matrix.mT)
 
     def pullback(self, terms: Sequence[Term]) -> CostGradients:
-        first, *rest = (
-            (left.mT @ right) * self.log**power if power else left.mT @ right
+        (power, left, right), *rest = terms
+        if not rest and not power and left.shape[-2] == 1:  # a rescaled plan
+            return self.cost.pullback(self.matrix.mul_(left.mT).mul_(right))
+        first, *others = (
+            (left.mT @ right).mul_(self.log) if power else left.mT @ right
             for power, left, right in terms
         )
-        return self.cost.pullback(self.matrix * sum(rest, first))
+        return self.cost.pullback(functools.reduce(Tensor.add_, others, first).mul_(self.matrix))
 
 
 class DifferentiableKernel(StoredKernel):
@@ -75,6 +81,13 @@ class DifferentiableKernel(StoredKernel):
 
     def _exponentiate(self) -> Tensor:
         return torch.threshold(self.log.exp(), math.exp(1 - self._depth), 0.0)
+
+    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+        first, *rest = (
+            (left.mT @ right) * self.log if power else left.mT @ right
+            for power, left, right in terms
+        )
+        return self.cost.pullback(self.matrix * sum(rest, first))
 
 
 class Absorbed(LogSumExp):

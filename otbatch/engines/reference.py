@@ -13,6 +13,7 @@ from ..screening import require_symmetry, screen
 from ..status import FAILED, NOT_CONVERGED
 
 _NEAR = 0.1  # an error below which potentials move by less than reg in a sweep
+_LIGHT = 1e-8  # a share of the mass whose inverse, which bounds its slope, costs half the digits
 
 
 def solve(problem: Problem, init: Tensor | None) -> Result:
@@ -41,16 +42,19 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
     share = divide(b, b.sum(-1, keepdim=True)).detach()
     error, n_iter = torch.full_like(reg, math.inf).detach(), torch.zeros_like(status)
     running = torch.ones_like(failed)
+    heavy_a, heavy_b = (t > _LIGHT * t.sum(-1, keepdim=True) for t in (a, b))
     # The derivative of an iterate can lag far behind its value: a symmetric problem is solved by
     # its first sweep. So a sample also runs until this perturbation of g has died away.
     probe = torch.arange(b.shape[-1], dtype=b.dtype, device=b.device).square().cos()
     for _ in range(settings.n_iter):
-        # Far from the solution an empty bin's slope is so large that its rounding outlasts the loop.
+        # Far from the solution, a light bin's slope is so large that its rounding never fades.
         near = ((error < _NEAR) | (settings.tol == 0))[..., None]
         new_g = following
-        new_f, rows = _softmin(matrix, allowed, new_g, b.where(near | (b > 0), 0), eps)
+        new_f, rows = _softmin(matrix, allowed, new_g, b.where(near | heavy_b, b.detach()), eps)
         new_f = damp_a * new_f
-        following, columns = _softmin(matrix.mT, allowed.mT, new_f, a.where(near | (a > 0), 0), eps)
+        following, columns = _softmin(
+            matrix.mT, allowed.mT, new_f, a.where(near | heavy_a, a.detach()), eps
+        )
         following = damp_b * following
         misfit = ((new_g - following) / eps).detach().where(share > 0, 0).expm1().abs()
         # A frozen sample, or one whose step is not finite, keeps its last iterate.
@@ -58,10 +62,10 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
         f, g = new_f.where(step[..., None], f), new_g.where(step[..., None], g)
         error, n_iter = (share * misfit).sum(-1).where(step, error), n_iter + running
         if settings.tol > 0:
+            running = running & (error + (probe * active_b).abs().amax(-1) > settings.tol)
             swept = (damp_a * damp_b).detach() * (columns @ (rows @ probe[..., None]))[..., 0]
             swept = swept - settings.balanced * (share * swept).sum(-1, keepdim=True)
             probe = swept.where(near, probe)
-            running = running & (error + (share * probe.abs()).sum(-1) > settings.tol)
             if _read(running.any()) is False:
                 break
 

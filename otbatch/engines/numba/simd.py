@@ -372,6 +372,6 @@ def _distances(add: Callable[[Builder, Vector, Vector], Vector]) -> Any:
     return _writing(emit)
 
 
-# (x, y, stride, d, block, width): fill the block from eight points x (8, d) and points y (d, stride).
+# (x, y, stride, d, block, width): fill the block from points x (8, d) and y (d, stride).
 squared_distances = _distances(lambda builder, gap, s: _call(builder, "fmuladd", gap, gap, s))
 cityblock_distances = _distances(lambda builder, gap, s: builder.fadd(absolute(builder, gap), s))

@@ -46,7 +46,7 @@ def _solve(chunk: Chunk, init: Tensor | None, budget: int, newton: bool) -> Resu
     f, g = (t.masked_fill(failed[:, None], math.nan) for t in (f, g))
     regularized, error = (t.masked_fill(failed, math.nan) for t in (regularized, error))
     status = status | (moving_b.any(-1) > converged).int() * NOT_CONVERGED
-    return Result(f, g, torch.full_like(error, math.nan), regularized, error, n_iter, status)
+    return Result(f, g, torch.full_like(error, math.inf), regularized, error, n_iter, status)
 
 
 def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
