@@ -35,10 +35,8 @@ def main() -> None:
     parser.add_argument("--plots", type=Path, default="build", help="the folder for the plots")
     options = parser.parse_args()
 
-    device, names = (
-        options.device,
-        options.workloads or (race.QUICK if options.quick else WORKLOADS),
-    )
+    device = options.device
+    names = options.workloads or (race.QUICK if options.quick else WORKLOADS)
     sections = {
         "race": lambda: race.run(list(names), device, options.quick, not options.no_peers),
         "overheads": lambda: overheads.run(device),

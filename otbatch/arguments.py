@@ -111,12 +111,12 @@ def make_problem(
         torch.promote_types, floats or [torch.get_default_dtype()], torch.float32
     )
     precisions = [t.dtype for t in (a, b) if t is not None and t.is_floating_point()]
-    mass_rtol = max([MASS_RTOL.get(kind, 0.25) for kind in (dtype, *precisions)])
-
-    a, b = (
-        _masses(a, math.prod(bins_a), dtype, device),
-        _masses(b, math.prod(bins_b), dtype, device),
+    mass_rtol = max(
+        [MASS_RTOL.get(kind, MASS_RTOL[torch.bfloat16]) for kind in (dtype, *precisions)]
     )
+
+    a = _masses(a, math.prod(bins_a), dtype, device)
+    b = _masses(b, math.prod(bins_b), dtype, device)
     known_reg = 0.0 if isinstance(reg, Tensor) else float(reg)
     if not isinstance(reg, Tensor):
         reg = torch.full((), known_reg, dtype=wide_dtype(device), device=device)

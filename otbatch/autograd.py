@@ -19,6 +19,7 @@ from .costs import make_cost
 from .costs.stored import DifferentiableKernel
 from .derivatives import Needs, Rule
 from .problem import Problem, Settings
+from .registry import map_to_front
 
 _INPUTS = len(Needs._fields)  # x, y, a, b, reg and the values of `apply`
 _SCALARS = ("linear", "regularized")
@@ -90,11 +91,9 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         tensors = _primals(ctx)
-        inputs, solution, outputs = (
-            tensors[:_INPUTS],
-            tensors[_INPUTS : _INPUTS + 2],
-            tensors[_INPUTS + 2 :],
-        )
+        inputs = tensors[:_INPUTS]
+        solution = tensors[_INPUTS : _INPUTS + 2]
+        outputs = tensors[_INPUTS + 2 :]
         spec = replace(ctx.spec, needs=tuple(t is not None for t in tangents[:_INPUTS]))
         given = tuple(t for t in tangents[:_INPUTS] if t is not None)
         if spec.field not in _SCALARS:  # the transpose of the rule, which is linear in its seeds
@@ -122,7 +121,7 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
         # What is shared stays of size 1, so that an outer backward sums its gradient as it goes.
-        arguments = (*operators.map_to_front(info.batch_size, in_dims, arguments, expand=False),)
+        arguments = (*map_to_front(info.batch_size, in_dims, arguments, expand=False),)
         head, outputs = arguments[: _INPUTS + 3], arguments[_INPUTS + 3 :]
         outputs = tuple(t.expand(info.batch_size, *t.shape[1:]) for t in outputs)
         return _Attach.apply(*head, *outputs), (0,) * len(outputs)
@@ -164,7 +163,7 @@ class _Pullback(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
-        moved = operators.map_to_front(info.batch_size, in_dims, arguments, expand=True)
+        moved = map_to_front(info.batch_size, in_dims, arguments, expand=True)
         return _Pullback.apply(*moved), (0,) * _INPUTS
 
 

@@ -1,11 +1,7 @@
-"""The custom operators. To vmap, torch.compile and autograd, each is one opaque batched call.
-
-They are registered through ``torch.library.Library`` because ``custom_op`` imports the compiler at
-its first call, which takes longer than a thousand solves.
-"""
+"""The custom operators. To vmap, torch.compile and autograd, each is one opaque batched call."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,108 +12,19 @@ from .batch import Batch, Table, collapse, flatten
 from .engines import dispatch
 from .engines.torch import potentials
 from .precision import TIGHTEST_TOL, wide_dtype, widen
-from .problem import Problem, Result, Settings, report_result, usable_inputs
+from .problem import Problem, Result, report_result, usable_inputs
+from .registry import Outputs, Shape, operator
 from .screening import require_symmetry
 from .status import ADJOINT_CAUSE, Status, report
 
-_LIBRARY = torch.library.Library("otbatch", "DEF")
-
-_TYPES: dict[Any, str] = {
-    str: "str",
-    int: "int",
-    float: "float",
-    torch.dtype: "ScalarType",
-    tuple[int, ...]: "int[]",
-    tuple[float, ...]: "float[]",
-}
-_PROBLEM = ", ".join(
-    ["Tensor? x", "Tensor? y", "Tensor a", "Tensor b", "Tensor reg"]
-    + [f"{_TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items()]
-)
-
-Outputs = tuple[Tensor, ...]
-Shape = tuple[int, ...]
-
-
-def map_to_front(
-    size: int, in_dims: Sequence[Any], arguments: Sequence[Any], expand: bool
-) -> list[Any]:
-    """Turn a mapped dimension into a first batch dimension, with no copy.
-
-    A tensor that is not mapped gets the size 1 there, or is expanded so that each sample has a
-    gradient of its own.
-    """
-
-    def move(argument: Any, dim: int | None) -> Any:
-        if not isinstance(argument, Tensor):
-            return argument
-        if dim is not None:
-            return argument.movedim(dim, 0) if dim else argument
-        return argument.expand(size, *argument.shape) if expand else argument[None]
-
-    return [move(argument, dim) for argument, dim in zip(arguments, in_dims, strict=True)]
-
-
-def _operator(
-    signature: str, allocate: Callable[..., Outputs]
-) -> Callable[[Callable[..., Outputs]], Callable[..., Any]]:
-    """Register ``function(problem, batch_shape, *rest)`` and return ``call(problem, *rest)``.
-
-    Args:
-        signature: The schema, from the arguments that follow the problem's on.
-        allocate: Makes uninitialised outputs from the same arguments.
-    """
-
-    def unpack(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
-        end = 5 + len(Settings._fields)
-        x, y, a, b, reg = arguments[:5]
-        return Problem(x, y, a, b, reg, Settings(*arguments[5:end])), arguments[end:]
-
-    def pack(outputs: Outputs) -> Any:
-        return outputs if len(outputs) > 1 else outputs[0]
-
-    def batch_shape(problem: Problem, arguments: Sequence[Any]) -> Shape:
-        tensors = [t for t in arguments if isinstance(t, Tensor)]
-        return tuple(
-            next((t.shape[dim] for t in tensors if t.shape[dim] != 1), 1)
-            for dim in range(problem.reg.ndim)
-        )
-
-    def register(function: Callable[..., Outputs]) -> Callable[..., Any]:
-        def fake(*arguments: Any) -> Outputs:
-            problem, rest = unpack(arguments)
-            return pack(allocate(problem, batch_shape(problem, arguments), *rest))
-
-        def real(*arguments: Any) -> Outputs:
-            problem, rest = unpack(arguments)
-            shape = batch_shape(problem, arguments)
-            if 0 in shape:
-                return pack(tuple(t.zero_() for t in allocate(problem, shape, *rest)))
-            return pack(function(problem, shape, *rest))
-
-        def mapped(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Outputs, Any]:
-            outputs = overload(*map_to_front(info.batch_size, in_dims, arguments, expand=True))
-            return outputs, (0,) * len(outputs) if isinstance(outputs, tuple) else 0
-
-        name = function.__name__
-        _LIBRARY.define(
-            f"{name}({_PROBLEM}, {signature}", tags=(torch.Tag.needs_fixed_stride_order,)
-        )
-        _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-        overload = getattr(torch.ops.otbatch, name).default
-        torch.library.register_fake(overload, fake, lib=_LIBRARY)
-        torch.library.register_vmap(overload, mapped, lib=_LIBRARY)
-        return lambda problem, *rest: overload(*problem.tensors, *problem.settings, *rest)
-
-    return register
+# A system is aimed at the tightest tol, but this much more is still rounding, and not a failure.
+_ROUNDING_MARGIN = 1e3
 
 
 def _batch(problem: Problem, shape: Shape) -> Batch:
     batch = Batch.of(problem, shape)
-    engine = (
-        dispatch.tuned_engine(problem.settings, problem.a.device) if problem.y is not None else None
-    )
-    batch.reduce = engine.reducer(problem.settings) if engine else None
+    if batch.y and (engine := dispatch.tuned_engine(batch.settings, batch.a.device)):
+        batch.reduce = engine.reducer(batch.settings)
     return batch
 
 
@@ -136,7 +43,7 @@ def _allocate_result(problem: Problem, shape: Shape, init: Tensor | None) -> Out
     return f, g, *(f.new_empty(shape, dtype=dtype) for dtype in dtypes)
 
 
-@_operator(
+@operator(
     "Tensor? init) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)", _allocate_result
 )
 def solve(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
@@ -161,13 +68,11 @@ def _allocate_like_last(problem: Problem, shape: Shape, *tensors: Tensor) -> Out
     return (tensors[-1].new_empty(shape),)
 
 
-@_operator("Tensor f, Tensor g, Tensor known) -> Tensor", _allocate_like_last)
+@operator("Tensor f, Tensor g, Tensor known) -> Tensor", _allocate_like_last)
 def transport_cost(problem: Problem, shape: Shape, f: Tensor, g: Tensor, known: Tensor) -> Outputs:
     """``linear``, computed wherever the engine left +inf."""
-    settings, result = (
-        problem.settings,
-        flatten(known, shape).clone(memory_format=torch.contiguous_format),
-    )
+    settings = problem.settings
+    result = flatten(known, shape).clone(memory_format=torch.contiguous_format)
     if settings.may_read and not result.isposinf().any():
         return (_unflatten(result, shape),)
     batch, f, g = _batch(problem, shape), flatten(f, shape), flatten(g, shape)
@@ -180,7 +85,7 @@ def transport_cost(problem: Problem, shape: Shape, f: Tensor, g: Tensor, known: 
     return (_unflatten(result, shape),)
 
 
-@_operator("Tensor f, Tensor g) -> (Tensor, Tensor)", _allocate_potentials)
+@operator("Tensor f, Tensor g) -> (Tensor, Tensor)", _allocate_potentials)
 def complete(problem: Problem, shape: Shape, f: Tensor, g: Tensor) -> Outputs:
     """The potentials on the empty bins too."""
     f, g = flatten(f, shape), flatten(g, shape)
@@ -195,7 +100,7 @@ def _allocate_product(
     return (f.new_empty((*shape, size, values.shape[-1]), dtype=problem.settings.dtype),)
 
 
-@_operator("Tensor f, Tensor g, Tensor values, bool transpose) -> Tensor", _allocate_product)
+@operator("Tensor f, Tensor g, Tensor values, bool transpose) -> Tensor", _allocate_product)
 def apply_plan(
     problem: Problem, shape: Shape, f: Tensor, g: Tensor, values: Tensor, transpose: bool
 ) -> Outputs:
@@ -221,7 +126,7 @@ def _allocate_gradients(
     )
 
 
-@_operator(
+@operator(
     "Tensor? values, bool[] needs, str field, Tensor f, Tensor g, Tensor seed, Tensor? second_seed)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _allocate_gradients,
@@ -255,7 +160,7 @@ def pullback(
     )
     if residual is not None and settings.tol > 0 and settings.check != "ignore":
         residual = residual.view(shape)
-        missed = ~(residual <= max(settings.tol, TIGHTEST_TOL[wide_dtype(f.device)] * 1e3))
+        missed = ~(residual <= max(settings.tol, TIGHTEST_TOL[residual.dtype] * _ROUNDING_MARGIN))
         report(settings.check, Status.NOT_CONVERGED, missed, {"error": residual}, ADJOINT_CAUSE)
     nothing = problem.a.new_empty
     return tuple(

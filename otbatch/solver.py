@@ -16,11 +16,14 @@ from .arguments import (
 )
 from .autograd import detached
 from .costs import PointCloud
+from .costs.point_cloud import evaluate_metric
 from .engines import reference
-from .precision import divide, widen
+from .precision import divide, wide_dtype, widen
 from .problem import Problem, Result, usable_inputs
 from .solution import Bins, Solution
 from .status import EMPTY, FAILED
+
+_ROUNDINGS = 8  # in the three terms of a divergence
 
 Init = Solution | tuple[Tensor, Tensor] | None
 
@@ -94,56 +97,46 @@ def divergence(
             f"cost has shape {tuple(cost.shape)}, but a divergence compares each side with itself "
             "too. Pass a square, symmetric cost, or a PointCloud."
         )
-    options = reg, n_iter, tol, unbalanced, engine, check
-    problem = make_problem(cost, a, b, *options)
-    settings = problem.settings
+    problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
+    settings, wide = problem.settings, wide_dtype(problem.a.device)
     role = "alone" if isinstance(cost, PointCloud) else "cross"
     cross = _solve(problem._replace(settings=settings._replace(role=role)), bins, init)
-    wide = cross._result.f.dtype
-    value, errors = cross._loss("regularized", wide), cross._result.error
+    terms = [cross, *(_solve(_against_itself(cost, problem, side), bins, None) for side in (0, 1))]
+    value, own_a, own_b = (term._loss("regularized", wide) for term in terms)
 
-    # Each side meets itself at a mass that does not depend on the other side, so that an
-    # all-pairs call solves it once.
-    selves = []
-    for side, weights in enumerate((a, b)):
-        own = cost
-        if isinstance(cost, PointCloud):
-            points = cost.y if side else cost.x
-            own = PointCloud(points, points, cost.metric)
-        alone = make_problem(own, weights, weights, *options)
-        masses = _unit(alone.a) if settings.balanced else alone.a
-        alone = alone._replace(a=masses, b=masses, settings=alone.settings._replace(role="self"))
-        solution = _solve(alone, bins, None)
-        selves.append(solution._loss("regularized", wide))
-        errors = errors + solution._result.error
-
-    failed = ((cross.status & FAILED) != 0) | (selves[0] + selves[1]).isnan()
+    failed = ((cross.status & FAILED) != 0) | (own_a + own_b).isnan()
     skipped = failed | ((cross.status & EMPTY) != 0)
-    masses_a, masses_b, reg = usable_inputs(problem.a, problem.b, problem.reg, skipped, settings)
-    value, own_terms = (t.where(~skipped, 0) for t in (value, (selves[0] + selves[1]) / 2))
-    mass = masses_a.sum(-1)
+    a, b, reg = usable_inputs(problem.a, problem.b, problem.reg, skipped, settings)
+    value, own, mass = value.where(~skipped, 0), ((own_a + own_b) / 2).where(~skipped, 0), a.sum(-1)
     if settings.balanced:  # R(M a, M b) = M R(a, b) + reg (M^2 - M - M log M)
-        own_terms = mass * (own_terms + reg * (mass - 1 - mass.where(mass > 0, 1).log()))
+        own = mass * (own + reg * (mass - 1 - mass.where(mass > 0, 1).log()))
     else:
-        value = value + reg / 2 * (mass - masses_b.sum(-1)) ** 2
-    difference = value - own_terms
+        value = value + reg / 2 * (mass - b.sum(-1)) ** 2
 
     # Within the solver's accuracy of zero, a negative value is zero.
-    slack = reg * mass * errors.clamp_max(1) + _ROUNDINGS * torch.finfo(settings.dtype).eps * (
-        value.abs() + reg * mass
-    )
+    difference, rounding = value - own, _ROUNDINGS * torch.finfo(settings.dtype).eps
+    error = sum([term.error.clamp_max(1) for term in terms])
+    slack = reg * mass * (error + rounding) + rounding * value.abs()
     difference = difference - difference.detach().where((difference < 0) & (difference > -slack), 0)
     return difference.masked_fill(failed, math.nan).to(settings.dtype)
 
 
-_ROUNDINGS = 8  # in the three terms of a divergence
-
-
-def _unit(weights: Tensor) -> Tensor:
-    """Scale to unit mass. Weights with no finite mass become zeros, which pass no gradient."""
-    weights = widen(weights)
-    weights = weights.where(weights.sum(-1, keepdim=True).isfinite(), 0)
-    return divide(weights, weights.sum(-1, keepdim=True))
+def _against_itself(cost: AnyCost, problem: Problem, side: int) -> Problem:
+    """A self term. Its mass does not depend on the other side, so all pairs can share it."""
+    x, y, a, b, reg, settings = problem
+    weights = widen((a, b)[side])
+    if y is not None:
+        x = y = (x, y)[side]
+    elif isinstance(cost, PointCloud) and callable(cost.metric):
+        points = (cost.x, cost.y)[side]
+        points = points if points.is_floating_point() else points.to(settings.dtype)
+        points = points[(None,) * (weights.ndim + 1 - points.ndim)]
+        points = torch.nn.functional.pad(points, (0, 0, 0, weights.shape[-1] - points.shape[-2]))
+        x = evaluate_metric(cost.metric, points, points, weights, weights)
+    if settings.balanced:  # weights with no finite mass become zeros, which pass no gradient
+        weights = weights.where(weights.sum(-1, keepdim=True).isfinite(), 0)
+        weights = divide(weights, weights.sum(-1, keepdim=True))
+    return Problem(x, y, weights, weights, reg, settings._replace(role="self"))
 
 
 def _solve(problem: Problem, bins: Bins, init: Init, inputs: tuple[object, ...] = ()) -> Solution:

@@ -68,11 +68,9 @@ def test_divergence_is_positive_and_zero_on_equal_inputs(fast_engine, dtype, unb
 
 
 def test_dense_and_grid_divergences_agree(engine):
-    a, b, cost = (
-        simplex(3, 6, zeros=0.3),
-        simplex(3, 6),
-        (torch.arange(6.0)[:, None] - torch.arange(6.0)) ** 2,
-    )
+    a = simplex(3, 6, zeros=0.3)
+    b = simplex(3, 6)
+    cost = (torch.arange(6.0)[:, None] - torch.arange(6.0)) ** 2
     dense, grid = (
         with_gradients(lambda a, b, c=c: divergence(c, a, b, reg=2.0, engine=engine), a, b)
         for c in (cost, Grid(6))
@@ -93,12 +91,10 @@ def test_divergence_is_twice_converged_geomloss(engine):
 
 
 def test_self_terms_are_solved_once_each_and_quickly(fast_engine):
-    x, y, a, b = (
-        torch.rand(4, 1, 30, 2),
-        torch.rand(1, 5, 30, 2),
-        simplex(4, 1, 30),
-        simplex(1, 5, 30),
-    )
+    x = torch.rand(4, 1, 30, 2)
+    y = torch.rand(1, 5, 30, 2)
+    a = simplex(4, 1, 30)
+    b = simplex(1, 5, 30)
     results = []
     with spy(dispatch, "solve") as solver:
         original = solver.side_effect
@@ -126,3 +122,11 @@ def test_a_failed_sample_adds_no_gradient_through_a_self_term(engine):
         return torch.autograd.grad(losses.square().sum(), leaves)
 
     close(run(3), run(1))
+
+
+def test_uniform_weights_on_a_grid_follow_the_other_side():
+    a = simplex(5)
+    expected = divergence(Grid(5), a, torch.full((5,), 0.2), reg=1.0)
+    torch.set_default_dtype(torch.float32)
+    close(divergence(Grid(5), a, reg=1.0), expected, 1e-12)
+    assert divergence(Grid(5), a.to("meta"), reg=1.0).is_meta

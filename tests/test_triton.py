@@ -69,13 +69,11 @@ def test_anything_else_falls_to_torch(launches, case):
 def test_empty_bins_infinite_costs_and_failed_samples(field):
     cost, a, b = torch.rand(6, 6, 7), simplex(6, 6), simplex(6, 7)
     a[0, 2] = b[0, 3] = b[4] = 0
-    cost[0, 2], cost[1, 0, :3], cost[2, 1, 1], cost[3, :, 0], a[5, 0] = (
-        math.nan,
-        math.inf,
-        math.nan,
-        math.inf,
-        -1,
-    )
+    cost[0, 2] = math.nan
+    cost[1, 0, :3] = math.inf
+    cost[2, 1, 1] = math.nan
+    cost[3, :, 0] = math.inf
+    a[5, 0] = -1
     assert not compare(lambda engine, c: loss(field)(engine, c, a.to(c), b.to(c)), cost).called
     compare(loss(field), cost, a, b, atol=2e-3)
     status = loss("status")("triton", cost.float(), a.float(), b.float())
@@ -103,10 +101,8 @@ def test_exponents_beyond_float32_are_handed_to_torch():
 
 
 def test_budget_tol_masks_and_warm_starts():
-    cost, mask = (
-        torch.rand(2, 9, 8, dtype=torch.float32),
-        torch.arange(9) < torch.tensor([[9], [5]]),
-    )
+    cost = torch.rand(2, 9, 8, dtype=torch.float32)
+    mask = torch.arange(9) < torch.tensor([[9], [5]])
 
     def run(**options):
         return otbatch.solve(cost, mask, reg=0.01, engine="triton", check="ignore", **options)
@@ -137,12 +133,10 @@ def test_divergence():
     [("linear", 0.1, None), ("regularized", 0.005, None), ("apply", 0.3, 1.0)],
 )
 def test_large_clouds(launches, field, reg, unbalanced):
-    x, y, a, b = (
-        100 + torch.rand(3, 70, 2),
-        100 + torch.rand(67, 2),
-        simplex(3, 70, zeros=0.2),
-        simplex(67),
-    )
+    x = 100 + torch.rand(3, 70, 2)
+    y = 100 + torch.rand(67, 2)
+    a = simplex(3, 70, zeros=0.2)
+    b = simplex(67)
     x[1, 0], a[1, 0], x[2, 1], a[2, 1] = 1e30, 0, math.nan, 0.1
 
     def run(engine, x, y, reg):

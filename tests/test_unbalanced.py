@@ -36,10 +36,8 @@ def test_plan_is_pots_and_the_value_is_its_objective(engine, rho):
 @pytest.mark.parametrize("rho", [1e2, 1e4, 1e6, (math.inf, 1e4)], ids=str)
 def test_a_large_rho_converges_as_fast_as_a_balanced_problem(rho):
     cost, a, b = torch.rand(8, 20, 30), simplex(8, 20), simplex(8, 30)
-    balanced, solution = (
-        solve(cost, a, b, reg=0.05),
-        solve(cost, a, 1.5 * b, reg=0.05, unbalanced=rho),
-    )
+    balanced = solve(cost, a, b, reg=0.05)
+    solution = solve(cost, a, 1.5 * b, reg=0.05, unbalanced=rho)
     assert solution.n_iter.sum() <= 1.2 * balanced.n_iter.sum()
     mass = 1.0 if isinstance(rho, tuple) else 1.5**0.5
     close(solution.plan, mass * balanced.plan, 1e-3)

@@ -78,7 +78,6 @@ class System:
         )
         if self._settings.balanced:
             matrix = matrix + self._share
-        # Not linalg.solve, whose derivatives of higher order miss the factors' own.
         return right @ torch.linalg.inv_ex(matrix)[0].mT
 
     def solve_directly(self, s: Tensor, t: Tensor) -> Adjoint:

@@ -43,6 +43,7 @@ def _solve(chunk: Chunk, init: Tensor | None, budget: int, newton: bool) -> Resu
         + reg * (a.sum(-1) * b.sum(-1) - rows.sum(-1))
     ).masked_fill((status & EMPTY) != 0, 0)
 
+    failed = failed | f.isnan().any(-1) | g.isnan().any(-1)  # an unbalanced plan can overflow
     f, g = (t.masked_fill(failed[:, None], math.nan) for t in (f, g))
     regularized, error = (t.masked_fill(failed, math.nan) for t in (regularized, error))
     status = status | (moving_b.any(-1) > converged).int() * NOT_CONVERGED

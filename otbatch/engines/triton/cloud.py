@@ -42,10 +42,8 @@ def reduce_pairs(
         columns = start + tl.arange(0, COLUMNS)
         cost, axis = tl.zeros((ROWS, COLUMNS), tl.float32), sample * d
         while axis < (sample + 1) * d:
-            own, others = (
-                tl.load(x + axis * n + rows, rows < n, 0.0),
-                tl.load(y + axis * m + columns, columns < m, 0.0),
-            )
+            own = tl.load(x + axis * n + rows, rows < n, 0.0)
+            others = tl.load(y + axis * m + columns, columns < m, 0.0)
             gap = own[:, None] - others[None, :]
             cost += gap * gap
             axis += 1
@@ -56,10 +54,8 @@ def reduce_pairs(
         )
         weights = tl.exp2(psi[None, :] - higher[:, None] - cost)
         if POWER > 0:
-            own_parts, other_parts = (
-                row_parts + sample * 2 * n + rows,
-                column_parts + sample * 2 * m + columns,
-            )
+            own_parts = row_parts + sample * 2 * n + rows
+            other_parts = column_parts + sample * 2 * m + columns
             log = (
                 tl.load(own_parts, rows < n, 0.0)[:, None]
                 + tl.load(other_parts, columns < m, 0.0)[None, :]

@@ -159,10 +159,8 @@ def solve_samples(
             overlaps = tl.sum(changes * change[None, :], 1)
             gram = tl.where(is_slot[:, None], overlaps[None, :], gram)
             gram = tl.where(is_slot[None, :], overlaps[:, None], gram)
-            plain, residual = (
-                tl.where(accepted, x + step, plain),
-                tl.where(accepted, weighted, residual),
-            )
+            plain = tl.where(accepted, x + step, plain)
+            residual = tl.where(accepted, weighted, residual)
             steps = tl.where(accepted, steps + 1, 0)
             grown = tl.minimum(tl.maximum(radius, taken * c.GROWTH), c.LONGEST_STEP)
             radius = tl.where(accepted, grown, taken / c.SHRINKAGE + c.LEAST_RADIUS)
