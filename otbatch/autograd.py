@@ -54,7 +54,7 @@ def attach(
     """
     if torch.compiler.is_compiling():
         from . import compiler  # noqa: F401 (importing it is what registers the call below)
-    return attach_flat(field, tuple(problem.settings), *problem.tensors, values, f, g, *outputs)
+    return attach_flat(field, tuple(problem.settings), *problem.tensors(), values, f, g, *outputs)
 
 
 def attach_flat(

@@ -39,7 +39,7 @@ def accumulate(
     settings, linear, in_cost = batch.settings, field == "linear", needs.x or needs.y
     # The slope at an empty bin needs that bin's potential, which engines do not compute.
     incomplete = any(
-        needed and (not settings.may_read or bool(potential.isinf().any()))
+        needed and (not settings.may_read() or bool(potential.isinf().any()))
         for needed, potential in ((needs.a, f), (needs.b, g))
     )
     engine = None if needs.reg else taking(batch)

@@ -146,10 +146,10 @@ class Batch:
         settings = self.settings
         if self.x is None:
             least = settings.known_reg
-            if not least and settings.may_read:
+            if not least and settings.may_read():
                 least = float(self.reg.where(self.reg > 0, math.inf).min())
             return make_cost(None, None, self.b[0], settings, least)
-        if self.y is None and len(self.x.entries) == 1 and settings.may_read:
+        if self.y is None and len(self.x.entries) == 1 and settings.may_read():
             reg = widen(self.reg)
             if SharedDense.is_exact(self.x.entries, reg):
                 return SharedDense(self.x.entries, reg[0])

@@ -216,7 +216,7 @@ class Rule:
     ) -> tuple[Tensor | None, Tensor | None]:
         """The needed gradients in the given weights, from those in the rescaled ones."""
         needs = self._needs
-        if not self._settings.balanced or not (needs.a or needs.b):
+        if not self._settings.balanced() or not (needs.a or needs.b):
             return in_a() if needs.a else None, in_b() if needs.b else None
         slope_b, mass = in_b(), _total(self._a)
         mean = divide(_total(self._b * slope_b), mass)

@@ -48,7 +48,9 @@ def _allocate_result(problem: Problem, shape: Shape, init: Tensor | None) -> Out
 )
 def solve(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
     """The fields of ``Result``. The report is part of the call, so a compiler cannot drop it."""
-    *tensors, init = (t if t is None else collapse(t, len(shape)) for t in (*problem.tensors, init))
+    *tensors, init = (
+        t if t is None else collapse(t, len(shape)) for t in (*problem.tensors(), init)
+    )
     x, y, a, b, reg = tensors
     assert a is not None and b is not None and reg is not None
     problem = require_symmetry(Problem(x, y, a, b, reg, problem.settings))
@@ -73,7 +75,7 @@ def transport_cost(problem: Problem, shape: Shape, f: Tensor, g: Tensor, known: 
     """``linear``, computed wherever the engine left +inf."""
     settings = problem.settings
     result = flatten(known, shape).clone(memory_format=torch.contiguous_format)
-    if settings.may_read and not result.isposinf().any():
+    if settings.may_read() and not result.isposinf().any():
         return (_unflatten(result, shape),)
     batch, f, g = _batch(problem, shape), flatten(f, shape), flatten(g, shape)
     missing = torch.arange(len(batch), device=f.device)
@@ -122,7 +124,7 @@ def _allocate_gradients(
 ) -> Outputs:
     return tuple(
         t.new_empty(t.shape) if needed and t is not None else problem.a.new_empty((*shape, 0))
-        for t, needed in zip((*problem.tensors, values), needs, strict=True)
+        for t, needed in zip((*problem.tensors(), values), needs, strict=True)
     )
 
 
@@ -142,7 +144,7 @@ def pullback(
     *seeds: Tensor | None,
 ) -> Outputs:
     """The gradients of ``sum(seeds * field)``, each of its input's shape, or else empty."""
-    settings, inputs = problem.settings, (*problem.tensors, values)
+    settings, inputs = problem.settings, (*problem.tensors(), values)
     sums = [
         t.new_zeros(t.shape, dtype=torch.promote_types(t.dtype, settings.dtype))
         if needed and t is not None

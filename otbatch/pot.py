@@ -102,13 +102,15 @@ def _call(
     if method == "sinkhorn_epsilon_scaling":
         n_iter = n_iter * extra.get("numInnerItermax", _INNER_ITERATIONS)
 
-    like = next((t for t in (M, a, b, reg) if isinstance(t, Tensor)), None)
+    tensors = [t for t in (M, a, b, reg) if isinstance(t, Tensor)]
+    like = tensors[0] if tensors else None
     M = _tensor("M", M, like)
     if M.ndim < 2:
         raise ValueError(f"M has shape {tuple(M.shape)}. Pass a cost matrix (..., n, m).")
     n, m = M.shape[-2:]
     a, b = _weights("a", a, n, M), _weights("b", b, m, M)
-    dtype = next((t.dtype for t in (M, a, b) if t.is_floating_point()), torch.float64)
+    floats = [t.dtype for t in (M, a, b) if t.is_floating_point()]
+    dtype = floats[0] if floats else torch.float64
     a, b = (t if t.is_floating_point() else t.to(dtype) for t in (a, b))
     if M.ndim == 2 and a.shape == (n, 1) and (n > 1 or b.ndim == 1 or b.shape[0] == m):
         a = a[:, 0]

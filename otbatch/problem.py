@@ -14,7 +14,7 @@ class Settings(NamedTuple):
     """All that is not a tensor. Each field is an argument of the custom operators."""
 
     kind: str
-    """"dense", "grid", or a point cloud's metric."""
+    """A point cloud's metric, "dense" or "grid"."""
     grid_shape: tuple[int, ...]
     grid_spacing: tuple[float, ...]
     dtype: torch.dtype
@@ -29,18 +29,20 @@ class Settings(NamedTuple):
     known_reg: float
     """``reg`` if it was given as a number, and so is known without a read; otherwise 0."""
     role: str
-    """"alone", or the term of a divergence that this is: "cross" or "self"."""
+    """The term of a divergence that this is, "cross" or "self"; otherwise "alone"."""
 
-    @property
+    def in_role(self, role: str) -> "Settings":
+        """As ``_replace``, which older compilers cannot trace."""
+        *others, _ = self
+        return Settings(*others, role)  # type: ignore[call-arg, arg-type]
+
     def balanced(self) -> bool:
         return self.rho_a == math.inf and self.rho_b == math.inf
 
-    @property
     def symmetric(self) -> bool:
         """Whether both sides are the same, so that ``f = g`` is a solution."""
         return self.role == "self" and self.rho_a == self.rho_b
 
-    @property
     def may_read(self) -> bool:
         """Whether values may be read on the host, which CUDA graphs forbid."""
         return self.tol > 0 or self.check != "ignore"
@@ -58,7 +60,6 @@ class Problem(NamedTuple):
     reg: Tensor
     settings: Settings
 
-    @property
     def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor, Tensor, Tensor]:
         return self.x, self.y, self.a, self.b, self.reg
 
@@ -88,7 +89,7 @@ def usable_inputs(
     Failed samples get harmless values and pass no gradient.
     """
     a, b = (widen(weights).masked_fill(failed[..., None], 0) for weights in (a, b))
-    if settings.balanced:
+    if settings.balanced():
         b = b * divide(a.sum(-1, keepdim=True), b.sum(-1, keepdim=True))
     return a, b, widen(reg).masked_fill(failed, 1)
 

@@ -99,6 +99,6 @@ def operator(
         overload = getattr(torch.ops.otbatch, name).default
         torch.library.register_fake(overload, fake, lib=_LIBRARY)
         torch.library.register_vmap(overload, mapped, lib=_LIBRARY)
-        return lambda problem, *rest: overload(*problem.tensors, *problem.settings, *rest)
+        return lambda problem, *rest: overload(*problem.tensors(), *problem.settings, *rest)
 
     return register

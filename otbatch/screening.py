@@ -44,7 +44,7 @@ def screen(
             stranded = stranded | ((weights > 0) & ~active).any(-1)
 
     status = stranded * INFEASIBLE
-    if settings.balanced:
+    if settings.balanced():
         unequal = (mass_a - mass_b).abs() > settings.mass_rtol * mass_a
         status = torch.where((mass_a == 0) | (mass_b == 0), EMPTY, status + unequal * MASS_MISMATCH)
     status = torch.where(valid, status, INVALID).int()
@@ -57,4 +57,5 @@ def require_symmetry(problem: Problem) -> Problem:
     if problem.settings.role != "cross" or problem.x is None or problem.y is not None:
         return problem
     asymmetric = is_asymmetric(problem.x, (problem.a > 0) | (problem.b > 0))
-    return problem._replace(reg=torch.where(asymmetric, math.nan, problem.reg))
+    reg = torch.where(asymmetric, math.nan, problem.reg)
+    return Problem(problem.x, None, problem.a, problem.b, reg, problem.settings)

@@ -1,8 +1,7 @@
 """What ``solve`` returns."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ class Solution:
     ) -> None:
         self._problem, self._result, self._bins = problem, result, bins
         self._grad_enabled = grad_enabled
-        self._watched = watched or problem.tensors  # the user's tensors, if they are known
+        self._watched = watched or problem.tensors()  # the user's tensors, if they are known
         self._versions = _versions(self._watched)
         self._cache: dict[str, Any] = {}
 
@@ -108,10 +107,11 @@ class Solution:
             )
         if values.device != self.status.device:
             raise ValueError(f"values is on {values.device}. Move it to {self.status.device}.")
-        with self._reading():
-            product = self._product(values if values.ndim > 1 else values[:, None], transpose)
-            product = product[..., :size_out, :]
-            return product if values.ndim > 1 else product[..., 0]
+        if values.ndim == 1:
+            return self._evaluate(
+                lambda: self._product(values[:, None], transpose)[..., :size_out, 0]
+            )
+        return self._evaluate(lambda: self._product(values, transpose)[..., :size_out, :])
 
     def __repr__(self) -> str:
         n, m = (math.prod(bins) for bins in self._bins)
@@ -126,26 +126,24 @@ class Solution:
         """Whether the result already carries derivatives, through the iterations."""
         return self._problem.settings.engine == "reference"
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _evaluate(self, compute: Callable[[], Any]) -> Any:
+        """Compute something as of the ``solve`` call: on its inputs, in its grad mode."""
         if _versions(self._watched) != self._versions:
             raise RuntimeError(
                 "An input of solve was changed in place, so this Solution no longer matches it. "
                 "Read its fields before the change, or pass a clone."
             )
-        inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
-        leave = self._grad_enabled and inference
-        with (
-            torch.inference_mode(False) if leave else contextlib.nullcontext(),
-            torch.set_grad_enabled(self._grad_enabled),
-        ):
-            yield
+        eager = not torch.compiler.is_compiling()
+        if self._grad_enabled and eager and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self._evaluate(compute)
+        with torch.set_grad_enabled(self._grad_enabled):
+            return compute()
 
     def _read(self, name: str, compute: Callable[[], Any]) -> Any:
-        with self._reading():
-            if name not in self._cache:
-                self._cache[name] = compute()
-            return self._cache[name]
+        cache = self._cache
+        cache[name] = self._evaluate(lambda: cache[name] if name in cache else compute())
+        return cache[name]
 
     def _loss(self, field: str, dtype: torch.dtype) -> Tensor:
         value = getattr(self._result, field).to(dtype)
@@ -171,7 +169,7 @@ class Solution:
     def _centred(self) -> tuple[Tensor, ...]:
         (f, g), (a, b, _, failed) = self._potentials(), self._usable()
         shift = torch.zeros_like(f[..., :1])
-        if self._problem.settings.balanced:
+        if self._problem.settings.balanced():
             gap = (a * zero_nonfinite(f)).sum(-1) - (b * zero_nonfinite(g)).sum(-1)
             shift = divide(gap, 2 * a.sum(-1))[..., None]
         sides = []
@@ -249,7 +247,7 @@ def _versions(inputs: tuple[Any, ...]) -> list[int]:
 def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:
     """Every leaf has the whole batch shape, so that ``vmap`` can take a solution apart."""
     problem, status = solution._problem, solution.status
-    inputs = [t for t in problem.tensors if t is not None]
+    inputs = [t for t in problem.tensors() if t is not None]
     if isinstance(status, Tensor):  # vmap also fills solutions with its dimensions
         inputs = [t.expand(status.shape + t.shape[status.ndim :]) for t in inputs]
     return [*solution._result, *inputs], (problem.settings, solution._bins, solution._grad_enabled)

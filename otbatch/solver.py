@@ -100,7 +100,7 @@ def divergence(
     problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
     settings, wide = problem.settings, wide_dtype(problem.a.device)
     role = "alone" if isinstance(cost, PointCloud) else "cross"
-    cross = _solve(problem._replace(settings=settings._replace(role=role)), bins, init)
+    cross = _solve(Problem(*problem.tensors(), settings.in_role(role)), bins, init)
     terms = [cross, *(_solve(_against_itself(cost, problem, side), bins, None) for side in (0, 1))]
     value, own_a, own_b = (term._loss("regularized", wide) for term in terms)
 
@@ -108,7 +108,7 @@ def divergence(
     skipped = failed | ((cross.status & EMPTY) != 0)
     a, b, reg = usable_inputs(problem.a, problem.b, problem.reg, skipped, settings)
     value, own, mass = value.where(~skipped, 0), ((own_a + own_b) / 2).where(~skipped, 0), a.sum(-1)
-    if settings.balanced:  # R(M a, M b) = M R(a, b) + reg (M^2 - M - M log M)
+    if settings.balanced():  # R(M a, M b) = M R(a, b) + reg (M^2 - M - M log M)
         own = mass * (own + reg * (mass - 1 - mass.where(mass > 0, 1).log()))
     else:
         value = value + reg / 2 * (mass - b.sum(-1)) ** 2
@@ -133,10 +133,10 @@ def _against_itself(cost: AnyCost, problem: Problem, side: int) -> Problem:
         points = points[(None,) * (weights.ndim + 1 - points.ndim)]
         points = torch.nn.functional.pad(points, (0, 0, 0, weights.shape[-1] - points.shape[-2]))
         x = evaluate_metric(cost.metric, points, points, weights, weights)
-    if settings.balanced:  # weights with no finite mass become zeros, which pass no gradient
+    if settings.balanced():  # weights with no finite mass become zeros, which pass no gradient
         weights = weights.where(weights.sum(-1, keepdim=True).isfinite(), 0)
         weights = divide(weights, weights.sum(-1, keepdim=True))
-    return Problem(x, y, weights, weights, reg, settings._replace(role="self"))
+    return Problem(x, y, weights, weights, reg, settings.in_role("self"))
 
 
 def _solve(problem: Problem, bins: Bins, init: Init, inputs: tuple[object, ...] = ()) -> Solution:
@@ -166,7 +166,7 @@ def _start(problem: Problem, bins: Bins, init: Init) -> list[Tensor]:
             f"init has potentials on {arrived[0]} and {arrived[1]} bins, on {pair[1].device}. Pass "
             f"those of a problem with {bins[0]} and {bins[1]} bins, on {problem.a.device}."
         )
-    shapes = [t.shape[: problem.reg.ndim] for t in problem.tensors if t is not None]
+    shapes = [t.shape[: problem.reg.ndim] for t in problem.tensors() if t is not None]
     batch = broadcast_batches({str(k): shape for k, shape in enumerate(shapes)})
     broadcast_batches(
         {"the problem": batch, "init f": pair[0].shape[:-1], "init g": pair[1].shape[:-1]}

@@ -20,7 +20,7 @@ def test_opcheck(fast_engine, kind, name):
     problem = make_problem(
         COSTS[kind](), simplex(2, 4), None, 0.5, 100, None, None, fast_engine, "warn"
     )
-    head = (*problem.tensors, *problem.settings)
+    head = (*problem.tensors(), *problem.settings)
     f, g, linear, *_ = torch.ops.otbatch.solve(*head, None)
     needs = [problem.x is not None, problem.y is not None, True, True, False, False]
     rest = {

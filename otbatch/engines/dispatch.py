@@ -84,7 +84,7 @@ def taking(batch: Batch) -> Tuned | None:
 
 def can_hand_over(batch: Batch) -> bool:
     """Whether the host may look at what a tuned engine has left unfinished."""
-    return batch.settings.may_read or batch.a.is_cpu
+    return batch.settings.may_read() or batch.a.is_cpu
 
 
 def solve(batch: Batch, init: Tensor | None) -> Result:

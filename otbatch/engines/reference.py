@@ -64,7 +64,7 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
         if settings.tol > 0:
             running = running & (error + (probe * active_b).abs().amax(-1) > settings.tol)
             swept = (damp_a * damp_b).detach() * (columns @ (rows @ probe[..., None]))[..., 0]
-            swept = swept - settings.balanced * (share * swept).sum(-1, keepdim=True)
+            swept = swept - settings.balanced() * (share * swept).sum(-1, keepdim=True)
             probe = swept.where(near, probe)
             if _read(running.any()) is False:
                 break
@@ -84,7 +84,7 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
             ratio = (oriented * other[..., None, :]).sum(-1)
             gap = ratio * ratio.where(ratio > 0, 1).log() - ratio + 1
             regularized = regularized + rho * (own * gap).sum(-1)
-    if settings.balanced:
+    if settings.balanced():
         regularized = regularized * active_a.any(-1)
 
     linear, regularized, error = (

@@ -46,7 +46,7 @@ def capacity(batch: Batch) -> int:
         fits = is_narrow(settings.grid_shape, settings.grid_spacing, settings.known_reg or math.inf)
     else:
         fits = batch.pairs <= working_set(batch.a)
-    return _UNINTERRUPTED // _sweep_cost(batch) if fits and settings.balanced else 0
+    return _UNINTERRUPTED // _sweep_cost(batch) if fits and settings.balanced() else 0
 
 
 def _dtype(batch: Batch) -> torch.dtype:
@@ -92,7 +92,12 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
         *(np.empty(samples, np.int32) for _ in range(2)),
     )
     start = np.empty((0, 0)) if init is None else _array(init, torch.float64)
-    options = settings.tol, stage_patience(settings.n_iter), settings.mass_rtol, settings.symmetric
+    options = (
+        settings.tol,
+        stage_patience(settings.n_iter),
+        settings.mass_rtol,
+        settings.symmetric(),
+    )
     threads = thread_count(samples, batch.pairs)
     _run(solve_samples, batch, budget, [(*options, start, *outputs)] * threads)
     return Result(*map(torch.from_numpy, outputs))

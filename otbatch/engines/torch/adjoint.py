@@ -59,7 +59,7 @@ class System:
         return v - self._across(self._kernel.product(self._b * v))
 
     def _centre(self, v: Tensor) -> Tensor:
-        return v - _total(self._share * v) if self._settings.balanced else v
+        return v - _total(self._share * v) if self._settings.balanced() else v
 
     def _norm(self, residual: Tensor) -> Tensor:
         return _total(self._weights * residual.abs())
@@ -76,7 +76,7 @@ class System:
         matrix = (
             self._apply(identity).mT + _RIDGE_ROUNDINGS * torch.finfo(right.dtype).eps * identity
         )
-        if self._settings.balanced:
+        if self._settings.balanced():
             matrix = matrix + self._share
         return right @ torch.linalg.inv_ex(matrix)[0].mT
 
@@ -98,7 +98,7 @@ class System:
         direction = residual = right if guess is None else self._centre(right - self._apply(v))
         energy, running = _total(self._weights * residual**2), self._norm(residual) > target
         for _ in range(budget):
-            if settings.may_read and not running.any():
+            if settings.may_read() and not running.any():
                 break
             image = self._centre(self._apply(direction))
             curvature = _total(self._weights * direction * image)

@@ -47,8 +47,8 @@ def iterate(
     Values are read on the host only to skip work that would change nothing.
     """
     settings, reg = sweep.settings, reg[:, None]
-    tol, may_read = settings.tol, settings.may_read
-    anneals = sweep.cost.anneals and not settings.symmetric
+    tol, may_read = settings.tol, settings.may_read()
+    anneals = sweep.cost.anneals and not settings.symmetric()
     hottest = _snap(spread[..., None] / FIRST_RATIO, reg) if anneals and budget > 1 else reg
     x, warm = _start(sweep, init, reg)
     eps, fallback = reg.where(warm, hottest), x  # the plain step from the last accepted iterate

@@ -26,12 +26,12 @@ def solve(batch: Batch, init: Tensor | None, budget: int, newton: bool = False) 
 
 def _solve(chunk: Chunk, init: Tensor | None, budget: int, newton: bool) -> Result:
     cost, a, b, reg, settings = chunk
-    status, active_a, active_b, spread = screen(cost, a, b, reg, settings, settings.may_read)
+    status, active_a, active_b, spread = screen(cost, a, b, reg, settings, settings.may_read())
     failed = (status & FAILED) != 0
     a, b, reg = usable_inputs(a, b, reg, failed, settings)
     moving_a, moving_b = a * active_a, b * active_b
 
-    sweep = Sweep(cost, moving_a, moving_b, settings._replace(role="alone") if newton else settings)
+    sweep = Sweep(cost, moving_a, moving_b, settings.in_role("alone") if newton else settings)
     accelerator = Newton(sweep) if newton else Anderson(sweep)
     f, g, error, n_iter, converged = iterate(sweep, accelerator, reg, spread, init, budget)
     f, g = f.where(moving_a > 0, math.inf), g.where(moving_b > 0, math.inf)
@@ -77,7 +77,7 @@ def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     failed = f[:, 0].isnan()
     a, b, reg = usable_inputs(a, b, reg, failed, settings)
     known_a, known_b, eps = f.isfinite() & (a > 0), g.isfinite() & (b > 0), reg[:, None]
-    rows, columns, _ = cost.survey(known_a, known_b, settings.may_read)
+    rows, columns, _ = cost.survey(known_a, known_b, settings.may_read())
     logsumexp = cost.logsumexp(reg)
 
     def update(potential: Tensor, weights: Tensor, known: Tensor, transpose: bool) -> Tensor:
@@ -87,6 +87,6 @@ def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
 
     solved = known_a.any(-1, keepdim=True)
     new_f = update(g, b, known_b, False).where(solved & rows.isfinite(), f)
-    if not (settings.may_read and known_b.all()):
+    if not (settings.may_read() and known_b.all()):
         g = update(f, a, known_a, True).where(solved & columns.isfinite() & ~known_b, g)
     return new_f, g

@@ -48,7 +48,7 @@ class Sweep:
     def cool(self, eps: Tensor) -> None:
         """Move to the regularisation ``eps`` (B, 1), and absorb the next iterate afresh."""
         self.eps = eps
-        self.logsumexp = self.cost.logsumexp(eps[:, 0], self.settings.balanced)
+        self.logsumexp = self.cost.logsumexp(eps[:, 0], self.settings.balanced())
         self.tau_a, self.tau_b = eps / self.settings.rho_a, eps / self.settings.rho_b
         self.damp_a, self.damp_b = 1 / (1 + self.tau_a), 1 / (1 + self.tau_b)
 
@@ -59,7 +59,7 @@ class Sweep:
 
     def __call__(self, x: Tensor) -> Point:
         rows = self.logsumexp(x + self.log_b)
-        if self.settings.balanced:
+        if self.settings.balanced():
             minus_f, g = rows, x
             excess = self.logsumexp(self.log_a - rows, transpose=True).add_(x)
             value = vecdot(self._b, g).sub_(vecdot(self._a, minus_f))
@@ -67,7 +67,7 @@ class Sweep:
             minus_f, g, excess, value = self._unbalanced(x, rows)
         excess.masked_fill_(self.empty_b, 0)  # so far the log of the marginal over its target
         error = vecdot(excess.expm1().abs_(), self.share)[:, None]
-        if self.settings.symmetric:
+        if self.settings.symmetric():
             # Averaging f and g converges in a few sweeps. The last step is the usual one, which
             # also settles the lightest bins.
             half = ((g + minus_f) / 2).masked_fill_(self.empty_b, 0)

@@ -71,7 +71,7 @@ def _reduce(
 
 def capacity(batch: Batch) -> int:
     settings, side = batch.settings, max(batch.a.shape[1], batch.b.shape[1])
-    suits = (settings.kind, settings.dtype) == ("dense", torch.float32) and settings.balanced
+    suits = (settings.kind, settings.dtype) == ("dense", torch.float32) and settings.balanced()
     return _MOST_SWEEPS if suits and side <= _LARGEST_SIDE else 0
 
 
@@ -96,7 +96,7 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
         (samples,),
         *(*_problem(batch), result.g if init is None else init, *result, n, m),
         *(budget, stage_patience(settings.n_iter), settings.tol, settings.mass_rtol),
-        *(init is not None, settings.symmetric),
+        *(init is not None, settings.symmetric()),
         **small_options(n, m),
     )
     return result
