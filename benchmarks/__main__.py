@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from . import kernels, large, memory, overheads, plots, race
+from .measure import keep_freed_memory
 from .workloads import WORKLOADS
 
 SECTIONS = ("race", "overheads", "large", "memory", "kernels", "plots")
@@ -45,6 +46,7 @@ def main() -> None:
         "kernels": lambda: kernels.run(device),
         "plots": lambda: plots.run(device, options.plots),
     }
+    keep_freed_memory()
     print(describe(device), flush=True)
     for name in options.only or (["race"] if options.quick else SECTIONS):
         sections[name]()

@@ -47,12 +47,12 @@ def run(device: torch.device) -> None:
     rows = []
     for work in [*(workloads.WORKLOADS[name]() for name in names), uniform_clouds(5000)]:
         streamed = work.name == "uniform"
-        for engine in [tuned] * (installed(tuned) and not work.as_grid) + ["torch"]:
+        for engine in [tuned] * installed(tuned) + ["torch"]:
             seconds = _seconds_per_sweep(work.to(device), engine, (3, 6) if streamed else (48, 96))
             flops = _flops(work, engine == "numba")
             if streamed:  # each half-sweep also recomputes the distances
                 flops += 2 * 3 * work.leaf.shape[2] * work.sizes[0] * work.sizes[1]
-            peak = peaks[torch.float64 if engine == "torch" else torch.float32]
+            peak = peaks[torch.float64 if engine == "torch" or work.as_grid else torch.float32]
             name = "5000 points, streamed" if streamed else work.name
             rate = flops / seconds
             rows.append(

@@ -1,6 +1,8 @@
 """Timing, progress and tables."""
 
+import ctypes
 import json
+import platform
 import subprocess
 import sys
 import time
@@ -8,6 +10,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing memory back to the system, for every contender alike.
+
+    Otherwise a solver with large temporaries spends up to nine tenths of its time on page faults,
+    in some runs and not in others.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4  # mallopt's names for them
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 def timed(step: Callable[[], Any]) -> tuple[float, Any]:

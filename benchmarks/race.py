@@ -24,10 +24,12 @@ TARGETS = {
     "oblong": (10, 10, None, 1),
     "64d": (10, 10, None, 1),
 }
+_WITHOUT_LOOP = ("odd", "oblong", "64d")  # it takes minutes, and is far from the fastest peer
 QUICK = ("digits", "sets", "colours")
 
 _PROBE = 12  # a setting is tried first on one sample in this many
 _QUICK_SHARE = 16  # in quick mode the POT loop runs on one sample in this many
+_BEHIND = 1.3  # times the fastest peer so far: a tighter setting would only be slower
 _LONGEST = 30.0  # seconds: a step that takes longer is not pursued
 
 
@@ -81,10 +83,12 @@ def qualify(
 def fastest(
     field: Iterable[Contender], work: Workload, truth: tuple[Tensor, Tensor], limit: float
 ) -> Outcome | None:
-    """The best accurate variant. One that is twice as slow before it is accurate drops out."""
+    """The best accurate variant. One that falls behind before it is accurate drops out."""
     best = None
     for contender in field:
-        outcome = qualify(contender, work, truth, min(limit, 2 * best.seconds) if best else limit)
+        outcome = qualify(
+            contender, work, truth, min(limit, _BEHIND * best.seconds) if best else limit
+        )
         if outcome.accurate and (best is None or outcome.seconds < best.seconds):
             best = outcome
     return best
@@ -131,7 +135,7 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
             own = [fastest([contenders.ours(objective, e)], work, truth, _LONGEST) for e in engines]
 
             loop = None
-            if objective == "linear" and has_pot and peers:
+            if objective == "linear" and has_pot and peers and name not in _WITHOUT_LOOP:
                 loop = loops[name] = loops.get("images") if work.as_grid else _loop(work, quick)
             rivals = dict.fromkeys(libraries)
             for library, variants in libraries.items() if peers else ():
@@ -141,7 +145,7 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
                     continue
                 field = list(variants(objective, work))[: 1 if quick else None]
                 so_far = [o.seconds for o in (loop, *rivals.values()) if o]
-                limit = min([_LONGEST, *((1 if quick else 2) * s for s in so_far)])
+                limit = min([_LONGEST, *(_BEHIND * s for s in so_far)])
                 rivals[library] = fastest(field, work, truth, limit)
             times.append([work.name, objective, *map(_cell, (*own, loop, *rivals.values()))])
 

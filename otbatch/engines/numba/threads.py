@@ -45,12 +45,11 @@ def share_out(
         cursors = [np.array([*bounds[k : k + 2], turn], np.int64) for k in range(threads)]
     else:
         cursors = [np.array([0, items, turn], np.int64)] * threads
-    waiting, errors = list(range(threads)), []
+    waiting, errors = iter(range(threads)), []
 
     def serve(_: Any = None) -> None:
         try:
-            while waiting:
-                thread = waiting.pop()
+            for thread in waiting:  # OpenMP may start fewer threads than it was asked for
                 while not work(thread, cursors[thread]):
                     pass
         except BaseException as error:  # a callback from C cannot raise
