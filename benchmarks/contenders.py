@@ -19,7 +19,6 @@ ITERATIONS = (5, 7, 10, 14, 20, 28, 40, 56, 80, 110, 160, 220, 320, 450, 640, 10
 SCALINGS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995)
 
 _LIGHT = 1e-12  # stands in for an empty bin, on which peers give NaN
-_AUTOGRAD_PAIRS = 10**7  # beyond this, a saved matrix per log-domain iteration exhausts memory
 
 
 class Contender(NamedTuple):
@@ -30,6 +29,11 @@ class Contender(NamedTuple):
     prepare: Callable[[Workload, float], Step]
     separable: bool = False
     """Whether a sample's result is the same in any batch, so that a few can rule a setting out."""
+
+
+def _is_large(work: Workload) -> bool:
+    """Here log-domain autodiff exhausts memory, and OTT's implicit solve takes minutes a step."""
+    return len(work) * work.sizes[0] * work.sizes[1] > 10**7
 
 
 def installed(module: str) -> bool:
@@ -82,14 +86,13 @@ def pot_batch(objective: str, work: Workload) -> Iterator[Contender]:
     gradients = ["autodiff"]
     if objective == "regularized":
         gradients = ["last_step", "autodiff"] if work.kind == "logits" else ["envelope"]
-    large = len(work) * work.sizes[0] * work.sizes[1] > _AUTOGRAD_PAIRS
     for method, dtype in (
         ("sinkhorn", torch.float32),
         ("sinkhorn", torch.float64),
         ("log_sinkhorn", torch.float32),
     ):
         for grad in gradients:
-            if large and (method, grad) == ("log_sinkhorn", "autodiff"):
+            if _is_large(work) and (method, grad) == ("log_sinkhorn", "autodiff"):
                 continue
             options = {"method": method, "grad": grad, "reg_type": "kl", "tol": 0.0}
 
@@ -170,6 +173,8 @@ def ott(objective: str, work: Workload) -> Iterator[Contender]:
             "momentum, ridge": {"momentum": momentum, "implicit_diff": ridged},
             "momentum, unrolled": {"momentum": momentum, "implicit_diff": None},
         }
+        if _is_large(work):
+            variants = {"momentum, unrolled": variants["momentum, unrolled"]}
     for variant, options in variants.items():
 
         def loss(leaf: Any, other: Any, shared: Any, tol: Any, options: Any = options) -> Any:
@@ -186,4 +191,4 @@ def ott(objective: str, work: Workload) -> Iterator[Contender]:
                 torch.from_numpy(np.array(t)) for t in compiled(*arrays, shared, tol)
             )
 
-        yield Contender("OTT", variant, TOLERANCES, prepare)
+        yield Contender("OTT", variant, TOLERANCES, prepare, _is_large(work))

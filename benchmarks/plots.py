@@ -14,7 +14,7 @@ from .race import attempts, fastest
 from .workloads import GRADIENT_RTOL, Workload
 
 _OBJECTIVE = "regularized"  # the one that every peer has
-_LIMIT = 2.0  # seconds per step
+_LIMIT = 1.0  # seconds per step
 _COLOURS = {
     "otbatch, auto": "C3",
     "otbatch, torch": "C1",
@@ -25,11 +25,11 @@ _COLOURS = {
 
 
 def _field(work: Workload) -> dict[str, list[Contender]]:
-    """Every library, with its variants."""
+    """Every library, in its first variant."""
     field = {f"otbatch, {e}": [contenders.ours(_OBJECTIVE, e)] for e in ("auto", "torch")}
     if contenders.installed("ot"):
-        field["ot.solve_batch"] = list(contenders.pot_batch(_OBJECTIVE, work))[:2]
-    field["OTT"] = list(contenders.ott(_OBJECTIVE, work))[:2]
+        field["ot.solve_batch"] = list(contenders.pot_batch(_OBJECTIVE, work))[:1]
+    field["OTT"] = list(contenders.ott(_OBJECTIVE, work))[:1]
     field["GeomLoss"] = list(contenders.geomloss(_OBJECTIVE, work))
     return field
 
@@ -42,7 +42,7 @@ def _error_against_time(axes: Any, work: Workload) -> None:
             runs = attempts(contender, work, truth, probe=False)
             points = [
                 (
-                    1e3 * best_times(contender.prepare(work, o.setting), seconds=0.2)[0],
+                    1e3 * best_times(contender.prepare(work, o.setting), seconds=0.1)[0],
                     o.gradient_error,
                 )
                 for o in itertools.takewhile(lambda outcome: outcome.seconds < _LIMIT, runs)
@@ -79,8 +79,8 @@ def run(device: torch.device, folder: Path) -> None:
     ):
         _error_against_time(axes, make().to(device))
     left, right = figures["scaling"].subplots(1, 2)
-    _time_against(left, (1, 16, 256, 2048), lambda size: workloads.digits(size).to(device))
-    _time_against(right, (16, 64, 256, 1024), lambda n: workloads.colours("", 8, n, n).to(device))
+    _time_against(left, (1, 32, 1024), lambda size: workloads.digits(size).to(device))
+    _time_against(right, (16, 100, 600), lambda n: workloads.colours("", 8, n, n).to(device))
     left.set(title="digits", xlabel="batch size")
     right.set(title="colours, batch of 8", xlabel="points per cloud")
     for name, figure in figures.items():

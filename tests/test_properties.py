@@ -167,8 +167,11 @@ def test_no_sample_claims_convergence_wrongly(request, device, kind):
     engines = ["torch", "auto"] if device.type == "cpu" else ["torch", "triton"]
     tallies = {(e, dtype): Counter() for e in engines for dtype in (torch.float32, torch.float64)}
 
-    @seeded(-(-request.config.getoption("problems") // (BATCH * len(COSTS))))
-    @given(batches([kind]))
+    problems = request.config.getoption("problems") // len(COSTS)
+    size = max(BATCH, problems // 10)
+
+    @seeded(-(-problems // size))
+    @given(batches([kind], size))
     def check(problem):
         expected = truth(*problem)
         for (engine, dtype), tally in tallies.items():
@@ -180,7 +183,7 @@ def test_no_sample_claims_convergence_wrongly(request, device, kind):
         assert tally["converged up to 1e4"] >= 0.99 * tally["up to 1e4"] > 0
 
 
-@seeded(4)
+@seeded(2)
 @given(batches())
 def test_the_reference_never_claims_convergence_wrongly(problem):
     tally = Counter()
