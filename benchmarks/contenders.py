@@ -32,7 +32,7 @@ class Contender(NamedTuple):
 
 
 def _is_large(work: Workload) -> bool:
-    """Here log-domain autodiff exhausts memory, and OTT's implicit solve takes minutes a step."""
+    """Here POT's autodiff exhausts memory, and OTT's implicit solve takes minutes a step."""
     return len(work) * work.sizes[0] * work.sizes[1] > 10**7
 
 
@@ -92,7 +92,7 @@ def pot_batch(objective: str, work: Workload) -> Iterator[Contender]:
         ("log_sinkhorn", torch.float32),
     ):
         for grad in gradients:
-            if _is_large(work) and (method, grad) == ("log_sinkhorn", "autodiff"):
+            if _is_large(work) and grad == "autodiff":
                 continue
             options = {"method": method, "grad": grad, "reg_type": "kl", "tol": 0.0}
 
