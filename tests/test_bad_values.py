@@ -187,7 +187,7 @@ def test_an_unbalanced_side_without_mass_costs_its_penalty(solve):
     close(value, 0.7 * 3)
     close(in_a[1], [0.7 * math.sin(1)] * 4)
     assert not solve(cost, a, b, unbalanced=(0.7, 2.0)).plan[1].any()
-    hard = solve(cost, a, b, unbalanced=(INF, 2.0), check="ignore")
+    hard = solve(cost, a, b, unbalanced=(INF, 2.0), check="ignore", n_iter=200)
     assert hard.status.tolist() == [0, Status.INFEASIBLE, 0]
 
 
