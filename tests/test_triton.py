@@ -91,7 +91,7 @@ def test_empty_bins_infinite_costs_and_failed_samples(field):
 def test_small_reg(field):
     axis = torch.linspace(0, 1, 9)
     tensors = (axis[:, None] - axis) ** 2, simplex(2, 9), simplex(2, 9)
-    assert not compare(loss(field, reg=2e-3), *tensors, atol=2e-3).called
+    assert not compare(loss(field, reg=1e-3, n_iter=20_000), *tensors, atol=2e-3).called
 
 
 def test_exponents_beyond_float32_are_handed_to_torch():
