@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import normalize
 
 from otbatch import solve
 
@@ -121,19 +122,21 @@ def gradient_errors(actual, expected):
     ])  # fmt: skip
 
 
-def sensitivity(problem, expected, plan, tol):
-    """How far the true gradients move when the weights change by ``tol`` in the L1 norm."""
+def sensitivity(problem, expected, actual, plan, tol):
+    """How far the true gradients move when the weights change by at most ``tol`` in the L1 norm.
+
+    It tries a few changes, so it is a lower bound. A gradient in the weights is most sensitive to
+    a change along its own error.
+    """
     cost, a, b, reg = problem
     drift = plan.sum(1) / plan.sum((1, 2))[:, None] - b
-    drift = drift * (tol / drift.abs().sum(-1, keepdim=True).clamp_min(1e-300))
-    mixed = [t + tol / 2 * (1 / t.shape[1] - t) for t in (a, b)]
-    moves = []
-    ramp = torch.arange(b.shape[1]).square().cos()
-    ramp = tol / 2 * b * (ramp - (b * ramp).sum(-1, keepdim=True))
-    nearby = [(a, b + change) for change in (drift, -drift, ramp, -ramp)]
-    for near_a, near_b in (*nearby, (mixed[0], b), (a, mixed[1])):
-        near_b = near_b.clamp_min(0) / near_b.clamp_min(0).sum(-1, keepdim=True)
-        moves.append(gradient_errors(truth(cost, near_a, near_b, reg), expected))
+    errors = [own[3] - true[3] for own, true in zip(actual, expected, strict=True)]
+    nearby = [(a + tol / 2 * (1 / a.shape[1] - a), b), (a, b + tol / 2 * (1 / b.shape[1] - b))]
+    for change in (drift, *errors):
+        change = change - change.mean(-1, keepdim=True)
+        change = change * (tol / change.abs().sum(-1, keepdim=True).clamp_min(1e-300))
+        nearby += [(a, normalize((b + t).clamp_min(0), 1)) for t in (change, -change)]
+    moves = [gradient_errors(truth(cost, *weights, reg), expected) for weights in nearby]
     return torch.stack(moves).amax(0)
 
 
@@ -145,9 +148,10 @@ def check_claims(problem, expected, engine, dtype, tally):
     wrong = ~(gradient_errors(actual, expected) <= 1e-2) & claimed
     suspects = wrong.any(0).any(0)
     if suspects.any():
-        subset = [t[suspects] for t in problem], [[t[suspects] for t in own] for own in expected]
+        subset = [[[t[suspects] for t in own] for own in both] for both in (expected, actual)]
+        plan = solution.plan.detach()[suspects].double()
         tol = 1e-4 if dtype == torch.float32 else 1e-9
-        moves = sensitivity(*subset, solution.plan.detach()[suspects].double(), tol)
+        moves = sensitivity([t[suspects] for t in problem], *subset, plan, tol)
         unexcused = wrong[..., suspects] & (moves <= 1e-2)
         assert not unexcused.any(), (engine, dtype, unexcused.nonzero().tolist())
     moderate = problem[3] >= 1e-4
