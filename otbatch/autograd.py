@@ -7,7 +7,7 @@ derivative of the same rule, run on a stored kernel.
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,6 +30,9 @@ class _Spec:
     field: str
     settings: Settings
     needs: tuple[bool, ...] = ()
+
+    def needing(self, needs: tuple[bool, ...]) -> "_Spec":
+        return _Spec(self.field, self.settings, needs)
 
     def problem(self, inputs: Sequence[Any]) -> Problem:
         x, y, a, b, reg = inputs[:5]
@@ -85,7 +88,8 @@ class _Attach(torch.autograd.Function):
         tensors = ctx.saved_tensors
         needs = ctx.needs_input_grad[1 : 1 + _INPUTS]
         given = _or_zeros(seeds, tensors[_INPUTS + 2 :])
-        gradients = _Pullback.apply(replace(ctx.spec, needs=needs), *tensors[: _INPUTS + 2], *given)
+        pull_back = _Pullback.apply if _may_be_differentiated() else _Pullback.forward
+        gradients = pull_back(ctx.spec.needing(needs), *tensors[: _INPUTS + 2], *given)
         return None, *_only(gradients, needs), *(None for _ in tensors[_INPUTS:])
 
     @staticmethod
@@ -94,7 +98,7 @@ class _Attach(torch.autograd.Function):
         inputs = tensors[:_INPUTS]
         solution = tensors[_INPUTS : _INPUTS + 2]
         outputs = tensors[_INPUTS + 2 :]
-        spec = replace(ctx.spec, needs=tuple(t is not None for t in tangents[:_INPUTS]))
+        spec = ctx.spec.needing(tuple(t is not None for t in tangents[:_INPUTS]))
         given = tuple(t for t in tangents[:_INPUTS] if t is not None)
         if spec.field not in _SCALARS:  # the transpose of the rule, which is linear in its seeds
             rule = functools.partial(_dense_rule, spec, *inputs, *solution)
@@ -170,6 +174,12 @@ class _Pullback(torch.autograd.Function):
 # `apply` inspects the signature at every call, which takes as long as a small solve.
 for _function in (_Attach.forward, _Pullback.forward):
     vars(_function)["__signature__"] = inspect.signature(_function)
+
+
+def _may_be_differentiated() -> bool:
+    """Whether anything is watching for a derivative of what is computed now."""
+    transformed = torch._C._are_functorch_transforms_active()
+    return transformed or torch.is_grad_enabled() or forward_ad._current_level >= 0
 
 
 def _dense_rule(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:

@@ -1,6 +1,7 @@
 """First derivatives in bounded memory: the rule, run chunk by chunk on the fastest kernels."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -39,7 +40,7 @@ def accumulate(
     settings, linear, in_cost = batch.settings, field == "linear", needs.x or needs.y
     # The slope at an empty bin needs that bin's potential, which engines do not compute.
     incomplete = any(
-        needed and (not settings.may_read() or bool(potential.isinf().any()))
+        needed and (not settings.may_read() or _has_inf(potential))
         for needed, potential in ((needs.a, f), (needs.b, g))
     )
     engine = None if needs.reg else taking(batch)
@@ -53,17 +54,23 @@ def accumulate(
     in_weights = needs.a or needs.b
     in_a, in_b, residual = engine.pull_back(batch, f, g, seeds[0], linear, in_weights, targets[:2])
     _add(targets, Gradients(a=in_a, b=in_b))
-    if can_hand_over(batch) and (declined := residual.isnan()).any():
-        rest = declined.nonzero()[:, 0]
+    if can_hand_over(batch) and math.isnan(residual.max()):
+        rest = residual.isnan().nonzero()[:, 0]
         arguments = batch.select(rest), f[rest], g[rest], [seeds[0][rest]], None
         more = _on_torch(field, *arguments, _select(targets, rest))
         residual[rest] = 0 if more is None else more.to(residual.dtype)
     return residual
 
 
+def _has_inf(potential: Tensor) -> bool:
+    """The first test is the quicker, but a failed sample's NaN hides the answer from it."""
+    return not potential.max().item() < math.inf and bool(potential.isposinf().any())
+
+
 def _guess(engine: Tuned, batch: Batch, f: Tensor, g: Tensor) -> Tensor:
     """The adjoint's v where there is mass: up to a constant, the slope in b is ``g + reg v``."""
     in_b = engine.pull_back(batch, f, g, torch.ones_like(f[:, 0]), True, True, (None, None))[1]
+    assert in_b is not None
     rescaled = in_b * batch.b.sum(-1, keepdim=True) / batch.a.sum(-1, keepdim=True)
     return zero_nonfinite((rescaled - g) / batch.reg[:, None])
 

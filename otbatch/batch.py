@@ -5,8 +5,9 @@ that would corrupt its gradient.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -35,9 +36,10 @@ def collapse(tensor: Tensor, batch_ndim: int) -> Tensor:
 
 def flatten(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Broadcast the batch dimensions to ``shape``, and merge them."""
-    rest = tensor.shape[len(shape) :]
-    if len(shape) == 1 and tensor.shape[0] == shape[0]:
-        return tensor
+    own = tensor.shape
+    if len(shape) == 1:
+        return tensor if own[0] == shape[0] else tensor.expand(*shape, *own[1:])
+    rest = own[len(shape) :]
     return tensor.expand(shape + rest).reshape(math.prod(shape), *rest)
 
 
@@ -46,27 +48,39 @@ class Table:
     """A tensor that samples may share: sample s has ``entries[index[s]]``."""
 
     entries: Tensor
-    index: Tensor
+    make_index: Callable[[], Tensor]
+    """Most uses need no index, and on a small batch making it takes a share of the time."""
     is_whole: bool = False
     """Whether sample s has entry s."""
 
     @staticmethod
     def of(tensor: Tensor, shape: tuple[int, ...]) -> "Table":
         own = tensor.shape[: len(shape)]
-        index = torch.arange(math.prod(own), device=tensor.device).view(own)
-        return Table(flatten(tensor, own), flatten(index, shape), own == shape)
+
+        def make_index() -> Tensor:
+            return flatten(torch.arange(math.prod(own), device=tensor.device).view(own), shape)
+
+        return Table(flatten(tensor, own), make_index, own == shape)
+
+    @cached_property
+    def index(self) -> Tensor:
+        return self.make_index()
 
     def select(self, samples: Samples) -> "Table":
-        return Table(self.entries, self.index[samples])
+        if self.is_whole and isinstance(samples, slice):
+            return Table.of(entries := self.entries[samples], entries.shape[:1])
+        return Table(self.entries, lambda: self.index[samples])
 
     def gather(self) -> Tensor:
         """One entry per sample, or a single one if all share it."""
-        return self.entries if len(self.entries) == 1 else self.entries.index_select(0, self.index)
+        if self.is_whole or len(self.entries) == 1:
+            return self.entries
+        return self.entries.index_select(0, self.index)
 
     def add(self, values: Tensor) -> None:
-        """Add each sample's values to its entry. A single entry may be given their sum."""
+        """Give each sample's values to its entry. A single entry may be given their sum."""
         if self.is_whole:
-            self.entries.add_(values)
+            self.entries.copy_(values)
         elif len(self.entries) == 1:
             self.entries.add_(values.sum(0, keepdim=True))
         else:
@@ -74,7 +88,11 @@ class Table:
 
 
 Targets = Sequence[Table | None]
-"""Where to add gradients; None for those that are not wanted."""
+"""Where gradients go; None for those that are not wanted.
+
+A table that samples share starts at zero and sums them. A whole one starts uninitialised, which
+saves a pass over it, so every sample must be written.
+"""
 
 
 class Chunk(NamedTuple):

@@ -1,5 +1,6 @@
 """The custom operators. To vmap, torch.compile and autograd, each is one opaque batched call."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -75,7 +76,7 @@ def transport_cost(problem: Problem, shape: Shape, f: Tensor, g: Tensor, known: 
     """``linear``, computed wherever the engine left +inf."""
     settings = problem.settings
     result = flatten(known, shape).clone(memory_format=torch.contiguous_format)
-    if settings.may_read() and not result.isposinf().any():
+    if settings.may_read() and result.max().item() < math.inf:
         return (_unflatten(result, shape),)
     batch, f, g = _batch(problem, shape), flatten(f, shape), flatten(g, shape)
     missing = torch.arange(len(batch), device=f.device)
@@ -119,6 +120,12 @@ def apply_plan(
     return (_unflatten(result, shape),)
 
 
+def _new_target(like: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """See ``batch.Targets``."""
+    make = like.new_empty if like.shape[: len(shape)] == shape else like.new_zeros
+    return make(like.shape, dtype=torch.promote_types(like.dtype, dtype))
+
+
 def _allocate_gradients(
     problem: Problem, shape: Shape, values: Tensor | None, needs: Sequence[bool], *_: Any
 ) -> Outputs:
@@ -146,9 +153,7 @@ def pullback(
     """The gradients of ``sum(seeds * field)``, each of its input's shape, or else empty."""
     settings, inputs = problem.settings, (*problem.tensors(), values)
     sums = [
-        t.new_zeros(t.shape, dtype=torch.promote_types(t.dtype, settings.dtype))
-        if needed and t is not None
-        else None
+        _new_target(t, shape, settings.dtype) if needed and t is not None else None
         for t, needed in zip(inputs, needs, strict=True)
     ]
     residual = backward.accumulate(
@@ -161,11 +166,13 @@ def pullback(
         [None if t is None else Table.of(t, shape) for t in sums],
     )
     if residual is not None and settings.tol > 0 and settings.check != "ignore":
-        residual = residual.view(shape)
-        missed = ~(residual <= max(settings.tol, TIGHTEST_TOL[residual.dtype] * _ROUNDING_MARGIN))
-        report(settings.check, Status.NOT_CONVERGED, missed, {"error": residual}, ADJOINT_CAUSE)
-    nothing = problem.a.new_empty
+        limit = max(settings.tol, TIGHTEST_TOL[residual.dtype] * _ROUNDING_MARGIN)
+        if not residual.max().item() <= limit:
+            figures = {"error": residual.view(shape)}
+            missed = ~(figures["error"] <= limit)
+            report(settings.check, Status.NOT_CONVERGED, missed, figures, ADJOINT_CAUSE)
+    nothing = functools.partial(problem.a.new_empty, (*shape, 0))
     return tuple(
-        nothing((*shape, 0)) if total is None or t is None else total.to(t.dtype)
+        nothing() if total is None or t is None else total.to(t.dtype)
         for t, total in zip(inputs, sums, strict=True)
     )

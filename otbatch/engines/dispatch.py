@@ -47,10 +47,10 @@ class Tuned(Protocol):
         linear: bool,
         in_weights: bool,
         targets: Targets,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor | None, Tensor | None, Tensor]:
         """Differentiate ``seed`` times ``linear`` or ``regularized``, on the bins that have mass.
 
-        It adds the gradients in ``x`` and ``y`` to ``targets``. It returns those in ``a`` and ``b``
+        It gives the gradients in ``x`` and ``y`` to ``targets``. It returns those in ``a`` and ``b``
         if ``in_weights``, and the adjoint system's residual over the mass. That is NaN for a sample
         that it declines, whose gradients are zero.
         """

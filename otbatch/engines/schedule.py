@@ -25,6 +25,12 @@ GROWTH = 2.0  # of the radius, after an accepted step
 SHRINKAGE = 3.0  # and after a rejected one
 NOISE = 8.0  # roundings by which the dual objective may drop, and a marginal may be off
 
+# Over-relaxation. Where an extrapolation costs more than a sweep, these steps follow each, as
+# multiples of the plain one. With the plain step that ends them they damp every fast mode, and do
+# about as well per sweep as extrapolating each time.
+RELAXATIONS = (2, 5, 1)
+WIDEST_RATIO = 2.0  # only so much of a marginal's ratio to its target is amplified
+
 # For kernels held in the results' dtype, as shares of its exponent range: 126 bits in float32. An
 # accepted iterate stays within 16 bits of where it was absorbed, so what the kernel lost to
 # underflow is 2**(2 * 16 - 126), far below the lightest column at 2**-63.

@@ -5,6 +5,7 @@ cache. Large clouds get a fused pass under the torch engine's loop. The kernels 
 empty samples: they decline the others, and the torch engine gives those their status.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...batch import Batch, Targets
+from ...batch import Batch, Table, Targets
 from ...costs.base import working_set
 from ...costs.grid import is_narrow
 from ...costs.streamed import Reduce
@@ -49,33 +50,41 @@ def capacity(batch: Batch) -> int:
     return _UNINTERRUPTED // _sweep_cost(batch) if fits and settings.balanced() else 0
 
 
-def _dtype(batch: Batch) -> torch.dtype:
-    return torch.float64 if batch.x is None else batch.settings.dtype
+def _dtype(batch: Batch) -> np.dtype:
+    single = batch.x is not None and batch.settings.dtype == torch.float32
+    return np.dtype(np.float32 if single else np.float64)
 
 
-def _array(tensor: Tensor, dtype: torch.dtype) -> np.ndarray:
-    if tensor.dtype != dtype or not tensor.is_contiguous():
-        tensor = tensor.to(dtype).contiguous()
-    return tensor.numpy(force=True)
+def _array(tensor: Tensor, dtype: Any) -> np.ndarray:
+    """A contiguous array. Of rows that only repeat it has the first, and kernels know that."""
+    if tensor.dtype not in (torch.float32, torch.float64, torch.int64):
+        tensor = tensor.double()  # NumPy lacks some of torch's types
+    array = tensor.numpy(force=True)
+    return np.ascontiguousarray(array if array.strides[0] else array[:1], dtype)
+
+
+def _index(table: Table | None, samples: int) -> np.ndarray:
+    if table is None or table.entries.shape[0] == 1:
+        return np.zeros(samples, np.int64)
+    return np.arange(samples) if table.is_whole else np.ascontiguousarray(table.index.numpy())
 
 
 def _run(
     kernel: Any, batch: Batch, budget: int, arguments: list[tuple[Any, ...]], fixed: bool = False
 ) -> None:
     """Run one of the two kernels on a thread for each tuple of further ``arguments``."""
-    settings, dtype, threads = batch.settings, _dtype(batch), len(arguments)
+    settings, dtype, threads, samples = batch.settings, _dtype(batch), len(arguments), len(batch)
     a, b, kind = _array(batch.a, dtype), _array(batch.b, dtype), KINDS.index(settings.kind)
-    (samples, n), m = a.shape, b.shape[1]
-    absent = np.empty((0, m, 0), a.dtype), np.zeros(samples, np.int64)
+    n, m = a.shape[1], b.shape[1]
     x, y = (
-        absent if t is None else (_array(t.entries, dtype), _array(t.index, torch.int64))
-        for t in (batch.x, batch.y)
+        _array(t.entries, dtype) if t else np.empty((0, 0, 0), dtype) for t in (batch.x, batch.y)
     )
-    problem = limits_of(a.dtype), kind, *x, *y, a, b, _array(batch.reg, torch.float64), budget
+    tables = x, _index(batch.x, samples), y, _index(batch.y, samples)
+    problem = limits_of(dtype), kind, *tables, a, b, _array(batch.reg, np.float64), budget
 
-    size = scratch_size(n, m, y[0].shape[2], kind)
-    floats = [batch.a.new_empty(size, dtype=dtype).numpy() for _ in arguments]  # torch aligns them
-    wide, indices = np.empty((threads, m + LANES)), np.empty((threads, n + m + 4 * LANES), np.int64)
+    floats = np.empty((threads, scratch_size(n, m, y.shape[2], kind)), dtype)
+    wide = np.empty((threads, m + 3 * LANES))  # with room between the threads' cache lines
+    indices = np.empty((threads, n + m + 4 * LANES), np.int64)
     shape, spacing = settings.grid_shape, settings.grid_spacing
     lattices: list[Any] = make_lattice(shape, spacing, threads) if shape else [None] * threads
 
@@ -91,7 +100,7 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
         *(np.empty(shape) for shape in (batch.a.shape, batch.b.shape, samples, samples, samples)),
         *(np.empty(samples, np.int32) for _ in range(2)),
     )
-    start = np.empty((0, 0)) if init is None else _array(init, torch.float64)
+    start = np.empty((0, 0)) if init is None else _array(init, np.float64)
     options = (
         settings.tol,
         stage_patience(settings.n_iter),
@@ -111,33 +120,33 @@ def pull_back(
     linear: bool,
     in_weights: bool,
     targets: Targets,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor | None, Tensor | None, Tensor]:
     settings, samples, dtype = batch.settings, len(batch), _dtype(batch)
     budget = min(settings.n_iter, capacity(batch))
     if settings.tol > 0:
-        budget = min(budget, direct_after(batch.b.shape[1]) or budget)
-    in_a, in_b = (t.new_zeros(samples * in_weights, t.shape[1], dtype=dtype) for t in (f, g))
-    residual = f.new_empty(samples)
+        budget = min(budget, direct_after(g.shape[1]) or budget)
+    slopes = [np.zeros((samples * in_weights, t.shape[1]), dtype) for t in (f, g)]
+    residual = np.empty(samples)
+    tightest = TIGHTEST_TOL[torch.float32 if dtype == np.float32 else torch.float64]
     common = (
-        *(max(settings.tol, TIGHTEST_TOL[dtype]), settings.tol > 0, linear),
-        *(_array(t, torch.float64) for t in (f, g, seed)),
-        *(t.numpy() for t in (in_a, in_b, residual)),
+        *(max(settings.tol, tightest), settings.tol > 0, linear),
+        *(_array(t, np.float64) for t in (f, g, seed)),
+        *(*slopes, residual),
     )
 
     # Threads add to an entry that samples share through copies of their own.
-    threads, wanted = thread_count(samples, batch.pairs), any(targets)
+    threads = thread_count(samples, batch.pairs)
     arguments, copies = [common] * threads, []
-    for table, target in zip((batch.x, batch.y), targets, strict=True):
-        if target and target.is_whole and target.entries.dtype == dtype:
-            sums = [target.entries] * threads
-        else:
-            shape = table.entries.shape[1:] if table and wanted else (0, 0)
-            count = len(target.entries) if target else 1
-            sums = [f.new_zeros(count, *shape, dtype=dtype) for _ in range(threads)]
-            copies += [(target, own) for own in sums if target]
-        index = _array(target.index, torch.int64) if target else np.zeros(samples, np.int64)
-        arguments = [(*more, own.numpy(), index) for more, own in zip(arguments, sums, strict=True)]
+    for target in targets:
+        sums = [target.entries.numpy() if target else np.empty((0, 0, 0), dtype)] * threads
+        direct = target is None or (target.is_whole and sums[0].dtype == dtype)
+        if target and not direct:
+            sums = [np.zeros(own.shape, dtype) for own in sums]
+            copies.append((target, sums))
+        index = _index(target, samples)
+        arguments = [(*more, own, index, direct) for more, own in zip(arguments, sums, strict=True)]
     _run(pull_back_samples, batch, budget, arguments, fixed=bool(copies))
-    for target, own in copies:
-        target.entries.add_(own)
-    return in_a, in_b, residual
+    for target, sums in copies:
+        target.entries.copy_(torch.from_numpy(functools.reduce(np.add, sums)))
+    in_a, in_b = map(torch.from_numpy, slopes) if in_weights else (None, None)
+    return in_a, in_b, torch.from_numpy(residual)

@@ -6,22 +6,8 @@ import math
 import numpy as np
 
 from .jit import routine
-from .simd import (
-    LANES,
-    Pointer,
-    Vector,
-    cityblock_distances,
-    exp2,
-    filled,
-    floor,
-    fma,
-    load,
-    minimum,
-    row_peaks,
-    sqrt,
-    squared_distances,
-    store,
-)
+from .simd import LANES, Pointer, Vector, exp2, filled, floor, fma, load, minimum, sqrt, store
+from .tiles import cityblock_distances, row_peaks, squared_distances
 
 LOG2_E = 1 / math.log(2)
 

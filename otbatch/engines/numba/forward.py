@@ -19,21 +19,23 @@ from ..schedule import (
     NOISE,
     PLATEAU_BIAS,
     PLATEAU_RIDGE,
+    RELAXATIONS,
     RIDGE,
     SHRINKAGE,
     STAGE_SLOPE,
     STAGE_TOL,
 )
 from . import grid
-from .blocks import AIR, DEPTH, EPS, LOG2_E, TINY, clear, padded
+from .blocks import AIR, DEPTH, EPS, LOG2_E, clear, padded
+from .intake import entry, row, take_geometry, take_weights
 from .jit import kernel, routine
-from .sample import Work, absorb, make_work, scale_of, sweep, take_geometry, take_weights
+from .sample import Work, absorb, dual_value, make_work, scale_of, sweep
 from .simd import (
     LANES,
     Pointer,
     absolute,
-    add_rows,
     at,
+    exp2,
     fetch_add,
     filled,
     if_less,
@@ -42,11 +44,13 @@ from .simd import (
     log2,
     maximum,
     pointer,
-    row_dots,
     sqrt,
     store,
     total,
 )
+from .tiles import add_rows, row_dots
+
+_RELAXED_PAIRS = 2**14  # up to this size an extrapolation takes a good part of a sweep
 
 
 @routine
@@ -55,7 +59,7 @@ def _record(work: Work, m: int, slot: int, average: bool) -> float:
     width = padded(m)
     moves, changes = work.spare, at(work.spare, LANES * width)
     residual, plain = at(changes, HISTORY * width), at(changes, LANES * width)
-    steps = work.marginal
+    steps = work.ratio
     mean = reach = filled(steps, 0.0)
     if average:  # half of f - g, less a constant
         origin = work.phi[0] - work.psi[0]
@@ -70,7 +74,7 @@ def _record(work: Work, m: int, slot: int, average: bool) -> float:
         if average:
             step = if_less(0.0, b, load(steps, j) - mean, 0.0)
         else:
-            step = log2(maximum(b, work.limits[TINY]) / load(steps, j))
+            step = log2(load(steps, j))
         target, weighted = load(work.x, j) + step, step * sqrt(b)
         store(moves, slot * width + j, load(plain, j) - target)
         store(changes, slot * width + j, weighted - load(residual, j))
@@ -149,16 +153,27 @@ def _iterate(
         plain[width + (HISTORY + LANES) * LANES + k] = k
     scale, radius, taken = final if warm else hottest, FIRST_RADIUS * LOG2_E, 0.0
     stage_tol = min(max(STAGE_SLOPE * hottest / final, LEAST_STAGE_TOL), STAGE_TOL)
+    bound = largest(exp2(filled(plain, DRIFT * depth)))
+    relaxes = n * m <= _RELAXED_PAIRS and not symmetric
     fresh, guarded, closing = True, False, False
     count = stage_start = steps = 0
     best_value = best_error = reach = 0.0
     while True:
         if fresh and not absorb(work, lattice, n, m, scale):
             return math.nan, 0
-        error, value = sweep(work, lattice, n, m)
-        count += 1
-        close = scale == final and error <= tol and tol > 0
-        if count == budget or (close and closing):
+        step = turn = 0
+        while True:
+            error, steady = sweep(work, lattice, n, m, step, bound)
+            count += 1
+            close = scale == final and error <= tol and tol > 0
+            done = count == budget or (close and closing)
+            if done or turn == len(RELAXATIONS) or count == budget - 1:
+                break
+            if not (guarded and relaxes and steady):
+                break
+            step, turn, closing = 1 if close else RELAXATIONS[turn], turn + 1, close
+        value = dual_value(work, n, m, step > 0)
+        if done:
             return error, count
 
         accepted = not guarded or value + noise >= best_value
@@ -168,7 +183,7 @@ def _iterate(
             best_value, best_error = value, error
             radius = GROWTH * taken if GROWTH * taken > radius else radius
             radius = radius if radius < LONGEST_STEP * depth else LONGEST_STEP * depth
-        else:
+        elif steps:
             radius = taken / SHRINKAGE + LEAST_RADIUS
         steps = steps + 1 if accepted and not fresh else 0
 
@@ -180,9 +195,11 @@ def _iterate(
         elif best_error < stage_tol or count - stage_start >= patience:
             following = scale * COOLING if scale * COOLING * LAST_STAGE < final else final
         fresh = following != scale or reach > DRIFT * depth
-        guarded = steps > 0 and not (fresh or closing or count == budget - 1)
+        guarded = (
+            accepted and (relaxes or steps > 0) and not (fresh or closing or count == budget - 1)
+        )
         taken = 0.0
-        if guarded:
+        if guarded and steps > 0:
             taken = _extrapolate(work, width, slot, steps if steps < HISTORY else HISTORY, radius)
         elif fresh:
             carried *= following / scale
@@ -258,6 +275,7 @@ def solve_samples(
 ) -> bool:
     """Solve the cursor's samples. Return True once there are no more."""
     size_a, size_b, d, visited = a.shape[1], b.shape[1], y.shape[2], 0
+    n, m, mass, mass_b = -1, -1, 0.0, 0.0
     work = make_work(floats, wide, indices, limits, size_a, size_b, d, kind)
     sample = end = 0
     while sample < end or visited < AIR:
@@ -266,23 +284,24 @@ def solve_samples(
             end = sample + cursor[2]
         if sample >= cursor[1]:
             return True
-        given_a, given_b = at(pointer(a), sample * size_a), at(pointer(b), sample * size_b)
-        own_f, own_g = at(pointer(f), sample * size_a), at(pointer(g), sample * size_b)
-        n, mass = take_weights(given_a, size_a, work.a, work.rows, work.limits)
-        m, mass_b = take_weights(given_b, size_b, work.b, work.columns, work.limits)
-        scale, error, count, flags = scale_of(work, reg[sample]), math.nan, 0, NOT_CONVERGED
+        given_a, given_b = row(a, sample), row(b, sample)
+        own_f, own_g, eps = row(f, sample), row(g, sample), reg[min(sample, reg.size - 1)]
+        if n < 0 or len(a) > 1:  # shared weights are taken once
+            n, mass = take_weights(given_a, size_a, work.a, work.rows, work.limits)
+        if m < 0 or len(b) > 1:
+            m, mass_b = take_weights(given_b, size_b, work.b, work.columns, work.limits)
+        scale, error, count, flags = scale_of(work, eps), math.nan, 0, NOT_CONVERGED
         valid = mass + mass_b + scale < math.inf
         if valid and (n == 0 or m == 0):
             error, flags = 0.0, EMPTY
         elif valid:
-            spread = take_geometry(
-                work, lattice, kind, x, x_index[sample], y, y_index[sample], n, m, scale
-            )
+            own_x, own_y = entry(x, x_index, sample), entry(y, y_index, sample)
+            spread = take_geometry(work, lattice, kind, own_x, own_y, size_b, d, n, m, scale)
             hottest = FIRST_RATIO * LOG2_E / spread
             if symmetric or budget == 1 or hottest * LAST_STAGE >= scale:
                 hottest = scale
             if spread < math.inf:
-                warm = _start(work, m, at(pointer(init), sample * size_b), init.size > 0, scale)
+                warm = _start(work, m, row(init, sample), init.size > 0, scale)
                 error, count = _iterate(
                     work, lattice, n, m, scale, hottest, warm, budget, patience, tol, symmetric
                 )
@@ -297,7 +316,7 @@ def solve_samples(
             linear[sample] = mass * _transport_cost(work, lattice, n, m, scale)
             for i in range(0, n, LANES):
                 store(work.sums, i, log2(load(work.sums, i)))
-            unit, offset, dual_a, dual_b = 1 / scale, reg[sample] * math.log(mass), 0.0, 0.0
+            unit, offset, dual_a, dual_b = 1 / scale, eps * math.log(mass), 0.0, 0.0
             for i in range(n):
                 potential = (1.0 * work.phi[i] - work.sums[i]) * unit - offset
                 own_f[work.rows[i]] = potential
@@ -306,7 +325,7 @@ def solve_samples(
                 potential = (1.0 * work.psi[j] + work.x[j] - work.log_b[j]) * unit
                 own_g[work.columns[j]] = potential
                 dual_b += potential * given_b[work.columns[j]]
-            regularized[sample] = dual_a + mass * (dual_b / mass_b + reg[sample] * (mass - 1))
+            regularized[sample] = dual_a + mass * (dual_b / mass_b + eps * (mass - 1))
             flags = 0 if error <= tol else NOT_CONVERGED
             flags |= MASS_MISMATCH if abs(mass - mass_b) > mass_rtol * mass else 0
         errors[sample], n_iter[sample], status[sample] = error, count, flags

@@ -14,7 +14,8 @@ import torch
 from ...precision import LIMITS
 from .blocks import LOG2_E, clear, padded
 from .jit import routine
-from .simd import LANES, Pointer, add_rows, at, exp2, filled, load, log2, pointer, store
+from .simd import LANES, Pointer, at, exp2, filled, load, log2, pointer, store
+from .tiles import add_rows
 
 PLAIN = -1  # in place of an axis: the kernel itself, not times that axis's part of the cost
 

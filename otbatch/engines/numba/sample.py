@@ -1,4 +1,4 @@
-"""One sample in a thread's cache: its bins that have mass, its kernel, and its sweep.
+"""One sample in a thread's cache: its memory, its kernel, and its sweep.
 
 Logarithms are in base 2. Both sides have unit mass. The plan is ``u K v``, with the kernel
 ``K = 2**(phi + psi - scale * C)``, the iterate ``v = 2**x``, and ``u = a / (K v)``.
@@ -9,14 +9,16 @@ Logarithms are in base 2. Both sides have unit mass. The plan is ``u K v``, with
 import math
 from typing import Any, NamedTuple
 
+from ..schedule import WIDEST_RATIO
 from . import grid
-from .blocks import DENSE, DEPTH, EPS, GRID, HUGE, LOG2_E, TINY, distances, exponentiate, padded
+from .blocks import DEPTH, EPS, GRID, HUGE, LOG2_E, TINY, exponentiate, padded
 from .jit import routine
 from .simd import (
+    CACHE_LINE,
     LANES,
     Pointer,
     absolute,
-    add_rows,
+    aligned,
     at,
     exp2,
     filled,
@@ -27,10 +29,12 @@ from .simd import (
     maximum,
     minimum,
     pointer,
-    row_dots,
     store,
     total,
 )
+from .tiles import add_rows, row_dots
+
+_CACHED = 4096  # kernel entries that are still in the first cache when they are read again
 
 
 class Work(NamedTuple):
@@ -53,6 +57,7 @@ class Work(NamedTuple):
     x: Pointer
     v: Pointer
     marginal: Pointer
+    ratio: Pointer  # b / marginal, by which a plain step multiplies v
     spare: Pointer  # _SPARE vectors, for the iteration that runs
     limits: Pointer
     # In other dtypes
@@ -70,7 +75,8 @@ def scratch_size(n: int, m: int, d: int, kind: int) -> int:
     return (
         2 * (1 if kind == GRID else height) * width
         + (d + 4) * height
-        + (2 * d + 6 + _SPARE) * width
+        + (2 * d + 7 + _SPARE) * width
+        + CACHE_LINE
     )
 
 
@@ -78,7 +84,7 @@ def scratch_size(n: int, m: int, d: int, kind: int) -> int:
 def make_work(
     floats: Any, wide: Any, indices: Any, limits: Any, n: int, m: int, d: int, kind: int
 ) -> Work:
-    height, width, cost = padded(n), padded(m), pointer(floats)
+    height, width, cost = padded(n), padded(m), aligned(pointer(floats))
     matrix = width if kind == GRID else height * width
     points = at(cost, 2 * matrix)
     rows = at(points, d * (height + 2 * width))
@@ -100,105 +106,12 @@ def make_work(
         at(columns, 4 * width),
         at(columns, 5 * width),
         at(columns, 6 * width),
+        at(columns, 7 * width),
         pointer(limits),
         pointer(wide),
         pointer(indices),
         at(pointer(indices), height),
     )
-
-
-@routine
-def take_weights(
-    given: Pointer, size: int, kept: Pointer, places: Pointer, limits: Pointer
-) -> tuple[int, float]:
-    """Keep the bins with mass. Return their number, and their mass or else NaN."""
-    count, mass = 0, 0.0
-    for i in range(size):
-        places[count] = i
-        count += given[i] > 0
-        mass += given[i] if given[i] >= 0 else math.nan
-    unit = 1 / mass
-    lightest = math.sqrt(limits[TINY])  # a lighter column would underflow in the kernel
-    for i in range(count):
-        weight = given[places[i]] * unit
-        kept[i] = weight if weight > lightest else lightest
-    for i in range(count, padded(count)):
-        kept[i] = 0
-    return count, mass
-
-
-@routine
-def _take_cost(
-    work: Work, kind: int, x: Pointer, y: Pointer, d: int, stride: int, n: int, m: int
-) -> float:
-    """Fill in the costs between the kept bins. Return their range, or NaN to decline the sample.
-
-    ``x`` is a matrix with rows of length ``stride``, or else ``x`` and ``y`` are points.
-    """
-    cost, width, huge = work.cost, padded(m), work.limits[HUGE]
-    whole = m & -LANES if m == stride else 0  # columns that need no gathering
-    if kind != DENSE:
-        for i in range(padded(n)):
-            for axis in range(d):
-                work.points_x[i * d + axis] = x[work.rows[i if i < n else 0] * d + axis]
-        for j in range(width):
-            for axis in range(d):
-                work.points_y[axis * width + j] = y[work.columns[j if j < m else 0] * d + axis]
-        for i in range(0, n, LANES):
-            block = at(cost, i * width)
-            distances(kind, at(work.points_x, i * d), work.points_y, width, d, block, width)
-
-    # Padding repeats the first row and column. +inf becomes the largest number, so 0 * C is 0.
-    highest, undefined, least = filled(cost, -huge), filled(cost, 0.0), work.marginal
-    for j in range(0, width, LANES):
-        store(least, j, filled(cost, huge))
-    for i in range(padded(n)):
-        row = source = at(cost, i * width)
-        if kind == DENSE:
-            source = at(x, work.rows[i if i < n else 0] * stride)
-            for j in range(whole, m):
-                row[j] = source[work.columns[j]]
-            for j in range(m, width):
-                row[j] = source[work.columns[0]]
-        row_high, row_undefined = filled(cost, -huge), filled(cost, 0.0)
-        for j in range(0, width, LANES):
-            entries = minimum(huge, load(source if j < whole else row, j))
-            store(row, j, entries)
-            store(least, j, minimum(entries, load(least, j)))
-            row_high = maximum(if_less(entries, huge, entries, -huge), row_high)
-            row_undefined = row_undefined + entries * 0.0
-        highest, undefined = maximum(row_high, highest), undefined + row_undefined
-
-    lowest, farthest = filled(cost, huge), filled(cost, -huge)
-    for j in range(0, width, LANES):
-        lowest, farthest = minimum(load(least, j), lowest), maximum(load(least, j), farthest)
-    if largest(farthest) == huge:  # a column with no partner
-        return math.nan
-    return 1.0 * largest(highest) + largest(0.0 - lowest) + total(undefined)
-
-
-@routine
-def take_geometry(
-    work: Work,
-    lattice: Any,
-    kind: int,
-    x: Any,
-    x_index: int,
-    y: Any,
-    y_index: int,
-    n: int,
-    m: int,
-    scale: float,
-) -> float:
-    """Load a sample's cost. Return the range to anneal over, or NaN to decline the sample."""
-    for j in range(0, m, LANES):
-        store(work.log_b, j, log2(maximum(load(work.b, j), work.limits[TINY])))
-    if lattice is not None:
-        return grid.prepare(lattice, scale)
-    else:
-        size, d = y.shape[1], y.shape[2]
-        own_x = at(pointer(x), x_index * x.shape[1] * x.shape[2])
-        return _take_cost(work, kind, own_x, at(pointer(y), y_index * size * d), d, size, n, m)
 
 
 @routine
@@ -235,26 +148,77 @@ def absorb(work: Work, lattice: Any, n: int, m: int, scale: float) -> bool:
 
 
 @routine
-def sweep(work: Work, lattice: Any, n: int, m: int) -> tuple[float, float]:
-    """Both half-sweeps in one pass over the kernel. Return the error and the dual objective."""
-    value, error, width = filled(work.x, 0.0), filled(work.x, 0.0), padded(m)
-    for j in range(0, width, LANES):
-        x = load(work.x, j)
-        value = value + x * load(work.b, j)
-        store(work.v, j, exp2(x))
-        store(work.marginal, j, error)
+def through_rows(
+    work: Work, n: int, width: int, values: Pointer, divide: bool, out: Pointer
+) -> None:
+    """``sums = K values``, ``u = a / sums`` or else ``-a * sums``, and ``out += K' u``.
+
+    It reads the kernel from memory once. Rows go in groups, since one block is a chain of waits.
+    """
+    first = 0
+    while first < n:
+        last = first
+        while last < n and (last == first or (last + LANES - first) * width <= _CACHED):
+            sums, a = row_dots(at(work.kernel, last * width), width, values), load(work.a, last)
+            store(work.sums, last, sums)
+            store(work.u, last, a / sums if divide else 0.0 - a * sums)
+            last += LANES
+        while first < last:
+            add_rows(at(work.kernel, first * width), width, at(work.u, first), out)
+            first += LANES
+
+
+@routine
+def sweep(work: Work, lattice: Any, n: int, m: int, step: int, bound: float) -> tuple[float, bool]:
+    """Both half-sweeps: at ``x``, or else ``step`` times the plain step on from the last sweep.
+
+    Return the error, and whether a plain step from here keeps ``v`` within a factor ``bound`` of 1.
+    """
+    width, tiny = padded(m), work.limits[TINY]
+    j = 0
+    while j < width:
+        if step:
+            ratio = load(work.ratio, j)
+            v, boost = (
+                load(work.v, j) * ratio,
+                minimum(maximum(ratio, 1 / WIDEST_RATIO), WIDEST_RATIO),
+            )
+            if (step - 1) & 1:
+                v = v * boost
+            if (step - 1) & 2:
+                v = v * (boost * boost)
+            if (step - 1) & 4:
+                v = v * ((boost * boost) * (boost * boost))
+        else:
+            v = exp2(load(work.x, j))
+        store(work.v, j, v)
+        store(work.marginal, j, filled(work.x, 0.0))
+        j += LANES
     if lattice is not None:
         grid.scale_rows(work, lattice, n, m)
     else:
-        for i in range(0, n, LANES):
-            block = at(work.kernel, i * width)
-            store(work.sums, i, row_dots(block, width, work.v))
-            store(work.u, i, load(work.a, i) / load(work.sums, i))
-            add_rows(block, width, at(work.u, i), work.marginal)
+        through_rows(work, n, width, work.v, True, work.marginal)
+    error = highest = filled(work.x, 0.0)
+    lowest = filled(work.x, 1.0)
+    for j in range(0, width, LANES):
+        v, b = load(work.v, j), load(work.b, j)
+        marginal = maximum(load(work.marginal, j) * v, tiny)
+        ratio = maximum(b, tiny) / marginal
+        store(work.marginal, j, marginal)
+        store(work.ratio, j, ratio)
+        error = error + absolute(marginal - b)
+        highest, lowest = maximum(v * ratio, highest), minimum(v * ratio, lowest)
+    return total(error), largest(if_less(lowest * bound, 1.0, math.inf, highest)) <= bound
+
+
+@routine
+def dual_value(work: Work, n: int, m: int, moved: bool) -> float:
+    """The dual objective at the last sweep. If that had ``moved``, this brings ``x`` up to date."""
+    value = filled(work.x, 0.0)
+    for j in range(0, m, LANES):
+        if moved:
+            store(work.x, j, log2(load(work.v, j)))
+        value = value + load(work.x, j) * load(work.b, j)
     for i in range(0, n, LANES):
         value = value - load(work.a, i) * log2(load(work.sums, i))
-    for j in range(0, width, LANES):
-        marginal = maximum(load(work.marginal, j) * load(work.v, j), work.limits[TINY])
-        store(work.marginal, j, marginal)
-        error = error + absolute(marginal - load(work.b, j))
-    return total(error), total(value)
+    return total(value)

@@ -7,6 +7,7 @@ Each decorated function here emits LLVM instructions, and is called from compile
 first argument. Numbers are broadcast wherever a vector is expected.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -17,14 +18,16 @@ from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
+from numpy.polynomial import Chebyshev, Polynomial
 
 LANES = 8
+CACHE_LINE = 64  # bytes
 
 Pointer = Any
 Vector = Any
 Builder = Any
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_I32, I64 = ir.IntType(32), ir.IntType(64)
 _FUSE = ("contract",)  # a product and a sum may become one instruction
 
 
@@ -40,13 +43,13 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).be_type, LANES))
 
 
-def _shuffle(builder: Builder, first: Vector, second: Vector, lanes: list[int]) -> Vector:
+def shuffle(builder: Builder, first: Vector, second: Vector, lanes: list[int]) -> Vector:
     return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
 
 
-def _broadcast(builder: Builder, number: Any) -> Vector:
+def broadcast(builder: Builder, number: Any) -> Vector:
     single = builder.insert_element(ir.VectorType(number.type, LANES)(None), number, _I32(0))
-    return _shuffle(builder, single, single, [0] * LANES)
+    return shuffle(builder, single, single, [0] * LANES)
 
 
 def _register(
@@ -62,7 +65,7 @@ def _register(
     def lower(context: Any, builder: Builder, call: Any, values: Any) -> Any:
         def convert(value: Any, kind: Any) -> Any:
             if spread and isinstance(kind, types.Number):
-                return _broadcast(
+                return broadcast(
                     builder, context.cast(builder, value, kind, call.return_type.dtype)
                 )
             return (
@@ -71,6 +74,8 @@ def _register(
                 else value
             )
 
+        # Vector loops are short. Unrolling them gains nothing, and doubles LLVM's time.
+        builder.function.attributes.add("optsize")
         result = emit(builder, *map(convert, values, call.args))
         return context.get_dummy_value() if result is None else result
 
@@ -95,8 +100,8 @@ def _any_vector(*kinds: Any) -> Any:
 
 _lanewise = _primitive(_any_vector, spread=True)
 _reduction = _primitive(lambda vector, *_: vector.dtype)
-_reading = _primitive(lambda memory, *_: _VectorType(memory.dtype))
-_writing = _primitive(lambda *_: types.none)
+reading = _primitive(lambda memory, *_: _VectorType(memory.dtype))
+writing = _primitive(lambda *_: types.none)
 
 for _name, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")):
     _register(
@@ -114,7 +119,7 @@ def _is_single(vector: Vector) -> bool:
     return isinstance(vector.type.element, ir.FloatType)
 
 
-def _call(builder: Builder, name: str, *vectors: Vector) -> Vector:
+def intrinsic(builder: Builder, name: str, *vectors: Vector) -> Vector:
     kind = ir.FunctionType(vectors[0].type, [vector.type for vector in vectors])
     name = f"llvm.{name}.v{LANES}f{32 if _is_single(vectors[0]) else 64}"
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), vectors)
@@ -139,21 +144,36 @@ def at(builder: Builder, memory: Pointer, index: Any) -> Pointer:
     return builder.gep(memory, [index])
 
 
+@_primitive(lambda memory: memory)
+def aligned(builder: Builder, memory: Pointer) -> Pointer:
+    """The next start of a cache line."""
+    gap = builder.and_(builder.neg(builder.ptrtoint(memory, I64)), I64(CACHE_LINE - 1))
+    bytes_ = builder.bitcast(memory, ir.IntType(8).as_pointer())
+    return builder.bitcast(builder.gep(bytes_, [gap]), memory.type)
+
+
 def _vector_at(builder: Builder, memory: Pointer, index: Any) -> Pointer:
     kind = ir.VectorType(memory.type.pointee, LANES)
     return builder.bitcast(at(builder, memory, index), kind.as_pointer())
 
 
-@_reading
+@reading
 def load(builder: Builder, memory: Pointer, index: Any) -> Vector:
     """``memory[index : index + LANES]``."""
     return builder.load(_vector_at(builder, memory, index), align=4)
 
 
-@_writing
+@writing
 def store(builder: Builder, memory: Pointer, index: Any, vector: Vector) -> None:
     """Write to ``memory[index : index + LANES]``."""
     builder.store(vector, _vector_at(builder, memory, index), align=4)
+
+
+@writing
+def zero(builder: Builder, memory: Pointer, count: Any) -> None:
+    """Clear exactly ``memory[:count]``."""
+    size = 4 if isinstance(memory.type.pointee, ir.FloatType) else 8
+    cgutils.memset(builder, memory, builder.mul(count, I64(size)), 0)
 
 
 @_primitive(lambda memory, _: _VectorType(memory.dtype), spread=True)
@@ -174,7 +194,7 @@ def fetch_add(builder: Builder, memory: Pointer, amount: Any) -> Any:
 @_lanewise
 def fma(builder: Builder, x: Vector, y: Vector, z: Vector) -> Vector:
     """``x * y + z``, guaranteed to round once."""
-    return _call(builder, "fma", x, y, z)
+    return intrinsic(builder, "fma", x, y, z)
 
 
 @_lanewise
@@ -197,29 +217,41 @@ def maximum(builder: Builder, x: Vector, y: Vector) -> Vector:
 
 @_lanewise
 def absolute(builder: Builder, x: Vector) -> Vector:
-    return _call(builder, "fabs", x)
+    return intrinsic(builder, "fabs", x)
 
 
 @_lanewise
 def sqrt(builder: Builder, x: Vector) -> Vector:
-    return _call(builder, "sqrt", x)
+    return intrinsic(builder, "sqrt", x)
 
 
 @_lanewise
 def floor(builder: Builder, x: Vector) -> Vector:
-    return _call(builder, "floor", x)
+    return intrinsic(builder, "floor", x)
 
 
 def _polynomial(builder: Builder, x: Vector, coefficients: list[float]) -> Vector:
-    result = _constant(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = _call(builder, "fmuladd", result, x, _constant(x, coefficient))
-    return result
+    """By Estrin's scheme, whose chain of operations is half as long as Horner's."""
+    terms = [_constant(x, coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        pairs = zip(terms[::2], terms[1::2], strict=False)
+        unpaired = terms[-1:] * (len(terms) % 2)
+        terms = [intrinsic(builder, "fmuladd", high, x, low) for low, high in pairs] + unpaired
+        x = builder.fmul(x, x)
+    return terms[0]
+
+
+@functools.cache
+def _exp2_series(terms: int) -> list[float]:
+    """A near-minimax polynomial for ``2**x`` on [-1/2, 1/2]."""
+    taylor = Polynomial([math.log(2) ** k / math.factorial(k) for k in range(16)])
+    series = taylor.convert(kind=Chebyshev, domain=[-0.5, 0.5]).truncate(terms)
+    return series.convert(kind=Polynomial).coef.tolist()
 
 
 def _layout(vector: Vector) -> tuple[Any, int, int]:
     """The integer vector type of the same width, the mantissa's bits, and the exponent's bias."""
-    word, mantissa, bias = (_I32, 23, 127) if _is_single(vector) else (_I64, 52, 1023)
+    word, mantissa, bias = (_I32, 23, 127) if _is_single(vector) else (I64, 52, 1023)
     return ir.VectorType(word, LANES), mantissa, bias
 
 
@@ -233,8 +265,7 @@ def exp2(builder: Builder, x: Vector) -> Vector:
     rounded = builder.fadd(x, magic)
     power = builder.shl(builder.bitcast(rounded, words), words([mantissa] * LANES))
     fraction = builder.fsub(x, builder.fsub(rounded, magic))
-    terms = 7 if _is_single(x) else 13  # of the Taylor series, for one rounding on [-1/2, 1/2]
-    series = [math.log(2) ** k / math.factorial(k) for k in range(terms)]
+    series = _exp2_series(6 if _is_single(x) else 12)  # enough for one rounding
     return builder.fmul(_polynomial(builder, fraction, series), builder.bitcast(power, x.type))
 
 
@@ -251,7 +282,8 @@ def log2(builder: Builder, x: Vector) -> Vector:
     terms = 4 if _is_single(x) else 10  # of log(m) = 2 atanh(t), for one rounding at |t| < 0.172
     series = [2 / math.log(2) / (2 * k + 1) for k in range(terms)]
     whole = builder.sitofp(builder.trunc(exponent, ir.VectorType(_I32, LANES)), x.type)
-    return _call(builder, "fmuladd", t, _polynomial(builder, builder.fmul(t, t), series), whole)
+    series_at_t = _polynomial(builder, builder.fmul(t, t), series)
+    return intrinsic(builder, "fmuladd", t, series_at_t, whole)
 
 
 # Across lanes
@@ -259,7 +291,7 @@ def log2(builder: Builder, x: Vector) -> Vector:
 
 def _fold(builder: Builder, vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Any:
     for distance in (4, 2, 1):
-        swapped = _shuffle(builder, vector, vector, [lane ^ distance for lane in range(LANES)])
+        swapped = shuffle(builder, vector, vector, [lane ^ distance for lane in range(LANES)])
         vector = combine(vector, swapped)
     return builder.extract_element(vector, _I32(0))
 
@@ -272,106 +304,3 @@ def total(builder: Builder, vector: Vector) -> Any:
 @_reduction
 def largest(builder: Builder, vector: Vector) -> Any:
     return _fold(builder, vector, lambda x, y: maximum(builder, x, y))
-
-
-def _fold_each(builder: Builder, vectors: list[Vector], combine: Any) -> Vector:
-    """Reduce eight vectors at once: lane k of the result comes from the k-th."""
-    within = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
-    across = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
-    for patterns in (within, within, across):
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [combine(*(_shuffle(builder, *pair, p) for p in patterns)) for pair in pairs]
-    return vectors[0]
-
-
-# Blocks of eight contiguous rows, whose width is a multiple of LANES
-
-
-def _rows(builder: Builder, block: Pointer, width: Any) -> list[Pointer]:
-    return [at(builder, block, builder.mul(width, _I64(row))) for row in range(LANES)]
-
-
-def _accumulate(
-    builder: Builder, start: Vector, stop: Any, stride: int, update: Callable[..., list[Vector]]
-) -> list[Vector]:
-    """A loop that carries eight vectors in registers: ``carried = update(index, carried)``."""
-    cells = [cgutils.alloca_once_value(builder, start) for _ in range(LANES)]
-    with cgutils.for_range_slice(builder, _I64(0), stop, _I64(stride)) as (index, _):
-        for cell, value in zip(cells, update(index, map(builder.load, cells)), strict=True):
-            builder.store(value, cell)
-    return [builder.load(cell) for cell in cells]
-
-
-def _repeated(memory: Pointer, number: float) -> Vector:
-    return ir.VectorType(memory.type.pointee, LANES)([number] * LANES)
-
-
-@_reading
-def row_dots(builder: Builder, block: Pointer, width: Any, values: Pointer) -> Vector:
-    """``block @ values``."""
-    rows = _rows(builder, block, width)
-
-    def update(j: Any, sums: list[Vector]) -> list[Vector]:
-        value = load(builder, values, j)
-        pairs = zip(rows, sums, strict=True)
-        return [_call(builder, "fmuladd", load(builder, row, j), value, s) for row, s in pairs]
-
-    sums = _accumulate(builder, _repeated(block, 0.0), width, LANES, update)
-    return _fold_each(builder, sums, builder.fadd)
-
-
-@_reading
-def row_peaks(
-    builder: Builder, block: Pointer, width: Any, slope: Vector, offsets: Pointer
-) -> Vector:
-    """The largest ``slope * block + offsets`` in each row."""
-    rows = _rows(builder, block, width)
-
-    def update(j: Any, peaks: list[Vector]) -> list[Vector]:
-        offset = load(builder, offsets, j)
-        values = (_call(builder, "fmuladd", load(builder, row, j), slope, offset) for row in rows)
-        return [maximum(builder, value, peak) for value, peak in zip(values, peaks, strict=True)]
-
-    peaks = _accumulate(builder, _repeated(block, -math.inf), width, LANES, update)
-    return _fold_each(builder, peaks, lambda x, y: maximum(builder, x, y))
-
-
-@_writing
-def add_rows(builder: Builder, block: Pointer, width: Any, factors: Pointer, sums: Pointer) -> None:
-    """``sums += factors @ block``."""
-    rows = _rows(builder, block, width)
-    scales = [
-        _broadcast(builder, builder.load(at(builder, factors, _I64(k)))) for k in range(LANES)
-    ]
-    with cgutils.for_range_slice(builder, _I64(0), width, _I64(LANES)) as (j, _):
-        # Two chains hide the latency of a multiply-add.
-        chains = [load(builder, sums, j), builder.fmul(load(builder, rows[0], j), scales[0])]
-        for k in range(1, LANES):
-            entry = load(builder, rows[k], j)
-            chains[k % 2] = _call(builder, "fmuladd", entry, scales[k], chains[k % 2])
-        store(builder, sums, j, builder.fadd(*chains))
-
-
-def _distances(add: Callable[[Builder, Vector, Vector], Vector]) -> Any:
-    def emit(
-        builder: Builder, x: Pointer, y: Pointer, stride: Any, d: Any, block: Pointer, width: Any
-    ) -> None:
-        points, rows = _rows(builder, x, d), _rows(builder, block, width)
-        with cgutils.for_range_slice(builder, _I64(0), width, _I64(LANES)) as (j, _):
-
-            def update(axis: Any, sums: list[Vector]) -> list[Vector]:
-                others = load(builder, y, builder.add(builder.mul(axis, stride), j))
-                own = (_broadcast(builder, builder.load(at(builder, p, axis))) for p in points)
-                pairs = zip(own, sums, strict=True)
-                return [add(builder, builder.fsub(p, others), s) for p, s in pairs]
-
-            sums = _accumulate(builder, _repeated(block, 0.0), d, 1, update)
-            for row, distance in zip(rows, sums, strict=True):
-                store(builder, row, j, distance)
-
-    return _writing(emit)
-
-
-# (x, y, stride, d, block, width): fill the block from points x (8, d) and y (d, stride).
-squared_distances = _distances(lambda builder, gap, s: _call(builder, "fmuladd", gap, gap, s))
-cityblock_distances = _distances(lambda builder, gap, s: builder.fadd(absolute(builder, gap), s))

@@ -19,10 +19,10 @@ from .simd import (
     maximum,
     minimum,
     pointer,
-    row_dots,
     store,
 )
 from .threads import share_out, thread_count
+from .tiles import row_dots
 
 _TILE = 256  # columns: a block of costs and one of the kernel take half of a 32 KB cache
 _LARGEST_LOG = 1e4  # beyond any kernel entry that is not zero, and finite

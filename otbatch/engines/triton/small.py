@@ -288,9 +288,9 @@ def pull_back_samples(
         places = (
             in_cost + tl.load(in_cost_index + sample) * n * m + rows[:, None] * m + columns[None, :]
         )
-        if solved & usable:
-            mask = (a > 0)[:, None] & (b > 0)[None, :]
-            if SHARED:
-                tl.atomic_add(places, gradient, mask, sem="relaxed")
-            else:
-                tl.store(places, gradient, mask)
+        live = (a > 0)[:, None] & (b > 0)[None, :] & (solved & usable)
+        if SHARED:
+            tl.atomic_add(places, gradient, live, sem="relaxed")
+        else:
+            inside = (rows < n)[:, None] & (columns < m)[None, :]
+            tl.store(places, tl.where(live, gradient, 0.0), inside)

@@ -1,0 +1,113 @@
+"""From the gradient in a sample's cost, held in ``Work.kernel``, to that in the user's tensors."""
+
+from .blocks import CITYBLOCK, EUCLIDEAN, clear, distances, padded
+from .jit import routine
+from .sample import Work
+from .simd import LANES, Pointer, at, filled, if_less, load, store, total
+from .tiles import add_rows, row_dots
+
+
+@routine
+def add_to_matrix(work: Work, n: int, m: int, target: Pointer, stride: int) -> None:
+    whole = m & -LANES if m == stride else 0  # columns that need no scattering
+    for i in range(n):
+        source, row, j = at(work.kernel, i * padded(m)), at(target, work.rows[i] * stride), 0
+        while j < whole:
+            store(row, j, load(row, j) + load(source, j))
+            j += LANES
+        while j < m:
+            row[work.columns[j]] += source[j]
+            j += 1
+
+
+@routine
+def _subtract_pulls(work: Work, m: int, d: int, in_y: Pointer) -> None:
+    for j in range(m):
+        point = at(in_y, work.columns[j] * d)
+        for axis in range(d):
+            point[axis] -= work.pull_y[axis * padded(m) + j]
+
+
+@routine
+def add_moments(
+    work: Work,
+    n: int,
+    m: int,
+    d: int,
+    origin: Pointer,
+    in_x: Pointer,
+    in_y: Pointer,
+    wanted: tuple[bool, bool],
+) -> None:
+    """For squared distances: matrix products, about an ``origin`` in the cloud."""
+    width, pulls, ones, columns = padded(m), work.u, work.x, work.marginal
+    for j in range(0, width, LANES):
+        store(ones, j, filled(ones, 1.0))
+    for axis in range(d):
+        for j in range(axis * width, (axis + 1) * width, LANES):
+            store(work.points_y, j, load(work.points_y, j) - origin[axis])
+    for first in range(0, n if wanted[0] else 0, LANES):
+        block = at(work.kernel, first * width)
+        store(pulls, 0, row_dots(block, width, ones))
+        for axis in range(d):
+            store(
+                work.pull_y, axis * LANES, row_dots(block, width, at(work.points_y, axis * width))
+            )
+        for i in range(min(LANES, n - first)):
+            own, point = at(work.points_x, (first + i) * d), at(in_x, work.rows[first + i] * d)
+            weight, pull = pulls[i], at(work.pull_y, i)
+            for axis in range(d):
+                point[axis] += (own[axis] - origin[axis]) * weight - pull[axis * LANES]
+    if wanted[1]:
+        clear(work.pull_y, d * width)
+        clear(columns, width)
+        for first in range(0, n, LANES):
+            block, points = at(work.kernel, first * width), at(work.points_x, first * d)
+            add_rows(block, width, ones, columns)
+            for axis in range(d):
+                for i in range(LANES):
+                    pulls[i] = points[i * d + axis] - origin[axis]
+                add_rows(block, width, pulls, at(work.pull_y, axis * width))
+        for axis in range(d):
+            own, pull = at(work.points_y, axis * width), at(work.pull_y, axis * width)
+            for j in range(0, width, LANES):
+                store(pull, j, load(pull, j) - load(columns, j) * load(own, j))
+        _subtract_pulls(work, m, d, in_y)
+
+
+@routine
+def add_forces(
+    work: Work,
+    kind: int,
+    n: int,
+    m: int,
+    d: int,
+    in_x: Pointer,
+    in_y: Pointer,
+    wanted: tuple[bool, bool],
+) -> None:
+    """For the other metrics: each pair pulls its points together, along the metric's slope."""
+    width = padded(m)
+    clear(work.pull_y, d * width)
+    for first in range(0, n, LANES):
+        block, points = at(work.kernel, first * width), at(work.points_x, first * d)
+        if kind == EUCLIDEAN:
+            distances(kind, points, work.points_y, width, d, work.cost, width)
+            for j in range(0, LANES * width, LANES):
+                apart = load(work.cost, j)
+                store(block, j, if_less(0.0, apart, load(block, j) / apart, 0.0))
+        for axis in range(d):
+            others, received = at(work.points_y, axis * width), at(work.pull_y, axis * width)
+            for i in range(min(LANES, n - first)):
+                own, pull = points[i * d + axis], filled(block, 0.0)
+                for j in range(0, width, LANES):
+                    gap = own - load(others, j)
+                    if kind == CITYBLOCK:
+                        gap = if_less(0.0, gap, 1.0, if_less(gap, 0.0, -1.0, 0.0))
+                    force = load(block, i * width + j) * gap
+                    pull = pull + force
+                    store(received, j, load(received, j) + force)
+                if wanted[0]:
+                    in_x[work.rows[first + i] * d + axis] += total(pull)
+    if wanted[1]:
+        _subtract_pulls(work, m, d, in_y)

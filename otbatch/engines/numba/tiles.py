@@ -1,0 +1,179 @@
+"""Primitives on a block of eight contiguous rows, whose width is a multiple of ``LANES``.
+
+Like those of ``simd``, they emit LLVM instructions. Each keeps a tile of vectors in registers.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from .simd import (
+    I64,
+    LANES,
+    Builder,
+    Pointer,
+    Vector,
+    absolute,
+    at,
+    broadcast,
+    intrinsic,
+    load,
+    maximum,
+    reading,
+    shuffle,
+    store,
+    writing,
+)
+
+_HALF = LANES // 2
+
+# Three rounds of these shuffles transpose eight vectors. Each is one fast x86 instruction.
+_ROUNDS = (
+    ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]),
+    ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+    ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
+)
+
+
+def _fold_each(builder: Builder, vectors: list[Vector], combine: Any) -> Vector:
+    """Reduce eight vectors at once: lane k of the result comes from the k-th."""
+    for patterns in _ROUNDS:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(*(shuffle(builder, *pair, p) for p in patterns)) for pair in pairs]
+    return vectors[0]
+
+
+def _rows(builder: Builder, block: Pointer, width: Any) -> list[Pointer]:
+    return [at(builder, block, builder.mul(width, I64(row))) for row in range(LANES)]
+
+
+def _entry(builder: Builder, memory: Pointer, index: Any) -> Vector:
+    return broadcast(builder, builder.load(at(builder, memory, index)))
+
+
+def _repeated(memory: Pointer, number: float) -> Vector:
+    return ir.VectorType(memory.type.pointee, LANES)([number] * LANES)
+
+
+@contextmanager
+def _loop(builder: Builder, stop: Any, stride: int = LANES) -> Iterator[Any]:
+    """``for index in range(0, stop, stride)``, for a positive ``stop``."""
+    entry, body, end = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(I64)
+    yield index
+    following = builder.add(index, I64(stride), flags=["nsw"])
+    index.add_incoming(I64(0), entry)
+    index.add_incoming(following, builder.block)
+    builder.cbranch(builder.icmp_signed("<", following, stop), body, end)
+    builder.position_at_end(end)
+
+
+def _accumulate(
+    builder: Builder, start: Vector, stop: Any, stride: int, update: Callable[..., list[Vector]]
+) -> list[Vector]:
+    """A loop that carries eight vectors in registers: ``carried = update(index, carried)``."""
+    cells = [cgutils.alloca_once_value(builder, start) for _ in range(LANES)]
+    with _loop(builder, stop, stride) as index:
+        for cell, value in zip(cells, update(index, map(builder.load, cells)), strict=True):
+            builder.store(value, cell)
+    return [builder.load(cell) for cell in cells]
+
+
+def _multiply_add(builder: Builder, x: Vector, y: Vector, z: Vector) -> Vector:
+    return intrinsic(builder, "fmuladd", x, y, z)
+
+
+@reading
+def row_dots(builder: Builder, block: Pointer, width: Any, values: Pointer) -> Vector:
+    """``block @ values``."""
+    rows = _rows(builder, block, width)
+
+    def update(j: Any, sums: list[Vector]) -> list[Vector]:
+        value = load(builder, values, j)
+        pairs = zip(rows, sums, strict=True)
+        return [_multiply_add(builder, load(builder, row, j), value, s) for row, s in pairs]
+
+    sums = _accumulate(builder, _repeated(block, 0.0), width, LANES, update)
+    return _fold_each(builder, sums, builder.fadd)
+
+
+@reading
+def row_peaks(
+    builder: Builder, block: Pointer, width: Any, slope: Vector, offsets: Pointer
+) -> Vector:
+    """The largest ``slope * block + offsets`` in each row."""
+    rows = _rows(builder, block, width)
+
+    def update(j: Any, peaks: list[Vector]) -> list[Vector]:
+        offset = load(builder, offsets, j)
+        values = (_multiply_add(builder, load(builder, row, j), slope, offset) for row in rows)
+        return [maximum(builder, value, peak) for value, peak in zip(values, peaks, strict=True)]
+
+    peaks = _accumulate(builder, _repeated(block, -math.inf), width, LANES, update)
+    return _fold_each(builder, peaks, functools.partial(maximum, builder))
+
+
+@writing
+def add_rows(builder: Builder, block: Pointer, width: Any, factors: Pointer, sums: Pointer) -> None:
+    """``sums += factors @ block``."""
+    rows = _rows(builder, block, width)
+    scales = [_entry(builder, factors, I64(k)) for k in range(LANES)]
+    with _loop(builder, width) as j:
+        # Two chains hide the latency of a multiply-add, and neither waits for the last call's sums.
+        chains = [builder.fmul(load(builder, rows[k], j), scales[k]) for k in range(2)]
+        for k in range(2, LANES):
+            entry = load(builder, rows[k], j)
+            chains[k % 2] = _multiply_add(builder, entry, scales[k], chains[k % 2])
+        store(builder, sums, j, builder.fadd(builder.fadd(*chains), load(builder, sums, j)))
+
+
+@writing
+def transpose_rows(
+    builder: Builder, source: Pointer, places: Pointer, stride: Any, block: Pointer, width: Any
+) -> None:
+    """``block[:, k] = source[places[k], :8]`` for k below 8. The source's rows have this stride."""
+    starts = (builder.load(at(builder, places, I64(k))) for k in range(LANES))
+    vectors = [load(builder, source, builder.mul(start, stride)) for start in starts]
+    for patterns in _ROUNDS:
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [shuffle(builder, *pair, pattern) for pattern in patterns for pair in pairs]
+    for row, k in zip(_rows(builder, block, width), (0, 2, 1, 3, 4, 6, 5, 7), strict=True):
+        store(builder, row, I64(0), vectors[k])
+
+
+def _distances(add: Callable[[Builder, Vector, Vector], Vector]) -> Any:
+    def emit(
+        builder: Builder, x: Pointer, y: Pointer, stride: Any, d: Any, block: Pointer, width: Any
+    ) -> None:
+        # A tile is four rows by two vectors. At an odd end, the two are the same.
+        with _loop(builder, width, 2 * LANES) as j, _loop(builder, I64(LANES), _HALF) as first:
+            second = builder.add(j, I64(LANES))
+            columns = j, builder.select(builder.icmp_signed("<", second, width), second, j)
+            points = _rows(builder, at(builder, x, builder.mul(first, d)), d)[:_HALF]
+            rows = _rows(builder, at(builder, block, builder.mul(first, width)), width)[:_HALF]
+
+            def update(axis: Any, sums: list[Vector]) -> list[Vector]:
+                line = at(builder, y, builder.mul(axis, stride))
+                others = [load(builder, line, column) for column in columns]
+                own = (_entry(builder, point, axis) for point in points)
+                gaps = (builder.fsub(p, other) for p in own for other in others)
+                return [add(builder, gap, s) for gap, s in zip(gaps, sums, strict=True)]
+
+            sums = iter(_accumulate(builder, _repeated(block, 0.0), d, 1, update))
+            for row in rows:
+                for column in columns:
+                    store(builder, row, column, next(sums))
+
+    return writing(emit)
+
+
+# (x, y, stride, d, block, width): fill the block from points x (8, d) and y (d, stride).
+squared_distances = _distances(lambda builder, gap, s: _multiply_add(builder, gap, gap, s))
+cityblock_distances = _distances(lambda builder, gap, s: builder.fadd(absolute(builder, gap), s))
