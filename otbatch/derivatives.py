@@ -237,6 +237,7 @@ class Rule:
                 for power, left, right in terms
             )
             in_reg = sum(rest, first if in_reg is None else first + in_reg)[..., 0, 0]
-        in_x, in_y = self._kernel.pullback(terms) if needs.x or needs.y else (None, None)
+        wanted = needs.x, needs.y
+        in_x, in_y = self._kernel.pullback(terms, wanted) if any(wanted) else (None, None)
         in_a, in_b = (None if t is None else t[..., 0, :] for t in (in_a, in_b))
         return Gradients(in_x, in_y, in_a, in_b, in_reg if needs.reg else None)

@@ -26,9 +26,14 @@ def zero_nonfinite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
+def positive(tensor: Tensor) -> Tensor:
+    """Replace zeros by 1 in a non-negative divisor."""
+    return torch.where(tensor > 0, tensor, 1)
+
+
 def divide(numerator: Tensor, denominator: Tensor) -> Tensor:
     """Divide by a non-negative number, or by 1 where it is zero."""
-    return numerator / torch.where(denominator > 0, denominator, 1)
+    return numerator / positive(denominator)
 
 
 class Limits(NamedTuple):

@@ -16,8 +16,8 @@ from .status import EMPTY, INFEASIBLE, INVALID, MASS_MISMATCH
 class Screening(NamedTuple):
     status: Tensor
     active_a: Tensor
-    """(..., n). Which bins have a finite potential: those with an allowed partner that has mass,
-    in a sample that can be solved."""
+    """(..., n), or (..., 1) for all alike. Which bins have a finite potential: those with an
+    allowed partner that has mass, in a sample that can be solved."""
     active_b: Tensor
     spread: Tensor
 
@@ -35,13 +35,15 @@ def screen(
 
     valid = (reg > 0) & (reg + mass_a + mass_b).isfinite()
     stranded = torch.zeros_like(valid)
-    for weights, least, active, rho in (
-        (a, rows, active_a, settings.rho_a),
-        (b, columns, active_b, settings.rho_b),
+    for weights, live, least, active, rho in (
+        (a, live_a, rows, active_a, settings.rho_a),
+        (b, live_b, columns, active_b, settings.rho_b),
     ):
-        valid = valid & ((weights == 0) | ((weights > 0) & (least > -math.inf))).all(-1)
+        if least.shape[-1] == 1:
+            live = weights.amax(-1, keepdim=True) > 0
+        valid = valid & (weights.amin(-1) >= 0) & (live <= (least > -math.inf)).all(-1)
         if rho == math.inf:
-            stranded = stranded | ((weights > 0) & ~active).any(-1)
+            stranded = stranded | (live > active).any(-1)
 
     status = stranded * INFEASIBLE
     if settings.balanced():

@@ -13,6 +13,9 @@ from torch import Tensor
 CostGradients = tuple[Tensor | None, Tensor | None]
 """The gradients in ``Problem.x`` and ``Problem.y``."""
 
+Wanted = tuple[bool, bool]
+"""Which of the two are needed. The other may be None."""
+
 
 # 32 MB keeps a CPU near its last cache. A GPU needs more work per launch.
 WORKING_SET = {"cpu": 2**22, "other": 2**26}
@@ -33,6 +36,11 @@ class Survey(NamedTuple):
     """(..., m). The same for the other side."""
     spread: Tensor
     """(...). About the range of the finite costs. Annealing starts from it."""
+
+    @staticmethod
+    def all_finite(spread: Tensor) -> "Survey":
+        """One entry stands for every point, which spares the screening most of its work."""
+        return Survey(spread.new_zeros(1), spread.new_zeros(1), spread)
 
 
 class Term(NamedTuple):
@@ -57,6 +65,18 @@ class LogSumExp(ABC):
         """Map (..., m) to (..., n), or the reverse. ``h`` may hold -inf, and is overwritten."""
 
 
+class Product(LogSumExp):
+    """One that is ``log(M exp(h + shift))`` plus a constant for each row, in both directions."""
+
+    @abstractmethod
+    def scalings(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """``exp(h + shift)`` and ``shift``. This overwrites ``h``."""
+
+    @abstractmethod
+    def multiply(self, values: Tensor, transpose: bool) -> Tensor:
+        """The product with M. Only balanced sweeps may use the same M in both directions."""
+
+
 class Kernel(ABC):
     """``K = exp((f + g - C) / reg)``, so that the plan is ``a K b``.
 
@@ -68,7 +88,7 @@ class Kernel(ABC):
         """Apply ``K * log(K)**power`` to each of k vectors: (..., k, m) to (..., k, n)."""
 
     @abstractmethod
-    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         """Turn a gradient in the matrix ``C`` into gradients in the tensors that define it.
 
         This is the kernel's last use: it may overwrite itself.
@@ -101,6 +121,6 @@ class Cost(ABC):
     def footprint(self) -> int:
         """How many numbers the above hold per sample, beyond a few vectors."""
 
-    def pullback(self, gradient: Tensor) -> CostGradients:
+    def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         """The vector-Jacobian product of ``matrix``."""
         return None, None

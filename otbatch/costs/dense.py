@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..precision import LIMITS, widen, zero_nonfinite
-from .base import Cost, CostGradients, Kernel, LogSumExp, Survey
+from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .factored import Gibbs, SharedKernel
 from .stored import Absorbed, StoredKernel
 
@@ -25,7 +25,7 @@ class Dense(Cost):
     def matrix(self) -> Tensor:
         return self._matrix
 
-    def pullback(self, gradient: Tensor) -> CostGradients:
+    def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         return gradient, None
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
@@ -34,9 +34,7 @@ class Dense(Cost):
             spread = matrix.amax((-2, -1)) - matrix.amin((-2, -1))
             if spread.isfinite().all():
                 self._defined = matrix
-                return Survey(
-                    matrix.new_zeros(live_a.shape), matrix.new_zeros(live_b.shape), spread
-                )
+                return Survey.all_finite(spread)
         reachable = matrix.where(live_b[..., None, :], math.inf)
         rows, columns = reachable.amin(-1), matrix.where(live_a[..., None], math.inf).amin(-2)
         highs = reachable.nan_to_num(-math.inf, -math.inf, -math.inf).amax(-1)
@@ -73,8 +71,7 @@ class SharedDense(Dense):
         return bool(((reg == reg[0]) & (high - low < LIMITS[low.dtype].span * reg)).all())
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        zeros = self._matrix.new_zeros
-        return Survey(zeros(live_a.shape), zeros(live_b.shape), self._matrix.max() - self._least)
+        return Survey.all_finite(self._matrix.max() - self._least)
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
         def multiply(values: Tensor, transpose: bool) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..precision import LIMITS, zero_nonfinite
-from .base import CostGradients, Kernel, LogSumExp, Term
+from .base import CostGradients, Kernel, Product, Term, Wanted
 from .stored import exponents, scaled_exp_
 
 Multiply = Callable[[Tensor, bool], Tensor]
@@ -21,7 +21,7 @@ def scalings(f: Tensor, g: Tensor, reg: Tensor) -> tuple[Tensor, Tensor]:
     return (rows + peak).clamp_max(LIMITS[f.dtype].depth).exp(), (columns - peak).exp()
 
 
-class Gibbs(LogSumExp):
+class Gibbs(Product):
     """One product for the whole batch. Exact while ``0 <= (C - offset) / reg <= Limits.span``."""
 
     def __init__(self, multiply: Multiply, offset: Tensor | float = 0.0) -> None:
@@ -30,6 +30,13 @@ class Gibbs(LogSumExp):
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
         values, peak = scaled_exp_(h)
         return self._multiply(values, transpose).log_().add_(peak - self._offset)
+
+    def scalings(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        values, peak = scaled_exp_(h)
+        return values, -peak
+
+    def multiply(self, values: Tensor, transpose: bool) -> Tensor:
+        return self._multiply(values, transpose)
 
 
 class MomentKernel(Kernel):
@@ -57,7 +64,7 @@ class MomentKernel(Kernel):
             - self.product(values, power - 1, transpose, order + 1)
         )
 
-    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         return None, None
 
 
@@ -82,7 +89,7 @@ class SharedKernel(MomentKernel):
             return self._v * ((self._u * values) @ self._matrix(order))
         return self._u * ((self._v * values) @ self._matrix(order).T)
 
-    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         """The gradient, summed over the batch."""
         return torch.stack([self._outer(*term) for term in terms]).sum(0, keepdim=True), None
 

@@ -87,12 +87,7 @@ class Separable(Cost):
         return sum(rest, first)
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        zeros = self._like.new_zeros
-        return Survey(
-            zeros(live_a.shape),
-            zeros(live_b.shape),
-            zeros(()) + _diameter(self.shape, self.spacing),
-        )
+        return Survey.all_finite(self._like.new_full((), _diameter(self.shape, self.spacing)))
 
     def _block_width(self, size: int, step: float) -> int:
         widest = 1 + int(min(math.sqrt(self._widest) / step, size, _WIDEST_BLOCK - 1))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..precision import widen
-from .base import Cost, CostGradients, Kernel, LogSumExp, Survey
+from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .stored import Absorbed, StoredKernel
 
 Metric = str | Callable[[Tensor, Tensor], Tensor]
@@ -146,7 +146,7 @@ class Cloud(Cost):
         apart = squares > 32 * torch.finfo(x.dtype).eps * norms_x
         return squares.where(apart, 1).sqrt() * apart
 
-    def pullback(self, gradient: Tensor) -> CostGradients:
+    def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         x, y = self.x, self.y
         if self.metric == "cityblock":
             slopes = (gradient * self._differences(axis).sign() for axis in range(x.shape[-1]))
@@ -156,8 +156,8 @@ class Cloud(Cost):
             distances = self.matrix()
             gradient = gradient / (2 * distances.where(distances > 0, 1)) * (distances > 0)
         return (
-            2 * (gradient.sum(-1)[..., None] * x - gradient @ y),
-            2 * (gradient.sum(-2)[..., None] * y - gradient.mT @ x),
+            2 * (gradient.sum(-1)[..., None] * x - gradient @ y) if wanted[0] else None,
+            2 * (gradient.sum(-2)[..., None] * y - gradient.mT @ x) if wanted[1] else None,
         )
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..precision import LIMITS, zero_nonfinite
-from .base import Cost, CostGradients, Kernel, LogSumExp, Term
+from .base import Cost, CostGradients, Kernel, Product, Term, Wanted
 
 
 def scaled_exp_(exponent: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,15 +62,16 @@ class StoredKernel(Kernel):
             matrix = matrix * self.log
         return values @ (matrix if transpose else matrix.mT)
 
-    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         (power, left, right), *rest = terms
         if not rest and not power and left.shape[-2] == 1:  # a rescaled plan
-            return self.cost.pullback(self.matrix.mul_(left.mT).mul_(right))
+            return self.cost.pullback(self.matrix.mul_(left.mT).mul_(right), wanted)
         first, *others = (
             (left.mT @ right).mul_(self.log) if power else left.mT @ right
             for power, left, right in terms
         )
-        return self.cost.pullback(functools.reduce(Tensor.add_, others, first).mul_(self.matrix))
+        gradient = functools.reduce(Tensor.add_, others, first).mul_(self.matrix)
+        return self.cost.pullback(gradient, wanted)
 
 
 class DifferentiableKernel(StoredKernel):
@@ -82,15 +83,15 @@ class DifferentiableKernel(StoredKernel):
     def _exponentiate(self) -> Tensor:
         return torch.threshold(self.log.exp(), math.exp(1 - self._depth), 0.0)
 
-    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         first, *rest = (
             (left.mT @ right) * self.log if power else left.mT @ right
             for power, left, right in terms
         )
-        return self.cost.pullback(self.matrix * sum(rest, first))
+        return self.cost.pullback(self.matrix * sum(rest, first), wanted)
 
 
-class Absorbed(LogSumExp):
+class Absorbed(Product):
     """The first ``h`` is absorbed into a matrix, and later calls are matrix-vector products.
 
     Args:
@@ -107,8 +108,17 @@ class Absorbed(LogSumExp):
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
         if transpose not in self._factors:
             self._absorb(h, transpose)
-        before, matrix, after = self._factors[transpose]
-        return (h.add_(before).exp_()[..., None, :] @ matrix)[..., 0, :].log_().add_(after)
+        before, _, after = self._factors[transpose]
+        return self.multiply(h.add_(before).exp_(), transpose).log_().add_(after)
+
+    def scalings(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        if False not in self._factors:
+            self._absorb(h, False)
+        before = self._factors[False][0]
+        return h.add_(before).exp_(), before
+
+    def multiply(self, values: Tensor, transpose: bool) -> Tensor:
+        return (values.unsqueeze(-2) @ self._factors[transpose][1]).squeeze(-2)
 
     def _absorb(self, h: Tensor, transpose: bool) -> None:
         cost = self._cost.mT if transpose else self._cost

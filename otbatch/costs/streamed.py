@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..precision import LIMITS, divide, zero_nonfinite
-from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Term, working_set
+from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Term, Wanted, working_set
 from .point_cloud import Cloud
 from .stored import exponents, scaled_exp_
 
@@ -95,15 +95,17 @@ class _TiledKernel(Kernel):
             result[..., rows] = tile.kernel(f[:, rows], g, self._reg).product(values, power)
         return result
 
-    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         in_x, in_y = torch.empty_like(self._cloud.x), torch.zeros_like(self._cloud.y)
         for rows, tile in _tiles(self._cloud):
             kernel = tile.kernel(self._f[:, rows], self._g, self._reg)
-            part_x, part_y = kernel.pullback([t._replace(left=t.left[..., rows]) for t in terms])
-            assert part_x is not None and part_y is not None
-            in_x[:, rows] = part_x
-            in_y += part_y
-        return in_x, in_y
+            own = [term._replace(left=term.left[..., rows]) for term in terms]
+            part_x, part_y = kernel.pullback(own, wanted)
+            if part_x is not None:
+                in_x[:, rows] = part_x
+            if part_y is not None:
+                in_y += part_y
+        return in_x if wanted[0] else None, in_y if wanted[1] else None
 
 
 class Fused(Streamed):
@@ -170,12 +172,15 @@ class _FusedKernel(_TiledKernel):
         peak, sums = self._cost.sums(self._reg, own, other, values, power, transpose)
         return (own + peak).clamp_max(LIMITS[own.dtype].depth).exp() * sums
 
-    def pullback(self, terms: Sequence[Term]) -> CostGradients:
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         if self._cloud.metric != "sqeuclidean":
-            return super().pullback(terms)
+            return super().pullback(terms, wanted)
         x, y = self._cloud.x, self._cloud.y
         swapped = [Term(power, right, left) for power, left, right in terms]
-        return self._pull(terms, x, y, False), self._pull(swapped, y, x, True)
+        return (
+            self._pull(terms, x, y, False) if wanted[0] else None,
+            self._pull(swapped, y, x, True) if wanted[1] else None,
+        )
 
     def _pull(self, terms: Sequence[Term], x: Tensor, y: Tensor, transpose: bool) -> Tensor:
         """``2 sum_j W_ij (x_i - y_j)``, from the products of the gradient W with 1 and y."""

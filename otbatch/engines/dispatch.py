@@ -50,8 +50,8 @@ class Tuned(Protocol):
     ) -> tuple[Tensor | None, Tensor | None, Tensor]:
         """Differentiate ``seed`` times ``linear`` or ``regularized``, on the bins that have mass.
 
-        It gives the gradients in ``x`` and ``y`` to ``targets``. It returns those in ``a`` and ``b``
-        if ``in_weights``, and the adjoint system's residual over the mass. That is NaN for a sample
+        The gradients in ``x`` and ``y`` go to ``targets``. It returns those in ``a`` and ``b`` if
+        ``in_weights``, and the adjoint system's residual over the mass. That is NaN for a sample
         that it declines, whose gradients are zero.
         """
 

@@ -27,8 +27,8 @@ NOISE = 8.0  # roundings by which the dual objective may drop, and a marginal ma
 
 # Over-relaxation. Where an extrapolation costs more than a sweep, these steps follow each, as
 # multiples of the plain one. With the plain step that ends them they damp every fast mode, and do
-# about as well per sweep as extrapolating each time.
-RELAXATIONS = (2, 5, 1)
+# about as well per sweep as extrapolating each time. Only the last may be 1.
+RELAXATIONS = (2, 4, 1)
 WIDEST_RATIO = 2.0  # only so much of a marginal's ratio to its target is amplified
 
 # For kernels held in the results' dtype, as shares of its exponent range: 126 bits in float32. An

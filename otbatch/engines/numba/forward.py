@@ -71,10 +71,7 @@ def _record(work: Work, m: int, slot: int, average: bool) -> float:
         mean = filled(steps, total(mean))
     for j in range(0, width, LANES):
         b = load(work.b, j)
-        if average:
-            step = if_less(0.0, b, load(steps, j) - mean, 0.0)
-        else:
-            step = log2(load(steps, j))
+        step = if_less(0.0, b, load(steps, j) - mean, 0.0) if average else log2(load(steps, j))
         target, weighted = load(work.x, j) + step, step * sqrt(b)
         store(moves, slot * width + j, load(plain, j) - target)
         store(changes, slot * width + j, weighted - load(residual, j))

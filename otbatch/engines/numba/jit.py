@@ -12,7 +12,7 @@ _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
 
 def routine(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call. It is inlined, since a ``Work`` is slow to pass."""
+    """Compile a function that only kernels call. It is inlined: a ``Work`` is slow to pass."""
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 

@@ -175,25 +175,17 @@ def sweep(work: Work, lattice: Any, n: int, m: int, step: int, bound: float) -> 
     Return the error, and whether a plain step from here keeps ``v`` within a factor ``bound`` of 1.
     """
     width, tiny = padded(m), work.limits[TINY]
-    j = 0
-    while j < width:
+    for j in range(0, width, LANES):
         if step:
             ratio = load(work.ratio, j)
-            v, boost = (
-                load(work.v, j) * ratio,
-                minimum(maximum(ratio, 1 / WIDEST_RATIO), WIDEST_RATIO),
-            )
-            if (step - 1) & 1:
-                v = v * boost
-            if (step - 1) & 2:
-                v = v * (boost * boost)
-            if (step - 1) & 4:
-                v = v * ((boost * boost) * (boost * boost))
+            v = load(work.v, j) * ratio
+            ratio = minimum(maximum(ratio, 1 / WIDEST_RATIO), WIDEST_RATIO)
+            for _ in range(1, step):
+                v = v * ratio
         else:
             v = exp2(load(work.x, j))
         store(work.v, j, v)
         store(work.marginal, j, filled(work.x, 0.0))
-        j += LANES
     if lattice is not None:
         grid.scale_rows(work, lattice, n, m)
     else:

@@ -246,7 +246,7 @@ def _exp2_series(terms: int) -> list[float]:
     """A near-minimax polynomial for ``2**x`` on [-1/2, 1/2]."""
     taylor = Polynomial([math.log(2) ** k / math.factorial(k) for k in range(16)])
     series = taylor.convert(kind=Chebyshev, domain=[-0.5, 0.5]).truncate(terms)
-    return series.convert(kind=Polynomial).coef.tolist()
+    return list(map(float, series.convert(kind=Polynomial).coef))
 
 
 def _layout(vector: Vector) -> tuple[Any, int, int]:

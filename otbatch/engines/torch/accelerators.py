@@ -38,7 +38,7 @@ class Anderson:
         samples, columns = sweep.share.shape
         zeros = sweep.share.new_zeros
         self._root = sweep.share.sqrt()
-        self._ends, self._residuals = zeros(2, samples, HISTORY, columns)
+        self._ends, self._residuals = sweep.share.new_empty(2, HISTORY, samples, columns)
         self._gram = zeros(samples, HISTORY, HISTORY)
         self._radius, self._taken = zeros(samples, 1) + FIRST_RADIUS, zeros(samples, 1)
         self._count = 0
@@ -54,20 +54,27 @@ class Anderson:
 
     def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
         slot, self._count = self._count % HISTORY, self._count + 1
-        end = torch.sub(x, point.excess, out=self._ends[:, slot])
-        residual = torch.mul(point.excess, self._root, out=self._residuals[:, slot])
-        overlaps = (residual[:, None] @ self._residuals.mT)[:, 0]
-        self._gram[:, slot], self._gram[:, :, slot] = overlaps, overlaps
+        used = min(self._count, HISTORY)
+        ends, residuals, gram = (
+            self._ends[:used],
+            self._residuals[:used],
+            self._gram[:, :used, :used],
+        )
+        end = torch.sub(x, point.excess, out=ends[slot])
+        residual = torch.mul(point.excess, self._root, out=residuals[slot])
+        overlaps = (residual[:, None] @ residuals.permute(1, 2, 0))[:, 0]
+        gram[:, slot], gram[:, :, slot] = overlaps, overlaps
         self._penalty[:, slot] = 1 / self._unused  # not 0, lest a zero residual be singular
         self.forget(~accepted)
+        if used == 1:
+            return end, end
 
-        system = self._gram * self._ridge
-        system.diagonal(dim1=1, dim2=2).add_(self._penalty)
-        mixture = torch.linalg.solve_ex(
-            system, self._constraints[slot].expand_as(overlaps)[..., None]
-        )[0].mT
+        system = gram * self._ridge[:used, :used]
+        system.diagonal(dim1=1, dim2=2).add_(self._penalty[:, :used])
+        constraint = self._constraints[slot, :used].expand_as(overlaps)
+        mixture = torch.linalg.solve_ex(system, constraint[..., None])[0].mT
         mixture = mixture / mixture.sum(-1, keepdim=True)
-        step = (mixture @ self._ends)[:, 0].sub_(end).nan_to_num_(0.0, 0.0, 0.0)
+        step = (mixture @ ends.transpose(0, 1))[:, 0].sub_(end).nan_to_num_(0.0, 0.0, 0.0)
 
         grown = self._radius.maximum(GROWTH * self._taken)
         self._radius = grown.where(accepted, self._taken.div_(SHRINKAGE).add_(LEAST_RADIUS))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...costs.base import Kernel, working_set
-from ...precision import divide
+from ...precision import divide, positive
 from ...problem import Settings
 from ..schedule import direct_after
 
@@ -50,10 +50,10 @@ class System:
         self.diagonal_b = kernel.product(a, transpose=True) * (1 + reg / settings.rho_b)
         self._weights = b * self.diagonal_b
         self._share = divide(self._weights, _total(self._weights))
-        self._relay = divide(a, self.diagonal_a)
+        self._relay, self._divisor = divide(a, self.diagonal_a), positive(self.diagonal_b)
 
     def _across(self, rows: Tensor) -> Tensor:
-        return divide(self._kernel.product(self._relay * rows, transpose=True), self.diagonal_b)
+        return self._kernel.product(self._relay * rows, transpose=True) / self._divisor
 
     def _apply(self, v: Tensor) -> Tensor:
         return v - self._across(self._kernel.product(self._b * v))
@@ -65,7 +65,7 @@ class System:
         return _total(self._weights * residual.abs())
 
     def _reduce(self, s: Tensor, t: Tensor) -> Tensor:
-        return self._centre(divide(t, self.diagonal_b) - self._across(s))
+        return self._centre(t / self._divisor - self._across(s))
 
     def _finish(self, s: Tensor, v: Tensor, residual: Tensor) -> Adjoint:
         u = divide(s - self._kernel.product(self._b * v), self.diagonal_a)

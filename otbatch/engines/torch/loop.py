@@ -13,6 +13,7 @@ from ..schedule import (
     FIRST_RATIO,
     LAST_STAGE,
     LEAST_STAGE_TOL,
+    RELAXATIONS,
     STAGE_SLOPE,
     STAGE_TOL,
     stage_patience,
@@ -58,19 +59,32 @@ def iterate(
 
     running = sweep.share.sum(-1, keepdim=True) > 0
     n_iter, stage_start = torch.zeros(2, len(x), 1, dtype=torch.int32, device=x.device)
-    closing = torch.zeros_like(running)
+    closing, bold = torch.zeros_like(running), running
     unguarded = floor = torch.full_like(reg, -math.inf)  # the value that the next sweep must reach
-    stale = True
+    count, stale = 0, True
 
-    for count in range(1, budget + 1):
+    while True:
         if stale:
             sweep.cool(eps)
-            reach, anchor, point = sweep.logsumexp.reach, x, sweep(x)
-            low, high, noise, stale = x - reach, x + reach, sweep.noise(point), False
+            reach, anchor = sweep.logsumexp.reach, x
+            low, high = x - reach, x + reach
+        elif reach < math.inf:
+            x = x.clamp(low, high)
+        first = count == 0 and init is not None  # one sweep judges a warm start
+        relaxes = sweep.can_relax() and not (accelerator.leaps or first)
+        relaxes = relaxes and count + len(RELAXATIONS) < budget - 1
+        if relaxes:
+            moving, count = running > closing, count + len(RELAXATIONS)
+            if tol == 0 or moving.any():
+                step, error = sweep.relax(x, bold)
+                x = x.addcmul(step, moving)
+                x = x if reach == math.inf else x.clamp_(low, high)
+                n_iter.add_(moving, alpha=len(RELAXATIONS))
+                closing = closing | (moving & (error <= tol)) if tol > 0 else closing
+        point, count = sweep(x), count + 1
+        if stale:
+            noise, stale = sweep.noise(point), False
             bar = noise.clamp(tol, max(tol, _WORST_NOISE)).where(eps == reg, -1)
-        else:
-            x = x if reach == math.inf else x.clamp(low, high)
-            point = sweep(x)
         n_iter += running
         guarded = accepted = point.value >= floor  # which NaN never is
         if tol > 0:
@@ -86,8 +100,8 @@ def iterate(
         following = proposal.where(guarded, fallback)
         floor = (point.value - noise).where(guarded, unguarded)
 
-        last, first = count == budget - 1, count == 1 and init is not None
-        if last or ((anneals or reach < math.inf) and (first or count % epoch == 0)):
+        last, bold = count == budget - 1, guarded
+        if last or ((anneals or reach < math.inf) and (first or relaxes or count % epoch == 0)):
             settled = (accepted & (point.error < stage_tol)) | (count - stage_start >= patience)
             cooler, start = reg if last else _snap(eps / COOLING, reg).where(settled, eps), fallback
             if first and not last:
@@ -96,7 +110,7 @@ def iterate(
             fresh = running if last else running & (cooler != eps)
             following = (start * (eps / cooler)).where(fresh, following)
             eps, floor = cooler.where(fresh, eps), unguarded.where(fresh, floor)
-            stage_start = stage_start.masked_fill(fresh, count)
+            stage_start, bold = stage_start.masked_fill(fresh, count), bold | fresh
             accelerator.forget(fresh)
             drifted = running & ((following - anchor).abs().amax(-1, keepdim=True) > reach / 2)
             stale = not may_read or bool((fresh | drifted).any())

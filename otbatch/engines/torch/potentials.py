@@ -43,10 +43,10 @@ def _solve(chunk: Chunk, init: Tensor | None, budget: int, newton: bool) -> Resu
         + reg * (a.sum(-1) * b.sum(-1) - rows.sum(-1))
     ).masked_fill((status & EMPTY) != 0, 0)
 
-    failed = failed | f.isnan().any(-1) | g.isnan().any(-1)  # an unbalanced plan can overflow
+    failed = failed | (f.amax(-1) + g.amax(-1)).isnan()  # an unbalanced plan can overflow
     f, g = (t.masked_fill(failed[:, None], math.nan) for t in (f, g))
     regularized, error = (t.masked_fill(failed, math.nan) for t in (regularized, error))
-    status = status | (moving_b.any(-1) > converged).int() * NOT_CONVERGED
+    status = status | ((moving_b.amax(-1) > 0) > converged).int() * NOT_CONVERGED
     return Result(f, g, torch.full_like(error, math.inf), regularized, error, n_iter, status)
 
 

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from ...costs import Cost
+from ...costs.base import Product, working_set
 from ...precision import LIMITS, divide
 from ...problem import Settings
-from ..schedule import NOISE
+from ..schedule import NOISE, RELAXATIONS, WIDEST_RATIO
 
 
 class Point(NamedTuple):
@@ -37,6 +38,7 @@ class Sweep:
         self.cost, self.settings = cost, settings
         mass_a, mass_b = a.sum(-1, keepdim=True), b.sum(-1, keepdim=True)
         self.log_a, self.log_b = self._log(a, mass_a), self._log(b, mass_b)
+        self._log_mass = mass_a.log()
         self.share, self.empty_b = divide(b, mass_b), b == 0
         self._a, self._b = (divide(weights, mass_a.maximum(mass_b)) for weights in (a, b))
 
@@ -66,7 +68,7 @@ class Sweep:
         else:
             minus_f, g, excess, value = self._unbalanced(x, rows)
         excess.masked_fill_(self.empty_b, 0)  # so far the log of the marginal over its target
-        error = vecdot(excess.expm1().abs_(), self.share)[:, None]
+        error = vecdot(excess.exp().sub_(1).abs_(), self.share)[:, None]
         if self.settings.symmetric():
             # Averaging f and g converges in a few sweeps. The last step is the usual one, which
             # also settles the lightest bins.
@@ -74,6 +76,33 @@ class Sweep:
             half = (half - vecdot(half, self.share)[:, None]).masked_fill_(self.empty_b, 0)
             excess = half.where(error > self.settings.tol, excess)
         return Point(minus_f, g, excess, error, value[:, None])
+
+    def can_relax(self) -> bool:
+        """Whether sweeps can stay out of the log domain, and are then far cheaper."""
+        plain = self.settings.balanced() and not self.settings.symmetric()
+        small = self.cost.footprint() < working_set(self.share) / 4
+        return plain and small and isinstance(self.logsumexp, Product)
+
+    def relax(self, x: Tensor, bold: Tensor) -> tuple[Tensor, Tensor]:
+        """A sweep for each of ``RELAXATIONS``. Return the whole step, and the last sweep's error.
+
+        Samples (B, 1) that are not ``bold`` take plain steps. Far from the solution the products
+        may leave the dtype's range, so the step is only a proposal; it is finite.
+        """
+        product = self.logsumexp
+        assert isinstance(product, Product)
+        v, shift = product.scalings(x + self.log_b)
+        widest = torch.where(bold, WIDEST_RATIO, torch.ones_like(self._log_mass))
+        narrowest = 1 / widest
+        for multiple in RELAXATIONS:
+            received = product.multiply(self._a / product.multiply(v, False), True)
+            if multiple > 1:
+                plain = self._b / received
+                ratio = (plain / v).nan_to_num_(1.0).clamp_(narrowest, widest)
+                v = plain.mul_(ratio if multiple == 2 else ratio.pow_(multiple - 1))
+        error = v.mul_(received).sub_(self._b).abs_().sum(-1, keepdim=True)
+        step = received.log_().add_(shift + self._log_mass).add_(x).neg_()
+        return step.nan_to_num_(0.0, 0.0, 0.0).masked_fill_(self.empty_b, 0), error
 
     def _unbalanced(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each update is damped, after the shift of ``g`` that is best for the dual objective.
