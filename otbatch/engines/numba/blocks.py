@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from .jit import routine
+from .jit import routine, separate
 from .simd import LANES, Pointer, Vector, exp2, filled, floor, fma, load, minimum, sqrt, store
 from .tiles import cityblock_distances, row_peaks, squared_distances
 
@@ -39,11 +39,14 @@ def clear(memory: Pointer, size: int) -> None:
         store(memory, j, filled(memory, 0.0))
 
 
-@routine
+@separate
 def distances(
     kind: int, x: Pointer, y: Pointer, stride: int, d: int, block: Pointer, width: int
 ) -> None:
-    """Fill a block with the costs from points ``x`` (8, d) to points ``y`` (d, stride)."""
+    """Fill a block with the costs from points ``x`` (d, 8) to points ``y`` (d, stride).
+
+    If ``width`` is an odd number of vectors, one more is read after each row of ``y``.
+    """
     if kind == CITYBLOCK:
         cityblock_distances(x, y, stride, d, block, width)
     else:
@@ -53,7 +56,7 @@ def distances(
             store(block, j, sqrt(load(block, j)))
 
 
-@routine
+@separate
 def exponentiate(
     cost: Pointer, kernel: Pointer, width: int, scale: float, phi: Pointer, psi: Pointer, eps: float
 ) -> Vector:

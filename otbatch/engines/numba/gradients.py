@@ -21,11 +21,14 @@ def add_to_matrix(work: Work, n: int, m: int, target: Pointer, stride: int) -> N
 
 
 @routine
-def _subtract_pulls(work: Work, m: int, d: int, in_y: Pointer) -> None:
-    for j in range(m):
-        point = at(in_y, work.columns[j] * d)
+def _subtract_pulls(
+    pulls: Pointer, width: int, count: int, d: int, places: Pointer, target: Pointer
+) -> None:
+    """``target[places[k]] -= pulls[:, k]``."""
+    for k in range(count):
+        point = at(target, places[k] * d)
         for axis in range(d):
-            point[axis] -= work.pull_y[axis * padded(m) + j]
+            point[axis] -= pulls[axis * width + k]
 
 
 @routine
@@ -47,17 +50,13 @@ def add_moments(
         for j in range(axis * width, (axis + 1) * width, LANES):
             store(work.points_y, j, load(work.points_y, j) - origin[axis])
     for first in range(0, n if wanted[0] else 0, LANES):
-        block = at(work.kernel, first * width)
-        store(pulls, 0, row_dots(block, width, ones))
+        block, points = at(work.kernel, first * width), at(work.points_x, first * d)
+        weights = row_dots(block, width, ones)
         for axis in range(d):
-            store(
-                work.pull_y, axis * LANES, row_dots(block, width, at(work.points_y, axis * width))
-            )
-        for i in range(min(LANES, n - first)):
-            own, point = at(work.points_x, (first + i) * d), at(in_x, work.rows[first + i] * d)
-            weight, pull = pulls[i], at(work.pull_y, i)
-            for axis in range(d):
-                point[axis] += (own[axis] - origin[axis]) * weight - pull[axis * LANES]
+            own = (load(points, axis * LANES) - origin[axis]) * weights
+            others = row_dots(block, width, at(work.points_y, axis * width))
+            store(work.pull_y, axis * LANES, others - own)
+        _subtract_pulls(work.pull_y, LANES, min(LANES, n - first), d, at(work.rows, first), in_x)
     if wanted[1]:
         clear(work.pull_y, d * width)
         clear(columns, width)
@@ -65,14 +64,13 @@ def add_moments(
             block, points = at(work.kernel, first * width), at(work.points_x, first * d)
             add_rows(block, width, ones, columns)
             for axis in range(d):
-                for i in range(LANES):
-                    pulls[i] = points[i * d + axis] - origin[axis]
+                store(pulls, 0, load(points, axis * LANES) - origin[axis])
                 add_rows(block, width, pulls, at(work.pull_y, axis * width))
         for axis in range(d):
             own, pull = at(work.points_y, axis * width), at(work.pull_y, axis * width)
             for j in range(0, width, LANES):
                 store(pull, j, load(pull, j) - load(columns, j) * load(own, j))
-        _subtract_pulls(work, m, d, in_y)
+        _subtract_pulls(work.pull_y, width, m, d, work.columns, in_y)
 
 
 @routine
@@ -99,7 +97,7 @@ def add_forces(
         for axis in range(d):
             others, received = at(work.points_y, axis * width), at(work.pull_y, axis * width)
             for i in range(min(LANES, n - first)):
-                own, pull = points[i * d + axis], filled(block, 0.0)
+                own, pull = points[axis * LANES + i], filled(block, 0.0)
                 for j in range(0, width, LANES):
                     gap = own - load(others, j)
                     if kind == CITYBLOCK:
@@ -110,4 +108,4 @@ def add_forces(
                 if wanted[0]:
                     in_x[work.rows[first + i] * d + axis] += total(pull)
     if wanted[1]:
-        _subtract_pulls(work, m, d, in_y)
+        _subtract_pulls(work.pull_y, width, m, d, work.columns, in_y)

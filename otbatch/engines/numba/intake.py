@@ -77,22 +77,25 @@ def _gather_matrix(work: Work, matrix: Pointer, stride: int, n: int, m: int) -> 
 
 
 @routine
-def _gather_points(work: Work, kind: int, x: Pointer, y: Pointer, d: int, n: int, m: int) -> None:
-    width, whole = padded(m), d & -LANES
-    for i in range(padded(n)):
-        point, source = at(work.points_x, i * d), at(x, work.rows[i] * d)
-        for axis in range(d):
-            point[axis] = source[axis]
-    for j in range(0, width, LANES):
-        for axis in range(0, whole, LANES):
-            block = at(work.points_y, axis * width + j)
-            transpose_rows(at(y, axis), at(work.columns, j), d, block, width)
+def _gather_eight(points: Pointer, places: Pointer, d: int, target: Pointer, width: int) -> None:
+    """``target[:, k] = points[places[k]]``, in a target of ``d`` rows."""
+    whole = d & -LANES
+    for axis in range(0, whole, LANES):
+        transpose_rows(at(points, axis), places, d, at(target, axis * width), width)
     for axis in range(whole, d):
-        for j in range(width):
-            work.points_y[axis * width + j] = y[work.columns[j] * d + axis]
+        for k in range(LANES):
+            target[axis * width + k] = points[places[k] * d + axis]
+
+
+@routine
+def _gather_points(work: Work, kind: int, x: Pointer, y: Pointer, d: int, n: int, m: int) -> None:
+    width = padded(m)
+    for j in range(0, width, LANES):
+        _gather_eight(y, at(work.columns, j), d, at(work.points_y, j), width)
     for i in range(0, n, LANES):
-        block = at(work.cost, i * width)
-        distances(kind, at(work.points_x, i * d), work.points_y, width, d, block, width)
+        points = at(work.points_x, i * d)
+        _gather_eight(x, at(work.rows, i), d, points, LANES)
+        distances(kind, points, work.points_y, width, d, at(work.cost, i * width), width)
 
 
 @routine

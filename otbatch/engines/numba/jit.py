@@ -16,6 +16,11 @@ def routine(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
 
 
+def separate(function: Callable[..., Any]) -> Any:
+    """Compile a routine that is not inlined, since its loop needs every register."""
+    return numba.njit(no_cpython_wrapper=True, forceinline=False, **_OPTIONS)(function)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile an entry point. It is cached on disk if any of Numba's cache folders is writable."""
     try:

@@ -42,7 +42,7 @@ class Work(NamedTuple):
 
     cost: Pointer
     kernel: Pointer
-    points_x: Pointer  # (height, d)
+    points_x: Pointer  # (height / 8, d, 8)
     points_y: Pointer  # (d, width)
     pull_y: Pointer  # (d, width)
     # Per row

@@ -40,11 +40,12 @@ def reduce(
     power: int,
 ) -> tuple[Tensor, Tensor]:
     def whole(tensor: Tensor, fill: float = 0.0) -> np.ndarray:
-        padding = (0, -tensor.shape[-1] % LANES)
+        padding = (0, -tensor.shape[-1] % (2 * LANES))
         return torch.nn.functional.pad(tensor, padding, value=fill).contiguous().numpy()
 
-    samples, n, _ = x.shape
-    points = torch.nn.functional.pad(x, (0, 0, 0, -n % LANES)).contiguous().numpy()
+    samples, n, d = x.shape
+    blocks_of_x = torch.nn.functional.pad(x, (0, 0, 0, -n % (2 * LANES))).unflatten(1, (-1, LANES))
+    points = blocks_of_x.mT.contiguous().view(samples, -1, d).numpy()
     height = points.shape[1]
     peak, sums = x.new_empty(samples, height), x.new_zeros(samples, values.shape[1], height)
     arguments = (

@@ -152,28 +152,27 @@ def _distances(add: Callable[[Builder, Vector, Vector], Vector]) -> Any:
     def emit(
         builder: Builder, x: Pointer, y: Pointer, stride: Any, d: Any, block: Pointer, width: Any
     ) -> None:
-        # A tile is four rows by two vectors. At an odd end, the two are the same.
+        # A tile is four rows by two vectors. At an odd end, the first overwrites the second.
         with _loop(builder, width, 2 * LANES) as j, _loop(builder, I64(LANES), _HALF) as first:
             second = builder.add(j, I64(LANES))
-            columns = j, builder.select(builder.icmp_signed("<", second, width), second, j)
-            points = _rows(builder, at(builder, x, builder.mul(first, d)), d)[:_HALF]
-            rows = _rows(builder, at(builder, block, builder.mul(first, width)), width)[:_HALF]
+            second = builder.select(builder.icmp_signed("<", second, width), second, j)
 
             def update(axis: Any, sums: list[Vector]) -> list[Vector]:
-                line = at(builder, y, builder.mul(axis, stride))
-                others = [load(builder, line, column) for column in columns]
-                own = (_entry(builder, point, axis) for point in points)
+                line = at(builder, y, builder.add(builder.mul(axis, stride), j))
+                points = at(builder, x, builder.add(builder.mul(axis, I64(LANES)), first))
+                others = [load(builder, line, I64(k)) for k in (LANES, 0)]
+                own = (_entry(builder, points, I64(k)) for k in range(_HALF))
                 gaps = (builder.fsub(p, other) for p in own for other in others)
                 return [add(builder, gap, s) for gap, s in zip(gaps, sums, strict=True)]
 
             sums = iter(_accumulate(builder, _repeated(block, 0.0), d, 1, update))
-            for row in rows:
-                for column in columns:
+            for row in _rows(builder, at(builder, block, builder.mul(first, width)), width)[:_HALF]:
+                for column in (second, j):
                     store(builder, row, column, next(sums))
 
     return writing(emit)
 
 
-# (x, y, stride, d, block, width): fill the block from points x (8, d) and y (d, stride).
+# (x, y, stride, d, block, width): fill the block from points x (d, 8) and y (d, stride).
 squared_distances = _distances(lambda builder, gap, s: _multiply_add(builder, gap, gap, s))
 cityblock_distances = _distances(lambda builder, gap, s: builder.fadd(absolute(builder, gap), s))
