@@ -52,7 +52,11 @@ def _threads(work: workloads.Workload) -> list[str]:
     before = torch.get_num_threads()
     one, two = best_times(lambda: on(1), lambda: on(2), seconds=3)
     torch.set_num_threads(before)
-    return [f"One thread over two, {work.name}", _pair(one, two), against(one / two, 1.7)]
+    return [
+        f"One thread over two, {len(work)} {work.name}",
+        _pair(one, two),
+        against(one / two, 1.7),
+    ]
 
 
 def _pair(first: float, second: float) -> str:
@@ -108,7 +112,7 @@ def run(device: torch.device) -> None:
     if installed("ot"):
         rows += [_single(digits.head(1), gradient) for gradient in (True, False)]
     if device.type == "cpu" and installed("numba"):
-        rows += [*map(_threads, (digits, sets, colours)), *_start_up()]
+        rows += [*map(_threads, (digits, workloads.digits(2048), sets, colours)), *_start_up()]
     hard = workloads.colours("sharp", 2, 128, 128, 1e-4).to(device)  # outlasts both budgets
     for label, tol, backward in (
         ("sweep", 1e-5, False),

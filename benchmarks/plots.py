@@ -63,6 +63,8 @@ def _time_against(axes: Any, sizes: Sequence[int], make: Callable[[int], Workloa
     for name, points in curves.items():
         axes.loglog(*zip(*points, strict=True), ".-", label=name, color=_COLOURS[name])
     axes.set(ylabel="ms per accurate step")
+    axes.set_xticks(sizes, labels=map(str, sizes))
+    axes.set_xticks([], minor=True)
 
 
 def run(device: torch.device, folder: Path) -> None:
@@ -79,11 +81,13 @@ def run(device: torch.device, folder: Path) -> None:
     ):
         _error_against_time(axes, make().to(device))
     left, right = figures["scaling"].subplots(1, 2)
-    _time_against(left, (1, 32, 1024), lambda size: workloads.digits(size).to(device))
-    _time_against(right, (16, 100, 600), lambda n: workloads.colours("", 8, n, n).to(device))
+    _time_against(left, (1, 10, 100, 1000), lambda size: workloads.digits(size).to(device))
+    _time_against(right, (16, 50, 160, 500), lambda n: workloads.colours("", 8, n, n).to(device))
     left.set(title="digits", xlabel="batch size")
     right.set(title="colours, batch of 8", xlabel="points per cloud")
     for name, figure in figures.items():
-        figure.axes[-1].legend()
+        entries = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+        lines = [line for label, line in entries.items() if label in _COLOURS]
+        figure.legend(handles=lines, loc="outside lower center", ncols=len(lines))
         figure.savefig(folder / f"{name}.png", dpi=100)
     print(f"\nThe plots are in {folder}.")

@@ -30,6 +30,7 @@ QUICK = ("digits", "sets", "colours")
 _PROBE = 12  # a setting is tried first on one sample in this many
 _QUICK_SHARE = 16  # in quick mode the POT loop runs on one sample in this many
 _BEHIND = 1.3  # times the fastest peer so far: a tighter setting would only be slower
+_ROUNDS, _TURN = 4, 0.5  # of the final timing, and the seconds that each solver gets in one
 _LONGEST = 30.0  # seconds: a step that takes longer is not pursued
 
 
@@ -94,6 +95,14 @@ def fastest(
     return best
 
 
+def side_by_side(outcomes: Sequence[Outcome], work: Workload) -> list[Outcome]:
+    """Time these again in turns, since the machine's speed drifts between their trials."""
+    steps = [outcome.contender.prepare(work, outcome.setting) for outcome in outcomes]
+    rounds = [[best_times(step, seconds=_TURN)[0] for step in steps] for _ in range(_ROUNDS)]
+    times = map(min, zip(*rounds, strict=True))
+    return [o._replace(seconds=min(t, o.seconds)) for o, t in zip(outcomes, times, strict=True)]
+
+
 def _errors(outcome: Outcome) -> str:
     return f"{outcome.loss_error:.0e}, {outcome.gradient_error:.0e}"
 
@@ -147,10 +156,13 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
                 so_far = [o.seconds for o in (loop, *rivals.values()) if o]
                 limit = min([_LONGEST, *(_BEHIND * s for s in so_far)])
                 rivals[library] = fastest(field, work, truth, limit)
-            times.append([work.name, objective, *map(_cell, (*own, loop, *rivals.values()))])
 
             accurate = [o for o in (loop, *rivals.values()) if o]
             best = min(accurate, key=lambda outcome: outcome.seconds, default=None)
+            if best and best is not loop and all(own) and not quick:
+                best, *own = side_by_side([best, *own], work)
+                rivals[best.contender.library] = best
+            times.append([work.name, objective, *map(_cell, (*own, loop, *rivals.values()))])
             row = [work.name, objective, "none is accurate"]
             if best:
                 row[2] = f"{best.contender.library} ({best.contender.variant})"
