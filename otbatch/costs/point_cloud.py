@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..precision import widen
+from ..precision import divide, widen
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .stored import Absorbed, StoredKernel
 
@@ -61,14 +61,14 @@ class PointCloud:
 
 def defined_points(points: Tensor) -> Tensor:
     """Which points (..., n, 1) are finite, and small enough that their distances are too."""
-    points = widen(points.detach())
-    return points.abs().amax(-1, keepdim=True) < torch.finfo(points.dtype).max ** 0.45
+    sizes = widen(points.detach().abs().amax(-1, keepdim=True))
+    return sizes < torch.finfo(sizes.dtype).max ** 0.45
 
 
 def heaviest_point(points: Tensor, weights: Tensor) -> Tensor:
     """A detached point (..., 1, d) that is not padding, if there is one."""
     chosen = weights.detach().nan_to_num(0.0).argmax(-1)[..., None, None]
-    return points.detach().nan_to_num(0.0, 0.0, 0.0).take_along_dim(chosen, -2)
+    return points.detach().take_along_dim(chosen, -2).nan_to_num(0.0, 0.0, 0.0)
 
 
 def on_sphere(points: Tensor) -> Tensor:
@@ -161,15 +161,24 @@ class Cloud(Cost):
         )
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        sides = (self.x.detach(), live_a[..., None]), (self.y.detach(), live_b[..., None])
-        high = torch.maximum(*(points.where(live, 0).amax(-2) for points, live in sides))
-        low = torch.minimum(*(points.where(live, 0).amin(-2) for points, live in sides))
-        diagonal = (high - low).sum(-1) if self.metric == "cityblock" else (high - low).norm(dim=-1)
+        # Two radii about one centre bound every distance. A box is too loose in high dimensions.
+        sides = (self.x.detach(), live_a), (self.y.detach(), live_b)
+        mean_x, mean_y = (
+            divide(live[..., None, :].to(points.dtype) @ points, live.sum(-1)[..., None, None])
+            for points, live in sides
+        )
+        centre = (mean_x + mean_y) / 2
+        order = 1 if self.metric == "cityblock" else 2
+        radius_x, radius_y = (
+            torch.linalg.vector_norm(points - centre, order, -1).where(live, 0).amax(-1)
+            for points, live in sides
+        )
+        diameter = radius_x + radius_y
         rows, columns = (
             torch.where(defined[..., 0], 0, math.nan)
             for defined in (self.defined_x, self.defined_y)
         )
-        return Survey(rows, columns, diagonal**2 if self.metric == "sqeuclidean" else diagonal)
+        return Survey(rows, columns, diameter**2 if self.metric == "sqeuclidean" else diameter)
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
         return Absorbed(self.matrix(), reg, for_balanced_sweeps)
