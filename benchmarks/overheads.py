@@ -1,8 +1,13 @@
-"""What surrounds the sweeps: vmap, a lone problem, threads, operator calls and start-up."""
+"""What surrounds the sweeps: vmap, a lone problem, threads, start-up, Ctrl-C and operator calls."""
 
+import _thread
 import functools
+import math
 import os
+import signal
 import tempfile
+import threading
+import time
 from typing import Any
 
 import torch
@@ -102,6 +107,35 @@ def _start_up() -> list[list[str]]:
     ]
 
 
+def _seconds_to_stop(cost: Any, a: Any, engine: str, delay: float) -> float:
+    """From an interrupt after ``delay`` to the end of a solve that would take hours."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    timer, start = threading.Timer(delay, _thread.interrupt_main), time.perf_counter()
+    try:
+        timer.start()
+        otbatch.solve(cost, a, reg=0.01, tol=0, n_iter=10**9, engine=engine)
+    except KeyboardInterrupt:
+        return time.perf_counter() - start - delay
+    return math.inf
+
+
+def _interrupts(device: torch.device) -> list[str]:
+    rand = functools.partial(torch.rand, device=device)
+    otbatch.solve(otbatch.PointCloud(*rand(2, 3000, 3)), reg=1.0)  # compiles
+    cases = (
+        (rand(1, 200, 200), rand(10**4, 200).softmax(-1)),
+        (rand(2, 2000, 2000), None),
+        (otbatch.PointCloud(*rand(2, 10**6, 3)), None),
+    )
+    seconds = max(
+        _seconds_to_stop(*case, engine, delay)
+        for case in cases
+        for engine in ("auto", "torch")
+        for delay in (0.3, 1.5)
+    )
+    return ["Seconds from Ctrl-C to the end of a solve, worst of 12", "", against(seconds, 1, True)]
+
+
 def run(device: torch.device) -> None:
     progress("-- overheads")
     digits, sets, colours = (
@@ -113,6 +147,7 @@ def run(device: torch.device) -> None:
         rows += [_single(digits.head(1), gradient) for gradient in (True, False)]
     if device.type == "cpu" and installed("numba"):
         rows += [*map(_threads, (digits, workloads.digits(2048), sets, colours)), *_start_up()]
+    rows.append(_interrupts(device))
     hard = workloads.colours("sharp", 2, 128, 128, 1e-4).to(device)  # outlasts both budgets
     for label, tol, backward in (
         ("sweep", 1e-5, False),

@@ -9,10 +9,12 @@ import otbatch
 from otbatch import Grid, PointCloud, solve
 from otbatch.costs.dense import SharedDense
 from otbatch.engines.torch import accelerators, potentials
+from otbatch.engines.torch.sweep import Sweep
 
 from .helpers import (
     Operations,
     close,
+    nan_for_uninitialised,
     read,
     relative_error,
     simplex,
@@ -100,6 +102,64 @@ def test_newton_finishes_plans_near_a_permutation(fast_engine):
     assert solution.converged.all()
     assert solution.n_iter.max() <= 1000
     close(solution.plan.sum(-2), torch.full((4, 30), 1 / 30), 1e-9)
+
+
+@pytest.mark.parametrize(("n", "relaxed"), [(1023, True), (1024, False)])
+def test_the_torch_engine_over_relaxes_only_small_problems(n, relaxed):
+    cloud = PointCloud(*torch.rand(2, n, 1))
+    cost = torch.stack([(cloud.x - cloud.y.T) ** 2] * 2)
+    with spy(Sweep, "relax") as relax:
+        actual = solve(cost, reg=0.3, engine="torch").linear
+    assert relax.called == relaxed
+    close(actual[0], solve(cloud, reg=0.3, engine="reference").linear)
+
+
+@pytest.mark.parametrize("m", [128, 129])
+def test_numba_is_right_with_and_without_over_relaxation(numba, m):
+    def run(engine):
+        return with_gradients(lambda c: solve(c, reg=0.05, engine=engine).linear, cost)
+
+    cost = torch.rand(128, m)
+    close(run(numba), run("reference"))
+
+
+@pytest.mark.parametrize("n_iter", range(1, 14))
+def test_over_relaxation_keeps_to_the_budget(fast_engine, n_iter):
+    cost, a, b = far_apart()
+    solution = solve(
+        cost + torch.rand(3, 1, 1), a, b, reg=2e-3, n_iter=n_iter, tol=0, engine=fast_engine
+    )
+    assert solution.n_iter.tolist() == [n_iter] * 3
+    close(solution.plan.sum(-1), a)
+    close(solution.error, (solution.plan.sum(-2) - b).abs().sum(-1))
+
+
+@pytest.mark.parametrize("d", [1, 7, 8, 9, 19])
+@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cityblock"])
+def test_either_cloud_alone_gets_its_gradient(fast_engine, metric, d):
+    def loss(x, y, engine=fast_engine):
+        return solve(PointCloud(x, y, metric), a, reg=0.2 * d, engine=engine).linear
+
+    x, y, a = torch.rand(2, 11, d), torch.rand(2, 21, d), simplex(2, 11, zeros=0.2)
+    _, in_x, in_y = with_gradients(lambda *t: loss(*t, "reference"), x, y)
+    close(with_gradients(lambda x: loss(x, y), x)[1], in_x)
+    close(with_gradients(lambda y: loss(x, y), y)[1], in_y)
+
+
+@pytest.mark.parametrize("kind", ["dense", "cloud"])
+@pytest.mark.parametrize("field", ["linear", "regularized"])
+def test_every_entry_of_a_gradient_is_written(fast_engine, field, kind):
+    """Empty, failed and declined samples too, since gradients start uninitialised."""
+
+    def loss(x, y, a):
+        cost = PointCloud(x, y) if kind == "cloud" else x @ y.mT
+        return read(solve(cost, a, reg=reg, engine=fast_engine, check="ignore"), field).nan_to_num()
+
+    x, y, a = torch.rand(4, 5, 2), torch.rand(4, 6, 2), simplex(4, 5, zeros=0.3)
+    a[0], a[1, 0], reg = 0, -1, torch.tensor([0.1, 0.1, 1e-11, 0.1])
+    with nan_for_uninitialised():
+        gradients = with_gradients(loss, x, y, a)[1:]
+    assert all(t.isfinite().all() and not t[:2].any() and t[3].any() for t in gradients)
 
 
 @pytest.mark.parametrize("kind", ["dense", "cloud"])

@@ -14,7 +14,16 @@ from otbatch import PointCloud, Status
 from otbatch.engines import dispatch
 from otbatch.engines.torch import potentials
 
-from .helpers import close, read, relative_error, simplex, small_working_set, spy, with_gradients
+from .helpers import (
+    close,
+    nan_for_uninitialised,
+    read,
+    relative_error,
+    simplex,
+    small_working_set,
+    spy,
+    with_gradients,
+)
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on masked-out lanes
@@ -29,7 +38,7 @@ def launches():
 def compare(function, *tensors, atol=5e-4):
     """``function(engine, *tensors)`` and its gradients, in float32, against float64."""
     single = [t.float() for t in tensors]
-    with spy(potentials, "solve") as fallback:
+    with spy(potentials, "solve") as fallback, nan_for_uninitialised():
         actual = with_gradients(lambda *t: function("triton", *t), *single)
     expected = with_gradients(lambda *t: function("reference", *t), *(t.double() for t in single))
     torch.testing.assert_close(

@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from ...costs import Cost
-from ...costs.base import Product, working_set
+from ...costs.base import Product
 from ...precision import LIMITS, divide
 from ...problem import Settings
 from ..schedule import NOISE, RELAXATIONS, WIDEST_RATIO
+
+_RELAXED_FOOTPRINT = 2**21  # beyond it the products are all of a sweep's time
 
 
 class Point(NamedTuple):
@@ -80,7 +82,7 @@ class Sweep:
     def can_relax(self) -> bool:
         """Whether sweeps can stay out of the log domain, and are then far cheaper."""
         plain = self.settings.balanced() and not self.settings.symmetric()
-        small = self.cost.footprint() < working_set(self.share) / 4
+        small = self.cost.footprint() < _RELAXED_FOOTPRINT
         return plain and small and isinstance(self.logsumexp, Product)
 
     def relax(self, x: Tensor, bold: Tensor) -> tuple[Tensor, Tensor]:

@@ -288,9 +288,10 @@ def pull_back_samples(
         places = (
             in_cost + tl.load(in_cost_index + sample) * n * m + rows[:, None] * m + columns[None, :]
         )
-        live = (a > 0)[:, None] & (b > 0)[None, :] & (solved & usable)
+        gradient = tl.where((a > 0)[:, None] & (b > 0)[None, :], gradient, 0.0)
+        gradient = tl.where(solved & usable, gradient, 0.0)
+        inside = (rows < n)[:, None] & (columns < m)[None, :]
         if SHARED:
-            tl.atomic_add(places, gradient, live, sem="relaxed")
+            tl.atomic_add(places, gradient, inside, sem="relaxed")
         else:
-            inside = (rows < n)[:, None] & (columns < m)[None, :]
-            tl.store(places, tl.where(live, gradient, 0.0), inside)
+            tl.store(places, gradient, inside)
