@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import operators
+from . import mapping, operators
 from .costs import make_cost
 from .costs.stored import DifferentiableKernel
 from .derivatives import Needs, Rule
 from .problem import Problem, Settings
-from .registry import map_to_front
 
 _INPUTS = len(Needs._fields)  # x, y, a, b, reg and the values of `apply`
 _SCALARS = ("linear", "regularized")
@@ -64,7 +63,18 @@ def attach_flat(
     field: str, settings: tuple[Any, ...], *tensors: Tensor | None
 ) -> tuple[Tensor, ...]:
     """``attach``, with only the kinds of argument that a compiled graph can hold."""
-    return _Attach.apply(_Spec(field, Settings(*settings)), *tensors)
+    return mapping.call(_Attach.apply, _attach_mapped, _Spec(field, Settings(*settings)), *tensors)
+
+
+def _attach_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, ...]:
+    # What is shared stays of size 1, so that an outer backward sums its gradient as it goes.
+    moved = mapping.map_to_front(size, in_dims, arguments, expand=False)
+    outputs = (t.expand(size, *t.shape[1:]) for t in moved[_INPUTS + 3 :])
+    return _Attach.apply(*moved[: _INPUTS + 3], *outputs)
+
+
+def _pullback_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, ...]:
+    return _Pullback.apply(*mapping.map_to_front(size, in_dims, arguments, expand=True))
 
 
 class _Attach(torch.autograd.Function):
@@ -122,13 +132,7 @@ class _Attach(torch.autograd.Function):
                 ).to(value.dtype)
         return (total,)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
-        # What is shared stays of size 1, so that an outer backward sums its gradient as it goes.
-        arguments = (*map_to_front(info.batch_size, in_dims, arguments, expand=False),)
-        head, outputs = arguments[: _INPUTS + 3], arguments[_INPUTS + 3 :]
-        outputs = tuple(t.expand(info.batch_size, *t.shape[1:]) for t in outputs)
-        return _Attach.apply(*head, *outputs), (0,) * len(outputs)
+    vmap = staticmethod(mapping.for_torch(_attach_mapped))
 
 
 class _Pullback(torch.autograd.Function):
@@ -165,10 +169,7 @@ class _Pullback(torch.autograd.Function):
         forward = torch.func.vjp(transpose, tuple(map(torch.zeros_like, gradients)))[1]
         return _scatter(forward(tuple(t for t in tangents if t is not None))[0], ctx.spec.needs)
 
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
-        moved = map_to_front(info.batch_size, in_dims, arguments, expand=True)
-        return _Pullback.apply(*moved), (0,) * _INPUTS
+    vmap = staticmethod(mapping.for_torch(_pullback_mapped))
 
 
 # `apply` inspects the signature at every call, which takes as long as a small solve.

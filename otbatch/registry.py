@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import mapping
 from .problem import Problem, Settings
 
 _LIBRARY = torch.library.Library("otbatch", "DEF")
@@ -31,25 +32,6 @@ Outputs = tuple[Tensor, ...]
 Shape = tuple[int, ...]
 
 
-def map_to_front(
-    size: int, in_dims: Sequence[Any], arguments: Sequence[Any], expand: bool
-) -> list[Any]:
-    """Turn a mapped dimension into a first batch dimension, with no copy.
-
-    A tensor that is not mapped gets the size 1 there, or is expanded so that each sample has a
-    gradient of its own.
-    """
-
-    def move(argument: Any, dim: int | None) -> Any:
-        if not isinstance(argument, Tensor):
-            return argument
-        if dim is not None:
-            return argument.movedim(dim, 0) if dim else argument
-        return argument.expand(size, *argument.shape) if expand else argument[None]
-
-    return [move(argument, dim) for argument, dim in zip(arguments, in_dims, strict=True)]
-
-
 def operator(
     signature: str, allocate: Callable[..., Outputs]
 ) -> Callable[[Callable[..., Outputs]], Callable[..., Any]]:
@@ -68,28 +50,31 @@ def operator(
     def pack(outputs: Outputs) -> Any:
         return outputs if len(outputs) > 1 else outputs[0]
 
-    def batch_shape(problem: Problem, arguments: Sequence[Any]) -> Shape:
-        tensors = [t for t in arguments if isinstance(t, Tensor)]
-        return tuple(
-            next((t.shape[dim] for t in tensors if t.shape[dim] != 1), 1)
-            for dim in range(problem.reg.ndim)
-        )
+    def batch_shape(problem: Problem, rest: Sequence[Any]) -> Shape:
+        shape = [1] * problem.reg.ndim
+        for tensor in (*problem.tensors(), *rest):
+            if isinstance(tensor, Tensor):
+                sizes = zip(shape, tensor.shape, strict=False)
+                shape = [known if size == 1 else size for known, size in sizes]
+        return tuple(shape)
 
     def register(function: Callable[..., Outputs]) -> Callable[..., Any]:
         def fake(*arguments: Any) -> Outputs:
             problem, rest = unpack(arguments)
-            return pack(allocate(problem, batch_shape(problem, arguments), *rest))
+            return pack(allocate(problem, batch_shape(problem, rest), *rest))
 
         def real(*arguments: Any) -> Outputs:
             problem, rest = unpack(arguments)
-            shape = batch_shape(problem, arguments)
+            shape = batch_shape(problem, rest)
             if 0 in shape:
                 return pack(tuple(t.zero_() for t in allocate(problem, shape, *rest)))
             return pack(function(problem, shape, *rest))
 
-        def mapped(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Outputs, Any]:
-            outputs = overload(*map_to_front(info.batch_size, in_dims, arguments, expand=True))
-            return outputs, (0,) * len(outputs) if isinstance(outputs, tuple) else 0
+        def mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:
+            return overload(*mapping.map_to_front(size, in_dims, arguments, expand=True))
+
+        def call(problem: Problem, *rest: Any) -> Any:
+            return mapping.call(overload, mapped, *problem.tensors(), *problem.settings, *rest)
 
         name = function.__name__
         _LIBRARY.define(
@@ -98,7 +83,7 @@ def operator(
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
         overload = getattr(torch.ops.otbatch, name).default
         torch.library.register_fake(overload, fake, lib=_LIBRARY)
-        torch.library.register_vmap(overload, mapped, lib=_LIBRARY)
-        return lambda problem, *rest: overload(*problem.tensors(), *problem.settings, *rest)
+        torch.library.register_vmap(overload, mapping.for_torch(mapped), lib=_LIBRARY)
+        return call
 
     return register
