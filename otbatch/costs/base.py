@@ -66,15 +66,23 @@ class LogSumExp(ABC):
 
 
 class Product(LogSumExp):
-    """One that is ``log(M exp(h + shift))`` plus a constant for each row, in both directions."""
+    """One that is ``log(M exp(h + before)) + after``, with a matrix M for each direction.
+
+    For balanced sweeps the two are each other's transposes, and ``before`` and ``after`` trade
+    places, so that a sweep need not return to the log domain between its halves.
+    """
 
     @abstractmethod
-    def scalings(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """``exp(h + shift)`` and ``shift``. This overwrites ``h``."""
+    def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """``exp(h + before)``, which overwrites ``h``; ``before``; and ``after``."""
 
     @abstractmethod
-    def multiply(self, values: Tensor, transpose: bool) -> Tensor:
-        """The product with M. Only balanced sweeps may use the same M in both directions."""
+    def multiply(self, values: Tensor, transpose: bool = False) -> Tensor:
+        """The product with M."""
+
+    def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
+        values, _, after = self.scalings(h, transpose)
+        return self.multiply(values, transpose).log_().add_(after)
 
 
 class Kernel(ABC):

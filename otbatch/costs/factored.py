@@ -27,15 +27,11 @@ class Gibbs(Product):
     def __init__(self, multiply: Multiply, offset: Tensor | float = 0.0) -> None:
         self._multiply, self._offset = multiply, offset
 
-    def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
+    def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         values, peak = scaled_exp_(h)
-        return self._multiply(values, transpose).log_().add_(peak - self._offset)
+        return values, -peak, peak - self._offset
 
-    def scalings(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        values, peak = scaled_exp_(h)
-        return values, -peak
-
-    def multiply(self, values: Tensor, transpose: bool) -> Tensor:
+    def multiply(self, values: Tensor, transpose: bool = False) -> Tensor:
         return self._multiply(values, transpose)
 
 

@@ -105,19 +105,13 @@ class Absorbed(Product):
         self._cost, self._scale, self._shared = matrix, -1 / reg[..., None, None], shared
         self._factors: dict[bool, tuple[Tensor, Tensor, Tensor]] = {}
 
-    def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
+    def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         if transpose not in self._factors:
             self._absorb(h, transpose)
         before, _, after = self._factors[transpose]
-        return self.multiply(h.add_(before).exp_(), transpose).log_().add_(after)
+        return h.add_(before).exp_(), before, after
 
-    def scalings(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        if False not in self._factors:
-            self._absorb(h, False)
-        before = self._factors[False][0]
-        return h.add_(before).exp_(), before
-
-    def multiply(self, values: Tensor, transpose: bool) -> Tensor:
+    def multiply(self, values: Tensor, transpose: bool = False) -> Tensor:
         return (values.unsqueeze(-2) @ self._factors[transpose][1]).squeeze(-2)
 
     def _absorb(self, h: Tensor, transpose: bool) -> None:

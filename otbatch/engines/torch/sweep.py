@@ -9,7 +9,7 @@ from torch.linalg import vecdot
 
 from ...costs import Cost
 from ...costs.base import Product
-from ...precision import LIMITS, divide
+from ...precision import LIMITS, divide, positive
 from ...problem import Settings
 from ..schedule import NOISE, RELAXATIONS, WIDEST_RATIO
 
@@ -39,15 +39,19 @@ class Sweep:
     def __init__(self, cost: Cost, a: Tensor, b: Tensor, settings: Settings) -> None:
         self.cost, self.settings = cost, settings
         mass_a, mass_b = a.sum(-1, keepdim=True), b.sum(-1, keepdim=True)
-        self.log_a, self.log_b = self._log(a, mass_a), self._log(b, mass_b)
-        self._log_mass = mass_a.log()
         self.share, self.empty_b = divide(b, mass_b), b == 0
-        self._a, self._b = (divide(weights, mass_a.maximum(mass_b)) for weights in (a, b))
+        mass = positive(mass_a.maximum(mass_b))
+        self._a, self.log_a = self._floored(a, mass_a, mass)
+        self._b, self.log_b = self._floored(b, mass_b, mass)
+        self._log_mass = mass.log()
 
     @staticmethod
-    def _log(weights: Tensor, mass: Tensor) -> Tensor:
-        floor = mass * math.exp(-LIMITS[weights.dtype].lightest)
-        return weights.maximum(floor).log_().masked_fill_(weights == 0, -math.inf)
+    def _floored(weights: Tensor, own: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights over ``mass``, and their logarithms. The lightest are raised."""
+        raised = weights.maximum(own * math.exp(-LIMITS[weights.dtype].lightest))
+        return (raised / mass).mul_(weights.sign()), raised.log_().masked_fill_(
+            weights == 0, -math.inf
+        )
 
     def cool(self, eps: Tensor) -> None:
         """Move to the regularisation ``eps`` (B, 1), and absorb the next iterate afresh."""
@@ -62,13 +66,12 @@ class Sweep:
         return NOISE * torch.finfo(size.dtype).eps * (size[:, None] + LIMITS[size.dtype].reach)
 
     def __call__(self, x: Tensor) -> Point:
-        rows = self.logsumexp(x + self.log_b)
         if self.settings.balanced():
-            minus_f, g = rows, x
-            excess = self.logsumexp(self.log_a - rows, transpose=True).add_(x)
+            minus_f, excess = self._round_trip(x + self.log_b)
+            g, excess = x, excess.add_(x)
             value = vecdot(self._b, g).sub_(vecdot(self._a, minus_f))
         else:
-            minus_f, g, excess, value = self._unbalanced(x, rows)
+            minus_f, g, excess, value = self._unbalanced(x, self.logsumexp(x + self.log_b))
         excess.masked_fill_(self.empty_b, 0)  # so far the log of the marginal over its target
         error = vecdot(excess.exp().sub_(1).abs_(), self.share)[:, None]
         if self.settings.symmetric():
@@ -78,6 +81,17 @@ class Sweep:
             half = (half - vecdot(half, self.share)[:, None]).masked_fill_(self.empty_b, 0)
             excess = half.where(error > self.settings.tol, excess)
         return Point(minus_f, g, excess, error, value[:, None])
+
+    def _round_trip(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-sum-exps of the rows, and then of the columns."""
+        product = self.logsumexp
+        if not isinstance(product, Product):
+            rows = product(h)
+            return rows, product(self.log_a - rows, transpose=True)
+        v, before, after = product.scalings(h)
+        sums = product.multiply(v)
+        received = product.multiply(self._a / sums, transpose=True)
+        return sums.log_().add_(after), received.log_().add_(before + self._log_mass)
 
     def can_relax(self) -> bool:
         """Whether sweeps can stay out of the log domain, and are then far cheaper."""
@@ -93,17 +107,17 @@ class Sweep:
         """
         product = self.logsumexp
         assert isinstance(product, Product)
-        v, shift = product.scalings(x + self.log_b)
+        v, before, _ = product.scalings(x + self.log_b)
         widest = torch.where(bold, WIDEST_RATIO, torch.ones_like(self._log_mass))
         narrowest = 1 / widest
         for multiple in RELAXATIONS:
-            received = product.multiply(self._a / product.multiply(v, False), True)
+            received = product.multiply(self._a / product.multiply(v), transpose=True)
             if multiple > 1:
                 plain = self._b / received
                 ratio = (plain / v).nan_to_num_(1.0).clamp_(narrowest, widest)
                 v = plain.mul_(ratio if multiple == 2 else ratio.pow_(multiple - 1))
         error = v.mul_(received).sub_(self._b).abs_().sum(-1, keepdim=True)
-        step = received.log_().add_(shift + self._log_mass).add_(x).neg_()
+        step = received.log_().add_(before + self._log_mass).add_(x).neg_()
         return step.nan_to_num_(0.0, 0.0, 0.0).masked_fill_(self.empty_b, 0), error
 
     def _unbalanced(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
