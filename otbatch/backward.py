@@ -29,7 +29,7 @@ def accumulate(
     values: Tensor | None,
     targets: Targets,
 ) -> Tensor | None:
-    """Add the gradients to ``targets``. They are in the order of ``Gradients``.
+    """Give the gradients to ``targets``. They are in the order of ``Gradients``.
 
     Return each sample's residual, if a linear system was solved.
     """

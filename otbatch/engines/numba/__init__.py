@@ -57,8 +57,8 @@ def _dtype(batch: Batch) -> np.dtype:
 
 def _array(tensor: Tensor, dtype: Any) -> np.ndarray:
     """A contiguous array. Of rows that only repeat it has the first, and kernels know that."""
-    if tensor.dtype not in (torch.float32, torch.float64, torch.int64):
-        tensor = tensor.double()  # NumPy lacks some of torch's types
+    if tensor.dtype.is_floating_point and tensor.dtype.itemsize < 4:
+        tensor = tensor.float()  # NumPy lacks most of these types
     array = tensor.numpy(force=True)
     return np.ascontiguousarray(array if array.strides[0] else array[:1], dtype)
 

@@ -93,15 +93,14 @@ def _entropies(work: Work, n: int, width: int, scale: float) -> None:
     for first in range(0, n, LANES):
         for i in range(first, first + LANES):
             costs, shares = at(work.cost, i * width), at(work.kernel, i * width)
-            phi, log_sum, inverse, j = work.phi[i], work.u[i], work.sums[i], 0
-            while j < width:
+            phi, log_sum, inverse = work.phi[i], work.u[i], work.sums[i]
+            for j in range(0, width, LANES):
                 exponent = fma(load(costs, j), -scale, load(work.psi, j) + phi)
                 log = maximum(exponent + load(offsets, j) - log_sum, _LEAST_LOG) * (1 / LOG2_E)
                 share = load(shares, j) * load(work.v, j) * inverse
                 store(costs, j, log)
                 store(shares, j, share)
                 store(products, (i - first) * width + j, share * log)
-                j += LANES
         store(entropy, first, row_dots(products, width, ones))
         store(work.u, first, 0.0 - load(work.a, first))
         add_rows(products, width, at(work.u, first), right)
@@ -135,12 +134,11 @@ def _solve(
 def _cost_gradient(work: Work, n: int, width: int, linear: bool, seed: float) -> None:
     """Overwrite the kernel with the gradient in the cost."""
     for i in range(padded(n)):
-        logs, entries, u, j = at(work.cost, i * width), at(work.kernel, i * width), work.u[i], 0
+        logs, entries, u = at(work.cost, i * width), at(work.kernel, i * width), work.u[i]
         weight, shift = filled(logs, seed * (work.a[i] if linear else u)), filled(logs, u) + 1
-        while j < width:
+        for j in range(0, width, LANES):
             factor = load(work.v, j) + load(logs, j) + shift if linear else load(work.v, j)
             store(entries, j, load(entries, j) * weight * factor)
-            j += LANES
 
 
 @kernel

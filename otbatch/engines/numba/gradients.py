@@ -11,13 +11,11 @@ from .tiles import add_rows, row_dots
 def add_to_matrix(work: Work, n: int, m: int, target: Pointer, stride: int) -> None:
     whole = m & -LANES if m == stride else 0  # columns that need no scattering
     for i in range(n):
-        source, row, j = at(work.kernel, i * padded(m)), at(target, work.rows[i] * stride), 0
-        while j < whole:
+        source, row = at(work.kernel, i * padded(m)), at(target, work.rows[i] * stride)
+        for j in range(0, whole, LANES):
             store(row, j, load(row, j) + load(source, j))
-            j += LANES
-        while j < m:
+        for j in range(whole, m):
             row[work.columns[j]] += source[j]
-            j += 1
 
 
 @routine

@@ -66,10 +66,8 @@ def _gather_matrix(work: Work, matrix: Pointer, stride: int, n: int, m: int) -> 
         costs, source = at(work.cost, i * width), at(matrix, work.rows[i] * stride)
         if m == stride and m >= LANES:  # whole vectors, of which the last overlaps
             store(costs, width - LANES, filled(costs, source[0]))
-            j = 0
-            while j < m - LANES:
+            for j in range(0, m - LANES, LANES):
                 store(costs, j, load(source, j))
-                j += LANES
             store(costs, m - LANES, load(source, m - LANES))
         else:
             for j in range(width):

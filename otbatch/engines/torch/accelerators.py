@@ -55,18 +55,15 @@ class Anderson:
     def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
         slot, self._count = self._count % HISTORY, self._count + 1
         used = min(self._count, HISTORY)
-        ends, residuals, gram = (
-            self._ends[:used],
-            self._residuals[:used],
-            self._gram[:, :used, :used],
-        )
+        ends, residuals = self._ends[:used], self._residuals[:used]
+        gram = self._gram[:, :used, :used]
         end = torch.sub(x, point.excess, out=ends[slot])
         residual = torch.mul(point.excess, self._root, out=residuals[slot])
         overlaps = (residual[:, None] @ residuals.permute(1, 2, 0))[:, 0]
         gram[:, slot], gram[:, :, slot] = overlaps, overlaps
         self._penalty[:, slot] = 1 / self._unused  # not 0, lest a zero residual be singular
         self.forget(~accepted)
-        if used == 1:
+        if used == 1:  # nothing to mix
             return end, end
 
         system = gram * self._ridge[:used, :used]
