@@ -32,7 +32,7 @@ class Contender(NamedTuple):
 
 
 def _is_large(work: Workload) -> bool:
-    """Here POT's autodiff exhausts memory, and OTT's implicit solve takes minutes a step."""
+    """Here POT's whole batch exhausts memory, and OTT's implicit solve takes minutes a step."""
     return len(work) * work.sizes[0] * work.sizes[1] > 10**7
 
 
@@ -54,6 +54,13 @@ def _quietly(work: Workload, losses: Callable[[Tensor], Tensor]) -> Step:
             return work.step(losses)
 
     return step
+
+
+def _in_turn(steps: Sequence[Step]) -> Step:
+    """The steps of a batch's parts, as one."""
+    if len(steps) == 1:
+        return steps[0]
+    return lambda: tuple(map(torch.cat, zip(*(step() for step in steps), strict=True)))
 
 
 def pot_loop() -> Iterator[Contender]:
@@ -83,7 +90,7 @@ def pot_loop() -> Iterator[Contender]:
 def pot_batch(objective: str, work: Workload) -> Iterator[Contender]:
     import ot
 
-    gradients = ["autodiff"]
+    gradients, one_by_one = ["autodiff"], _is_large(work) and not work.leaf.is_cuda
     if objective == "regularized":
         gradients = ["last_step", "autodiff"] if work.kind == "logits" else ["envelope"]
     for method, dtype in (
@@ -92,21 +99,23 @@ def pot_batch(objective: str, work: Workload) -> Iterator[Contender]:
         ("log_sinkhorn", torch.float32),
     ):
         for grad in gradients:
-            if _is_large(work) and grad == "autodiff":
-                continue
             options = {"method": method, "grad": grad, "reg_type": "kl", "tol": 0.0}
 
             def prepare(
                 work: Workload, count: float, dtype: Any = dtype, options: Any = options
             ) -> Step:
-                work = work.to(dtype)
+                def step(part: Workload) -> Step:
+                    def losses(leaf: Tensor) -> Tensor:
+                        M, a, b = part.dense_inputs(leaf)
+                        b = b.clamp_min(_LIGHT)
+                        result = ot.solve_batch(M, part.reg, a, b, count, **options)
+                        return result.value_linear if objective == "linear" else result.value
 
-                def losses(leaf: Tensor) -> Tensor:
-                    M, a, b = work.dense_inputs(leaf)
-                    result = ot.solve_batch(M, work.reg, a, b.clamp_min(_LIGHT), count, **options)
-                    return result.value_linear if objective == "linear" else result.value
+                    return _quietly(part, losses)
 
-                return _quietly(work, losses)
+                size = 1 if one_by_one else len(work)
+                starts = range(0, len(work), size)
+                return _in_turn([step(work.head(size, k).to(dtype)) for k in starts])
 
             variant = f"{method}, {grad}, {str(dtype)[6:]}"
             yield Contender("ot.solve_batch", variant, ITERATIONS, prepare, True)

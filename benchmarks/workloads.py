@@ -32,9 +32,10 @@ class Workload:
     def __len__(self) -> int:
         return len(self.leaf)
 
-    def head(self, count: int) -> "Workload":
-        other = None if self.other is None else self.other[:count]
-        return replace(self, leaf=self.leaf[:count], other=other)
+    def head(self, count: int, start: int = 0) -> "Workload":
+        samples = slice(start, start + count)
+        other = None if self.other is None else self.other[samples]
+        return replace(self, leaf=self.leaf[samples], other=other)
 
     def to(self, *where: torch.dtype | torch.device) -> "Workload":
         other = None if self.other is None else self.other.to(*where)
