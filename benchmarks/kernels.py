@@ -15,8 +15,9 @@ _PEAK_SIZE = 2048
 
 
 def _peak(device: torch.device, dtype: torch.dtype) -> float:
+    """Timed at length, since a peak from a noisy moment would flatter every kernel."""
     matrix = torch.rand(_PEAK_SIZE, _PEAK_SIZE, dtype=dtype, device=device)
-    return 2 * _PEAK_SIZE**3 / best_times(lambda: matrix @ matrix, seconds=2)[0]
+    return 2 * _PEAK_SIZE**3 / best_times(lambda: matrix @ matrix, seconds=15)[0]
 
 
 def _seconds_per_sweep(work: workloads.Workload, engine: str, budgets: tuple[int, int]) -> float:

@@ -8,6 +8,7 @@ import signal
 import tempfile
 import threading
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,18 +50,24 @@ def _single(work: workloads.Workload, gradient: bool) -> list[str]:
     return [label, _pair(theirs, own), against(theirs / own, 5)]
 
 
-def _threads(work: workloads.Workload) -> list[str]:
-    def on(threads: int) -> None:
-        torch.set_num_threads(threads)
-        work.solve("linear")
+def _threads(works: Sequence[workloads.Workload]) -> list[list[str]]:
+    """All in the same turns, beside a matrix product that shows what the machine allows."""
+    matrix, before = torch.rand(768, 768), torch.get_num_threads()
+    steps = {f"{len(w)} {w.name}": (functools.partial(w.solve, "linear"), 1.7) for w in works}
+    steps["`torch.matmul`"] = (lambda: matrix @ matrix, None)
 
-    before = torch.get_num_threads()
-    one, two = best_times(lambda: on(1), lambda: on(2), seconds=3)
+    def on(threads: int, step: Callable[[], Any]) -> None:
+        torch.set_num_threads(threads)
+        step()
+
+    turns = [functools.partial(on, k, step) for step, _ in steps.values() for k in (1, 2)]
+    times = best_times(*turns, seconds=40)
     torch.set_num_threads(before)
     return [
-        f"One thread over two, {len(work)} {work.name}",
-        _pair(one, two),
-        against(one / two, 1.7),
+        [f"One thread over two, {name}", _pair(one, two), against(one / two, target)]
+        for (name, (_, target)), one, two in zip(
+            steps.items(), times[::2], times[1::2], strict=True
+        )
     ]
 
 
@@ -146,7 +153,7 @@ def run(device: torch.device) -> None:
     if installed("ot"):
         rows += [_single(digits.head(1), gradient) for gradient in (True, False)]
     if device.type == "cpu" and installed("numba"):
-        rows += [*map(_threads, (digits, workloads.digits(2048), sets, colours)), *_start_up()]
+        rows += _threads((digits, workloads.digits(2048), sets, colours)) + _start_up()
     rows.append(_interrupts(device))
     hard = workloads.colours("sharp", 2, 128, 128, 1e-4).to(device)  # outlasts both budgets
     for label, tol, backward in (
