@@ -20,7 +20,7 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, most_mappings = -1, -4  # mallopt's names for them
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)  # never
         ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 

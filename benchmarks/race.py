@@ -25,18 +25,20 @@ TARGETS = {
     "64d": (10, 10, None, 1),
 }
 _WITHOUT_LOOP = ("odd", "oblong", "64d")  # it takes minutes, and is far from the fastest peer
-QUICK = ("digits", "sets", "colours")
+QUICK = ("digits", "sets")
 
 _PROBE = 12  # a setting is tried first on one sample in this many
 _QUICK_SHARE = 16  # in quick mode the POT loop runs on one sample in this many
 _BEHIND = 1.3  # times the fastest peer so far: a tighter setting would only be slower
 _ROUNDS, _TURN = 4, 0.5  # of the final timing, and the seconds that each solver gets in one
+_WORTH_REPEATING = 4.0  # seconds
 _LONGEST = 30.0  # seconds: a step that takes longer is not pursued
 
 
 class Outcome(NamedTuple):
     contender: Contender
     setting: float
+    samples: int
     seconds: float
     loss_error: float
     gradient_error: float
@@ -56,7 +58,7 @@ def attempts(
     for setting in contender.settings:
         for part in parts:
             seconds, result = timed(contender.prepare(part, setting))
-            outcome = Outcome(contender, setting, seconds, *errors(result, truth))
+            outcome = Outcome(contender, setting, len(part), seconds, *errors(result, truth))
             if not outcome.accurate:
                 break
         yield outcome
@@ -67,12 +69,14 @@ def qualify(
 ) -> Outcome:
     """The first accurate setting, timed; or the one that gave NaN or passed ``limit``."""
     for outcome in attempts(contender, work, truth):
+        if (outcome.accurate or outcome.seconds > limit) and outcome.seconds < _WORTH_REPEATING:
+            # A first run that grows the heap can take ten times as long as the next.
+            step = contender.prepare(work.head(outcome.samples), outcome.setting)
+            seconds = best_times(step)[0] if outcome.accurate else timed(step)[0]
+            outcome = outcome._replace(seconds=min(seconds, outcome.seconds))
         lost = math.isnan(outcome.loss_error + outcome.gradient_error) or outcome.seconds > limit
         if outcome.accurate or lost:
             break
-    if outcome.accurate and outcome.seconds < min(limit, 3.0):
-        (seconds,) = best_times(contender.prepare(work, outcome.setting))
-        outcome = outcome._replace(seconds=min(seconds, outcome.seconds))
     progress(
         f"{contender.library} ({contender.variant}) at {outcome.setting:g}: "
         f"{milliseconds(outcome.seconds)} ms, errors {_errors(outcome)}"
