@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -11,9 +12,11 @@ from typing import Any
 
 import torch
 
+_HEAP = 7 * 2**30  # bytes: about the most that a peer uses
+
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing memory back to the system, for every contender alike.
+    """Have glibc take a large heap now and never hand it back, for every contender alike.
 
     Otherwise a solver with large temporaries spends up to nine tenths of its time on page faults,
     in some runs and not in others.
@@ -22,6 +25,8 @@ def keep_freed_memory() -> None:
         trim_threshold, most_mappings = -1, -4  # mallopt's names for them
         ctypes.CDLL(None).mallopt(trim_threshold, -1)  # never
         ctypes.CDLL(None).mallopt(most_mappings, 0)
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        torch.ones(min(_HEAP, installed // 3), dtype=torch.uint8)
 
 
 def timed(step: Callable[[], Any]) -> tuple[float, Any]:

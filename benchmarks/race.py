@@ -70,7 +70,7 @@ def qualify(
     """The first accurate setting, timed; or the one that gave NaN or passed ``limit``."""
     for outcome in attempts(contender, work, truth):
         if (outcome.accurate or outcome.seconds > limit) and outcome.seconds < _WORTH_REPEATING:
-            # A first run that grows the heap can take ten times as long as the next.
+            # A first run can be far slower than the next.
             step = contender.prepare(work.head(outcome.samples), outcome.setting)
             seconds = best_times(step)[0] if outcome.accurate else timed(step)[0]
             outcome = outcome._replace(seconds=min(seconds, outcome.seconds))
