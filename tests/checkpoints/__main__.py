@@ -1,0 +1,21 @@
+"""Write the checkpoints of the otbatch that is imported, with the losses that it gives."""
+
+import sys
+
+import torch
+
+from . import cost_loss, make_costs, make_modules
+
+torch.manual_seed(1)
+torch.set_default_dtype(torch.float64)
+modules = {
+    name: {
+        "whole": module,
+        "state_dict": module.state_dict(),
+        "inputs": inputs,
+        "loss": module(*inputs).detach(),
+    }
+    for name, (module, inputs) in make_modules().items()
+}
+costs = {name: {"whole": cost, "loss": cost_loss(cost)} for name, cost in make_costs().items()}
+torch.save({"modules": modules, "costs": costs}, sys.argv[1])
