@@ -32,8 +32,8 @@ _TYPES = {
     **dict.fromkeys(_DOUBLES, "*fp64"),
     **dict.fromkeys(("cost_index", "in_cost_index"), "*i64"),
     **dict.fromkeys(("out_n_iter", "out_status"), "*i32"),
-    **dict.fromkeys(("n", "m", "d", "k", "budget", "patience"), "i32"),
-    **dict.fromkeys(("tol", "mass_rtol"), "fp32"),
+    **dict.fromkeys(("n", "m", "d", "k", "budget", "patience", "trial_patience"), "i32"),
+    **dict.fromkeys(("tol", "trial_tol", "loss_tol", "mass_rtol"), "fp32"),
 }
 
 

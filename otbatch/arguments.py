@@ -97,8 +97,13 @@ def make_problem(
     unbalanced: Unbalanced,
     engine: str,
     check: str,
+    reports_at_zero_tol: bool = False,
 ) -> Problem:
-    """Check everything that can be checked without reading a tensor's values."""
+    """Check everything that can be checked without reading a tensor's values.
+
+    Args:
+        reports_at_zero_tol: Report an error above the default ``tol`` even if ``tol`` is 0.
+    """
     rho_a, rho_b = check_options(n_iter, tol, unbalanced, engine, check)
     check_reg(reg)
     bins_a, bins_b = bin_shapes(cost)
@@ -148,6 +153,7 @@ def make_problem(
         mass_rtol,
         known_reg,
         "alone",
+        DEFAULT_TOL[dtype] if reports_at_zero_tol else math.inf,
     )
     return Problem(x, y, a, b, reg, settings)
 

@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,9 +19,13 @@ from .costs import make_cost
 from .costs.stored import DifferentiableKernel
 from .derivatives import Needs, Rule
 from .problem import Problem, Settings
+from .registry import Shape, operator, unpack
 
 _INPUTS = len(Needs._fields)  # x, y, a, b, reg and the values of `apply`
 _SCALARS = ("linear", "regularized")
+
+# Before torch 2.7 an export cannot be told from a compilation.
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,12 @@ def attach(
         field: What they are: "linear", "regularized", "potentials", "apply" or "apply_transposed".
         f, g: The solution, completed unless the field is a scalar.
     """
+    if _is_exporting():
+        if field == "linear":
+            outputs = (operators.transport_cost(detached(problem), f, g, *outputs),)
+        return attach_exported(problem, field, values, f, g, outputs[0], outputs[-1])[
+            : len(outputs)
+        ]
     if torch.compiler.is_compiling():
         from . import compiler  # noqa: F401 (importing it is what registers the call below)
     return attach_flat(field, tuple(problem.settings), *problem.tensors(), values, f, g, *outputs)
@@ -172,6 +182,44 @@ class _Pullback(torch.autograd.Function):
     vmap = staticmethod(mapping.for_torch(_pullback_mapped))
 
 
+def _copy_outputs(problem: Problem, shape: Shape, *arguments: Any) -> tuple[Tensor, ...]:
+    *_, first, second = arguments
+    return first.clone(), second.clone()
+
+
+@operator(
+    "str field, Tensor? values, Tensor f, Tensor g, Tensor first, Tensor second)"
+    " -> (Tensor, Tensor)",
+    _copy_outputs,
+    differentiable=True,
+)
+def attach_exported(problem: Problem, shape: Shape, *arguments: Any) -> tuple[Tensor, ...]:
+    """``_Attach`` as an operator, since ``torch.export`` keeps only a Function's forward pass.
+
+    A field with one output passes it twice.
+    """
+    return _copy_outputs(problem, shape, *arguments)
+
+
+def _save_exported(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    problem, (field, values, f, g, *_) = unpack(inputs)
+    ctx.spec = _Spec(field, problem.settings)
+    ctx.save_for_backward(*problem.tensors(), values, f, g)
+
+
+def _backward_exported(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
+    problem_needs, (_, values_need, *others) = unpack(ctx.needs_input_grad)
+    needs = cast(tuple[bool, ...], (*problem_needs.tensors(), values_need))
+    seeds = seeds if ctx.spec.field == "potentials" else seeds[:1]
+    gradients = _Pullback.apply(ctx.spec.needing(needs), *ctx.saved_tensors, *seeds)
+    *in_problem, in_values = _only(gradients, needs)
+    return *in_problem, *(None for _ in Settings._fields), None, in_values, *(None for _ in others)
+
+
+torch.library.register_autograd(
+    "otbatch::attach_exported", _backward_exported, setup_context=_save_exported
+)
+
 # `apply` inspects the signature at every call, which takes as long as a small solve.
 for _function in (_Attach.forward, _Pullback.forward):
     vars(_function)["__signature__"] = inspect.signature(_function)
@@ -193,7 +241,7 @@ def _dense_rule(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:
     kernel = functools.partial(DifferentiableKernel, make_cost(x, y, b, settings), f, g)
     rule = Rule(
         *(a, b, reg, f, g, settings, Needs(*spec.needs), kernel),
-        lambda system, s, t, scale: system.solve_directly(s, t),
+        lambda system, equations, scale: system.solve_directly(equations),
     )
     gradients = _only(rule.pullback(spec.field, seeds, values), spec.needs)
     return tuple(

@@ -9,15 +9,18 @@ from torch import Tensor
 
 from .batch import Batch, Targets
 from .derivatives import Gradients, Needs, Rule
-from .engines.dispatch import Tuned, can_hand_over, taking
-from .engines.torch.adjoint import Adjoint, System
+from .engines.dispatch import Tuned, taking
+from .engines.torch.adjoint import Adjoint, Equations, System
 from .engines.torch.potentials import complete
-from .precision import TIGHTEST_TOL, wide_dtype, zero_nonfinite
+from .precision import TIGHTEST_TOL, zero_nonfinite
 from .problem import Settings
 
 # The gradient of a plan or a potential is a difference of terms that are range(C) / reg times
 # larger than itself, so their systems are solved this much further than tol.
 _CANCELLATION = 1e-4
+# In an unbalanced problem, each block of the plan has a mode whose eigenvalue is about reg / rho.
+# Only the gradient in the weights sees it, and needs a residual this far below that.
+_SLOW_MODE = 1e-4
 
 
 def accumulate(
@@ -54,7 +57,7 @@ def accumulate(
     in_weights = needs.a or needs.b
     in_a, in_b, residual = engine.pull_back(batch, f, g, seeds[0], linear, in_weights, targets[:2])
     _add(targets, Gradients(a=in_a, b=in_b))
-    if can_hand_over(batch) and math.isnan(residual.max()):
+    if batch.may_read() and math.isnan(residual.max()):
         rest = residual.isnan().nonzero()[:, 0]
         arguments = batch.select(rest), f[rest], g[rest], [seeds[0][rest]], None
         more = _on_torch(field, *arguments, _select(targets, rest))
@@ -96,7 +99,7 @@ def _on_torch(
         if incomplete:
             potentials = complete(chunk, *potentials)
         start = None if guess is None else guess[samples, None]
-        solver = functools.partial(_iterate, _target(field, settings, f.device), start)
+        solver = functools.partial(_iterate, _target(field, settings, needs, reg), start)
         kernel = functools.partial(cost.kernel, *potentials)
         rule = Rule(a, b, reg, *potentials, settings, needs, kernel, solver)
         own_values = None if values is None else values[samples]
@@ -107,15 +110,20 @@ def _on_torch(
     return torch.cat(residuals) if residuals else None
 
 
-def _target(field: str, settings: Settings, device: torch.device) -> float:
+def _target(field: str, settings: Settings, needs: Needs, reg: Tensor) -> Tensor | float:
+    """The relative residual at which a chunk's linear systems count as solved."""
     tol = settings.tol if field == "linear" else settings.tol * _CANCELLATION
-    return max(tol, TIGHTEST_TOL[wide_dtype(device)])
+    tightest = TIGHTEST_TOL[reg.dtype]
+    if settings.balanced() or not (needs.a or needs.b):
+        return max(tol, tightest)
+    slowest = zero_nonfinite(reg[:, None, None]) / min(settings.rho_a, settings.rho_b)
+    return (_SLOW_MODE * slowest).clamp(tightest, max(tol, tightest))
 
 
 def _iterate(
-    tol: float, guess: Tensor | None, system: System, s: Tensor, t: Tensor, scale: Tensor
+    tol: Tensor | float, guess: Tensor | None, system: System, equations: Equations, scale: Tensor
 ) -> Adjoint:
-    return system.solve(s, t, tol * scale, guess)
+    return system.solve(equations, tol * scale, guess)
 
 
 def _select(targets: Targets, samples: slice | Tensor) -> Targets:

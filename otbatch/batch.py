@@ -5,8 +5,8 @@ that would corrupt its gradient.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from .costs.base import working_set
 from .costs.dense import Dense, SharedDense
 from .costs.point_cloud import Cloud
 from .costs.streamed import Fused, Reduce, Streamed
-from .precision import widen
+from .precision import FLOAT32_OUTLIERS, widen
 from .problem import Problem, Settings
 
 Samples = slice | Tensor
@@ -115,8 +115,8 @@ class Batch:
     b: Tensor
     reg: Tensor
     settings: Settings
-    reduce: Reduce | None = None
-    """A tuned engine's kernel for large clouds."""
+    reducers: Mapping[torch.dtype, Reduce] = field(default_factory=dict)
+    """A tuned engine's kernels for large clouds, by the dtype in which they compute."""
 
     @staticmethod
     def of(problem: Problem, shape: tuple[int, ...]) -> "Batch":
@@ -134,6 +134,10 @@ class Batch:
     def pairs(self) -> int:
         """The size of one sample's cost."""
         return self.a.shape[1] * self.b.shape[1]
+
+    def may_read(self) -> bool:
+        """Whether the host may look at values in order to use a tuned engine."""
+        return self.settings.may_read() or self.a.is_cpu
 
     def select(self, samples: Samples) -> "Batch":
         x, y = (None if table is None else table.select(samples) for table in (self.x, self.y))
@@ -178,6 +182,21 @@ class Batch:
         cost = make_cost(x, y, self.b, self.settings)
         if x is None:
             return Dense(cost.matrix()[None])
-        if not isinstance(cost, Cloud) or stored or self.pairs <= working_set(self.a):
+        if not isinstance(cost, Cloud):
             return cost
-        return Fused(cost, self.reduce, self.settings.dtype) if self.reduce else Streamed(cost)
+        if self.settings.may_read():
+            cost.by_product = cost.product_is_exact(self.a, self.b, self.reg, self.settings.dtype)
+        if stored or self.pairs <= working_set(self.a):
+            return cost
+        if not self.reducers:
+            return Streamed(cost)
+        dtype = torch.float32 if self._fits_float32(cost) else torch.float64
+        reduce = self.reducers.get(dtype)
+        return Fused(cost, reduce, dtype) if reduce else Streamed(cost)
+
+    def _fits_float32(self, cloud: Cloud) -> bool:
+        """Whether float32 distances are known to be accurate enough for every sample."""
+        if self.settings.dtype != torch.float32 or not self.may_read():
+            return False
+        spread = cloud.survey(self.a > 0, self.b > 0, may_read=True).spread
+        return not ((spread > FLOAT32_OUTLIERS * self.reg) & (self.reg > 0)).any()

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from .costs.base import Kernel, Term
-from .engines.torch.adjoint import Adjoint, System
+from .engines.torch.adjoint import Adjoint, Equations, System
 from .engines.torch.sweep import utility
-from .precision import divide, widen, zero_nonfinite
-from .problem import Settings, usable_inputs
+from .precision import LIMITS, divide, widen, zero_nonfinite
+from .problem import Settings, plan_reg, usable_inputs
 
 
 class Gradients(NamedTuple):
@@ -45,8 +45,8 @@ class Needs(NamedTuple):
     values: bool
 
 
-Solver = Callable[[System, Tensor, Tensor, Tensor], Adjoint]
-"""``(system, s, t, scale)``, where ``scale`` is what the residual is to be small against."""
+Solver = Callable[[System, Equations, Tensor], Adjoint]
+"""``(system, equations, scale)``, where ``scale`` is what the residual is to be small against."""
 
 
 def _total(values: Tensor) -> Tensor:
@@ -66,10 +66,8 @@ class _Side:
         """The plan's marginal over the weight."""
         if self.rho == math.inf:
             return self.known.to(self.potential.dtype)
-        return (-self.potential / self.rho).exp() * self.known
-
-    def linear_slope(self, u: Tensor, reg: Tensor) -> Tensor:
-        return self.ratio * (1 + reg / self.rho) * (self.potential + reg * u.where(self.known, 0))
+        depth = LIMITS[self.potential.dtype].depth  # an empty bin's ratio can exceed any bound
+        return (-self.potential / self.rho).clamp_max(depth).exp() * self.known
 
     def regularized_slope(self, other_mass: Tensor, reg: Tensor) -> Tensor:
         gain = utility(self.potential, 1 / self.rho, self.rho == math.inf)
@@ -102,6 +100,7 @@ class Rule:
     ) -> None:
         self._failed, self._given_b = f[..., 0].isnan(), b
         a, b, reg = usable_inputs(a, b, reg, self._failed, settings)
+        reg = plan_reg(reg, g, b, settings)
         self._rows, self._columns = _Side(a, f, settings.rho_a), _Side(b, g, settings.rho_b)
         self._a, self._b, self._reg = a[..., None, :], b[..., None, :], reg[..., None, None]
         self._settings, self._needs = settings, needs
@@ -118,11 +117,11 @@ class Rule:
     def _system(self) -> System:
         return System(self._kernel, self._a, self._b, self._reg, self._settings)
 
-    def _solve(self, s: Tensor, t: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def _solve(self, equations: Equations, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
         assert self._solver
         if scale is None:
-            scale = _total(self._a * s.abs()) + _total(self._b * t.abs())
-        u, v, residual = self._solver(self._system, s, t, scale)
+            scale = _total(self._a * equations.s.abs()) + _total(self._b * equations.t.abs())
+        u, v, residual = self._solver(self._system, equations, scale)
         self.residual = divide(residual, scale)[..., 0, 0]
         return u, v
 
@@ -156,15 +155,27 @@ class Rule:
         w, a, b, rows, columns = self._scalar(seed), self._a, self._b, self._rows, self._columns
         entropy_a = self._kernel.product(b, power=1)
         entropy_b = self._kernel.product(a, power=1, transpose=True)
-        u, v = self._solve(
-            -entropy_a - rows.ratio * rows.potential / rows.rho,
-            -entropy_b - columns.ratio * columns.potential / columns.rho,
-            scale=_total(a * rows.ratio),
+        part_a, part_b, mass = rows.potential, columns.potential, _total(a * rows.ratio)
+        equations, gain_a, gain_b = (
+            Equations(-entropy_a, -entropy_b, 0.0),
+            rows.known,
+            columns.known,
         )
+        if not self._settings.balanced():
+            # At a large rho the potentials hold opposite constants, which are no part of the cost.
+            shift = divide(_total(b * columns.ratio * part_b), mass).detach()
+            part_a, part_b = part_a + shift, part_b - shift
+            # The plan's own marginals make the split of C exact, whatever is left in the parts.
+            gain_a, gain_b = self._system.diagonal_a, self._system.diagonal_b
+            loss_a = gain_a * part_a / (rows.rho + self._reg)
+            loss_b = gain_b * part_b / (columns.rho + self._reg)
+            imbalance = _total(a * loss_a) - _total(b * loss_b)
+            equations = Equations(-entropy_a - loss_a, -entropy_b - loss_b, imbalance)
+        u, v = self._solve(equations, scale=mass)
         terms = [self._pairs(w * a * (1 + u), w * a, b * v), Term(1, w * a, b)]
         in_a, in_b = self._weight_slopes(
-            lambda: w * rows.linear_slope(u, self._reg),
-            lambda: w * columns.linear_slope(v, self._reg),
+            lambda: w * gain_a * (part_a + self._reg * u.where(rows.known, 0)),
+            lambda: w * gain_b * (part_b + self._reg * v.where(columns.known, 0)),
         )
         return self._assemble(terms, in_a, in_b, -w * _total(a * entropy_a))
 
@@ -177,7 +188,10 @@ class Rule:
                 (seed_g[..., None, :].where(self._columns.known, 0), self._system.diagonal_b),
             )
         )
-        u, v = self._solve(-self._kernel.product(q), -self._kernel.product(p, transpose=True))
+        s, t = -self._kernel.product(q), -self._kernel.product(p, transpose=True)
+        total_f = _total(p * self._system.diagonal_a) / (1 + self._reg / self._rows.rho)
+        total_g = _total(q * self._system.diagonal_b) / (1 + self._reg / self._columns.rho)
+        u, v = self._solve(Equations(s, t, total_g - total_f))
         terms = [self._pairs(p + self._a * u, self._a, q + self._b * v)]
         return self._assemble(terms, *self._slopes(u, v), None)
 
@@ -189,10 +203,9 @@ class Rule:
         right = widen(right).where(self._columns.known & ((b > 0) | right.isfinite()), 0)
         to_rows = self._kernel.product(b * right)
         to_columns = self._kernel.product(a * left, transpose=True)
-        u, v = self._solve(
-            (left * to_rows).sum(-2, keepdim=True) / reg,
-            (right * to_columns).sum(-2, keepdim=True) / reg,
-        )
+        s = (left * to_rows).sum(-2, keepdim=True) / reg
+        t = (right * to_columns).sum(-2, keepdim=True) / reg
+        u, v = self._solve(Equations(s, t, 0.0))
         terms = [self._pairs(a * u, a, b * v), Term(0, -a * left / reg, b * right)]
         gradients = self._assemble(terms, *self._slopes(u, v), None)
         return gradients._replace(values=(a * to_rows if transposed else b * to_columns).mT)

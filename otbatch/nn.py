@@ -1,7 +1,7 @@
 """The losses as modules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,6 +50,22 @@ class _Loss(nn.Module):
             self.register_buffer(name, value)
         else:
             setattr(self, name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Loss":
+        """Move and cast as any module does, but narrow no fixed cost or ``reg`` below float32.
+
+        The points that feed a metric's parameters are narrowed with them, since the two must agree.
+        """
+        metric = getattr(self, "metric", None)
+        learns_metric = isinstance(metric, nn.Module) and bool(metric.state_dict())
+        fixed = dict(self.named_buffers(recurse=False, remove_duplicate=False))
+        super()._apply(fn, recurse)
+        for name, before in fixed.items():
+            after = getattr(self, name)
+            narrowed = after.dtype != before.dtype and after.dtype.itemsize < 4
+            if narrowed and (name == "reg" or not learns_metric):
+                setattr(self, name, before.to(after.device, torch.float32))
+        return self
 
     def _losses(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
         if self.objective == "divergence":

@@ -13,7 +13,7 @@ from .batch import Batch, Table, collapse, flatten
 from .engines import dispatch
 from .engines.torch import potentials
 from .precision import TIGHTEST_TOL, wide_dtype, widen
-from .problem import Problem, Result, report_result, usable_inputs
+from .problem import Problem, Result, plan_reg, report_result, usable_inputs
 from .registry import Outputs, Shape, operator
 from .screening import require_symmetry
 from .status import ADJOINT_CAUSE, Status, report
@@ -25,7 +25,7 @@ _ROUNDING_MARGIN = 1e3
 def _batch(problem: Problem, shape: Shape) -> Batch:
     batch = Batch.of(problem, shape)
     if batch.y and (engine := dispatch.tuned_engine(batch.settings, batch.a.device)):
-        batch.reduce = engine.reducer(batch.settings)
+        batch.reducers = engine.reducers(batch.settings)
     return batch
 
 
@@ -81,7 +81,7 @@ def transport_cost(problem: Problem, shape: Shape, f: Tensor, g: Tensor, known: 
     batch, f, g = _batch(problem, shape), flatten(f, shape), flatten(g, shape)
     missing = torch.arange(len(batch), device=f.device)
     if dispatch.taking(batch):
-        missing = missing[result.isposinf()] if dispatch.can_hand_over(batch) else missing[:0]
+        missing = missing[result.isposinf()] if batch.may_read() else missing[:0]
     for samples, chunk in batch.select(missing).chunks() if len(missing) else ():
         own = missing[samples]
         result[own] = potentials.transport_cost(chunk, f[own], g[own]).to(result.dtype)
@@ -113,6 +113,7 @@ def apply_plan(
     for samples, (cost, a, b, reg, settings) in _batch(problem, shape).chunks():
         failed = f[samples, 0].isnan()
         a, b, reg = usable_inputs(a, b, reg, failed, settings)
+        reg = plan_reg(reg, g[samples], b, settings)
         own, other = (b[:, None], a[:, None]) if transpose else (a[:, None], b[:, None])
         weighted = (other * widen(values[samples]).mT).where(other > 0, 0)
         product = own * cost.kernel(f[samples], g[samples], reg).product(weighted, 0, transpose)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arguments import check_choice
+from .arguments import bin_shapes, check_choice, make_problem
 from .precision import divide
 from .solution import Solution
-from .solver import solve
+from .solver import solve_problem
 
 _LOG_METHODS = ("sinkhorn", "sinkhorn_log", "greenkhorn")  # warm-started by (log u, log v)
 _METHODS = (*_LOG_METHODS, "sinkhorn_stabilized", "sinkhorn_epsilon_scaling")
@@ -42,7 +42,7 @@ def sinkhorn2(
             ``b`` is POT's (m, k), with a histogram in each column.
         method: Any of POT's names. They all run the same solver, and agree at convergence.
         numItermax: ``n_iter`` of ``solve``.
-        stopThr: ``tol`` of ``solve``.
+        stopThr: ``tol`` of ``solve``. With 0, a final error above the default still warns.
         verbose: Print the sweeps and the error at the end.
         log: Also return a dictionary with the keys of all of POT's methods.
         warn: Whether statuses are reported.
@@ -129,9 +129,8 @@ def _call(
     check = extra.get("check", "warn" if warn else "ignore")
     tol = max(tol, 0.0) if isinstance(tol, (int, float)) else tol
     engine = extra.get("engine", "auto")
-    solution = solve(
-        M, a, b, reg=reg, n_iter=n_iter, tol=tol, init=init, engine=engine, check=check
-    )
+    problem = make_problem(M, a, b, reg, n_iter, tol, None, engine, check, reports_at_zero_tol=True)
+    solution = solve_problem(problem, bin_shapes(M), init, inputs=(M, a, b, reg))
     if verbose:
         print(f"Sweeps: {solution.n_iter.tolist()}. Marginal error: {solution.error.tolist()}.")
 
@@ -145,11 +144,18 @@ def _tensor(name: str, value: Any, like: Tensor | None) -> Tensor:
         return value
     if isinstance(value, (list, tuple)) and like is not None and like.is_floating_point():
         return torch.tensor(value, dtype=like.dtype, device=like.device)
-    array = np.array(value)  # a copy: torch takes neither read-only nor reversed arrays
+    if hasattr(value, "toarray"):
+        raise TypeError(
+            f"{name} is a sparse {type(value).__name__}. Pass {name}.toarray(); in a cost, the "
+            "entries that are not stored then count as 0, so set forbidden pairs to inf."
+        )
+    array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise TypeError(
             f"{name} holds {array.dtype}. Pass a tensor, an array or a list of numbers."
         )
+    # Always a copy: torch takes no read-only, reversed or byte-swapped array.
+    array = array.astype(array.dtype.newbyteorder("="))
     return torch.as_tensor(array, device=None if like is None else like.device)
 
 

@@ -6,14 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+WITHOUT_FLOAT64 = {"mps"}  # device types: Apple's GPUs
+
 
 def wide_dtype(device: torch.device) -> torch.dtype:
     """The dtype of potentials and of all plain-torch arithmetic, whatever the input's.
 
     ``(f + g - C) / reg`` cancels ``log10(C / reg)`` digits, which float32 cannot spare. Neither
-    TF32 nor autocast touches float64. Apple's GPUs do not have it.
+    TF32 nor autocast touches float64.
     """
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -37,7 +39,7 @@ def divide(numerator: Tensor, denominator: Tensor) -> Tensor:
 
 
 class Limits(NamedTuple):
-    """Bounds on natural logarithms, for one dtype. The figures are float64's."""
+    """Bounds for one dtype, mostly on natural logarithms. The figures are float64's."""
 
     depth: float
     """602. Exponents are clamped to +-depth: ``exp`` is slow on arguments that underflow."""
@@ -48,16 +50,36 @@ class Limits(NamedTuple):
     lightest: float
     """301. Smaller positive weights count as ``exp(-lightest)``, which an absorbed kernel
     resolves with ``depth - 2 reach - lightest`` to spare."""
+    resolvable: float
+    """1.1e12. A larger ``|potential| / reg`` rounds so coarsely that the plan is off by more than
+    ``_PLAN_ROUNDING``."""
+    coordinate: float
+    """5e138. Up to this size, points have finite squared distances."""
+
+
+_PLAN_ROUNDING = 2.5e-4  # relative; a converged plan may carry this much of it
 
 
 def _limits(dtype: torch.dtype) -> Limits:
     info = torch.finfo(dtype)
     depth = -0.85 * math.log(info.tiny)  # the other 15% are room for sums and for factors
     longest_sum = math.log(1e6)
-    return Limits(depth, depth + math.log(info.eps) - longest_sum, depth / 6, depth / 2)
+    return Limits(
+        depth=depth,
+        span=depth + math.log(info.eps) - longest_sum,
+        reach=depth / 6,
+        lightest=depth / 2,
+        resolvable=_PLAN_ROUNDING / info.eps,
+        coordinate=info.max**0.45,
+    )
 
 
 LIMITS = {dtype: _limits(dtype) for dtype in (torch.float32, torch.float64)}
+
+# Up to this C / reg, the rounding of a float32 distance moves a plan's entry by less than 1%.
+FLOAT32_DISTANCES = 2.0**17
+# Up to this one it moves a loss by less than 1e-3, even if a single far point pays all of it.
+FLOAT32_OUTLIERS = 2.0**15
 
 DEFAULT_TOL = {torch.float32: 1e-4, torch.float64: 1e-9}
 

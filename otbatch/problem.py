@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .precision import divide, widen
+from .precision import DEFAULT_TOL, LIMITS, divide, widen
 from .status import CAUSES, Status, report
 
 
@@ -30,11 +30,14 @@ class Settings(NamedTuple):
     """``reg`` if it was given as a number, and so is known without a read; otherwise 0."""
     role: str
     """The term of a divergence that this is, "cross" or "self"; otherwise "alone"."""
+    reported_error: float = math.inf
+    """With ``tol=0``, ``NOT_CONVERGED`` is reported only above this error. A pickle from before
+    this field existed takes the default."""
 
     def in_role(self, role: str) -> "Settings":
         """As ``_replace``, which older compilers cannot trace."""
-        *others, _ = self
-        return Settings(*others, role)  # type: ignore[call-arg, arg-type]
+        *others, _, reported_error = self
+        return Settings(*others, role, reported_error)  # type: ignore[call-arg, arg-type]
 
     def balanced(self) -> bool:
         return self.rho_a == math.inf and self.rho_b == math.inf
@@ -42,6 +45,10 @@ class Settings(NamedTuple):
     def symmetric(self) -> bool:
         """Whether both sides are the same, so that ``f = g`` is a solution."""
         return self.role == "self" and self.rho_a == self.rho_b
+
+    def trial_tol(self) -> float:
+        """The error at which a start has proved itself, even if no sample is to stop there."""
+        return self.tol or DEFAULT_TOL[self.dtype]
 
     def may_read(self) -> bool:
         """Whether values may be read on the host, which CUDA graphs forbid."""
@@ -94,6 +101,24 @@ def usable_inputs(
     return a, b, widen(reg).masked_fill(failed, 1)
 
 
+def extent(potential: Tensor, weights: Tensor) -> Tensor:
+    """The range of a potential's finite entries on the bins with mass; -inf if there are none."""
+    used = potential.isfinite() & (weights > 0)
+    return potential.where(used, -math.inf).amax(-1) - potential.where(used, math.inf).amin(-1)
+
+
+def plan_reg(reg: Tensor, g: Tensor, b: Tensor, settings: Settings) -> Tensor:
+    """The regularisation of the plan of ``g``: ``reg``, unless ``g`` rounds too coarsely for that.
+
+    A plan that must use an enormous cost is thus blurred rather than lost, and pays that cost. Its
+    sample is ``NOT_CONVERGED``. Unbalanced plans destroy such mass, and the reference never
+    reaches it.
+    """
+    if not settings.balanced() or settings.engine == "reference":
+        return reg
+    return reg.maximum(extent(g.detach(), b) / (2 * LIMITS[g.dtype].resolvable))
+
+
 def report_result(problem: Problem, result: Result) -> None:
     """Warn or raise about the statuses, as ``check`` says."""
     settings = problem.settings
@@ -105,7 +130,9 @@ def report_result(problem: Problem, result: Result) -> None:
         if cause is Status.EMPTY:
             affected = affected & (sum(masses.values()) > 0)
         elif cause is Status.NOT_CONVERGED:
-            affected, figures = affected & (settings.tol > 0), {"error": result.error}
+            figures = {"error": result.error}
+            if settings.tol == 0:
+                affected = affected & (result.error > settings.reported_error)
         elif cause is Status.INVALID:
             figures = {**masses, "reg": problem.reg}
         report(settings.check, cause, affected, figures)

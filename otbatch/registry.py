@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from . import mapping
+from .engines.dispatch import with_fallback
 from .problem import Problem, Settings
 
 _LIBRARY = torch.library.Library("otbatch", "DEF")
@@ -32,20 +33,23 @@ Outputs = tuple[Tensor, ...]
 Shape = tuple[int, ...]
 
 
+def unpack(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
+    """An operator's problem, and the arguments that follow it."""
+    end = 5 + len(Settings._fields)
+    x, y, a, b, reg = arguments[:5]
+    return Problem(x, y, a, b, reg, Settings(*arguments[5:end])), arguments[end:]
+
+
 def operator(
-    signature: str, allocate: Callable[..., Outputs]
+    signature: str, allocate: Callable[..., Outputs], differentiable: bool = False
 ) -> Callable[[Callable[..., Outputs]], Callable[..., Any]]:
     """Register ``function(problem, batch_shape, *rest)`` and return ``call(problem, *rest)``.
 
     Args:
         signature: The schema, from the arguments that follow the problem's on.
         allocate: Makes uninitialised outputs from the same arguments.
+        differentiable: Whether the caller registers a derivative. Otherwise autograd ignores it.
     """
-
-    def unpack(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
-        end = 5 + len(Settings._fields)
-        x, y, a, b, reg = arguments[:5]
-        return Problem(x, y, a, b, reg, Settings(*arguments[5:end])), arguments[end:]
 
     def pack(outputs: Outputs) -> Any:
         return outputs if len(outputs) > 1 else outputs[0]
@@ -59,6 +63,8 @@ def operator(
         return tuple(shape)
 
     def register(function: Callable[..., Outputs]) -> Callable[..., Any]:
+        compute = with_fallback(function)
+
         def fake(*arguments: Any) -> Outputs:
             problem, rest = unpack(arguments)
             return pack(allocate(problem, batch_shape(problem, rest), *rest))
@@ -68,7 +74,8 @@ def operator(
             shape = batch_shape(problem, rest)
             if 0 in shape:
                 return pack(tuple(t.zero_() for t in allocate(problem, shape, *rest)))
-            return pack(function(problem, shape, *rest))
+            with torch.no_grad():  # an exported graph may have dropped the detaching of inputs
+                return pack(compute(problem, shape, *rest))
 
         def mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:
             return overload(*mapping.map_to_front(size, in_dims, arguments, expand=True))
@@ -81,6 +88,8 @@ def operator(
             f"{name}({_PROBLEM}, {signature}", tags=(torch.Tag.needs_fixed_stride_order,)
         )
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+        if not differentiable:
+            _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
         overload = getattr(torch.ops.otbatch, name).default
         torch.library.register_fake(overload, fake, lib=_LIBRARY)
         torch.library.register_vmap(overload, mapping.for_torch(mapped), lib=_LIBRARY)

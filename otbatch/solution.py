@@ -12,9 +12,9 @@ from . import operators
 from .arguments import broadcast_batches, with_batch_ndim
 from .autograd import attach, detached
 from .costs import make_cost
-from .costs.stored import DifferentiableKernel, log_kernel
-from .precision import divide, widen, zero_nonfinite
-from .problem import Problem, Result, usable_inputs
+from .costs.stored import exact_slack, log_kernel, thresholded_exp
+from .precision import LIMITS, divide, widen, zero_nonfinite
+from .problem import Problem, Result, plan_reg, usable_inputs
 from .status import FAILED, NOT_CONVERGED
 
 _LARGEST_PLAN = 2**31
@@ -36,7 +36,7 @@ class Solution:
         self._problem, self._result, self._bins = problem, result, bins
         self._grad_enabled = grad_enabled
         self._watched = watched or problem.tensors()  # the user's tensors, if they are known
-        self._versions = _versions(self._watched)
+        self._versions: list[int] | None = _versions(self._watched)
         self._cache: dict[str, Any] = {}
 
     @property
@@ -113,6 +113,29 @@ class Solution:
             )
         return self._evaluate(lambda: self._product(values, transpose)[..., :size_out, :])
 
+    def __copy__(self) -> "Solution":
+        twin = object.__new__(Solution)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A deep copy or a pickle has the values, without their history."""
+        problem, is_current = detached(self._problem), self._is_current()
+        return {
+            **vars(self),
+            "_problem": problem,
+            "_result": Result(*(t.detach() for t in self._result)),
+            "_watched": problem.tensors(),
+            "_versions": [] if is_current else None,
+            "_cache": {},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The tensors are new, and so are their counters. A stale solution stays stale."""
+        vars(self).update(state)
+        if self._versions is not None:
+            self._versions = _versions(self._watched)
+
     def __repr__(self) -> str:
         n, m = (math.prod(bins) for bins in self._bins)
         return f"Solution(batch={tuple(self.status.shape)}, n={n}, m={m}, dtype={self._dtype})"
@@ -126,9 +149,12 @@ class Solution:
         """Whether the result already carries derivatives, through the iterations."""
         return self._problem.settings.engine == "reference"
 
+    def _is_current(self) -> bool:
+        return _versions(self._watched) == self._versions
+
     def _evaluate(self, compute: Callable[[], Any]) -> Any:
         """Compute something as of the ``solve`` call: on its inputs, in its grad mode."""
-        if _versions(self._watched) != self._versions:
+        if not self._is_current():
             raise RuntimeError(
                 "An input of solve was changed in place, so this Solution no longer matches it. "
                 "Read its fields before the change, or pass a clone."
@@ -194,15 +220,17 @@ class Solution:
                 "multiplies by it without forming it."
             )
         (f, g), (a, b, reg, failed) = self._potentials(), self._usable()
-        a, b, cost = a[..., :, None], b[..., None, :], make_cost(x, y, given_b, settings)
+        reg = plan_reg(reg, g, b, settings)
+        slack = exact_slack(
+            make_cost(x, y, given_b, settings).matrix(), f, g, b, reg, settings.rho_a
+        )
+        a, b = a[..., :, None], b[..., None, :]
         if logarithm:
-            matrix = cost.matrix()
-            allowed = (a > 0) & (b > 0) & (f[..., :, None] + g[..., None, :] - matrix).isfinite()
-            exponent = log_kernel(matrix, f, g, reg, torch.finfo(f.dtype).max ** 0.25)
+            exponent = log_kernel(slack, reg, torch.finfo(f.dtype).max ** 0.25)
             result = exponent + a.where(a > 0, 1).log() + b.where(b > 0, 1).log()
-            result = result.where(allowed, -math.inf)
+            result = result.where((a > 0) & (b > 0) & slack.isfinite(), -math.inf)
         else:
-            result = a * (b * DifferentiableKernel(cost, f, g, reg).matrix)
+            result = a * (b * thresholded_exp(log_kernel(slack, reg, LIMITS[f.dtype].depth)))
         return result.to(self._dtype).masked_fill(failed[..., None, None], math.nan)[..., :n, :m]
 
     def _product(self, values: Tensor, transpose: bool) -> Tensor:

@@ -51,7 +51,7 @@ def solve(
         b: Weights (..., m). In a balanced problem they are rescaled to the mass of ``a``.
         reg: The regularisation, in the cost's units.
         n_iter: The most sweeps that a sample gets.
-        tol: The marginal error at which a sample stops: by default 1e-4 in float32 and 1e-9 in
+        tol: The marginal error at which a sample may stop: by default 1e-4 in float32 and 1e-9 in
             float64. 0 runs the whole budget.
         unbalanced: ``rho`` or ``(rho_a, rho_b)``: replace the constraints by the penalties
             ``rho_a KL(P 1, a) + rho_b KL(P' 1, b)``. ``inf`` keeps a constraint.
@@ -65,7 +65,7 @@ def solve(
     """
     problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
     geometry = (cost.x, cost.y) if isinstance(cost, PointCloud) else (cost,)
-    return _solve(problem, bin_shapes(cost), init, (*geometry, a, b, reg))
+    return solve_problem(problem, bin_shapes(cost), init, (*geometry, a, b, reg))
 
 
 def divergence(
@@ -100,8 +100,11 @@ def divergence(
     problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
     settings, wide = problem.settings, wide_dtype(problem.a.device)
     role = "alone" if isinstance(cost, PointCloud) else "cross"
-    cross = _solve(Problem(*problem.tensors(), settings.in_role(role)), bins, init)
-    terms = [cross, *(_solve(_against_itself(cost, problem, side), bins, None) for side in (0, 1))]
+    cross = solve_problem(Problem(*problem.tensors(), settings.in_role(role)), bins, init)
+    terms = [
+        cross,
+        *(solve_problem(_against_itself(cost, problem, side), bins, None) for side in (0, 1)),
+    ]
     value, own_a, own_b = (term._loss("regularized", wide) for term in terms)
 
     failed = ((cross.status & FAILED) != 0) | (own_a + own_b).isnan()
@@ -139,7 +142,10 @@ def _against_itself(cost: AnyCost, problem: Problem, side: int) -> Problem:
     return Problem(x, y, weights, weights, reg, settings.in_role("self"))
 
 
-def _solve(problem: Problem, bins: Bins, init: Init, inputs: tuple[object, ...] = ()) -> Solution:
+def solve_problem(
+    problem: Problem, bins: Bins, init: Init, inputs: tuple[object, ...] = ()
+) -> Solution:
+    """Solve a checked problem. ``inputs`` are the user's tensors, to watch for changes."""
     unrolled, start = problem.settings.engine == "reference", None
     if init is not None:
         start = _start(problem, bins, init)[0 if unrolled else 1]

@@ -75,7 +75,9 @@ CAUSES = {
     ),
     Status.NOT_CONVERGED: (
         "NOT_CONVERGED: a sample did not reach tol within n_iter sweeps, so its loss is "
-        "approximate. Raise n_iter, reg or tol, and check that infinite costs leave a valid plan."
+        "approximate. Raise n_iter, reg or tol, and check that infinite costs leave a valid plan. "
+        "If its error is already small, the costs that it pays are too large against reg for the "
+        "arithmetic to resolve: raise reg or lower those costs."
     ),
 }
 ADJOINT_CAUSE = (

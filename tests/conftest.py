@@ -14,6 +14,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs --device cuda")
     config.addinivalue_line("markers", "cpu: needs --device cpu")
+    config.addinivalue_line("markers", "beyond(*engines): these have no kernel for the test")
     if config.getoption("device") == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     if "PYTEST_XDIST_WORKER" in os.environ:

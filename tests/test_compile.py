@@ -104,3 +104,25 @@ CALLS = {
 def test_every_call_compiles_whole(name):
     tensors = torch.rand(2, 2, 4, 3)
     close(with_gradients(compiled(CALLS[name]), *tensors), with_gradients(CALLS[name], *tensors))
+
+
+class Barycentres(torch.nn.Module):
+    def forward(self, x, y):
+        solution = otbatch.solve(otbatch.PointCloud(x, y), reg=0.3)
+        return solution.apply(y).square().sum() + solution.plan.square().sum()
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "is_exporting"), reason="needs torch 2.7")
+@pytest.mark.filterwarnings("error:.*autograd kernel")
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("objective", ["linear", "divergence", "fields"])
+def test_an_exported_module_has_the_gradient(objective, strict):
+    if objective == "fields":
+        module, inputs = Barycentres(), (torch.rand(4, 2), torch.rand(5, 2))
+    else:
+        cost = torch.rand(5, 5)
+        module = otbatch.SinkhornLoss(cost + cost.T, 0.3, objective=objective, from_logits=True)
+        inputs = torch.randn(3, 5), simplex(3, 5)
+    program = torch.export.export(module, inputs, strict=strict)
+    for exported in (program, program.run_decompositions()):
+        close(with_gradients(exported.module(), *inputs), with_gradients(module, *inputs))

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from otbatch import Grid, PointCloud, Status, solve
-from otbatch.costs import streamed
+from otbatch.costs import Cost, streamed
+from otbatch.costs.dense import Dense
 
 from .helpers import (
     Operations,
@@ -241,3 +242,10 @@ def test_a_grid_never_forms_the_cost(fast_engine, reg):
             torch.tensor(reg),
         )
     assert 900 <= seen.largest <= 900 * 900 / 10
+
+
+def test_a_cost_class_without_pullback_cannot_be_made():
+    methods = ("matrix", "survey", "logsumexp", "kernel", "footprint")
+    incomplete = type("Incomplete", (Cost,), {name: vars(Dense)[name] for name in methods})
+    with pytest.raises(TypeError, match="pullback"):
+        incomplete()

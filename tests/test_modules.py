@@ -158,3 +158,22 @@ def test_lists_of_clouds_equal_a_loop(metric):
         lambda *t: torch.stack([loss(t[k], t[3 + k], None, weights[k]) for k in range(3)]), *clouds
     )
     close(listed, looped)
+
+
+@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["dense", "points"])
+def test_a_fixed_cost_is_not_narrowed(kind, narrow):
+    points = 1000 + torch.arange(300, dtype=torch.float32)[:, None]
+    cost = PointCloud(points, points) if kind == "points" else (points - points.T) ** 2
+    module = SinkhornLoss(cost, torch.tensor(100.1, dtype=torch.float32), from_logits=True)
+    logits, target = torch.randn(4, 300).to(narrow), torch.tensor([0, 7, 150, 299])
+    expected = module(logits, target)
+    close(nn.Sequential(module).to(narrow)[0](logits, target), expected, 0.0)
+    assert {t.dtype for t in module.double().buffers()} == {torch.float64}
+    assert {(t.dtype, t.is_meta) for t in module.to("meta", narrow).buffers()} == {
+        (torch.float32, True)
+    }
+
+
+def test_a_learned_cost_is_narrowed_like_any_parameter():
+    assert SinkhornLoss(nn.Parameter(line_cost()), 0.5).half().cost.dtype == torch.float16

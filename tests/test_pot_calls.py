@@ -130,3 +130,24 @@ def test_budget_warn_and_verbose(capsys):
     assert "Sweeps: 2" in capsys.readouterr().out
     with pytest.warns(UserWarning, match="n_iter.*ignored"):
         otbatch.sinkhorn2(a, b[0], cost, 0.3, n_iter=5, tau=1e3)
+
+
+@pytest.mark.parametrize("call", [otbatch.sinkhorn, otbatch.sinkhorn2])
+def test_a_zero_threshold_warns_only_if_the_final_error_is_large(engine, call):
+    arguments = simplex(6), simplex(7), torch.rand(6, 7)
+    with pytest.warns(otbatch.OTWarning, match="NOT_CONVERGED"):
+        call(*arguments, 0.01, numItermax=1, stopThr=0, engine=engine)
+    call(*arguments, 0.01, numItermax=1, stopThr=0, warn=False, engine=engine)
+    call(*arguments, 0.3, numItermax=100, stopThr=0, engine=engine)
+
+
+@pytest.mark.parametrize("dtype", [">f8", ">f4"])
+def test_big_endian_arrays(dtype):
+    arrays = [t.cpu().numpy().astype(dtype) for t in (simplex(6), simplex(7), torch.rand(6, 7))]
+    assert otbatch.sinkhorn2(*arrays, 0.1) == pytest.approx(ot.sinkhorn2(*arrays, 0.1), rel=1e-3)
+
+
+def test_a_sparse_cost_is_refused_with_its_remedy():
+    sparse = pytest.importorskip("scipy.sparse")
+    with pytest.raises(TypeError, match=r"M is a sparse csr_matrix\. Pass M\.toarray\(\)"):
+        otbatch.sinkhorn2([], [], sparse.csr_matrix(np.eye(3)), 0.1)

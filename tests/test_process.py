@@ -1,15 +1,18 @@
 """Living in a real program: odd memory, threads, forks, signals, and what gets imported."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import otbatch
 from otbatch import Grid, PointCloud, divergence, solve
 
 from .helpers import FIELDS, close, read, simplex, with_gradients
@@ -128,6 +131,46 @@ torch.testing.assert_close(torch.stack(list(loader)), expected)
 """)
 
 
+@pytest.mark.cpu
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_child_can_be_the_first_to_solve(numba):
+    done = python("""
+import os, signal, torch, otbatch
+torch.set_num_threads(2)
+costs = torch.ones(8, 1, 1).expand(8, 128, 128).clone()
+torch.rand(2**20).exp()  # starts OpenMP's threads, which the child will lack
+if os.fork() == 0:
+    signal.alarm(200)
+    print(otbatch.solve(costs, reg=1.0, engine="numba").linear.sum().item(), flush=True)
+    os._exit(0)
+os.wait()
+""")
+    assert float(done.stdout) == pytest.approx(8.0)
+
+
+@pytest.mark.cpu
+def test_the_kernels_run_on_a_preloaded_openmp(numba):
+    """torch's CPU launcher preloads Intel's, and pins the main thread to one core."""
+    runtime = Path(sys.prefix, "lib", "libiomp5.so")
+    if not runtime.exists() or len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs Intel's OpenMP and two cores")
+    code = """
+import os, threading, torch
+from otbatch.engines.numba.threads import share_out
+torch.set_num_threads(2)
+torch.rand(2**20).exp()
+both_running, cores = threading.Barrier(2, timeout=60), set()
+def work(thread, cursor):
+    both_running.wait()
+    cores.update(os.sched_getaffinity(0))
+    return True
+share_out(work, items=2, threads=2, turn=1)
+print(len(cores))
+"""
+    done = python(code, LD_PRELOAD=str(runtime), KMP_AFFINITY="granularity=fine,compact,1,0")
+    assert int(done.stdout) == 2
+
+
 ENDLESS = {
     "many samples": "torch.rand(1, 200, 200), torch.rand(10**5, 200).softmax(-1), n_iter=1000",
     "many sweeps": "torch.rand(2, 200, 200), n_iter=10**9",
@@ -162,15 +205,48 @@ assert not {"numba", "torch._dynamo"} & set(sys.modules)
 
 
 @pytest.mark.cpu
-def test_compilation_is_announced_once_and_cached(numba, tmp_path):
-    code = """
+def test_compilation_is_announced_once_and_cached_until_any_source_changes(numba, tmp_path):
+    ignored = shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(Path(otbatch.__file__).parent, tmp_path / "otbatch", ignore=ignored)
+    code = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
 import torch, otbatch
-otbatch.solve(torch.rand(3, 3, requires_grad=True), reg=1.0).linear.backward()
+solution = otbatch.solve((1 - torch.eye(3)).requires_grad_(), reg=1e-4)
+print(solution.n_iter.item(), flush=True)
 """
-    notices = [
-        python(code, NUMBA_CACHE_DIR=str(tmp_path)).stderr.count("compiling") for _ in range(2)
-    ]
-    assert notices == [1, 0]
+    first, second = (python(code + "solution.linear.backward()") for _ in range(2))
+    assert [done.stderr.count("compiling") for done in (first, second)] == [1, 0]
+    with (package / "engines" / "schedule.py").open("a") as schedule:
+        schedule.write("FAR_GAP = 1e9\n")  # so the solve anneals, in more sweeps
+    assert int(python(code).stdout) > int(first.stdout)
+
+
+BROKEN_NUMBA = {
+    "no JIT": "import os; os.environ['NUMBA_DISABLE_JIT'] = '1'",
+    "no compiler": "import numba; numba.core.dispatcher.Dispatcher.compile = lambda *_: 1 / 0",
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("fault", BROKEN_NUMBA)
+def test_auto_warns_once_and_uses_torch_if_numba_cannot_compile(numba, fault):
+    done = python(f"""
+import warnings, torch, otbatch
+{BROKEN_NUMBA[fault]}
+warnings.simplefilter("always")
+cost = torch.ones(3, 3, requires_grad=True)
+for _ in range(2):
+    loss = otbatch.solve(cost, reg=1.0).linear
+    loss.backward()
+print(round(loss.item(), 4), round(cost.grad.sum().item(), 4))
+try:
+    otbatch.solve(cost, reg=1.0, engine="numba")
+except RuntimeError as error:
+    print("numba" in str(error).lower())
+""")
+    assert done.stderr.count("UserWarning: engine=") == 1
+    assert done.stdout.split() == ["1.0", "2.0", "True"]
 
 
 @pytest.mark.cpu

@@ -1,3 +1,7 @@
+import copy
+import io
+import pickle
+
 import pytest
 import torch
 from torch.func import vmap
@@ -132,3 +136,34 @@ def test_chunks_change_nothing(field):
             lambda *t: read(otbatch.solve(*t, reg=0.1, engine="torch"), field), *tensors
         )
     close(actual, expected, 1e-9)
+
+
+def through_torch_save(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+COPIES = [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value)), through_torch_save]
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+def test_a_copied_solution_has_its_values(engine, duplicate):
+    x = torch.rand(2, 5, 2, requires_grad=True)
+    solution = solve(PointCloud(x.clone().mul_(2), torch.rand(6, 2)), reg=0.3, engine=engine)
+    assert solution.linear.requires_grad
+    twin = duplicate(solution)
+    close([read(twin, field) for field in FIELDS], [read(solution, field) for field in FIELDS], 0.0)
+    assert not twin.linear.requires_grad
+    assert copy.copy(solution).regularized.requires_grad
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+def test_the_copy_of_a_stale_solution_serves_only_as_a_warm_start(duplicate):
+    cost = torch.rand(5, 6)
+    solution = solve(cost, reg=0.1)
+    cost += 1
+    twin = duplicate(solution)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        read(twin, "linear")
+    assert solve(cost, reg=0.1, init=twin).n_iter <= 3

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on m
 
 @pytest.fixture
 def launches():
-    with spy(dispatch._load("triton", True), "_launch") as launch:
+    with spy(dispatch._load("triton"), "_launch") as launch:
         yield launch
 
 

@@ -18,4 +18,4 @@ def make_cost(
     """The cost that a problem's tensors and settings stand for."""
     if x is None:
         return Separable(settings.grid_shape, settings.grid_spacing, least_reg, widen(b.detach()))
-    return Dense(x) if y is None else Cloud.centred(x, y, settings.kind, b)
+    return Dense(x) if y is None else Cloud.of(x, y, settings.kind, b)

@@ -8,7 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from ..precision import LIMITS, divide, zero_nonfinite
 
 CostGradients = tuple[Tensor | None, Tensor | None]
 """The gradients in ``Problem.x`` and ``Problem.y``."""
@@ -35,12 +38,29 @@ class Survey(NamedTuple):
     columns: Tensor
     """(..., m). The same for the other side."""
     spread: Tensor
-    """(...). About the range of the finite costs. Annealing starts from it."""
+    """(...). About the range of the finite costs."""
 
     @staticmethod
     def all_finite(spread: Tensor) -> "Survey":
         """One entry stands for every point, which spares the screening most of its work."""
         return Survey(spread.new_zeros(1), spread.new_zeros(1), spread)
+
+
+class Scales(NamedTuple):
+    """The sizes of the costs between points with mass, measured from the least of all."""
+
+    rows: Tensor
+    """(..., n). About each row's least cost. It is not finite for a row without any."""
+    columns: Tensor
+    """(..., m). The same for the columns."""
+    costs: Tensor
+    """(..., k, m). All the rows of the cost, or a selection. Unused entries are +inf or NaN."""
+
+    @staticmethod
+    def of(matrix: Tensor, live_a: Tensor, live_b: Tensor) -> "Scales":
+        costs = matrix.where(live_a[..., :, None] & live_b[..., None, :], math.inf)
+        costs.sub_(costs.amin((-2, -1), keepdim=True))
+        return Scales(costs.amin(-1), costs.amin(-2), costs)
 
 
 class Term(NamedTuple):
@@ -129,6 +149,27 @@ class Cost(ABC):
     def footprint(self) -> int:
         """How many numbers the above hold per sample, beyond a few vectors."""
 
+    @abstractmethod
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         """The vector-Jacobian product of ``matrix``."""
-        return None, None
+
+    def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales | None:
+        """What annealing needs to tell far costs from near ones, or None if none can be far."""
+        return Scales.of(self.matrix(), live_a, live_b)
+
+    def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
+        """The mean cost (..., n) of each row, under the weights ``b exp((g - C) / reg)``.
+
+        ``g`` is -inf on the columns that receive nothing. No potential is subtracted from the
+        result, so it is accurate however large the potentials are.
+        """
+        matrix = self.matrix()
+        depth = LIMITS[matrix.dtype].depth
+        gains = (g[..., None, :] - matrix).nan_to_num_(-math.inf, -math.inf, -math.inf)
+        gains.sub_(zero_nonfinite(gains.amax(-1, keepdim=True)))
+        terms = gains.div_(reg[..., None, None]).clamp_min_(-depth).exp_()
+        torch.threshold_(terms, math.exp(1 - depth), 0.0)
+        shares = divide(b, b.sum(-1, keepdim=True))[..., None]
+        totals = terms @ shares
+        costs = terms.mul_(matrix).nan_to_num_(0.0) @ shares  # a forbidden pair gives 0 * inf
+        return divide(costs, totals)[..., 0]

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..precision import LIMITS, widen, zero_nonfinite
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .factored import Gibbs, SharedKernel
-from .stored import Absorbed, StoredKernel
+from .stored import Absorbed, StoredKernel, scaled_weights
 
 # A row is asymmetric if its differences from its column, beyond rounding, add up to this share of
 # its mean entry. Distances from a float32 matrix product stay far below it.
@@ -39,7 +39,7 @@ class Dense(Cost):
         rows, columns = reachable.amin(-1), matrix.where(live_a[..., None], math.inf).amin(-2)
         highs = reachable.nan_to_num(-math.inf, -math.inf, -math.inf).amax(-1)
         spread = highs.where(live_a, -math.inf).amax(-1) - rows.where(live_a, math.inf).amin(-1)
-        return Survey(rows, columns, zero_nonfinite(spread))
+        return Survey(rows, columns, spread.nan_to_num(0.0, neginf=0.0))
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
         if self._defined is None:
@@ -81,6 +81,10 @@ class SharedDense(Dense):
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return SharedKernel(self._scaled, self._gibbs, f - self._least, g, reg)
+
+    def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
+        weights = scaled_weights(g, b, reg)
+        return (weights @ (self._gibbs * self._matrix[0]).T) / (weights @ self._gibbs.T)
 
     def footprint(self) -> int:
         return 0

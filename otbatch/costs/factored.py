@@ -42,7 +42,9 @@ class MomentKernel(Kernel):
     """
 
     def __init__(self, f: Tensor, g: Tensor, reg: Tensor) -> None:
-        self._rows, self._columns = (zero_nonfinite(exponents(h, reg)) for h in (f, g))
+        rows, columns = exponents(f, reg), exponents(g, reg)
+        peak = zero_nonfinite(columns.amax(-1, keepdim=True))  # a constant that would only cancel
+        self._rows, self._columns = zero_nonfinite(rows + peak), zero_nonfinite(columns - peak)
 
     @abstractmethod
     def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:
@@ -59,9 +61,6 @@ class MomentKernel(Kernel):
             + self.product(other * values, power - 1, transpose, order)
             - self.product(values, power - 1, transpose, order + 1)
         )
-
-    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
-        return None, None
 
 
 class SharedKernel(MomentKernel):

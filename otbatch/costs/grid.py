@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..precision import LIMITS
-from .base import Cost, Kernel, LogSumExp, Survey
+from .base import Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
 from .factored import Gibbs, MomentKernel, scalings
-from .stored import exponents, scaled_exp_
+from .stored import exponents, scaled_exp_, scaled_weights
 
 _WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
 
@@ -86,6 +86,12 @@ class Separable(Cost):
         first, *rest = ((axis[:, None] - axis) ** 2 for axis in self.points())
         return sum(rest, first)
 
+    def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
+        return None, None  # no tensor defines a grid
+
+    def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales | None:
+        return None
+
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         return Survey.all_finite(self._like.new_full((), _diameter(self.shape, self.spacing)))
 
@@ -93,26 +99,45 @@ class Separable(Cost):
         widest = 1 + int(min(math.sqrt(self._widest) / step, size, _WIDEST_BLOCK - 1))
         return math.ceil(size / math.ceil(size / widest))
 
-    def _factor(self, width: int, step: float, reg: Tensor) -> Tensor:
-        """``exp(-C / reg)`` among ``width`` cells of a line: (B, width, width)."""
+    def _separations(self, width: int, step: float) -> Tensor:
+        """The signed distances among ``width`` cells of a line: (width, width)."""
         offsets = self._centred(width) * step
-        return (-((offsets[:, None] - offsets) ** 2) / reg[:, None, None]).exp()
+        return offsets - offsets[:, None]
 
-    def multiplier(self, reg: Tensor) -> "_Multiplier":
-        """The product with ``exp(-C / reg)``. Exact if the grid ``is_narrow``."""
-        axes = zip(self.shape, self.spacing, strict=True)
-        return _Multiplier([self._factor(size, step, reg) for size, step in axes])
+    def multiplier(self, reg: Tensor, marked: int | None = None) -> "_Multiplier":
+        """The product with ``exp(-C / reg)``. Exact if the grid ``is_narrow``.
 
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
-        if self.is_narrow:
-            return Gibbs(self.multiplier(reg))
+        With a ``marked`` axis, each entry is also multiplied by that axis's part of ``C``.
+        """
+        factors = []
+        for axis, (size, step) in enumerate(zip(self.shape, self.spacing, strict=True)):
+            costs = self._separations(size, step) ** 2
+            factor = (-costs / reg[:, None, None]).exp()
+            factors.append(factor * costs if axis == marked else factor)
+        return _Multiplier(factors)
+
+    def _blocked(self, reg: Tensor, marked: int | None = None) -> LogSumExp:
+        """The counterpart of ``multiplier`` in the log domain, for any grid."""
         axes = []
-        for size, step in zip(self.shape, self.spacing, strict=True):
+        for axis, (size, step) in enumerate(zip(self.shape, self.spacing, strict=True)):
             width = self._block_width(size, step)
             centres = self._centred(math.ceil(size / width)) * width * step
-            offsets, factor = self._centred(width) * step, self._factor(width, step, reg)
-            axes.append(_BlockedAxis(size, centres, offsets, factor, reg))
+            offsets, separations = self._centred(width) * step, self._separations(width, step)
+            axes.append(_BlockedAxis(size, centres, offsets, separations, reg, axis == marked))
         return _Blocked(axes)
+
+    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+        return Gibbs(self.multiplier(reg)) if self.is_narrow else self._blocked(reg)
+
+    def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
+        axes = range(len(self.shape))
+        if self.is_narrow:
+            weights = scaled_weights(g, b, reg)
+            parts = torch.stack([self.multiplier(reg, axis)(weights, False) for axis in axes])
+            return parts.sum(0) / self.multiplier(reg)(weights, False)
+        h = g / reg[:, None] + b.log()
+        parts = torch.stack([self._blocked(reg, axis)(h) for axis in axes])
+        return (parts - self._blocked(reg)(h)).exp().sum(0)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return _GridKernel(self, f, g, reg)
@@ -149,23 +174,45 @@ class _BlockedAxis:
     of two blocks a distance D apart, ``(D + s - t)^2 = D^2 + 2Ds - 2Dt + (s - t)^2``. The last
     term is one small matrix for all pairs of blocks, and the others stay in the log domain.
     Blocks of one cell give the textbook log-sum-exp.
+
+    Args:
+        separations: ``s - t``, with a row for each source t.
+        marked: Whether each term is also multiplied by its cost.
     """
 
     def __init__(
-        self, size: int, centres: Tensor, offsets: Tensor, factor: Tensor, reg: Tensor
+        self,
+        size: int,
+        centres: Tensor,
+        offsets: Tensor,
+        separations: Tensor,
+        reg: Tensor,
+        marked: bool,
     ) -> None:
-        apart = (centres[:, None] - centres)[:, :, None]
+        self.size, self._marked, self._separations = size, marked, separations
+        self._factor = (-(separations**2) / reg[:, None, None]).exp()
+        self._apart = (centres[:, None] - centres)[:, :, None]
         reg = reg[:, None, None, None, None]
-        self.size, self._factor = size, factor
-        self._before = 2 * apart * offsets / reg  # (B, 1, target block, source block, width)
-        self._after = -(apart**2) / reg - self._before
+        self._before = 2 * self._apart * offsets / reg  # (B, 1, target block, source block, width)
+        self._after = -(self._apart**2) / reg - self._before
+
+    def _within_blocks(self, values: Tensor) -> Tensor:
+        def product(factor: Tensor) -> Tensor:
+            return (values.flatten(1, -2) @ factor).view_as(values)
+
+        sums = product(self._factor)
+        if not self._marked:
+            return sums
+        first = product(self._factor * self._separations)
+        second = product(self._factor * self._separations**2)
+        return (self._apart**2 * sums + 2 * self._apart * first + second).clamp_min_(0)
 
     def __call__(self, h: Tensor) -> Tensor:
         """Map (B, lines, size) to the same."""
         blocks, width = self._before.shape[-2:]
         h = torch.nn.functional.pad(h, (0, blocks * width - self.size), value=-math.inf)
         values, peak = scaled_exp_(h.unflatten(-1, (1, blocks, width)) + self._before)
-        sums = (values.flatten(1, -2) @ self._factor).view_as(values)
+        sums = self._within_blocks(values)
         values, peak = scaled_exp_(sums.log_().add_(peak).add_(self._after).mT)
         return values.sum(-1).log_().add_(peak[..., 0]).flatten(-2)[..., : self.size]
 
@@ -191,6 +238,9 @@ class _GridKernel(MomentKernel):
         else:
             self._logsumexp = cost.logsumexp(reg)
             self._sides = exponents(f, reg), exponents(g, reg)
+
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
+        return None, None
 
     def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:
         if order:  # |p - q|^2 = |p|^2 + |q|^2 - 2 p.q

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ..precision import divide, widen
+from ..precision import DEFAULT_TOL, LIMITS, divide, widen, zero_nonfinite
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .stored import Absorbed, StoredKernel
 
 Metric = str | Callable[[Tensor, Tensor], Tensor]
 
 METRICS = ("sqeuclidean", "euclidean", "cityblock", "cosine")
+
+_ROUNDINGS = 32  # in a squared distance from a matrix product, relative to the squared norms
 
 
 def check_metric(metric: Metric) -> None:
@@ -62,7 +64,7 @@ class PointCloud:
 def defined_points(points: Tensor) -> Tensor:
     """Which points (..., n, 1) are finite, and small enough that their distances are too."""
     sizes = widen(points.detach().abs().amax(-1, keepdim=True))
-    return sizes < torch.finfo(sizes.dtype).max ** 0.45
+    return sizes < LIMITS[sizes.dtype].coordinate
 
 
 def heaviest_point(points: Tensor, weights: Tensor) -> Tensor:
@@ -99,30 +101,55 @@ def evaluate_metric(
     return matrix.where(good_x & good_y.mT, math.nan)
 
 
+def _origin(points: Tensor, live: Tensor) -> Tensor:
+    """The place (..., 1, d) nearest to zero in the box around the ``live`` points.
+
+    No coordinate of theirs grows when it is measured from there, so an outlier costs the others
+    no digits. A cloud that is far from zero loses its offset.
+    """
+    points = points.detach()
+    low = points.where(live, math.inf).amin(-2, keepdim=True)
+    high = points.where(live, -math.inf).amax(-2, keepdim=True)
+    return zero_nonfinite(low.clamp_min(0) + high.clamp_max(0))
+
+
 @dataclass
 class Cloud(Cost):
     """Clouds that are small enough to store their cost."""
 
     x: Tensor
     y: Tensor
+    origin: Tensor
+    """Products of coordinates are taken about this. It also stands in for undefined points."""
     metric: str
     defined_x: Tensor
     defined_y: Tensor
+    by_product: bool = False
+    """Whether distances come from ``|x|^2 + |y|^2 - 2 x.y``, which is quick but cancels."""
     _matrix: Tensor | None = None
 
     @staticmethod
-    def centred(x: Tensor, y: Tensor, metric: str, b: Tensor) -> "Cloud":
-        """Move the origin into the clouds, so that ``|x|^2 + |y|^2 - 2 x.y`` keeps its digits."""
+    def of(x: Tensor, y: Tensor, metric: str, b: Tensor) -> "Cloud":
         defined_x, defined_y = defined_points(x), defined_points(y)
-        origin = widen(heaviest_point(y, b))
-        x, y = (widen(x) - origin).where(defined_x, 0), (widen(y) - origin).where(defined_y, 0)
-        return Cloud(x, y, metric, defined_x, defined_y)
+        origin = widen(_origin(y, defined_y & (b > 0)[..., None]))
+        x, y = widen(x).where(defined_x, origin), widen(y).where(defined_y, origin)
+        return Cloud(x, y, origin, metric, defined_x, defined_y)
+
+    def product_is_exact(self, a: Tensor, b: Tensor, reg: Tensor, dtype: torch.dtype) -> bool:
+        """Whether ``by_product`` moves ``C / reg`` by less than the default tol of ``dtype``."""
+        norms_x = (self.x - self.origin).square().sum(-1).where(a > 0, 0)
+        norms_y = (self.y - self.origin).square().sum(-1).where(b > 0, 0)
+        largest = norms_x.amax(-1).maximum(norms_y.amax(-1))
+        rounding = _ROUNDINGS * torch.finfo(largest.dtype).eps * largest
+        rounding = rounding.sqrt() if self.metric == "euclidean" else rounding
+        return not ((rounding > DEFAULT_TOL[dtype] * reg) & (reg > 0)).any()
 
     def tile(self, rows: slice) -> "Cloud":
-        return Cloud(self.x[:, rows], self.y, self.metric, self.defined_x[:, rows], self.defined_y)
+        return replace(self, x=self.x[:, rows], defined_x=self.defined_x[:, rows], _matrix=None)
 
     def transposed(self) -> "Cloud":
-        return Cloud(self.y, self.x, self.metric, self.defined_y, self.defined_x)
+        swapped = replace(self, x=self.y, y=self.x, _matrix=None)
+        return replace(swapped, defined_x=self.defined_y, defined_y=self.defined_x)
 
     def _differences(self, axis: int) -> Tensor:
         return self.x[..., :, None, axis] - self.y[..., None, :, axis]
@@ -133,21 +160,31 @@ class Cloud(Cost):
         return self._matrix
 
     def _distances(self) -> Tensor:
-        x, y = self.x, self.y
         if self.metric == "cityblock":
-            first = self._differences(0).abs()
-            return sum((self._differences(axis).abs() for axis in range(1, x.shape[-1])), first)
+            first, axes = self._differences(0).abs(), range(1, self.x.shape[-1])
+            return sum((self._differences(axis).abs() for axis in axes), first)
+        x, y = self.x - self.origin, self.y - self.origin
         norms_x, norms_y = (x**2).sum(-1, keepdim=True), (y**2).sum(-1, keepdim=True)
         left = torch.cat([-2 * x, norms_x, torch.ones_like(norms_x)], -1)
         squares = left @ torch.cat([y, torch.ones_like(norms_y), norms_y], -1).mT
+        rounding = _ROUNDINGS * torch.finfo(x.dtype).eps
+        if not self.by_product:
+            # The value comes from differences. The product still gives the derivatives, which it
+            # does not cancel, and saves autograd a matrix for each coordinate.
+            points = self.x.detach(), self.y.detach()
+            exact = torch.cdist(*points, compute_mode="donot_use_mm_for_euclid_dist") ** 2
+            squares, rounding = exact + (squares - squares.detach()), rounding**2
         if self.metric == "sqeuclidean":
             return squares
         # Points within rounding of each other coincide. The distance's slope is taken as 0 there.
-        apart = squares > 32 * torch.finfo(x.dtype).eps * norms_x
+        apart = squares > rounding * norms_x
         return squares.where(apart, 1).sqrt() * apart
 
+    def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
+        return super().mean_costs(g, b, reg).clamp_min_(0)  # a product can round below zero
+
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
-        x, y = self.x, self.y
+        x, y = self.x - self.origin, self.y - self.origin
         if self.metric == "cityblock":
             slopes = (gradient * self._differences(axis).sign() for axis in range(x.shape[-1]))
             in_x, in_y = zip(*((s.sum(-1), -s.sum(-2)) for s in slopes), strict=True)

@@ -17,20 +17,46 @@ def scaled_exp_(exponent: Tensor) -> tuple[Tensor, Tensor]:
     return exponent.sub_(peak).clamp_min_(-LIMITS[exponent.dtype].depth).exp_(), peak
 
 
-def log_kernel(matrix: Tensor, f: Tensor, g: Tensor, reg: Tensor, depth: float) -> Tensor:
-    """``(f + g - C) / reg`` clamped to +-depth, and ``-depth`` where a term is not finite.
+def scaled_weights(g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
+    """``b exp(g / reg)``, over its largest entry."""
+    return scaled_exp_(g / reg[..., None] + b.log())[0]
+
+
+def log_kernel(slack: Tensor, reg: Tensor, depth: float) -> Tensor:
+    """``slack / reg`` clamped to +-depth, and ``-depth`` where ``slack = f + g - C`` is not finite.
 
     Clamping before the division keeps infinities out of the gradient in ``reg``.
     """
     reg = reg[..., None, None]
-    gap = f[..., :, None] + g[..., None, :] - matrix
     bound = depth * reg.detach()
-    return gap.nan_to_num(-math.inf, -math.inf, -math.inf).clamp(-bound, bound) / reg
+    return slack.nan_to_num(-math.inf, -math.inf, -math.inf).clamp(-bound, bound) / reg
+
+
+def exact_slack(matrix: Tensor, f: Tensor, g: Tensor, b: Tensor, reg: Tensor, rho: float) -> Tensor:
+    """``f + g - C``, with ``f`` corrected for its rounding so that the plan's row sums are exact.
+
+    A row of huge costs has an ``f`` that rounds by far more than ``reg``. In exact arithmetic the
+    correction is zero, so it has no derivative.
+    """
+    gains = (g[..., None, :] - matrix).nan_to_num(-math.inf, -math.inf, -math.inf)
+    weights, eps = b.detach()[..., None, :], reg.detach()[..., None, None]
+    usable = gains.detach().where(weights > 0, -math.inf)
+    peak = zero_nonfinite(usable.amax(-1, keepdim=True))
+    log_total = ((usable - peak) / eps + weights.log()).logsumexp(-1, keepdim=True)
+    rounded = f.detach()[..., None]
+    remainder = -eps * (log_total + rounded / rho)  # f + peak, without the cancellation
+    return (gains - peak) + (f[..., None] - rounded + remainder)
 
 
 def exponents(potential: Tensor, reg: Tensor) -> Tensor:
-    """``potential / reg`` as (..., 1, n), with -inf where it is not finite."""
-    return (potential / reg[..., None]).nan_to_num(-math.inf, -math.inf, -math.inf)[..., None, :]
+    """``potential / reg`` as (..., 1, n), with -inf where it is not finite or is all rounding."""
+    ratio = potential / reg[..., None]
+    return ratio.where(ratio.abs() < 1 / torch.finfo(ratio.dtype).eps, -math.inf)[..., None, :]
+
+
+def thresholded_exp(exponent: Tensor) -> Tensor:
+    """The exponential of what was clamped at ``-depth``: zero where the clamp took effect."""
+    return torch.threshold(exponent.exp(), math.exp(1 - LIMITS[exponent.dtype].depth), 0.0)
 
 
 class StoredKernel(Kernel):
@@ -78,10 +104,11 @@ class DifferentiableKernel(StoredKernel):
     """The same, differentiable to any order and under every transform."""
 
     def _exponent(self) -> Tensor:
-        return log_kernel(self.cost.matrix(), *self._solution, self._depth)
+        f, g, reg = self._solution
+        return log_kernel(f[..., :, None] + g[..., None, :] - self.cost.matrix(), reg, self._depth)
 
     def _exponentiate(self) -> Tensor:
-        return torch.threshold(self.log.exp(), math.exp(1 - self._depth), 0.0)
+        return thresholded_exp(self.log)
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         first, *rest = (

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..precision import LIMITS, divide, zero_nonfinite
-from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Term, Wanted, working_set
+from .base import Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted, working_set
 from .point_cloud import Cloud
 from .stored import exponents, scaled_exp_
 
 _TILE_COPIES = 16  # a tile's temporaries, and room for the allocator to lag behind
+_SELECTED_ROWS = 32  # these show annealing the sizes of the costs, for a small part of one pass
 
 
 class Reduce(Protocol):
-    """A tuned engine's pass over all pairs of points, in the dtype of the results.
+    """A tuned engine's pass over all pairs of points, in the dtype of the points.
 
     With ``c = scale * C`` it returns an integer ``peak`` (B, n), near the largest ``h_j - c_ij``,
     and the sums (B, k, n) over j of::
@@ -50,8 +52,30 @@ class Streamed(Cost):
     def matrix(self) -> Tensor:
         return self.cloud.matrix()
 
+    def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
+        return self.cloud.pullback(gradient, wanted)
+
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         return self.cloud.survey(live_a, live_b, may_read)
+
+    def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales | None:
+        logsumexp, eps = self.logsumexp(reg), reg[:, None]
+        rows = -eps * logsumexp(live_b.to(reg.dtype).log())
+        columns = -eps * logsumexp(live_a.to(reg.dtype).log(), transpose=True)
+
+        ranks = live_a.cumsum(-1)
+        places = torch.linspace(0, 1, _SELECTED_ROWS, dtype=reg.dtype, device=reg.device)
+        selected = torch.searchsorted(ranks, (places * (ranks[:, -1:] - 1)).long() + 1)
+        points = self.cloud.x.take_along_dim(selected[..., None], -2)
+        costs = replace(self.cloud, x=points, _matrix=None).matrix()
+        return Scales(
+            rows.where(live_a, math.inf),
+            columns.where(live_b, math.inf),
+            costs.where(live_b[:, None], math.inf),
+        )
+
+    def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
+        return torch.cat([tile.mean_costs(g, b, reg) for _, tile in _tiles(self.cloud)], -1)
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
         return _TiledLogSumExp(self.cloud, reg)
@@ -60,7 +84,8 @@ class Streamed(Cost):
         return _TiledKernel(self.cloud, f, g, reg)
 
     def footprint(self) -> int:
-        return 4 * (self.cloud.x[0].numel() + self.cloud.y[0].numel())
+        points = self.cloud.x[0].numel() + self.cloud.y[0].numel()
+        return 4 * points + _SELECTED_ROWS * self.cloud.y.shape[1]
 
 
 def _tiles(cloud: Cloud) -> Iterator[tuple[slice, Cloud]]:
@@ -122,28 +147,41 @@ class Fused(Streamed):
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return _FusedKernel(self, f, g, reg)
 
+    def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
+        h = (g / reg[:, None] + b.log())[:, None]
+        ones = torch.ones_like(h)
+        _, totals = self.sums(reg, h, ones, transpose=False)
+        _, logs = self.sums(reg, h, ones, transpose=False, power=1)
+        return -reg[:, None] * divide(logs, totals)[:, 0]
+
     def sums(
         self,
         reg: Tensor,
-        rows: Tensor,
-        columns: Tensor,
+        h: Tensor,
         values: Tensor,
-        power: int,
         transpose: bool,
+        power: int = 0,
+        rows: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """``peak`` and ``sums`` with ``exp(rows + peak) * sums`` the product of ``Kernel``.
+        """``peak`` and ``sums``, where ``exp(peak) * sums`` is the sum over j of::
 
-        ``rows`` (B, 1, n) and ``columns`` (B, 1, m) are the potentials over ``reg``.
+            exp(h_j - C_ij / reg) * values_kj * log_ij**power
+
+        ``h`` is (B, 1, m). ``log`` is ``rows_i + h_j - C_ij / reg`` given ``rows`` (B, 1, n), and
+        otherwise ``-C_ij / reg``.
         """
         bit = math.log(2)
-        size = values.abs().amax(1, keepdim=True)
-        h = (columns + size.log()) / bit
-        top = zero_nonfinite(h.amax(-1, keepdim=True)).round()
-        whole = (h - top).round()
-        values = divide(values, size) * zero_nonfinite(h - top - whole).exp2()
-        parts = [zero_nonfinite(rows / bit + top), zero_nonfinite(columns / bit - top)]
-        rows, columns = (torch.cat([t.round(), t - t.round()], 1) for t in parts)
         x, y = reversed(self._points) if transpose else self._points
+        size = values.abs().amax(1, keepdim=True)
+        weighted = (h + size.log()) / bit
+        top = zero_nonfinite(weighted.amax(-1, keepdim=True)).round()
+        whole = (weighted - top).round()
+        values = divide(values, size) * zero_nonfinite(weighted - top - whole).exp2()
+        if rows is None:
+            offsets = [h.new_zeros(len(h), 1, points.shape[1]) for points in (x, y)]
+        else:
+            offsets = [zero_nonfinite(rows / bit + top), zero_nonfinite(h / bit - top)]
+        rows, columns = (torch.cat([t.round(), t - t.round()], 1) for t in offsets)
         arguments = (
             t.to(self._dtype) for t in (1 / (bit * reg), whole[:, 0], values, rows, columns)
         )
@@ -156,9 +194,8 @@ class _FusedLogSumExp(LogSumExp):
         self._cost, self._reg = cost, reg
 
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
-        points = self._cost.cloud.y if transpose else self._cost.cloud.x
-        rows, h = torch.zeros_like(points[:, None, :, 0]), h[:, None]
-        peak, sums = self._cost.sums(self._reg, rows, h, torch.ones_like(h), 0, transpose)
+        h = h[:, None]
+        peak, sums = self._cost.sums(self._reg, h, torch.ones_like(h), transpose)
         return (peak + sums.log())[:, 0].clamp_min(torch.finfo(h.dtype).min / 4)
 
 
@@ -169,13 +206,13 @@ class _FusedKernel(_TiledKernel):
 
     def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
         own, other = reversed(self._sides) if transpose else self._sides
-        peak, sums = self._cost.sums(self._reg, own, other, values, power, transpose)
+        peak, sums = self._cost.sums(self._reg, other, values, transpose, power, rows=own)
         return (own + peak).clamp_max(LIMITS[own.dtype].depth).exp() * sums
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         if self._cloud.metric != "sqeuclidean":
             return super().pullback(terms, wanted)
-        x, y = self._cloud.x, self._cloud.y
+        x, y = self._cloud.x - self._cloud.origin, self._cloud.y - self._cloud.origin
         swapped = [Term(power, right, left) for power, left, right in terms]
         return (
             self._pull(terms, x, y, False) if wanted[0] else None,

@@ -4,33 +4,42 @@ import functools
 import importlib
 import importlib.util
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from ..batch import Batch, Targets
 from ..costs.streamed import Reduce
-from ..problem import Result, Settings
+from ..problem import Problem, Result, Settings
 from ..status import NOT_CONVERGED
+from . import KernelError
 from .schedule import direct_after
 from .torch import potentials
+from .torch.accelerators import Accelerator, Anderson, IterativeNewton, Newton
+from .torch.loop import Leg
 
 ENGINES = ("auto", "reference", "torch", "numba", "triton")
 EXTRAS = {"numba": "cpu", "triton": "gpu"}
 INSTALLED = {name: importlib.util.find_spec(name) is not None for name in EXTRAS}
 
 _NEWTON_STEPS = 100  # or a tenth of a larger budget; most samples need under 30
+_ITERATIVE_NEWTON_STEPS = 12  # each may cost a fifth of the budget
 _NEWTON_PAIRS = 2**22  # each step holds a few matrices of this size
 _NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are slow
+
+Outputs = tuple[Tensor, ...]
+
+_failures: list[str] = []  # why "auto" no longer tries Numba
 
 
 class Tuned(Protocol):
     """A module of kernels for the cases that it is good at."""
 
-    def reducer(self, settings: Settings) -> Reduce | None:
-        """Its pass over large clouds, if it has one for these settings."""
+    def reducers(self, settings: Settings) -> dict[torch.dtype, Reduce]:
+        """Its passes over large clouds for these settings, by the dtype in which they compute."""
 
     def capacity(self, batch: Batch) -> int:
         """For how many sweeps it takes this batch whole; 0 if not at all."""
@@ -57,34 +66,44 @@ class Tuned(Protocol):
 
 
 @functools.cache
-def _load(name: str, required: bool) -> Tuned | None:
-    try:
-        return cast(Tuned, importlib.import_module(f".{name}", __package__))
-    except ImportError as error:
-        if required:
-            raise
-        warnings.warn(f"{name} does not import, so the torch engine runs: {error}", stacklevel=1)
-        return None
+def _load(name: str) -> Tuned:
+    return cast(Tuned, importlib.import_module(f".{name}", __package__))
 
 
 def tuned_engine(settings: Settings, device: torch.device) -> Tuned | None:
     """The tuned engine that the settings ask for. "auto" takes Triton only once it is measured."""
     if settings.engine in EXTRAS:
-        return _load(settings.engine, True)
-    if settings.engine == "auto" and device.type == "cpu" and INSTALLED["numba"]:
-        return _load("numba", False)
-    return None
+        return _load(settings.engine)
+    if settings.engine != "auto" or device.type != "cpu" or not INSTALLED["numba"] or _failures:
+        return None
+    try:
+        return _load("numba")
+    except Exception as error:  # a Numba that does not fit its NumPy or LLVM can raise anything
+        raise KernelError(f"Numba's kernels do not load: {error}") from error
+
+
+def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:
+    """Run ``operator(problem, ...)`` again on torch if "auto" finds that Numba cannot compile."""
+
+    @functools.wraps(operator)
+    def run(problem: Problem, *rest: Any) -> Outputs:
+        try:
+            return operator(problem, *rest)
+        except KernelError as error:
+            if problem.settings.engine != "auto":
+                raise
+            _failures.append(str(error))
+        if len(_failures) == 1:
+            warnings.warn(f"engine='auto' runs on torch, more slowly. {_failures[0]}", stacklevel=1)
+        return operator(problem, *rest)
+
+    return run
 
 
 def taking(batch: Batch) -> Tuned | None:
     """The tuned engine, if it takes this batch whole."""
     engine = tuned_engine(batch.settings, batch.a.device)
     return engine if engine and engine.capacity(batch) else None
-
-
-def can_hand_over(batch: Batch) -> bool:
-    """Whether the host may look at what a tuned engine has left unfinished."""
-    return batch.settings.may_read() or batch.a.is_cpu
 
 
 def solve(batch: Batch, init: Tensor | None) -> Result:
@@ -95,34 +114,40 @@ def solve(batch: Batch, init: Tensor | None) -> Result:
     """
     settings, budget, engine = batch.settings, batch.settings.n_iter, taking(batch)
     patience = direct_after(batch.b.shape[1]) if batch.pairs <= _NEWTON_PAIRS else None
-    newton = patience is not None and settings.tol > 0 and budget >= _NEWTON_BUDGET
-    newton_steps = max(_NEWTON_STEPS, budget // 10) if newton else 0
-    budget -= newton_steps
+    newton = settings.tol > 0 and budget >= _NEWTON_BUDGET
+    newton_steps = max(_NEWTON_STEPS, budget // 10) if patience else _ITERATIVE_NEWTON_STEPS
+    budget -= newton_steps if newton else 0
     if engine:
-        budget = min(budget, engine.capacity(batch))
-        result = engine.solve(batch, init, budget)
+        result = engine.solve(batch, init, min(budget, engine.capacity(batch)))
     else:
-        budget = min(budget, patience) if newton and patience else budget
-        result = potentials.solve(batch, init, budget)
-    if not (can_hand_over(batch) and (engine or newton) and result.status.any()):
+        result = potentials.solve(batch, init, Leg(budget, patience if newton else None))
+    if not (batch.may_read() and (engine or newton) and result.status.any()):
         return result
 
     if engine and len(declined := _unfinished(result, 1)):
         rest = replace(batch.select(declined), settings=settings._replace(engine="torch"))
-        for field, update in zip(result, solve(rest, None), strict=True):
+        solved = solve(rest, None if init is None else init[declined])
+        for field, update in zip(result, solved, strict=True):
             field[declined] = update
-    for with_newton, most in [(True, newton_steps)] * newton + [(False, settings.n_iter)]:
-        samples = _unfinished(result, settings.n_iter)
-        if not len(samples):
-            break
-        spent = result.n_iter[samples]
-        budget = min(most, settings.n_iter - int(spent.max()))
-        more = potentials.solve(batch.select(samples), result.g[samples], budget, with_newton)
-        better = ~(more.error > result.error[samples])
-        for field, update in zip(result, more, strict=True):
-            field[samples[better]] = update[better]
-        result.n_iter[samples] = spent + more.n_iter
+    if newton:
+        _resume(batch, result, newton_steps, Newton if patience else IterativeNewton)
+    _resume(batch, result, settings.n_iter, Anderson)
     return result
+
+
+def _resume(batch: Batch, result: Result, sweeps: int, accelerator: type[Accelerator]) -> None:
+    """Give the unfinished samples up to this many more sweeps, and keep what improves on them."""
+    n_iter = batch.settings.n_iter
+    samples = _unfinished(result, n_iter)
+    if not len(samples):
+        return
+    spent = result.n_iter[samples]
+    leg = Leg(min(sweeps, n_iter - int(spent.max())), resumed=True)
+    more = potentials.solve(batch.select(samples), result.g[samples], leg, accelerator)
+    better = ((more.status & NOT_CONVERGED) == 0) | (more.error <= result.error[samples])
+    for field, update in zip(result, more, strict=True):
+        field[samples[better]] = update[better]
+    result.n_iter[samples] = spent + more.n_iter
 
 
 def _unfinished(result: Result, sweeps: int) -> Tensor:

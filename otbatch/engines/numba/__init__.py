@@ -19,10 +19,10 @@ from ...costs.grid import is_narrow
 from ...costs.streamed import Reduce
 from ...precision import TIGHTEST_TOL
 from ...problem import Result, Settings
-from ..schedule import direct_after, stage_patience
+from ..schedule import direct_after, loss_tolerance, stage_patience, trial_patience
 from .backward import pull_back_samples
 from .blocks import AIR, KINDS, limits_of
-from .forward import solve_samples
+from .forward import Options, solve_samples
 from .grid import make_lattice
 from .sample import scratch_size
 from .simd import LANES
@@ -32,8 +32,8 @@ from .threads import share_out, thread_count
 _UNINTERRUPTED = 8 * AIR  # pairs visited by one sample, which Ctrl-C cannot stop: about a second
 
 
-def reducer(settings: Settings) -> Reduce | None:
-    return reduce
+def reducers(settings: Settings) -> dict[torch.dtype, Reduce]:
+    return {torch.float32: reduce, torch.float64: reduce}
 
 
 def _sweep_cost(batch: Batch) -> int:
@@ -80,10 +80,10 @@ def _run(
         _array(t.entries, dtype) if t else np.empty((0, 0, 0), dtype) for t in (batch.x, batch.y)
     )
     tables = x, _index(batch.x, samples), y, _index(batch.y, samples)
-    problem = limits_of(dtype), kind, *tables, a, b, _array(batch.reg, np.float64), budget
+    problem = limits_of(dtype, kind), kind, *tables, a, b, _array(batch.reg, np.float64), budget
 
     floats = np.empty((threads, scratch_size(n, m, y.shape[2], kind)), dtype)
-    wide = np.empty((threads, m + 3 * LANES))  # with room between the threads' cache lines
+    wide = np.empty((threads, 2 * m + 3 * LANES))  # with room between the threads' cache lines
     indices = np.empty((threads, n + m + 4 * LANES), np.int64)
     shape, spacing = settings.grid_shape, settings.grid_spacing
     lattices: list[Any] = make_lattice(shape, spacing, threads) if shape else [None] * threads
@@ -101,14 +101,17 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
         *(np.empty(samples, np.int32) for _ in range(2)),
     )
     start = np.empty((0, 0)) if init is None else _array(init, np.float64)
-    options = (
-        settings.tol,
-        stage_patience(settings.n_iter),
-        settings.mass_rtol,
-        settings.symmetric(),
+    options = Options(
+        tol=float(settings.tol),
+        trial_tol=settings.trial_tol(),
+        loss_tol=loss_tolerance(settings.tol),
+        patience=stage_patience(settings.n_iter),
+        trial_patience=trial_patience(settings.n_iter),
+        mass_rtol=settings.mass_rtol,
+        symmetric=settings.symmetric(),
     )
     threads = thread_count(samples, batch.pairs)
-    _run(solve_samples, batch, budget, [(*options, start, *outputs)] * threads)
+    _run(solve_samples, batch, budget, [(tuple(options), start, *outputs)] * threads)
     return Result(*map(torch.from_numpy, outputs))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import grid
 from .blocks import AIR, DENSE, LOG2_E, SQEUCLIDEAN, clear, padded
-from .gradients import add_forces, add_moments, add_to_matrix
+from .gradients import add_forces, add_moments, add_to_matrix, is_compact
 from .intake import entry, row, take_geometry, take_weights
 from .jit import kernel, routine
 from .sample import Work, absorb, make_work, scale_of, sweep, through_rows
@@ -200,7 +200,7 @@ def pull_back_samples(
         residual, count = 0.0, 0
         if solved and (linear or in_cost):
             scale, residual = scale_of(work, eps), math.nan
-            spread = take_geometry(work, lattice, kind, own_x, own_y, size_b, d, n, m, scale)
+            _, spread = take_geometry(work, lattice, kind, own_x, own_y, size_b, d, n, m, scale)
             for j in range(m):
                 work.scaling[j] = own_g[work.columns[j]] * scale + work.log_b[j]
             if scale + spread < math.inf and absorb(work, lattice, n, m, scale):
@@ -230,10 +230,11 @@ def pull_back_samples(
             slope = 2.0 if kind == SQEUCLIDEAN else 1.0
             _cost_gradient(work, n, padded(m), linear, seed * mass * slope)
             wanted = in_x.size > 0, in_y.size > 0
+            origin = at(own_y, work.columns[0] * d)
             if kind == DENSE:
                 add_to_matrix(work, n, m, sum_x, size_b)
-            elif kind == SQEUCLIDEAN:
-                add_moments(work, n, m, d, at(own_y, work.columns[0] * d), sum_x, sum_y, wanted)
+            elif kind == SQEUCLIDEAN and is_compact(work, m, d, origin, eps):
+                add_moments(work, n, m, d, origin, sum_x, sum_y, wanted)
             else:
                 add_forces(work, kind, n, m, d, sum_x, sum_y, wanted)
         residuals[sample] = residual

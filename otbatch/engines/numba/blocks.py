@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from ...precision import FLOAT32_DISTANCES
 from .jit import routine, separate
 from .simd import LANES, Pointer, Vector, exp2, filled, floor, fma, load, minimum, sqrt, store
 from .tiles import cityblock_distances, row_peaks, squared_distances
@@ -17,14 +18,24 @@ DENSE, SQEUCLIDEAN, EUCLIDEAN, CITYBLOCK, GRID = range(len(KINDS))
 AIR = 2**29  # pairs of points that a kernel visits between returns to Python: some 0.1 s
 
 # The entries of `limits`, which say what the dtype can hold.
-TINY, HUGE, EPS, DEPTH = range(4)
+TINY, HUGE, EPS, DEPTH, LARGEST_SHIFT, COST_ROUNDING = range(6)
 
 
 @functools.cache
-def limits_of(dtype: np.dtype) -> np.ndarray:
-    """The least normal number, the largest, the rounding, and minus the least exponent."""
+def limits_of(dtype: np.dtype, kind: int) -> np.ndarray:
+    """The least normal number, the largest, the rounding, minus the least exponent, the largest
+    power of two that a kernel of this kind may absorb, and the relative error of its costs."""
     info = np.finfo(dtype)
-    return np.array([info.tiny, info.max, info.eps, -info.minexp], dtype)
+    if dtype == np.float64:
+        largest_shift = 2.0**32  # potentials leave in this dtype, and need their fraction too
+    elif kind == DENSE:
+        largest_shift = 0.25 / float(info.eps)  # sums of such integers are exact
+    else:
+        largest_shift = FLOAT32_DISTANCES * LOG2_E
+    cost_rounding = 0 if kind == DENSE else info.eps / 2
+    return np.array(
+        [info.tiny, info.max, info.eps, -info.minexp, largest_shift, cost_rounding], dtype
+    )
 
 
 @routine

@@ -1,20 +1,18 @@
 """The annealed, accelerated iteration, one sample at a time."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
 from ..schedule import (
-    COLD_ERROR,
     COOLING,
+    DEEP_TRIAL,
     DRIFT,
     FIRST_RADIUS,
-    FIRST_RATIO,
     GROWTH,
     HISTORY,
     LAST_STAGE,
     LEAST_RADIUS,
-    LEAST_STAGE_TOL,
     LONGEST_STEP,
     NOISE,
     PLATEAU_BIAS,
@@ -22,14 +20,24 @@ from ..schedule import (
     RELAXATIONS,
     RIDGE,
     SHRINKAGE,
-    STAGE_SLOPE,
-    STAGE_TOL,
+    is_plausible_start,
 )
 from . import grid
+from .annealing import (
+    Stages,
+    Trial,
+    cold_trial,
+    judge,
+    near_spread,
+    plan_stages,
+    reheated_scale,
+    stage_tolerance,
+    warm_trial,
+)
 from .blocks import AIR, DEPTH, EPS, LOG2_E, clear, padded
-from .intake import entry, row, take_geometry, take_weights
+from .intake import are_defined, entry, row, take_geometry, take_weights
 from .jit import kernel, routine
-from .sample import Work, absorb, dual_value, make_work, scale_of, sweep
+from .sample import Work, absorb, dual_value, make_work, measure_gap, scale_of, sweep
 from .simd import (
     LANES,
     Pointer,
@@ -51,6 +59,8 @@ from .simd import (
 from .tiles import add_rows, row_dots
 
 _RELAXED_PAIRS = 2**14  # up to this size an extrapolation takes a good part of a sweep
+
+_is_plausible_start = routine(is_plausible_start)
 
 
 @routine
@@ -129,40 +139,75 @@ def _extrapolate(work: Work, width: int, slot: int, kept: int, radius: float) ->
 
 
 @routine
+def _carry_over(
+    work: Work, m: int, x: Pointer, scale: float, following: float, cold: bool, predicts: bool
+) -> None:
+    """Set ``work.scaling`` for a new kernel at the scale ``following``, from the iterate ``x``."""
+    onwards = (1 - scale / following) / (COOLING - 1) if predicts else 0.0
+    for j in range(m):
+        log_b = 1.0 * work.log_b[j]
+        g = 0.0 if cold else (work.psi[j] - log_b + x[j]) / scale
+        predicted = g + onwards * (g - work.earlier_g[j]) if predicts else g
+        if following != scale:
+            work.earlier_g[j] = g
+        work.scaling[j] = predicted * following + log_b
+
+
+class Options(NamedTuple):
+    """What all the samples of a call share."""
+
+    tol: float
+    trial_tol: float
+    """``tol``, or its default if that is 0."""
+    loss_tol: float
+    patience: int
+    trial_patience: int
+    mass_rtol: float
+    symmetric: bool
+
+
+class Outcome(NamedTuple):
+    """How a sample's iteration ended. No sweeps means that it is declined."""
+
+    error: float
+    sweeps: int
+    converged: bool
+    duality_gap: float
+
+
+@routine
 def _iterate(
     work: Work,
     lattice: Any,
     n: int,
     m: int,
-    final: float,
-    hottest: float,
-    warm: bool,
+    stages: Stages,
+    trial: Trial,
     budget: int,
-    patience: int,
-    tol: float,
-    symmetric: bool,
-) -> tuple[float, int]:
-    """Iterate from ``work.scaling``, until the scale is ``final``. No sweeps means declined."""
+    options: Options,
+) -> Outcome:
+    """Iterate from ``work.scaling``, until the scale is the final one."""
     width, depth, noise = padded(m), work.limits[DEPTH], 4 * NOISE * work.limits[EPS]
     plain = at(work.spare, 2 * LANES * width)
     clear(work.spare, (2 * LANES + 1) * width)
     for k in range(LANES):
         plain[width + (HISTORY + LANES) * LANES + k] = k
-    scale, radius, taken = final if warm else hottest, FIRST_RADIUS * LOG2_E, 0.0
-    stage_tol = min(max(STAGE_SLOPE * hottest / final, LEAST_STAGE_TOL), STAGE_TOL)
+    first, final, target = stages.first, stages.final, options.tol
+    scale, radius, taken = final if trial.warm else first, FIRST_RADIUS * LOG2_E, 0.0
+    stage_tol = stage_tolerance(first, final)
     bound = largest(exp2(filled(plain, DRIFT * depth)))
-    relaxes = n * m <= _RELAXED_PAIRS and not symmetric
+    relaxes = n * m <= _RELAXED_PAIRS and not options.symmetric
     fresh, guarded, closing = True, False, False
     count = stage_start = steps = 0
     best_value = best_error = reach = 0.0
     while True:
         if fresh and not absorb(work, lattice, n, m, scale):
-            return math.nan, 0
+            return Outcome(math.nan, 0, False, 0.0)
         step = turn = 0
         while True:
             error, steady = sweep(work, lattice, n, m, step, bound)
             count += 1
-            close = scale == final and error <= tol and tol > 0
+            close = scale == final and error <= target and target > 0
             done = count == budget or (close and closing)
             if done or turn == len(RELAXATIONS) or count == budget - 1:
                 break
@@ -171,12 +216,20 @@ def _iterate(
             step, turn, closing = 1 if close else RELAXATIONS[turn], turn + 1, close
         value = dual_value(work, n, m, step > 0)
         if done:
-            return error, count
+            gap = measure_gap(work, n, m, value)
+            if gap.rounding > options.loss_tol:
+                return Outcome(math.nan, 0, False, 0.0)
+            converged = error <= options.tol and gap.relative <= options.loss_tol
+            # Aim at the error that the loss needs. One that is all rounding is left to torch.
+            target = 0.5 * error * options.loss_tol / gap.relative
+            if converged or count == budget or not target > NOISE * work.limits[EPS]:
+                return Outcome(1.0 * error, count, converged, gap.duality)
+            close = False
 
         accepted = not guarded or value + noise >= best_value
         closing, slot = close and accepted, steps % HISTORY
         if accepted:
-            reach = _record(work, m, slot, symmetric and not closing)
+            reach = _record(work, m, slot, options.symmetric and not closing)
             best_value, best_error = value, error
             radius = GROWTH * taken if GROWTH * taken > radius else radius
             radius = radius if radius < LONGEST_STEP * depth else LONGEST_STEP * depth
@@ -184,14 +237,30 @@ def _iterate(
             radius = taken / SHRINKAGE + LEAST_RADIUS
         steps = steps + 1 if accepted and not fresh else 0
 
-        following, carried = scale, 1.0
+        restarts = False
+        settled = best_error < stage_tol or count - stage_start >= options.patience
+        if trial.running:
+            trial, restarts = judge(trial, error, count, budget)
+            passed, deep = error <= options.trial_tol, scale * DEEP_TRIAL < final
+            restarts = restarts and not passed and count < budget - 1
+            if deep:
+                settled = passed or count - stage_start >= options.trial_patience
+            if restarts and not trial.warm:
+                first, stage_tol = reheated_scale(first, stages), options.trial_tol
+            if restarts:
+                trial = cold_trial(first > stages.hottest, count)
+            elif passed or (settled and scale != final):
+                trial = cold_trial(not (passed or deep), count)
+
+        following = scale
         if count == budget - 1:
             following = final
-        elif count == 1 and warm and not error < COLD_ERROR and hottest < final:
-            following, carried = hottest, 0.0
-        elif best_error < stage_tol or count - stage_start >= patience:
+        elif restarts:
+            following = first
+        elif settled:
             following = scale * COOLING if scale * COOLING * LAST_STAGE < final else final
-        fresh = following != scale or reach > DRIFT * depth
+        new_stage = restarts or following != scale
+        fresh = new_stage or reach > DRIFT * depth
         guarded = (
             accepted and (relaxes or steps > 0) and not (fresh or closing or count == budget - 1)
         )
@@ -199,11 +268,10 @@ def _iterate(
         if guarded and steps > 0:
             taken = _extrapolate(work, width, slot, steps if steps < HISTORY else HISTORY, radius)
         elif fresh:
-            carried *= following / scale
-            for j in range(m):
-                log_b = 1.0 * work.log_b[j]
-                work.scaling[j] = (work.psi[j] - log_b + plain[j]) * carried + log_b
-            stage_start = count if following != scale else stage_start
+            reheated = first < stages.first
+            predicts = reheated and following > scale > first
+            _carry_over(work, m, plain, scale, following, restarts, predicts)
+            stage_start = count if new_stage else stage_start
             scale = following
         else:
             for j in range(0, width, LANES):
@@ -211,16 +279,20 @@ def _iterate(
 
 
 @routine
-def _start(work: Work, m: int, init: Pointer, given: bool, scale: float) -> bool:
+def _start(
+    work: Work, m: int, init: Pointer, given: bool, scale: float, near: float, reg: float
+) -> bool:
     """Set the first scaling, and say whether it is a warm one. An unknown entry starts lowest."""
-    lowest = math.inf
+    lowest, highest = math.inf, -math.inf
     for j in range(m if given else 0):
         g = init[work.columns[j]]
         lowest = g if -math.inf < g < lowest else lowest
+        highest = g if highest < g < math.inf else highest
+    warm = lowest < math.inf and _is_plausible_start(highest - lowest, near, reg)
     for j in range(m):
-        g = init[work.columns[j]] if lowest < math.inf else 0.0
+        g = init[work.columns[j]] if warm else math.nan
         work.scaling[j] = ((g - lowest) * scale if lowest < g < math.inf else 0.0) + work.log_b[j]
-    return lowest < math.inf
+    return warm
 
 
 @routine
@@ -257,10 +329,7 @@ def solve_samples(
     b: Any,
     reg: Any,
     budget: int,
-    tol: float,
-    patience: int,
-    mass_rtol: float,
-    symmetric: bool,
+    option_values: tuple[Any, ...],
     init: Any,
     f: Any,
     g: Any,
@@ -271,6 +340,7 @@ def solve_samples(
     status: Any,
 ) -> bool:
     """Solve the cursor's samples. Return True once there are no more."""
+    options = Options(*option_values)  # Numba is slow to recognise a named tuple as an argument
     size_a, size_b, d, visited = a.shape[1], b.shape[1], y.shape[2], 0
     n, m, mass, mass_b = -1, -1, 0.0, 0.0
     work = make_work(floats, wide, indices, limits, size_a, size_b, d, kind)
@@ -287,22 +357,26 @@ def solve_samples(
             n, mass = take_weights(given_a, size_a, work.a, work.rows, work.limits)
         if m < 0 or len(b) > 1:
             m, mass_b = take_weights(given_b, size_b, work.b, work.columns, work.limits)
-        scale, error, count, flags = scale_of(work, eps), math.nan, 0, NOT_CONVERGED
+        own_x, own_y = entry(x, x_index, sample), entry(y, y_index, sample)
+        scale, flags = scale_of(work, eps), NOT_CONVERGED
+        outcome = Outcome(math.nan, 0, False, 0.0)
         valid = mass + mass_b + scale < math.inf
         if valid and (n == 0 or m == 0):
-            error, flags = 0.0, EMPTY
+            if are_defined(own_x, work.rows, n, d) and are_defined(own_y, work.columns, m, d):
+                outcome, flags = Outcome(0.0, 0, True, 0.0), EMPTY
         elif valid:
-            own_x, own_y = entry(x, x_index, sample), entry(y, y_index, sample)
-            spread = take_geometry(work, lattice, kind, own_x, own_y, size_b, d, n, m, scale)
-            hottest = FIRST_RATIO * LOG2_E / spread
-            if symmetric or budget == 1 or hottest * LAST_STAGE >= scale:
-                hottest = scale
+            least, spread = take_geometry(work, lattice, kind, own_x, own_y, size_b, d, n, m, scale)
             if spread < math.inf:
-                warm = _start(work, m, row(init, sample), init.size > 0, scale)
-                error, count = _iterate(
-                    work, lattice, n, m, scale, hottest, warm, budget, patience, tol, symmetric
-                )
+                near, stages = spread, Stages(scale, scale, scale)
+                if lattice is None and not options.symmetric:
+                    near = near_spread(work, n, m, least, spread, eps)
+                    stages = plan_stages(near, spread, scale) if budget > 1 else stages
+                trial = cold_trial(stages.first > stages.hottest, 0)
+                if _start(work, m, row(init, sample), init.size > 0, scale, near, eps):
+                    trial = warm_trial(near / eps)
+                outcome = _iterate(work, lattice, n, m, stages, trial, budget, options)
 
+        error, count = outcome.error, outcome.sweeps
         absent = math.inf if count or flags == EMPTY else math.nan
         for i in range(size_a):
             own_f[i] = absent
@@ -323,8 +397,10 @@ def solve_samples(
                 own_g[work.columns[j]] = potential
                 dual_b += potential * given_b[work.columns[j]]
             regularized[sample] = dual_a + mass * (dual_b / mass_b + eps * (mass - 1))
-            flags = 0 if error <= tol else NOT_CONVERGED
-            flags |= MASS_MISMATCH if abs(mass - mass_b) > mass_rtol * mass else 0
+            flags = 0 if outcome.converged else NOT_CONVERGED
+            if not outcome.converged:  # the dual objective is then no plan's
+                regularized[sample] += mass * outcome.duality_gap * unit
+            flags |= MASS_MISMATCH if abs(mass - mass_b) > options.mass_rtol * mass else 0
         errors[sample], n_iter[sample], status[sample] = error, count, flags
         visited += (count + d) * (n + LANES) * (m + 4 * LANES)
         sample += 1

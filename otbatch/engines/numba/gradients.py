@@ -1,10 +1,28 @@
 """From the gradient in a sample's cost, held in ``Work.kernel``, to that in the user's tensors."""
 
+import math
+
 from .blocks import CITYBLOCK, EUCLIDEAN, clear, distances, padded
 from .jit import routine
 from .sample import Work
-from .simd import LANES, Pointer, at, filled, if_less, load, store, total
+from .simd import (
+    LANES,
+    Pointer,
+    absolute,
+    at,
+    filled,
+    if_less,
+    largest,
+    load,
+    maximum,
+    store,
+    total,
+)
 from .tiles import add_rows, row_dots
+
+# A pull is about sqrt(reg) long, and moments round in proportion to the cloud's radius. Up to this
+# ratio of the two, that costs a float32 gradient less than 1e-4 of itself.
+_COMPACT = 256.0
 
 
 @routine
@@ -27,6 +45,16 @@ def _subtract_pulls(
         point = at(target, places[k] * d)
         for axis in range(d):
             point[axis] -= pulls[axis * width + k]
+
+
+@routine
+def is_compact(work: Work, m: int, d: int, origin: Pointer, reg: float) -> bool:
+    """Whether the columns' points are near enough to ``origin`` for ``add_moments``."""
+    width, radius = padded(m), filled(work.points_y, 0.0)
+    for axis in range(d):
+        for j in range(axis * width, (axis + 1) * width, LANES):
+            radius = maximum(absolute(load(work.points_y, j) - origin[axis]), radius)
+    return largest(radius) <= _COMPACT * math.sqrt(reg)
 
 
 @routine
@@ -82,7 +110,7 @@ def add_forces(
     in_y: Pointer,
     wanted: tuple[bool, bool],
 ) -> None:
-    """For the other metrics: each pair pulls its points together, along the metric's slope."""
+    """For any clouds: each pair pulls its points together, along the metric's slope."""
     width = padded(m)
     clear(work.pull_y, d * width)
     for first in range(0, n, LANES):

@@ -47,7 +47,10 @@ def _cells(sizes: Any) -> int:
 
 @routine
 def prepare(lattice: Any, scale: float) -> float:
-    """Fill in each axis's kernel, and that times its scaled cost. NaN declines the sample."""
+    """Fill in each axis's kernel, and that times its scaled cost.
+
+    Return the largest cost, or NaN to decline the sample.
+    """
     sizes, spacing, _, scratch = lattice
     factor, diameter = at(pointer(scratch), 2 * _cells(sizes)), 0.0
     for axis in range(sizes.size):
@@ -61,7 +64,7 @@ def prepare(lattice: Any, scale: float) -> float:
             store(factor, j, exp2(0.0 - load(weighted, j)))
             store(weighted, j, load(weighted, j) * load(factor, j))
         factor = at(weighted, size * size)
-    return 0.0 if diameter <= _SPAN else math.nan
+    return diameter / scale if diameter <= _SPAN else math.nan
 
 
 @routine

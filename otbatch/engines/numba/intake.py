@@ -6,6 +6,9 @@ Padding repeats the first bin, with no mass.
 import math
 from typing import Any
 
+import torch
+
+from ...precision import LIMITS
 from . import grid
 from .blocks import DENSE, HUGE, TINY, distances, padded
 from .jit import routine
@@ -25,6 +28,8 @@ from .simd import (
     store,
 )
 from .tiles import transpose_rows
+
+_LARGEST_COORDINATE = LIMITS[torch.float64].coordinate
 
 
 @routine
@@ -57,6 +62,16 @@ def take_weights(
     for i in range(count, padded(count)):
         kept[i], places[i] = 0, places[0]
     return count, mass
+
+
+@routine
+def are_defined(points: Pointer, places: Pointer, count: int, d: int) -> bool:
+    """Whether the points at these places are all valid input."""
+    defined = True
+    for k in range(count):
+        for axis in range(d):
+            defined &= abs(1.0 * points[places[k] * d + axis]) < _LARGEST_COORDINATE
+    return defined
 
 
 @routine
@@ -97,8 +112,8 @@ def _gather_points(work: Work, kind: int, x: Pointer, y: Pointer, d: int, n: int
 
 
 @routine
-def _survey(work: Work, n: int, m: int) -> float:
-    """The range of the finite costs, or NaN to decline the sample."""
+def _survey(work: Work, n: int, m: int) -> tuple[float, float]:
+    """The least cost and the range of the finite ones, or NaN to decline the sample."""
     cost, width, huge = work.cost, padded(m), work.limits[HUGE]
     lowest, highest = filled(cost, huge), filled(cost, -huge)
     for j in range(0, n * width, LANES):
@@ -106,19 +121,19 @@ def _survey(work: Work, n: int, m: int) -> float:
         lowest, highest = minimum(entries, lowest), maximum(entries, highest)
     least = -largest(0.0 - lowest)
     if least == -huge:
-        return math.nan
+        return math.nan, math.nan
     if largest(highest) >= huge:
         highest = filled(cost, -huge)
         for j in range(0, width, LANES):
             nearest = filled(cost, huge)
             for place in range(j, padded(n) * width, width):
-                entries = minimum(load(cost, place), huge)  # so that 0 * C is 0
-                store(cost, place, entries)
+                entries = load(cost, place)
+                store(cost, place, minimum(entries, huge))  # so that 0 * C is 0
                 nearest = minimum(entries, nearest)
-                highest = maximum(if_less(entries, huge, entries, -huge), highest)
+                highest = maximum(if_less(entries, math.inf, entries, -huge), highest)
             if largest(nearest) == huge:  # a column with no partner
-                return math.nan
-    return 1.0 * largest(highest) - least
+                return math.nan, math.nan
+    return 1.0 * least, 1.0 * largest(highest) - least
 
 
 @routine
@@ -133,15 +148,15 @@ def take_geometry(
     n: int,
     m: int,
     scale: float,
-) -> float:
-    """Load a sample's cost. Return the range to anneal over, or NaN to decline the sample.
+) -> tuple[float, float]:
+    """Load a sample's cost. Return its least entry and its range, or NaN to decline the sample.
 
     ``x`` is a matrix with ``size`` columns, or else ``x`` and ``y`` are points in ``d`` dimensions.
     """
     for j in range(0, m, LANES):
         store(work.log_b, j, log2(maximum(load(work.b, j), work.limits[TINY])))
     if lattice is not None:
-        return grid.prepare(lattice, scale)
+        return 0.0, grid.prepare(lattice, scale)
     else:
         if kind == DENSE:
             _gather_matrix(work, x, size, n, m)

@@ -1,12 +1,20 @@
 """How the kernels are compiled and cached."""
 
+import functools
+import hashlib
 import logging
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core import event
+
+from .. import KernelError
+
+if numba.config.DISABLE_JIT:
+    raise KernelError("NUMBA_DISABLE_JIT is set, and otbatch's kernels do not run as Python.")
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 
@@ -23,10 +31,29 @@ def separate(function: Callable[..., Any]) -> Any:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile an entry point. It is cached on disk if any of Numba's cache folders is writable."""
+    # Numba notices a change only in the entry point's own file, but names its cache after this.
+    function.__qualname__ += f"_{_sources_digest()}"
     try:
-        return numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+        compiled = numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
     except RuntimeError:
-        return numba.njit(nogil=True, **_OPTIONS)(function)
+        compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return compiled(*arguments)
+        except Exception as error:  # compiled code raises nothing, so this is from the compiler
+            raise KernelError(f"Numba cannot compile otbatch's kernels: {error}") from error
+
+    return call
+
+
+@functools.cache
+def _sources_digest() -> str:
+    """A fingerprint of the whole package, since kernels take constants from outside this folder."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 class _Notice(event.Listener):

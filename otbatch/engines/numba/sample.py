@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 
 from ..schedule import WIDEST_RATIO
 from . import grid
-from .blocks import DEPTH, EPS, GRID, HUGE, LOG2_E, TINY, exponentiate, padded
+from .blocks import (
+    COST_ROUNDING,
+    EPS,
+    GRID,
+    HUGE,
+    LARGEST_SHIFT,
+    LOG2_E,
+    TINY,
+    exponentiate,
+    padded,
+)
 from .jit import routine
 from .simd import (
     CACHE_LINE,
@@ -62,6 +72,7 @@ class Work(NamedTuple):
     limits: Pointer
     # In other dtypes
     scaling: Pointer  # the whole log-scaling psi + x of each column, in float64
+    earlier_g: Pointer  # at the end of the stage before this one, in float64
     rows: Pointer  # where each bin is in the input
     columns: Pointer
 
@@ -109,6 +120,7 @@ def make_work(
         at(columns, 7 * width),
         pointer(limits),
         pointer(wide),
+        at(pointer(wide), m),
         pointer(indices),
         at(pointer(indices), height),
     )
@@ -143,8 +155,7 @@ def absorb(work: Work, lattice: Any, n: int, m: int, scale: float) -> bool:
             cost, kernel = at(work.cost, i * width), at(work.kernel, i * width)
             phi = exponentiate(cost, kernel, width, scale, at(work.phi, i), work.psi, eps)
             shifts = maximum(absolute(phi), shifts)
-    # In float64 the bound is lower, since potentials leave here in that dtype with a fraction.
-    return largest(shifts) < (0.25 / eps if work.limits[DEPTH] < 200 else 2.0**32)
+    return largest(shifts) < work.limits[LARGEST_SHIFT]
 
 
 @routine
@@ -214,3 +225,34 @@ def dual_value(work: Work, n: int, m: int, moved: bool) -> float:
     for i in range(0, n, LANES):
         value = value - load(work.a, i) * log2(load(work.sums, i))
     return total(value)
+
+
+class Gap(NamedTuple):
+    """As ``engines.accuracy.Gap``, in bits."""
+
+    duality: float
+    relative: float
+    rounding: float
+    """The part of the loss's error that is due to rounded distances, which no sweep removes."""
+
+
+@routine
+def measure_gap(work: Work, n: int, m: int, value: float) -> Gap:
+    """Price the last sweep's misplaced mass. ``value`` is what ``dual_value`` returned."""
+    worth_a = worth_b = gap = variance = filled(work.x, 0.0)
+    for i in range(0, n, LANES):
+        worth_a = worth_a + load(work.a, i) * load(work.phi, i)
+    for j in range(0, m, LANES):
+        b = load(work.b, j)
+        worth_b = worth_b + b * if_less(0.0, b, load(work.psi, j) - load(work.log_b, j), 0.0)
+    mean = total(worth_b)
+    size = abs(1.0 * total(worth_a) + mean + value) + LOG2_E
+    for j in range(0, m, LANES):
+        b = load(work.b, j)
+        g = (load(work.psi, j) - mean) + (load(work.x, j) - load(work.log_b, j))
+        g = if_less(0.0, b, g, 0.0)
+        gap = gap + (load(work.marginal, j) - b) * g
+        # A column pays about |g| + size, and the rounding of that misplaces a share of its mass.
+        misplaced = b * (absolute(g) + size) * work.limits[COST_ROUNDING]
+        variance = variance + (misplaced * g) * (misplaced * g)
+    return Gap(1.0 * total(gap), abs(total(gap)) / size, math.sqrt(total(variance)) / size)

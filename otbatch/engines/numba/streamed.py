@@ -25,7 +25,7 @@ from .threads import share_out, thread_count
 from .tiles import row_dots
 
 _TILE = 256  # columns: a block of costs and one of the kernel take half of a 32 KB cache
-_LARGEST_LOG = 1e4  # beyond any kernel entry that is not zero, and finite
+_LARGEST_LOG = 1e18  # beyond any C / reg that a plan resolves, yet its square is finite
 
 
 def reduce(
@@ -46,10 +46,10 @@ def reduce(
     samples, n, d = x.shape
     blocks_of_x = torch.nn.functional.pad(x, (0, 0, 0, -n % (2 * LANES))).unflatten(1, (-1, LANES))
     points = blocks_of_x.mT.contiguous().view(samples, -1, d).numpy()
-    height = points.shape[1]
+    height, kind = points.shape[1], KINDS.index(metric)
     peak, sums = x.new_empty(samples, height), x.new_zeros(samples, values.shape[1], height)
     arguments = (
-        *(limits_of(points.dtype), KINDS.index(metric), points, whole(y.mT), scale.numpy()),
+        *(limits_of(points.dtype, kind), kind, points, whole(y.mT), scale.numpy()),
         *(whole(h, -torch.inf), whole(values), whole(rows), whole(columns), power),
         *(peak.numpy(), sums.numpy()),
     )

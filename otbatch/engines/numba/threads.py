@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import FIRST_PROCESS
+
 _LEAST_PAIRS = 2**15  # per thread: less work is over before another thread has started
 _TURNS = 16  # how many times a thread comes back for more, so that all end together
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_FIRST_PROCESS = os.getpid()
 
 
 def thread_count(items: int, pairs: int) -> int:
@@ -59,7 +60,7 @@ def share_out(
 
     if threads == 1:
         serve()
-    elif os.getpid() == _FIRST_PROCESS and (parallel := _openmp()):
+    elif os.getpid() == FIRST_PROCESS and (parallel := _openmp()):
         parallel(_Task(serve), None, threads, 0)
     else:
         with ThreadPoolExecutor(threads - 1) as pool:
@@ -79,7 +80,9 @@ def _openmp() -> Any:
     """
     if sys.platform != "linux" or not torch.backends.openmp.is_available():
         return None
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    # As in the dynamic linker, a preloaded runtime comes before the one that torch ships.
+    preloaded = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+    parallel = preloaded or getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if parallel:
         parallel.argtypes = _Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
         parallel.restype = None

@@ -14,13 +14,19 @@ from ..schedule import (
     PLATEAU_BIAS,
     PLATEAU_RIDGE,
     SHRINKAGE,
+    newton_products,
 )
+from .adjoint import System
 from .sweep import Point, Sweep
 
 
 class Accelerator(Protocol):
     leaps: bool
     """Whether any step may leave the reach of an absorbed kernel."""
+    needs_matrix: bool
+    """Whether each sample must hold its own cost matrix."""
+
+    def __init__(self, sweep: Sweep) -> None: ...
 
     def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
         """The plain step's end and a better iterate, after the sweep at ``x``."""
@@ -33,6 +39,7 @@ class Anderson:
     """Mix the last few plain steps so that their residuals cancel, within a trust region."""
 
     leaps = False
+    needs_matrix = False
 
     def __init__(self, sweep: Sweep) -> None:
         samples, columns = sweep.share.shape
@@ -57,8 +64,8 @@ class Anderson:
         used = min(self._count, HISTORY)
         ends, residuals = self._ends[:used], self._residuals[:used]
         gram = self._gram[:, :used, :used]
-        end = torch.sub(x, point.excess, out=ends[slot])
-        residual = torch.mul(point.excess, self._root, out=residuals[slot])
+        end = torch.sub(x, point.correction, out=ends[slot])
+        residual = torch.mul(point.correction, self._root, out=residuals[slot])
         overlaps = (residual[:, None] @ residuals.permute(1, 2, 0))[:, 0]
         gram[:, slot], gram[:, :, slot] = overlaps, overlaps
         self._penalty[:, slot] = 1 / self._unused  # not 0, lest a zero residual be singular
@@ -87,29 +94,63 @@ class Newton:
     """
 
     leaps = True
+    needs_matrix = True
 
     _FIRST_DAMPING = 1e-2  # at 1 the step is about the plain one
     _LEAST_DAMPING = 1e-13  # the undamped system is singular
+    _LONGEST_STEP = 1e6  # where no plan exists, longer ones would soon round the iterate away
     _RELIEF, _PENALTY = 4.0, 32.0  # a rejection outweighs the plain step that follows it
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        self._cost = sweep.cost.matrix().nan_to_num(torch.inf, torch.inf, torch.inf)
         self._damping = torch.full_like(sweep.share[:, :1], self._FIRST_DAMPING)
 
     def forget(self, samples: Tensor) -> None:
         self._damping.masked_fill_(samples, self._FIRST_DAMPING)
 
     def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
-        sweep = self._sweep
         damping = torch.where(accepted, self._damping / self._RELIEF, self._damping * self._PENALTY)
         self._damping = damping.clamp(self._LEAST_DAMPING, 1.0)
-        scaled = self._cost / sweep.eps[..., None]
+        # The true gradient, which unlike the excess has no part along the singular direction.
+        gradient = (-point.excess).clamp_max(1).expm1()
+        step = zero_nonfinite(self._solve(x, point, gradient)).masked_fill(self._sweep.empty_b, 0)
+        size = step.abs().amax(-1, keepdim=True)
+        return x - point.correction, x + step * (self._LONGEST_STEP / size).clamp_max(1)
+
+    def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
+        sweep = self._sweep
+        scaled = sweep.cost.matrix() / sweep.eps[..., None]
+        scaled.nan_to_num_(torch.inf, torch.inf, torch.inf)
         rows = zero_nonfinite(((x + sweep.log_b)[:, None] - scaled).softmax(-1))
         columns = zero_nonfinite(((sweep.log_a - point.minus_f)[:, None] - scaled.mT).softmax(-1))
         system = (columns @ rows) * -(sweep.damp_a * sweep.damp_b)[..., None]
         system.diagonal(dim1=-2, dim2=-1).add_(1 + self._damping)
-        # The true gradient, which unlike the excess has no part along the singular direction.
-        gradient = (-point.excess).clamp_max(1).expm1()
-        step = torch.linalg.solve_ex(system, gradient[..., None])[0][..., 0]
-        return x - point.excess, x + zero_nonfinite(step).masked_fill(sweep.empty_b, 0)
+        return torch.linalg.solve_ex(system, gradient[..., None])[0][..., 0]
+
+
+class IterativeNewton(Newton):
+    """Newton's steps by conjugate gradients, for problems that are too large to factorise."""
+
+    needs_matrix = False
+
+    _ACCURACY = 0.02  # of a step: more would be lost to the curvature, or to the next step
+    _LINEAR_ERROR = 1e-2  # below it the damping falls with the error, since there are few steps
+
+    def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
+        sweep, eps = self._sweep, self._sweep.eps
+        a, b = sweep.log_a.exp(), sweep.log_b.exp()
+        f, g = (
+            (-eps * point.minus_f).where(a > 0, torch.inf),
+            (eps * point.g).where(b > 0, torch.inf),
+        )
+        damping = self._damping * (point.error / self._LINEAR_ERROR).clamp_max(1)
+        system = System(
+            sweep.cost.kernel(f, g, eps[:, 0]),
+            a[:, None],
+            b[:, None],
+            eps[:, None],
+            sweep.settings,
+            damping[:, None],
+        )
+        budget = newton_products(sweep.settings.n_iter)
+        return system.solve_roughly(gradient[:, None], self._ACCURACY, budget)[:, 0]

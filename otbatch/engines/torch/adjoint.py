@@ -5,8 +5,9 @@ With the kernel K, the weights a and b, and positive diagonals D, find u and v w
     D_a u + K (b v) = s
     K' (a u) + D_b v = t
 
-Eliminating u leaves a system in v that is symmetric under the weights ``b D_b``. When the problem
-is balanced it is singular along constant v, which moves no plan. Vectors are (..., 1, size).
+Eliminating u leaves a system in v that is symmetric under the weights ``b D_b``. A constant v is an
+eigenvector of it, and is solved for apart. In a balanced problem its eigenvalue is 0, and it moves
+no plan. Otherwise the eigenvalue is about ``reg / rho``. Vectors are (..., 1, size).
 """
 
 from typing import NamedTuple
@@ -22,6 +23,16 @@ from ..schedule import direct_after
 # A plan that splits into blocks leaves a constant free on each. The ridge picks one, while it
 # moves a regular solution by less than the default float64 tol.
 _RIDGE_ROUNDINGS = 2000
+
+
+class Equations(NamedTuple):
+    """The right-hand sides."""
+
+    s: Tensor
+    t: Tensor
+    imbalance: Tensor | float
+    """``<b, t> - <a, s>`` in closed form. The two sums cancel, and a large rho would magnify
+    their rounding."""
 
 
 class Adjoint(NamedTuple):
@@ -40,14 +51,25 @@ class System:
 
     Its diagonals are the plan's own marginals, not the weights that those approach: that keeps it
     semidefinite at any ``tol``.
+
+    Args:
+        damping: Added to the diagonal of the system in v, which is otherwise at most 1.
     """
 
     def __init__(
-        self, kernel: Kernel, a: Tensor, b: Tensor, reg: Tensor, settings: Settings
+        self,
+        kernel: Kernel,
+        a: Tensor,
+        b: Tensor,
+        reg: Tensor,
+        settings: Settings,
+        damping: Tensor | None = None,
     ) -> None:
         self._kernel, self._a, self._b, self._settings = kernel, a, b, settings
-        self.diagonal_a = kernel.product(b) * (1 + reg / settings.rho_a)
-        self.diagonal_b = kernel.product(a, transpose=True) * (1 + reg / settings.rho_b)
+        self._damping = damping
+        self._softness_a, self._softness_b = reg / settings.rho_a, reg / settings.rho_b
+        self.diagonal_a = kernel.product(b) * (1 + self._softness_a)
+        self.diagonal_b = kernel.product(a, transpose=True) * (1 + self._softness_b)
         self._weights = b * self.diagonal_b
         self._share = divide(self._weights, _total(self._weights))
         self._relay, self._divisor = divide(a, self.diagonal_a), positive(self.diagonal_b)
@@ -56,19 +78,26 @@ class System:
         return self._kernel.product(self._relay * rows, transpose=True) / self._divisor
 
     def _apply(self, v: Tensor) -> Tensor:
-        return v - self._across(self._kernel.product(self._b * v))
+        image = v - self._across(self._kernel.product(self._b * v))
+        return image if self._damping is None else image.addcmul(self._damping, v)
 
     def _centre(self, v: Tensor) -> Tensor:
-        return v - _total(self._share * v) if self._settings.balanced() else v
+        return v - _total(self._share * v)
 
     def _norm(self, residual: Tensor) -> Tensor:
         return _total(self._weights * residual.abs())
 
-    def _reduce(self, s: Tensor, t: Tensor) -> Tensor:
-        return self._centre(t / self._divisor - self._across(s))
+    def _reduce(self, equations: Equations) -> Tensor:
+        return self._centre(equations.t / self._divisor - self._across(equations.s))
 
-    def _finish(self, s: Tensor, v: Tensor, residual: Tensor) -> Adjoint:
-        u = divide(s - self._kernel.product(self._b * v), self.diagonal_a)
+    def _finish(self, equations: Equations, v: Tensor, residual: Tensor) -> Adjoint:
+        """Add the constant to a centred ``v``, and find u."""
+        if not self._settings.balanced():
+            soft_a, soft_b = self._softness_a, self._softness_b
+            rows = _total(self._a * equations.s)
+            mean = divide(equations.imbalance * (1 + soft_a) + soft_a * rows, _total(self._weights))
+            v = v + mean * (1 + soft_b) / (soft_a + soft_b + soft_a * soft_b)
+        u = divide(equations.s - self._kernel.product(self._b * v), self.diagonal_a)
         return Adjoint(u, v, self._norm(residual))
 
     def _factorise(self, right: Tensor) -> Tensor:
@@ -76,29 +105,45 @@ class System:
         matrix = (
             self._apply(identity).mT + _RIDGE_ROUNDINGS * torch.finfo(right.dtype).eps * identity
         )
-        if self._settings.balanced():
-            matrix = matrix + self._share
-        return right @ torch.linalg.inv_ex(matrix)[0].mT
+        return right @ torch.linalg.inv_ex(matrix + self._share)[0].mT
 
-    def solve_directly(self, s: Tensor, t: Tensor) -> Adjoint:
+    def solve_directly(self, equations: Equations) -> Adjoint:
         """Solve by a dense factorisation, differentiable to any order."""
-        right = self._reduce(s, t)
-        return self._finish(s, self._factorise(right), torch.zeros_like(right))
+        right = self._reduce(equations)
+        return self._finish(equations, self._factorise(right), torch.zeros_like(right))
 
-    def solve(self, s: Tensor, t: Tensor, target: Tensor, guess: Tensor | None = None) -> Adjoint:
+    def solve(self, equations: Equations, target: Tensor, guess: Tensor | None = None) -> Adjoint:
         """Solve by conjugate gradients until the residual is below ``target``, or directly."""
-        settings, right = self._settings, self._reduce(s, t)
+        settings, right = self._settings, self._reduce(equations)
         columns = right.shape[-1]
         patience = direct_after(columns)
-        fits = right.numel() * max(columns, s.shape[-1]) <= 2 * working_set(right)
+        fits = right.numel() * max(columns, equations.s.shape[-1]) <= 2 * working_set(right)
         direct = patience is not None and patience < settings.n_iter and fits and settings.tol > 0
         budget = patience if direct and patience else settings.n_iter
 
+        v, residual = self._conjugate_gradients(right, target, budget, guess)
+        unsolved = ~(self._norm(residual) <= target)
+        if direct and unsolved.any():
+            v = self._factorise(right).where(unsolved, v)
+            residual = self._centre(right - self._apply(v))
+        # A last plain step settles the columns too light to show in the norm, and the empty ones.
+        return self._finish(equations, v + residual, residual)
+
+    def solve_roughly(self, right: Tensor, accuracy: float, budget: int) -> Tensor:
+        """Solve the system in v alone, until its residual has shrunk by the factor ``accuracy``."""
+        right = self._centre(right)
+        v, residual = self._conjugate_gradients(right, accuracy * self._norm(right), budget, None)
+        return v + residual
+
+    def _conjugate_gradients(
+        self, right: Tensor, target: Tensor, budget: int, guess: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """v, and its residual."""
         v = torch.zeros_like(right) if guess is None else guess
         direction = residual = right if guess is None else self._centre(right - self._apply(v))
         energy, running = _total(self._weights * residual**2), self._norm(residual) > target
         for _ in range(budget):
-            if settings.may_read() and not running.any():
+            if self._settings.may_read() and not running.any():
                 break
             image = self._centre(self._apply(direction))
             curvature = _total(self._weights * direction * image)
@@ -109,10 +154,4 @@ class System:
             previous, energy = energy, _total(weighted * residual)
             running = running & (_total(weighted.abs_()) > target)
             direction = residual.addcmul((energy / previous).where(running, 0), direction)
-
-        unsolved = ~(self._norm(residual) <= target)
-        if direct and unsolved.any():
-            v = self._factorise(right).where(unsolved, v)
-            residual = self._centre(right - self._apply(v))
-        # A last plain step settles the columns too light to show in the norm, and the empty ones.
-        return self._finish(s, v + residual, residual)
+        return v, residual

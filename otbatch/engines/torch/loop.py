@@ -1,4 +1,8 @@
-"""The annealed, accelerated iteration. Every decision is a per-sample ``torch.where``."""
+"""The annealed, accelerated iteration. Every decision is a per-sample ``torch.where``.
+
+Values are read on the host only to skip work that would change nothing. The iterate is
+``x = g / eps``, where ``eps`` is the regularisation of a sample's stage.
+"""
 
 import math
 from typing import NamedTuple
@@ -6,25 +10,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...precision import DEFAULT_TOL, zero_nonfinite
-from ..schedule import (
-    COLD_ERROR,
-    COOLING,
-    FIRST_RATIO,
-    LAST_STAGE,
-    LEAST_STAGE_TOL,
-    RELAXATIONS,
-    STAGE_SLOPE,
-    STAGE_TOL,
-    stage_patience,
-)
+from ...precision import DEFAULT_TOL, LIMITS, zero_nonfinite
+from ...problem import plan_reg
+from ..accuracy import Gap, is_resolved
+from ..schedule import NOISE, RELAXATIONS, is_plausible_start, loss_tolerance, stage_patience
 from .accelerators import Accelerator
-from .sweep import Sweep
+from .annealing import Annealing, Spread
+from .sweep import Point, Sweep
 
 _EPOCH = 3  # sweeps between chances to change stage: each change rebuilds the chunk's kernels
 
 # Rounding may excuse an error up to this, and no more: beyond it the plan itself is noise.
 _WORST_NOISE = DEFAULT_TOL[torch.float32]
+
+
+class Leg(NamedTuple):
+    """One run of the loop. A sample that it leaves unfinished may get another."""
+
+    budget: int
+    """The most sweeps."""
+    patience: int | None = None
+    """After this many, a sample is left for the next leg as soon as it has reached ``reg``."""
+    resumed: bool = False
+    """Whether the start is where an earlier leg ended, and not the user's."""
 
 
 class Iterate(NamedTuple):
@@ -33,106 +41,203 @@ class Iterate(NamedTuple):
     error: Tensor
     n_iter: Tensor
     converged: Tensor
+    duality_gap: Tensor
+    """The objective of the plan, less the dual objective."""
 
 
-def iterate(
-    sweep: Sweep,
-    accelerator: Accelerator,
-    reg: Tensor,
-    spread: Tensor,
-    init: Tensor | None,
-    budget: int,
-) -> Iterate:
-    """Run at most ``budget`` sweeps from ``g = init``, or from cold where that has no finite entry.
+class Loop:
+    """The state of a chunk's samples between sweeps. Per-sample numbers are (B, 1).
 
-    Values are read on the host only to skip work that would change nothing.
+    Args:
+        init: The first ``g``. A sample for which it has no finite entry starts cold.
     """
-    settings, reg = sweep.settings, reg[:, None]
-    tol, may_read = settings.tol, settings.may_read()
-    anneals = sweep.cost.anneals and not settings.symmetric()
-    hottest = _snap(spread[..., None] / FIRST_RATIO, reg) if anneals and budget > 1 else reg
-    x, warm = _start(sweep, init, reg)
-    eps, fallback = reg.where(warm, hottest), x  # the plain step from the last accepted iterate
-    patience = stage_patience(settings.n_iter)
-    epoch = 1 if accelerator.leaps else min(_EPOCH, patience)
-    stage_tol = (STAGE_SLOPE * reg / hottest).clamp(LEAST_STAGE_TOL, STAGE_TOL)
 
-    running = sweep.share.sum(-1, keepdim=True) > 0
-    n_iter, stage_start = torch.zeros(2, len(x), 1, dtype=torch.int32, device=x.device)
-    closing, bold = torch.zeros_like(running), running
-    unguarded = floor = torch.full_like(reg, -math.inf)  # the value that the next sweep must reach
-    count, stale = 0, True
+    def __init__(
+        self,
+        sweep: Sweep,
+        accelerator: Accelerator,
+        reg: Tensor,
+        spread: Spread,
+        init: Tensor | None,
+        leg: Leg,
+    ) -> None:
+        settings = sweep.settings
+        self._sweep, self._accelerator, self._reg, self._leg = sweep, accelerator, reg, leg
+        self._tol, self._has_init = settings.tol, init is not None
+        self._anneals = sweep.cost.anneals and not settings.symmetric()
+        self._epoch = 1 if accelerator.leaps else min(_EPOCH, stage_patience(settings.n_iter))
 
-    while True:
-        if stale:
-            sweep.cool(eps)
-            reach, anchor = sweep.logsumexp.reach, x
-            low, high = x - reach, x + reach
-        elif reach < math.inf:
-            x = x.clamp(low, high)
-        first = count == 0 and init is not None  # one sweep judges a warm start
-        relaxes = sweep.can_relax() and not (accelerator.leaps or first)
-        relaxes = relaxes and count + len(RELAXATIONS) < budget - 1
-        if relaxes:
-            moving, count = running > closing, count + len(RELAXATIONS)
-            if tol == 0 or moving.any():
-                step, error = sweep.relax(x, bold)
-                x = x.addcmul(step, moving)
-                x = x if reach == math.inf else x.clamp_(low, high)
-                n_iter.add_(moving, alpha=len(RELAXATIONS))
-                closing = closing | (moving & (error <= tol)) if tol > 0 else closing
-        point, count = sweep(x), count + 1
-        if stale:
-            noise, stale = sweep.noise(point), False
-            bar = noise.clamp(tol, max(tol, _WORST_NOISE)).where(eps == reg, -1)
-        n_iter += running
-        guarded = accepted = point.value >= floor  # which NaN never is
-        if tol > 0:
-            # A sample stops after a plain step, which settles the bins too light to count.
-            close = point.error <= bar
-            running, closing = running > (close & closing), close & accepted
-            guarded = accepted > closing
-        if count == budget or (tol > 0 and not running.any()):
-            break
+        g, warm = self._start(init, spread)
+        final = reg if init is None else self._final_reg(g)
+        self._x = zero_nonfinite(g / final)
+        self._annealing = Annealing(
+            reg, final, spread, warm, settings, leg.budget, self._anneals, leg.resumed
+        )
+        self._may_blur = self._anneals and (
+            not settings.may_read()
+            or bool((spread.whole > LIMITS[reg.dtype].resolvable * reg).any())
+        )
+        self._count = 0
+        self._n_iter = torch.zeros_like(reg, dtype=torch.int32)
+        self._running = sweep.share.sum(-1, keepdim=True) > 0
+        self._closing = torch.zeros_like(self._running)  # within tol, with one plain step to go
+        self._may_over_relax = self._running
+        self._fallback = self._x  # the plain step from the last accepted iterate
+        self._unguarded = torch.full_like(reg, -math.inf)
+        self._value_to_reach = self._unguarded  # a sweep below this undoes its step
+        self._must_absorb = True
 
-        plain, proposal = accelerator.propose(x, point, accepted)
-        fallback = plain.where(accepted, fallback)
-        following = proposal.where(guarded, fallback)
-        floor = (point.value - noise).where(guarded, unguarded)
+    def _start(self, init: Tensor | None, spread: Spread) -> tuple[Tensor, Tensor]:
+        """The first ``g``, and which samples it warms. An unknown entry starts lowest."""
+        if init is None:
+            cold = torch.zeros_like(self._reg, dtype=torch.bool)
+            return torch.zeros_like(self._sweep.share), cold
+        known = init.isfinite() & ~self._sweep.empty_b
+        g = (init - init.where(known, math.inf).amin(-1, keepdim=True)).where(known, 0)
+        warm = known.any(-1, keepdim=True)
+        if not self._leg.resumed:
+            warm = warm & is_plausible_start(g.amax(-1, keepdim=True), spread.near, self._reg)
+        return g.where(warm, 0), warm
 
-        last, bold = count == budget - 1, guarded
-        if last or ((anneals or reach < math.inf) and (first or relaxes or count % epoch == 0)):
-            settled = (accepted & (point.error < stage_tol)) | (count - stage_start >= patience)
-            cooler, start = reg if last else _snap(eps / COOLING, reg).where(settled, eps), fallback
-            if first and not last:
-                poor = warm & ~(point.error < COLD_ERROR) & (hottest > reg)
-                cooler, start = hottest.where(poor, cooler), start.masked_fill(poor, 0)
-            fresh = running if last else running & (cooler != eps)
-            following = (start * (eps / cooler)).where(fresh, following)
-            eps, floor = cooler.where(fresh, eps), unguarded.where(fresh, floor)
-            stage_start, bold = stage_start.masked_fill(fresh, count), bold | fresh
-            accelerator.forget(fresh)
-            drifted = running & ((following - anchor).abs().amax(-1, keepdim=True) > reach / 2)
-            stale = not may_read or bool((fresh | drifted).any())
-        # A frozen sample keeps its iterate, so every later sweep finds the same point there.
-        x = following.where(running, x)
+    def _final_reg(self, g: Tensor) -> Tensor:
+        return plan_reg(self._reg[:, 0], g, self._sweep.share, self._sweep.settings)[:, None]
 
-    noise = sweep.noise(point)
-    converged = (point.error <= noise.clamp_min(tol) * (tol > 0)) | (closing & ~running)
-    solved = converged & (noise <= _WORST_NOISE)
-    return Iterate(
-        -reg * point.minus_f, reg * point.g, point.error[:, 0], n_iter[:, 0], solved[:, 0]
-    )
+    def run(self) -> Iterate:
+        while True:
+            self._keep_within_reach()
+            relaxed = self._over_relax()
+            point = self._evaluate()
+            accepted = point.value >= self._value_to_reach  # which NaN never is
+            gap = self._stop(point, accepted)
+            if self._count == self._leg.budget or (self._tol > 0 and not self._running.any()):
+                return self._finish(point, gap or self._sweep.gap(point))
 
+            following = self._step(point, accepted)
+            if self._is_time_to_anneal(relaxed):
+                following = self._anneal(point, accepted, following)
+            # A frozen sample keeps its iterate, so every later sweep finds the same point there.
+            self._x = following.where(self._running, self._x)
 
-def _snap(eps: Tensor, reg: Tensor) -> Tensor:
-    return eps.where(eps > LAST_STAGE * reg, reg)
+    def _keep_within_reach(self) -> None:
+        """Absorb the iterate into a new kernel, or else hold it where the old one is exact."""
+        if self._must_absorb:
+            self._sweep.cool(self._annealing.eps)
+            self._anchor, self._reach = self._x, self._sweep.logsumexp.reach
+            self._bounds = self._x - self._reach, self._x + self._reach
+        else:
+            self._clamp()
 
+    def _clamp(self) -> None:
+        if self._reach < math.inf:
+            self._x = self._x.clamp(*self._bounds)
 
-def _start(sweep: Sweep, init: Tensor | None, reg: Tensor) -> tuple[Tensor, Tensor]:
-    """The first iterate, and which samples it warms. An unknown entry starts lowest."""
-    if init is None:
-        return torch.zeros_like(sweep.share), torch.zeros_like(reg, dtype=torch.bool)
-    known = init.isfinite() & ~sweep.empty_b
-    x = init.where(known, init.where(known, math.inf).amin(-1, keepdim=True)) / reg
-    return zero_nonfinite(x - x.amax(-1, keepdim=True)), known.any(-1, keepdim=True)
+    def _over_relax(self) -> bool:
+        """Run the cheap sweeps of ``RELAXATIONS`` if they apply, and say whether they did."""
+        judges_init = self._count == 0 and self._has_init
+        fits = self._count + len(RELAXATIONS) < self._leg.budget - 1
+        if judges_init or not fits or self._accelerator.leaps or not self._sweep.can_relax():
+            return False
+        self._count += len(RELAXATIONS)
+        moving = self._running & ~self._closing
+        if self._tol == 0 or moving.any():
+            step, error = self._sweep.relax(self._x, self._may_over_relax)
+            self._x = self._x.addcmul(step, moving)
+            self._clamp()
+            self._n_iter.add_(moving, alpha=len(RELAXATIONS))
+            if self._tol > 0:
+                self._closing = self._closing | (moving & (error <= self._tol))
+        return True
+
+    def _evaluate(self) -> Point:
+        point = self._sweep(self._x)
+        self._count += 1
+        self._n_iter += self._running
+        if self._must_absorb:
+            self._must_absorb = False
+            noise = self._sweep.noise(point)
+            self._value_noise = noise + NOISE * torch.finfo(noise.dtype).eps * point.value.abs()
+            tol = self._sweep.settings.trial_tol()
+            self._goal = noise.clamp(tol, max(tol, _WORST_NOISE))
+            self._at_reg = self._annealing.eps == self._annealing.final
+        return point
+
+    def _stop(self, point: Point, accepted: Tensor) -> Gap | None:
+        """A sample stops after a plain step within tol, which settles the lightest bins too.
+
+        Return the point's gap, if that was needed.
+        """
+        if self._tol == 0:
+            return None
+        close, gap = self._at_reg & (point.error <= self._goal), None
+        if (close & self._running).any():
+            gap = self._sweep.gap(point)
+            close = close & (gap.relative <= loss_tolerance(self._tol))
+        finished = close & self._closing
+        if self._leg.patience is not None and self._count >= self._leg.patience:
+            finished = finished | (self._at_reg & accepted & ~close)
+        self._running = self._running & ~finished
+        self._closing = close & accepted
+        return gap
+
+    def _step(self, point: Point, accepted: Tensor) -> Tensor:
+        """The accelerator's proposal, or the plain step after a rejection and to close."""
+        guarded = accepted & ~self._closing
+        plain, proposal = self._accelerator.propose(self._x, point, accepted)
+        self._fallback = plain.where(accepted, self._fallback)
+        self._value_to_reach = (point.value - self._value_noise).where(guarded, self._unguarded)
+        self._may_over_relax = guarded
+        return proposal.where(guarded, self._fallback)
+
+    def _is_time_to_anneal(self, relaxed: bool) -> bool:
+        if self._count == self._leg.budget - 1:
+            return True
+        judged_init = self._count == 1 and self._has_init
+        can_change = self._anneals or self._reach < math.inf or self._has_init
+        return can_change and (judged_init or relaxed or self._count % self._epoch == 0)
+
+    def _anneal(self, point: Point, accepted: Tensor, following: Tensor) -> Tensor:
+        """Change stages, and return the next iterate. The last sweep is always at ``reg``."""
+        annealing, may_read = self._annealing, self._sweep.settings.may_read()
+        if self._may_blur:
+            final = self._final_reg(self._fallback * annealing.eps)
+            annealing.final = annealing.final.where(self._at_reg, final.minimum(annealing.eps))
+        if self._count == self._leg.budget - 1:
+            eps, fresh = annealing.final, self._running
+        else:
+            eps, restarts = annealing.advance(point.error, accepted, self._count, self._goal)
+            fresh = eps != annealing.eps
+            if restarts is not None:
+                self._fallback, fresh = self._fallback.masked_fill(restarts, 0), fresh | restarts
+            fresh = fresh & self._running
+
+        if not may_read or fresh.any():
+            self._must_absorb = True
+            return self._begin_stage(fresh, eps).where(fresh, following)
+        drift = (following - self._anchor).abs_().amax(-1, keepdim=True)
+        self._must_absorb = bool((self._running & (drift > self._reach / 2)).any())
+        return following
+
+    def _begin_stage(self, samples: Tensor, eps: Tensor) -> Tensor:
+        """Start these samples at ``eps`` from their last plain step, and return that iterate."""
+        self._accelerator.forget(samples)
+        self._value_to_reach = self._unguarded.where(samples, self._value_to_reach)
+        self._may_over_relax = self._may_over_relax | samples
+        # A constant in the iterate would grow with each cooling, and round the rest away.
+        empty = self._sweep.empty_b
+        lowest = self._fallback.masked_fill(empty, math.inf).amin(-1, keepdim=True)
+        g = (self._fallback - lowest).mul_(self._annealing.eps).masked_fill_(empty, 0)
+        return self._annealing.begin(samples, g, eps, self._count)
+
+    def _finish(self, point: Point, gap: Gap) -> Iterate:
+        eps = self._annealing.eps
+        converged = point.error <= (self._goal if self._tol > 0 else 0)
+        converged &= gap.relative <= loss_tolerance(self._tol)
+        converged &= is_resolved(self._sweep.plan(point)) & (eps == self._reg)
+        return Iterate(
+            f=-eps * point.minus_f,
+            g=eps * point.g,
+            error=point.error[:, 0],
+            n_iter=self._n_iter[:, 0],
+            converged=converged[:, 0],
+            duality_gap=(eps * self._sweep.mass * gap.duality)[:, 0],
+        )

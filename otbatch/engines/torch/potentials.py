@@ -6,60 +6,65 @@ import torch
 from torch import Tensor
 
 from ...batch import Batch, Chunk
-from ...precision import zero_nonfinite
-from ...problem import Result, usable_inputs
+from ...problem import Result, plan_reg, usable_inputs
 from ...screening import screen
 from ...status import EMPTY, FAILED, NOT_CONVERGED
-from .accelerators import Anderson, Newton
-from .loop import iterate
+from .accelerators import Accelerator, Anderson
+from .annealing import find_spread
+from .loop import Leg, Loop
 from .sweep import Sweep, utility
 
 
-def solve(batch: Batch, init: Tensor | None, budget: int, newton: bool = False) -> Result:
-    """Solve every sample, with Anderson's or Newton's steps."""
+def solve(
+    batch: Batch, init: Tensor | None, leg: Leg, accelerator: type[Accelerator] = Anderson
+) -> Result:
+    """Solve every sample."""
     parts = [
-        _solve(chunk, None if init is None else init[samples], budget, newton)
-        for samples, chunk in batch.chunks(stored=newton)
+        _solve(chunk, None if init is None else init[samples], leg, accelerator)
+        for samples, chunk in batch.chunks(stored=accelerator.needs_matrix)
     ]
     return Result(*(torch.cat(field) for field in zip(*parts, strict=True)))
 
 
-def _solve(chunk: Chunk, init: Tensor | None, budget: int, newton: bool) -> Result:
+def _solve(chunk: Chunk, init: Tensor | None, leg: Leg, accelerator: type[Accelerator]) -> Result:
     cost, a, b, reg, settings = chunk
-    status, active_a, active_b, spread = screen(cost, a, b, reg, settings, settings.may_read())
+    status, active_a, active_b, whole = screen(cost, a, b, reg, settings, settings.may_read())
     failed = (status & FAILED) != 0
     a, b, reg = usable_inputs(a, b, reg, failed, settings)
     moving_a, moving_b = a * active_a, b * active_b
 
-    sweep = Sweep(cost, moving_a, moving_b, settings.in_role("alone") if newton else settings)
-    accelerator = Newton(sweep) if newton else Anderson(sweep)
-    f, g, error, n_iter, converged = iterate(sweep, accelerator, reg, spread, init, budget)
-    f, g = f.where(moving_a > 0, math.inf), g.where(moving_b > 0, math.inf)
+    # Newton's steps do not keep f = g, so they treat a self term like any other problem.
+    sweep_settings = settings.in_role("alone") if accelerator.leaps else settings
+    sweep = Sweep(cost, moving_a, moving_b, sweep_settings)
+    spread = find_spread(cost, moving_a, moving_b, reg[:, None], whole, settings)
+    last = Loop(sweep, accelerator(sweep), reg[:, None], spread, init, leg).run()
+    f, g = last.f.where(moving_a > 0, math.inf), last.g.where(moving_b > 0, math.inf)
+    unfinished = (moving_b.amax(-1) > 0) & ~last.converged
 
+    # Near the solution the dual objective is the more accurate. Elsewhere it is no plan's.
     rows = _row_sums(a, f, settings.rho_a)
     regularized = (
         _dot(a, utility(f, 1 / settings.rho_a, settings.rho_a == math.inf))
         + _dot(b, utility(g, 1 / settings.rho_b, settings.rho_b == math.inf))
         + reg * (a.sum(-1) * b.sum(-1) - rows.sum(-1))
+        + last.duality_gap.where(unfinished, 0)
     ).masked_fill((status & EMPTY) != 0, 0)
 
     failed = failed | (f.amax(-1) + g.amax(-1)).isnan()  # an unbalanced plan can overflow
     f, g = (t.masked_fill(failed[:, None], math.nan) for t in (f, g))
-    regularized, error = (t.masked_fill(failed, math.nan) for t in (regularized, error))
-    status = status | ((moving_b.amax(-1) > 0) > converged).int() * NOT_CONVERGED
-    return Result(f, g, torch.full_like(error, math.inf), regularized, error, n_iter, status)
+    regularized, error = (t.masked_fill(failed, math.nan) for t in (regularized, last.error))
+    status = status | unfinished.int() * NOT_CONVERGED
+    return Result(f, g, torch.full_like(error, math.inf), regularized, error, last.n_iter, status)
 
 
 def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
-    """``<P, C>``, from ``C = f + g - reg log K``."""
+    """``<P, C>``."""
     cost, a, b, reg, settings = chunk
     failed = f[:, 0].isnan()
     a, b, reg = usable_inputs(a, b, reg, failed, settings)
-    kernel = cost.kernel(f, g, reg)
-    columns = b * kernel.product(a[:, None], transpose=True)[:, 0]
-    entropy = _dot(a, kernel.product(b[:, None], power=1)[:, 0])
-    total = _dot(_row_sums(a, f, settings.rho_a), f) + _dot(columns, zero_nonfinite(g))
-    return (total - reg * entropy).masked_fill(failed, math.nan)
+    reg = plan_reg(reg, g, b, settings)
+    mean_costs = cost.mean_costs(g.where(g.isfinite() & (b > 0), -math.inf), b, reg)
+    return _dot(_row_sums(a, f, settings.rho_a), mean_costs).masked_fill(failed, math.nan)
 
 
 def _row_sums(a: Tensor, f: Tensor, rho: float) -> Tensor:
@@ -76,6 +81,7 @@ def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     cost, a, b, reg, settings = chunk
     failed = f[:, 0].isnan()
     a, b, reg = usable_inputs(a, b, reg, failed, settings)
+    reg = plan_reg(reg, g, b, settings)
     known_a, known_b, eps = f.isfinite() & (a > 0), g.isfinite() & (b > 0), reg[:, None]
     rows, columns, _ = cost.survey(known_a, known_b, settings.may_read())
     logsumexp = cost.logsumexp(reg)

@@ -11,9 +11,11 @@ from ...costs import Cost
 from ...costs.base import Product
 from ...precision import LIMITS, divide, positive
 from ...problem import Settings
+from ..accuracy import Gap, Plan, measure_gap
 from ..schedule import NOISE, RELAXATIONS, WIDEST_RATIO
 
 _RELAXED_FOOTPRINT = 2**21  # beyond it the products are all of a sweep's time
+_ROUNDINGS = 2  # of an entry of the iterate, in one sweep
 
 
 class Point(NamedTuple):
@@ -22,6 +24,8 @@ class Point(NamedTuple):
     minus_f: Tensor
     g: Tensor
     excess: Tensor
+    """The logarithm of each column's sum over its target, times the damping if unbalanced."""
+    correction: Tensor
     """The iterate less this is where the plain step leads."""
     error: Tensor
     value: Tensor
@@ -43,7 +47,7 @@ class Sweep:
         mass = positive(mass_a.maximum(mass_b))
         self._a, self.log_a = self._floored(a, mass_a, mass)
         self._b, self.log_b = self._floored(b, mass_b, mass)
-        self._log_mass = mass.log()
+        self.mass, self._log_mass = mass, mass.log()
 
     @staticmethod
     def _floored(weights: Tensor, own: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,38 +64,50 @@ class Sweep:
         self.tau_a, self.tau_b = eps / self.settings.rho_a, eps / self.settings.rho_b
         self.damp_a, self.damp_b = 1 / (1 + self.tau_a), 1 / (1 + self.tau_b)
 
+    def plan(self, point: Point) -> Plan:
+        """The plan at this point, over ``mass``."""
+        return Plan.of(self._a, self._b, point.minus_f, point.g, self.eps, self.settings)
+
+    def gap(self, point: Point) -> Gap:
+        """The gap of ``plan``."""
+        log_ratio = point.excess if self.settings.balanced() else point.excess / self.damp_b
+        return measure_gap(self.plan(point), log_ratio)
+
     def noise(self, point: Point) -> Tensor:
-        """The rounding in ``value`` and ``error``, at any point within reach of this one."""
-        size = vecdot(self._a, point.minus_f.abs()) + vecdot(self._b, point.g.abs())
+        """The rounding in ``error``, at any point within reach of this one."""
+        plan = self.plan(point)
+        size = vecdot(plan.rows.minimum(plan.a), point.minus_f.abs())
+        size += vecdot(plan.columns.minimum(plan.b), point.g.abs())
         return NOISE * torch.finfo(size.dtype).eps * (size[:, None] + LIMITS[size.dtype].reach)
 
     def __call__(self, x: Tensor) -> Point:
         if self.settings.balanced():
-            minus_f, excess = self._round_trip(x + self.log_b)
-            g, excess = x, excess.add_(x)
+            g, (minus_f, excess) = x, self._round_trip(x)
             value = vecdot(self._b, g).sub_(vecdot(self._a, minus_f))
         else:
             minus_f, g, excess, value = self._unbalanced(x, self.logsumexp(x + self.log_b))
-        excess.masked_fill_(self.empty_b, 0)  # so far the log of the marginal over its target
+        correction = excess.masked_fill_(self.empty_b, 0)
         error = vecdot(excess.exp().sub_(1).abs_(), self.share)[:, None]
         if self.settings.symmetric():
             # Averaging f and g converges in a few sweeps. The last step is the usual one, which
             # also settles the lightest bins.
             half = ((g + minus_f) / 2).masked_fill_(self.empty_b, 0)
             half = (half - vecdot(half, self.share)[:, None]).masked_fill_(self.empty_b, 0)
-            excess = half.where(error > self.settings.tol, excess)
-        return Point(minus_f, g, excess, error, value[:, None])
+            correction = half.where(error > self.settings.tol, excess)
+        return Point(minus_f, g, excess, correction, error, value[:, None])
 
-    def _round_trip(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-sum-exps of the rows, and then of the columns."""
-        product = self.logsumexp
+    def _round_trip(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-sum-exps of the rows, and the excess of the columns."""
+        product, h = self.logsumexp, x + self.log_b
         if not isinstance(product, Product):
             rows = product(h)
-            return rows, product(self.log_a - rows, transpose=True)
-        v, before, after = product.scalings(h)
+            return rows, product(self.log_a - rows, transpose=True).add_(x)
+        v, before, after = product.scalings(h.clone())
         sums = product.multiply(v)
         received = product.multiply(self._a / sums, transpose=True)
-        return sums.log_().add_(after), received.log_().add_(before + self._log_mass)
+        # The two large terms cancel first and exactly, so the columns' errors add up to zero.
+        excess = h.add_(before).add_(received.log_()).sub_(self.log_b).add_(self._log_mass)
+        return sums.log_().add_(after), excess
 
     def can_relax(self) -> bool:
         """Whether sweeps can stay out of the log domain, and are then far cheaper."""
@@ -133,6 +149,8 @@ class Sweep:
         minus_f, g = self.damp_a * (rows + shift), x + shift
         columns = self.logsumexp(self.log_a - self.damp_a * rows, transpose=True)
         excess = self.damp_b * (columns - self.damp_a * shift) + g
+        # A far column whose mass is destroyed has a huge x, and an excess that is only rounding.
+        excess.masked_fill_(excess.abs() < _ROUNDINGS * torch.finfo(x.dtype).eps * x.abs(), 0)
         gain_a = utility(-minus_f, self.tau_a, self.settings.rho_a == math.inf) / self.damp_a
         gain_b = utility(g, self.tau_b, self.settings.rho_b == math.inf)
         value = vecdot(self._a, gain_a.where(self._a > 0, 0))

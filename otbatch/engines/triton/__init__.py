@@ -15,7 +15,7 @@ from ...batch import Batch, Targets
 from ...costs.streamed import Reduce
 from ...precision import TIGHTEST_TOL
 from ...problem import Result, Settings
-from ..schedule import stage_patience
+from ..schedule import loss_tolerance, stage_patience, trial_patience
 from .cloud import reduce_pairs
 from .small import pull_back_samples, solve_samples
 
@@ -46,8 +46,8 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any)
         kernel[grid](*dense, **options, enable_fp_fusion=True)
 
 
-def reducer(settings: Settings) -> Reduce | None:
-    return _reduce if (settings.kind, settings.dtype) == ("sqeuclidean", torch.float32) else None
+def reducers(settings: Settings) -> dict[torch.dtype, Reduce]:
+    return {torch.float32: _reduce} if settings.kind == "sqeuclidean" else {}
 
 
 def _reduce(
@@ -95,7 +95,8 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
         solve_samples,
         (samples,),
         *(*_problem(batch), result.g if init is None else init, *result, n, m),
-        *(budget, stage_patience(settings.n_iter), settings.tol, settings.mass_rtol),
+        *(budget, stage_patience(settings.n_iter), trial_patience(settings.n_iter)),
+        *(settings.tol, settings.trial_tol(), loss_tolerance(settings.tol), settings.mass_rtol),
         *(init is not None, settings.symmetric()),
         **small_options(n, m),
     )

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from . import constants as c
+from .annealing import scale_for, spreads, stage_tolerance, warm_window
 
 
 @triton.jit
@@ -49,6 +50,21 @@ def _sweep(kernel: tl.tensor, x: tl.tensor, a: tl.tensor, b: tl.tensor) -> tuple
 
 
 @triton.jit
+def _duality_gap(
+    phi: tl.tensor,
+    scaling: tl.tensor,
+    sums: tl.tensor,
+    marginal: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+) -> tuple:
+    """The plan's objective less the dual one, and that over their size. ``scaling`` is g's."""
+    mean = tl.sum(b * scaling)
+    gap = tl.sum(tl.where(b > 0, (marginal - b) * (scaling - mean), 0.0))
+    return gap, tl.abs(gap) / (tl.abs(tl.sum(a * (phi - tl.log2(sums))) + mean) + c.LOG2_E)
+
+
+@triton.jit
 def _mixture(
     gram: tl.tensor, overlaps: tl.tensor, energy: tl.tensor, slot: tl.tensor, kept: tl.tensor
 ) -> tl.tensor:
@@ -87,7 +103,10 @@ def solve_samples(
     m: tl.int32,
     budget: tl.int32,
     patience: tl.int32,
+    trial_patience: tl.int32,
     tol: tl.float32,
+    trial_tol: tl.float32,
+    loss_tol: tl.float32,
     mass_rtol: tl.float32,
     WARM: tl.constexpr,
     SYMMETRIC: tl.constexpr,
@@ -109,20 +128,24 @@ def solve_samples(
     status = tl.where(valid, tl.where((mass == 0) | (mass_b == 0), c.EMPTY, status), c.INVALID)
     solvable = (status | c.MASS_MISMATCH) == c.MASS_MISMATCH
 
-    spread = tl.max(tl.where(cost < c.INF, cost, -c.INF)) - tl.min(cost)
-    hottest = 1 / spread * c.FIRST_RATIO * c.LOG2_E
-    hottest = tl.where((hottest * c.LAST_STAGE < final) & (budget > 1), hottest, final)
+    near, whole = spreads(cost, a, b, reg)
+    first, hottest = scale_for(near, final, budget), scale_for(whole, final, budget)
     if SYMMETRIC:
-        hottest = final
+        first, hottest = final, final
     scaling, warm = log_b.to(tl.float64), tl.full((), 0, tl.int1)
     if WARM:  # an unknown entry starts lowest
         start = tl.load(init + sample * m + columns, b > 0, c.INF)
         known = tl.abs(start) < c.INF
         lowest = tl.min(tl.where(known, start, c.INF))
-        scaling, warm = scaling + tl.where(known, (start - lowest) * final, 0.0), lowest < c.INF
-    scale = tl.where(warm, final, hottest)
-    stage_tol = tl.maximum(hottest / final * c.STAGE_SLOPE, c.LEAST_STAGE_TOL)
-    stage_tol = tl.minimum(stage_tol, c.STAGE_TOL)
+        start = tl.where(known, start - lowest, 0.0)
+        warm = (lowest < c.INF) & (tl.max(start) <= (near + reg) * c.WARM_RANGE)
+        scaling += tl.where(warm, start * final, 0.0)
+    scale, stage_tol = tl.where(warm, final, first), stage_tolerance(first, final)
+    on_trial, window_start = warm | (first > hottest), tl.full((), 0, tl.int32)
+    reheated = tl.full((), 0, tl.int1)
+    window = tl.where(warm, warm_window(near * final / c.LOG2_E), c.FAR_WINDOW)
+    least_error, last_window_error = tl.full((), c.INF, tl.float32), tl.full((), c.INF, tl.float32)
+    target, gap, converged = final * 0 + tol, final * 0, tl.full((), 0, tl.int1)
 
     count, stage_start = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     error, radius = tl.full((), 0, tl.float32), tl.full((), c.FIRST_RADIUS * c.LOG2_E, tl.float32)
@@ -136,15 +159,22 @@ def solve_samples(
         moves, changes = tl.zeros((c.SLOTS, M), tl.float32), tl.zeros((c.SLOTS, M), tl.float32)
         gram, plain, residual = tl.zeros((c.SLOTS, c.SLOTS), tl.float32), x, x * 0
         steps, floor = tl.full((), -1, tl.int32), tl.full((), -c.INF, tl.float32)
-        taken, following, carried = scale * 0, scale, scale * 0 + 1
+        taken, following, restarts = scale * 0, scale, tl.full((), 0, tl.int1)
         running = exact
         sweeping = running
         while sweeping:
             sums, marginal = _sweep(kernel, x, a, b)
             error, value = tl.sum(tl.abs(marginal - b)), tl.sum(b * x) - tl.sum(a * tl.log2(sums))
             count += 1
-            accepted, close = value >= floor, (scale == final) & (error <= tol) & (tol > 0)
-            running, closing = (count < budget) & ~(close & closing), close & accepted
+            accepted, close = value >= floor, (scale == final) & (error <= target) & (tol > 0)
+            if (count == budget) | (close & closing):
+                gap, loss_error = _duality_gap(phi, psi + x - log_b, sums, marginal, a, b)
+                converged = (error <= tol) & (loss_error <= loss_tol)
+                # Aim at the error that the loss needs. One that is all rounding is left to torch.
+                target = error * loss_tol / loss_error * 0.5
+                running = ~converged & (count < budget) & (target > c.ROUNDING)
+                close = tl.full((), 0, tl.int1)
+            closing = close & accepted
 
             step = tl.log2(b / marginal)
             if SYMMETRIC:  # half of f - g, less a constant
@@ -167,13 +197,37 @@ def solve_samples(
 
             last = count == budget - 1
             settled = (accepted & (error < stage_tol)) | (count - stage_start >= patience)
+            restarts = tl.full((), 0, tl.int1)
+            if on_trial:
+                least_error = tl.where(error < least_error, error, least_error)
+                judges_init, ended = warm & (count == 1), count - window_start >= window
+                must_hurry = warm & (least_error > c.WARM_ENOUGH)
+                required = last_window_error * tl.where(must_hurry, c.WARM_PROGRESS, c.FAR_PROGRESS)
+                has_time = budget - count >= window * c.RESTART_WINDOWS
+                stalled = ended & (least_error > required) & has_time
+                passed = error <= trial_tol
+                restarts = (stalled | (judges_init & ~(error < c.COLD_ERROR))) & ~passed & ~last
+                deep = scale * c.DEEP_TRIAL < final
+                settled = tl.where(deep, passed | (count - stage_start >= trial_patience), settled)
+                moves_on = restarts | (settled & (scale != final))
+                last_window_error = tl.where(judges_init | ended, least_error, last_window_error)
+                window_start = tl.where(ended | moves_on, count, window_start)
+
+                reheats = restarts & ~warm
+                hotter = first / tl.where(reheated, c.REHEATING, c.FLATTENING)
+                hotter = tl.where(hotter < hottest * c.OVERHEATING, hottest / c.OVERHEATING, hotter)
+                first, reheated = tl.where(reheats, hotter, first), reheated | reheats
+                stage_tol = tl.where(reheats, trial_tol, stage_tol)
+                on_trial = tl.where(restarts, first > hottest, ~passed & ~(deep & settled))
+                warm, window = warm & ~restarts, tl.where(restarts, c.FAR_WINDOW, window)
+                least_error = tl.where(moves_on, c.INF, least_error)
+                last_window_error = tl.where(moves_on, c.INF, last_window_error)
             cooler = tl.where(scale * c.COOLING * c.LAST_STAGE < final, scale * c.COOLING, final)
-            poor = (count == 1) & warm & ~(error < c.COLD_ERROR) & (hottest < final) & ~last
-            following = tl.where(
-                last, final, tl.where(poor, hottest, tl.where(settled, cooler, scale))
-            )
-            carried = tl.where(poor, 0.0, 1.0)
-            sweeping = running & (following == scale) & (tl.max(tl.abs(plain)) <= c.DRIFT)
+            following = tl.where(restarts, first, tl.where(settled, cooler, scale))
+            following = tl.where(last, final, following)
+            new_stage = restarts | (following != scale)
+            stage_start = tl.where(new_stage, count, stage_start)
+            sweeping = running & ~new_stage & (tl.max(tl.abs(plain)) <= c.DRIFT)
 
             kept = tl.where(closing | last, 0, tl.minimum(steps, c.HISTORY))
             overlaps, energy = tl.sum(changes * residual[None, :], 1), tl.sum(residual * residual)
@@ -181,9 +235,9 @@ def solve_samples(
             size = tl.max(tl.abs(jump))
             taken, floor = tl.minimum(size, radius), tl.where(kept > 0, value - c.SLACK, -c.INF)
             x = tl.where(running, plain + jump * (radius / tl.maximum(size, radius)), x)
-        potential = psi.to(tl.float64) - log_b + plain
-        scaling = potential * (carried * following / scale).to(tl.float64) + log_b
-        stage_start, scale = tl.where(following == scale, stage_start, count), following
+        # No extrapolation follows a reheating here: float32 declines all but a few such stages.
+        potential = tl.where(restarts, 0.0, psi.to(tl.float64) - log_b + plain)
+        scaling, scale = potential * (following / scale).to(tl.float64) + log_b, following
 
     cost = _cost(own_cost, m, a, b)
     exponent = tl.fma(cost, tl.full((N, M), -final, tl.float32), phi[:, None] + psi[None, :])
@@ -192,6 +246,7 @@ def solve_samples(
     f = (phi.to(tl.float64) - tl.log2(sums)) / final - reg * tl.log(mass)
     g = (psi.to(tl.float64) + x - log_b) / final
     regularized = tl.sum(f * given_a) + mass * (tl.sum(g * given_b) / mass_b + reg * (mass - 1))
+    regularized += tl.where(converged, 0.0, mass * gap / final)  # the dual is then no plan's
 
     # A sample whose exponents float32 cannot hold is declined.
     absent = tl.where(exact | (status == c.EMPTY), c.INF, float("nan"))
@@ -202,7 +257,7 @@ def solve_samples(
     tl.store(out_regularized + sample, tl.where(exact, regularized, otherwise))
     tl.store(out_error + sample, tl.where(exact, error, otherwise))
     tl.store(out_n_iter + sample, tl.where(exact, count, 0))
-    unfinished = solvable & ~(exact & (error <= tol))
+    unfinished = solvable & ~(exact & converged)
     tl.store(out_status + sample, status | tl.where(unfinished, c.NOT_CONVERGED, 0))
 
 

@@ -9,13 +9,14 @@ from torch.func import grad, hessian, vmap
 import otbatch
 from otbatch import PointCloud, Status, divergence, solve
 
-from .helpers import close, reported, swap_cost
+from ..helpers import reported, swap_cost
+from .helpers import beyond_kernels, beyond_triton, close, in_float32
 
 L, R, DIGITS = 1 / (1 + math.e**2), 0.283110, 1e-6
 
 
 def line(*points, dtype=None):
-    return torch.tensor(points, dtype=dtype or torch.float64)[:, None]
+    return torch.tensor(points, dtype=dtype or torch.get_default_dtype())[:, None]
 
 
 def test_two_bins(engine):
@@ -76,12 +77,11 @@ def test_forbidden_pairs(engine):
     close(solution.regularized, 0.485842, DIGITS)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_tiny_reg_converges(fast_engine, dtype):
-    a, b = torch.tensor([[0.6, 0.4], [0.4, 0.6]], dtype=dtype)
-    solution = solve(swap_cost().to(dtype), a, b, reg=1e-4, engine=fast_engine)
+def test_tiny_reg_converges(fast_engine):
+    a, b = torch.tensor([[0.6, 0.4], [0.4, 0.6]])
+    solution = solve(swap_cost(), a, b, reg=1e-4, engine=fast_engine)
     assert solution.converged
-    close(solution.linear, 0.2, 1e-4 if dtype == torch.float32 else 1e-8)
+    assert abs(solution.linear - 0.2) <= (1e-4 if in_float32() else 1e-8)
 
 
 def test_tiny_reg_on_the_textbook_loop_is_reported_until_the_budget_suffices():
@@ -109,21 +109,24 @@ def test_half_precision(engine, dtype, device):
     with torch.autocast(device.type, enabled=dtype == "autocast"):
         loss = solve(cost, reg=0.5, engine=engine).linear
     assert loss.dtype == torch.float32
-    close(loss, 16 + L, 1e-5)
+    assert abs(loss.item() - (16 + L)) <= 1e-5
 
 
 @pytest.mark.parametrize("padding", [0, 1e30, math.nan])
+@beyond_triton
 def test_padded_points(engine, padding):
     cost = PointCloud(line(1, 2, padding, padding), line(1, 3))
     mask = torch.tensor([True, True, False, False])
     close(solve(cost, mask, reg=1.0, engine=engine).linear, 0.738406, DIGITS)
 
 
+@beyond_triton
 def test_points_far_from_the_origin(engine):
     x = line(10000, 10001, dtype=torch.float32)
-    close(solve(PointCloud(x, x), reg=0.5, engine=engine).linear, L, DIGITS)
+    assert abs(solve(PointCloud(x, x), reg=0.5, engine=engine).linear.item() - L) <= DIGITS
 
 
+@beyond_triton
 def test_coincident_points_have_a_euclidean_gradient(engine):
     x = line(0, 1).requires_grad_()
     loss = solve(PointCloud(x, line(0, 1), "euclidean"), reg=0.5, engine=engine).linear
@@ -131,6 +134,7 @@ def test_coincident_points_have_a_euclidean_gradient(engine):
     close(torch.autograd.grad(loss, x)[0], line(0.045392, -0.045392), DIGITS)
 
 
+@beyond_triton
 def test_divergence_of_two_points(engine):
     def from_x(y):
         return divergence(PointCloud(line(0, 1), y), reg=0.5, engine=engine)
@@ -141,6 +145,7 @@ def test_divergence_of_two_points(engine):
     close(from_x(line(0, 2)), 0.522741, DIGITS)
 
 
+@beyond_kernels
 def test_unbalanced_single_bins(engine):
     a, b = torch.tensor([[2.0], [3.0]])
     solution = solve(torch.ones(1, 1), a, b, reg=0.5, unbalanced=1.0, engine=engine)

@@ -1,24 +1,26 @@
 """Bad values touch only their own sample, batched and under vmap."""
 
 import math
-import pickle
-import warnings
 
 import pytest
 import torch
 from torch.func import vmap
 
 import otbatch
-from otbatch import Grid, OTError, OTWarning, PointCloud, Status
+from otbatch import OTError, PointCloud, Status
 
-from .helpers import FIELDS, close, read, reported, simplex, swap_cost, with_gradients
+from ..helpers import FIELDS, read, reported, simplex, swap_cost, with_gradients
+from ..helpers import close as exactly_close
+from .helpers import beyond_kernels, close, in_float32
 
 NAN, INF = math.nan, math.inf
 
 
 @pytest.fixture(params=["batched", "vmap"])
-def solve(request, engine):
+def solve(request, engine, device):
     """``otbatch.solve`` on tensors whose first dimension is a batch."""
+    if request.param == "vmap" and engine == "triton" and device.type == "cpu":
+        pytest.skip("vmap makes the same launch, and the interpreter is slow")
 
     def call(cost, a, b, reg=0.3, **options):
         options = {"engine": engine, "n_iter": 100, **options}
@@ -55,19 +57,40 @@ def test_padding_is_as_if_absent(solve, junk):
         assert not gradient[:, :, 5:].any()
 
 
-@pytest.mark.parametrize("unbalanced", [None, 0.5])
+@pytest.mark.parametrize("unbalanced", [None, pytest.param(0.5, marks=beyond_kernels)])
 @pytest.mark.parametrize("field", ["linear", "regularized"])
 def test_an_empty_bin_has_the_one_sided_slope(solve, field, unbalanced):
     cost, a, b = batch()
     a[:, 1] = b[:, 2] = 0
+    options = {"tol": 1e-13, "check": "ignore", "unbalanced": unbalanced}
 
-    def loss(a, b):
-        return getattr(solve(cost, a, b, tol=1e-13, check="ignore", unbalanced=unbalanced), field)
+    def difference(change_a, change_b, step=1e-7):
+        moved_a, moved_b = a.double() + step * change_a, b.double() + step * change_b
+        after, before = (
+            getattr(otbatch.solve(cost.double(), *weights, reg=0.3, **options), field)
+            for weights in ((moved_a, moved_b), (a.double(), b.double()))
+        )
+        return (after - before) / step
 
-    in_a, in_b = torch.func.grad(lambda a, b: loss(a, b).sum(), (0, 1))(a, b)
-    step = 1e-7
-    close(in_a[:, 1], (loss(a + step * (torch.arange(4) == 1), b) - loss(a, b)) / step, 1e-5)
-    close(in_b[:, 2], (loss(a, b + step * (torch.arange(5) == 2)) - loss(a, b)) / step, 1e-5)
+    loss = lambda a, b: getattr(solve(cost, a, b, **options), field).sum()  # noqa: E731
+    in_a, in_b = torch.func.grad(loss, (0, 1))(a, b)
+    close(in_a[:, 1], difference(torch.eye(4).double()[1], 0), 1e-5)
+    close(in_b[:, 2], difference(0, torch.eye(5).double()[2]), 1e-5)
+
+
+@beyond_kernels
+def test_an_empty_bin_with_an_astronomical_slope_spoils_no_other_gradient(solve):
+    cost, a, b = batch()
+    cost[:, 1], a[:, 1] = -1.0, 0
+
+    def loss(cost, a):
+        return solve(cost, a, b, reg=3e-4, unbalanced=(3e-4, 1.0)).linear
+
+    others = [0, 2, 3]
+    value, in_cost, _ = with_gradients(loss, cost, a)
+    close(
+        (value, in_cost[:, others]), with_gradients(loss, cost[:, others], a[:, others])[:2], 1e-6
+    )
 
 
 @pytest.mark.parametrize("junk", [NAN, INF])
@@ -178,6 +201,21 @@ def test_a_balanced_side_without_mass_costs_nothing(solve, empty_a, empty_b):
         assert all(t[0].any() for t in results)
 
 
+@beyond_kernels
+@pytest.mark.parametrize("junk", [NAN, INF])
+@pytest.mark.parametrize("side", ["x", "y"])
+def test_a_bad_point_is_invalid_even_against_no_mass(engine, junk, side):
+    broken, other = torch.rand(2, 2, 4, 2)
+    broken[:, 1, 0] = junk
+    weights = torch.tensor([[1.0, 1, 1, 1], [1, 0, 1, 1]])
+    sides = [(broken, weights), (other, torch.zeros(4))][:: 1 if side == "x" else -1]
+    (x, a), (y, b) = sides
+    solution = otbatch.solve(PointCloud(x, y), a, b, reg=0.3, engine=engine, check="ignore")
+    assert solution.status.tolist() == [Status.INVALID, Status.EMPTY]
+    assert solution.linear.isnan().tolist() == [True, False]
+
+
+@beyond_kernels
 def test_an_unbalanced_side_without_mass_costs_its_penalty(solve):
     cost, a, b = batch()
     b[1] = 0
@@ -191,6 +229,7 @@ def test_an_unbalanced_side_without_mass_costs_its_penalty(solve):
     assert hard.status.tolist() == [0, Status.INFEASIBLE, 0]
 
 
+@beyond_kernels
 def test_unbalanced_mass_without_a_partner_is_destroyed(solve):
     cost, a, b = batch()
     cost[:, 0] = INF
@@ -217,17 +256,17 @@ def test_zero_tol_runs_the_whole_budget_unreported(solve):
     close(solve(*(tensors := batch()), tol=0).linear, solve(*tensors).linear)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("scale", "shift"), [(1e-30, 0), (1e30, 0), (1, -1e3), (2**-10, 2**5)])
-def test_costs_of_any_size(solve, dtype, scale, shift):
-    cost, a, b = (t.to(dtype) for t in batch())
+def test_costs_of_any_size(solve, scale, shift):
+    cost, a, b = batch()
     cost = (cost * 8).round() / 8  # so that the shift is exact
     moved, plain = solve(scale * cost + shift, a, b, reg=0.3 * scale), solve(cost, a, b)
-    tol = 2e-4 if dtype == torch.float32 else 1e-8
-    close(moved.plan, plain.plan, tol)
-    close(moved.linear, scale * plain.linear.double() + shift, tol * scale, tol / 100)
+    tol = 2e-4 if in_float32() else 1e-8
+    exactly_close(moved.plan, plain.plan, tol)
+    exactly_close(moved.linear, scale * plain.linear.double() + shift, tol * scale, tol / 100)
 
 
+@beyond_kernels
 def test_potentials_that_rounding_swamps_are_not_called_converged(fast_engine):
     cost = torch.rand(4, 4) + 1e15
     assert not otbatch.solve(cost, reg=0.01, check="ignore", engine=fast_engine).converged
@@ -241,7 +280,7 @@ def test_half_inputs_get_float32_results_and_half_gradients(solve, dtype):
         lambda *t: solve(*t, check="ignore").linear, *(t.double() for t in tensors)
     )
     assert [t.dtype for t in actual] == [torch.float32, dtype, dtype, dtype]
-    close(actual[0], expected[0], 2e-4)
+    exactly_close(actual[0], expected[0], 2e-4)
     close(actual[1:], expected[1:], 5e-3)
 
 
@@ -266,43 +305,3 @@ def test_an_asymmetric_cost_invalidates_a_divergence(engine, mapped):
     assert all(t.isfinite().all() and not t[1].any() for t in gradients)
     with pytest.raises(OTError, match="asymmetric"):
         otbatch.divergence(cost, a, b, reg=0.5, check="raise", engine=engine)
-
-
-@pytest.mark.parametrize("mapped", [False, True])
-@pytest.mark.parametrize("field", ["plan", "log_plan"])
-def test_a_huge_plan_is_refused(field, mapped):
-    def plan(points):
-        return getattr(otbatch.solve(PointCloud(points, points), reg=1.0), field)
-
-    points = torch.empty(4, 25_000, 2, device="meta")
-    with pytest.raises(ValueError, match="apply"):
-        (vmap(plan) if mapped else plan)(points)
-    with pytest.raises(ValueError, match="apply"):
-        getattr(otbatch.solve(Grid((256, 256), 1 / 256), reg=1.0), field)
-
-
-def test_warnings_have_a_constant_text_and_carry_the_figures():
-    cost, a, b = batch()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        for scale in (2.0, 3.0, 4.0):
-            otbatch.solve(cost, a, b * torch.tensor([[1], [scale], [1]]), reg=0.3)
-    (warning,) = (w for w in caught if w.category is OTWarning)
-    assert warning.filename == __file__
-    assert warning.message.samples == [(1,)]
-    assert warning.message.figures["mass of b"] == pytest.approx([2.0])
-
-
-def test_errors_name_the_cause_the_samples_and_the_figures(fast_engine):
-    cost, a, b = batch()
-    a[2] *= 5
-
-    def loss(*tensors):
-        return otbatch.solve(*tensors, reg=0.3, check="raise", engine=fast_engine).linear
-
-    for function in (loss, vmap(loss)):
-        with pytest.raises(
-            ValueError, match=r"MASS_MISMATCH.*1 of 3.*\[2\]: mass of a = 5"
-        ) as caught:
-            function(cost, a, b)
-        assert pickle.loads(pickle.dumps(caught.value)).samples == [(2,)]

@@ -1,0 +1,77 @@
+"""Whether a plan with small marginal errors also has accurate losses.
+
+Potentials are in units of ``reg`` here, and per-sample numbers are (..., 1).
+"""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..precision import LIMITS, positive
+from ..problem import Settings
+
+
+class Plan(NamedTuple):
+    """A plan with exact row sums, as far as vectors describe it."""
+
+    a: Tensor
+    b: Tensor
+    minus_f: Tensor
+    g: Tensor
+    rows: Tensor
+    """Its row sums."""
+    columns: Tensor
+    """The column sums that it would have if it were optimal."""
+    softness_a: Tensor | None
+    """``reg / rho_a``, or None for a hard constraint."""
+    softness_b: Tensor | None
+
+    @staticmethod
+    def of(
+        a: Tensor, b: Tensor, minus_f: Tensor, g: Tensor, reg: Tensor, settings: Settings
+    ) -> "Plan":
+        softness_a = None if settings.rho_a == math.inf else reg / settings.rho_a
+        softness_b = None if settings.rho_b == math.inf else reg / settings.rho_b
+        rows = a if softness_a is None else (a * (softness_a * minus_f).exp()).where(a > 0, 0)
+        columns = b if softness_b is None else (b * (-softness_b * g).exp()).where(b > 0, 0)
+        return Plan(a, b, minus_f, g, rows, columns, softness_a, softness_b)
+
+
+class Gap(NamedTuple):
+    duality: Tensor
+    """The plan's objective less the dual objective."""
+    relative: Tensor
+    """An estimate of the losses' errors, over their size plus ``reg``."""
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(-1, keepdim=True)
+
+
+def measure_gap(plan: Plan, log_ratio: Tensor) -> Gap:
+    """Price the misplaced mass. ``log_ratio`` is that of the column sums to ``plan.columns``."""
+    log_ratio = log_ratio.clamp_max(LIMITS[log_ratio.dtype].depth)
+    moved = positive(_total(plan.columns))
+    worth_a, worth_b = -_total(plan.rows * plan.minus_f), _total(plan.columns * plan.g)
+    surplus = log_ratio.exp().sub_(1) * plan.columns
+    first_order = _total(surplus * (plan.g - worth_b / moved))
+    relative = first_order.abs() / ((worth_a + worth_b).abs() + moved)
+    if plan.softness_b is None:
+        return Gap(first_order, relative)
+
+    # A soft constraint charges rho times the square of the error, which matters at a large rho.
+    surplus = log_ratio.expm1() * plan.columns  # the square needs its digits
+    penalty = _total((plan.columns + surplus) * log_ratio - surplus) / plan.softness_b
+    worth_b = _total(plan.b - plan.columns) / plan.softness_b
+    if plan.softness_a is not None:
+        worth_a = _total(plan.a - plan.rows) / plan.softness_a
+    return Gap(penalty, relative.maximum(penalty / ((worth_a + worth_b).abs() + moved)))
+
+
+def is_resolved(plan: Plan) -> Tensor:
+    """Whether every bin that moves mass has a potential small enough to define the plan."""
+    limit = LIMITS[plan.g.dtype].resolvable
+    largest_f = (plan.minus_f * plan.rows.sign()).abs_().amax(-1, keepdim=True)
+    largest_g = (plan.g * plan.columns.sign()).abs_().amax(-1, keepdim=True)
+    return largest_f.maximum(largest_g) <= limit

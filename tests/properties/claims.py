@@ -1,0 +1,197 @@
+"""What a converged sample claims, and the check of those claims against the truth."""
+
+import contextlib
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+from otbatch import solve
+
+from ..helpers import small_working_set
+from .truth import CERTIFIED, FIELDS, find_truth, probe, scalar
+
+LOSSES = FIELDS[:2]
+LOSS_RTOL = 1e-3  # of the loss's own size plus reg times the mass
+GRADIENT_RTOL = 1e-2
+NEGLIGIBLE = 3e-2  # a gradient below this share of the terms that cancel in it counts as that large
+DEFAULT_TOL = {torch.float32: 1e-4, torch.float64: 1e-9}
+
+
+class Answer(NamedTuple):
+    """What an engine gives, in float64."""
+
+    converged: torch.Tensor
+    tol: torch.Tensor
+    """The default, or the larger error that is reported where large potentials round."""
+    plan: torch.Tensor
+    values: dict
+    gradients: dict
+
+
+def truth_of(problems):
+    """otbatch supplies the guess, which ``find_truth`` corrects and certifies."""
+    arguments = problems.matrix(problems.geometry), problems.a, problems.b
+    options = {"unbalanced": problems.rho, "n_iter": 3000, "check": "ignore"}
+    guess = solve(*arguments, reg=problems.reg, **options)
+    return find_truth(problems, guess.f, guess.g)
+
+
+def answer(problems, engine, dtype, streamed):
+    tensors = (*problems.geometry, problems.a, problems.b)
+    leaves = [t.to(dtype, copy=True).requires_grad_() for t in tensors]
+    *geometry, a, b = leaves
+    options = {"reg": problems.reg, "unbalanced": problems.rho, "engine": engine, "check": "ignore"}
+    pairs = a.shape[1] * b.shape[1]
+    with small_working_set(pairs - 1) if streamed else contextlib.nullcontext():
+        solution = solve(*problems.arguments(geometry, a, b), **options)
+        product = solution.apply(probe(b.shape[1], 2).to(dtype))
+        outputs = solution.linear, solution.regularized, scalar(solution.plan), scalar(product)
+        gradients = [torch.autograd.grad(t.sum(), leaves, retain_graph=True) for t in outputs]
+    return Answer(
+        solution.converged,
+        solution.error.double().clamp_min(DEFAULT_TOL[dtype]),
+        solution.plan.detach().double(),
+        {field: t.detach().double() for field, t in zip(FIELDS, outputs, strict=True)},
+        {field: [t.double() for t in own] for field, own in zip(FIELDS, gradients, strict=True)},
+    )
+
+
+def norm(tensor):
+    return tensor.flatten(1).norm(dim=1)
+
+
+def unit_of(problems):
+    """What a loss is judged against, besides its own size."""
+    return problems.reg * problems.a.sum(-1)
+
+
+def geometry_error(problems, truth, field, gradients):
+    """The relative error of a gradient in the cost or the points, per sample."""
+    errors = [torch.zeros_like(problems.reg)]
+    cost = problems.matrix(problems.geometry)
+    for side in range(len(problems.geometry)):
+        actual, expected, terms = gradients[side], truth.gradients[field][side], truth.plan
+        if problems.form != "dense":
+            terms = truth.plan.sum(2 - side)
+        if problems.form == "sqeuclidean":  # an outlier's long pull must not hide the others
+            mean_costs = ((truth.plan * cost).sum(2 - side) / terms).nan_to_num(0.0)
+            pull = 2 * (mean_costs + problems.reg[:, None]).sqrt()[..., None]
+            actual, expected = actual / pull, expected / pull
+        least = NEGLIGIBLE * norm(terms).clamp_min(1e-20) / (1 if field in LOSSES else problems.reg)
+        errors.append(norm(actual - expected) / norm(expected).maximum(least))
+    return torch.stack(errors).amax(0)
+
+
+def block_means(values, weights, blocks):
+    """For each bin, the weighted mean over its block."""
+    members = (blocks[:, :, None] == blocks[:, None]) * weights[:, None]
+    return (members @ values[..., None])[..., 0] / members.sum(-1)
+
+
+def comparable(gradient, weights, blocks, field, balanced):
+    """A gradient in the weights, less what the kinks between blocks leave undetermined."""
+    if field not in LOSSES or not balanced:  # the slope into an empty bin can be astronomical
+        gradient = gradient.where(weights > 1e-20, 0)
+    gradient = gradient - block_means(gradient, weights, blocks) * blocks.any(-1, keepdim=True)
+    return gradient if field in LOSSES else gradient * weights / weights.amax(-1, keepdim=True)
+
+
+def weights_error(problems, truth, field, gradients):
+    """The relative error of a gradient in the weights, per sample."""
+
+    def both_sides(all_gradients):
+        in_a = comparable(
+            all_gradients[-2], problems.a, problems.blocks_a, field, problems.balanced
+        )
+        in_b = comparable(
+            all_gradients[-1], problems.b, problems.blocks_b, field, problems.balanced
+        )
+        return torch.cat([in_a, in_b], 1)
+
+    actual, expected = both_sides(gradients), both_sides(truth.gradients[field])
+    size = truth.values[field].abs() + unit_of(problems) if field in LOSSES else 1
+    return norm(actual - expected) / norm(expected).clamp_min(NEGLIGIBLE * size)
+
+
+def nearby_weights(problems, given, truth):
+    """A few changes of the weights by ``tol`` in the L1 norm. Each keeps the blocks' masses."""
+
+    def moved(weights, blocks, direction):
+        direction = direction.nan_to_num(0.0, 0.0, 0.0)
+        direction = direction - block_means(direction, torch.ones_like(weights), blocks)
+        length = direction.abs().sum(-1, keepdim=True).clamp_min(1e-300)
+        result = (weights + direction / length * tol * weights.sum(-1, keepdim=True)).clamp_min(0)
+        ones = torch.ones_like(weights)
+        return result * block_means(weights, ones, blocks) / block_means(result, ones, blocks)
+
+    a, b, tol = problems.a, problems.b, given.tol[:, None]
+    yield moved(a, problems.blocks_a, -a), b
+    drift = given.plan.sum(1) - truth.plan.sum(1)
+    errors = (given.gradients[field][-1] - truth.gradients[field][-1] for field in FIELDS)
+    for direction in (-b, drift, *errors):
+        yield from ((a, moved(b, problems.blocks_b, sign * direction)) for sign in (1, -1))
+
+
+def is_touchy(problems, given, truth, wrong):
+    """Whether each ``wrong`` gradient in the weights moves as far when they change within tol."""
+    unexcused = wrong.clone()
+    for a, b in nearby_weights(problems, given, truth):
+        samples = unexcused.any(1)
+        if not samples.any():
+            break
+        moved = truth_of(problems._replace(a=a, b=b).select(samples))
+        subset = problems.select(samples), select(truth, samples)
+        errors = [weights_error(*subset, field, moved.gradients[field]) for field in FIELDS]
+        is_accurate = moved.error < given.tol[samples] / 10
+        moves = (torch.stack(errors, 1) > GRADIENT_RTOL) & is_accurate[:, None]
+        # Across a kink, the slopes of a plan or of unbalanced losses can peak between the weights
+        # that are tried. For those it is enough that any field shows the kink.
+        moves[:, len(LOSSES) if problems.balanced else 0 :] = moves.any(1, keepdim=True)
+        unexcused[samples] &= ~moves
+    return ~unexcused.any(1)
+
+
+def select(record, samples):
+    def pick(value):
+        if isinstance(value, dict):
+            return {key: pick(entry) for key, entry in value.items()}
+        return value[samples] if torch.is_tensor(value) else [pick(entry) for entry in value]
+
+    return type(record)(*pick(record))
+
+
+def check_claims(problems, truth, engine, dtype, streamed=False):
+    """Return the counts of the outcomes, and the samples that break each claim."""
+    given = answer(problems, engine, dtype, streamed)
+    claimed, unit = given.converged, unit_of(problems)
+    cost = problems.matrix(problems.geometry)
+    linear = given.values["linear"]
+    broken = {
+        "a loss is not finite": ~(linear + given.values["regularized"]).isfinite(),
+        "linear is negative": linear < 0,
+        "linear is not the plan's cost": (linear - (given.plan * cost).sum((1, 2))).abs()
+        > LOSS_RTOL * (linear + unit),
+        "there is no certified truth": claimed & ~(truth.error < CERTIFIED),
+    }
+    for field in LOSSES:
+        error, size = (given.values[field] - truth.values[field]).abs(), truth.values[field].abs()
+        broken[f"{field} is off"] = claimed & ~(error <= LOSS_RTOL * (size + unit))
+    for field in FIELDS:
+        # A plan's gradient lies on the bins that it splits, and tol is a share of all the bins.
+        bound = GRADIENT_RTOL + (0 if field in LOSSES else given.tol * sum(cost.shape[1:]))
+        error = geometry_error(problems, truth, field, given.gradients[field])
+        broken[f"the gradient of {field} in the cost is off"] = claimed & ~(error <= bound)
+
+    errors = [weights_error(problems, truth, field, given.gradients[field]) for field in FIELDS]
+    wrong = ~(torch.stack(errors, 1) <= GRADIENT_RTOL) & claimed[:, None]
+    suspects, exempt = wrong.any(1), torch.zeros_like(claimed)
+    if suspects.any():
+        subset = problems.select(suspects), select(given, suspects), select(truth, suspects)
+        exempt[suspects] = is_touchy(*subset, wrong[suspects])
+    broken["a gradient in the weights is off"] = suspects & ~exempt
+
+    counts = Counter(problems=len(claimed), converged=int(claimed.sum()), exempt=int(exempt.sum()))
+    return counts, {
+        claim: mask.nonzero()[:, 0].tolist() for claim, mask in broken.items() if mask.any()
+    }

@@ -1,0 +1,104 @@
+"""Seeded random problems. ``--problems 20000 -rP`` is the long run, and prints its counts."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from otbatch import solve
+
+from ..helpers import close
+from .claims import LOSSES, check_claims, truth_of
+from .problems import KINDS, make_problems
+
+SMALL, LARGE = (2, 40), (100, 300)  # bins on a side
+
+# The most samples whose gradient in the weights may be excused as touchy.
+EXEMPT_SHARE = defaultdict(lambda: 0.15, {"near permutation": 0.7})
+
+
+def batches(kind, count):
+    """About ``count`` problems. Every third batch is unbalanced, and every fifth is large."""
+    size, index = (max(5, min(25, count // 8)) if kind != "streamed" else 5), 0
+    while count > 0:
+        random = np.random.default_rng([KINDS.index(kind), index])
+        large, unbalanced = index % 5 == 3, index % 3 == 1
+        samples = min(count, max(1, size // 5) if large else size)
+        ratio = 1e5 if kind in ("random", "line", "near permutation") else 1e4
+        sizes = LARGE if large else SMALL
+        yield index, make_problems(random, kind, samples, sizes, unbalanced, ratio)
+        count, index = count - samples, index + 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_sample_claims_convergence_wrongly(request, device, kind):
+    engines = ["torch", "auto"] if device.type == "cpu" else ["torch", "triton"]
+    tallies, faults = defaultdict(Counter), []
+    for index, problems in batches(kind, request.config.getoption("problems") // len(KINDS)):
+        truth = truth_of(problems)
+        for dtype in (torch.float32, torch.float64):
+            for engine in engines:
+                counts, broken = check_claims(problems, truth, engine, dtype, kind == "streamed")
+                tallies[engine, dtype] += counts
+                faults += [(index, engine, dtype, *fault) for fault in broken.items()]
+
+    for key, tally in tallies.items():
+        print(kind, *key, dict(tally))
+    assert not faults
+    for tally in tallies.values():
+        assert tally["converged"] >= 0.99 * tally["problems"] > 0
+        assert tally["exempt"] <= EXEMPT_SHARE[kind] * tally["problems"]
+
+
+@pytest.mark.parametrize("kind", ["random", "masks", "paid blocks", "outliers"])
+@pytest.mark.parametrize("unbalanced", [False, True])
+def test_the_reference_never_claims_convergence_wrongly(kind, unbalanced):
+    random = np.random.default_rng(KINDS.index(kind))
+    problems = make_problems(random, kind, 20, (2, 20), unbalanced, largest_ratio=1e3)
+    counts, broken = check_claims(problems, truth_of(problems), "reference", torch.float64)
+    assert not broken
+    assert counts["converged"] > 0 or kind == "paid blocks" or unbalanced
+
+
+def test_the_checks_catch_a_slightly_wrong_answer():
+    problems = make_problems(np.random.default_rng(0), "clouds", 10, SMALL, largest_ratio=100)
+    truth_at_other_reg = truth_of(problems._replace(reg=1.5 * problems.reg))
+    _, broken = check_claims(problems, truth_at_other_reg, "auto", torch.float64)
+    assert {"linear is off", "the gradient of plan in the cost is off"} <= broken.keys()
+
+
+@settings(
+    max_examples=8,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    kind=st.sampled_from(["random", "line", "near permutation"]),
+    seed=st.integers(0, 2**32),
+    shift=st.floats(-50, 50),
+    scale=st.floats(1e-3, 1e3),
+)
+def test_invariances(engine, kind, seed, shift, scale):
+    problems = make_problems(np.random.default_rng(seed), kind, 4, SMALL, largest_ratio=30)
+    (cost,), a, b, reg = problems.geometry, problems.a, problems.b, problems.reg
+    rows, columns = torch.randperm(a.shape[1]), torch.randperm(b.shape[1])
+
+    def solved(cost, a, b, reg=reg):
+        return solve(cost, a, b, reg=reg, engine=engine, n_iter=5000, tol=1e-8)
+
+    base, pad = solved(cost, a, b), torch.nn.functional.pad
+    permuted = solved(cost[:, rows][:, :, columns], a[:, rows], b[:, columns])
+    close(permuted.plan, base.plan[:, rows][:, :, columns], 1e-6)
+    close(solved(cost.mT, b, a).plan, base.plan.mT, 1e-6)
+    padded = solved(pad(cost, (1, 2, 3, 0), value=torch.nan), pad(a, (3, 0)), pad(b, (1, 2)))
+    close(padded.plan, pad(base.plan, (1, 2, 3, 0)), 1e-6)
+    moved = solved(scale * (cost + shift), a, b, scale * reg)
+    for field in LOSSES:
+        close(getattr(moved, field) / scale - shift, getattr(base, field), 1e-6)
+    close(solved(cost[2], a[2], b[2], reg[2]).plan, base.plan[2], 1e-6)
