@@ -28,6 +28,11 @@ def zero_nonfinite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
+def saturate(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Clamp to the range of ``dtype``, so that a cast to it stays finite."""
+    return tensor.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+
+
 def positive(tensor: Tensor) -> Tensor:
     """Replace zeros by 1 in a non-negative divisor."""
     return torch.where(tensor > 0, tensor, 1)

@@ -111,10 +111,10 @@ def plan_reg(reg: Tensor, g: Tensor, b: Tensor, settings: Settings) -> Tensor:
     """The regularisation of the plan of ``g``: ``reg``, unless ``g`` rounds too coarsely for that.
 
     A plan that must use an enormous cost is thus blurred rather than lost, and pays that cost. Its
-    sample is ``NOT_CONVERGED``. Unbalanced plans destroy such mass, and the reference never
-    reaches it.
+    sample is ``NOT_CONVERGED``. Columns under a soft constraint give up such mass instead, and the
+    reference never reaches it.
     """
-    if not settings.balanced() or settings.engine == "reference":
+    if settings.rho_b < math.inf or settings.engine == "reference":
         return reg
     return reg.maximum(extent(g.detach(), b) / (2 * LIMITS[g.dtype].resolvable))
 

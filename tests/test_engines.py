@@ -245,3 +245,22 @@ def test_running_the_whole_budget_stays_converged(kind):
     tensors = torch.rand(2, 6, 2), simplex(2, 6, zeros=0.3), torch.tensor(0.05)
     whole = every_step(kind, *tensors, tol=0, check="ignore", n_iter=150)
     assert max(map(relative_error, whole, every_step(kind, *tensors, n_iter=1000))) < 1e-6
+
+
+@pytest.mark.parametrize("n_iter", [60, 100, 120])
+def test_a_fixed_budget_is_not_spent_on_restarting_for_an_avoidable_mask(fast_engine, n_iter):
+    cost = torch.rand(48, 20, 20, dtype=torch.float32)
+    mask = (torch.rand(48, 20, 20, dtype=torch.float32) < 0.85) & ~torch.eye(20, dtype=torch.bool)
+    options = {"reg": 0.05, "tol": 0, "n_iter": n_iter, "engine": fast_engine}
+    masked, forbidden = (
+        solve(cost.masked_fill(mask, k), **options).linear for k in (1e9, math.inf)
+    )
+    close(masked, forbidden, 0, 1e-2)
+
+
+@pytest.mark.parametrize("n_iter", [20, 25, 30, 100])
+def test_a_fixed_budget_keeps_a_fair_warm_start(fast_engine, n_iter):
+    x, y = torch.rand(2, 32, 40, 2, dtype=torch.float32)
+    moved, init = PointCloud(x + 0.03 * torch.randn_like(x), y), solve(PointCloud(x, y), reg=0.01)
+    warm = solve(moved, reg=0.01, tol=0, n_iter=n_iter, init=init, engine=fast_engine)
+    close(warm.linear, solve(moved, reg=0.01).linear, 0, 5e-3)

@@ -5,7 +5,7 @@ Leading dimensions are batch dimensions throughout, and floats have the wide dty
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ Wanted = tuple[bool, bool]
 
 # 32 MB keeps a CPU near its last cache. A GPU needs more work per launch.
 WORKING_SET = {"cpu": 2**22, "other": 2**26}
+
+SAMPLED_ROWS = 32  # of a large cost: they show annealing its sizes, for a small part of one pass
 
 
 def working_set(tensor: Tensor) -> int:
@@ -61,6 +63,32 @@ class Scales(NamedTuple):
         costs = matrix.where(live_a[..., :, None] & live_b[..., None, :], math.inf)
         costs.sub_(costs.amin((-2, -1), keepdim=True))
         return Scales(costs.amin(-1), costs.amin(-2), costs)
+
+    @staticmethod
+    def sampled(
+        cost: "Cost",
+        live_a: Tensor,
+        live_b: Tensor,
+        reg: Tensor,
+        rows_of: Callable[[Tensor], Tensor],
+    ) -> "Scales":
+        """For a non-negative cost that is too large to form.
+
+        ``rows_of`` maps indices (B, k) to those rows of it.
+        """
+        logsumexp, eps = cost.logsumexp(reg), reg[:, None]
+        rows = -eps * logsumexp(live_b.to(reg.dtype).log())
+        columns = -eps * logsumexp(live_a.to(reg.dtype).log(), transpose=True)
+
+        ranks = live_a.cumsum(-1)
+        places = torch.linspace(0, 1, SAMPLED_ROWS, dtype=reg.dtype, device=reg.device)
+        selected = torch.searchsorted(ranks, (places * (ranks[:, -1:] - 1)).long() + 1)
+        costs = rows_of(selected.clamp_max(live_a.shape[-1] - 1))
+        return Scales(
+            rows.where(live_a, math.inf),
+            columns.where(live_b, math.inf),
+            costs.where(live_b[:, None], math.inf),
+        )
 
 
 class Term(NamedTuple):
@@ -153,8 +181,8 @@ class Cost(ABC):
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         """The vector-Jacobian product of ``matrix``."""
 
-    def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales | None:
-        """What annealing needs to tell far costs from near ones, or None if none can be far."""
+    def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales:
+        """What annealing needs to tell far costs from near ones."""
         return Scales.of(self.matrix(), live_a, live_b)
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..precision import LIMITS
-from .base import Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
+from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
 from .factored import Gibbs, MomentKernel, scalings
 from .stored import exponents, scaled_exp_, scaled_weights
 
@@ -89,8 +89,12 @@ class Separable(Cost):
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         return None, None  # no tensor defines a grid
 
-    def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales | None:
-        return None
+    def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales:
+        def rows_of(indices: Tensor) -> Tensor:
+            first, *rest = ((axis[indices][..., None] - axis) ** 2 for axis in self.points())
+            return sum(rest, first)
+
+        return Scales.sampled(self, live_a, live_b, reg, rows_of)
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         return Survey.all_finite(self._like.new_full((), _diameter(self.shape, self.spacing)))
@@ -148,7 +152,8 @@ class Separable(Cost):
         blocks = max(
             math.ceil(size / width) for size, width in zip(self.shape, widths, strict=True)
         )
-        return 4 * blocks * math.prod(self.shape) + max(widths) ** 2  # two signs, in and out
+        images = max(4 * blocks, SAMPLED_ROWS * self.anneals)  # two signs, in and out
+        return images * math.prod(self.shape) + max(widths) ** 2
 
 
 class _Multiplier:

@@ -9,12 +9,22 @@ import torch
 from torch import Tensor
 
 from ..precision import LIMITS, divide, zero_nonfinite
-from .base import Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted, working_set
+from .base import (
+    SAMPLED_ROWS,
+    Cost,
+    CostGradients,
+    Kernel,
+    LogSumExp,
+    Scales,
+    Survey,
+    Term,
+    Wanted,
+    working_set,
+)
 from .point_cloud import Cloud
 from .stored import exponents, scaled_exp_
 
 _TILE_COPIES = 16  # a tile's temporaries, and room for the allocator to lag behind
-_SELECTED_ROWS = 32  # these show annealing the sizes of the costs, for a small part of one pass
 
 
 class Reduce(Protocol):
@@ -58,21 +68,12 @@ class Streamed(Cost):
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         return self.cloud.survey(live_a, live_b, may_read)
 
-    def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales | None:
-        logsumexp, eps = self.logsumexp(reg), reg[:, None]
-        rows = -eps * logsumexp(live_b.to(reg.dtype).log())
-        columns = -eps * logsumexp(live_a.to(reg.dtype).log(), transpose=True)
+    def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales:
+        def rows_of(indices: Tensor) -> Tensor:
+            points = self.cloud.x.take_along_dim(indices[..., None], -2)
+            return replace(self.cloud, x=points, _matrix=None).matrix()
 
-        ranks = live_a.cumsum(-1)
-        places = torch.linspace(0, 1, _SELECTED_ROWS, dtype=reg.dtype, device=reg.device)
-        selected = torch.searchsorted(ranks, (places * (ranks[:, -1:] - 1)).long() + 1)
-        points = self.cloud.x.take_along_dim(selected[..., None], -2)
-        costs = replace(self.cloud, x=points, _matrix=None).matrix()
-        return Scales(
-            rows.where(live_a, math.inf),
-            columns.where(live_b, math.inf),
-            costs.where(live_b[:, None], math.inf),
-        )
+        return Scales.sampled(self, live_a, live_b, reg, rows_of)
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
         return torch.cat([tile.mean_costs(g, b, reg) for _, tile in _tiles(self.cloud)], -1)
@@ -85,7 +86,7 @@ class Streamed(Cost):
 
     def footprint(self) -> int:
         points = self.cloud.x[0].numel() + self.cloud.y[0].numel()
-        return 4 * points + _SELECTED_ROWS * self.cloud.y.shape[1]
+        return 4 * points + SAMPLED_ROWS * self.cloud.y.shape[1]
 
 
 def _tiles(cloud: Cloud) -> Iterator[tuple[slice, Cloud]]:

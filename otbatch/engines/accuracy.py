@@ -50,23 +50,27 @@ def _total(values: Tensor) -> Tensor:
 
 
 def measure_gap(plan: Plan, log_ratio: Tensor) -> Gap:
-    """Price the misplaced mass. ``log_ratio`` is that of the column sums to ``plan.columns``."""
+    """Price the misplaced mass. ``log_ratio`` is that of the column sums to ``plan.columns``.
+
+    To first order it moves the losses by ``<surplus, g>``, which is the whole gap under a hard
+    constraint. Under a soft one the gap is ``rho KL(column sums, plan.columns)``.
+    """
     log_ratio = log_ratio.clamp_max(LIMITS[log_ratio.dtype].depth)
     moved = positive(_total(plan.columns))
-    worth_a, worth_b = -_total(plan.rows * plan.minus_f), _total(plan.columns * plan.g)
+    transport_a, transport_b = -_total(plan.rows * plan.minus_f), _total(plan.columns * plan.g)
     surplus = log_ratio.exp().sub_(1) * plan.columns
-    first_order = _total(surplus * (plan.g - worth_b / moved))
-    relative = first_order.abs() / ((worth_a + worth_b).abs() + moved)
+    first_order = _total(surplus * (plan.g - transport_b / moved))
+    linear_error = first_order.abs() / ((transport_a + transport_b).abs() + moved)
     if plan.softness_b is None:
-        return Gap(first_order, relative)
+        return Gap(first_order, linear_error)
 
-    # A soft constraint charges rho times the square of the error, which matters at a large rho.
-    surplus = log_ratio.expm1() * plan.columns  # the square needs its digits
-    penalty = _total((plan.columns + surplus) * log_ratio - surplus) / plan.softness_b
-    worth_b = _total(plan.b - plan.columns) / plan.softness_b
-    if plan.softness_a is not None:
-        worth_a = _total(plan.a - plan.rows) / plan.softness_a
-    return Gap(penalty, relative.maximum(penalty / ((worth_a + worth_b).abs() + moved)))
+    divergence = _total(plan.columns * (log_ratio * log_ratio.exp() - log_ratio.expm1()))
+    penalty = divergence / plan.softness_b
+    dual_a = (
+        transport_a if plan.softness_a is None else _total(plan.a - plan.rows) / plan.softness_a
+    )
+    dual_b = _total(plan.b - plan.columns) / plan.softness_b
+    return Gap(penalty, linear_error.maximum(penalty / ((dual_a + dual_b).abs() + moved)))
 
 
 def is_resolved(plan: Plan) -> Tensor:

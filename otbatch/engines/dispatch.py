@@ -26,7 +26,7 @@ EXTRAS = {"numba": "cpu", "triton": "gpu"}
 INSTALLED = {name: importlib.util.find_spec(name) is not None for name in EXTRAS}
 
 _NEWTON_STEPS = 100  # or a tenth of a larger budget; most samples need under 30
-_ITERATIVE_NEWTON_STEPS = 12  # each may cost a fifth of the budget
+_ITERATIVE_NEWTON_STEPS = 10  # each may cost half of the budget; most samples need under 6
 _NEWTON_PAIRS = 2**22  # each step holds a few matrices of this size
 _NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are slow
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..costs import make_cost
 from ..costs.stored import exact_slack, log_kernel, thresholded_exp
-from ..precision import LIMITS, divide, zero_nonfinite
+from ..precision import LIMITS, divide, saturate, zero_nonfinite
 from ..problem import Problem, Result, Settings, extent, report_result, usable_inputs
 from ..screening import require_symmetry, screen
 from ..status import FAILED, NOT_CONVERGED
@@ -75,7 +75,7 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
                 break
 
     resolved = is_resolved(_plan(a, b, f, g, eps, settings))[..., 0]
-    settled = resolved & (loss_error <= loss_tolerance(settings.tol))
+    converged = resolved & (error <= settings.tol) & (loss_error <= loss_tolerance(settings.tol))
     absent = torch.where(failed, math.nan, math.inf)[..., None]
     f, g = f.where(active_a, absent), g.where(active_b, absent)
     slack = exact_slack(cost.matrix(), f, g, b, reg, settings.rho_a)
@@ -96,10 +96,12 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
     if settings.balanced():
         regularized = regularized * active_a.any(-1)
 
+    linear = saturate(linear, settings.dtype)
+    regularized = regularized.where(converged, saturate(regularized, settings.dtype))
     linear, regularized, error = (
         t.masked_fill(failed, math.nan) for t in (linear, regularized, error)
     )
-    status = status | ((error > settings.tol) | (~settled & ~failed)).int() * NOT_CONVERGED
+    status = status | (~converged & ~failed).int() * NOT_CONVERGED
     result = Result(f, g, linear, regularized, error, n_iter, status)
     if settings.check != "ignore" and _read(status.any()):
         report_result(problem, result)
@@ -120,7 +122,7 @@ def _start(
     known = init.isfinite() & (a > 0)
     lowest = zero_nonfinite(init.where(known, math.inf).amin(-1, keepdim=True))
     above = (init - lowest).where(known, 0)
-    warm = is_plausible_start(above.amax(-1, keepdim=True), spread[..., None], eps)
+    warm = is_plausible_start(above.amax(-1, keepdim=True), spread[..., None], eps, loss=0)
     if settings.balanced():  # a constant moves no plan
         return above.where(warm, 0), a.where(warm, cold_weights)
     warm = warm & (lowest.abs() <= LIMITS[a.dtype].resolvable * eps)

@@ -12,33 +12,40 @@ LAST_STAGE = 1.5  # a stage within this factor of the requested reg is not worth
 # A stage ends at this error. Misplaced mass costs the later stages in proportion to how much
 # colder they are, so the error is STAGE_SLOPE over the whole cooling, within these bounds.
 STAGE_SLOPE, LEAST_STAGE_TOL, STAGE_TOL = 1.0, 2e-4, 5e-2
-HOTTEST = 1e12  # times reg. A hotter stage leaves potentials that round, and is a last resort.
+HOTTEST = 1e12  # times reg. A hotter start leaves potentials that round, and is a last resort.
+
+# Trials. A start that may be wrong is on trial until its error reaches tol. It fails when a window
+# of sweeps ends on a plateau: near the least error so far, and with too little progress in that.
+PLATEAU_BAND = 1.02  # an error further above the least one means that the iterate is still moving
 
 # Far costs, such as masks and outliers. Annealing from them would leave potentials of their size,
-# which round away the plan. So it starts from the near costs, and that start is on trial.
+# which round away the plan. So it starts from the near costs, on trial. If those admit no plan, the
+# error levels off at the mass that is left over.
 FAR_GAP = 64.0  # a cost is far if it is this many times above the near ones, with none between
 RUNGS = 12  # passes in search of such a gap; any two of them climb by FAR_GAP or more
-# The trial passes at an error within tol, which shows that the near costs admit a plan. If they do
-# not, the error stops at exactly the mass that is left over. Cold stages can stall for other
-# reasons, so a trial that starts above DEEP_TRIAL * reg is decided in its first stage.
+# Cold stages have plateaus of their own. So a trial that starts above DEEP_TRIAL * reg stays in its
+# first stage until it is decided, and is dropped if that takes more than `trial_patience`.
 DEEP_TRIAL = 6.0
 FAR_WINDOW = 8  # sweeps
 FAR_PROGRESS = 0.99  # each window must bring the error below this share of the last one's
-# After a failed trial, annealing starts again from higher up, with every stage run to tol.
+FAR_RESERVE = 2  # a restart is useless unless this many times the sweeps so far are left for it
+
+# Reheating: after such a trial has failed, annealing starts again from higher up. Each stage then
+# runs to tol. The next starts from potentials extrapolated along a line in eps, because plain
+# cooling would raise the small flow over a far cost to the power COOLING.
 FLATTENING = 64.0  # the first factor. Near costs are then flat, so only the far ones can stall it.
 REHEATING = 1e6  # each later factor
 OVERHEATING = 16.0  # the last start is this far above the usual one: far costs carry mass at once
-# Each cooling would raise the small flow over a far cost to the power COOLING. So those stages
-# start from potentials extrapolated along a line in eps, which keeps such a flow as it is.
 
-# A warm start is on trial too, and is dropped for a cold one if it fails.
-WARM_RANGE = 8.0  # its range is at most this many times that of the costs, as a solution's is
-COLD_ERROR = 0.5  # its first sweep misplaces less than this share of the mass
-WARM_WINDOW = 4  # sweeps, and twice as many more for each cooling after the first that it saves
-WARM_PROGRESS = 0.5
-# Below this error a cold start would be as slow, so a warm one fails only as a cold one would.
-WARM_ENOUGH = 3e-3
-RESTART_WINDOWS = 4  # no trial fails once the budget has fewer windows left than this
+# A warm start is on trial too, and gives way to a cold one if it fails.
+COLD_ERROR = 0.5  # its first sweep must misplace less than this share of the mass
+# Its range must be explained by that of the near costs, or else by a loss that pays far ones.
+# Blocks that are set further apart than that would show no error, but round the loss away.
+WARM_RANGE = 100.0  # times the costs' range: potentials can add up along a chain of pairs
+WARM_RANGE_PAID = 1000.0  # times the loss
+WARM_WINDOW = 4  # sweeps, times 1, 3, 5 and so on if a cold start would cool 1, 2, 3 times
+WARM_PROGRESS = 0.8
+WARM_RESERVE = 6  # as FAR_RESERVE. It is larger, since a slow warm start is still a fair answer.
 
 # Stopping. A little misplaced mass can be much of a loss if it has far to go. So the loss's own
 # error, estimated from the potentials, must be within LOSS_SLACK * max(tol, LOSS_TOL) of its size.
@@ -81,9 +88,9 @@ def trial_patience(n_iter: int) -> int:
     return stage_patience(4 * n_iter)
 
 
-def is_plausible_start(extent: Any, spread: Any, reg: Any) -> Any:
+def is_plausible_start(extent: Any, spread: Any, reg: Any, loss: Any) -> Any:
     """Whether a potential with this range may be near a solution. It takes numbers or tensors."""
-    return extent <= WARM_RANGE * (spread + reg)
+    return extent <= WARM_RANGE * (spread + reg) + WARM_RANGE_PAID * loss
 
 
 def loss_tolerance(tol: float) -> float:
@@ -93,7 +100,7 @@ def loss_tolerance(tol: float) -> float:
 
 def newton_products(n_iter: int) -> int:
     """The most conjugate-gradient steps, each as dear as a sweep, within one of Newton's steps."""
-    return n_iter // 5
+    return n_iter // 2
 
 
 def direct_after(columns: int) -> int | None:

@@ -111,6 +111,16 @@ def test_a_bin_with_only_large_costs_pays_one(engine, large, transposed):
         exactly_close(solution.linear, large / 6, 0, 1e-3)
 
 
+@beyond_kernels
+def test_a_loss_beyond_the_dtypes_range_stays_finite(engine):
+    cost, ones = rand(4, 4), torch.ones(4)
+    cost[:2] = torch.finfo().max
+    solution = solve(cost, ones, ones, reg=0.1, engine=engine, check="ignore", n_iter=50)
+    assert solution.status == Status.NOT_CONVERGED
+    assert solution.linear == torch.finfo().max
+    assert solution.regularized.isfinite()
+
+
 @pytest.mark.parametrize("n_iter", [1, 3, 20])
 @pytest.mark.parametrize("large", [5.0, 1e9, LARGEST])
 def test_unconverged_losses_are_those_of_the_returned_plan(engine, n_iter, large):
@@ -236,3 +246,48 @@ def test_linear_keeps_its_digits_when_it_is_far_below_the_costs(engine):
         expected = (on_grid.plan.double() * torch.cdist(cells, cells) ** 2).sum()
         assert 0 < on_grid.linear < 1e-3
         exactly_close(on_grid.linear, expected, 0, 1e-4)
+
+
+def two_unequal_clusters():
+    x, y = rand(2, 16, 2)
+    x[:8] += 10
+    y[:5] += 10
+    return (x[:, None] - y).square().sum(-1)
+
+
+def causal():
+    return rand(12, 12).masked_fill(torch.ones(12, 12).triu(2) > 0, math.inf)
+
+
+@pytest.mark.parametrize("make_cost", [two_unequal_clusters, causal])
+def test_a_solution_with_wide_potentials_is_kept_as_a_warm_start(fast_engine, make_cost):
+    cost = make_cost()
+    cold = solve(cost, reg=0.05, engine="torch")
+    warm = solve(cost, reg=0.05, init=cold, engine=fast_engine)
+    assert warm.n_iter <= 3
+    close(warm.linear, cold.linear, 1e-6)
+
+
+def test_a_warm_start_from_paid_blocks_does_not_make_balanced_ones_pay(fast_engine):
+    a, b, unequal = torch.tensor([[0.1, 0.2, 0.7], [0.15, 0.15, 0.7], [0.3, 0.3, 0.4]])
+    for weights in ((a, unequal), (unequal, b)):
+        init = solve(blocks(1e5), *weights, reg=0.5, engine="torch")
+        solution = solve(blocks(1e5), a, b, reg=0.5, init=init, engine=fast_engine)
+        exactly_close(solution.linear, 1.80217, 1e-4)
+
+
+@beyond_kernels
+def test_a_grid_with_one_very_long_axis(fast_engine):
+    a, b = (t / (4 * t.sum(0)) for t in rand(2, 6, 4))
+    cells = torch.cartesian_prod(0.1 * torch.arange(6.0), 1e3 * torch.arange(4.0))
+    options = {"reg": 0.01, "engine": fast_engine}
+    expected = solve(PointCloud(cells, cells), a.flatten(), b.flatten(), **options).linear
+    exactly_close(solve(Grid((6, 4), (0.1, 1e3)), a, b, **options).linear, expected, 1e-5)
+
+
+@beyond_kernels
+@pytest.mark.parametrize("large", [1e6, 1e15, 1e20])
+def test_a_hard_column_pays_whatever_the_rows_may_give_up(fast_engine, large):
+    cost = rand(3, 4).index_fill(1, torch.tensor(0), large)
+    options = {"reg": 0.01, "unbalanced": (1.0, math.inf), "check": "ignore"}
+    exactly_close(solve(cost, engine=fast_engine, **options).linear, large / 4, 0, 1e-3)

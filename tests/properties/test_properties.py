@@ -1,5 +1,6 @@
 """Seeded random problems. ``--problems 20000 -rP`` is the long run, and prints its counts."""
 
+import math
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -20,13 +21,19 @@ SMALL, LARGE = (2, 40), (100, 300)  # bins on a side
 EXEMPT_SHARE = defaultdict(lambda: 0.15, {"near permutation": 0.7})
 
 
+def share_of(kind, total):
+    """Streamed problems are solved one at a time, so there are fewer of them."""
+    streamed = max(15, total // 50)
+    return streamed if kind == "streamed" else math.ceil((total - streamed) / (len(KINDS) - 1))
+
+
 def batches(kind, count):
-    """About ``count`` problems. Every third batch is unbalanced, and every fifth is large."""
-    size, index = (max(5, min(25, count // 8)) if kind != "streamed" else 5), 0
+    """``count`` problems. Every third batch is unbalanced, and every fifth is large."""
+    size, index = (3 if kind == "streamed" else max(5, min(60, count // 5))), 0
     while count > 0:
         random = np.random.default_rng([KINDS.index(kind), index])
         large, unbalanced = index % 5 == 3, index % 3 == 1
-        samples = min(count, max(1, size // 5) if large else size)
+        samples = min(count, max(1, size // 10) if large else size)
         ratio = 1e5 if kind in ("random", "line", "near permutation") else 1e4
         sizes = LARGE if large else SMALL
         yield index, make_problems(random, kind, samples, sizes, unbalanced, ratio)
@@ -36,18 +43,20 @@ def batches(kind, count):
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_sample_claims_convergence_wrongly(request, device, kind):
     engines = ["torch", "auto"] if device.type == "cpu" else ["torch", "triton"]
-    tallies, faults = defaultdict(Counter), []
-    for index, problems in batches(kind, request.config.getoption("problems") // len(KINDS)):
+    tallies, faults, streamed = defaultdict(Counter), [], kind == "streamed"
+    for index, problems in batches(kind, share_of(kind, request.config.getoption("problems"))):
         truth = truth_of(problems)
         for dtype in (torch.float32, torch.float64):
             for engine in engines:
-                counts, broken = check_claims(problems, truth, engine, dtype, kind == "streamed")
+                # An unbalanced problem that is stored runs on the torch engine in any case.
+                if engine == "torch" or problems.balanced or streamed:
+                    counts, broken = check_claims(problems, truth, engine, dtype, streamed)
                 tallies[engine, dtype] += counts
                 faults += [(index, engine, dtype, *fault) for fault in broken.items()]
 
     for key, tally in tallies.items():
         print(kind, *key, dict(tally))
-    assert not faults
+    assert not faults, "\n".join(map(str, faults))
     for tally in tallies.values():
         assert tally["converged"] >= 0.99 * tally["problems"] > 0
         assert tally["exempt"] <= EXEMPT_SHARE[kind] * tally["problems"]

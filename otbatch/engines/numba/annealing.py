@@ -7,10 +7,10 @@ import math
 from typing import NamedTuple
 
 from ..schedule import (
-    COLD_ERROR,
     COOLING,
     FAR_GAP,
     FAR_PROGRESS,
+    FAR_RESERVE,
     FAR_WINDOW,
     FIRST_RATIO,
     FLATTENING,
@@ -18,13 +18,13 @@ from ..schedule import (
     LAST_STAGE,
     LEAST_STAGE_TOL,
     OVERHEATING,
+    PLATEAU_BAND,
     REHEATING,
-    RESTART_WINDOWS,
     RUNGS,
     STAGE_SLOPE,
     STAGE_TOL,
-    WARM_ENOUGH,
     WARM_PROGRESS,
+    WARM_RESERVE,
     WARM_WINDOW,
 )
 from .blocks import LOG2_E, clear, padded
@@ -38,9 +38,11 @@ class Stages(NamedTuple):
     """The scales between which a sample anneals."""
 
     first: float
-    hottest: float
-    """The usual start for all the costs, far ones included. A hotter start is not on trial."""
+    for_all_costs: float
+    """The first scale of a start that ignores no cost, and so needs no trial."""
     final: float
+    near: float
+    """The range of the near costs."""
 
 
 class Trial(NamedTuple):
@@ -102,14 +104,18 @@ def _scale_for(spread: float, final: float) -> float:
 
 @routine
 def plan_stages(near: float, spread: float, final: float) -> Stages:
-    return Stages(_scale_for(near, final), _scale_for(spread, final), final)
+    return Stages(_scale_for(near, final), _scale_for(spread, final), final, near)
 
 
 @routine
 def reheated_scale(failed: float, stages: Stages) -> float:
     """Where to start after a trial has failed from this first scale."""
     hotter = failed / (REHEATING if failed < stages.first else FLATTENING)
-    return stages.hottest / OVERHEATING if hotter < OVERHEATING * stages.hottest else hotter
+    return (
+        stages.for_all_costs / OVERHEATING
+        if hotter < OVERHEATING * stages.for_all_costs
+        else hotter
+    )
 
 
 @routine
@@ -133,14 +139,14 @@ def cold_trial(running: bool, count: int) -> Trial:
 
 @routine
 def judge(trial: Trial, error: float, count: int, budget: int) -> tuple[Trial, bool]:
-    """Note the error of sweep number ``count``, and say whether the trial has failed."""
+    """Note the error of sweep number ``count``, and say whether it is on a plateau."""
     least = error if error < trial.least_error else trial.least_error
     window_start, last, failed = trial.window_start, trial.last_window_error, False
     if count == 1 and trial.warm:
-        last, failed = error, not error < COLD_ERROR
+        last = least
     elif count - window_start >= trial.window:
-        must_hurry = trial.warm and least > WARM_ENOUGH
-        stalled = least > last * (WARM_PROGRESS if must_hurry else FAR_PROGRESS)
-        failed = stalled and budget - count >= RESTART_WINDOWS * trial.window
+        stalled = least > last * (WARM_PROGRESS if trial.warm else FAR_PROGRESS)
+        has_time = budget - count >= count * (WARM_RESERVE if trial.warm else FAR_RESERVE)
+        failed = stalled and error <= PLATEAU_BAND * least and has_time
         window_start, last = count, least
     return Trial(True, trial.warm, trial.window, window_start, least, last), failed

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ...status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
 from ..schedule import (
+    COLD_ERROR,
     COOLING,
     DEEP_TRIAL,
     DRIFT,
@@ -153,6 +154,16 @@ def _carry_over(
         work.scaling[j] = predicted * following + log_b
 
 
+@routine
+def _is_fair_start(work: Work, n: int, m: int, error: float, value: float, stages: Stages) -> bool:
+    """Judge a warm start by its first sweep. All sizes are in bits."""
+    extent = 0.0
+    for j in range(m):
+        extent = max(extent, work.scaling[j] - work.log_b[j])
+    near, loss = stages.near * stages.final, measure_gap(work, n, m, value).size
+    return error < COLD_ERROR and _is_plausible_start(extent, near, LOG2_E, loss)
+
+
 class Options(NamedTuple):
     """What all the samples of a call share."""
 
@@ -242,13 +253,15 @@ def _iterate(
         if trial.running:
             trial, restarts = judge(trial, error, count, budget)
             passed, deep = error <= options.trial_tol, scale * DEEP_TRIAL < final
-            restarts = restarts and not passed and count < budget - 1
+            restarts = restarts and not passed
+            if count == 1 and trial.warm and budget > 2:
+                restarts = not _is_fair_start(work, n, m, error, value, stages)
             if deep:
                 settled = passed or count - stage_start >= options.trial_patience
             if restarts and not trial.warm:
                 first, stage_tol = reheated_scale(first, stages), options.trial_tol
             if restarts:
-                trial = cold_trial(first > stages.hottest, count)
+                trial = cold_trial(first > stages.for_all_costs, count)
             elif passed or (settled and scale != final):
                 trial = cold_trial(not (passed or deep), count)
 
@@ -280,7 +293,7 @@ def _iterate(
 
 @routine
 def _start(
-    work: Work, m: int, init: Pointer, given: bool, scale: float, near: float, reg: float
+    work: Work, m: int, init: Pointer, given: bool, scale: float, spread: float, reg: float
 ) -> bool:
     """Set the first scaling, and say whether it is a warm one. An unknown entry starts lowest."""
     lowest, highest = math.inf, -math.inf
@@ -288,7 +301,7 @@ def _start(
         g = init[work.columns[j]]
         lowest = g if -math.inf < g < lowest else lowest
         highest = g if highest < g < math.inf else highest
-    warm = lowest < math.inf and _is_plausible_start(highest - lowest, near, reg)
+    warm = lowest < math.inf and _is_plausible_start(highest - lowest, spread, reg, 0.0)
     for j in range(m):
         g = init[work.columns[j]] if warm else math.nan
         work.scaling[j] = ((g - lowest) * scale if lowest < g < math.inf else 0.0) + work.log_b[j]
@@ -367,12 +380,12 @@ def solve_samples(
         elif valid:
             least, spread = take_geometry(work, lattice, kind, own_x, own_y, size_b, d, n, m, scale)
             if spread < math.inf:
-                near, stages = spread, Stages(scale, scale, scale)
+                near, stages = spread, Stages(scale, scale, scale, spread)
                 if lattice is None and not options.symmetric:
                     near = near_spread(work, n, m, least, spread, eps)
                     stages = plan_stages(near, spread, scale) if budget > 1 else stages
-                trial = cold_trial(stages.first > stages.hottest, 0)
-                if _start(work, m, row(init, sample), init.size > 0, scale, near, eps):
+                trial = cold_trial(stages.first > stages.for_all_costs, 0)
+                if _start(work, m, row(init, sample), init.size > 0, scale, spread, eps):
                     trial = warm_trial(near / eps)
                 outcome = _iterate(work, lattice, n, m, stages, trial, budget, options)
 

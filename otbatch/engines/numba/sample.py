@@ -234,6 +234,8 @@ class Gap(NamedTuple):
     relative: float
     rounding: float
     """The part of the loss's error that is due to rounded distances, which no sweep removes."""
+    size: float
+    """Of the loss, plus reg."""
 
 
 @routine
@@ -255,4 +257,4 @@ def measure_gap(work: Work, n: int, m: int, value: float) -> Gap:
         # A column pays about |g| + size, and the rounding of that misplaces a share of its mass.
         misplaced = b * (absolute(g) + size) * work.limits[COST_ROUNDING]
         variance = variance + (misplaced * g) * (misplaced * g)
-    return Gap(1.0 * total(gap), abs(total(gap)) / size, math.sqrt(total(variance)) / size)
+    return Gap(1.0 * total(gap), abs(total(gap)) / size, math.sqrt(total(variance)) / size, size)

@@ -134,7 +134,7 @@ class IterativeNewton(Newton):
     needs_matrix = False
 
     _ACCURACY = 0.02  # of a step: more would be lost to the curvature, or to the next step
-    _LINEAR_ERROR = 1e-2  # below it the damping falls with the error, since there are few steps
+    _LINEAR_ERROR = 1e-4  # below it the damping falls with the error, since there are few steps
 
     def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
         sweep, eps = self._sweep, self._sweep.eps

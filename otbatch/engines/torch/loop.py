@@ -15,7 +15,7 @@ from ...problem import plan_reg
 from ..accuracy import Gap, is_resolved
 from ..schedule import NOISE, RELAXATIONS, is_plausible_start, loss_tolerance, stage_patience
 from .accelerators import Accelerator
-from .annealing import Annealing, Spread
+from .annealing import Annealing, Spread, Start
 from .sweep import Point, Sweep
 
 _EPOCH = 3  # sweeps between chances to change stage: each change rebuilds the chunk's kernels
@@ -67,12 +67,8 @@ class Loop:
         self._anneals = sweep.cost.anneals and not settings.symmetric()
         self._epoch = 1 if accelerator.leaps else min(_EPOCH, stage_patience(settings.n_iter))
 
-        g, warm = self._start(init, spread)
-        final = reg if init is None else self._final_reg(g)
-        self._x = zero_nonfinite(g / final)
-        self._annealing = Annealing(
-            reg, final, spread, warm, settings, leg.budget, self._anneals, leg.resumed
-        )
+        self._x, start = self._start(init, spread)
+        self._annealing = Annealing(reg, spread, start, settings, leg.budget, self._anneals)
         self._may_blur = self._anneals and (
             not settings.may_read()
             or bool((spread.whole > LIMITS[reg.dtype].resolvable * reg).any())
@@ -82,22 +78,25 @@ class Loop:
         self._running = sweep.share.sum(-1, keepdim=True) > 0
         self._closing = torch.zeros_like(self._running)  # within tol, with one plain step to go
         self._may_over_relax = self._running
-        self._fallback = self._x  # the plain step from the last accepted iterate
+        self._last_plain_step = self._x  # from the last accepted iterate
         self._unguarded = torch.full_like(reg, -math.inf)
         self._value_to_reach = self._unguarded  # a sweep below this undoes its step
         self._must_absorb = True
 
-    def _start(self, init: Tensor | None, spread: Spread) -> tuple[Tensor, Tensor]:
-        """The first ``g``, and which samples it warms. An unknown entry starts lowest."""
+    def _start(self, init: Tensor | None, spread: Spread) -> tuple[Tensor, Start]:
+        """The first iterate. An entry that ``init`` leaves unknown starts lowest."""
+        reg, resumed = self._reg, self._leg.resumed
         if init is None:
-            cold = torch.zeros_like(self._reg, dtype=torch.bool)
-            return torch.zeros_like(self._sweep.share), cold
+            cold = torch.zeros_like(reg, dtype=torch.bool)
+            return torch.zeros_like(self._sweep.share), Start(cold, 0 * reg, reg, resumed)
         known = init.isfinite() & ~self._sweep.empty_b
         g = (init - init.where(known, math.inf).amin(-1, keepdim=True)).where(known, 0)
-        warm = known.any(-1, keepdim=True)
-        if not self._leg.resumed:
-            warm = warm & is_plausible_start(g.amax(-1, keepdim=True), spread.near, self._reg)
-        return g.where(warm, 0), warm
+        warm, extent = known.any(-1, keepdim=True), g.amax(-1, keepdim=True)
+        if not resumed:
+            warm = warm & is_plausible_start(extent, spread.whole, reg, loss=0)
+        g = g.where(warm, 0)
+        final = self._final_reg(g)
+        return zero_nonfinite(g / final), Start(warm, extent, final, resumed)
 
     def _final_reg(self, g: Tensor) -> Tensor:
         return plan_reg(self._reg[:, 0], g, self._sweep.share, self._sweep.settings)[:, None]
@@ -183,10 +182,10 @@ class Loop:
         """The accelerator's proposal, or the plain step after a rejection and to close."""
         guarded = accepted & ~self._closing
         plain, proposal = self._accelerator.propose(self._x, point, accepted)
-        self._fallback = plain.where(accepted, self._fallback)
+        self._last_plain_step = plain.where(accepted, self._last_plain_step)
         self._value_to_reach = (point.value - self._value_noise).where(guarded, self._unguarded)
         self._may_over_relax = guarded
-        return proposal.where(guarded, self._fallback)
+        return proposal.where(guarded, self._last_plain_step)
 
     def _is_time_to_anneal(self, relaxed: bool) -> bool:
         if self._count == self._leg.budget - 1:
@@ -199,20 +198,23 @@ class Loop:
         """Change stages, and return the next iterate. The last sweep is always at ``reg``."""
         annealing, may_read = self._annealing, self._sweep.settings.may_read()
         if self._may_blur:
-            final = self._final_reg(self._fallback * annealing.eps)
+            final = self._final_reg(self._last_plain_step * annealing.eps)
             annealing.final = annealing.final.where(self._at_reg, final.minimum(annealing.eps))
         if self._count == self._leg.budget - 1:
-            eps, fresh = annealing.final, self._running
+            eps, changing = annealing.final, self._running
         else:
-            eps, restarts = annealing.advance(point.error, accepted, self._count, self._goal)
-            fresh = eps != annealing.eps
+            eps, restarts = annealing.advance(point, accepted, self._count, self._goal)
+            changing = eps != annealing.eps
             if restarts is not None:
-                self._fallback, fresh = self._fallback.masked_fill(restarts, 0), fresh | restarts
-            fresh = fresh & self._running
+                self._last_plain_step, changing = (
+                    self._last_plain_step.masked_fill(restarts, 0),
+                    changing | restarts,
+                )
+            changing = changing & self._running
 
-        if not may_read or fresh.any():
+        if not may_read or changing.any():
             self._must_absorb = True
-            return self._begin_stage(fresh, eps).where(fresh, following)
+            return self._begin_stage(changing, eps).where(changing, following)
         drift = (following - self._anchor).abs_().amax(-1, keepdim=True)
         self._must_absorb = bool((self._running & (drift > self._reach / 2)).any())
         return following
@@ -224,8 +226,8 @@ class Loop:
         self._may_over_relax = self._may_over_relax | samples
         # A constant in the iterate would grow with each cooling, and round the rest away.
         empty = self._sweep.empty_b
-        lowest = self._fallback.masked_fill(empty, math.inf).amin(-1, keepdim=True)
-        g = (self._fallback - lowest).mul_(self._annealing.eps).masked_fill_(empty, 0)
+        lowest = self._last_plain_step.masked_fill(empty, math.inf).amin(-1, keepdim=True)
+        g = (self._last_plain_step - lowest).mul_(self._annealing.eps).masked_fill_(empty, 0)
         return self._annealing.begin(samples, g, eps, self._count)
 
     def _finish(self, point: Point, gap: Gap) -> Iterate:

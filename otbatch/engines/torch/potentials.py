@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...batch import Batch, Chunk
+from ...precision import saturate
 from ...problem import Result, plan_reg, usable_inputs
 from ...screening import screen
 from ...status import EMPTY, FAILED, NOT_CONVERGED
@@ -49,6 +50,7 @@ def _solve(chunk: Chunk, init: Tensor | None, leg: Leg, accelerator: type[Accele
         + reg * (a.sum(-1) * b.sum(-1) - rows.sum(-1))
         + last.duality_gap.where(unfinished, 0)
     ).masked_fill((status & EMPTY) != 0, 0)
+    regularized = saturate(regularized, settings.dtype).where(unfinished, regularized)
 
     failed = failed | (f.amax(-1) + g.amax(-1)).isnan()  # an unbalanced plan can overflow
     f, g = (t.masked_fill(failed[:, None], math.nan) for t in (f, g))
@@ -64,7 +66,8 @@ def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
     a, b, reg = usable_inputs(a, b, reg, failed, settings)
     reg = plan_reg(reg, g, b, settings)
     mean_costs = cost.mean_costs(g.where(g.isfinite() & (b > 0), -math.inf), b, reg)
-    return _dot(_row_sums(a, f, settings.rho_a), mean_costs).masked_fill(failed, math.nan)
+    linear = _dot(_row_sums(a, f, settings.rho_a), mean_costs)
+    return saturate(linear, settings.dtype).masked_fill(failed, math.nan)
 
 
 def _row_sums(a: Tensor, f: Tensor, rho: float) -> Tensor:

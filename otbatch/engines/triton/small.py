@@ -58,10 +58,10 @@ def _duality_gap(
     a: tl.tensor,
     b: tl.tensor,
 ) -> tuple:
-    """The plan's objective less the dual one, and that over their size. ``scaling`` is g's."""
+    """The plan's objective less the dual one, and their size. ``scaling`` is g in bits."""
     mean = tl.sum(b * scaling)
     gap = tl.sum(tl.where(b > 0, (marginal - b) * (scaling - mean), 0.0))
-    return gap, tl.abs(gap) / (tl.abs(tl.sum(a * (phi - tl.log2(sums))) + mean) + c.LOG2_E)
+    return gap, tl.abs(tl.sum(a * (phi - tl.log2(sums))) + mean) + c.LOG2_E
 
 
 @triton.jit
@@ -129,19 +129,20 @@ def solve_samples(
     solvable = (status | c.MASS_MISMATCH) == c.MASS_MISMATCH
 
     near, whole = spreads(cost, a, b, reg)
-    first, hottest = scale_for(near, final, budget), scale_for(whole, final, budget)
+    first, for_all_costs = scale_for(near, final, budget), scale_for(whole, final, budget)
     if SYMMETRIC:
-        first, hottest = final, final
-    scaling, warm = log_b.to(tl.float64), tl.full((), 0, tl.int1)
+        first, for_all_costs = final, final
+    scaling, warm, extent = log_b.to(tl.float64), tl.full((), 0, tl.int1), final * 0
     if WARM:  # an unknown entry starts lowest
         start = tl.load(init + sample * m + columns, b > 0, c.INF)
         known = tl.abs(start) < c.INF
         lowest = tl.min(tl.where(known, start, c.INF))
         start = tl.where(known, start - lowest, 0.0)
-        warm = (lowest < c.INF) & (tl.max(start) <= (near + reg) * c.WARM_RANGE)
+        warm = (lowest < c.INF) & (tl.max(start) <= (whole + reg) * c.WARM_RANGE)
+        extent = (tl.max(start) * final).to(tl.float32)
         scaling += tl.where(warm, start * final, 0.0)
     scale, stage_tol = tl.where(warm, final, first), stage_tolerance(first, final)
-    on_trial, window_start = warm | (first > hottest), tl.full((), 0, tl.int32)
+    on_trial, window_start = warm | (first > for_all_costs), tl.full((), 0, tl.int32)
     reheated = tl.full((), 0, tl.int1)
     window = tl.where(warm, warm_window(near * final / c.LOG2_E), c.FAR_WINDOW)
     least_error, last_window_error = tl.full((), c.INF, tl.float32), tl.full((), c.INF, tl.float32)
@@ -168,7 +169,8 @@ def solve_samples(
             count += 1
             accepted, close = value >= floor, (scale == final) & (error <= target) & (tol > 0)
             if (count == budget) | (close & closing):
-                gap, loss_error = _duality_gap(phi, psi + x - log_b, sums, marginal, a, b)
+                gap, loss_size = _duality_gap(phi, psi + x - log_b, sums, marginal, a, b)
+                loss_error = tl.abs(gap) / loss_size
                 converged = (error <= tol) & (loss_error <= loss_tol)
                 # Aim at the error that the loss needs. One that is all rounding is left to torch.
                 target = error * loss_tol / loss_error * 0.5
@@ -201,12 +203,15 @@ def solve_samples(
             if on_trial:
                 least_error = tl.where(error < least_error, error, least_error)
                 judges_init, ended = warm & (count == 1), count - window_start >= window
-                must_hurry = warm & (least_error > c.WARM_ENOUGH)
-                required = last_window_error * tl.where(must_hurry, c.WARM_PROGRESS, c.FAR_PROGRESS)
-                has_time = budget - count >= window * c.RESTART_WINDOWS
-                stalled = ended & (least_error > required) & has_time
+                required = last_window_error * tl.where(warm, c.WARM_PROGRESS, c.FAR_PROGRESS)
+                has_time = budget - count >= count * tl.where(warm, c.WARM_RESERVE, c.FAR_RESERVE)
+                is_level = error <= least_error * c.PLATEAU_BAND
                 passed = error <= trial_tol
-                restarts = (stalled | (judges_init & ~(error < c.COLD_ERROR))) & ~passed & ~last
+                restarts = ended & (least_error > required) & is_level & has_time & ~passed
+                if judges_init & ~last:
+                    loss = _duality_gap(phi, psi + x - log_b, sums, marginal, a, b)[1]
+                    explained = (near * final + c.LOG2_E) * c.WARM_RANGE + loss * c.WARM_RANGE_PAID
+                    restarts = ~((error < c.COLD_ERROR) & (extent <= explained))
                 deep = scale * c.DEEP_TRIAL < final
                 settled = tl.where(deep, passed | (count - stage_start >= trial_patience), settled)
                 moves_on = restarts | (settled & (scale != final))
@@ -215,10 +220,12 @@ def solve_samples(
 
                 reheats = restarts & ~warm
                 hotter = first / tl.where(reheated, c.REHEATING, c.FLATTENING)
-                hotter = tl.where(hotter < hottest * c.OVERHEATING, hottest / c.OVERHEATING, hotter)
+                hotter = tl.where(
+                    hotter < for_all_costs * c.OVERHEATING, for_all_costs / c.OVERHEATING, hotter
+                )
                 first, reheated = tl.where(reheats, hotter, first), reheated | reheats
                 stage_tol = tl.where(reheats, trial_tol, stage_tol)
-                on_trial = tl.where(restarts, first > hottest, ~passed & ~(deep & settled))
+                on_trial = tl.where(restarts, first > for_all_costs, ~passed & ~(deep & settled))
                 warm, window = warm & ~restarts, tl.where(restarts, c.FAR_WINDOW, window)
                 least_error = tl.where(moves_on, c.INF, least_error)
                 last_window_error = tl.where(moves_on, c.INF, last_window_error)
