@@ -19,7 +19,7 @@ from torch import Tensor
 from .costs.base import Kernel, Term
 from .engines.torch.adjoint import Adjoint, Equations, System
 from .engines.torch.sweep import utility
-from .precision import LIMITS, divide, widen, zero_nonfinite
+from .precision import LIMITS, divide, nearest_to_zero, widen, zero_nonfinite
 from .problem import Settings, plan_reg, usable_inputs
 
 
@@ -163,7 +163,9 @@ class Rule:
         )
         if not self._settings.balanced():
             # At a large rho the potentials hold opposite constants, which are no part of the cost.
-            shift = divide(_total(b * columns.ratio * part_b), mass).detach()
+            potentials = torch.cat([-part_a, part_b], -1)
+            moves_mass = torch.cat([a * rows.ratio, b * columns.ratio], -1) > 0
+            shift = nearest_to_zero(potentials, moves_mass, dim=-1)
             part_a, part_b = part_a + shift, part_b - shift
             # The plan's own marginals make the split of C exact, whatever is left in the parts.
             gain_a, gain_b = self._system.diagonal_a, self._system.diagonal_b

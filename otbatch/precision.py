@@ -28,6 +28,17 @@ def zero_nonfinite(tensor: Tensor) -> Tensor:
     return tensor.nan_to_num(0.0, 0.0, 0.0)
 
 
+def nearest_to_zero(values: Tensor, counted: Tensor, dim: int) -> Tensor:
+    """The detached number of least size in the range of the ``counted`` values along ``dim``.
+
+    Subtracting it removes an offset that they share, and makes none of them larger. So, unlike a
+    mean or one of the values, it never lets an outlier cost the others their digits.
+    """
+    low = values.detach().where(counted, math.inf).amin(dim, keepdim=True)
+    high = values.detach().where(counted, -math.inf).amax(dim, keepdim=True)
+    return zero_nonfinite(low.clamp_min(0) + high.clamp_max(0))
+
+
 def saturate(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Clamp to the range of ``dtype``, so that a cast to it stays finite."""
     return tensor.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)

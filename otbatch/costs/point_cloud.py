@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..precision import DEFAULT_TOL, LIMITS, divide, widen, zero_nonfinite
+from ..precision import DEFAULT_TOL, LIMITS, divide, nearest_to_zero, widen
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .stored import Absorbed, StoredKernel
 
@@ -101,18 +101,6 @@ def evaluate_metric(
     return matrix.where(good_x & good_y.mT, math.nan)
 
 
-def _origin(points: Tensor, live: Tensor) -> Tensor:
-    """The place (..., 1, d) nearest to zero in the box around the ``live`` points.
-
-    No coordinate of theirs grows when it is measured from there, so an outlier costs the others
-    no digits. A cloud that is far from zero loses its offset.
-    """
-    points = points.detach()
-    low = points.where(live, math.inf).amin(-2, keepdim=True)
-    high = points.where(live, -math.inf).amax(-2, keepdim=True)
-    return zero_nonfinite(low.clamp_min(0) + high.clamp_max(0))
-
-
 @dataclass
 class Cloud(Cost):
     """Clouds that are small enough to store their cost."""
@@ -131,7 +119,7 @@ class Cloud(Cost):
     @staticmethod
     def of(x: Tensor, y: Tensor, metric: str, b: Tensor) -> "Cloud":
         defined_x, defined_y = defined_points(x), defined_points(y)
-        origin = widen(_origin(y, defined_y & (b > 0)[..., None]))
+        origin = widen(nearest_to_zero(y, defined_y & (b > 0)[..., None], dim=-2))
         x, y = widen(x).where(defined_x, origin), widen(y).where(defined_y, origin)
         return Cloud(x, y, origin, metric, defined_x, defined_y)
 

@@ -51,6 +51,11 @@ WARM_RESERVE = 6  # as FAR_RESERVE. It is larger, since a slow warm start is sti
 # error, estimated from the potentials, must be within LOSS_SLACK * max(tol, LOSS_TOL) of its size.
 LOSS_SLACK = 2.0
 LOSS_TOL = 1e-4
+# Under soft constraints, the gradient of `linear` changes by about range(C) / rho as a flow between
+# blocks passes reg / rho. Where that change counts, samples go on to resolve such flows.
+SOFT_RANGE = 1e-3  # the least range(C) / rho that counts
+SOFT_AIM = 100.0  # they stop at tol times this times reg / rho, if that is smaller than tol
+LEAST_SOFT_AIM = 1e-6
 
 # Anderson acceleration.
 HISTORY = 7  # more does not help; with the current residual it fills eight SIMD lanes

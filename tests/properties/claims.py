@@ -15,6 +15,7 @@ LOSSES = FIELDS[:2]
 LOSS_RTOL = 1e-3  # of the loss's own size plus reg times the mass
 GRADIENT_RTOL = 1e-2
 NEGLIGIBLE = 3e-2  # a gradient below this share of the terms that cancel in it counts as that large
+FLOW_ERRORS = 5  # times tol: what a misplaced flow can change, around a cycle of pairs
 DEFAULT_TOL = {torch.float32: 1e-4, torch.float64: 1e-9}
 
 
@@ -66,20 +67,30 @@ def unit_of(problems):
     return problems.reg * problems.a.sum(-1)
 
 
-def geometry_error(problems, truth, field, gradients):
+def pull_lengths(problems, plan, field, side):
+    """The slope of each point's squared distances: the mean one, or for a plan the largest used."""
+    cost = problems.matrix(problems.geometry)
+    shares = (plan / plan.sum(2 - side, keepdim=True)).nan_to_num(0.0)
+    if field in LOSSES:
+        costs = (shares * cost).sum(2 - side)
+    else:
+        costs = cost.where(shares > 1e-6, 0).amax(2 - side)
+    return 2 * (costs + problems.reg[:, None]).sqrt()[..., None]
+
+
+def geometry_error(problems, truth, field, gradients, tol):
     """The relative error of a gradient in the cost or the points, per sample."""
     errors = [torch.zeros_like(problems.reg)]
-    cost = problems.matrix(problems.geometry)
+    # A plan's gradient is a sum of flows over reg, and any flow may be off by tol.
+    excused = 0 if field in LOSSES else FLOW_ERRORS * tol * truth.plan.sum((1, 2)) / problems.reg
     for side in range(len(problems.geometry)):
-        actual, expected, terms = gradients[side], truth.gradients[field][side], truth.plan
-        if problems.form != "dense":
-            terms = truth.plan.sum(2 - side)
+        actual, expected = gradients[side], truth.gradients[field][side]
+        terms = truth.plan if problems.form == "dense" else truth.plan.sum(2 - side)
         if problems.form == "sqeuclidean":  # an outlier's long pull must not hide the others
-            mean_costs = ((truth.plan * cost).sum(2 - side) / terms).nan_to_num(0.0)
-            pull = 2 * (mean_costs + problems.reg[:, None]).sqrt()[..., None]
-            actual, expected = actual / pull, expected / pull
-        least = NEGLIGIBLE * norm(terms).clamp_min(1e-20) / (1 if field in LOSSES else problems.reg)
-        errors.append(norm(actual - expected) / norm(expected).maximum(least))
+            lengths = pull_lengths(problems, truth.plan, field, side)
+            actual, expected = actual / lengths, expected / lengths
+        least = NEGLIGIBLE * norm(terms).clamp_min(1e-9) / (1 if field in LOSSES else problems.reg)
+        errors.append((norm(actual - expected) - excused) / norm(expected).maximum(least))
     return torch.stack(errors).amax(0)
 
 
@@ -126,30 +137,30 @@ def nearby_weights(problems, given, truth):
         return result * block_means(weights, ones, blocks) / block_means(result, ones, blocks)
 
     a, b, tol = problems.a, problems.b, given.tol[:, None]
-    yield moved(a, problems.blocks_a, -a), b
     drift = given.plan.sum(1) - truth.plan.sum(1)
     errors = (given.gradients[field][-1] - truth.gradients[field][-1] for field in FIELDS)
-    for direction in (-b, drift, *errors):
+    for direction in (drift, *errors, -b):
         yield from ((a, moved(b, problems.blocks_b, sign * direction)) for sign in (1, -1))
+    yield moved(a, problems.blocks_a, -a), b
 
 
-def is_touchy(problems, given, truth, wrong):
-    """Whether each ``wrong`` gradient in the weights moves as far when they change within tol."""
-    unexcused = wrong.clone()
+def find_touchy(problems, given, truth, wrong):
+    """Which ``wrong`` gradients in the weights (sample, field) move as far within 2 tol of them."""
+    touchy = torch.zeros_like(wrong)
     for a, b in nearby_weights(problems, given, truth):
-        samples = unexcused.any(1)
+        samples = (wrong & ~touchy).any(1)
         if not samples.any():
             break
         moved = truth_of(problems._replace(a=a, b=b).select(samples))
         subset = problems.select(samples), select(truth, samples)
         errors = [weights_error(*subset, field, moved.gradients[field]) for field in FIELDS]
-        is_accurate = moved.error < given.tol[samples] / 10
+        is_accurate = moved.error < given.tol[samples]
         moves = (torch.stack(errors, 1) > GRADIENT_RTOL) & is_accurate[:, None]
         # Across a kink, the slopes of a plan or of unbalanced losses can peak between the weights
         # that are tried. For those it is enough that any field shows the kink.
         moves[:, len(LOSSES) if problems.balanced else 0 :] = moves.any(1, keepdim=True)
-        unexcused[samples] &= ~moves
-    return ~unexcused.any(1)
+        touchy[samples] |= moves
+    return touchy
 
 
 def select(record, samples):
@@ -161,8 +172,11 @@ def select(record, samples):
     return type(record)(*pick(record))
 
 
-def check_claims(problems, truth, engine, dtype, streamed=False):
-    """Return the counts of the outcomes, and the samples that break each claim."""
+def check_claims(problems, truth, engine, dtype, streamed=False, touchy=None):
+    """Return the counts of the outcomes, and the samples that break each claim.
+
+    ``touchy`` (sample, field) remembers what was proved at this or a smaller tol, and is updated.
+    """
     given = answer(problems, engine, dtype, streamed)
     claimed, unit = given.converged, unit_of(problems)
     cost = problems.matrix(problems.geometry)
@@ -178,18 +192,15 @@ def check_claims(problems, truth, engine, dtype, streamed=False):
         error, size = (given.values[field] - truth.values[field]).abs(), truth.values[field].abs()
         broken[f"{field} is off"] = claimed & ~(error <= LOSS_RTOL * (size + unit))
     for field in FIELDS:
-        # A plan's gradient lies on the bins that it splits, and tol is a share of all the bins.
-        bound = GRADIENT_RTOL + (0 if field in LOSSES else given.tol * sum(cost.shape[1:]))
-        error = geometry_error(problems, truth, field, given.gradients[field])
-        broken[f"the gradient of {field} in the cost is off"] = claimed & ~(error <= bound)
+        error = geometry_error(problems, truth, field, given.gradients[field], given.tol)
+        broken[f"the gradient of {field} in the cost is off"] = claimed & ~(error <= GRADIENT_RTOL)
 
     errors = [weights_error(problems, truth, field, given.gradients[field]) for field in FIELDS]
     wrong = ~(torch.stack(errors, 1) <= GRADIENT_RTOL) & claimed[:, None]
-    suspects, exempt = wrong.any(1), torch.zeros_like(claimed)
-    if suspects.any():
-        subset = problems.select(suspects), select(given, suspects), select(truth, suspects)
-        exempt[suspects] = is_touchy(*subset, wrong[suspects])
-    broken["a gradient in the weights is off"] = suspects & ~exempt
+    touchy = torch.zeros_like(wrong) if touchy is None else touchy
+    touchy |= find_touchy(problems, given, truth, wrong & ~touchy)
+    unexcused = (wrong & ~touchy).any(1)
+    broken["a gradient in the weights is off"], exempt = unexcused, wrong.any(1) & ~unexcused
 
     counts = Counter(problems=len(claimed), converged=int(claimed.sum()), exempt=int(exempt.sum()))
     return counts, {

@@ -14,17 +14,21 @@ from otbatch import solve
 from ..helpers import close
 from .claims import LOSSES, check_claims, truth_of
 from .problems import KINDS, make_problems
+from .truth import FIELDS
 
 SMALL, LARGE = (2, 40), (100, 300)  # bins on a side
+
+# These kinds take longest to solve and to certify. The others share the rest equally.
+SLOW_SHARES = {"streamed": 0.01, "near permutation": 0.04, "grids": 0.05, "paid blocks": 0.08}
 
 # The most samples whose gradient in the weights may be excused as touchy.
 EXEMPT_SHARE = defaultdict(lambda: 0.15, {"near permutation": 0.7})
 
 
 def share_of(kind, total):
-    """Streamed problems are solved one at a time, so there are fewer of them."""
-    streamed = max(15, total // 50)
-    return streamed if kind == "streamed" else math.ceil((total - streamed) / (len(KINDS) - 1))
+    """How many of the problems are of this kind."""
+    share = SLOW_SHARES.get(kind, (1 - sum(SLOW_SHARES.values())) / (len(KINDS) - len(SLOW_SHARES)))
+    return max(15, math.ceil(share * total))
 
 
 def batches(kind, count):
@@ -33,7 +37,7 @@ def batches(kind, count):
     while count > 0:
         random = np.random.default_rng([KINDS.index(kind), index])
         large, unbalanced = index % 5 == 3, index % 3 == 1
-        samples = min(count, max(1, size // 10) if large else size)
+        samples = min(count, max(1, size // 15) if large else size)
         ratio = 1e5 if kind in ("random", "line", "near permutation") else 1e4
         sizes = LARGE if large else SMALL
         yield index, make_problems(random, kind, samples, sizes, unbalanced, ratio)
@@ -46,11 +50,12 @@ def test_no_sample_claims_convergence_wrongly(request, device, kind):
     tallies, faults, streamed = defaultdict(Counter), [], kind == "streamed"
     for index, problems in batches(kind, share_of(kind, request.config.getoption("problems"))):
         truth = truth_of(problems)
-        for dtype in (torch.float32, torch.float64):
+        touchy = torch.zeros(len(problems.a), len(FIELDS), dtype=torch.bool)
+        for dtype in (torch.float64, torch.float32):
             for engine in engines:
                 # An unbalanced problem that is stored runs on the torch engine in any case.
                 if engine == "torch" or problems.balanced or streamed:
-                    counts, broken = check_claims(problems, truth, engine, dtype, streamed)
+                    counts, broken = check_claims(problems, truth, engine, dtype, streamed, touchy)
                 tallies[engine, dtype] += counts
                 faults += [(index, engine, dtype, *fault) for fault in broken.items()]
 

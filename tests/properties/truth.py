@@ -13,7 +13,7 @@ import torch
 CERTIFIED = 1e-11  # the L1 error of the marginals, over the mass
 FIELDS = ("linear", "regularized", "plan", "apply")
 
-_STEPS = 300
+_STEPS = 100
 _DEPTH = 600  # exponents are clamped to this; only an empty bin's can be so large
 
 
@@ -139,6 +139,10 @@ def find_truth(problems, f, g):
     if problems.balanced:
         b = b * (a.sum(-1, keepdim=True) / b.sum(-1, keepdim=True))
     cost, (rho_a, rho_b) = problems.matrix(geometry), problems.rho
+    with torch.no_grad():  # a first solve corrects the guess, so that the second has small unknowns
+        rough = Dual(cost, a, b, problems.reg, problems.rho, f, g)
+        step, _ = _converge(rough)
+        f, g = f + rough.reg * rough.rows(step), g + rough.reg * step
     dual = Dual(cost, a, b, problems.reg, problems.rho, f, g)
     with torch.no_grad():
         solved, error = _converge(dual)
@@ -153,7 +157,11 @@ def find_truth(problems, f, g):
     # The value is the plain sum. Its derivative is taken through C = f + g - reg * exponent, in
     # which the costs that the plan pays do not cancel.
     entropy = (plan * exponent.clamp(-2 * _DEPTH, _DEPTH)).sum((1, 2))
-    linear = (rows * f).sum(-1) + (columns * g).sum(-1) - problems.reg * entropy
+    # Both sides move the same mass, so the opposite constants of a large rho can be taken out.
+    both = torch.cat([f, -g], 1).detach()
+    offset = both.gather(1, both.abs().argmin(1, keepdim=True))
+    worth = (rows * (f - offset)).sum(-1) + (columns * (g + offset)).sum(-1)
+    linear = worth - problems.reg * entropy
     linear = (plan * cost).sum((1, 2)).detach() + (linear - linear.detach())
     regularized = linear + problems.reg * (entropy - rows.sum(-1) + a.sum(-1) * b.sum(-1))
     for rho, weights, marginal, potential in ((rho_a, a, rows, f), (rho_b, b, columns, g)):
@@ -167,4 +175,7 @@ def find_truth(problems, f, g):
         field: torch.autograd.grad(value.sum(), leaves, retain_graph=True)
         for field, value in values.items()
     }
-    return Truth(error, plan.detach(), {k: t.detach() for k, t in values.items()}, gradients)
+    misplaced = (plan.sum(2) - rows).abs().sum(-1) + (plan.sum(1) - columns).abs().sum(-1)
+    error = error.maximum(misplaced.detach() / (a + rows).detach().sum(-1))
+    values = {field: value.detach() for field, value in values.items()}
+    return Truth(error, plan.detach(), values, gradients)

@@ -24,6 +24,10 @@ from ..schedule import direct_after
 # moves a regular solution by less than the default float64 tol.
 _RIDGE_ROUNDINGS = 2000
 
+# On columns without weight, conjugate gradients can let v and its residual grow without bound.
+# After more steps than this their sum may be all rounding, so it is computed afresh.
+_SHORT_RUN = 30
+
 
 class Equations(NamedTuple):
     """The right-hand sides."""
@@ -121,30 +125,36 @@ class System:
         direct = patience is not None and patience < settings.n_iter and fits and settings.tol > 0
         budget = patience if direct and patience else settings.n_iter
 
-        v, residual = self._conjugate_gradients(right, target, budget, guess)
+        v, residual, steps = self._conjugate_gradients(right, target, budget, guess)
         unsolved = ~(self._norm(residual) <= target)
         if direct and unsolved.any():
             v = self._factorise(right).where(unsolved, v)
             residual = self._centre(right - self._apply(v))
-        # A last plain step settles the columns too light to show in the norm, and the empty ones.
-        return self._finish(equations, v + residual, residual)
+        return self._finish(equations, self._plain_step(right, v, residual, steps), residual)
+
+    def _plain_step(self, right: Tensor, v: Tensor, residual: Tensor, steps: int) -> Tensor:
+        """Settle the columns that are too light to show in the norm, and the empty ones."""
+        if steps <= _SHORT_RUN:
+            return v + residual
+        return self._centre(right + self._across(self._kernel.product(self._b * v)))
 
     def solve_roughly(self, right: Tensor, accuracy: float, budget: int) -> Tensor:
         """Solve the system in v alone, until its residual has shrunk by the factor ``accuracy``."""
         right = self._centre(right)
-        v, residual = self._conjugate_gradients(right, accuracy * self._norm(right), budget, None)
+        target = accuracy * self._norm(right)
+        v, residual, _ = self._conjugate_gradients(right, target, budget, None)
         return v + residual
 
     def _conjugate_gradients(
         self, right: Tensor, target: Tensor, budget: int, guess: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """v, and its residual."""
+    ) -> tuple[Tensor, Tensor, int]:
+        """v, its residual, and the number of steps."""
         v = torch.zeros_like(right) if guess is None else guess
         direction = residual = right if guess is None else self._centre(right - self._apply(v))
         energy, running = _total(self._weights * residual**2), self._norm(residual) > target
-        for _ in range(budget):
-            if self._settings.may_read() and not running.any():
-                break
+        steps = 0
+        while steps < budget and (not self._settings.may_read() or running.any()):
+            steps += 1
             image = self._centre(self._apply(direction))
             curvature = _total(self._weights * direction * image)
             running = running & (curvature > 0)
@@ -154,4 +164,4 @@ class System:
             previous, energy = energy, _total(weighted * residual)
             running = running & (_total(weighted.abs_()) > target)
             direction = residual.addcmul((energy / previous).where(running, 0), direction)
-        return v, residual
+        return v, residual, steps

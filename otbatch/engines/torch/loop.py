@@ -11,9 +11,18 @@ import torch
 from torch import Tensor
 
 from ...precision import DEFAULT_TOL, LIMITS, zero_nonfinite
-from ...problem import plan_reg
+from ...problem import Settings, plan_reg
 from ..accuracy import Gap, is_resolved
-from ..schedule import NOISE, RELAXATIONS, is_plausible_start, loss_tolerance, stage_patience
+from ..schedule import (
+    LEAST_SOFT_AIM,
+    NOISE,
+    RELAXATIONS,
+    SOFT_AIM,
+    SOFT_RANGE,
+    is_plausible_start,
+    loss_tolerance,
+    stage_patience,
+)
 from .accelerators import Accelerator
 from .annealing import Annealing, Spread, Start
 from .sweep import Point, Sweep
@@ -45,6 +54,13 @@ class Iterate(NamedTuple):
     """The objective of the plan, less the dual objective."""
 
 
+def _soft_aim(reg: Tensor, near: Tensor, settings: Settings) -> Tensor:
+    """The error at which an unbalanced sample stops: ``tol``, or less; see ``schedule``."""
+    rho = min(settings.rho_a, settings.rho_b)
+    share = (SOFT_AIM * reg / rho).clamp_max(1).where(near > SOFT_RANGE * rho, 1)
+    return (share * settings.tol).clamp_min(min(settings.tol, LEAST_SOFT_AIM))
+
+
 class Loop:
     """The state of a chunk's samples between sweeps. Per-sample numbers are (B, 1).
 
@@ -73,6 +89,7 @@ class Loop:
             not settings.may_read()
             or bool((spread.whole > LIMITS[reg.dtype].resolvable * reg).any())
         )
+        self._soft_aim = None if settings.balanced() else _soft_aim(reg, spread.near, settings)
         self._count = 0
         self._n_iter = torch.zeros_like(reg, dtype=torch.int32)
         self._running = sweep.share.sum(-1, keepdim=True) > 0
@@ -157,6 +174,11 @@ class Loop:
             self._value_noise = noise + NOISE * torch.finfo(noise.dtype).eps * point.value.abs()
             tol = self._sweep.settings.trial_tol()
             self._goal = noise.clamp(tol, max(tol, _WORST_NOISE))
+            self._aim = (
+                self._goal
+                if self._soft_aim is None
+                else self._goal.minimum(noise.maximum(self._soft_aim))
+            )
             self._at_reg = self._annealing.eps == self._annealing.final
         return point
 
@@ -167,7 +189,7 @@ class Loop:
         """
         if self._tol == 0:
             return None
-        close, gap = self._at_reg & (point.error <= self._goal), None
+        close, gap = self._at_reg & (point.error <= self._aim), None
         if (close & self._running).any():
             gap = self._sweep.gap(point)
             close = close & (gap.relative <= loss_tolerance(self._tol))
@@ -232,7 +254,9 @@ class Loop:
 
     def _finish(self, point: Point, gap: Gap) -> Iterate:
         eps = self._annealing.eps
-        converged = point.error <= (self._goal if self._tol > 0 else 0)
+        # A sample that is within tol but short of its aim is worth the next leg, if there is one.
+        goal = self._goal if self._leg.patience is None else self._aim
+        converged = point.error <= (goal if self._tol > 0 else 0)
         converged &= gap.relative <= loss_tolerance(self._tol)
         converged &= is_resolved(self._sweep.plan(point)) & (eps == self._reg)
         return Iterate(
