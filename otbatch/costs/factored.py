@@ -14,11 +14,17 @@ Multiply = Callable[[Tensor, bool], Tensor]
 """``(values, transpose)``: the product with ``exp(-C / reg)`` along the last dimension."""
 
 
-def scalings(f: Tensor, g: Tensor, reg: Tensor) -> tuple[Tensor, Tensor]:
-    """``exp(f / reg)`` and ``exp(g / reg)``, trading a factor so that neither overflows."""
+def traded_exponents(f: Tensor, g: Tensor, reg: Tensor) -> tuple[Tensor, Tensor]:
+    """``f / reg`` and ``g / reg``, less the opposite constants that would only cancel."""
     rows, columns = exponents(f, reg), exponents(g, reg)
     peak = zero_nonfinite(columns.amax(-1, keepdim=True))
-    return (rows + peak).clamp_max(LIMITS[f.dtype].depth).exp(), (columns - peak).exp()
+    return rows + peak, columns - peak
+
+
+def scalings(f: Tensor, g: Tensor, reg: Tensor) -> tuple[Tensor, Tensor]:
+    """``exp(f / reg)`` and ``exp(g / reg)``, trading a factor so that neither overflows."""
+    rows, columns = traded_exponents(f, g, reg)
+    return rows.clamp_max(LIMITS[f.dtype].depth).exp(), columns.exp()
 
 
 class Gibbs(Product):
@@ -42,9 +48,7 @@ class MomentKernel(Kernel):
     """
 
     def __init__(self, f: Tensor, g: Tensor, reg: Tensor) -> None:
-        rows, columns = exponents(f, reg), exponents(g, reg)
-        peak = zero_nonfinite(columns.amax(-1, keepdim=True))  # a constant that would only cancel
-        self._rows, self._columns = zero_nonfinite(rows + peak), zero_nonfinite(columns - peak)
+        self._rows, self._columns = map(zero_nonfinite, traded_exponents(f, g, reg))
 
     @abstractmethod
     def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:

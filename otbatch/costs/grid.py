@@ -4,14 +4,15 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..precision import LIMITS
 from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
-from .factored import Gibbs, MomentKernel, scalings
-from .stored import exponents, scaled_exp_, scaled_weights
+from .factored import Gibbs, MomentKernel, scalings, traded_exponents
+from .stored import scaled_exp_, scaled_weights
 
 _WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
 
@@ -120,7 +121,7 @@ class Separable(Cost):
             factors.append(factor * costs if axis == marked else factor)
         return _Multiplier(factors)
 
-    def _blocked(self, reg: Tensor, marked: int | None = None) -> LogSumExp:
+    def blocked(self, reg: Tensor, marked: int | None = None) -> LogSumExp:
         """The counterpart of ``multiplier`` in the log domain, for any grid."""
         axes = []
         for axis, (size, step) in enumerate(zip(self.shape, self.spacing, strict=True)):
@@ -131,7 +132,7 @@ class Separable(Cost):
         return _Blocked(axes)
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
-        return Gibbs(self.multiplier(reg)) if self.is_narrow else self._blocked(reg)
+        return Gibbs(self.multiplier(reg)) if self.is_narrow else self.blocked(reg)
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
         axes = range(len(self.shape))
@@ -140,8 +141,8 @@ class Separable(Cost):
             parts = torch.stack([self.multiplier(reg, axis)(weights, False) for axis in axes])
             return parts.sum(0) / self.multiplier(reg)(weights, False)
         h = g / reg[:, None] + b.log()
-        parts = torch.stack([self._blocked(reg, axis)(h) for axis in axes])
-        return (parts - self._blocked(reg)(h)).exp().sum(0)
+        parts = torch.stack([self.blocked(reg, axis)(h) for axis in axes])
+        return (parts - self.blocked(reg)(h)).exp().sum(0)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return _GridKernel(self, f, g, reg)
@@ -238,28 +239,37 @@ class _GridKernel(MomentKernel):
     def __init__(self, cost: Separable, f: Tensor, g: Tensor, reg: Tensor) -> None:
         super().__init__(f, g, reg)
         self._cost, self._reg = cost, reg[:, None, None]
-        if cost.is_narrow:
-            self._multiply, self._sides = cost.multiplier(reg), scalings(f, g, reg)
-        else:
-            self._logsumexp = cost.logsumexp(reg)
-            self._sides = exponents(f, reg), exponents(g, reg)
+        self._operators: dict[int | None, Any] = {}  # by the marked axis
+        self._sides = (scalings if cost.is_narrow else traded_exponents)(f, g, reg)
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         return None, None
 
     def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:
-        if order:  # |p - q|^2 = |p|^2 + |q|^2 - 2 p.q
-            points = self._cost.points()
-            norms = (points**2).sum(0)
-            total = norms * self.moment(values, order - 1, transpose)
-            total += self.moment(norms * values, order - 1, transpose)
-            for axis in points:
-                total -= 2 * axis * self.moment(axis * values, order - 1, transpose)
-            return total / self._reg
+        if order == 0:
+            return self._apply(values, transpose, None)
+        if order == 1:
+            axes = range(len(self._cost.shape))
+            first, *rest = (self._apply(values, transpose, axis) for axis in axes)
+            return sum(rest, first) / self._reg
+        points = self._cost.points()  # |p - q|^2 = |p|^2 + |q|^2 - 2 p.q
+        norms = (points**2).sum(0)
+        total = norms * self.moment(values, order - 1, transpose)
+        total += self.moment(norms * values, order - 1, transpose)
+        for axis in points:
+            total -= 2 * axis * self.moment(axis * values, order - 1, transpose)
+        return total / self._reg
+
+    def _apply(self, values: Tensor, transpose: bool, marked: int | None) -> Tensor:
+        """The product with ``K``, times the ``marked`` axis's part of ``C`` if there is one."""
+        if marked not in self._operators:
+            make = self._cost.multiplier if self._cost.is_narrow else self._cost.blocked
+            self._operators[marked] = make(self._reg[:, 0, 0], marked)
+        operator = self._operators[marked]
         own, other = reversed(self._sides) if transpose else self._sides
         if self._cost.is_narrow:
-            return own * self._multiply(other * values, transpose)
+            return own * operator(other * values, transpose)
         parts = torch.cat([values, -values], -2).clamp_min_(0).log_()
-        sums = self._logsumexp(parts.add_(other)).add_(own)
+        sums = operator(parts.add_(other)).add_(own)
         positive, negative = sums.clamp_max_(LIMITS[sums.dtype].depth).exp_().chunk(2, -2)
         return positive - negative

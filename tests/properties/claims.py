@@ -137,6 +137,8 @@ def nearby_weights(problems, given, truth):
         return result * block_means(weights, ones, blocks) / block_means(result, ones, blocks)
 
     a, b, tol = problems.a, problems.b, given.tol[:, None]
+    if not problems.balanced:  # there tol bounds a fixed-point residual: about half of that norm
+        tol = 2 * tol
     drift = given.plan.sum(1) - truth.plan.sum(1)
     errors = (given.gradients[field][-1] - truth.gradients[field][-1] for field in FIELDS)
     for direction in (drift, *errors, -b):
@@ -145,7 +147,7 @@ def nearby_weights(problems, given, truth):
 
 
 def find_touchy(problems, given, truth, wrong):
-    """Which ``wrong`` gradients in the weights (sample, field) move as far within 2 tol of them."""
+    """Which ``wrong`` gradients in the weights (sample, field) move as far within a few tol."""
     touchy = torch.zeros_like(wrong)
     for a, b in nearby_weights(problems, given, truth):
         samples = (wrong & ~touchy).any(1)

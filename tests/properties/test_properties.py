@@ -22,7 +22,7 @@ SMALL, LARGE = (2, 40), (100, 300)  # bins on a side
 SLOW_SHARES = {"streamed": 0.01, "near permutation": 0.04, "grids": 0.05, "paid blocks": 0.08}
 
 # The most samples whose gradient in the weights may be excused as touchy.
-EXEMPT_SHARE = defaultdict(lambda: 0.15, {"near permutation": 0.7})
+EXEMPT_SHARE = defaultdict(lambda: 0.1, {"near permutation": 0.7})
 
 
 def share_of(kind, total):
