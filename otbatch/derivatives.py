@@ -100,7 +100,7 @@ class Rule:
     ) -> None:
         self._failed, self._given_b = f[..., 0].isnan(), b
         a, b, reg = usable_inputs(a, b, reg, self._failed, settings)
-        reg = plan_reg(reg, g, b, settings)
+        reg = plan_reg(reg, g, b, settings) if make_kernel else reg
         self._rows, self._columns = _Side(a, f, settings.rho_a), _Side(b, g, settings.rho_b)
         self._a, self._b, self._reg = a[..., None, :], b[..., None, :], reg[..., None, None]
         self._settings, self._needs = settings, needs

@@ -103,7 +103,7 @@ def usable_inputs(
 
 def extent(potential: Tensor, weights: Tensor) -> Tensor:
     """The range of a potential's finite entries on the bins with mass; -inf if there are none."""
-    used = potential.isfinite() & (weights > 0)
+    used = (potential.abs() < math.inf) & (weights > 0)
     return potential.where(used, -math.inf).amax(-1) - potential.where(used, math.inf).amin(-1)
 
 

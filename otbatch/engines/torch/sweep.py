@@ -27,6 +27,8 @@ class Point(NamedTuple):
     """The logarithm of each column's sum over its target, times the damping if unbalanced."""
     correction: Tensor
     """The iterate less this is where the plain step leads."""
+    surplus: Tensor
+    """Each column's signed part of ``error``."""
     error: Tensor
     value: Tensor
     """The dual objective, which a plain step never lowers."""
@@ -70,8 +72,12 @@ class Sweep:
 
     def gap(self, point: Point) -> Gap:
         """The gap of ``plan``."""
-        log_ratio = point.excess if self.settings.balanced() else point.excess / self.damp_b
-        return measure_gap(self.plan(point), log_ratio)
+        if not self.settings.balanced():
+            return measure_gap(self.plan(point), point.excess / self.damp_b)
+        # The same, from what the sweep has already computed. The mass is 1.
+        centred = point.g - vecdot(self._b, point.g)[:, None]
+        duality = vecdot(point.surplus, centred)[:, None]
+        return Gap(duality, duality.abs() / (point.value.abs() + 1))
 
     def noise(self, point: Point) -> Tensor:
         """The rounding in ``error``, at any point within reach of this one."""
@@ -87,14 +93,15 @@ class Sweep:
         else:
             minus_f, g, excess, value = self._unbalanced(x, self.logsumexp(x + self.log_b))
         correction = excess.masked_fill_(self.empty_b, 0)
-        error = vecdot(excess.exp().sub_(1).abs_(), self.share)[:, None]
+        surplus = excess.exp().sub_(1).mul_(self.share)
+        error = surplus.abs().sum(-1, keepdim=True)
         if self.settings.symmetric():
             # Averaging f and g converges in a few sweeps. The last step is the usual one, which
             # also settles the lightest bins.
             half = ((g + minus_f) / 2).masked_fill_(self.empty_b, 0)
             half = (half - vecdot(half, self.share)[:, None]).masked_fill_(self.empty_b, 0)
             correction = half.where(error > self.settings.tol, excess)
-        return Point(minus_f, g, excess, correction, error, value[:, None])
+        return Point(minus_f, g, excess, correction, surplus, error, value[:, None])
 
     def _round_trip(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The log-sum-exps of the rows, and the excess of the columns."""
