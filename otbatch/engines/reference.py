@@ -63,9 +63,10 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
         f, g = new_f.where(step[..., None], f), new_g.where(step[..., None], g)
         error, n_iter = (share * misfit).sum(-1).where(step, error), n_iter + running
         if settings.tol > 0:
-            gap = measure_gap(_plan(a, b, f, g, eps, settings), excess / damp_b.detach())
+            reached = _plan(a, b, f, g, eps, settings)
+            gap = measure_gap(reached, excess / damp_b.detach())
             loss_error = gap.relative[..., 0].where(step, loss_error)
-            lever = (extent(g.detach(), b) / (_LEVER * reg.detach())).clamp_min(1)
+            lever = (extent(g.detach(), reached.columns) / (_LEVER * reg.detach())).clamp_min(1)
             unsettled = error + lever * (probe * active_b).abs().amax(-1) > settings.tol
             running = running & (unsettled | (loss_error > loss_tolerance(settings.tol)))
             swept = (damp_a * damp_b).detach() * (columns @ (rows @ probe[..., None]))[..., 0]

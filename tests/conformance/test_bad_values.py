@@ -20,6 +20,7 @@ NAN, INF = math.nan, math.inf
 def solve(request, engine, device):
     """``otbatch.solve`` on tensors whose first dimension is a batch."""
     if request.param == "vmap" and engine == "triton" and device.type == "cpu":
+        request.applymarker(beyond_triton)
         pytest.skip("vmap makes the same launch, and the interpreter is slow")
 
     def call(cost, a, b, reg=0.3, **options):
