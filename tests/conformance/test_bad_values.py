@@ -11,7 +11,7 @@ from otbatch import OTError, PointCloud, Status
 
 from ..helpers import FIELDS, read, reported, simplex, swap_cost, with_gradients
 from ..helpers import close as exactly_close
-from .helpers import beyond_kernels, close, in_float32
+from .helpers import beyond_kernels, beyond_triton, close, in_float32
 
 NAN, INF = math.nan, math.inf
 
