@@ -10,68 +10,49 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from otbatch.engines import triton as engine
+from otbatch.engines.triton import backward, distances, forward, streamed, tiles
+from otbatch.problem import Result
 
 from .measure import print_table
 
 ARCHITECTURES = (80, 90)
 
-_DOUBLES = (
-    "regs",
-    "init",
-    "potentials_f",
-    "potentials_g",
-    "out_f",
-    "out_g",
-    "out_linear",
-    "out_regularized",
-    "out_error",
-    "out_residual",
-)
-_TYPES = {
-    **dict.fromkeys(_DOUBLES, "*fp64"),
-    **dict.fromkeys(("cost_index", "in_cost_index"), "*i64"),
-    **dict.fromkeys(("out_n_iter", "out_status"), "*i32"),
-    **dict.fromkeys(("n", "m", "d", "k", "budget", "patience", "trial_patience"), "i32"),
-    **dict.fromkeys(("tol", "trial_tol", "loss_tol", "mass_rtol"), "fp32"),
+# The pointers that are not to float32. The other arguments' annotations give their types.
+_POINTERS = {
+    **dict.fromkeys(("regs", "inits", "potentials_f", "potentials_g", "residuals"), "*fp64"),
+    "results": Result("*fp64", "*fp64", "*fp64", "*fp64", "*fp64", "*i32", "*i32"),
 }
 
 
-def variants() -> Iterator[tuple[str, Any, dict[str, Any]]]:
+def variants(sizes: tuple[int, ...]) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     """Between them, these take every compile-time branch."""
-    backward = {"MUST_CONVERGE": True, "LINEAR": True, "IN_COST": True, "SHARED": False}
-    for size in (32, 64, 128):
-        options = engine.small_options(size, size)
-        yield (
-            f"small, forward, {size} x {size}",
-            engine.solve_samples,
-            {"WARM": False, "SYMMETRIC": False, **options},
-        )
-        yield f"small, backward, {size} x {size}", engine.pull_back_samples, {**backward, **options}
-    options = engine.small_options(32, 32)
-    yield (
-        "small, warm self term, 32 x 32",
-        engine.solve_samples,
-        {"WARM": True, "SYMMETRIC": True, **options},
-    )
-    shared = {**backward, "LINEAR": False, "SHARED": True, **options}
-    yield "small, backward of regularized, shared cost, 32 x 32", engine.pull_back_samples, shared
-    yield "cloud, log-sum-exp", engine.reduce_pairs, {"POWER": 0, **engine.cloud_options(1)}
-    yield "cloud, plan product", engine.reduce_pairs, {"POWER": 1, **engine.cloud_options(8)}
+    for size in sizes:
+        tile = tiles.sample_tile(size, size)
+        yield f"forward, {size} x {size}", forward.solve_samples, tile
+        yield f"backward, {size} x {size}", backward.pull_back_samples, tile
+    for metric in ("sqeuclidean", "euclidean", "cityblock"):
+        yield f"{metric} costs", distances.pair_costs, {"METRIC": metric, **tiles.PAIR_TILE}
+        options = {"METRIC": metric, "OWN_ARE_ROWS": metric != "euclidean", **tiles.PULL_TILE}
+        yield f"{metric} gradient", distances.pull_points, options
+    reduce = streamed.reduce_pairs
+    yield "large clouds, log-sum-exp", reduce, {"POWER": 0, **tiles.streamed_tile(1)}
+    yield "large clouds, plan product", reduce, {"POWER": 1, **tiles.streamed_tile(8)}
+
+
+def _type_of(parameter: Any) -> Any:
+    if parameter.is_constexpr:
+        return "constexpr"
+    return parameter.annotation_type or _POINTERS.get(parameter.name, "*fp32")
 
 
 def resources(kernel: Any, options: dict[str, Any], architecture: int) -> tuple[int, int, int]:
     """Registers per thread, and bytes of spills and of shared memory."""
     constants = {name: value for name, value in options.items() if name != "num_warps"}
-    signature = {
-        k: "constexpr" if k in constants else _TYPES.get(k, "*fp32") for k in kernel.arg_names
-    }
+    signature = {parameter.name: _type_of(parameter) for parameter in kernel.params}
     source = triton.compiler.ASTSource(kernel, signature, constants)
-    compiled = triton.compile(
-        source,
-        GPUTarget("cuda", architecture, 32),
-        {"num_warps": options["num_warps"], "enable_fp_fusion": True},
-    )
+    target = GPUTarget("cuda", architecture, 32)
+    flags = {"num_warps": options["num_warps"], "enable_fp_fusion": True}
+    compiled = triton.compile(source, target, flags)
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(compiled.asm["cubin"])
@@ -86,7 +67,7 @@ if __name__ == "__main__":
     rows = [
         [name, str(options["num_warps"])]
         + [" / ".join(map(str, resources(kernel, options, sm))) for sm in ARCHITECTURES]
-        for name, kernel, options in variants()
+        for name, kernel, options in variants((32, 64, 256, 1024))
     ]
     title = f"Registers / spilled bytes / shared bytes, with Triton {triton.__version__}"
     print_table(title, ["Kernel", "Warps", *(f"sm_{sm}" for sm in ARCHITECTURES)], rows)

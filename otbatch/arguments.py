@@ -123,9 +123,7 @@ def make_problem(
     a = _masses(a, math.prod(bins_a), dtype, device)
     b = _masses(b, math.prod(bins_b), dtype, device)
     known_reg = 0.0 if isinstance(reg, Tensor) else float(reg)
-    if not isinstance(reg, Tensor):
-        reg = torch.full((), known_reg, dtype=wide_dtype(device), device=device)
-    x, y, a, b, reg = _align(x, y, a, b, reg.to(device))
+    x, y, a, b, reg = _align(x, y, a, b, _reg_on(device, reg))
     x, y, a, b = _padded(x, y, a, b)
 
     kind = "grid" if x is None else "dense"
@@ -226,6 +224,15 @@ def _device(tensors: dict[str, Tensor | None], reg: float | Tensor, engine: str)
                 f"engine is {engine!r}, which does not run on {device}. Pass engine='auto'."
             )
     return device
+
+
+def _reg_on(device: torch.device, reg: float | Tensor) -> Tensor:
+    """A scalar travels as a kernel's argument. A copy would wait, and break a CUDA graph."""
+    if not isinstance(reg, Tensor):
+        return torch.full((), float(reg), dtype=wide_dtype(device), device=device)
+    if reg.device == device or torch._C._are_functorch_transforms_active():  # it may be a batch
+        return reg.to(device)
+    return torch.zeros((), dtype=wide_dtype(device), device=device) + reg
 
 
 def _masses(weights: Tensor | None, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:

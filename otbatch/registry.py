@@ -29,6 +29,9 @@ _PROBLEM = ", ".join(
     + [f"{_TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items()]
 )
 
+# It keeps an operator out of the CUDA graphs of `torch.compile`. Before torch 2.8 there is none.
+_READS_THE_HOST = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+
 Outputs = tuple[Tensor, ...]
 Shape = tuple[int, ...]
 
@@ -77,22 +80,33 @@ def operator(
             with torch.no_grad():  # an exported graph may have dropped the detaching of inputs
                 return pack(compute(problem, shape, *rest))
 
-        def mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:
-            return overload(*mapping.map_to_front(size, in_dims, arguments, expand=True))
+        def define(overload_name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Any]:
+            name = f"{function.__name__}.{overload_name}".removesuffix(".default")
+            tags = (torch.Tag.needs_fixed_stride_order, *tags)
+            _LIBRARY.define(f"{name}({_PROBLEM}, {signature}", tags=tags)
+            _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+            if not differentiable:
+                _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+            overload = getattr(getattr(torch.ops.otbatch, function.__name__), overload_name)
+
+            def mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:
+                return overload(*mapping.map_to_front(size, in_dims, arguments, expand=True))
+
+            def run(*arguments: Any) -> Any:
+                return mapping.call(overload, mapped, *arguments)
+
+            torch.library.register_fake(overload, fake, lib=_LIBRARY)
+            torch.library.register_vmap(overload, mapping.for_torch(mapped), lib=_LIBRARY)
+            return run
+
+        # A tag belongs to an overload, so the calls that read nothing need one of their own.
+        reading = define("default", _READS_THE_HOST)
+        capturable = reading if differentiable else define("capturable", ())
 
         def call(problem: Problem, *rest: Any) -> Any:
-            return mapping.call(overload, mapped, *problem.tensors(), *problem.settings, *rest)
+            run = reading if problem.settings.may_read() else capturable
+            return run(*problem.tensors(), *problem.settings, *rest)
 
-        name = function.__name__
-        _LIBRARY.define(
-            f"{name}({_PROBLEM}, {signature}", tags=(torch.Tag.needs_fixed_stride_order,)
-        )
-        _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-        if not differentiable:
-            _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        overload = getattr(torch.ops.otbatch, name).default
-        torch.library.register_fake(overload, fake, lib=_LIBRARY)
-        torch.library.register_vmap(overload, mapping.for_torch(mapped), lib=_LIBRARY)
         return call
 
     return register

@@ -1,7 +1,10 @@
+import importlib.util
 import os
 
 import pytest
 import torch
+
+from . import triton_interpreter
 
 
 def pytest_addoption(parser):
@@ -15,8 +18,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs --device cuda")
     config.addinivalue_line("markers", "cpu: needs --device cpu")
     config.addinivalue_line("markers", "beyond(*engines): these have no kernel for the test")
-    if config.getoption("device") == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
+    if config.getoption("device") == "cpu" and importlib.util.find_spec("triton"):
+        triton_interpreter.use()
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
 

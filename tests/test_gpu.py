@@ -1,11 +1,15 @@
 """What only a GPU can show."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from otbatch import Grid, PointCloud, SinkhornLoss, solve
+from otbatch import Grid, PointCloud, SinkhornLoss, divergence, solve
+from otbatch.engines import dispatch
+from otbatch.engines.torch import potentials
 
-from .helpers import close, relative_error, simplex, with_gradients
+from .helpers import close, relative_error, simplex, spy, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -28,12 +32,11 @@ def inputs():
     return torch.rand(8, 48, 3).float(), simplex(8, 48).float()
 
 
-@pytest.mark.parametrize("kind", COSTS)
-def test_a_step_can_be_captured_in_a_cuda_graph(gpu_engine, kind):
-    def step(x, a):
-        options = {"reg": 0.05, "n_iter": 40, "tol": 0, "check": "ignore", "engine": gpu_engine}
-        return with_gradients(lambda x, a: solve(COSTS[kind](x), a, **options).linear, x, a)
+CAPTURABLE = {"n_iter": 40, "tol": 0, "check": "ignore"}
 
+
+def assert_replays(step):
+    """Capture ``step(x, a)`` in a CUDA graph, and replay it on other inputs."""
     static, side = inputs(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -46,6 +49,94 @@ def test_a_step_can_be_captured_in_a_cuda_graph(gpu_engine, kind):
         tensor.copy_(fresh)
     graph.replay()
     close(captured, step(*static), 1e-5)
+
+
+@pytest.mark.parametrize("kind", COSTS)
+def test_a_step_can_be_captured_in_a_cuda_graph(gpu_engine, kind):
+    def loss(x, a):
+        return solve(COSTS[kind](x), a, reg=0.05, engine=gpu_engine, **CAPTURABLE).linear
+
+    assert_replays(lambda x, a: with_gradients(loss, x, a))
+
+
+@pytest.mark.parametrize("samples", [1, 8, 600])
+def test_a_plan_with_a_scalar_reg_from_the_cpu_can_be_captured(gpu_engine, samples):
+    """The batch size decides which library solves the torch engine's small systems."""
+    reg, noise = torch.tensor(0.1, device="cpu"), torch.rand(samples, 48, 48).float()
+
+    def plan(x):
+        return solve(x[0] @ x[1].T + noise, reg=reg, engine=gpu_engine, **CAPTURABLE).plan
+
+    assert_replays(lambda x, _: with_gradients(plan, x))
+
+
+@pytest.mark.parametrize("options", [{}, CAPTURABLE], ids=["reading", "capturable"])
+def test_compiling_to_reduce_overhead(gpu_engine, options):
+    def loss(x, a):
+        return solve(PointCloud(2 * x, x.flip(0)), a, reg=0.2, engine=gpu_engine, **options).linear
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):  # it warms up, records and replays
+        torch.compiler.cudagraph_mark_step_begin()
+        tensors = inputs()
+        with spy(dispatch, "solve") as solved_eagerly:
+            actual = with_gradients(compiled, *tensors)
+        close(actual, with_gradients(loss, *tensors), 1e-4)
+    assert solved_eagerly.called == (not options)
+
+
+@pytest.mark.parametrize(("options", "taken"), [({}, True), (CAPTURABLE, False)])
+@pytest.mark.parametrize("kind", COSTS)
+def test_auto_takes_triton_if_it_may_read(kind, options, taken):
+    x, a = inputs()
+    with spy(pytest.importorskip("otbatch.engines.triton"), "solve") as tuned:
+        solve(COSTS[kind](x), a, reg=0.05, **options)
+    assert tuned.called == taken
+
+
+def test_auto_warns_once_and_uses_torch_if_triton_cannot_compile():
+    kernels, cost = pytest.importorskip("otbatch.engines.triton"), inputs()[0]
+    with (
+        mock.patch.object(kernels.solve_samples, "run", side_effect=RuntimeError("no compiler")),
+        mock.patch.dict(dispatch._failures),
+        pytest.warns(UserWarning, match="no compiler") as caught,
+    ):
+        losses = [solve(cost, reg=0.1).linear for _ in range(2)]
+    assert len(caught) == 1
+    close(losses, [solve(cost, reg=0.1, engine="torch").linear] * 2, 0.0)
+
+
+def test_a_shared_cost_has_the_same_gradient_in_every_run(gpu_engine):
+    cost, a = torch.rand(48, 48).float(), simplex(2000, 48).float()
+    first, second = (
+        with_gradients(lambda c: solve(c, a, reg=0.1, engine=gpu_engine).linear, cost)
+        for _ in range(2)
+    )
+    close(first, second, 0.0)
+
+
+@pytest.mark.parametrize("field", ["linear", "regularized"])
+@pytest.mark.parametrize("n", [3, 100, 1500])
+@pytest.mark.parametrize("m", [5, 32, 50, 128, 200, 511, 1024])
+def test_every_shape_of_tile(n, m, field):
+    """Threads share data only on a GPU, and differently for each shape."""
+    pytest.importorskip("triton")
+    tensors = torch.rand(5, n, 2), torch.rand(5, m, 2), simplex(5, n), simplex(5, m)
+
+    def run(engine, dtype):
+        def loss(x, y, a, b):
+            if field == "regularized":
+                return divergence(PointCloud(x, y), a, b, reg=0.02, engine=engine, tol=1e-5)
+            return solve(PointCloud(x, y), a, b, reg=0.02, engine=engine, tol=1e-5).linear
+
+        return with_gradients(loss, *(t.to(dtype) for t in tensors))
+
+    with spy(potentials, "solve") as fallback:
+        actual = run("triton", torch.float32)
+    assert not fallback.called
+    close(actual, run("triton", torch.float32), 0.0)
+    assert max(map(relative_error, actual, run("torch", torch.float64))) < 2e-3
 
 
 @pytest.mark.parametrize("precision", ["highest", "high"])

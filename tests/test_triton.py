@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import otbatch
-from otbatch import PointCloud, Status
-from otbatch.engines import dispatch
+from otbatch import Grid, PointCloud, Status
+from otbatch.engines import KernelError, dispatch
 from otbatch.engines.torch import potentials
 
 from .helpers import (
@@ -25,14 +26,23 @@ from .helpers import (
     with_gradients,
 )
 
-pytest.importorskip("triton")
+kernels = pytest.importorskip("otbatch.engines.triton")
+inputs = pytest.importorskip("otbatch.engines.triton.inputs")
+jit = pytest.importorskip("otbatch.engines.triton.jit")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on masked-out lanes
 
 
 @pytest.fixture
 def launches():
-    with spy(dispatch._load("triton"), "_launch") as launch:
-        yield launch
+    """The names of the kernels that have been launched."""
+    names, launch = [], jit.launch
+
+    def record(kernel, *arguments, **options):
+        names.append(kernel.__name__)
+        launch(kernel, *arguments, **options)
+
+    with mock.patch.object(kernels, "launch", record), mock.patch.object(inputs, "launch", record):
+        yield names
 
 
 def compare(function, *tensors, atol=5e-4):
@@ -55,23 +65,82 @@ def loss(field, **options):
 
 @pytest.mark.parametrize("field", ["linear", "regularized"])
 @pytest.mark.parametrize(
-    ("n", "m", "shared"), [(1, 1, False), (7, 19, False), (33, 5, True), (128, 128, False)]
+    ("n", "m", "shared"),
+    [(1, 1, False), (7, 19, False), (33, 5, True), (130, 129, False), (9, 1024, False)],
 )
-def test_a_small_batch_is_one_launch_each_way(launches, field, n, m, shared):
+def test_a_batch_is_one_launch_each_way(launches, field, n, m, shared):
     tensors = torch.rand(1 if shared else 2, n, m), 2 * simplex(2, n), 2 * simplex(2, m)
-    assert not compare(loss(field), *tensors).called
-    assert launches.call_count == 2
+    assert not compare(loss(field, reg=0.3), *tensors).called
+    assert launches == ["solve_samples", "pull_back_samples"]
 
 
-@pytest.mark.parametrize("case", ["too large", "float64", "unbalanced", "small cloud"])
+@pytest.mark.parametrize("case", ["too wide", "too many pairs", "float64", "unbalanced"])
 def test_anything_else_falls_to_torch(launches, case):
-    cost = torch.rand(
-        3, 129 if case == "too large" else 3, dtype=None if case == "float64" else torch.float32
-    )
-    cost = PointCloud(cost, cost) if case == "small cloud" else cost
+    shape = {"too wide": (3, 1025), "too many pairs": (2049, 1024)}.get(case, (3, 3))
+    cost = torch.rand(shape, dtype=None if case == "float64" else torch.float32)
     function = loss("regularized", unbalanced=1.0 if case == "unbalanced" else None)
     close(function("triton", cost), function("torch", cost), 0.0)
-    assert not launches.called
+    assert not launches
+
+
+@pytest.mark.parametrize(
+    ("metric", "field", "d"),
+    [
+        ("sqeuclidean", "linear", 3),
+        ("euclidean", "regularized", 2),
+        ("cityblock", "linear", 1),
+        ("cosine", "regularized", 4),
+    ],
+)
+def test_small_clouds_with_padding_and_a_shared_side(launches, metric, field, d):
+    x, y, a = torch.rand(2, 35, d), torch.rand(67, d), simplex(2, 35, zeros=0.2)
+    x[a == 0] = math.nan
+
+    def run(engine, x, y):
+        return loss(field, reg=0.3)(engine, PointCloud(x, y, metric), a.to(x))
+
+    assert not compare(run, x, y, atol=5e-5).called
+    assert launches.count("pull_points") == 2
+
+
+def test_an_undefined_point_is_invalid_even_if_the_other_side_is_empty():
+    x, y = torch.rand(2, 3, 3, 2, dtype=torch.float32)
+    x[0, 0, 0] = x[1, 0, 1] = y[2, 1, 0] = math.inf
+    a = torch.tensor([[1, 1, 1], [0, 1, 1], [0, 0, 0]]).bool()
+    b = torch.tensor([[0, 0, 0], [0, 0, 0], [1, 1, 1]]).bool()
+    for name in ("triton", "reference"):
+        status = loss("status")(name, PointCloud(x, y), a, b)
+        assert status.tolist() == [Status.INVALID, Status.EMPTY, Status.INVALID]
+
+
+@pytest.mark.parametrize(("apart", "declined"), [(3.0, False), (200.0, True), (1e25, True)])
+def test_distances_that_float32_rounds_too_coarsely_are_handed_to_torch(apart, declined):
+    x, y = torch.rand(2, 4, 1, dtype=torch.float32)
+    cloud = PointCloud(x, y + apart)
+    with spy(potentials, "solve") as fallback:
+        actual = loss("linear")("triton", cloud)
+    assert fallback.called == declined
+    close(actual, loss("linear")("torch", cloud), 0, 1e-4)
+
+
+def test_a_small_grid(launches):
+    def run(engine, a, b):
+        return loss("linear", reg=0.05)(engine, Grid((3, 5), (0.2, 0.1)), a, b)
+
+    assert not compare(run, *simplex(2, 2, 15).unflatten(-1, (3, 5))).called
+    assert launches == ["solve_samples", "pull_back_samples"]
+
+
+@pytest.mark.parametrize("kind", ["dense", "cloud"])
+def test_a_batch_in_parts_with_partly_shared_inputs(launches, kind):
+    def run(engine, x, y, a):
+        cost = PointCloud(x, y) if kind == "cloud" else x @ y.mT
+        return loss("linear", reg=0.5)(engine, cost, a)
+
+    with small_working_set(30):
+        fallback = compare(run, torch.rand(2, 1, 5, 1), torch.rand(6, 1), simplex(2, 2, 5))
+    assert not fallback.called
+    assert min(launches.count("solve_samples"), launches.count("pull_back_samples")) > 1
 
 
 @pytest.mark.parametrize("field", ["linear", "regularized", "plan"])
@@ -159,12 +228,25 @@ def test_large_clouds(launches, field, reg, unbalanced):
     expected, *expected_gradients = with_gradients(
         lambda *t: run("reference", *t), *(t.double() for t in single)
     )
-    assert launches.called
+    assert set(launches) == {"reduce_pairs"}
     assert value[2].isnan().all()
     assert relative_error(value[:2], expected[:2]) < 1e-3
     assert max(map(relative_error, gradients, expected_gradients)) < 1e-2
 
 
+def test_too_old_a_triton_is_refused_by_name():
+    dispatch._load.cache_clear()
+    with mock.patch("triton.__version__", "3.5.1"), pytest.raises(ImportError, match=r"3\.5\.1"):
+        otbatch.solve(torch.rand(2, 2), reg=1.0, engine="triton")
+
+
+def test_a_kernel_that_cannot_be_built_raises_the_error_that_auto_falls_back_on(device):
+    kernel = {(1,): mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))}
+    with pytest.raises(KernelError, match="C compiler"):
+        jit.launch(kernel, (1,), device)
+
+
+@pytest.mark.cpu
 def test_every_kernel_compiles_for_sm_80_and_sm_90():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "benchmarks.triton_resources"]
@@ -172,4 +254,4 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
         command, env=env, cwd=Path(__file__).parents[1], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count(" / ") == 2 + 10 * 2 * 2  # the title, then ten kernels on each
+    assert done.stdout.count(" / ") == 2 + 16 * 2 * 2  # the title, then 16 kernels on each

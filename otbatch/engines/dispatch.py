@@ -10,6 +10,7 @@ from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from ..batch import Batch, Targets
 from ..costs.streamed import Reduce
@@ -32,7 +33,10 @@ _NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are 
 
 Outputs = tuple[Tensor, ...]
 
-_failures: list[str] = []  # why "auto" no longer tries Numba
+_OLDEST_TRITON = "3.6"
+_OLDEST_GPU = (8, 0)  # the compute capability of Ampere
+
+_failures: dict[str, str] = {}  # by device type: why "auto" no longer tries its tuned engine
 
 
 class Tuned(Protocol):
@@ -65,25 +69,50 @@ class Tuned(Protocol):
         """
 
 
+def _triton_version() -> TorchVersion:
+    return TorchVersion(importlib.import_module("triton").__version__)
+
+
 @functools.cache
 def _load(name: str) -> Tuned:
+    if name == "triton" and _triton_version() < _OLDEST_TRITON:
+        raise ImportError(
+            f"engine is 'triton', which needs Triton {_OLDEST_TRITON} or later, but this is Triton "
+            f"{_triton_version()}. Use torch 2.11 or later, which brings it, or pass engine='auto'."
+        )
     return cast(Tuned, importlib.import_module(f".{name}", __package__))
 
 
+@functools.cache
+def _usual_engine(device: torch.device) -> str | None:
+    """The installed tuned engine that is known to work on this kind of device."""
+    if device.type == "cpu" and INSTALLED["numba"]:
+        return "numba"
+    if device.type == "cuda" and INSTALLED["triton"] and torch.version.hip is None:
+        is_recent = torch.cuda.get_device_capability(device) >= _OLDEST_GPU
+        return "triton" if is_recent and _triton_version() >= _OLDEST_TRITON else None
+    return None
+
+
 def tuned_engine(settings: Settings, device: torch.device) -> Tuned | None:
-    """The tuned engine that the settings ask for. "auto" takes Triton only once it is measured."""
+    """The tuned engine that the settings ask for.
+
+    "auto" takes none if it may not read, since it could not hand on the samples that are declined.
+    """
     if settings.engine in EXTRAS:
         return _load(settings.engine)
-    if settings.engine != "auto" or device.type != "cpu" or not INSTALLED["numba"] or _failures:
+    may_read = settings.may_read() or device.type == "cpu"
+    if settings.engine != "auto" or not may_read or device.type in _failures:
         return None
     try:
-        return _load("numba")
-    except Exception as error:  # a Numba that does not fit its NumPy or LLVM can raise anything
-        raise KernelError(f"Numba's kernels do not load: {error}") from error
+        name = _usual_engine(device)
+        return _load(name) if name else None
+    except Exception as error:  # a compiler that does not fit its libraries can raise anything
+        raise KernelError(f"The tuned kernels do not load: {error}") from error
 
 
 def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:
-    """Run ``operator(problem, ...)`` again on torch if "auto" finds that Numba cannot compile."""
+    """Run ``operator(problem, ...)`` again on torch if "auto" cannot compile its tuned engine."""
 
     @functools.wraps(operator)
     def run(problem: Problem, *rest: Any) -> Outputs:
@@ -92,9 +121,9 @@ def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:
         except KernelError as error:
             if problem.settings.engine != "auto":
                 raise
-            _failures.append(str(error))
-        if len(_failures) == 1:
-            warnings.warn(f"engine='auto' runs on torch, more slowly. {_failures[0]}", stacklevel=1)
+            reason = str(error)
+        if _failures.setdefault(problem.a.device.type, reason) is reason:  # once, among threads
+            warnings.warn(f"engine='auto' runs on torch, more slowly. {reason}", stacklevel=1)
         return operator(problem, *rest)
 
     return run

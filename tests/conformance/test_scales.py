@@ -9,7 +9,7 @@ from otbatch import Grid, PointCloud, Status, divergence, solve
 
 from ..helpers import close as exactly_close
 from ..helpers import relative_error, simplex, small_working_set, with_gradients
-from .helpers import beyond_kernels, beyond_triton, close, in_float32
+from .helpers import beyond_kernels, close, in_float32
 
 LARGEST = torch.finfo(torch.float32).max
 
@@ -163,7 +163,6 @@ def test_unbalanced_outliers_are_destroyed_at_any_distance(engine, far):
     assert solution.n_iter <= expected.n_iter + 12
 
 
-@beyond_triton
 @pytest.mark.parametrize("streamed", [False, pytest.param(True, marks=beyond_kernels)])
 @pytest.mark.parametrize("far", [1e6, 1e30])
 @pytest.mark.parametrize(("metric", "reg"), [("sqeuclidean", 0.01), ("euclidean", 0.05)])
@@ -202,7 +201,6 @@ def test_one_outlier_spoils_no_other_points_gradient(engine, side):
     assert relative_error(actual, gradient(clouds.double(), engine="torch", **weights)) < 1e-2
 
 
-@beyond_triton
 def test_twin_outliers_add_nothing_to_a_divergence(engine):
     x, y = rand(2, 20, 2)
     options = {"reg": 0.1, "engine": engine}
@@ -237,7 +235,6 @@ def test_a_warm_start_that_sets_blocks_far_apart_changes_nothing(engine):
     exactly_close(solution.regularized, 2.1528, 1e-4)
 
 
-@beyond_triton
 def test_linear_keeps_its_digits_when_it_is_far_below_the_costs(engine):
     a = simplex(12).view(3, 4)
     for reg in (0.05, 0.02):  # on both sides of the range of one product

@@ -1,49 +1,30 @@
 """Float32 GPU kernels. This module is a ``dispatch.Tuned``.
 
-Balanced dense problems up to 128 x 128 take one launch forward and one backward. Large
-squared-Euclidean clouds get a fused pass under the torch engine's loop.
+A balanced problem of up to 1024 columns is solved by one program from start to end, so a batch
+takes one launch forward and one backward. Large squared-Euclidean clouds get a fused pass under the
+torch engine's loop.
 """
-
-import contextlib
-from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
 from ...batch import Batch, Targets
+from ...costs.base import working_set
 from ...costs.streamed import Reduce
 from ...precision import TIGHTEST_TOL
 from ...problem import Result, Settings
 from ..schedule import loss_tolerance, stage_patience, trial_patience
-from .cloud import reduce_pairs
-from .small import pull_back_samples, solve_samples
+from .backward import pull_back_samples
+from .forward import solve_samples
+from .inputs import Inputs, parts, strided
+from .jit import launch
+from .streamed import reduce_pairs
+from .tiles import WIDEST, sample_tile, streamed_tile
 
-_LARGEST_SIDE = 128  # a larger kernel does not fit a program's registers
-_MOST_SWEEPS = 10**5  # per launch, which nothing can interrupt
-_ENTRIES_PER_THREAD = 32  # of a small problem's kernel
-
-
-def small_options(n: int, m: int) -> dict[str, int]:
-    """The launch options of the two kernels for small problems."""
-    height, width = (max(16, triton.next_power_of_2(size)) for size in (n, m))
-    return {
-        "N": height,
-        "M": width,
-        "num_warps": max(1, height * width // (32 * _ENTRIES_PER_THREAD)),
-    }
-
-
-def cloud_options(channels: int) -> dict[str, int]:
-    """The launch options of ``reduce_pairs``. A matrix product needs 16 channels or more."""
-    return {"ROWS": 64, "COLUMNS": 64, "CHANNELS": 1 if channels == 1 else 16, "num_warps": 4}
-
-
-def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    device = arguments[0].device
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        dense = (t.contiguous() if isinstance(t, Tensor) else t for t in arguments)
-        kernel[grid](*dense, **options, enable_fp_fusion=True)
+_MOST_PAIRS = 2**21  # of a sample. Beyond it one program is slower than torch on the whole GPU.
+_UNINTERRUPTED = 2**34  # pairs visited by one program, which Ctrl-C cannot stop: about a second
+_MOST_SWEEPS = 10**5  # the same for a small sample, whose sweep takes microseconds whatever it is
 
 
 def reducers(settings: Settings) -> dict[torch.dtype, Reduce]:
@@ -61,44 +42,81 @@ def _reduce(
     columns: Tensor,
     power: int,
 ) -> tuple[Tensor, Tensor]:
-    (samples, n, d), (_, k, m) = x.shape, values.shape
-    outputs, options = (x.new_empty(samples, n), x.new_empty(samples, k, n)), cloud_options(k)
-    grid = samples * triton.cdiv(n, options["ROWS"]), triton.cdiv(k, options["CHANNELS"])
-    inputs = x.mT, y.mT, scale, h, values, rows, columns
-    _launch(reduce_pairs, grid, *inputs, *outputs, n, m, d, k, power, **options)
-    return outputs
+    samples, n, d = x.shape
+    _, channels, m = values.shape
+    peak, sums = x.new_empty(samples, n), x.new_empty(samples, channels, n)
+    tile = streamed_tile(channels)
+    launch(
+        reduce_pairs,
+        (samples * triton.cdiv(n, tile["ROWS"]), triton.cdiv(channels, tile["CHANNELS"])),
+        x.device,
+        x=x.mT.contiguous(),
+        y=y.mT.contiguous(),
+        scales=scale.contiguous(),
+        h=h.contiguous(),
+        values=values.contiguous(),
+        row_parts=rows.contiguous(),
+        column_parts=columns.contiguous(),
+        out_peak=peak,
+        out_sums=sums,
+        n=n,
+        m=m,
+        d=d,
+        k=channels,
+        POWER=power,
+        **tile,
+    )
+    return peak, sums
 
 
 def capacity(batch: Batch) -> int:
-    settings, side = batch.settings, max(batch.a.shape[1], batch.b.shape[1])
-    suits = (settings.kind, settings.dtype) == ("dense", torch.float32) and settings.balanced()
-    return _MOST_SWEEPS if suits and side <= _LARGEST_SIDE else 0
+    settings = batch.settings
+    fits = batch.b.shape[1] <= WIDEST and batch.pairs <= min(_MOST_PAIRS, working_set(batch.a))
+    suits = fits and settings.dtype == torch.float32 and settings.balanced()
+    return min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs) if suits else 0
 
 
-def _problem(batch: Batch) -> tuple[Tensor, ...]:
-    assert batch.x is not None
-    return (
-        batch.x.entries.float(),
-        batch.x.index,
-        batch.a.float(),
-        batch.b.float(),
-        batch.reg.double(),
-    )
+def _joined(pieces: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    return pieces[0] if len(pieces) == 1 else tuple(map(torch.cat, zip(*pieces, strict=True)))
 
 
 def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
-    settings, (samples, n), m = batch.settings, batch.a.shape, batch.b.shape[1]
-    counts = (batch.a.new_empty(samples, dtype=torch.int32) for _ in range(2))
-    shapes = (samples, n), (samples, m), (samples,), (samples,), (samples,)
-    result = Result(*(batch.a.new_empty(shape, dtype=torch.float64) for shape in shapes), *counts)
-    _launch(
+    pieces: list[tuple[Tensor, ...]] = [
+        _solve(part, None if init is None else init[samples], budget)
+        for samples, part in parts(batch, matrices=0)
+    ]
+    return Result(*_joined(pieces))
+
+
+def _solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
+    settings, samples, inputs = batch.settings, len(batch), Inputs(batch)
+    result = Result(
+        f=batch.a.new_empty(batch.a.shape, dtype=torch.float64),
+        g=batch.a.new_empty(batch.b.shape, dtype=torch.float64),
+        linear=batch.a.new_empty(samples, dtype=torch.float64),
+        regularized=batch.a.new_empty(samples, dtype=torch.float64),
+        error=batch.a.new_empty(samples, dtype=torch.float64),
+        n_iter=batch.a.new_empty(samples, dtype=torch.int32),
+        status=batch.a.new_empty(samples, dtype=torch.int32),
+    )
+    launch(
         solve_samples,
         (samples,),
-        *(*_problem(batch), result.g if init is None else init, *result, n, m),
-        *(budget, stage_patience(settings.n_iter), trial_patience(settings.n_iter)),
-        *(settings.tol, settings.trial_tol(), loss_tolerance(settings.tol), settings.mass_rtol),
-        *(init is not None, settings.symmetric()),
-        **small_options(n, m),
+        batch.a.device,
+        **inputs.arguments(),
+        cost_rounding=inputs.cost_rounding,
+        inits=result.g if init is None else init.contiguous(),
+        has_init=int(init is not None),
+        results=result,
+        budget=budget,
+        patience=min(budget, stage_patience(settings.n_iter)),
+        trial_patience=min(budget, trial_patience(settings.n_iter)),
+        tol=float(settings.tol),
+        trial_tol=settings.trial_tol(),
+        loss_tol=loss_tolerance(settings.tol),
+        mass_rtol=settings.mass_rtol,
+        symmetric=int(settings.symmetric()),
+        **sample_tile(batch.a.shape[1], batch.b.shape[1]),
     )
     return result
 
@@ -112,16 +130,47 @@ def pull_back(
     in_weights: bool,
     targets: Targets,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    settings, (samples, n), m, target = batch.settings, batch.a.shape, batch.b.shape[1], targets[0]
-    in_a, in_b = (t.new_empty(t.shape, dtype=torch.float32) for t in (f, g))
-    residual = f.new_empty(samples)
-    in_cost = (target.entries, target.index) if target else (in_a, in_a)
-    _launch(
+    in_place = batch.y is None and (targets[0] is None or targets[0].is_whole)
+    pieces: list[tuple[Tensor, ...]] = []
+    for samples, part in parts(batch, matrices=0 if in_place else 1):
+        if part is batch:
+            pieces.append(_pull_back(batch, f, g, seed, linear, targets))
+        else:
+            own = [target and target.select(samples) for target in targets]
+            pieces.append(_pull_back(part, f[samples], g[samples], seed[samples], linear, own))
+    in_a, in_b, residual = _joined(pieces)
+    return in_a, in_b, residual
+
+
+def _pull_back(
+    batch: Batch, f: Tensor, g: Tensor, seed: Tensor, linear: bool, targets: Targets
+) -> tuple[Tensor, Tensor, Tensor]:
+    settings, inputs, seeds = batch.settings, Inputs(batch), strided(seed)
+    in_a = f.new_empty(f.shape, dtype=torch.float32)
+    in_b = g.new_empty(g.shape, dtype=torch.float32)
+    residual = f.new_empty(len(batch))
+    wants_cost = any(targets)
+    in_costs = inputs.new_cost_gradient(targets) if wants_cost else in_a
+    launch(
         pull_back_samples,
-        (samples,),
-        *(*_problem(batch), f, g, seed, in_a, in_b, residual, *in_cost, n, m),
-        *(min(settings.n_iter, _MOST_SWEEPS), max(settings.tol, TIGHTEST_TOL[torch.float32])),
-        *(settings.tol > 0, linear, target is not None, target is not None and not target.is_whole),
-        **small_options(n, m),
+        (len(batch),),
+        f.device,
+        **inputs.arguments(),
+        potentials_f=f.contiguous(),
+        potentials_g=g.contiguous(),
+        seeds=seeds.tensor,
+        seed_stride=seeds.stride,
+        in_costs=in_costs,
+        wants_cost=int(wants_cost),
+        in_a=in_a,
+        in_b=in_b,
+        residuals=residual,
+        budget=min(settings.n_iter, capacity(batch)),
+        tol=max(settings.tol, TIGHTEST_TOL[torch.float32]),
+        must_converge=int(settings.tol > 0),
+        of_linear=int(linear),
+        **sample_tile(f.shape[1], g.shape[1]),
     )
+    if wants_cost:
+        inputs.pull_back(in_costs, targets)
     return in_a, in_b, residual

@@ -10,9 +10,18 @@ from .. import schedule
 
 _SINGLE = torch.finfo(torch.float32)
 
+# Triton would compile a kernel again whenever one of these became 1 or a multiple of 16.
+PLAIN_INTEGERS = (
+    *("n", "m", "budget", "patience", "trial_patience"),
+    *("cost_stride", "a_stride", "b_stride", "reg_stride", "seed_stride"),
+    *("has_init", "symmetric", "wants_cost", "must_converge", "of_linear"),
+)
+
 LOG2_E = tl.constexpr(1 / math.log(2))
 INF = tl.constexpr(math.inf)
 TINY = tl.constexpr(_SINGLE.tiny)
+LARGEST = tl.constexpr(_SINGLE.max)
+LARGEST_SCALE = tl.constexpr(math.sqrt(_SINGLE.max))
 LIGHTEST = tl.constexpr(math.sqrt(_SINGLE.tiny))  # a lighter column would underflow in the kernel
 FAR = tl.constexpr(1e30)  # stands for infinity where a difference must not be NaN
 EXACT = tl.constexpr(0.25 / _SINGLE.eps)  # sums of integers up to this do not round
@@ -20,7 +29,6 @@ LARGEST_LOG = tl.constexpr(1e18)  # beyond any C / reg that a plan resolves, yet
 SLOTS = tl.constexpr(8)  # HISTORY, up to a power of two
 ROUNDING = tl.constexpr(schedule.NOISE * _SINGLE.eps)  # in a marginal
 SLACK = tl.constexpr(4 * schedule.NOISE * _SINGLE.eps)
-DRIFT = tl.constexpr(schedule.DRIFT * -math.log2(_SINGLE.tiny))
 LONGEST_STEP = tl.constexpr(schedule.LONGEST_STEP * -math.log2(_SINGLE.tiny))
 
 FIRST_RATIO = tl.constexpr(schedule.FIRST_RATIO)
@@ -51,8 +59,8 @@ HISTORY = tl.constexpr(schedule.HISTORY)
 RIDGE = tl.constexpr(schedule.RIDGE)
 PLATEAU_BIAS = tl.constexpr(schedule.PLATEAU_BIAS)
 PLATEAU_RIDGE = tl.constexpr(schedule.PLATEAU_RIDGE)
-FIRST_RADIUS = tl.constexpr(schedule.FIRST_RADIUS)
-LEAST_RADIUS = tl.constexpr(schedule.LEAST_RADIUS)
+FIRST_RADIUS = tl.constexpr(schedule.FIRST_RADIUS / math.log(2))
+LEAST_RADIUS = tl.constexpr(schedule.LEAST_RADIUS / math.log(2))
 GROWTH = tl.constexpr(schedule.GROWTH)
 SHRINKAGE = tl.constexpr(schedule.SHRINKAGE)
 

@@ -1,0 +1,36 @@
+"""The shapes of the kernels' tiles."""
+
+import functools
+
+WIDEST = 1024  # columns: each thread keeps several numbers for one in 32 of them
+
+_WARP = 32  # threads
+_ENTRIES_PER_THREAD = 16  # of a tile, unless a single row has more
+_PAIRS_PER_WARP = 1024
+
+PAIR_TILE = {"ROWS": 32, "COLUMNS": 64, "num_warps": 4}
+PULL_TILE = {"OWN": 32, "OTHERS": 32, "num_warps": 4}
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+@functools.lru_cache(maxsize=1024)
+def sample_tile(n: int, m: int) -> dict[str, int]:
+    """The options of the kernels that take one sample to a program.
+
+    Each distinct result is compiled once, which takes seconds, so there are few of them.
+    """
+    width = max(16, _power_of_two(m))
+    lanes = min(_WARP, max(8, width // 8))
+    groups = width // lanes
+    wanted_warps = n * width / _PAIRS_PER_WARP
+    warps = 1 if wanted_warps <= 2 else 4 if wanted_warps <= 16 else 8 if width == WIDEST else 16
+    rows = warps * (_WARP // lanes) * max(1, _ENTRIES_PER_THREAD // groups)
+    return {"GROUPS": groups, "ROWS": rows, "LANES": lanes, "num_warps": warps}
+
+
+def streamed_tile(channels: int) -> dict[str, int]:
+    """The options of ``reduce_pairs``. A matrix product needs 16 channels or more."""
+    return {"ROWS": 64, "COLUMNS": 64, "CHANNELS": 1 if channels == 1 else 16, "num_warps": 4}
