@@ -1,29 +1,15 @@
 """Race otbatch against other libraries, and measure its overheads and memory."""
 
 import argparse
-import importlib.metadata
-import platform
 from pathlib import Path
 
 import torch
 
 from . import kernels, large, memory, overheads, plots, race
-from .measure import keep_freed_memory
+from .measure import describe, keep_freed_memory
 from .workloads import WORKLOADS
 
 SECTIONS = ("race", "overheads", "large", "memory", "kernels", "plots")
-PACKAGES = ("otbatch", "torch", "numba", "triton", "pot", "geomloss", "pykeops", "ott-jax", "jax")
-
-
-def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
-    else:
-        hardware = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}"
-    versions = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
-    listed = ", ".join(f"{name} {versions[name]}" for name in PACKAGES if name in versions)
-    threads, python = torch.get_num_threads(), platform.python_version()
-    return f"{hardware}, {threads} threads. Python {python}, {listed}."
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The solvers that race, each in every variant that might be its best."""
 
+import functools
 import importlib.util
 import os
 import warnings
@@ -61,6 +62,40 @@ def _in_turn(steps: Sequence[Step]) -> Step:
     if len(steps) == 1:
         return steps[0]
     return lambda: tuple(map(torch.cat, zip(*(step() for step in steps), strict=True)))
+
+
+def by_hand(objective: str) -> Iterator[Contender]:
+    """The two batched loops that people write themselves, differentiated by autograd."""
+
+    def scalings(cost: Tensor, a: Tensor, b: Tensor, reg: float, count: int) -> Tensor:
+        kernel, u = (-cost / reg).exp(), a
+        for _ in range(count):
+            v = b / (u[:, None] @ kernel)[:, 0]
+            u = a / (v[:, None] @ kernel.mT)[:, 0]
+        return u[:, :, None] * kernel * v[:, None]
+
+    def log_domain(cost: Tensor, a: Tensor, b: Tensor, reg: float, count: int) -> Tensor:
+        scores, log_a, log_b = -cost / reg, a.log()[:, :, None], b.log()[:, None]
+        f = log_a
+        for _ in range(count):
+            g = log_b - (scores + f).logsumexp(1, keepdim=True)
+            f = log_a - (scores + g).logsumexp(2, keepdim=True)
+        return (scores + f + g).exp()
+
+    def prepare(find_plan: Callable[..., Tensor], work: Workload, count: float) -> Step:
+        def losses(leaf: Tensor) -> Tensor:
+            cost, a, b = work.dense_inputs(leaf)
+            b = b.clamp_min(_LIGHT)
+            plan = find_plan(cost, a, b, work.reg, count)
+            if objective == "regularized":
+                ratio = plan / (a[:, :, None] * b[:, None])
+                cost = cost + work.reg * ratio.clamp_min(_LIGHT).log()
+            return (plan * cost).sum((1, 2))
+
+        return _quietly(work, losses)
+
+    for variant, find_plan in (("scalings", scalings), ("log domain", log_domain)):
+        yield Contender("by hand", variant, ITERATIONS, functools.partial(prepare, find_plan), True)
 
 
 def pot_loop() -> Iterator[Contender]:

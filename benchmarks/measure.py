@@ -1,6 +1,7 @@
 """Timing, progress and tables."""
 
 import ctypes
+import importlib.metadata
 import json
 import os
 import platform
@@ -12,7 +13,20 @@ from typing import Any
 
 import torch
 
+PACKAGES = ("otbatch", "torch", "numba", "triton", "pot", "geomloss", "pykeops", "ott-jax", "jax")
+
 _HEAP = 7 * 2**30  # bytes: about the most that a peer uses
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        hardware = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}"
+    versions = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    listed = ", ".join(f"{name} {versions[name]}" for name in PACKAGES if name in versions)
+    threads, python = torch.get_num_threads(), platform.python_version()
+    return f"{hardware}, {threads} threads. Python {python}, {listed}."
 
 
 def keep_freed_memory() -> None:
@@ -71,12 +85,18 @@ def against(value: float, target: float | None, at_most: bool = False) -> str:
     return f"{text} ({'' if met else 'misses '}{target:g})"
 
 
+def print_row(cells: Sequence[str]) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_header(title: str, header: Sequence[str]) -> None:
+    """Start a Markdown table."""
+    print(f"\n### {title}\n")
+    print_row(header)
+    print_row(["---"] * len(header))
+
+
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Print a Markdown table."""
-    lines = [header, ["---"] * len(header), *rows]
-    print(
-        f"\n### {title}\n",
-        *("| " + " | ".join(line) + " |" for line in lines),
-        sep="\n",
-        flush=True,
-    )
+    print_header(title, header)
+    for row in rows:
+        print_row(row)

@@ -1,12 +1,13 @@
 """The problems, built from real data, and their converged float64 answers."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import ModuleType
 
 import numpy as np
 import torch
-from sklearn.datasets import load_digits, load_sample_images
 from torch import Tensor
 
 import otbatch
@@ -114,6 +115,11 @@ def errors(result: tuple[Tensor, Tensor], truth: tuple[Tensor, Tensor]) -> tuple
     return float(loss_error), float((gradient - truth[1][:count]).norm() / truth[1].norm())
 
 
+def _datasets() -> ModuleType:
+    """Imported late, since the hardware check runs without scikit-learn."""
+    return importlib.import_module("sklearn.datasets")
+
+
 def _single(array: np.ndarray) -> Tensor:
     return torch.tensor(array, dtype=torch.float32)
 
@@ -126,7 +132,7 @@ def _histograms(name: str, images: np.ndarray, batch: int, reg: float) -> Worklo
 
 
 def digits(batch: int = 256) -> Workload:
-    return _histograms("digits", load_digits().data, batch, 0.01)
+    return _histograms("digits", _datasets().load_digits().data, batch, 0.01)
 
 
 @functools.cache
@@ -137,7 +143,7 @@ def images() -> Workload:
 
 
 def _unit_digits(batch: int, n: int, m: int) -> tuple[np.ndarray, np.ndarray]:
-    data, random = load_digits().data, np.random.default_rng(0)
+    data, random = _datasets().load_digits().data, np.random.default_rng(0)
     data = data - data.mean(0)
     data /= np.linalg.norm(data, axis=1, keepdims=True)
     return tuple(data[random.integers(len(data), size=(batch, size))] for size in (n, m))
@@ -151,7 +157,7 @@ def sets(name: str = "sets", batch: int = 1024, n: int = 32, m: int = 32) -> Wor
 def colours(
     name: str = "colours", batch: int = 32, n: int = 256, m: int = 256, reg: float = 0.02
 ) -> Workload:
-    photos, random = load_sample_images().images, np.random.default_rng(0)
+    photos, random = _datasets().load_sample_images().images, np.random.default_rng(0)
     x, y = (
         photo.reshape(-1, 3)[random.integers(photo.size // 3, size=(batch, size))] / 255
         for photo, size in zip(photos, (n, m), strict=True)

@@ -23,6 +23,9 @@ from .streamed import reduce_pairs
 from .tiles import WIDEST, sample_tile, streamed_tile
 
 _MOST_PAIRS = 2**21  # of a sample. Beyond it one program is slower than torch on the whole GPU.
+# Where nothing may be read, a declined sample cannot be handed on, and stays NaN. That is part of
+# the contract only for dense costs with this many rows and columns at most.
+_LARGEST_UNREAD = 128
 _UNINTERRUPTED = 2**34  # pairs visited by one program, which Ctrl-C cannot stop: about a second
 _MOST_SWEEPS = 10**5  # the same for a small sample, whose sweep takes microseconds whatever it is
 
@@ -70,8 +73,11 @@ def _reduce(
 
 
 def capacity(batch: Batch) -> int:
-    settings = batch.settings
-    fits = batch.b.shape[1] <= WIDEST and batch.pairs <= min(_MOST_PAIRS, working_set(batch.a))
+    settings, n, m = batch.settings, batch.a.shape[1], batch.b.shape[1]
+    if batch.may_read():
+        fits = m <= WIDEST and batch.pairs <= min(_MOST_PAIRS, working_set(batch.a))
+    else:
+        fits = settings.kind == "dense" and max(n, m) <= _LARGEST_UNREAD
     suits = fits and settings.dtype == torch.float32 and settings.balanced()
     return min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs) if suits else 0
 

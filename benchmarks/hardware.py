@@ -1,0 +1,132 @@
+"""Check otbatch on a GPU: the tests that matter there, and then the speed of its engines.
+
+It needs only torch, Triton and pytest, and prints as it goes. Without a GPU it runs small forms of
+the same steps, with the kernels in Triton's interpreter, whose times mean nothing.
+"""
+
+import argparse
+import functools
+import math
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from . import contenders
+from .measure import best_times, describe, milliseconds, print_header, print_row, timed
+from .race import attempts
+from .workloads import Workload, errors
+
+STEPS = ("tests", "speed")
+
+_SECONDS = 0.3  # of timing, for each figure
+_PATIENCE = 1.0  # seconds: a hand-written loop that needs a longer step is not pursued
+
+
+def run_tests(device: torch.device) -> bool:
+    """Conformance, then graph capture, TF32 and the kernels' own tests. True if all pass."""
+    paths = ["tests/conformance", "tests/test_gpu.py", "tests/test_triton.py"]
+    if device.type == "cpu":
+        paths = ["tests/conformance/test_known_answers.py", "-k", "two_bins", "tests/test_gpu.py"]
+    command = [sys.executable, "-m", "pytest", "--device", str(device), "--tb=short", *paths]
+    if device.type != "cpu" and contenders.installed("xdist"):
+        command += ["--numprocesses", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    return subprocess.run(command, cwd=Path(__file__).parents[1], env=environment).returncode == 0
+
+
+def _costs(samples: int, n: int, m: int) -> Workload:
+    return Workload(f"{samples} costs of {n} x {m}", "costs", 0.05, torch.rand(samples, n, m))
+
+
+def _clouds(samples: int, points: int, d: int) -> Workload:
+    x, y = torch.rand(2, samples, points, d) * (3 / d) ** 0.5
+    return Workload(f"{samples} clouds of {points} in {d}-D", "points", 0.02, x, y)
+
+
+def _histograms(samples: int, side: int) -> Workload:
+    logits, target = torch.randn(2, samples, side**2)
+    name = f"{samples} histograms of {side} x {side}"
+    return Workload(name, "logits", 0.01, logits, target.softmax(-1))
+
+
+def workloads(device: torch.device) -> Iterator[Workload]:
+    """Seeded random problems: the benchmark's shapes, and the edges of the kernels' range."""
+    torch.manual_seed(0)
+    if device.type == "cpu":
+        yield from (_costs(2, 8, 8), _clouds(2, 8, 3), _histograms(2, 3))
+        return
+    yield _costs(1024, 32, 32)
+    yield _costs(2**17, 8, 8)
+    yield _costs(256, 128, 128)
+    yield _costs(1, 2048, 1024)
+    yield _costs(1, 2048, 1025)
+    yield _costs(1, 2**17, 16)
+    yield _clouds(32, 256, 3)
+    yield _clouds(32, 1024, 3)
+    yield _clouds(32, 1025, 3)
+    yield _clouds(64, 100, 768)
+    yield _clouds(64, 1024, 768)
+    yield _histograms(256, 8)
+    yield _histograms(64, 28)
+    yield _histograms(2048, 28)
+    yield replace(_histograms(64, 28), name="64 images of 28 x 28, Grid", as_grid=True)
+
+
+def _by_hand(work: Workload, truth: tuple[torch.Tensor, torch.Tensor]) -> float:
+    """The seconds of the faster hand-written loop at its first accurate count; inf if none is."""
+    for contender in contenders.by_hand("linear"):  # the first is the faster, if it is accurate
+        try:
+            for outcome in attempts(contender, work, truth):
+                if outcome.accurate:
+                    step = contender.prepare(work, outcome.setting)
+                    return best_times(step, seconds=_SECONDS)[0]
+                if outcome.seconds > _PATIENCE or math.isnan(outcome.gradient_error):
+                    break
+        except torch.OutOfMemoryError:
+            continue
+    return math.inf
+
+
+def run_speed(device: torch.device) -> None:
+    engines = ["auto", "triton", "torch"]
+    header = ["Workload", *engines, "By hand", "torch over triton", "By hand over auto"]
+    print_header("Milliseconds for `linear` and its gradient (loss error, gradient error)", header)
+    for work in workloads(device):
+        work = work.to(device)
+        truth = work.truth("linear")
+        steps = [functools.partial(work.solve, "linear", engine=engine) for engine in engines]
+        results = [timed(step)[1] for step in steps]  # compiles
+        times = [best_times(step, seconds=_SECONDS)[0] for step in steps]
+        cells = [
+            "{} ({:.0e}, {:.0e})".format(milliseconds(seconds), *errors(result, truth))
+            for seconds, result in zip(times, results, strict=True)
+        ]
+        auto, triton, plain = times
+        loop = _by_hand(work, truth)
+        ratios = f"{plain / triton:.1f}", f"{loop / auto:.1f}"
+        print_row([work.name, *cells, milliseconds(loop), *ratios])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.hardware", description=__doc__)
+    parser.add_argument("--only", choices=STEPS, help="one step; both by default")
+    only = parser.parse_args().only
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if device.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+        warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's, on masked lanes
+    print(describe(device), flush=True)
+    passed = only == "speed" or run_tests(device)
+    if only != "tests":
+        run_speed(device)
+    sys.exit(0 if passed else "Some tests failed; see above.")
+
+
+if __name__ == "__main__":
+    main()
