@@ -10,8 +10,8 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from otbatch.engines.triton import backward, distances, forward, streamed, tiles
-from otbatch.problem import Result
+from otbatch.core.problem import Result
+from otbatch.kernels.triton import backward, distances, forward, streamed, tiles
 
 from .measure import print_table
 

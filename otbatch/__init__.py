@@ -3,12 +3,12 @@
 The names in ``__all__`` are the public interface. Every submodule is private.
 """
 
+from .compat.pot import sinkhorn, sinkhorn2
+from .core.status import OTError, OTWarning, Status
 from .costs import Grid, PointCloud
 from .nn import PointCloudLoss, SinkhornLoss
-from .pot import sinkhorn, sinkhorn2
 from .solution import Solution
 from .solver import divergence, solve
-from .status import OTError, OTWarning, Status
 
 __version__ = "0.1.0"
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .core.precision import DEFAULT_TOL, MASS_RTOL, TIGHTEST_TOL, wide_dtype
+from .core.problem import Problem, Settings
 from .costs import Grid, PointCloud
 from .costs.point_cloud import evaluate_metric, on_sphere
-from .engines.dispatch import ENGINES, EXTRAS, INSTALLED
-from .precision import DEFAULT_TOL, MASS_RTOL, TIGHTEST_TOL, wide_dtype
-from .problem import Problem, Settings
+from .routing.forward import ENGINES, EXTRAS, INSTALLED
 
 AnyCost = Tensor | PointCloud | Grid
 Unbalanced = float | tuple[float, float] | None

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .arguments import AnyCost, bin_shapes, check_choice, check_options, check_reg
+from .core.precision import divide
 from .costs import Grid, PointCloud
 from .costs.point_cloud import Metric, check_metric
-from .precision import divide
 from .solver import divergence, solve
 
 _OBJECTIVES = ("linear", "regularized", "divergence")

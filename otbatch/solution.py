@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from . import operators
 from .arguments import broadcast_batches, with_batch_ndim
-from .autograd import attach, detached
+from .core.precision import LIMITS, divide, widen, zero_nonfinite
+from .core.problem import Problem, Result, plan_reg, usable_inputs
+from .core.status import FAILED, NOT_CONVERGED
 from .costs import make_cost
 from .costs.stored import exact_slack, log_kernel, thresholded_exp
-from .precision import LIMITS, divide, widen, zero_nonfinite
-from .problem import Problem, Result, plan_reg, usable_inputs
-from .status import FAILED, NOT_CONVERGED
+from .ops import operators
+from .ops.autograd import attach, detached
 
 _LARGEST_PLAN = 2**31
 

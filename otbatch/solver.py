@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from . import operators
+from .algorithm import reference
 from .arguments import (
     AnyCost,
     Unbalanced,
@@ -14,14 +14,14 @@ from .arguments import (
     make_problem,
     with_batch_ndim,
 )
-from .autograd import detached
+from .core.precision import divide, wide_dtype, widen
+from .core.problem import Problem, Result, usable_inputs
+from .core.status import EMPTY, FAILED
 from .costs import PointCloud
 from .costs.point_cloud import evaluate_metric
-from .engines import reference
-from .precision import divide, wide_dtype, widen
-from .problem import Problem, Result, usable_inputs
+from .ops import operators
+from .ops.autograd import detached
 from .solution import Bins, Solution
-from .status import EMPTY, FAILED
 
 _ROUNDINGS = 8  # in the three terms of a divergence
 

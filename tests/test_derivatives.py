@@ -6,7 +6,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import otbatch
 from otbatch import Status, solve
-from otbatch.engines.torch.adjoint import System
+from otbatch.algorithm.adjoint import System
 
 from .helpers import FIELDS, close, read, reported, simplex, spy, weighted_sum, with_gradients
 

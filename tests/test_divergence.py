@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from otbatch import Grid, PointCloud, divergence, solve
-from otbatch.engines import dispatch
+from otbatch.routing import forward
 
 from .helpers import close, simplex, spy, with_gradients
 
@@ -96,7 +96,7 @@ def test_self_terms_are_solved_once_each_and_quickly(fast_engine):
     a = simplex(4, 1, 30)
     b = simplex(1, 5, 30)
     results = []
-    with spy(dispatch, "solve") as solver:
+    with spy(forward, "solve") as solver:
         original = solver.side_effect
         solver.side_effect = lambda *arguments: results.append(original(*arguments)) or results[-1]
         divergence(PointCloud(x, y.expand(4, 5, 30, 2)), a, b, reg=0.01, engine=fast_engine)

@@ -34,7 +34,7 @@ def test_page(name):
     assert "otbatch" in namespace
 
 
-@pytest.mark.parametrize("name", ["solver", "pot", "nn", "costs.grid"])
+@pytest.mark.parametrize("name", ["solver", "compat.pot", "nn", "costs.grid"])
 def test_docstrings(name):
     failed, tried = doctest.testmod(importlib.import_module(f"otbatch.{name}"))
     assert (failed, tried > 0) == (0, True)

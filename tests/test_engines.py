@@ -7,9 +7,9 @@ import torch
 
 import otbatch
 from otbatch import Grid, PointCloud, solve
+from otbatch.algorithm import accelerators, potentials
+from otbatch.algorithm.sweep import Sweep
 from otbatch.costs.dense import SharedDense
-from otbatch.engines.torch import accelerators, potentials
-from otbatch.engines.torch.sweep import Sweep
 
 from .helpers import (
     Operations,

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from otbatch import Grid, PointCloud, SinkhornLoss, divergence, solve
-from otbatch.engines import dispatch
-from otbatch.engines.torch import potentials
+from otbatch.algorithm import potentials
+from otbatch.routing import forward
 
 from .helpers import close, relative_error, simplex, spy, with_gradients
 
@@ -80,7 +80,7 @@ def test_compiling_to_reduce_overhead(gpu_engine, options):
     for _ in range(4):  # it warms up, records and replays
         torch.compiler.cudagraph_mark_step_begin()
         tensors = inputs()
-        with spy(dispatch, "solve") as solved_eagerly:
+        with spy(forward, "solve") as solved_eagerly:
             actual = with_gradients(compiled, *tensors)
         close(actual, with_gradients(loss, *tensors), 1e-4)
     assert solved_eagerly.called == (not options)
@@ -90,16 +90,16 @@ def test_compiling_to_reduce_overhead(gpu_engine, options):
 @pytest.mark.parametrize("kind", COSTS)
 def test_auto_takes_triton_if_it_may_read(kind, options, taken):
     x, a = inputs()
-    with spy(pytest.importorskip("otbatch.engines.triton"), "solve") as tuned:
+    with spy(pytest.importorskip("otbatch.kernels.triton"), "solve") as tuned:
         solve(COSTS[kind](x), a, reg=0.05, **options)
     assert tuned.called == taken
 
 
 def test_auto_warns_once_and_uses_torch_if_triton_cannot_compile():
-    kernels, cost = pytest.importorskip("otbatch.engines.triton"), inputs()[0]
+    kernels, cost = pytest.importorskip("otbatch.kernels.triton"), inputs()[0]
     with (
         mock.patch.object(kernels.solve_samples, "run", side_effect=RuntimeError("no compiler")),
-        mock.patch.dict(dispatch._failures),
+        mock.patch.dict(forward._failures),
         pytest.warns(UserWarning, match="no compiler") as caught,
     ):
         losses = [solve(cost, reg=0.1).linear for _ in range(2)]

@@ -156,7 +156,7 @@ def test_the_kernels_run_on_a_preloaded_openmp(numba):
         pytest.skip("needs Intel's OpenMP and two cores")
     code = """
 import os, threading, torch
-from otbatch.engines.numba.threads import share_out
+from otbatch.kernels.numba.threads import share_out
 torch.set_num_threads(2)
 torch.rand(2**20).exp()
 both_running, cores = threading.Barrier(2, timeout=60), set()
@@ -217,7 +217,7 @@ print(solution.n_iter.item(), flush=True)
 """
     first, second = (python(code + "solution.linear.backward()") for _ in range(2))
     assert [done.stderr.count("compiling") for done in (first, second)] == [1, 0]
-    with (package / "engines" / "schedule.py").open("a") as schedule:
+    with (package / "algorithm" / "schedule.py").open("a") as schedule:
         schedule.write("FAR_GAP = 1e9\n")  # so the solve anneals, in more sweeps
     assert int(python(code).stdout) > int(first.stdout)
 

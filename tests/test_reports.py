@@ -63,7 +63,7 @@ def test_a_device_without_float64_converges_where_float32_resolves_the_plan(devi
     x, y = torch.rand(2, 16, 100, 2, dtype=torch.float32)
     clouds = PointCloud(x, y + torch.tensor([2.0, 0.0], dtype=torch.float32))
     expected = otbatch.solve(clouds, reg=0.05, engine="torch").linear
-    with mock.patch("otbatch.precision.WITHOUT_FLOAT64", {device.type}):
+    with mock.patch("otbatch.core.precision.WITHOUT_FLOAT64", {device.type}):
         solution = otbatch.solve(clouds, reg=0.05, engine="torch")
         assert solution._result.f.dtype == torch.float32
         close(solution.linear, expected, 0, 1e-4)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import otbatch
 from otbatch import solve
-from otbatch.engines import dispatch
+from otbatch.routing import forward
 
 from .helpers import (
     Operations,
@@ -46,7 +46,7 @@ def test_batch_vmap_and_loop_agree(engine):
 
 def test_nested_vmap_makes_one_solver_call(fast_engine):
     function, (cost, a, b) = functools.partial(loss, engine=fast_engine), batch()
-    with spy(dispatch, "solve") as solver, spy(otbatch.backward, "accumulate") as pullback:
+    with spy(forward, "solve") as solver, spy(otbatch.routing.backward, "accumulate") as pullback:
         vmap(vmap(grad(function), (None, 0, None)), (0, None, 0))(cost, a, b)
     assert [len(call.args[0]) for call in solver.call_args_list] == [9]
     assert pullback.call_count == 1

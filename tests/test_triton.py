@@ -12,8 +12,9 @@ import torch
 
 import otbatch
 from otbatch import Grid, PointCloud, Status
-from otbatch.engines import KernelError, dispatch
-from otbatch.engines.torch import potentials
+from otbatch.algorithm import potentials
+from otbatch.kernels.base import KernelError
+from otbatch.routing import forward
 
 from .helpers import (
     close,
@@ -26,9 +27,9 @@ from .helpers import (
     with_gradients,
 )
 
-kernels = pytest.importorskip("otbatch.engines.triton")
-inputs = pytest.importorskip("otbatch.engines.triton.inputs")
-jit = pytest.importorskip("otbatch.engines.triton.jit")
+kernels = pytest.importorskip("otbatch.kernels.triton")
+inputs = pytest.importorskip("otbatch.kernels.triton.inputs")
+jit = pytest.importorskip("otbatch.kernels.triton.jit")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on masked-out lanes
 
 
@@ -235,7 +236,7 @@ def test_large_clouds(launches, field, reg, unbalanced):
 
 
 def test_too_old_a_triton_is_refused_by_name():
-    dispatch._load.cache_clear()
+    forward._load.cache_clear()
     with mock.patch("triton.__version__", "3.5.1"), pytest.raises(ImportError, match=r"3\.5\.1"):
         otbatch.solve(torch.rand(2, 2), reg=1.0, engine="triton")
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..precision import widen
-from ..problem import Settings
+from ..core.precision import widen
+from ..core.problem import Settings
 from .base import Cost
 from .dense import Dense
 from .grid import Grid, Separable

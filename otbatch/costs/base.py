@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..precision import LIMITS, divide, zero_nonfinite
+from ..core.precision import LIMITS, divide, zero_nonfinite
 
 CostGradients = tuple[Tensor | None, Tensor | None]
 """The gradients in ``Problem.x`` and ``Problem.y``."""

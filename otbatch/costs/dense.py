@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..precision import LIMITS, widen, zero_nonfinite
+from ..core.precision import LIMITS, widen, zero_nonfinite
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .factored import Gibbs, SharedKernel
 from .stored import Absorbed, StoredKernel, scaled_weights

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..precision import LIMITS, zero_nonfinite
+from ..core.precision import LIMITS, zero_nonfinite
 from .base import CostGradients, Kernel, Product, Term, Wanted
 from .stored import exponents, scaled_exp_
 

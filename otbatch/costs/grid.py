@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..precision import LIMITS
+from ..core.precision import LIMITS
 from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
 from .factored import Gibbs, MomentKernel, scalings, traded_exponents
 from .stored import scaled_exp_, scaled_weights

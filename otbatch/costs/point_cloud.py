@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..precision import DEFAULT_TOL, LIMITS, divide, nearest_to_zero, widen
+from ..core.precision import DEFAULT_TOL, LIMITS, divide, nearest_to_zero, widen
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .stored import Absorbed, StoredKernel
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..precision import LIMITS, zero_nonfinite
+from ..core.precision import LIMITS, zero_nonfinite
 from .base import Cost, CostGradients, Kernel, Product, Term, Wanted
 
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..precision import LIMITS, divide, zero_nonfinite
+from ..core.precision import LIMITS, divide, zero_nonfinite
 from .base import (
     SAMPLED_ROWS,
     Cost,

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from otbatch import Status
-from otbatch.engines import dispatch
+from otbatch.routing import forward
 
 ENGINES = {
     "reference": torch.float64,
@@ -27,14 +27,14 @@ ACCELERATED = [name for name in ENGINES if name != "reference"]
 def use(request, device):
     name = request.param.partition("-")[0]
     torch.set_default_dtype(ENGINES[request.param])
-    if name not in dispatch.EXTRAS:
+    if name not in forward.EXTRAS:
         yield name
         return
     pytest.importorskip(name)
     if name == "numba" and device.type != "cpu":
         pytest.skip("numba runs on the CPU")
 
-    kernels, kept = dispatch._load(name), []
+    kernels, kept = forward._load(name), []
     real_solve = kernels.solve
 
     def solve(*arguments):

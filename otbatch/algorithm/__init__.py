@@ -1,0 +1,1 @@
+"""The mathematics, in plain torch: the reference engine and the torch engine."""

@@ -1,0 +1,156 @@
+"""Ways to do better than the plain step. The loop undoes a proposal that makes things worse."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..core.precision import zero_nonfinite
+from .adjoint import System
+from .schedule import (
+    FIRST_RADIUS,
+    GROWTH,
+    HISTORY,
+    LEAST_RADIUS,
+    PLATEAU_BIAS,
+    PLATEAU_RIDGE,
+    SHRINKAGE,
+    newton_products,
+)
+from .sweep import Point, Sweep
+
+
+class Accelerator(Protocol):
+    leaps: bool
+    """Whether any step may leave the reach of an absorbed kernel."""
+    needs_matrix: bool
+    """Whether each sample must hold its own cost matrix."""
+
+    def __init__(self, sweep: Sweep) -> None: ...
+
+    def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
+        """The plain step's end and a better iterate, after the sweep at ``x``."""
+
+    def forget(self, samples: Tensor) -> None:
+        """These samples (B, 1) start a new stage."""
+
+
+class Anderson:
+    """Mix the last few plain steps so that their residuals cancel, within a trust region."""
+
+    leaps = False
+    needs_matrix = False
+
+    def __init__(self, sweep: Sweep) -> None:
+        samples, columns = sweep.share.shape
+        zeros = sweep.share.new_zeros
+        self._root = sweep.share.sqrt()
+        self._ends, self._residuals = sweep.share.new_empty(2, HISTORY, samples, columns)
+        self._gram = zeros(samples, HISTORY, HISTORY)
+        self._radius, self._taken = zeros(samples, 1) + FIRST_RADIUS, zeros(samples, 1)
+        self._count = 0
+        # A slot that is out of use has so large a diagonal that it gets no weight.
+        self._unused = torch.finfo(self._gram.dtype).max ** 0.25
+        self._penalty = zeros(samples, HISTORY) + self._unused
+        identity = torch.eye(HISTORY, dtype=self._gram.dtype, device=self._gram.device)
+        self._ridge = 1 + PLATEAU_RIDGE * identity
+        self._constraints = 1 + PLATEAU_BIAS * (identity - identity.roll(-1, 1))
+
+    def forget(self, samples: Tensor) -> None:
+        self._penalty.masked_fill_(samples, self._unused)
+
+    def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
+        slot, self._count = self._count % HISTORY, self._count + 1
+        used = min(self._count, HISTORY)
+        ends, residuals = self._ends[:used], self._residuals[:used]
+        gram = self._gram[:, :used, :used]
+        end = torch.sub(x, point.correction, out=ends[slot])
+        residual = torch.mul(point.correction, self._root, out=residuals[slot])
+        overlaps = (residual[:, None] @ residuals.permute(1, 2, 0))[:, 0]
+        gram[:, slot], gram[:, :, slot] = overlaps, overlaps
+        self._penalty[:, slot] = 1 / self._unused  # not 0, lest a zero residual be singular
+        self.forget(~accepted)
+        if used == 1:  # nothing to mix
+            return end, end
+
+        system = gram * self._ridge[:used, :used]
+        system.diagonal(dim1=1, dim2=2).add_(self._penalty[:, :used])
+        constraint = self._constraints[slot, :used].expand_as(overlaps)
+        mixture = torch.linalg.solve_ex(system, constraint[..., None])[0].mT
+        mixture = mixture / mixture.sum(-1, keepdim=True)
+        step = (mixture @ ends.transpose(0, 1))[:, 0].sub_(end).nan_to_num_(0.0, 0.0, 0.0)
+
+        grown = self._radius.maximum(GROWTH * self._taken)
+        self._radius = grown.where(accepted, self._taken.div_(SHRINKAGE).add_(LEAST_RADIUS))
+        size = step.abs().amax(-1, keepdim=True)
+        self._taken = size.minimum(self._radius)
+        return end, end.addcmul(step, self._radius / size.maximum(self._radius))
+
+
+class Newton:
+    """Damped Newton steps, each a dense factorisation.
+
+    A plan near a permutation has many slow modes, on which no short history converges.
+    """
+
+    leaps = True
+    needs_matrix = True
+
+    _FIRST_DAMPING = 1e-2  # at 1 the step is about the plain one
+    _LEAST_DAMPING = 1e-13  # the undamped system is singular
+    _LONGEST_STEP = 1e6  # where no plan exists, longer ones would soon round the iterate away
+    _RELIEF, _PENALTY = 4.0, 32.0  # a rejection outweighs the plain step that follows it
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        self._damping = torch.full_like(sweep.share[:, :1], self._FIRST_DAMPING)
+
+    def forget(self, samples: Tensor) -> None:
+        self._damping.masked_fill_(samples, self._FIRST_DAMPING)
+
+    def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
+        damping = torch.where(accepted, self._damping / self._RELIEF, self._damping * self._PENALTY)
+        self._damping = damping.clamp(self._LEAST_DAMPING, 1.0)
+        # The true gradient, which unlike the excess has no part along the singular direction.
+        gradient = (-point.excess).clamp_max(1).expm1()
+        step = zero_nonfinite(self._solve(x, point, gradient)).masked_fill(self._sweep.empty_b, 0)
+        size = step.abs().amax(-1, keepdim=True)
+        return x - point.correction, x + step * (self._LONGEST_STEP / size).clamp_max(1)
+
+    def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
+        sweep = self._sweep
+        scaled = sweep.cost.matrix() / sweep.eps[..., None]
+        scaled.nan_to_num_(torch.inf, torch.inf, torch.inf)
+        rows = zero_nonfinite(((x + sweep.log_b)[:, None] - scaled).softmax(-1))
+        columns = zero_nonfinite(((sweep.log_a - point.minus_f)[:, None] - scaled.mT).softmax(-1))
+        system = (columns @ rows) * -(sweep.damp_a * sweep.damp_b)[..., None]
+        system.diagonal(dim1=-2, dim2=-1).add_(1 + self._damping)
+        return torch.linalg.solve_ex(system, gradient[..., None])[0][..., 0]
+
+
+class IterativeNewton(Newton):
+    """Newton's steps by conjugate gradients, for problems that are too large to factorise."""
+
+    needs_matrix = False
+
+    _ACCURACY = 0.02  # of a step: more would be lost to the curvature, or to the next step
+    _LINEAR_ERROR = 1e-4  # below it the damping falls with the error, since there are few steps
+
+    def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
+        sweep, eps = self._sweep, self._sweep.eps
+        a, b = sweep.log_a.exp(), sweep.log_b.exp()
+        f, g = (
+            (-eps * point.minus_f).where(a > 0, torch.inf),
+            (eps * point.g).where(b > 0, torch.inf),
+        )
+        damping = self._damping * (point.error / self._LINEAR_ERROR).clamp_max(1)
+        system = System(
+            sweep.cost.kernel(f, g, eps[:, 0]),
+            a[:, None],
+            b[:, None],
+            eps[:, None],
+            sweep.settings,
+            damping[:, None],
+        )
+        budget = newton_products(sweep.settings.n_iter)
+        return system.solve_roughly(gradient[:, None], self._ACCURACY, budget)[:, 0]

@@ -1,0 +1,81 @@
+"""Whether a plan with small marginal errors also has accurate losses.
+
+Potentials are in units of ``reg`` here, and per-sample numbers are (..., 1).
+"""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..core.precision import LIMITS, positive
+from ..core.problem import Settings
+
+
+class Plan(NamedTuple):
+    """A plan with exact row sums, as far as vectors describe it."""
+
+    a: Tensor
+    b: Tensor
+    minus_f: Tensor
+    g: Tensor
+    rows: Tensor
+    """Its row sums."""
+    columns: Tensor
+    """The column sums that it would have if it were optimal."""
+    softness_a: Tensor | None
+    """``reg / rho_a``, or None for a hard constraint."""
+    softness_b: Tensor | None
+
+    @staticmethod
+    def of(
+        a: Tensor, b: Tensor, minus_f: Tensor, g: Tensor, reg: Tensor, settings: Settings
+    ) -> "Plan":
+        softness_a = None if settings.rho_a == math.inf else reg / settings.rho_a
+        softness_b = None if settings.rho_b == math.inf else reg / settings.rho_b
+        rows = a if softness_a is None else (a * (softness_a * minus_f).exp()).where(a > 0, 0)
+        columns = b if softness_b is None else (b * (-softness_b * g).exp()).where(b > 0, 0)
+        return Plan(a, b, minus_f, g, rows, columns, softness_a, softness_b)
+
+
+class Gap(NamedTuple):
+    duality: Tensor
+    """The plan's objective less the dual objective."""
+    relative: Tensor
+    """An estimate of the losses' errors, over their size plus ``reg``."""
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(-1, keepdim=True)
+
+
+def measure_gap(plan: Plan, log_ratio: Tensor) -> Gap:
+    """Price the misplaced mass. ``log_ratio`` is that of the column sums to ``plan.columns``.
+
+    To first order it moves the losses by ``<surplus, g>``, which is the whole gap under a hard
+    constraint. Under a soft one the gap is ``rho KL(column sums, plan.columns)``.
+    """
+    log_ratio = log_ratio.clamp_max(LIMITS[log_ratio.dtype].depth)
+    moved = positive(_total(plan.columns))
+    transport_a, transport_b = -_total(plan.rows * plan.minus_f), _total(plan.columns * plan.g)
+    surplus = log_ratio.exp().sub_(1) * plan.columns
+    first_order = _total(surplus * (plan.g - transport_b / moved))
+    linear_error = first_order.abs() / ((transport_a + transport_b).abs() + moved)
+    if plan.softness_b is None:
+        return Gap(first_order, linear_error)
+
+    divergence = _total(plan.columns * (log_ratio * log_ratio.exp() - log_ratio.expm1()))
+    penalty = divergence / plan.softness_b
+    dual_a = (
+        transport_a if plan.softness_a is None else _total(plan.a - plan.rows) / plan.softness_a
+    )
+    dual_b = _total(plan.b - plan.columns) / plan.softness_b
+    return Gap(penalty, linear_error.maximum(penalty / ((dual_a + dual_b).abs() + moved)))
+
+
+def is_resolved(plan: Plan) -> Tensor:
+    """Whether every bin that moves mass has a potential small enough to define the plan."""
+    limit = LIMITS[plan.g.dtype].resolvable
+    largest_f = (plan.minus_f * plan.rows.sign()).abs_().amax(-1, keepdim=True)
+    largest_g = (plan.g * plan.columns.sign()).abs_().amax(-1, keepdim=True)
+    return largest_f.maximum(largest_g) <= limit

@@ -1,0 +1,167 @@
+"""The linear system behind every derivative.
+
+With the kernel K, the weights a and b, and positive diagonals D, find u and v with::
+
+    D_a u + K (b v) = s
+    K' (a u) + D_b v = t
+
+Eliminating u leaves a system in v that is symmetric under the weights ``b D_b``. A constant v is an
+eigenvector of it, and is solved for apart. In a balanced problem its eigenvalue is 0, and it moves
+no plan. Otherwise the eigenvalue is about ``reg / rho``. Vectors are (..., 1, size).
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.precision import divide, positive
+from ..core.problem import Settings
+from ..costs.base import Kernel, working_set
+from .schedule import direct_after
+
+# A plan that splits into blocks leaves a constant free on each. The ridge picks one, while it
+# moves a regular solution by less than the default float64 tol.
+_RIDGE_ROUNDINGS = 2000
+
+# On columns without weight, conjugate gradients can let v and its residual grow without bound.
+# After more steps than this their sum may be all rounding, so it is computed afresh.
+_SHORT_RUN = 30
+
+
+class Equations(NamedTuple):
+    """The right-hand sides."""
+
+    s: Tensor
+    t: Tensor
+    imbalance: Tensor | float
+    """``<b, t> - <a, s>`` in closed form. The two sums cancel, and a large rho would magnify
+    their rounding."""
+
+
+class Adjoint(NamedTuple):
+    u: Tensor
+    v: Tensor
+    residual: Tensor
+    """(..., 1, 1). The weighted L1 norm of the residual."""
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(-1, keepdim=True)
+
+
+class System:
+    """The system of one kernel.
+
+    Its diagonals are the plan's own marginals, not the weights that those approach: that keeps it
+    semidefinite at any ``tol``.
+
+    Args:
+        damping: Added to the diagonal of the system in v, which is otherwise at most 1.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        a: Tensor,
+        b: Tensor,
+        reg: Tensor,
+        settings: Settings,
+        damping: Tensor | None = None,
+    ) -> None:
+        self._kernel, self._a, self._b, self._settings = kernel, a, b, settings
+        self._damping = damping
+        self._softness_a, self._softness_b = reg / settings.rho_a, reg / settings.rho_b
+        self.diagonal_a = kernel.product(b) * (1 + self._softness_a)
+        self.diagonal_b = kernel.product(a, transpose=True) * (1 + self._softness_b)
+        self._weights = b * self.diagonal_b
+        self._share = divide(self._weights, _total(self._weights))
+        self._relay, self._divisor = divide(a, self.diagonal_a), positive(self.diagonal_b)
+
+    def _across(self, rows: Tensor) -> Tensor:
+        return self._kernel.product(self._relay * rows, transpose=True) / self._divisor
+
+    def _apply(self, v: Tensor) -> Tensor:
+        image = v - self._across(self._kernel.product(self._b * v))
+        return image if self._damping is None else image.addcmul(self._damping, v)
+
+    def _centre(self, v: Tensor) -> Tensor:
+        return v - _total(self._share * v)
+
+    def _norm(self, residual: Tensor) -> Tensor:
+        return _total(self._weights * residual.abs())
+
+    def _reduce(self, equations: Equations) -> Tensor:
+        return self._centre(equations.t / self._divisor - self._across(equations.s))
+
+    def _finish(self, equations: Equations, v: Tensor, residual: Tensor) -> Adjoint:
+        """Add the constant to a centred ``v``, and find u."""
+        if not self._settings.balanced():
+            soft_a, soft_b = self._softness_a, self._softness_b
+            rows = _total(self._a * equations.s)
+            mean = divide(equations.imbalance * (1 + soft_a) + soft_a * rows, _total(self._weights))
+            v = v + mean * (1 + soft_b) / (soft_a + soft_b + soft_a * soft_b)
+        u = divide(equations.s - self._kernel.product(self._b * v), self.diagonal_a)
+        return Adjoint(u, v, self._norm(residual))
+
+    def _factorise(self, right: Tensor) -> Tensor:
+        identity = torch.eye(right.shape[-1], dtype=right.dtype, device=right.device)
+        matrix = (
+            self._apply(identity).mT + _RIDGE_ROUNDINGS * torch.finfo(right.dtype).eps * identity
+        )
+        return right @ torch.linalg.inv_ex(matrix + self._share)[0].mT
+
+    def solve_directly(self, equations: Equations) -> Adjoint:
+        """Solve by a dense factorisation, differentiable to any order."""
+        right = self._reduce(equations)
+        return self._finish(equations, self._factorise(right), torch.zeros_like(right))
+
+    def solve(self, equations: Equations, target: Tensor, guess: Tensor | None = None) -> Adjoint:
+        """Solve by conjugate gradients until the residual is below ``target``, or directly."""
+        settings, right = self._settings, self._reduce(equations)
+        columns = right.shape[-1]
+        patience = direct_after(columns)
+        fits = right.numel() * max(columns, equations.s.shape[-1]) <= 2 * working_set(right)
+        direct = patience is not None and patience < settings.n_iter and fits and settings.tol > 0
+        budget = patience if direct and patience else settings.n_iter
+
+        v, residual, steps = self._conjugate_gradients(right, target, budget, guess)
+        unsolved = ~(self._norm(residual) <= target)
+        if direct and unsolved.any():
+            v = self._factorise(right).where(unsolved, v)
+            residual = self._centre(right - self._apply(v))
+        return self._finish(equations, self._plain_step(right, v, residual, steps), residual)
+
+    def _plain_step(self, right: Tensor, v: Tensor, residual: Tensor, steps: int) -> Tensor:
+        """Settle the columns that are too light to show in the norm, and the empty ones."""
+        if steps <= _SHORT_RUN:
+            return v + residual
+        return self._centre(right + self._across(self._kernel.product(self._b * v)))
+
+    def solve_roughly(self, right: Tensor, accuracy: float, budget: int) -> Tensor:
+        """Solve the system in v alone, until its residual has shrunk by the factor ``accuracy``."""
+        right = self._centre(right)
+        target = accuracy * self._norm(right)
+        v, residual, _ = self._conjugate_gradients(right, target, budget, None)
+        return v + residual
+
+    def _conjugate_gradients(
+        self, right: Tensor, target: Tensor, budget: int, guess: Tensor | None
+    ) -> tuple[Tensor, Tensor, int]:
+        """v, its residual, and the number of steps."""
+        v = torch.zeros_like(right) if guess is None else guess
+        direction = residual = right if guess is None else self._centre(right - self._apply(v))
+        energy, running = _total(self._weights * residual**2), self._norm(residual) > target
+        steps = 0
+        while steps < budget and (not self._settings.may_read() or running.any()):
+            steps += 1
+            image = self._centre(self._apply(direction))
+            curvature = _total(self._weights * direction * image)
+            running = running & (curvature > 0)
+            length = (energy / curvature).where(running, 0)
+            v, residual = v.addcmul(length, direction), residual.addcmul(length, image, value=-1)
+            weighted = self._weights * residual
+            previous, energy = energy, _total(weighted * residual)
+            running = running & (_total(weighted.abs_()) > target)
+            direction = residual.addcmul((energy / previous).where(running, 0), direction)
+        return v, residual, steps

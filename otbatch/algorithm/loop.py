@@ -1,0 +1,269 @@
+"""The annealed, accelerated iteration. Every decision is a per-sample ``torch.where``.
+
+Values are read on the host only to skip work that would change nothing. The iterate is
+``x = g / eps``, where ``eps`` is the regularisation of a sample's stage.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.precision import DEFAULT_TOL, LIMITS, zero_nonfinite
+from ..core.problem import Settings, plan_reg
+from .accelerators import Accelerator
+from .accuracy import Gap, is_resolved
+from .annealing import Annealing, Spread, Start
+from .schedule import (
+    LEAST_SOFT_AIM,
+    NOISE,
+    RELAXATIONS,
+    SOFT_AIM,
+    SOFT_RANGE,
+    is_plausible_start,
+    loss_tolerance,
+    stage_patience,
+)
+from .sweep import Point, Sweep
+
+_EPOCH = 3  # sweeps between chances to change stage: each change rebuilds the chunk's kernels
+
+# Rounding may excuse an error up to this, and no more: beyond it the plan itself is noise.
+_WORST_NOISE = DEFAULT_TOL[torch.float32]
+
+
+class Leg(NamedTuple):
+    """One run of the loop. A sample that it leaves unfinished may get another."""
+
+    budget: int
+    """The most sweeps."""
+    patience: int | None = None
+    """After this many, a sample is left for the next leg as soon as it has reached ``reg``."""
+    resumed: bool = False
+    """Whether the start is where an earlier leg ended, and not the user's."""
+
+
+class Iterate(NamedTuple):
+    f: Tensor
+    g: Tensor
+    error: Tensor
+    n_iter: Tensor
+    converged: Tensor
+    duality_gap: Tensor
+    """The objective of the plan, less the dual objective."""
+
+
+def _soft_aim(reg: Tensor, near: Tensor, settings: Settings) -> Tensor:
+    """The error at which an unbalanced sample stops: ``tol``, or less; see ``schedule``."""
+    rho = min(settings.rho_a, settings.rho_b)
+    share = (SOFT_AIM * reg / rho).clamp_max(1).where(near > SOFT_RANGE * rho, 1)
+    return (share * settings.tol).clamp_min(min(settings.tol, LEAST_SOFT_AIM))
+
+
+class Loop:
+    """The state of a chunk's samples between sweeps. Per-sample numbers are (B, 1).
+
+    Args:
+        init: The first ``g``. A sample for which it has no finite entry starts cold.
+    """
+
+    def __init__(
+        self,
+        sweep: Sweep,
+        accelerator: Accelerator,
+        reg: Tensor,
+        spread: Spread,
+        init: Tensor | None,
+        leg: Leg,
+    ) -> None:
+        settings = sweep.settings
+        self._sweep, self._accelerator, self._reg, self._leg = sweep, accelerator, reg, leg
+        self._tol, self._has_init = settings.tol, init is not None
+        self._anneals = sweep.cost.anneals and not settings.symmetric()
+        self._epoch = 1 if accelerator.leaps else min(_EPOCH, stage_patience(settings.n_iter))
+
+        self._x, start = self._start(init, spread)
+        self._annealing = Annealing(reg, spread, start, settings, leg.budget, self._anneals)
+        self._may_blur = self._anneals and (
+            not settings.may_read()
+            or bool((spread.whole > LIMITS[reg.dtype].resolvable * reg).any())
+        )
+        self._soft_aim = None if settings.balanced() else _soft_aim(reg, spread.near, settings)
+        self._count = 0
+        self._n_iter = torch.zeros_like(reg, dtype=torch.int32)
+        self._running = sweep.share.sum(-1, keepdim=True) > 0
+        self._closing = torch.zeros_like(self._running)  # within tol, with one plain step to go
+        self._may_over_relax = self._running
+        self._last_plain_step = self._x  # from the last accepted iterate
+        self._unguarded = torch.full_like(reg, -math.inf)
+        self._value_to_reach = self._unguarded  # a sweep below this undoes its step
+        self._must_absorb = True
+
+    def _start(self, init: Tensor | None, spread: Spread) -> tuple[Tensor, Start]:
+        """The first iterate. An entry that ``init`` leaves unknown starts lowest."""
+        reg, resumed = self._reg, self._leg.resumed
+        if init is None:
+            cold = torch.zeros_like(reg, dtype=torch.bool)
+            return torch.zeros_like(self._sweep.share), Start(cold, 0 * reg, reg, resumed)
+        known = init.isfinite() & ~self._sweep.empty_b
+        g = (init - init.where(known, math.inf).amin(-1, keepdim=True)).where(known, 0)
+        warm, extent = known.any(-1, keepdim=True), g.amax(-1, keepdim=True)
+        if not resumed:
+            warm = warm & is_plausible_start(extent, spread.whole, reg, loss=0)
+        g = g.where(warm, 0)
+        final = self._final_reg(g)
+        return zero_nonfinite(g / final), Start(warm, extent, final, resumed)
+
+    def _final_reg(self, g: Tensor) -> Tensor:
+        return plan_reg(self._reg[:, 0], g, self._sweep.share, self._sweep.settings)[:, None]
+
+    def run(self) -> Iterate:
+        while True:
+            self._keep_within_reach()
+            relaxed = self._over_relax()
+            point = self._evaluate()
+            accepted = point.value >= self._value_to_reach  # which NaN never is
+            gap = self._stop(point, accepted)
+            if self._count == self._leg.budget or (self._tol > 0 and not self._running.any()):
+                return self._finish(point, gap or self._sweep.gap(point))
+
+            following = self._step(point, accepted)
+            if self._is_time_to_anneal(relaxed):
+                following = self._anneal(point, accepted, following)
+            # A frozen sample keeps its iterate, so every later sweep finds the same point there.
+            self._x = following.where(self._running, self._x)
+
+    def _keep_within_reach(self) -> None:
+        """Absorb the iterate into a new kernel, or else hold it where the old one is exact."""
+        if self._must_absorb:
+            self._sweep.cool(self._annealing.eps)
+            self._anchor, self._reach = self._x, self._sweep.logsumexp.reach
+            self._bounds = self._x - self._reach, self._x + self._reach
+        else:
+            self._clamp()
+
+    def _clamp(self) -> None:
+        if self._reach < math.inf:
+            self._x = self._x.clamp(*self._bounds)
+
+    def _over_relax(self) -> bool:
+        """Run the cheap sweeps of ``RELAXATIONS`` if they apply, and say whether they did."""
+        judges_init = self._count == 0 and self._has_init
+        fits = self._count + len(RELAXATIONS) < self._leg.budget - 1
+        if judges_init or not fits or self._accelerator.leaps or not self._sweep.can_relax():
+            return False
+        self._count += len(RELAXATIONS)
+        moving = self._running & ~self._closing
+        if self._tol == 0 or moving.any():
+            step, error = self._sweep.relax(self._x, self._may_over_relax)
+            self._x = self._x.addcmul(step, moving)
+            self._clamp()
+            self._n_iter.add_(moving, alpha=len(RELAXATIONS))
+            if self._tol > 0:
+                self._closing = self._closing | (moving & (error <= self._tol))
+        return True
+
+    def _evaluate(self) -> Point:
+        point = self._sweep(self._x)
+        self._count += 1
+        self._n_iter += self._running
+        if self._must_absorb:
+            self._must_absorb = False
+            noise = self._sweep.noise(point)
+            self._value_noise = noise + NOISE * torch.finfo(noise.dtype).eps * point.value.abs()
+            tol = self._sweep.settings.trial_tol()
+            self._goal = noise.clamp(tol, max(tol, _WORST_NOISE))
+            self._aim = (
+                self._goal
+                if self._soft_aim is None
+                else self._goal.minimum(noise.maximum(self._soft_aim))
+            )
+            self._at_reg = self._annealing.eps == self._annealing.final
+        return point
+
+    def _stop(self, point: Point, accepted: Tensor) -> Gap | None:
+        """A sample stops after a plain step within tol, which settles the lightest bins too.
+
+        Return the point's gap, if that was needed.
+        """
+        if self._tol == 0:
+            return None
+        close, gap = self._at_reg & (point.error <= self._aim), None
+        if (close & self._running).any():
+            gap = self._sweep.gap(point)
+            close = close & (gap.relative <= loss_tolerance(self._tol))
+        finished = close & self._closing
+        if self._leg.patience is not None and self._count >= self._leg.patience:
+            finished = finished | (self._at_reg & accepted & ~close)
+        self._running = self._running & ~finished
+        self._closing = close & accepted
+        return gap
+
+    def _step(self, point: Point, accepted: Tensor) -> Tensor:
+        """The accelerator's proposal, or the plain step after a rejection and to close."""
+        guarded = accepted & ~self._closing
+        plain, proposal = self._accelerator.propose(self._x, point, accepted)
+        self._last_plain_step = plain.where(accepted, self._last_plain_step)
+        self._value_to_reach = (point.value - self._value_noise).where(guarded, self._unguarded)
+        self._may_over_relax = guarded
+        return proposal.where(guarded, self._last_plain_step)
+
+    def _is_time_to_anneal(self, relaxed: bool) -> bool:
+        if self._count == self._leg.budget - 1:
+            return True
+        judged_init = self._count == 1 and self._has_init
+        can_change = self._anneals or self._reach < math.inf or self._has_init
+        return can_change and (judged_init or relaxed or self._count % self._epoch == 0)
+
+    def _anneal(self, point: Point, accepted: Tensor, following: Tensor) -> Tensor:
+        """Change stages, and return the next iterate. The last sweep is always at ``reg``."""
+        annealing, may_read = self._annealing, self._sweep.settings.may_read()
+        if self._may_blur:
+            final = self._final_reg(self._last_plain_step * annealing.eps)
+            annealing.final = annealing.final.where(self._at_reg, final.minimum(annealing.eps))
+        if self._count == self._leg.budget - 1:
+            eps, changing = annealing.final, self._running
+        else:
+            eps, restarts = annealing.advance(point, accepted, self._count, self._goal)
+            changing = eps != annealing.eps
+            if restarts is not None:
+                self._last_plain_step, changing = (
+                    self._last_plain_step.masked_fill(restarts, 0),
+                    changing | restarts,
+                )
+            changing = changing & self._running
+
+        if not may_read or changing.any():
+            self._must_absorb = True
+            return self._begin_stage(changing, eps).where(changing, following)
+        drift = (following - self._anchor).abs_().amax(-1, keepdim=True)
+        self._must_absorb = bool((self._running & (drift > self._reach / 2)).any())
+        return following
+
+    def _begin_stage(self, samples: Tensor, eps: Tensor) -> Tensor:
+        """Start these samples at ``eps`` from their last plain step, and return that iterate."""
+        self._accelerator.forget(samples)
+        self._value_to_reach = self._unguarded.where(samples, self._value_to_reach)
+        self._may_over_relax = self._may_over_relax | samples
+        # A constant in the iterate would grow with each cooling, and round the rest away.
+        empty = self._sweep.empty_b
+        lowest = self._last_plain_step.masked_fill(empty, math.inf).amin(-1, keepdim=True)
+        g = (self._last_plain_step - lowest).mul_(self._annealing.eps).masked_fill_(empty, 0)
+        return self._annealing.begin(samples, g, eps, self._count)
+
+    def _finish(self, point: Point, gap: Gap) -> Iterate:
+        eps = self._annealing.eps
+        # A sample that is within tol but short of its aim is worth the next leg, if there is one.
+        goal = self._goal if self._leg.patience is None else self._aim
+        converged = point.error <= (goal if self._tol > 0 else 0)
+        converged &= gap.relative <= loss_tolerance(self._tol)
+        converged &= is_resolved(self._sweep.plan(point)) & (eps == self._reg)
+        return Iterate(
+            f=-eps * point.minus_f,
+            g=eps * point.g,
+            error=point.error[:, 0],
+            n_iter=self._n_iter[:, 0],
+            converged=converged[:, 0],
+            duality_gap=(eps * self._sweep.mass * gap.duality)[:, 0],
+        )

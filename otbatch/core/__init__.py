@@ -1,0 +1,1 @@
+"""The types and limits that every layer shares."""

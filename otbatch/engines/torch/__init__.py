@@ -1,1 +1,0 @@
-"""The accelerated engine in plain torch operations: any cost, on any device."""

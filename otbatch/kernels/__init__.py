@@ -1,0 +1,1 @@
+"""Tuned engines: the same algorithm, faster. ``base`` is their contract."""

@@ -1,0 +1,89 @@
+"""Run a kernel on as many threads as ``torch.set_num_threads`` allows."""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..base import FIRST_PROCESS
+
+_LEAST_PAIRS = 2**15  # per thread: less work is over before another thread has started
+_TURNS = 16  # how many times a thread comes back for more, so that all end together
+
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def thread_count(items: int, pairs: int) -> int:
+    """How many threads to use on ``items`` tasks with this many pairs of points each."""
+    return max(1, min(torch.get_num_threads(), items, items * pairs // _LEAST_PAIRS))
+
+
+def share_out(
+    work: Callable[[int, np.ndarray], bool],
+    items: int,
+    threads: int,
+    turn: int,
+    fixed: bool = False,
+) -> None:
+    """Call ``work(thread, cursor)`` on each thread until it returns True.
+
+    A cursor is ``[next item, end, items per turn]``, and kernels advance it atomically. They come
+    up for air now and then, which is when Ctrl-C is seen.
+
+    Args:
+        turn: The most items that a thread may take at once.
+        fixed: Give each thread a range of its own, so that its sums round the same way every run.
+    """
+    turn = max(1, min(turn, items // (threads * _TURNS)))
+    if fixed:
+        bounds = [items * k // threads for k in range(threads + 1)]
+        cursors = [np.array([*bounds[k : k + 2], turn], np.int64) for k in range(threads)]
+    else:
+        cursors = [np.array([0, items, turn], np.int64)] * threads
+    waiting, errors = iter(range(threads)), []
+
+    def serve(_: Any = None) -> None:
+        try:
+            for thread in waiting:  # OpenMP may start fewer threads than it was asked for
+                while not work(thread, cursors[thread]):
+                    pass
+        except BaseException as error:  # a callback from C cannot raise
+            errors.append(error)
+            for cursor in cursors:
+                cursor[1] = 0
+
+    if threads == 1:
+        serve()
+    elif os.getpid() == FIRST_PROCESS and (parallel := _openmp()):
+        parallel(_Task(serve), None, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads - 1) as pool:
+            for _ in range(threads - 1):
+                pool.submit(serve)
+            serve()
+    if errors:
+        raise errors[0]
+
+
+@functools.cache
+def _openmp() -> Any:
+    """The entry to torch's own OpenMP team, where there is one. It does not survive a fork.
+
+    Its threads spin for milliseconds after each torch operation, so other threads would have to
+    fight them for the cores.
+    """
+    if sys.platform != "linux" or not torch.backends.openmp.is_available():
+        return None
+    # As in the dynamic linker, a preloaded runtime comes before the one that torch ships.
+    preloaded = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
+    parallel = preloaded or getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel:
+        parallel.argtypes = _Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+        parallel.restype = None
+    return parallel

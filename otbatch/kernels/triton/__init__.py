@@ -1,0 +1,182 @@
+"""Float32 GPU kernels. This module is a ``forward.Tuned``.
+
+A balanced problem of up to 1024 columns is solved by one program from start to end, so a batch
+takes one launch forward and one backward. Large squared-Euclidean clouds get a fused pass under the
+torch engine's loop.
+"""
+
+import torch
+import triton
+from torch import Tensor
+
+from ...algorithm.batch import Batch, Targets
+from ...algorithm.schedule import loss_tolerance, stage_patience, trial_patience
+from ...core.precision import TIGHTEST_TOL
+from ...core.problem import Result, Settings
+from ...costs.base import working_set
+from ...costs.streamed import Reduce
+from .backward import pull_back_samples
+from .forward import solve_samples
+from .inputs import Inputs, parts, strided
+from .jit import launch
+from .streamed import reduce_pairs
+from .tiles import WIDEST, sample_tile, streamed_tile
+
+_MOST_PAIRS = 2**21  # of a sample. Beyond it one program is slower than torch on the whole GPU.
+# Where nothing may be read, a declined sample cannot be handed on, and stays NaN. That is part of
+# the contract only for dense costs with this many rows and columns at most.
+_LARGEST_UNREAD = 128
+_UNINTERRUPTED = 2**34  # pairs visited by one program, which Ctrl-C cannot stop: about a second
+_MOST_SWEEPS = 10**5  # the same for a small sample, whose sweep takes microseconds whatever it is
+
+
+def reducers(settings: Settings) -> dict[torch.dtype, Reduce]:
+    return {torch.float32: _reduce} if settings.kind == "sqeuclidean" else {}
+
+
+def _reduce(
+    x: Tensor,
+    y: Tensor,
+    metric: str,
+    scale: Tensor,
+    h: Tensor,
+    values: Tensor,
+    rows: Tensor,
+    columns: Tensor,
+    power: int,
+) -> tuple[Tensor, Tensor]:
+    samples, n, d = x.shape
+    _, channels, m = values.shape
+    peak, sums = x.new_empty(samples, n), x.new_empty(samples, channels, n)
+    tile = streamed_tile(channels)
+    launch(
+        reduce_pairs,
+        (samples * triton.cdiv(n, tile["ROWS"]), triton.cdiv(channels, tile["CHANNELS"])),
+        x.device,
+        x=x.mT.contiguous(),
+        y=y.mT.contiguous(),
+        scales=scale.contiguous(),
+        h=h.contiguous(),
+        values=values.contiguous(),
+        row_parts=rows.contiguous(),
+        column_parts=columns.contiguous(),
+        out_peak=peak,
+        out_sums=sums,
+        n=n,
+        m=m,
+        d=d,
+        k=channels,
+        POWER=power,
+        **tile,
+    )
+    return peak, sums
+
+
+def capacity(batch: Batch) -> int:
+    settings, n, m = batch.settings, batch.a.shape[1], batch.b.shape[1]
+    if batch.may_read():
+        fits = m <= WIDEST and batch.pairs <= min(_MOST_PAIRS, working_set(batch.a))
+    else:
+        fits = settings.kind == "dense" and max(n, m) <= _LARGEST_UNREAD
+    suits = fits and settings.dtype == torch.float32 and settings.balanced()
+    return min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs) if suits else 0
+
+
+def _joined(pieces: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    return pieces[0] if len(pieces) == 1 else tuple(map(torch.cat, zip(*pieces, strict=True)))
+
+
+def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
+    pieces: list[tuple[Tensor, ...]] = [
+        _solve(part, None if init is None else init[samples], budget)
+        for samples, part in parts(batch, matrices=0)
+    ]
+    return Result(*_joined(pieces))
+
+
+def _solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
+    settings, samples, inputs = batch.settings, len(batch), Inputs(batch)
+    result = Result(
+        f=batch.a.new_empty(batch.a.shape, dtype=torch.float64),
+        g=batch.a.new_empty(batch.b.shape, dtype=torch.float64),
+        linear=batch.a.new_empty(samples, dtype=torch.float64),
+        regularized=batch.a.new_empty(samples, dtype=torch.float64),
+        error=batch.a.new_empty(samples, dtype=torch.float64),
+        n_iter=batch.a.new_empty(samples, dtype=torch.int32),
+        status=batch.a.new_empty(samples, dtype=torch.int32),
+    )
+    launch(
+        solve_samples,
+        (samples,),
+        batch.a.device,
+        **inputs.arguments(),
+        cost_rounding=inputs.cost_rounding,
+        inits=result.g if init is None else init.contiguous(),
+        has_init=int(init is not None),
+        results=result,
+        budget=budget,
+        patience=min(budget, stage_patience(settings.n_iter)),
+        trial_patience=min(budget, trial_patience(settings.n_iter)),
+        tol=float(settings.tol),
+        trial_tol=settings.trial_tol(),
+        loss_tol=loss_tolerance(settings.tol),
+        mass_rtol=settings.mass_rtol,
+        symmetric=int(settings.symmetric()),
+        **sample_tile(batch.a.shape[1], batch.b.shape[1]),
+    )
+    return result
+
+
+def pull_back(
+    batch: Batch,
+    f: Tensor,
+    g: Tensor,
+    seed: Tensor,
+    linear: bool,
+    in_weights: bool,
+    targets: Targets,
+) -> tuple[Tensor, Tensor, Tensor]:
+    in_place = batch.y is None and (targets[0] is None or targets[0].is_whole)
+    pieces: list[tuple[Tensor, ...]] = []
+    for samples, part in parts(batch, matrices=0 if in_place else 1):
+        if part is batch:
+            pieces.append(_pull_back(batch, f, g, seed, linear, targets))
+        else:
+            own = [target and target.select(samples) for target in targets]
+            pieces.append(_pull_back(part, f[samples], g[samples], seed[samples], linear, own))
+    in_a, in_b, residual = _joined(pieces)
+    return in_a, in_b, residual
+
+
+def _pull_back(
+    batch: Batch, f: Tensor, g: Tensor, seed: Tensor, linear: bool, targets: Targets
+) -> tuple[Tensor, Tensor, Tensor]:
+    settings, inputs, seeds = batch.settings, Inputs(batch), strided(seed)
+    in_a = f.new_empty(f.shape, dtype=torch.float32)
+    in_b = g.new_empty(g.shape, dtype=torch.float32)
+    residual = f.new_empty(len(batch))
+    wants_cost = any(targets)
+    in_costs = inputs.new_cost_gradient(targets) if wants_cost else in_a
+    launch(
+        pull_back_samples,
+        (len(batch),),
+        f.device,
+        **inputs.arguments(),
+        potentials_f=f.contiguous(),
+        potentials_g=g.contiguous(),
+        seeds=seeds.tensor,
+        seed_stride=seeds.stride,
+        in_costs=in_costs,
+        wants_cost=int(wants_cost),
+        in_a=in_a,
+        in_b=in_b,
+        residuals=residual,
+        budget=min(settings.n_iter, capacity(batch)),
+        tol=max(settings.tol, TIGHTEST_TOL[torch.float32]),
+        must_converge=int(settings.tol > 0),
+        of_linear=int(linear),
+        **sample_tile(f.shape[1], g.shape[1]),
+    )
+    if wants_cost:
+        inputs.pull_back(in_costs, targets)
+    return in_a, in_b, residual

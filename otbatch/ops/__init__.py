@@ -1,0 +1,1 @@
+"""The boundary with PyTorch: custom operators, autograd Functions and the ``vmap`` rule."""

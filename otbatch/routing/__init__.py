@@ -1,0 +1,1 @@
+"""Which engine does what. Nothing outside this folder decides that."""
