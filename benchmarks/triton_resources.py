@@ -20,7 +20,9 @@ ARCHITECTURES = (80, 90)
 # The pointers that are not to float32. The other arguments' annotations give their types.
 _POINTERS = {
     **dict.fromkeys(("regs", "inits", "potentials_f", "potentials_g", "residuals"), "*fp64"),
-    "results": Result("*fp64", "*fp64", "*fp64", "*fp64", "*fp64", "*i32", "*i32"),
+    **dict.fromkeys(("rights", "solutions"), "*fp64"),
+    "declined": "*i1",
+    "results": Result("*fp64", "*fp64", "*fp64", "*fp64", "*fp64", "*i32", "*i32", "*i1"),
 }
 
 
@@ -30,6 +32,7 @@ def variants(sizes: tuple[int, ...]) -> Iterator[tuple[str, Any, dict[str, Any]]
         tile = tiles.sample_tile(size, size)
         yield f"forward, {size} x {size}", forward.solve_samples, tile
         yield f"backward, {size} x {size}", backward.pull_back_samples, tile
+    yield "adjoint system, 64 x 64", backward.solve_systems, tiles.sample_tile(64, 64)
     for metric in ("sqeuclidean", "euclidean", "cityblock"):
         yield f"{metric} costs", distances.pair_costs, {"METRIC": metric, **tiles.PAIR_TILE}
         options = {"METRIC": metric, "OWN_ARE_ROWS": metric != "euclidean", **tiles.PULL_TILE}

@@ -3,20 +3,20 @@
 import functools
 import math
 import numbers
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .core.precision import DEFAULT_TOL, MASS_RTOL, TIGHTEST_TOL, wide_dtype
+from .core.precision import DEFAULT_TOL, MASS_RTOL, TIGHTEST_TOL, working_dtype_for
 from .core.problem import Problem, Settings
-from .costs import Grid, PointCloud
-from .costs.point_cloud import evaluate_metric, on_sphere
-from .routing.forward import ENGINES, EXTRAS, INSTALLED
+from .costs import GroundCost, Matrix
+from .costs.description import Given
+from .ops import private
+from .routing.engines import ENGINES, check_device, check_installed
 
-AnyCost = Tensor | PointCloud | Grid
+AnyCost = Tensor | GroundCost
 Unbalanced = float | tuple[float, float] | None
 
 CHECKS = ("warn", "raise", "ignore")
@@ -54,11 +54,7 @@ def check_options(
         raise ValueError(f"tol is {tol!r}. Pass a number >= 0, or None for the dtype's default.")
     check_choice("engine", engine, ENGINES)
     check_choice("check", check, CHECKS)
-    if not INSTALLED.get(engine, True):
-        raise ImportError(
-            f"engine is {engine!r}, which is not installed. Install otbatch with its "
-            f"'{EXTRAS[engine]}' extra, or pass engine='auto'."
-        )
+    check_installed(engine)
     if unbalanced is None:
         return math.inf, math.inf
     rhos = unbalanced if isinstance(unbalanced, (tuple, list)) else (unbalanced, unbalanced)
@@ -70,12 +66,10 @@ def check_options(
     return float(rhos[0]), float(rhos[1])
 
 
-def bin_shapes(cost: AnyCost) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The trailing dimensions of ``a`` and of ``b``."""
-    if isinstance(cost, Grid):
-        return cost.shape, cost.shape
-    if isinstance(cost, PointCloud):
-        return (cost.x.shape[-2],), (cost.y.shape[-2],)
+def ground_cost(cost: AnyCost) -> GroundCost:
+    """The user's cost, checked. A tensor becomes a ``Matrix``."""
+    if isinstance(cost, GroundCost):
+        return cost
     if not isinstance(cost, Tensor):
         raise TypeError(
             f"cost is a {type(cost).__name__}. Pass a tensor (..., n, m), a PointCloud or a Grid; "
@@ -84,7 +78,7 @@ def bin_shapes(cost: AnyCost) -> tuple[tuple[int, ...], tuple[int, ...]]:
     _check_real("cost", cost)
     if cost.ndim < 2:
         raise ValueError(f"cost has shape {tuple(cost.shape)}. Pass a matrix (..., n, m).")
-    return (cost.shape[-2],), (cost.shape[-1],)
+    return Matrix(cost)
 
 
 def make_problem(
@@ -106,54 +100,45 @@ def make_problem(
     """
     rho_a, rho_b = check_options(n_iter, tol, unbalanced, engine, check)
     check_reg(reg)
-    bins_a, bins_b = bin_shapes(cost)
+    cost = ground_cost(cost)
+    bins_a, bins_b = cost.bins()
     a, b = _flat_weights("a", a, bins_a), _flat_weights("b", b, bins_b)
-    x, y = (cost.x, cost.y) if isinstance(cost, PointCloud) else (None, None)
-    x = cost if isinstance(cost, Tensor) else x
-    device = _device({"cost": x, "a": a, "b": b}, reg, engine)
-    floats = [t.dtype for t in (x, y, a, b) if t is not None and t.is_floating_point()]
-    dtype = functools.reduce(
-        torch.promote_types, floats or [torch.get_default_dtype()], torch.float32
-    )
-    precisions = [t.dtype for t in (a, b) if t is not None and t.is_floating_point()]
-    mass_rtol = max(
-        [MASS_RTOL.get(kind, MASS_RTOL[torch.bfloat16]) for kind in (dtype, *precisions)]
-    )
+    named = cost.tensors()
+    tensors = list(named.values())
+    device = _device({"cost": tensors[0] if tensors else None, "a": a, "b": b}, reg)
+    check_device(engine, device)
+    dtype, working_dtype = _result_dtype([*tensors, a, b]), working_dtype_for(device)
+    mass_rtol = _mass_rtol(dtype, a, b)
+    known_reg = 0.0 if isinstance(reg, Tensor) else float(reg)
 
     a = _masses(a, math.prod(bins_a), dtype, device)
     b = _masses(b, math.prod(bins_b), dtype, device)
-    known_reg = 0.0 if isinstance(reg, Tensor) else float(reg)
-    x, y, a, b, reg = _align(x, y, a, b, _reg_on(device, reg))
-    x, y, a, b = _padded(x, y, a, b)
+    *tensors, a, b, reg = _align(named, a, b, _reg_on(device, reg, working_dtype))
+    # A side without points gets one empty bin, so that it is a side without mass.
+    rows, columns = int(a.shape[-1] == 0), int(b.shape[-1] == 0)
+    if rows or columns:
+        tensors = cost.padded(tensors, rows, columns)
+        a, b = torch.nn.functional.pad(a, (0, rows)), torch.nn.functional.pad(b, (0, columns))
+    description = cost.describe(Given(tensors, a, b, dtype, working_dtype))
 
-    kind = "grid" if x is None else "dense"
-    if isinstance(cost, PointCloud) and x is not None and y is not None:
-        x, y = (t if t.is_floating_point() else t.to(dtype) for t in (x, y))
-        if not isinstance(cost.metric, str):
-            x, y = evaluate_metric(cost.metric, x, y, a, b), None
-        elif cost.metric == "cosine":
-            x, y, kind = on_sphere(x), on_sphere(y), "sqeuclidean"
-        else:
-            kind = cost.metric
-
-    tol = DEFAULT_TOL[dtype] if tol is None else max(float(tol), TIGHTEST_TOL[dtype]) * (tol > 0)
-    grid = (cost.shape, cost.spacing) if isinstance(cost, Grid) else ((), ())
     settings = Settings(
-        kind,
-        *grid,
-        dtype,
-        int(n_iter),
-        tol,
-        rho_a,
-        rho_b,
-        engine,
-        check,
-        mass_rtol,
-        known_reg,
-        "alone",
-        DEFAULT_TOL[dtype] if reports_at_zero_tol else math.inf,
+        kind=description.kind,
+        cost_integers=description.integers,
+        cost_floats=description.floats,
+        dtype=dtype,
+        n_iter=int(n_iter),
+        tol=_reachable_tol(tol, dtype),
+        rho_a=rho_a,
+        rho_b=rho_b,
+        engine=engine,
+        check=check,
+        mass_rtol=mass_rtol,
+        known_reg=known_reg,
+        role="alone",
+        reported_error=DEFAULT_TOL[dtype] if reports_at_zero_tol else math.inf,
+        working_dtype=working_dtype,
     )
-    return Problem(x, y, a, b, reg, settings)
+    return Problem(description.x, description.y, a, b, reg, settings)
 
 
 def with_batch_ndim(problem: Problem, ndim: int) -> Problem:
@@ -209,7 +194,7 @@ def _flat_weights(name: str, weights: Any, bins: tuple[int, ...]) -> Tensor | No
     return weights if len(bins) == 1 else weights.flatten(-len(bins))
 
 
-def _device(tensors: dict[str, Tensor | None], reg: float | Tensor, engine: str) -> torch.device:
+def _device(tensors: dict[str, Tensor | None], reg: float | Tensor) -> torch.device:
     if isinstance(reg, Tensor) and (reg.ndim or reg.device.type != "cpu"):
         tensors = {**tensors, "reg": reg}  # a CPU scalar may join any device, as in torch itself
     devices = {name: t.device for name, t in tensors.items() if t is not None}
@@ -217,22 +202,38 @@ def _device(tensors: dict[str, Tensor | None], reg: float | Tensor, engine: str)
     if any(other != device for other in devices.values()):
         listed = ", ".join(f"{name} is on {own}" for name, own in devices.items())
         raise ValueError(f"{listed}. Move them to one device with .to(device).")
-    if engine in EXTRAS and device.type != "meta":
-        on_gpu = engine == "triton" and os.environ.get("TRITON_INTERPRET") != "1"
-        if device.type != ("cuda" if on_gpu else "cpu"):
-            raise ValueError(
-                f"engine is {engine!r}, which does not run on {device}. Pass engine='auto'."
-            )
     return device
 
 
-def _reg_on(device: torch.device, reg: float | Tensor) -> Tensor:
+def _float_dtypes(tensors: Sequence[Tensor | None]) -> list[torch.dtype]:
+    return [t.dtype for t in tensors if t is not None and t.is_floating_point()]
+
+
+def _result_dtype(tensors: Sequence[Tensor | None]) -> torch.dtype:
+    """The inputs' common dtype, and at least float32."""
+    dtypes = _float_dtypes(tensors) or [torch.get_default_dtype()]
+    return functools.reduce(torch.promote_types, dtypes, torch.float32)
+
+
+def _mass_rtol(dtype: torch.dtype, a: Tensor | None, b: Tensor | None) -> float:
+    """That of the coarsest dtype. One that is not listed is as coarse as any."""
+    dtypes = [dtype, *_float_dtypes([a, b])]
+    return max([MASS_RTOL.get(own, MASS_RTOL[torch.bfloat16]) for own in dtypes])
+
+
+def _reachable_tol(tol: float | None, dtype: torch.dtype) -> float:
+    if tol is None:
+        return DEFAULT_TOL[dtype]
+    return max(float(tol), TIGHTEST_TOL[dtype]) if tol > 0 else 0.0
+
+
+def _reg_on(device: torch.device, reg: float | Tensor, dtype: torch.dtype) -> Tensor:
     """A scalar travels as a kernel's argument. A copy would wait, and break a CUDA graph."""
     if not isinstance(reg, Tensor):
-        return torch.full((), float(reg), dtype=wide_dtype(device), device=device)
-    if reg.device == device or torch._C._are_functorch_transforms_active():  # it may be a batch
+        return torch.full((), float(reg), dtype=dtype, device=device)
+    if reg.device == device or private.may_be_transformed():  # under vmap it may be a batch
         return reg.to(device)
-    return torch.zeros((), dtype=wide_dtype(device), device=device) + reg
+    return torch.zeros((), dtype=dtype, device=device) + reg
 
 
 def _masses(weights: Tensor | None, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -243,29 +244,16 @@ def _masses(weights: Tensor | None, size: int, dtype: torch.dtype, device: torch
     return weights
 
 
-def _align(x: Tensor | None, y: Tensor | None, a: Tensor, b: Tensor, reg: Tensor) -> list[Any]:
-    named = {
-        "cost" if y is None else "x": (x, 2),
-        "y": (y, 2),
-        "a": (a, 1),
-        "b": (b, 1),
-        "reg": (reg, 0),
-    }
+def _align(of_cost: dict[str, Tensor], a: Tensor, b: Tensor, reg: Tensor) -> list[Tensor]:
+    """All the tensors, with the same number of batch dimensions."""
+    # Each tensor goes with the number of its own dimensions, which follow the batch's.
+    named = {name: (tensor, 2) for name, tensor in of_cost.items()}
+    named.update({"a": (a, 1), "b": (b, 1), "reg": (reg, 0)})
     shapes: dict[str, Sequence[int]] = {
-        name: t.shape[: t.ndim - own] for name, (t, own) in named.items() if t is not None
+        name: t.shape[: t.ndim - own] for name, (t, own) in named.items()
     }
     ndim = len(broadcast_batches(shapes))
     return [
-        t if t is None or t.ndim - own == ndim else t[(None,) * (ndim + own - t.ndim)]
+        t if t.ndim - own == ndim else t[(None,) * (ndim + own - t.ndim)]
         for t, own in named.values()
     ]
-
-
-def _padded(x: Any, y: Any, a: Tensor, b: Tensor) -> tuple[Any, Any, Tensor, Tensor]:
-    """Give a side without points one empty bin, so that it is a side without mass."""
-    pad, rows, columns = torch.nn.functional.pad, int(a.shape[-1] == 0), int(b.shape[-1] == 0)
-    if not rows and not columns:
-        return x, y, a, b
-    x = pad(x, (0, columns if y is None else 0, 0, rows))
-    y = None if y is None else pad(y, (0, 0, 0, columns))
-    return x, y, pad(a, (0, rows)), pad(b, (0, columns))

@@ -1,16 +1,17 @@
 """The losses as modules."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .arguments import AnyCost, bin_shapes, check_choice, check_options, check_reg
+from .arguments import AnyCost, check_choice, check_options, check_reg, ground_cost
 from .core.precision import divide
 from .costs import Grid, PointCloud
 from .costs.point_cloud import Metric, check_metric
+from .ops.private import CastAwareModule
 from .solver import divergence, solve
 
 _OBJECTIVES = ("linear", "regularized", "divergence")
@@ -18,7 +19,7 @@ _REDUCTIONS = ("mean", "sum", "none")
 _OPTIONS = ("n_iter", "tol", "unbalanced", "engine", "check")
 
 
-class _Loss(nn.Module):
+class _Loss(CastAwareModule):
     """A tensor ``reg`` is in the ``state_dict`` as "reg"; a number is an option like the others."""
 
     reg: float | Tensor
@@ -51,21 +52,18 @@ class _Loss(nn.Module):
         else:
             setattr(self, name, value)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Loss":
-        """Move and cast as any module does, but narrow no fixed cost or ``reg`` below float32.
+    def _after_cast(self, buffers_before: dict[str, Tensor]) -> None:
+        """Narrow no fixed cost or ``reg`` below float32.
 
         The points that feed a metric's parameters are narrowed with them, since the two must agree.
         """
         metric = getattr(self, "metric", None)
         learns_metric = isinstance(metric, nn.Module) and bool(metric.state_dict())
-        fixed = dict(self.named_buffers(recurse=False, remove_duplicate=False))
-        super()._apply(fn, recurse)
-        for name, before in fixed.items():
+        for name, before in buffers_before.items():
             after = getattr(self, name)
             narrowed = after.dtype != before.dtype and after.dtype.itemsize < 4
             if narrowed and (name == "reg" or not learns_metric):
                 setattr(self, name, before.to(after.device, torch.float32))
-        return self
 
     def _losses(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
         if self.objective == "divergence":
@@ -124,7 +122,7 @@ class SinkhornLoss(_Loss):
         **options: Any,
     ) -> None:
         super().__init__(reg, objective, reduction, options)
-        bin_shapes(cost)
+        ground_cost(cost)
         self.from_logits, self.normalize, self.ignore_index = from_logits, normalize, ignore_index
         self._on_points = isinstance(cost, PointCloud)
         for name, value in (vars(cost) if self._on_points else {"cost": cost}).items():
@@ -136,7 +134,7 @@ class SinkhornLoss(_Loss):
         On a grid the bins are (..., *shape), and a class index is a cell in row-major order.
         """
         cost = PointCloud(self.x, self.y, self.metric) if self._on_points else self.cost
-        bins_a, bins_b = bin_shapes(cost)
+        bins_a, bins_b = ground_cost(cost).bins()
         _check_bins("input", input, bins_a)
         if self.from_logits:
             input = _softmax(input.flatten(-len(bins_a))).view(input.shape)

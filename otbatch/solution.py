@@ -6,20 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from .algorithm.plan import (
+    Usable,
+    exact_slack,
+    log_plan_entries,
+    plan_entries,
+    plan_reg,
+    usable_inputs,
+)
 from .arguments import broadcast_batches, with_batch_ndim
-from .core.precision import LIMITS, divide, widen, zero_nonfinite
-from .core.problem import Problem, Result, plan_reg, usable_inputs
+from .core.precision import divide, zero_nonfinite
+from .core.problem import Problem, Result
 from .core.status import FAILED, NOT_CONVERGED
-from .costs import make_cost
-from .costs.stored import exact_slack, log_kernel, thresholded_exp
-from .ops import operators
-from .ops.autograd import attach, detached
+from .costs import general_form
+from .costs.description import Bins
+from .ops import operators, private
+from .ops.autograd import attach
 
 _LARGEST_PLAN = 2**31
-
-Bins = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 class Solution:
@@ -36,7 +41,7 @@ class Solution:
         self._problem, self._result, self._bins = problem, result, bins
         self._grad_enabled = grad_enabled
         self._watched = watched or problem.tensors()  # the user's tensors, if they are known
-        self._versions: list[int] | None = _versions(self._watched)
+        self._versions: list[int] | None = private.versions(self._watched)
         self._cache: dict[str, Any] = {}
 
     @property
@@ -52,12 +57,12 @@ class Solution:
     @property
     def plan(self) -> Tensor:
         """``P``, of shape (..., n, m). A grid's cells are in row-major order."""
-        return self._read("plan", lambda: self._matrix(logarithm=False))
+        return self._read("plan", self._plan)
 
     @property
     def log_plan(self) -> Tensor:
         """``log P``, accurate where ``P`` underflows, and -inf where it is zero."""
-        return self._read("log_plan", lambda: self._matrix(logarithm=True))
+        return self._read("log_plan", self._log_plan)
 
     @property
     def f(self) -> Tensor:
@@ -120,7 +125,7 @@ class Solution:
 
     def __getstate__(self) -> dict[str, Any]:
         """A deep copy or a pickle has the values, without their history."""
-        problem, is_current = detached(self._problem), self._is_current()
+        problem, is_current = self._problem.detached(), self._is_current()
         return {
             **vars(self),
             "_problem": problem,
@@ -133,8 +138,17 @@ class Solution:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The tensors are new, and so are their counters. A stale solution stays stale."""
         vars(self).update(state)
+        if self._result.has_linear is None:
+            self._migrate_format_1()
         if self._versions is not None:
-            self._versions = _versions(self._watched)
+            self._versions = private.versions(self._watched)
+
+    def _migrate_format_1(self) -> None:
+        """There, +inf stood for a ``linear`` not yet computed, and the device set the dtype."""
+        result, settings = self._result, self._problem.settings
+        self._result = result._replace(has_linear=~result.linear.isposinf())
+        settings = settings._replace(working_dtype=result.f.dtype)
+        self._problem = self._problem._replace(settings=settings)
 
     def __repr__(self) -> str:
         n, m = (math.prod(bins) for bins in self._bins)
@@ -144,13 +158,8 @@ class Solution:
     def _dtype(self) -> torch.dtype:
         return self._problem.settings.dtype
 
-    @property
-    def _unrolled(self) -> bool:
-        """Whether the result already carries derivatives, through the iterations."""
-        return self._problem.settings.engine == "reference"
-
     def _is_current(self) -> bool:
-        return _versions(self._watched) == self._versions
+        return private.versions(self._watched) == self._versions
 
     def _evaluate(self, compute: Callable[[], Any]) -> Any:
         """Compute something as of the ``solve`` call: on its inputs, in its grad mode."""
@@ -172,28 +181,37 @@ class Solution:
         return cache[name]
 
     def _loss(self, field: str, dtype: torch.dtype) -> Tensor:
-        value = getattr(self._result, field).to(dtype)
-        if self._unrolled:
-            return value
-        return attach(field, self._problem, None, self._result.f, self._result.g, value)[0]
+        problem, result = self._problem, self._result
+        value = getattr(result, field)
+        if problem.settings.unrolled():
+            return value.to(dtype)
+        if field == "linear":
+            arguments = result.f, result.g, value, result.has_linear
+            value = operators.transport_cost(problem.detached(), *arguments)
+        return attach(field, problem, None, result.f, result.g, value.to(dtype))[0]
 
     def _completed(self) -> tuple[Tensor, Tensor]:
         f, g = self._result.f, self._result.g
-        return self._read("completed", lambda: operators.complete(detached(self._problem), f, g))
+        return self._read("completed", lambda: operators.complete(self._problem.detached(), f, g))
 
     def _potentials(self) -> tuple[Tensor, ...]:
-        """Differentiable, wide, and right up to the constant that balanced ones can trade."""
-        if self._unrolled:
+        """Differentiable, and right up to the constant that balanced ones can trade."""
+        if self._problem.settings.unrolled():
             return self._result.f, self._result.g
         f, g = self._completed()
         return attach("potentials", self._problem, None, f, g, f, g)
 
-    def _usable(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        failed, (_, _, a, b, reg, settings) = (self.status & FAILED) != 0, self._problem
-        return (*usable_inputs(a, b, reg, failed, settings), failed)
+    def _failed(self) -> Tensor:
+        return (self.status & FAILED) != 0
+
+    def _usable(self) -> Usable:
+        _, _, a, b, reg, settings = self._problem
+        return usable_inputs(a, b, reg, self._failed(), settings)
 
     def _centred(self) -> tuple[Tensor, ...]:
-        (f, g), (a, b, _, failed) = self._potentials(), self._usable()
+        f, g = self._potentials()
+        a, b, _ = self._usable()
+        failed = self._failed()
         shift = torch.zeros_like(f[..., :1])
         if self._problem.settings.balanced():
             gap = (a * zero_nonfinite(f)).sum(-1) - (b * zero_nonfinite(g)).sum(-1)
@@ -208,30 +226,44 @@ class Solution:
             sides.append(potential[..., : math.prod(bins)].unflatten(-1, bins).to(self._dtype))
         return tuple(sides)
 
-    def _matrix(self, logarithm: bool) -> Tensor:
-        x, y, _, given_b, _, settings = self._problem
+    def _plan(self) -> Tensor:
+        self._check_size()
+        if self._problem.settings.unrolled():
+            return self._from_potentials(plan_entries)
+        f, g = self._completed()
+        plan = operators.plan(self._problem.detached(), f, g)
+        return self._without_padding(attach("plan", self._problem, None, f, g, plan)[0])
+
+    def _log_plan(self) -> Tensor:
+        self._check_size()
+        return self._from_potentials(log_plan_entries)
+
+    def _check_size(self) -> None:
+        """Refuse a plan that is huge though its cost is not stored."""
         n, m = (math.prod(bins) for bins in self._bins)
-        if (
-            settings.kind != "dense"
-            and (entries := _unmapped(self.status).numel() * n * m) > _LARGEST_PLAN
-        ):
+        entries = private.unmapped(self.status).numel() * n * m
+        if self._problem.settings.kind != "dense" and entries > _LARGEST_PLAN:
             raise ValueError(
                 f"The plan has {entries} entries, more than 2^31. Use Solution.apply, which "
                 "multiplies by it without forming it."
             )
-        (f, g), (a, b, reg, failed) = self._potentials(), self._usable()
-        reg = plan_reg(reg, g, b, settings)
-        slack = exact_slack(
-            make_cost(x, y, given_b, settings).matrix(), f, g, b, reg, settings.rho_a
-        )
-        a, b = a[..., :, None], b[..., None, :]
-        if logarithm:
-            exponent = log_kernel(slack, reg, torch.finfo(f.dtype).max ** 0.25)
-            result = exponent + a.where(a > 0, 1).log() + b.where(b > 0, 1).log()
-            result = result.where((a > 0) & (b > 0) & slack.isfinite(), -math.inf)
-        else:
-            result = a * (b * thresholded_exp(log_kernel(slack, reg, LIMITS[f.dtype].depth)))
-        return result.to(self._dtype).masked_fill(failed[..., None, None], math.nan)[..., :n, :m]
+
+    def _from_potentials(self, entries: Callable[[Tensor, Usable], Tensor]) -> Tensor:
+        """A matrix that autograd differentiates through the cost and the potentials."""
+        _, _, a, b, reg, settings = self._problem
+        f, g = self._potentials()
+        # As in the rule, an empty bin without a potential has no slope, not even by rescaling b.
+        a, b = a.where(f.isfinite() | (a > 0), 0), b.where(g.isfinite() | (b > 0), 0)
+        a, b, reg = usable_inputs(a, b, reg, self._failed(), settings)
+        usable = Usable(a, b, plan_reg(reg, g, b, settings))
+        slack = exact_slack(general_form(self._problem).matrix(), f, g, usable, settings)
+        matrix = entries(slack, usable).to(self._dtype)
+        return self._without_padding(matrix.masked_fill(self._failed()[..., None, None], math.nan))
+
+    def _without_padding(self, matrix: Tensor) -> Tensor:
+        """Drop the bin that a side without points was given."""
+        n, m = (math.prod(bins) for bins in self._bins)
+        return matrix if n and m else matrix[..., :n, :m]
 
     def _product(self, values: Tensor, transpose: bool) -> Tensor:
         shapes = {"the solution": self.status.shape, "values": values.shape[:-2]}
@@ -239,37 +271,22 @@ class Solution:
         values = values[(None,) * (ndim + 2 - values.ndim)]
         if values.shape[-2] == 0:
             values = torch.nn.functional.pad(values, (0, 0, 0, 1))
-        if self._unrolled:
-            plan, weights = self._matrix(logarithm=False), self._usable()[0 if transpose else 1]
-            values = widen(values).where(values.isfinite() | (weights > 0)[..., None], 0)
-            failed = plan.isnan()
-            plan = widen(plan).masked_fill(failed, 0)
-            product = (plan.mT if transpose else plan) @ values[
-                ..., : plan.shape[-2 if transpose else -1], :
-            ]
-            return product.masked_fill(failed.any((-2, -1), keepdim=True), math.nan).to(self._dtype)
+        if self._problem.settings.unrolled():
+            return self._unrolled_product(values, transpose)
         problem = with_batch_ndim(self._problem, ndim)
         f, g = (t[(None,) * (ndim + 1 - t.ndim)] for t in self._completed())
-        product = operators.apply_plan(detached(problem), f, g, values.detach(), transpose)
-        return attach("apply_transposed" if transpose else "apply", problem, values, f, g, product)[
-            0
-        ]
+        product = operators.apply_plan(problem.detached(), f, g, values.detach(), transpose)
+        field = "apply_transposed" if transpose else "apply"
+        return attach(field, problem, values, f, g, product)[0]
 
-
-def _unmapped(tensor: Tensor) -> Tensor:
-    """The whole batch behind a sample of ``vmap``."""
-    transforms = torch._C._functorch
-    while not torch.compiler.is_compiling() and transforms.is_functorch_wrapped_tensor(tensor):
-        tensor = transforms.get_unwrapped(tensor)
-    return tensor
-
-
-def _versions(inputs: tuple[Any, ...]) -> list[int]:
-    """The counters of in-place changes. Inference tensors and compiled graphs have none."""
-    if torch.compiler.is_compiling():
-        return []
-    tensors = (_unmapped(t) for t in inputs if isinstance(t, Tensor))
-    return [0 if t.is_inference() else t._version for t in tensors]
+    def _unrolled_product(self, values: Tensor, transpose: bool) -> Tensor:
+        widen, usable = self._problem.settings.widen, self._usable()
+        weights = usable.a if transpose else usable.b
+        values = widen(values).where(values.isfinite() | (weights > 0)[..., None], 0)
+        plan = self._plan().mT if transpose else self._plan()
+        failed = plan.isnan()
+        product = widen(plan).masked_fill(failed, 0) @ values[..., : plan.shape[-1], :]
+        return product.masked_fill(failed.any((-2, -1), keepdim=True), math.nan).to(self._dtype)
 
 
 def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:
@@ -282,13 +299,11 @@ def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:
 
 
 def _unflatten(leaves: Any, context: Any) -> Solution:
-    (settings, bins, grad_enabled), fields = context, list(leaves)
-    *geometry, a, b, reg = fields[len(Result._fields) :]
-    x, y = (*geometry, None, None)[:2]
-    result = Result(*fields[: len(Result._fields)])
-    return Solution(Problem(x, y, a, b, reg, settings), result, bins, grad_enabled)
+    settings, bins, grad_enabled = context
+    leaves, count = list(leaves), len(Result._fields)
+    *of_cost, a, b, reg = leaves[count:]
+    x, y = (*of_cost, None, None)[:2]
+    return Solution(Problem(x, y, a, b, reg, settings), Result(*leaves[:count]), bins, grad_enabled)
 
 
-_pytree.register_pytree_node(
-    Solution, _flatten, _unflatten, serialized_type_name="otbatch.Solution"
-)
+private.register_container(Solution, _flatten, _unflatten, "otbatch.Solution")

@@ -6,22 +6,22 @@ import torch
 from torch import Tensor
 
 from .algorithm import reference
+from .algorithm.plan import usable_inputs
 from .arguments import (
     AnyCost,
     Unbalanced,
-    bin_shapes,
     broadcast_batches,
+    ground_cost,
     make_problem,
     with_batch_ndim,
 )
-from .core.precision import divide, wide_dtype, widen
-from .core.problem import Problem, Result, usable_inputs
+from .core.precision import divide
+from .core.problem import Problem, Result
 from .core.status import EMPTY, FAILED
-from .costs import PointCloud
-from .costs.point_cloud import evaluate_metric
+from .costs import GroundCost
+from .costs.description import Bins
 from .ops import operators
-from .ops.autograd import detached
-from .solution import Bins, Solution
+from .solution import Solution
 
 _ROUNDINGS = 8  # in the three terms of a divergence
 
@@ -64,8 +64,8 @@ def solve(
     tensor(0.1192)
     """
     problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
-    geometry = (cost.x, cost.y) if isinstance(cost, PointCloud) else (cost,)
-    return solve_problem(problem, bin_shapes(cost), init, (*geometry, a, b, reg))
+    cost = ground_cost(cost)
+    return solve_problem(problem, cost.bins(), init, (*cost.tensors().values(), a, b, reg))
 
 
 def divergence(
@@ -87,74 +87,72 @@ def divergence(
     also has the term ``reg / 2 (sum a - sum b)^2``. The arguments are those of ``solve``. A dense
     cost must be symmetric, and ``init`` starts ``R(a, b)``.
 
+    >>> from otbatch import PointCloud
     >>> x = torch.tensor([[0.0], [1.0]])
     >>> divergence(PointCloud(x, 2 * x), reg=0.5)
     tensor(0.5227)
     """
-    bins = bin_shapes(cost)
+    ground = ground_cost(cost)
+    bins = ground.bins()
     if isinstance(cost, Tensor) and bins[0] != bins[1]:
         raise ValueError(
             f"cost has shape {tuple(cost.shape)}, but a divergence compares each side with itself "
             "too. Pass a square, symmetric cost, or a PointCloud."
         )
-    problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
-    settings, wide = problem.settings, wide_dtype(problem.a.device)
-    role = "alone" if isinstance(cost, PointCloud) else "cross"
+    problem = make_problem(ground, a, b, reg, n_iter, tol, unbalanced, engine, check)
+    settings = problem.settings
+    role = "cross" if isinstance(cost, Tensor) else "alone"
     cross = solve_problem(Problem(*problem.tensors(), settings.in_role(role)), bins, init)
-    terms = [
-        cross,
-        *(solve_problem(_against_itself(cost, problem, side), bins, None) for side in (0, 1)),
-    ]
-    value, own_a, own_b = (term._loss("regularized", wide) for term in terms)
+    self_a = solve_problem(_against_itself(ground, problem, 0), bins, None)
+    self_b = solve_problem(_against_itself(ground, problem, 1), bins, None)
+    terms = cross, self_a, self_b
+    value, own_a, own_b = (term._loss("regularized", settings.working_dtype) for term in terms)
 
     failed = ((cross.status & FAILED) != 0) | (own_a + own_b).isnan()
     skipped = failed | ((cross.status & EMPTY) != 0)
     a, b, reg = usable_inputs(problem.a, problem.b, problem.reg, skipped, settings)
-    value, own, mass = value.where(~skipped, 0), ((own_a + own_b) / 2).where(~skipped, 0), a.sum(-1)
+    value = value.where(~skipped, 0)
+    own = ((own_a + own_b) / 2).where(~skipped, 0)
+    mass = a.sum(-1)
     if settings.balanced():  # R(M a, M b) = M R(a, b) + reg (M^2 - M - M log M)
         own = mass * (own + reg * (mass - 1 - mass.where(mass > 0, 1).log()))
     else:
         value = value + reg / 2 * (mass - b.sum(-1)) ** 2
 
     # Within the solver's accuracy of zero, a negative value is zero.
-    difference, rounding = value - own, _ROUNDINGS * torch.finfo(settings.dtype).eps
+    difference = value - own
+    rounding = _ROUNDINGS * torch.finfo(settings.dtype).eps
     error = sum([term.error.clamp_max(1) for term in terms])
     slack = reg * mass * (error + rounding) + rounding * value.abs()
     difference = difference - difference.detach().where((difference < 0) & (difference > -slack), 0)
     return difference.masked_fill(failed, math.nan).to(settings.dtype)
 
 
-def _against_itself(cost: AnyCost, problem: Problem, side: int) -> Problem:
+def _against_itself(cost: GroundCost, problem: Problem, side: int) -> Problem:
     """A self term. Its mass does not depend on the other side, so all pairs can share it."""
-    x, y, a, b, reg, settings = problem
-    weights = widen((a, b)[side])
-    if y is not None:
-        x = y = (x, y)[side]
-    elif isinstance(cost, PointCloud) and callable(cost.metric):
-        points = (cost.x, cost.y)[side]
-        points = points if points.is_floating_point() else points.to(settings.dtype)
-        points = points[(None,) * (weights.ndim + 1 - points.ndim)]
-        points = torch.nn.functional.pad(points, (0, 0, 0, weights.shape[-1] - points.shape[-2]))
-        x = evaluate_metric(cost.metric, points, points, weights, weights)
+    settings = problem.settings
+    weights = settings.widen((problem.a, problem.b)[side])
+    x, y = cost.against_itself(problem, side, weights)
     if settings.balanced():  # weights with no finite mass become zeros, which pass no gradient
         weights = weights.where(weights.sum(-1, keepdim=True).isfinite(), 0)
         weights = divide(weights, weights.sum(-1, keepdim=True))
-    return Problem(x, y, weights, weights, reg, settings.in_role("self"))
+    return Problem(x, y, weights, weights, problem.reg, settings.in_role("self"))
 
 
 def solve_problem(
     problem: Problem, bins: Bins, init: Init, inputs: tuple[object, ...] = ()
 ) -> Solution:
     """Solve a checked problem. ``inputs`` are the user's tensors, to watch for changes."""
-    unrolled, start = problem.settings.engine == "reference", None
+    unrolled, start = problem.settings.unrolled(), None
     if init is not None:
-        start = _start(problem, bins, init)[0 if unrolled else 1]
+        f, g = _start(problem, bins, init)
+        start = f if unrolled else g
         problem = with_batch_ndim(problem, start.ndim - 1)
         start = start[(None,) * (problem.a.ndim - start.ndim)]
     if unrolled:
         result = reference.solve(problem, start)
     else:
-        result = Result(*operators.solve(detached(problem), start))
+        result = Result(*operators.solve(problem.detached(), start))
     return Solution(problem, result, bins, torch.is_grad_enabled(), inputs)
 
 
@@ -177,5 +175,5 @@ def _start(problem: Problem, bins: Bins, init: Init) -> list[Tensor]:
     broadcast_batches(
         {"the problem": batch, "init f": pair[0].shape[:-1], "init g": pair[1].shape[:-1]}
     )
-    pad = torch.nn.functional.pad
+    pad, widen = torch.nn.functional.pad, problem.settings.widen
     return [widen(t.detach() if t.shape[-1] else pad(t.detach(), (0, 1))) for t in pair]

@@ -1,4 +1,7 @@
 import contextlib
+import os
+import subprocess
+import sys
 import warnings
 from unittest import mock
 
@@ -9,6 +12,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import otbatch
 
 FIELDS = ("linear", "regularized", "plan", "log_plan", "f", "g", "apply", "apply_transposed")
+
+
+def python(code, **env):
+    """Run this in a new process, which must succeed."""
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **env},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def swap_cost():

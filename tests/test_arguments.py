@@ -92,7 +92,7 @@ def test_message(call, argument, arrived, remedy):
 
 
 def test_a_missing_engine_names_its_extra_and_auto_does_without():
-    with mock.patch.dict(otbatch.routing.forward.INSTALLED, numba=False):
+    with mock.patch.dict(otbatch.routing.engines.INSTALLED, numba=False):
         with pytest.raises(ImportError, match="'cpu' extra"):
             on_cost(engine="numba")
         assert on_cost().linear.item() == pytest.approx(1.0)

@@ -7,7 +7,7 @@ import torch
 
 from otbatch import Grid, PointCloud, SinkhornLoss, divergence, solve
 from otbatch.algorithm import potentials
-from otbatch.routing import forward
+from otbatch.routing import engines, forward
 
 from .helpers import close, relative_error, simplex, spy, with_gradients
 
@@ -99,7 +99,7 @@ def test_auto_warns_once_and_uses_torch_if_triton_cannot_compile():
     kernels, cost = pytest.importorskip("otbatch.kernels.triton"), inputs()[0]
     with (
         mock.patch.object(kernels.solve_samples, "run", side_effect=RuntimeError("no compiler")),
-        mock.patch.dict(forward._failures),
+        mock.patch.dict(engines._failures),
         pytest.warns(UserWarning, match="no compiler") as caught,
     ):
         losses = [solve(cost, reg=0.1).linear for _ in range(2)]

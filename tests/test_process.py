@@ -1,9 +1,7 @@
 """Living in a real program: odd memory, threads, forks, signals, and what gets imported."""
 
 import os
-import shutil
 import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,22 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-import otbatch
 from otbatch import Grid, PointCloud, divergence, solve
 
-from .helpers import FIELDS, close, read, simplex, with_gradients
-
-
-def python(code, **env):
-    done = subprocess.run(
-        [sys.executable, "-c", code],
-        env={**os.environ, **env},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    return done
+from .helpers import FIELDS, close, python, read, simplex, with_gradients
 
 
 @pytest.mark.parametrize("batch", [(0,), (2, 0)])
@@ -202,61 +187,3 @@ assert not {"numba", "triton", "ot"} & set(sys.modules)
 otbatch.solve(torch.rand(3, 3, requires_grad=True), reg=1.0, engine="torch").linear.backward()
 assert not {"numba", "torch._dynamo"} & set(sys.modules)
 """)
-
-
-@pytest.mark.cpu
-def test_compilation_is_announced_once_and_cached_until_any_source_changes(numba, tmp_path):
-    ignored = shutil.ignore_patterns("__pycache__")
-    package = shutil.copytree(Path(otbatch.__file__).parent, tmp_path / "otbatch", ignore=ignored)
-    code = f"""
-import sys
-sys.path.insert(0, {str(tmp_path)!r})
-import torch, otbatch
-solution = otbatch.solve((1 - torch.eye(3)).requires_grad_(), reg=1e-4)
-print(solution.n_iter.item(), flush=True)
-"""
-    first, second = (python(code + "solution.linear.backward()") for _ in range(2))
-    assert [done.stderr.count("compiling") for done in (first, second)] == [1, 0]
-    with (package / "algorithm" / "schedule.py").open("a") as schedule:
-        schedule.write("FAR_GAP = 1e9\n")  # so the solve anneals, in more sweeps
-    assert int(python(code).stdout) > int(first.stdout)
-
-
-BROKEN_NUMBA = {
-    "no JIT": "import os; os.environ['NUMBA_DISABLE_JIT'] = '1'",
-    "no compiler": "import numba; numba.core.dispatcher.Dispatcher.compile = lambda *_: 1 / 0",
-}
-
-
-@pytest.mark.cpu
-@pytest.mark.parametrize("fault", BROKEN_NUMBA)
-def test_auto_warns_once_and_uses_torch_if_numba_cannot_compile(numba, fault):
-    done = python(f"""
-import warnings, torch, otbatch
-{BROKEN_NUMBA[fault]}
-warnings.simplefilter("always")
-cost = torch.ones(3, 3, requires_grad=True)
-for _ in range(2):
-    loss = otbatch.solve(cost, reg=1.0).linear
-    loss.backward()
-print(round(loss.item(), 4), round(cost.grad.sum().item(), 4))
-try:
-    otbatch.solve(cost, reg=1.0, engine="numba")
-except RuntimeError as error:
-    print("numba" in str(error).lower())
-""")
-    assert done.stderr.count("UserWarning: engine=") == 1
-    assert done.stdout.split() == ["1.0", "2.0", "True"]
-
-
-@pytest.mark.cpu
-def test_kernels_work_with_nowhere_to_cache(numba):
-    done = python("""
-import tempfile, torch, otbatch
-def refuse(*args, **kwargs):
-    raise PermissionError
-tempfile.TemporaryFile = refuse  # how Numba probes a folder
-print(otbatch.solve(torch.ones(3, 3), reg=1.0, engine="numba").linear.item())
-""")
-    assert "compiling" in done.stderr
-    assert float(done.stdout) == pytest.approx(1.0)

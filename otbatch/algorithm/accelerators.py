@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core.precision import zero_nonfinite
+from . import over_rows
 from .adjoint import System
 from .schedule import (
     FIRST_RADIUS,
@@ -122,8 +123,12 @@ class Newton:
         scaled = sweep.cost.matrix() / sweep.eps[..., None]
         scaled.nan_to_num_(torch.inf, torch.inf, torch.inf)
         rows = zero_nonfinite(((x + sweep.log_b)[:, None] - scaled).softmax(-1))
-        columns = zero_nonfinite(((sweep.log_a - point.minus_f)[:, None] - scaled.mT).softmax(-1))
-        system = (columns @ rows) * -(sweep.damp_a * sweep.damp_b)[..., None]
+        logs = (sweep.log_a - point.minus_f)[:, None] - scaled.mT
+        # Taking out the peak first keeps the digits of the sum, however large the potentials are.
+        terms = logs.sub_(over_rows.largest(logs)).exp_()
+        columns = zero_nonfinite(terms.div_(over_rows.total(terms)))
+        coupling = sweep.rows.damping() * sweep.columns.damping() * torch.ones_like(sweep.eps)
+        system = over_rows.matmul(columns, rows) * -coupling[..., None]
         system.diagonal(dim1=-2, dim2=-1).add_(1 + self._damping)
         return torch.linalg.solve_ex(system, gradient[..., None])[0][..., 0]
 
@@ -139,10 +144,8 @@ class IterativeNewton(Newton):
     def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
         sweep, eps = self._sweep, self._sweep.eps
         a, b = sweep.log_a.exp(), sweep.log_b.exp()
-        f, g = (
-            (-eps * point.minus_f).where(a > 0, torch.inf),
-            (eps * point.g).where(b > 0, torch.inf),
-        )
+        f = (-eps * point.minus_f).where(a > 0, torch.inf)
+        g = (eps * point.g).where(b > 0, torch.inf)
         damping = self._damping * (point.error / self._LINEAR_ERROR).clamp_max(1)
         system = System(
             sweep.cost.kernel(f, g, eps[:, 0]),

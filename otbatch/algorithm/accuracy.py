@@ -3,13 +3,14 @@
 Potentials are in units of ``reg`` here, and per-sample numbers are (..., 1).
 """
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ..core.precision import LIMITS, positive
 from ..core.problem import Settings
+from . import over_rows
+from .marginals import Marginal, marginals
 
 
 class Plan(NamedTuple):
@@ -23,19 +24,17 @@ class Plan(NamedTuple):
     """Its row sums."""
     columns: Tensor
     """The column sums that it would have if it were optimal."""
-    softness_a: Tensor | None
-    """``reg / rho_a``, or None for a hard constraint."""
-    softness_b: Tensor | None
+    marginal_a: Marginal
+    """In units of ``reg``."""
+    marginal_b: Marginal
 
     @staticmethod
     def of(
         a: Tensor, b: Tensor, minus_f: Tensor, g: Tensor, reg: Tensor, settings: Settings
     ) -> "Plan":
-        softness_a = None if settings.rho_a == math.inf else reg / settings.rho_a
-        softness_b = None if settings.rho_b == math.inf else reg / settings.rho_b
-        rows = a if softness_a is None else (a * (softness_a * minus_f).exp()).where(a > 0, 0)
-        columns = b if softness_b is None else (b * (-softness_b * g).exp()).where(b > 0, 0)
-        return Plan(a, b, minus_f, g, rows, columns, softness_a, softness_b)
+        marginal_a, marginal_b = (marginal.in_units_of(reg) for marginal in marginals(settings))
+        rows, columns = marginal_a.sums(a, -minus_f), marginal_b.sums(b, g)
+        return Plan(a, b, minus_f, g, rows, columns, marginal_a, marginal_b)
 
 
 class Gap(NamedTuple):
@@ -57,19 +56,18 @@ def measure_gap(plan: Plan, log_ratio: Tensor) -> Gap:
     """
     log_ratio = log_ratio.clamp_max(LIMITS[log_ratio.dtype].depth)
     moved = positive(_total(plan.columns))
-    transport_a, transport_b = -_total(plan.rows * plan.minus_f), _total(plan.columns * plan.g)
+    transport_a = -over_rows.dot(plan.rows, plan.minus_f)
+    transport_b = _total(plan.columns * plan.g)
     surplus = log_ratio.exp().sub_(1) * plan.columns
     first_order = _total(surplus * (plan.g - transport_b / moved))
     linear_error = first_order.abs() / ((transport_a + transport_b).abs() + moved)
-    if plan.softness_b is None:
+    if plan.marginal_b.is_hard:
         return Gap(first_order, linear_error)
 
     divergence = _total(plan.columns * (log_ratio * log_ratio.exp() - log_ratio.expm1()))
-    penalty = divergence / plan.softness_b
-    dual_a = (
-        transport_a if plan.softness_a is None else _total(plan.a - plan.rows) / plan.softness_a
-    )
-    dual_b = _total(plan.b - plan.columns) / plan.softness_b
+    penalty = divergence / plan.marginal_b.softness
+    dual_a = over_rows.dot(plan.a, plan.marginal_a.dual_term(-plan.minus_f).where(plan.a > 0, 0))
+    dual_b = _total(plan.b * plan.marginal_b.dual_term(plan.g).where(plan.b > 0, 0))
     return Gap(penalty, linear_error.maximum(penalty / ((dual_a + dual_b).abs() + moved)))
 
 

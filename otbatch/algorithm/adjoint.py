@@ -10,6 +10,7 @@ eigenvector of it, and is solved for apart. In a balanced problem its eigenvalue
 no plan. Otherwise the eigenvalue is about ``reg / rho``. Vectors are (..., 1, size).
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from torch import Tensor
 from ..core.precision import divide, positive
 from ..core.problem import Settings
 from ..costs.base import Kernel, working_set
+from . import over_rows
+from .marginals import marginals
 from .schedule import direct_after
 
 # A plan that splits into blocks leaves a constant free on each. The ridge picks one, while it
@@ -27,6 +30,13 @@ _RIDGE_ROUNDINGS = 2000
 # On columns without weight, conjugate gradients can let v and its residual grow without bound.
 # After more steps than this their sum may be all rounding, so it is computed afresh.
 _SHORT_RUN = 30
+
+
+# A float32 solver gains four or five digits a round. The tightest target needs three such rounds.
+_REFINEMENTS = 3
+
+FastSolver = Callable[[Tensor, float], Tensor]
+"""``(right, accuracy) -> v``, both (B, m): a tuned engine's ``solve_system``, on these samples."""
 
 
 class Equations(NamedTuple):
@@ -71,15 +81,17 @@ class System:
     ) -> None:
         self._kernel, self._a, self._b, self._settings = kernel, a, b, settings
         self._damping = damping
-        self._softness_a, self._softness_b = reg / settings.rho_a, reg / settings.rho_b
+        rows, columns = marginals(settings)
+        self._softness_a = rows.in_units_of(reg).softness
+        self._softness_b = columns.in_units_of(reg).softness
         self.diagonal_a = kernel.product(b) * (1 + self._softness_a)
-        self.diagonal_b = kernel.product(a, transpose=True) * (1 + self._softness_b)
+        self.diagonal_b = over_rows.kernel_product(kernel, a) * (1 + self._softness_b)
         self._weights = b * self.diagonal_b
         self._share = divide(self._weights, _total(self._weights))
         self._relay, self._divisor = divide(a, self.diagonal_a), positive(self.diagonal_b)
 
     def _across(self, rows: Tensor) -> Tensor:
-        return self._kernel.product(self._relay * rows, transpose=True) / self._divisor
+        return over_rows.kernel_product(self._kernel, self._relay * rows) / self._divisor
 
     def _apply(self, v: Tensor) -> Tensor:
         image = v - self._across(self._kernel.product(self._b * v))
@@ -98,7 +110,7 @@ class System:
         """Add the constant to a centred ``v``, and find u."""
         if not self._settings.balanced():
             soft_a, soft_b = self._softness_a, self._softness_b
-            rows = _total(self._a * equations.s)
+            rows = over_rows.total(self._a * equations.s)
             mean = divide(equations.imbalance * (1 + soft_a) + soft_a * rows, _total(self._weights))
             v = v + mean * (1 + soft_b) / (soft_a + soft_b + soft_a * soft_b)
         u = divide(equations.s - self._kernel.product(self._b * v), self.diagonal_a)
@@ -116,8 +128,12 @@ class System:
         right = self._reduce(equations)
         return self._finish(equations, self._factorise(right), torch.zeros_like(right))
 
-    def solve(self, equations: Equations, target: Tensor, guess: Tensor | None = None) -> Adjoint:
-        """Solve by conjugate gradients until the residual is below ``target``, or directly."""
+    def solve(self, equations: Equations, target: Tensor, fast: FastSolver | None) -> Adjoint:
+        """Solve until the residual is below ``target``.
+
+        ``fast`` does what it can, conjugate gradients go on from there, and a factorisation takes
+        over if they are slow.
+        """
         settings, right = self._settings, self._reduce(equations)
         columns = right.shape[-1]
         patience = direct_after(columns)
@@ -125,12 +141,41 @@ class System:
         direct = patience is not None and patience < settings.n_iter and fits and settings.tol > 0
         budget = patience if direct and patience else settings.n_iter
 
-        v, residual, steps = self._conjugate_gradients(right, target, budget, guess)
+        v, residual = torch.zeros_like(right), right
+        if fast is not None:
+            v, residual = self._refine(right, target, fast)
+        v, residual, steps = self._conjugate_gradients(v, residual, target, budget)
         unsolved = ~(self._norm(residual) <= target)
         if direct and unsolved.any():
             v = self._factorise(right).where(unsolved, v)
             residual = self._centre(right - self._apply(v))
         return self._finish(equations, self._plain_step(right, v, residual, steps), residual)
+
+    def _refine(self, right: Tensor, target: Tensor, fast: FastSolver) -> tuple[Tensor, Tensor]:
+        """v and its residual, after ``fast`` has solved for the residual a few times.
+
+        The residual is computed here, in the working dtype, and a correction is kept only if it
+        shrinks that. So the result does not depend on the accuracy of ``fast``.
+        """
+        v, residual = torch.zeros_like(right), right
+        norm = self._norm(residual)
+        running = norm > target
+        for _ in range(_REFINEMENTS):
+            if not running.any():
+                break
+            accuracy = float((target / norm).where(running, 1).min())
+            size = norm / _total(self._weights)  # `fast` gets a right-hand side of unit L1 norm
+            scaled = (self._share * residual / size).where(running & (self._share > 0), 0)
+            correction = fast(scaled[:, 0], accuracy)[:, None] * size
+            new_v = self._centre(v + correction)
+            new_residual = self._centre(right - self._apply(new_v))
+            new_norm = self._norm(new_residual)
+            improved = running & (new_norm < norm / 2)
+            v = new_v.where(improved, v)
+            residual = new_residual.where(improved, residual)
+            norm = new_norm.where(improved, norm)
+            running = improved & (norm > target)
+        return v, residual
 
     def _plain_step(self, right: Tensor, v: Tensor, residual: Tensor, steps: int) -> Tensor:
         """Settle the columns that are too light to show in the norm, and the empty ones."""
@@ -142,16 +187,16 @@ class System:
         """Solve the system in v alone, until its residual has shrunk by the factor ``accuracy``."""
         right = self._centre(right)
         target = accuracy * self._norm(right)
-        v, residual, _ = self._conjugate_gradients(right, target, budget, None)
+        v, residual, _ = self._conjugate_gradients(torch.zeros_like(right), right, target, budget)
         return v + residual
 
     def _conjugate_gradients(
-        self, right: Tensor, target: Tensor, budget: int, guess: Tensor | None
+        self, v: Tensor, residual: Tensor, target: Tensor, budget: int
     ) -> tuple[Tensor, Tensor, int]:
-        """v, its residual, and the number of steps."""
-        v = torch.zeros_like(right) if guess is None else guess
-        direction = residual = right if guess is None else self._centre(right - self._apply(v))
-        energy, running = _total(self._weights * residual**2), self._norm(residual) > target
+        """Improve on ``v``. Return it, its residual, and the number of steps."""
+        direction = residual
+        energy = _total(self._weights * residual**2)
+        running = self._norm(residual) > target
         steps = 0
         while steps < budget and (not self._settings.may_read() or running.any()):
             steps += 1
@@ -159,9 +204,11 @@ class System:
             curvature = _total(self._weights * direction * image)
             running = running & (curvature > 0)
             length = (energy / curvature).where(running, 0)
-            v, residual = v.addcmul(length, direction), residual.addcmul(length, image, value=-1)
+            v = v.addcmul(length, direction)
+            residual = residual.addcmul(length, image, value=-1)
             weighted = self._weights * residual
-            previous, energy = energy, _total(weighted * residual)
+            last_energy = energy
+            energy = _total(weighted * residual)
             running = running & (_total(weighted.abs_()) > target)
-            direction = residual.addcmul((energy / previous).where(running, 0), direction)
+            direction = residual.addcmul((energy / last_energy).where(running, 0), direction)
         return v, residual, steps

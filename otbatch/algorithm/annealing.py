@@ -13,6 +13,7 @@ from ..core.precision import zero_nonfinite
 from ..core.problem import Settings
 from ..costs import Cost
 from . import schedule
+from .marginals import marginals
 from .schedule import COOLING, FAR_GAP, FIRST_RATIO, HOTTEST
 from .sweep import Point
 
@@ -39,8 +40,8 @@ def find_spread(
 
     # Each bin pays its least cost, unless that is so far above rho that its mass is destroyed.
     near = torch.zeros_like(reg)
-    for least, rho in ((scales.rows, settings.rho_a), (scales.columns, settings.rho_b)):
-        paid = least.where(least < FIRST_RATIO * rho, 0)
+    for least, marginal in zip((scales.rows, scales.columns), marginals(settings), strict=True):
+        paid = least.where(least * marginal.softness < FIRST_RATIO, 0)
         near = near.maximum(paid.amax(-1, keepdim=True))
     for _ in range(schedule.RUNGS):
         ceiling = FAR_GAP * near.maximum(lowest_rung)

@@ -13,13 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.precision import FLOAT32_OUTLIERS, widen
 from ..core.problem import Problem, Settings
-from ..costs import Cost, make_cost
-from ..costs.base import working_set
-from ..costs.dense import Dense, SharedDense
-from ..costs.point_cloud import Cloud
-from ..costs.streamed import Fused, Reduce, Streamed
+from ..costs import Cost
+from ..costs.base import Reduce, working_set
+from ..costs.description import Request, cost_class
 
 Samples = slice | Tensor
 
@@ -135,68 +132,43 @@ class Batch:
         """The size of one sample's cost."""
         return self.a.shape[1] * self.b.shape[1]
 
-    def may_read(self) -> bool:
-        """Whether the host may look at values in order to use a tuned engine."""
-        return self.settings.may_read() or self.a.is_cpu
+    def may_route(self) -> bool:
+        return self.settings.may_route(self.a.device)
 
     def select(self, samples: Samples) -> "Batch":
         x, y = (None if table is None else table.select(samples) for table in (self.x, self.y))
         return replace(self, x=x, y=y, a=self.a[samples], b=self.b[samples], reg=self.reg[samples])
 
-    def chunks(self, stored: bool = False) -> Iterator[tuple[slice, Chunk]]:
-        """Cut the batch up, and give each part its fastest exact form of the cost.
+    def gather(self) -> Problem:
+        """The samples as a problem with one batch dimension."""
+        x, y = (None if table is None else table.gather() for table in (self.x, self.y))
+        return Problem(x, y, self.a, self.b, self.reg, self.settings)
+
+    def chunks(
+        self, stored: bool = False, apart: bool = False, extra: int = 0
+    ) -> Iterator[tuple[slice, Chunk]]:
+        """Cut the batch up, and give each part the fastest exact form of its cost.
 
         Args:
-            stored: Whether every sample needs a matrix of its own.
+            stored: Whether the form must hold a matrix for each sample.
+            apart: Whether samples that share a cost need their own gradients in it. A form for the
+                whole batch would give only their sum.
+            extra: How many more numbers the caller holds for each sample.
         """
-        shared = None if stored else self._shared_cost()
-        footprint = (shared or self.select(slice(1))._cost(stored)).footprint()
-        footprint += _VECTORS * (self.a.shape[1] + self.b.shape[1])
-        if stored:
-            footprint += self.b.shape[1] ** 2
+        forms, widen = cost_class(self.settings), self.settings.widen
+
+        def request(part: Batch) -> Request:
+            return Request(part.gather(), stored, self.reducers)
+
+        shares_cost = all(len(table.entries) == 1 for table in (self.x, self.y) if table)
+        may_share = shares_cost and not stored and not apart
+        shared = forms.shared_form(request(self)) if may_share else None
+        footprint = (shared or forms.chunk_form(request(self.select(slice(1))))).footprint()
+        footprint += _VECTORS * (self.a.shape[1] + self.b.shape[1]) + extra
         count = math.ceil(len(self) / max(1, working_set(self.a) // footprint))
         size = math.ceil(len(self) / count)
         for start in range(0, len(self), size):
             samples = slice(start, start + size)
             part = self.select(samples)
-            yield samples, Chunk(shared or part._cost(stored), *part._inputs(), self.settings)
-
-    def _inputs(self) -> tuple[Tensor, Tensor, Tensor]:
-        return widen(self.a), widen(self.b), widen(self.reg)
-
-    def _shared_cost(self) -> Cost | None:
-        settings = self.settings
-        if self.x is None:
-            least = settings.known_reg
-            if not least and settings.may_read():
-                least = float(self.reg.where(self.reg > 0, math.inf).min())
-            return make_cost(None, None, self.b[0], settings, least)
-        if self.y is None and len(self.x.entries) == 1 and settings.may_read():
-            reg = widen(self.reg)
-            if SharedDense.is_exact(self.x.entries, reg):
-                return SharedDense(self.x.entries, reg[0])
-        return None
-
-    def _cost(self, stored: bool) -> Cost:
-        x, y = (None if table is None else table.gather() for table in (self.x, self.y))
-        cost = make_cost(x, y, self.b, self.settings)
-        if x is None:
-            return Dense(cost.matrix()[None])
-        if not isinstance(cost, Cloud):
-            return cost
-        if self.settings.may_read():
-            cost.by_product = cost.product_is_exact(self.a, self.b, self.reg, self.settings.dtype)
-        if stored or self.pairs <= working_set(self.a):
-            return cost
-        if not self.reducers:
-            return Streamed(cost)
-        dtype = torch.float32 if self._fits_float32(cost) else torch.float64
-        reduce = self.reducers.get(dtype)
-        return Fused(cost, reduce, dtype) if reduce else Streamed(cost)
-
-    def _fits_float32(self, cloud: Cloud) -> bool:
-        """Whether float32 distances are known to be accurate enough for every sample."""
-        if self.settings.dtype != torch.float32 or not self.may_read():
-            return False
-        spread = cloud.survey(self.a > 0, self.b > 0, may_read=True).spread
-        return not ((spread > FLOAT32_OUTLIERS * self.reg) & (self.reg > 0)).any()
+            cost = shared or forms.chunk_form(request(part))
+            yield samples, Chunk(cost, widen(part.a), widen(part.b), widen(part.reg), self.settings)

@@ -1,14 +1,13 @@
 """The derivative rule, for every field, cost and engine.
 
 It differentiates the optimality condition, ``K b = exp(-f / rho_a)`` and its transpose, never the
-iterations. Each field supplies the right-hand side of one linear system (``algorithm.adjoint``)
+iterations. Each field supplies the right-hand side of one linear system (``adjoint``)
 and reads its gradients off the solution. The rule uses only differentiable operations, so on a
 stored kernel autograd derives forward mode and every higher order from it.
 
 Vectors are (..., 1, size) here, and per-sample numbers (..., 1, 1).
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -16,11 +15,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.precision import LIMITS, divide, nearest_to_zero, widen, zero_nonfinite
-from ..core.problem import Settings, plan_reg, usable_inputs
+from ..core.precision import LIMITS, divide, nearest_to_zero, zero_nonfinite
+from ..core.problem import Settings
 from ..costs.base import Kernel, Term
+from ..costs.stored import StoredKernel
+from . import over_rows
 from .adjoint import Adjoint, Equations, System
-from .sweep import utility
+from .marginals import Marginal, marginals
+from .plan import plan_reg, usable_inputs
+
+LOSSES = ("linear", "regularized")
+"""The fields with one number per sample."""
 
 
 class Gradients(NamedTuple):
@@ -50,32 +55,40 @@ Solver = Callable[[System, Equations, Tensor], Adjoint]
 
 
 def _total(values: Tensor) -> Tensor:
-    return values.sum((-2, -1), keepdim=True)
+    """Over the columns. Sums over the rows go through ``over_rows``."""
+    return values.sum(-1, keepdim=True)
+
+
+def _as_weights(slopes: Tensor | None) -> Tensor | None:
+    return None if slopes is None else slopes[..., 0, :]
+
+
+def _over_diagonal(seed: Tensor, diagonal: Tensor) -> Tensor:
+    """``seed / diagonal``, in which a zero seed stays zero even if the diagonal is zero."""
+    return seed / diagonal.where((seed != 0) | (diagonal > 0), 1)
 
 
 class _Side:
     """The weights and the potential of one side."""
 
-    def __init__(self, weights: Tensor, potential: Tensor, rho: float) -> None:
-        self.weights, self.rho = weights[..., None, :], rho
+    def __init__(self, weights: Tensor, potential: Tensor, marginal: Marginal) -> None:
+        self.weights, self.marginal = weights[..., None, :], marginal
         self.known = potential.isfinite()[..., None, :]
         self.potential = zero_nonfinite(potential)[..., None, :]
 
     @cached_property
     def ratio(self) -> Tensor:
         """The plan's marginal over the weight."""
-        if self.rho == math.inf:
-            return self.known.to(self.potential.dtype)
         depth = LIMITS[self.potential.dtype].depth  # an empty bin's ratio can exceed any bound
-        return (-self.potential / self.rho).clamp_max(depth).exp() * self.known
+        return self.marginal.ratio(self.potential, depth) * self.known
 
     def regularized_slope(self, other_mass: Tensor, reg: Tensor) -> Tensor:
-        gain = utility(self.potential, 1 / self.rho, self.rho == math.inf)
-        slope = gain + reg * (other_mass - self.ratio)
-        if self.rho == math.inf:
+        slope = self.marginal.dual_term(self.potential) + reg * (other_mass - self.ratio)
+        if self.marginal.is_hard:
             return slope * self.known
         lost = (self.weights > 0) | (other_mass == 0)  # mass here would be destroyed whole
-        return slope.where(self.known, (self.rho + reg * other_mass) * lost)
+        destruction = self.marginal.penalty(torch.zeros_like(reg))
+        return slope.where(self.known, (destruction + reg * other_mass) * lost)
 
 
 class Rule:
@@ -101,7 +114,8 @@ class Rule:
         self._failed, self._given_b = f[..., 0].isnan(), b
         a, b, reg = usable_inputs(a, b, reg, self._failed, settings)
         reg = plan_reg(reg, g, b, settings) if make_kernel else reg
-        self._rows, self._columns = _Side(a, f, settings.rho_a), _Side(b, g, settings.rho_b)
+        marginal_a, marginal_b = marginals(settings)
+        self._rows, self._columns = _Side(a, f, marginal_a), _Side(b, g, marginal_b)
         self._a, self._b, self._reg = a[..., None, :], b[..., None, :], reg[..., None, None]
         self._settings, self._needs = settings, needs
         self._make_kernel, self._solver = make_kernel, solver
@@ -120,13 +134,14 @@ class Rule:
     def _solve(self, equations: Equations, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
         assert self._solver
         if scale is None:
-            scale = _total(self._a * equations.s.abs()) + _total(self._b * equations.t.abs())
+            scale = over_rows.total(self._a * equations.s.abs())
+            scale = scale + _total(self._b * equations.t.abs())
         u, v, residual = self._solver(self._system, equations, scale)
         self.residual = divide(residual, scale)[..., 0, 0]
         return u, v
 
     def _scalar(self, seed: Tensor) -> Tensor:
-        return widen(seed).masked_fill(self._failed, 0)[..., None, None]
+        return self._settings.widen(seed).masked_fill(self._failed, 0)[..., None, None]
 
     def pullback(self, field: str, seeds: Sequence[Tensor], values: Tensor | None) -> Gradients:
         """The gradients of ``sum(seeds * field)``, per sample."""
@@ -136,31 +151,33 @@ class Rule:
             return self.regularized(*seeds)
         if field == "potentials":
             return self.potentials(*seeds)
+        if field == "plan":
+            return self.plan(*seeds)
         assert values is not None
         return self.apply(seeds[0], values, field == "apply_transposed")
 
     def regularized(self, seed: Tensor) -> Gradients:
         """By the envelope theorem, with no linear system."""
         w, a, b, reg, needs = self._scalar(seed), self._a, self._b, self._reg, self._needs
+        mass_a, mass_b = over_rows.total(a), _total(b)
         in_a, in_b = self._weight_slopes(
-            lambda: w * self._rows.regularized_slope(_total(b), reg),
-            lambda: w * self._columns.regularized_slope(_total(a), reg),
+            lambda: w * self._rows.regularized_slope(mass_b, reg),
+            lambda: w * self._columns.regularized_slope(mass_a, reg),
         )
         terms = [Term(0, w * a, b)] if needs.x or needs.y or needs.reg else []
-        in_reg = w * (_total(a) * _total(b) - _total(a * self._rows.ratio)) if needs.reg else None
+        in_reg = None
+        if needs.reg:
+            in_reg = w * (mass_a * mass_b - over_rows.total(a * self._rows.ratio))
         return self._assemble(terms, in_a, in_b, in_reg)
 
     def linear(self, seed: Tensor) -> Gradients:
         """Through ``C = f + g - reg log K``: only ``log K``, which is of order 1, is solved for."""
         w, a, b, rows, columns = self._scalar(seed), self._a, self._b, self._rows, self._columns
         entropy_a = self._kernel.product(b, power=1)
-        entropy_b = self._kernel.product(a, power=1, transpose=True)
-        part_a, part_b, mass = rows.potential, columns.potential, _total(a * rows.ratio)
-        equations, gain_a, gain_b = (
-            Equations(-entropy_a, -entropy_b, 0.0),
-            rows.known,
-            columns.known,
-        )
+        entropy_b = over_rows.kernel_product(self._kernel, a, power=1)
+        part_a, part_b = rows.potential, columns.potential
+        gain_a, gain_b = rows.known, columns.known
+        equations = Equations(-entropy_a, -entropy_b, 0.0)
         if not self._settings.balanced():
             # At a large rho the potentials hold opposite constants, which are no part of the cost.
             potentials = torch.cat([-part_a, part_b], -1)
@@ -169,48 +186,74 @@ class Rule:
             part_a, part_b = part_a + shift, part_b - shift
             # The plan's own marginals make the split of C exact, whatever is left in the parts.
             gain_a, gain_b = self._system.diagonal_a, self._system.diagonal_b
-            loss_a = gain_a * part_a / (rows.rho + self._reg)
-            loss_b = gain_b * part_b / (columns.rho + self._reg)
-            imbalance = _total(a * loss_a) - _total(b * loss_b)
+            loss_a = gain_a * part_a * rows.marginal.softness * self._damping(rows)
+            loss_b = gain_b * part_b * columns.marginal.softness * self._damping(columns)
+            imbalance = over_rows.total(a * loss_a) - _total(b * loss_b)
             equations = Equations(-entropy_a - loss_a, -entropy_b - loss_b, imbalance)
-        u, v = self._solve(equations, scale=mass)
+        u, v = self._solve(equations, scale=over_rows.total(a * rows.ratio))
         terms = [self._pairs(w * a * (1 + u), w * a, b * v), Term(1, w * a, b)]
         in_a, in_b = self._weight_slopes(
             lambda: w * gain_a * (part_a + self._reg * u.where(rows.known, 0)),
             lambda: w * gain_b * (part_b + self._reg * v.where(columns.known, 0)),
         )
-        return self._assemble(terms, in_a, in_b, -w * _total(a * entropy_a))
+        return self._assemble(terms, in_a, in_b, -w * over_rows.total(a * entropy_a))
 
     def potentials(self, seed_f: Tensor, seed_g: Tensor) -> Gradients:
         """Up to the constant that a balanced ``f`` and ``g`` can trade."""
-        p, q = (
-            (seed / diagonal.where(seed != 0, diagonal.where(diagonal > 0, 1)))
-            for seed, diagonal in (
-                (seed_f[..., None, :].where(self._rows.known, 0), self._system.diagonal_a),
-                (seed_g[..., None, :].where(self._columns.known, 0), self._system.diagonal_b),
-            )
-        )
-        s, t = -self._kernel.product(q), -self._kernel.product(p, transpose=True)
-        total_f = _total(p * self._system.diagonal_a) / (1 + self._reg / self._rows.rho)
-        total_g = _total(q * self._system.diagonal_b) / (1 + self._reg / self._columns.rho)
+        diagonal_a, diagonal_b = self._system.diagonal_a, self._system.diagonal_b
+        p = _over_diagonal(seed_f[..., None, :].where(self._rows.known, 0), diagonal_a)
+        q = _over_diagonal(seed_g[..., None, :].where(self._columns.known, 0), diagonal_b)
+        s = -self._kernel.product(q)
+        t = -over_rows.kernel_product(self._kernel, p)
+        total_f = over_rows.total(p * diagonal_a) * self._damping(self._rows)
+        total_g = _total(q * diagonal_b) * self._damping(self._columns)
         u, v = self._solve(Equations(s, t, total_g - total_f))
         terms = [self._pairs(p + self._a * u, self._a, q + self._b * v)]
         return self._assemble(terms, *self._slopes(u, v), None)
 
+    def plan(self, seed: Tensor) -> Gradients:
+        """Of ``sum(W * P)``, for the seed W. docs/internals.md derives it.
+
+        The gradient in the cost is ``P * (u + v - W / reg)``. The last term is what a change of C
+        does at fixed potentials, and u and v account for the potentials' answer to it.
+        """
+        a, b, kernel = self._a, self._b, self._kernel
+        assert isinstance(kernel, StoredKernel)
+        # Where the plan is zero, a seed may be undefined, as that of its logarithm is.
+        moves_mass = (a > 0).mT & (b > 0)
+        counts = (kernel.matrix > 0) & (moves_mass | seed.isfinite())
+        direct = self._settings.widen(seed).where(counts, 0) / self._reg
+        weighted = kernel.matrix * direct
+        u, v = self._solve(Equations(b @ weighted.mT, over_rows.matmul(a, weighted), 0.0))
+        in_a, in_b = self._slopes(u, v)
+
+        needs, in_x, in_y, in_reg = self._needs, None, None, None
+        if needs.x or needs.y or needs.reg:
+            responses = (a * u).mT * b + a.mT * (b * v)  # an empty bin's u or v can be huge
+            in_cost = kernel.matrix * responses - a.mT * (weighted * b)
+            if needs.reg:  # it acts as a change of C by log K
+                in_reg = over_rows.total((in_cost * kernel.log).sum(-1))[..., 0]
+            if needs.x or needs.y:
+                in_x, in_y = kernel.cost.pullback(in_cost, (needs.x, needs.y))
+        return Gradients(in_x, in_y, _as_weights(in_a), _as_weights(in_b), in_reg)
+
     def apply(self, seed: Tensor, values: Tensor, transposed: bool) -> Gradients:
-        """Of ``P @ values``, or of ``P' @ values``."""
-        a, b, reg = self._a, self._b, self._reg
+        """Of ``P @ values``, or of ``P' @ values``: as ``plan``, with ``W = left' right``."""
+        a, b, reg, widen = self._a, self._b, self._reg, self._settings.widen
         left, right = (values.mT, seed.mT) if transposed else (seed.mT, values.mT)
         left = widen(left).where(self._rows.known & ((a > 0) | left.isfinite()), 0)
         right = widen(right).where(self._columns.known & ((b > 0) | right.isfinite()), 0)
         to_rows = self._kernel.product(b * right)
-        to_columns = self._kernel.product(a * left, transpose=True)
+        to_columns = over_rows.kernel_product(self._kernel, a * left)
         s = (left * to_rows).sum(-2, keepdim=True) / reg
         t = (right * to_columns).sum(-2, keepdim=True) / reg
         u, v = self._solve(Equations(s, t, 0.0))
         terms = [self._pairs(a * u, a, b * v), Term(0, -a * left / reg, b * right)]
         gradients = self._assemble(terms, *self._slopes(u, v), None)
         return gradients._replace(values=(a * to_rows if transposed else b * to_columns).mT)
+
+    def _damping(self, side: _Side) -> Tensor | float:
+        return side.marginal.in_units_of(self._reg).damping()
 
     def _slopes(self, u: Tensor, v: Tensor) -> tuple[Tensor | None, Tensor | None]:
         return self._weight_slopes(
@@ -233,12 +276,13 @@ class Rule:
         needs = self._needs
         if not self._settings.balanced() or not (needs.a or needs.b):
             return in_a() if needs.a else None, in_b() if needs.b else None
-        slope_b, mass = in_b(), _total(self._a)
+        slope_b, mass = in_b(), over_rows.total(self._a)
         mean = divide(_total(self._b * slope_b), mass)
         slope_a = (in_a() + mean) * self._rows.known if needs.a else None
         if not needs.b:
             return slope_a, None
-        given = widen(self._given_b).masked_fill(self._failed[..., None], 0)[..., None, :]
+        given = self._settings.widen(self._given_b)
+        given = given.masked_fill(self._failed[..., None], 0)[..., None, :]
         return slope_a, (slope_b - mean) * self._columns.known * divide(mass, _total(given))
 
     def _assemble(
@@ -248,11 +292,11 @@ class Rule:
         needs = self._needs
         if needs.reg:
             first, *rest = (
-                _total(left * self._kernel.product(right, power + 1))
+                over_rows.total((left * self._kernel.product(right, power + 1)).sum(-2, True))
                 for power, left, right in terms
             )
             in_reg = sum(rest, first if in_reg is None else first + in_reg)[..., 0, 0]
         wanted = needs.x, needs.y
         in_x, in_y = self._kernel.pullback(terms, wanted) if any(wanted) else (None, None)
-        in_a, in_b = (None if t is None else t[..., 0, :] for t in (in_a, in_b))
-        return Gradients(in_x, in_y, in_a, in_b, in_reg if needs.reg else None)
+        in_reg = in_reg if needs.reg else None
+        return Gradients(in_x, in_y, _as_weights(in_a), _as_weights(in_b), in_reg)

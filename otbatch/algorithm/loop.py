@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from ..core.precision import DEFAULT_TOL, LIMITS, zero_nonfinite
-from ..core.problem import Settings, plan_reg
+from ..core.problem import Settings
 from .accelerators import Accelerator
 from .accuracy import Gap, is_resolved
 from .annealing import Annealing, Spread, Start
+from .marginals import greatest_softness
+from .plan import plan_reg
 from .schedule import (
     LEAST_SOFT_AIM,
     NOISE,
@@ -29,7 +31,9 @@ from .sweep import Point, Sweep
 
 _EPOCH = 3  # sweeps between chances to change stage: each change rebuilds the chunk's kernels
 
-# Rounding may excuse an error up to this, and no more: beyond it the plan itself is noise.
+# Large potentials round, and so does the error that is computed from them. That may excuse an error
+# up to this, and no more: beyond it the plan itself is noise. The tuned engines excuse nothing:
+# they hand a sample that misses tol to this loop, which has the last word.
 _WORST_NOISE = DEFAULT_TOL[torch.float32]
 
 
@@ -56,8 +60,8 @@ class Iterate(NamedTuple):
 
 def _soft_aim(reg: Tensor, near: Tensor, settings: Settings) -> Tensor:
     """The error at which an unbalanced sample stops: ``tol``, or less; see ``schedule``."""
-    rho = min(settings.rho_a, settings.rho_b)
-    share = (SOFT_AIM * reg / rho).clamp_max(1).where(near > SOFT_RANGE * rho, 1)
+    softness = greatest_softness(settings)
+    share = (SOFT_AIM * reg * softness).clamp_max(1).where(near * softness > SOFT_RANGE, 1)
     return (share * settings.tol).clamp_min(min(settings.tol, LEAST_SOFT_AIM))
 
 
@@ -173,12 +177,11 @@ class Loop:
             noise = self._sweep.noise(point)
             self._value_noise = noise + NOISE * torch.finfo(noise.dtype).eps * point.value.abs()
             tol = self._sweep.settings.trial_tol()
+            # The goal is the error that counts as converged. A sample stops at its aim.
             self._goal = noise.clamp(tol, max(tol, _WORST_NOISE))
-            self._aim = (
-                self._goal
-                if self._soft_aim is None
-                else self._goal.minimum(noise.maximum(self._soft_aim))
-            )
+            self._aim = self._goal
+            if self._soft_aim is not None:
+                self._aim = self._goal.minimum(noise.maximum(self._soft_aim))
             self._at_reg = self._annealing.eps == self._annealing.final
         return point
 
@@ -228,10 +231,8 @@ class Loop:
             eps, restarts = annealing.advance(point, accepted, self._count, self._goal)
             changing = eps != annealing.eps
             if restarts is not None:
-                self._last_plain_step, changing = (
-                    self._last_plain_step.masked_fill(restarts, 0),
-                    changing | restarts,
-                )
+                self._last_plain_step = self._last_plain_step.masked_fill(restarts, 0)
+                changing = changing | restarts
             changing = changing & self._running
 
         if not may_read or changing.any():

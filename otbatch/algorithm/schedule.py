@@ -1,6 +1,7 @@
 """The constants of the accelerated iteration, which every engine but the reference shares.
 
-docs/internals.md describes the iteration. Steps are in units of ``reg``.
+docs/internals.md describes the iteration. Steps are in units of ``reg``; an engine that works in
+bits multiplies them by ``log2(e)``.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Find the samples that cannot be solved as given, before solving any."""
+"""The statuses: which samples cannot be solved as given, and how a result is reported."""
 
 import math
 from typing import NamedTuple
@@ -6,11 +6,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.precision import widen
-from ..core.problem import Problem, Settings
-from ..core.status import EMPTY, INFEASIBLE, INVALID, MASS_MISMATCH
+from ..core.precision import TIGHTEST_TOL
+from ..core.problem import Problem, Result, Settings
+from ..core.status import (
+    ADJOINT_CAUSE,
+    CAUSES,
+    EMPTY,
+    INFEASIBLE,
+    INVALID,
+    MASS_MISMATCH,
+    Status,
+    report,
+)
 from ..costs import Cost
 from ..costs.dense import is_asymmetric
+from . import over_rows
+from .marginals import marginals
+
+# A system is aimed at the tightest tol, but this much more is still rounding, and not a failure.
+_ROUNDING_MARGIN = 1e3
 
 
 class Screening(NamedTuple):
@@ -23,27 +37,40 @@ class Screening(NamedTuple):
 
 
 def screen(
-    cost: Cost, a: Tensor, b: Tensor, reg: Tensor, settings: Settings, may_read: bool
+    cost: Cost,
+    a: Tensor,
+    b: Tensor,
+    reg: Tensor,
+    settings: Settings,
+    may_read: bool,
+    rejected: Tensor | None = None,
 ) -> Screening:
-    """Every status but ``NOT_CONVERGED``, from the inputs as the user gave them."""
-    a, b = widen(a.detach()), widen(b.detach())
+    """Every status but ``NOT_CONVERGED``, from the inputs as the user gave them.
+
+    Args:
+        rejected: Samples that are already known to be invalid.
+    """
+    a, b = settings.widen(a.detach()), settings.widen(b.detach())
     live_a, live_b = a > 0, b > 0
-    mass_a, mass_b = a.sum(-1), b.sum(-1)
-    rows, columns, spread = cost.survey(live_a, live_b, may_read)
-    active_a = rows.isfinite() & (mass_b > 0)[..., None]
-    active_b = columns.isfinite() & (mass_a > 0)[..., None]
+    mass_a, mass_b = over_rows.total(a)[..., 0], b.sum(-1)
+    survey = cost.survey(live_a, live_b, may_read)
+    active_a = survey.rows.isfinite() & (mass_b > 0)[..., None]
+    active_b = survey.columns.isfinite() & (mass_a > 0)[..., None]
 
     valid = (reg > 0) & (reg + mass_a + mass_b).isfinite()
+    valid = valid if rejected is None else valid & ~rejected
     stranded = torch.zeros_like(valid)
-    for weights, live, least, active, rho in (
-        (a, live_a, rows, active_a, settings.rho_a),
-        (b, live_b, columns, active_b, settings.rho_b),
+    rows, columns = marginals(settings)
+    for weights, live, least, active, marginal in (
+        (a, live_a, survey.rows, active_a, rows),
+        (b, live_b, survey.columns, active_b, columns),
     ):
-        if least.shape[-1] == 1:
+        if least.shape[-1] == 1:  # one entry stands for every bin
             live = weights.amax(-1, keepdim=True) > 0
-        valid = valid & (weights.amin(-1) >= 0) & (live <= (least > -math.inf)).all(-1)
-        if rho == math.inf:
-            stranded = stranded | (live > active).any(-1)
+        has_undefined_cost = (live & ~(least > -math.inf)).any(-1)
+        valid = valid & (weights.amin(-1) >= 0) & ~has_undefined_cost
+        if marginal.is_hard:
+            stranded = stranded | (live & ~active).any(-1)
 
     status = stranded * INFEASIBLE
     if settings.balanced():
@@ -51,13 +78,57 @@ def screen(
         status = torch.where((mass_a == 0) | (mass_b == 0), EMPTY, status + unequal * MASS_MISMATCH)
     status = torch.where(valid, status, INVALID).int()
     solvable = ((status & ~MASS_MISMATCH) == 0)[..., None]
-    return Screening(status, active_a & solvable, active_b & solvable, spread)
+    return Screening(status, active_a & solvable, active_b & solvable, survey.spread)
 
 
-def require_symmetry(problem: Problem) -> Problem:
-    """Make a sample invalid, through its ``reg``, if a divergence cannot use its dense cost."""
-    if problem.settings.role != "cross" or problem.x is None or problem.y is not None:
-        return problem
-    asymmetric = is_asymmetric(problem.x, (problem.a > 0) | (problem.b > 0))
-    reg = torch.where(asymmetric, math.nan, problem.reg)
-    return Problem(problem.x, None, problem.a, problem.b, reg, problem.settings)
+def asymmetric_samples(problem: Problem) -> Tensor | None:
+    """Those whose matrix a divergence cannot use, or None if the problem needs no such check."""
+    if problem.settings.role != "cross":
+        return None
+    assert problem.x is not None
+    live = (problem.a > 0) | (problem.b > 0)
+    return is_asymmetric(problem.x, live, problem.settings.working_dtype)
+
+
+def invalidated(result: Result, samples: Tensor) -> Result:
+    """The result, with these samples ``INVALID``."""
+    return Result(
+        f=result.f.masked_fill(samples[..., None], math.nan),
+        g=result.g.masked_fill(samples[..., None], math.nan),
+        linear=result.linear.masked_fill(samples, math.nan),
+        regularized=result.regularized.masked_fill(samples, math.nan),
+        error=result.error.masked_fill(samples, math.nan),
+        n_iter=result.n_iter.masked_fill(samples, 0),
+        status=result.status.masked_fill(samples, INVALID),
+        has_linear=result.has_linear,
+    )
+
+
+def report_result(problem: Problem, result: Result) -> None:
+    """Warn or raise about the statuses, as ``check`` says."""
+    settings = problem.settings
+    if settings.check == "ignore" or not result.status.any():
+        return
+    mass_a, mass_b = settings.widen(problem.a).sum(-1), settings.widen(problem.b).sum(-1)
+    masses = {"mass of a": mass_a, "mass of b": mass_b}
+    for cause in CAUSES:
+        affected, figures = (result.status & cause.value) != 0, masses
+        if cause is Status.EMPTY:
+            affected = affected & (mass_a + mass_b > 0)
+        elif cause is Status.NOT_CONVERGED:
+            figures = {"error": result.error}
+            if settings.tol == 0:
+                affected = affected & (result.error > settings.reported_error)
+        elif cause is Status.INVALID:
+            figures = {**masses, "reg": problem.reg}
+        report(settings.check, cause, affected, figures)
+
+
+def report_residuals(settings: Settings, residual: Tensor) -> None:
+    """Warn or raise about the samples whose adjoint system was not solved."""
+    if settings.tol == 0 or settings.check == "ignore":
+        return
+    limit = max(settings.tol, TIGHTEST_TOL[residual.dtype] * _ROUNDING_MARGIN)
+    if not residual.max().item() <= limit:
+        missed = ~(residual <= limit)
+        report(settings.check, Status.NOT_CONVERGED, missed, {"error": residual}, ADJOINT_CAUSE)

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arguments import bin_shapes, check_choice, make_problem
+from ..arguments import check_choice, ground_cost, make_problem
 from ..core.precision import divide
+from ..ops import private
 from ..solution import Solution
 from ..solver import solve_problem
 
@@ -130,7 +131,7 @@ def _call(
     tol = max(tol, 0.0) if isinstance(tol, (int, float)) else tol
     engine = extra.get("engine", "auto")
     problem = make_problem(M, a, b, reg, n_iter, tol, None, engine, check, reports_at_zero_tol=True)
-    solution = solve_problem(problem, bin_shapes(M), init, inputs=(M, a, b, reg))
+    solution = solve_problem(problem, ground_cost(M).bins(), init, inputs=(M, a, b, reg))
     if verbose:
         print(f"Sweeps: {solution.n_iter.tolist()}. Marginal error: {solution.error.tolist()}.")
 
@@ -205,7 +206,7 @@ def _log(
         return value.numpy()[()] if as_arrays else value
 
     sweeps: Any = solution.n_iter - 1  # POT gives the index of the last iteration
-    if not torch.compiler.is_compiling() and not torch._C._functorch.is_batchedtensor(sweeps):
+    if not torch.compiler.is_compiling() and not private.is_mapped(sweeps):
         sweeps = int(sweeps.max()) if columns or sweeps.ndim == 0 else convert(sweeps)
     log = {"err": [convert(solution.error)], "niter": sweeps, "n_iter": sweeps}
     for name, potential_name, weights, potential in (

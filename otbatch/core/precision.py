@@ -9,18 +9,13 @@ from torch import Tensor
 WITHOUT_FLOAT64 = {"mps"}  # device types: Apple's GPUs
 
 
-def wide_dtype(device: torch.device) -> torch.dtype:
-    """The dtype of potentials and of all plain-torch arithmetic, whatever the input's.
+def working_dtype_for(device: torch.device) -> torch.dtype:
+    """The ``Settings.working_dtype`` of a call on this device, whatever the input's dtype.
 
     ``(f + g - C) / reg`` cancels ``log10(C / reg)`` digits, which float32 cannot spare. Neither
     TF32 nor autocast touches float64.
     """
     return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """Cast to the wide dtype."""
-    return tensor.to(wide_dtype(tensor.device))
 
 
 def zero_nonfinite(tensor: Tensor) -> Tensor:

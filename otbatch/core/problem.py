@@ -1,4 +1,7 @@
-"""A checked problem and its result: what passes between the layers."""
+"""A checked problem and its result: what passes between the layers.
+
+Pickles hold these tuples by position. So a new field goes last, and has a default.
+"""
 
 import math
 from typing import NamedTuple
@@ -6,22 +9,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .precision import DEFAULT_TOL, LIMITS, divide, widen
-from .status import CAUSES, Status, report
+from .precision import DEFAULT_TOL
 
 
 class Settings(NamedTuple):
     """All that is not a tensor. Each field is an argument of the custom operators."""
 
     kind: str
-    """A point cloud's metric, "dense" or "grid"."""
-    grid_shape: tuple[int, ...]
-    grid_spacing: tuple[float, ...]
+    """Of the cost. This and the next two fields are those of its ``costs.Description``."""
+    cost_integers: tuple[int, ...]
+    cost_floats: tuple[float, ...]
     dtype: torch.dtype
     """Of the results."""
     n_iter: int
     tol: float
     rho_a: float
+    """See ``algorithm.marginals``, which alone reads this and ``rho_b``."""
     rho_b: float
     engine: str
     check: str
@@ -29,15 +32,21 @@ class Settings(NamedTuple):
     known_reg: float
     """``reg`` if it was given as a number, and so is known without a read; otherwise 0."""
     role: str
-    """The term of a divergence that this is, "cross" or "self"; otherwise "alone"."""
+    """ "self" for a self term of a divergence, "cross" for a cross term whose cost must be checked
+    for symmetry, and otherwise "alone"."""
     reported_error: float = math.inf
-    """With ``tol=0``, ``NOT_CONVERGED`` is reported only above this error. A pickle from before
-    this field existed takes the default."""
+    """With ``tol=0``, ``NOT_CONVERGED`` is reported only above this error."""
+    working_dtype: torch.dtype = torch.float64
+    """Of the potentials, and of all plain-torch arithmetic."""
 
     def in_role(self, role: str) -> "Settings":
         """As ``_replace``, which older compilers cannot trace."""
-        *others, _, reported_error = self
-        return Settings(*others, role, reported_error)  # type: ignore[call-arg, arg-type]
+        *others, _, reported_error, working_dtype = self
+        return Settings(*others, role, reported_error, working_dtype)  # type: ignore[call-arg, arg-type]
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        """Cast to the working dtype."""
+        return tensor.to(self.working_dtype)
 
     def balanced(self) -> bool:
         return self.rho_a == math.inf and self.rho_b == math.inf
@@ -45,6 +54,10 @@ class Settings(NamedTuple):
     def symmetric(self) -> bool:
         """Whether both sides are the same, so that ``f = g`` is a solution."""
         return self.role == "self" and self.rho_a == self.rho_b
+
+    def unrolled(self) -> bool:
+        """Whether autograd follows the iterations, so that no operator or rule is involved."""
+        return self.engine == "reference"
 
     def trial_tol(self) -> float:
         """The error at which a start has proved itself, even if no sample is to stop there."""
@@ -54,14 +67,18 @@ class Settings(NamedTuple):
         """Whether values may be read on the host, which CUDA graphs forbid."""
         return self.tol > 0 or self.check != "ignore"
 
+    def may_route(self, device: torch.device) -> bool:
+        """Whether values may be read in order to use a tuned engine. On a CPU that is harmless."""
+        return self.may_read() or device.type == "cpu"
+
 
 class Problem(NamedTuple):
     """Tensors with the same number of leading dimensions, each of size 1 or the batch's."""
 
     x: Tensor | None
-    """A dense cost (..., n, m), points (..., n, d), or None on a grid."""
+    """This and ``y`` are the tensors of the cost. Only its ``costs.GroundCost`` knows what they
+    mean."""
     y: Tensor | None
-    """Points (..., m, d), or None."""
     a: Tensor
     b: Tensor
     reg: Tensor
@@ -70,13 +87,18 @@ class Problem(NamedTuple):
     def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor, Tensor, Tensor]:
         return self.x, self.y, self.a, self.b, self.reg
 
+    def detached(self) -> "Problem":
+        """The problem as the operators take it."""
+        x = None if self.x is None else self.x.detach()
+        y = None if self.y is None else self.y.detach()
+        return Problem(x, y, self.a.detach(), self.b.detach(), self.reg.detach(), self.settings)
+
 
 class Result(NamedTuple):
-    """What an engine returns, per sample. Floats have the wide dtype.
+    """What an engine returns, per sample. Floats have the working dtype.
 
-    A potential that is not finite takes no part in the plan. It is NaN throughout a sample that
-    failed, and +inf on a bin that moves nothing. Engines may leave +inf on every empty bin,
-    and for a ``linear`` that would take them another pass: it is computed when it is read.
+    A sample that failed has NaN potentials. A bin that moves no mass has the potential +inf, and an
+    engine may give that to every empty bin.
     """
 
     f: Tensor
@@ -86,53 +108,6 @@ class Result(NamedTuple):
     error: Tensor
     n_iter: Tensor
     status: Tensor
-
-
-def usable_inputs(
-    a: Tensor, b: Tensor, reg: Tensor, failed: Tensor, settings: Settings
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Wide ``a``, ``b`` and ``reg`` as the plan uses them, with ``b`` rescaled if balanced.
-
-    Failed samples get harmless values and pass no gradient.
-    """
-    a, b = (widen(weights).masked_fill(failed[..., None], 0) for weights in (a, b))
-    if settings.balanced():
-        b = b * divide(a.sum(-1, keepdim=True), b.sum(-1, keepdim=True))
-    return a, b, widen(reg).masked_fill(failed, 1)
-
-
-def extent(potential: Tensor, weights: Tensor) -> Tensor:
-    """The range of a potential's finite entries on the bins with mass; -inf if there are none."""
-    used = (potential.abs() < math.inf) & (weights > 0)
-    return potential.where(used, -math.inf).amax(-1) - potential.where(used, math.inf).amin(-1)
-
-
-def plan_reg(reg: Tensor, g: Tensor, b: Tensor, settings: Settings) -> Tensor:
-    """The regularisation of the plan of ``g``: ``reg``, unless ``g`` rounds too coarsely for that.
-
-    A plan that must use an enormous cost is thus blurred rather than lost, and pays that cost. Its
-    sample is ``NOT_CONVERGED``. Columns under a soft constraint give up such mass instead, and the
-    reference never reaches it.
-    """
-    if settings.rho_b < math.inf or settings.engine == "reference":
-        return reg
-    return reg.maximum(extent(g.detach(), b) / (2 * LIMITS[g.dtype].resolvable))
-
-
-def report_result(problem: Problem, result: Result) -> None:
-    """Warn or raise about the statuses, as ``check`` says."""
-    settings = problem.settings
-    if settings.check == "ignore" or not result.status.any():
-        return
-    masses = {"mass of a": widen(problem.a).sum(-1), "mass of b": widen(problem.b).sum(-1)}
-    for cause in CAUSES:
-        affected, figures = (result.status & cause.value) != 0, masses
-        if cause is Status.EMPTY:
-            affected = affected & (sum(masses.values()) > 0)
-        elif cause is Status.NOT_CONVERGED:
-            figures = {"error": result.error}
-            if settings.tol == 0:
-                affected = affected & (result.error > settings.reported_error)
-        elif cause is Status.INVALID:
-            figures = {**masses, "reg": problem.reg}
-        report(settings.check, cause, affected, figures)
+    has_linear: Tensor = None  # type: ignore[assignment]
+    """False where ``linear`` would take another pass, which is made only if it is read.
+    ``Solution`` fills this in for a pickle of format 1."""

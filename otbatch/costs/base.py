@@ -1,12 +1,12 @@
 """What the solver and the derivative rule ask of a cost.
 
-Leading dimensions are batch dimensions throughout, and floats have the wide dtype.
+Leading dimensions are batch dimensions throughout, and floats have the working dtype.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -151,8 +151,34 @@ class Kernel(ABC):
         """
 
 
+class Reduce(Protocol):
+    """A tuned engine's pass over all pairs of points, in the dtype of the points.
+
+    With ``c = scale * C`` it returns an integer ``peak`` (B, n), near the largest ``h_j - c_ij``,
+    and the sums (B, k, n) over j of::
+
+        2**(h_j - peak_i - c_ij) * values_kj * (rows_i + columns_j - c_ij)**power
+
+    ``h`` (B, m) holds integers. ``rows`` (B, 2, n) and ``columns`` (B, 2, m) hold an integer and
+    a remainder. Integers add without rounding, so float32 keeps its digits at a small ``reg``.
+    """
+
+    def __call__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        metric: str,
+        scale: Tensor,
+        h: Tensor,
+        values: Tensor,
+        rows: Tensor,
+        columns: Tensor,
+        power: int,
+    ) -> tuple[Tensor, Tensor]: ...
+
+
 class Cost(ABC):
-    """A ground cost. The solver sees it only through ``logsumexp``, the rule through ``kernel``."""
+    """A form of a cost. The solver uses its ``logsumexp``, and the rule its ``kernel``."""
 
     anneals: bool = True
     """Whether ``logsumexp`` takes a different ``reg`` for each sample, and gains by it."""

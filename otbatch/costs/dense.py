@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from ..core.precision import LIMITS, widen, zero_nonfinite
+from ..core.precision import LIMITS, zero_nonfinite
+from ..core.problem import Problem
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
+from .description import Bins, CostTensors, Description, Given, GroundCost, Request
 from .factored import Gibbs, SharedKernel
 from .stored import Absorbed, StoredKernel, scaled_weights
 
@@ -15,12 +17,53 @@ from .stored import Absorbed, StoredKernel, scaled_weights
 _ASYMMETRY = 1e-3
 
 
+class Matrix(GroundCost):
+    """A cost that the user passes as a tensor (..., n, m)."""
+
+    kinds = ("dense",)
+
+    def __init__(self, entries: Tensor) -> None:
+        self.entries = entries
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"cost": self.entries}
+
+    def bins(self) -> Bins:
+        return (self.entries.shape[-2],), (self.entries.shape[-1],)
+
+    def padded(self, tensors: list[Tensor], rows: int, columns: int) -> list[Tensor]:
+        return [torch.nn.functional.pad(tensors[0], (0, columns, 0, rows))]
+
+    def describe(self, given: Given) -> Description:
+        return Description("dense", given.tensors[0])
+
+    def against_itself(self, problem: Problem, side: int, weights: Tensor) -> CostTensors:
+        return problem.x, None
+
+    @classmethod
+    def general_form(cls, problem: Problem) -> Cost:
+        assert problem.x is not None
+        return Dense(problem.settings.widen(problem.x))
+
+    @classmethod
+    def shared_form(cls, request: Request) -> Cost | None:
+        settings = request.problem.settings
+        if not settings.may_read():
+            return None
+        matrix, reg = (
+            cls.general_form(request.problem).matrix(),
+            settings.widen(request.problem.reg),
+        )
+        return SharedDense(matrix, reg[0]) if SharedDense.is_exact(matrix, reg) else None
+
+
 class Dense(Cost):
-    """Any matrices (..., n, m)."""
+    """Any matrices (..., n, m). A subclass may compute them, in ``matrix``."""
+
+    _defined: Tensor | None = None  # the matrix with +inf for NaN and -inf, once it is needed
 
     def __init__(self, matrix: Tensor) -> None:
-        self._matrix = widen(matrix)
-        self._defined: Tensor | None = None  # with +inf for NaN and -inf
+        self._matrix = matrix
 
     def matrix(self) -> Tensor:
         return self._matrix
@@ -29,7 +72,7 @@ class Dense(Cost):
         return gradient, None
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        matrix = self._matrix.detach()
+        matrix = self.matrix().detach()
         if may_read and live_a.all() and live_b.all():
             spread = matrix.amax((-2, -1)) - matrix.amin((-2, -1))
             if spread.isfinite().all():
@@ -43,14 +86,14 @@ class Dense(Cost):
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
         if self._defined is None:
-            self._defined = self._matrix.nan_to_num(math.inf, math.inf, math.inf)
+            self._defined = self.matrix().nan_to_num(math.inf, math.inf, math.inf)
         return Absorbed(self._defined, reg, for_balanced_sweeps)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return StoredKernel(self, f, g, reg)
 
     def footprint(self) -> int:
-        return 2 * self._matrix.shape[-2] * self._matrix.shape[-1]
+        return 2 * math.prod(self.matrix().shape[-2:])
 
 
 class SharedDense(Dense):
@@ -67,7 +110,7 @@ class SharedDense(Dense):
     @staticmethod
     def is_exact(matrix: Tensor, reg: Tensor) -> bool:
         """Whether a matrix (1, n, m) is finite and narrow enough, at a ``reg`` (B,) that is one."""
-        low, high = (widen(bound) for bound in matrix.aminmax())
+        low, high = matrix.aminmax()
         return bool(((reg == reg[0]) & (high - low < LIMITS[low.dtype].span * reg)).all())
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
@@ -90,10 +133,10 @@ class SharedDense(Dense):
         return 0
 
 
-def is_asymmetric(matrix: Tensor, live: Tensor) -> Tensor:
+def is_asymmetric(matrix: Tensor, live: Tensor, working_dtype: torch.dtype) -> Tensor:
     """Whether a square matrix differs from its transpose among the ``live`` points (..., n)."""
     rounding = 4 * torch.finfo(matrix.dtype).eps if matrix.is_floating_point() else 0
-    matrix = widen(matrix.detach())
+    matrix = matrix.detach().to(working_dtype)
     size = zero_nonfinite(matrix).abs()
     huge = math.sqrt(torch.finfo(matrix.dtype).max)
     excess = ((matrix - matrix.mT).abs() - rounding * size).nan_to_num(0.0, huge).clamp_min(0)

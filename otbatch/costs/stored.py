@@ -32,22 +32,6 @@ def log_kernel(slack: Tensor, reg: Tensor, depth: float) -> Tensor:
     return slack.nan_to_num(-math.inf, -math.inf, -math.inf).clamp(-bound, bound) / reg
 
 
-def exact_slack(matrix: Tensor, f: Tensor, g: Tensor, b: Tensor, reg: Tensor, rho: float) -> Tensor:
-    """``f + g - C``, with ``f`` corrected for its rounding so that the plan's row sums are exact.
-
-    A row of huge costs has an ``f`` that rounds by far more than ``reg``. In exact arithmetic the
-    correction is zero, so it has no derivative.
-    """
-    gains = (g[..., None, :] - matrix).nan_to_num(-math.inf, -math.inf, -math.inf)
-    weights, eps = b.detach()[..., None, :], reg.detach()[..., None, None]
-    usable = gains.detach().where(weights > 0, -math.inf)
-    peak = zero_nonfinite(usable.amax(-1, keepdim=True))
-    log_total = ((usable - peak) / eps + weights.log()).logsumexp(-1, keepdim=True)
-    rounded = f.detach()[..., None]
-    remainder = -eps * (log_total + rounded / rho)  # f + peak, without the cancellation
-    return (gains - peak) + (f[..., None] - rounded + remainder)
-
-
 def exponents(potential: Tensor, reg: Tensor) -> Tensor:
     """``potential / reg`` as (..., 1, n), with -inf where it is not finite or is all rounding."""
     ratio = potential / reg[..., None]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,42 +14,17 @@ from .base import (
     CostGradients,
     Kernel,
     LogSumExp,
+    Reduce,
     Scales,
     Survey,
     Term,
     Wanted,
     working_set,
 )
-from .point_cloud import Cloud
+from .cloud import Cloud
 from .stored import exponents, scaled_exp_
 
 _TILE_COPIES = 16  # a tile's temporaries, and room for the allocator to lag behind
-
-
-class Reduce(Protocol):
-    """A tuned engine's pass over all pairs of points, in the dtype of the points.
-
-    With ``c = scale * C`` it returns an integer ``peak`` (B, n), near the largest ``h_j - c_ij``,
-    and the sums (B, k, n) over j of::
-
-        2**(h_j - peak_i - c_ij) * values_kj * (rows_i + columns_j - c_ij)**power
-
-    ``h`` (B, m) holds integers. ``rows`` (B, 2, n) and ``columns`` (B, 2, m) hold an integer and
-    a remainder. Integers add without rounding, so float32 keeps its digits at a small ``reg``.
-    """
-
-    def __call__(
-        self,
-        x: Tensor,
-        y: Tensor,
-        metric: str,
-        scale: Tensor,
-        h: Tensor,
-        values: Tensor,
-        rows: Tensor,
-        columns: Tensor,
-        power: int,
-    ) -> tuple[Tensor, Tensor]: ...
 
 
 class Streamed(Cost):

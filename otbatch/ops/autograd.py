@@ -8,21 +8,18 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..algorithm.derivatives import Needs, Rule
+from ..algorithm.derivatives import LOSSES, Needs, Rule
 from ..core.problem import Problem, Settings
-from ..costs import make_cost
+from ..costs import general_form
 from ..costs.stored import DifferentiableKernel
-from . import mapping, operators
-from .registry import Shape, operator, unpack
-
-_INPUTS = len(Needs._fields)  # x, y, a, b, reg and the values of `apply`
-_SCALARS = ("linear", "regularized")
+from . import mapping, operators, private
+from .registry import Outputs, Shape, operator, unpack
 
 # Before torch 2.7 an export cannot be told from a compilation.
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
@@ -30,159 +27,187 @@ _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 
 @dataclass(frozen=True)
 class _Spec:
+    """The first argument of both Functions: all that is not a tensor."""
+
     field: str
     settings: Settings
     needs: tuple[bool, ...] = ()
+    """For each of the inputs, whether its gradient is wanted."""
 
-    def needing(self, needs: tuple[bool, ...]) -> "_Spec":
-        return _Spec(self.field, self.settings, needs)
-
-    def problem(self, inputs: Sequence[Any]) -> Problem:
-        x, y, a, b, reg = inputs[:5]
-        return Problem(x, y, a, b, reg, self.settings)
+    def needing(self, needs: Sequence[bool]) -> "_Spec":
+        return _Spec(self.field, self.settings, tuple(needs))
 
 
-def detached(problem: Problem) -> Problem:
-    """The problem as the operators take it."""
-    x, y, a, b, reg, settings = problem
-    x, y = (None if t is None else t.detach() for t in (x, y))
-    return Problem(x, y, a.detach(), b.detach(), reg.detach(), settings)
+class _Arguments(NamedTuple):
+    """The other arguments of both Functions, which PyTorch wants flat.
+
+    Their tangents, and the flags that say which need a gradient, have the same layout.
+    """
+
+    inputs: tuple[Any, ...]
+    """x, y, a, b, reg, and the values of ``apply``: the order of ``Needs`` and ``Gradients``."""
+    f: Any
+    g: Any
+    per_output: tuple[Any, ...]
+    """The field's outputs for ``_Attach``, and their seeds for ``_Pullback``."""
+
+    @staticmethod
+    def of(flat: Sequence[Any]) -> "_Arguments":
+        x, y, a, b, reg, values, f, g, *per_output = flat
+        return _Arguments((x, y, a, b, reg, values), f, g, tuple(per_output))
+
+    def flat(self) -> tuple[Any, ...]:
+        return *self.inputs, self.f, self.g, *self.per_output
+
+    def with_per_output(self, per_output: Sequence[Any]) -> "_Arguments":
+        return _Arguments(self.inputs, self.f, self.g, tuple(per_output))
+
+    def problem_and_values(self, settings: Settings) -> tuple[Problem, Tensor | None]:
+        x, y, a, b, reg, values = self.inputs
+        return Problem(x, y, a, b, reg, settings), values
 
 
 def attach(
     field: str, problem: Problem, values: Tensor | None, f: Tensor, g: Tensor, *outputs: Tensor
-) -> tuple[Tensor, ...]:
+) -> Outputs:
     """Return ``outputs`` as differentiable functions of the problem and of ``values``.
 
     Args:
-        field: What they are: "linear", "regularized", "potentials", "apply" or "apply_transposed".
-        f, g: The solution, completed unless the field is a scalar.
+        field: What they are: "linear", "regularized", "potentials", "plan", "apply" or
+            "apply_transposed".
+        f, g: The solution, completed unless the field is a loss.
     """
     if _is_exporting():
-        if field == "linear":
-            outputs = (operators.transport_cost(detached(problem), f, g, *outputs),)
-        return attach_exported(problem, field, values, f, g, outputs[0], outputs[-1])[
-            : len(outputs)
-        ]
+        pair = attach_exported(problem, field, values, f, g, outputs[0], outputs[-1])
+        return pair[: len(outputs)]
     if torch.compiler.is_compiling():
         from . import compiler  # noqa: F401 (importing it is what registers the call below)
     return attach_flat(field, tuple(problem.settings), *problem.tensors(), values, f, g, *outputs)
 
 
-def attach_flat(
-    field: str, settings: tuple[Any, ...], *tensors: Tensor | None
-) -> tuple[Tensor, ...]:
+def attach_flat(field: str, settings: tuple[Any, ...], *tensors: Tensor | None) -> Outputs:
     """``attach``, with only the kinds of argument that a compiled graph can hold."""
-    return mapping.call(_Attach.apply, _attach_mapped, _Spec(field, Settings(*settings)), *tensors)
+    spec = _Spec(field, Settings(*settings))
+    return private.call_or_map(_Attach.apply, _attach_mapped, spec, *tensors)
 
 
-def _attach_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, ...]:
+def _attach_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:
     # What is shared stays of size 1, so that an outer backward sums its gradient as it goes.
-    moved = mapping.map_to_front(size, in_dims, arguments, expand=False)
-    outputs = (t.expand(size, *t.shape[1:]) for t in moved[_INPUTS + 3 :])
-    return _Attach.apply(*moved[: _INPUTS + 3], *outputs)
+    spec, *flat = mapping.map_to_front(size, in_dims, arguments, expand=False)
+    moved = _Arguments.of(flat)
+    outputs = [output.expand(size, *output.shape[1:]) for output in moved.per_output]
+    return _Attach.apply(spec, *moved.with_per_output(outputs).flat())
 
 
-def _pullback_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> tuple[Tensor, ...]:
+def _pullback_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:
     return _Pullback.apply(*mapping.map_to_front(size, in_dims, arguments, expand=True))
 
 
 class _Attach(torch.autograd.Function):
-    """``(spec, *inputs, f, g, *outputs) -> outputs``."""
+    """Returns its outputs as they are, and has the rule for their derivative."""
 
     @staticmethod
-    def forward(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:
-        if spec.field == "linear":
-            return (operators.transport_cost(spec.problem(tensors), *tensors[_INPUTS:]),)
-        return tuple(output.clone() for output in tensors[_INPUTS + 2 :])
+    def forward(spec: _Spec, *flat: Any) -> Outputs:
+        outputs = _Arguments.of(flat).per_output
+        # A plan is large, and nothing else holds it, so it is not worth a copy.
+        return tuple(t.detach() if spec.field == "plan" else t.clone() for t in outputs)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.spec, *tensors = inputs
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+        ctx.spec, *flat = inputs
+        ctx.output_types = [(t.shape, t.dtype) for t in output]
+        _save(ctx, _Arguments.of(flat).with_per_output(()))
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        needs = ctx.needs_input_grad[1 : 1 + _INPUTS]
-        given = _or_zeros(seeds, tensors[_INPUTS + 2 :])
-        pull_back = _Pullback.apply if _may_be_differentiated() else _Pullback.forward
-        gradients = pull_back(ctx.spec.needing(needs), *tensors[: _INPUTS + 2], *given)
-        return None, *_only(gradients, needs), *(None for _ in tensors[_INPUTS:])
+        saved = _Arguments.of(ctx.saved_tensors)
+        _, *flags = ctx.needs_input_grad
+        spec = ctx.spec.needing(_Arguments.of(flags).inputs)
+        arguments = saved.with_per_output(_or_zeros(seeds, ctx.output_types, saved.f))
+        pull_back = _Pullback.apply if private.may_be_differentiated() else _Pullback.forward
+        in_inputs = _only(pull_back(spec, *arguments.flat()), spec.needs)
+        return None, *_Arguments(in_inputs, None, None, (None,) * len(seeds)).flat()
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        tensors = _primals(ctx)
-        inputs = tensors[:_INPUTS]
-        solution = tensors[_INPUTS : _INPUTS + 2]
-        outputs = tensors[_INPUTS + 2 :]
-        spec = ctx.spec.needing(tuple(t is not None for t in tangents[:_INPUTS]))
-        given = tuple(t for t in tangents[:_INPUTS] if t is not None)
-        if spec.field not in _SCALARS:  # the transpose of the rule, which is linear in its seeds
-            rule = functools.partial(_dense_rule, spec, *inputs, *solution)
-            return torch.func.vjp(rule, *map(torch.zeros_like, outputs))[1](given)
-
-        # A scalar has one gradient per sample, and its tangent is a dot product with that.
-        (value,) = outputs
-        inputs = [
-            t.expand(value.shape + t.shape[value.ndim :]) if needed else t
-            for t, needed in zip(inputs, spec.needs, strict=True)
-        ]
-        gradients = _Pullback.apply(spec, *inputs, *solution, torch.ones_like(value))
-        total = torch.zeros_like(value)
-        for gradient, tangent in zip(gradients, tangents, strict=False):
-            if tangent is not None:  # padding may hold anything, in a tangent too
-                terms = gradient.to(value.dtype) * tangent.where(
-                    tangent.isfinite() | (gradient != 0), 0
-                )
-                total = total + terms.unsqueeze(-1).sum(
-                    tuple(range(value.ndim, terms.ndim + 1))
-                ).to(value.dtype)
-        return (total,)
+    def jvp(ctx: Any, _: None, *flat_tangents: Tensor | None) -> Outputs:
+        saved, tangents = _Arguments.of(_primals(ctx)), _Arguments.of(flat_tangents).inputs
+        spec = ctx.spec.needing([tangent is not None for tangent in tangents])
+        zeros = _or_zeros([None] * len(ctx.output_types), ctx.output_types, saved.f)
+        if spec.field in LOSSES:
+            return (_tangent_of_loss(spec, saved, tangents, *zeros),)
+        # The rule is linear in its seeds, and its transpose maps tangents to tangents.
+        transpose = torch.func.vjp(functools.partial(_dense_rule, spec, *saved.flat()), *zeros)[1]
+        return transpose(_present(tangents))
 
     vmap = staticmethod(mapping.for_torch(_attach_mapped))
 
 
+def _tangent_of_loss(
+    spec: _Spec, saved: _Arguments, tangents: Sequence[Tensor | None], zero: Tensor
+) -> Tensor:
+    """A loss has one gradient per sample, and its tangent is a dot product with that."""
+    batch_ndim = zero.ndim
+    inputs = tuple(
+        t.expand(zero.shape + t.shape[batch_ndim:]) if needed else t
+        for t, needed in zip(saved.inputs, spec.needs, strict=True)
+    )
+    arguments = _Arguments(inputs, saved.f, saved.g, (torch.ones_like(zero),))
+    total = zero
+    for gradient, tangent in zip(_Pullback.apply(spec, *arguments.flat()), tangents, strict=True):
+        if tangent is not None:
+            counts = tangent.isfinite() | (gradient != 0)  # padding may hold anything
+            terms = gradient.to(zero.dtype) * tangent.where(counts, 0)
+            own_dims = tuple(range(batch_ndim, terms.ndim + 1))  # never none, which would mean all
+            total = total + terms.unsqueeze(-1).sum(own_dims).to(zero.dtype)
+    return total
+
+
 class _Pullback(torch.autograd.Function):
-    """``(spec, *inputs, f, g, *seeds) -> gradients``, of which those not needed are empty."""
+    """Returns a gradient for each of the inputs. Those that are not needed are empty."""
 
     @staticmethod
-    def forward(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:
-        values, f, g, *seeds = tensors[_INPUTS - 1 :]
-        seeds += [None] * (2 - len(seeds))
+    def forward(spec: _Spec, *flat: Any) -> Outputs:
+        arguments = _Arguments.of(flat)
+        problem, values = arguments.problem_and_values(spec.settings)
+        seed, second_seed, *_ = *arguments.per_output, None
         return operators.pullback(
-            spec.problem(tensors), values, spec.needs, spec.field, f, g, *seeds
+            problem, values, spec.needs, spec.field, arguments.f, arguments.g, seed, second_seed
         )
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _Attach.setup_context(ctx, inputs, output)
-        ctx.mark_non_differentiable(
-            *(t for t, n in zip(output, ctx.spec.needs, strict=True) if not n)
-        )
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+        ctx.spec, *flat = inputs
+        _save(ctx, _Arguments.of(flat))
+        unneeded = [not needed for needed in ctx.spec.needs]
+        ctx.mark_non_differentiable(*_present(_only(output, unneeded)))
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        varied = ctx.needs_input_grad[1:]
+        _, *varied = ctx.needs_input_grad
         gradients, transpose = _linearise(ctx.spec, ctx.saved_tensors, varied)
-        seeds = tuple(t for t, needed in zip(seeds, ctx.spec.needs, strict=True) if needed)
-        return None, *_scatter(transpose(_or_zeros(seeds, gradients)), varied)
+        own_seeds = [seed for seed, needed in zip(seeds, ctx.spec.needs, strict=True) if needed]
+        pairs = zip(own_seeds, gradients, strict=True)
+        cotangents = tuple(torch.zeros_like(like) if seed is None else seed for seed, like in pairs)
+        return None, *_scatter(transpose(cotangents), varied)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         # Transposing twice needs no second level of forward mode, which dual tensors lack.
-        gradients, transpose = _linearise(
-            ctx.spec, _primals(ctx), [t is not None for t in tangents]
-        )
-        forward = torch.func.vjp(transpose, tuple(map(torch.zeros_like, gradients)))[1]
-        return _scatter(forward(tuple(t for t in tangents if t is not None))[0], ctx.spec.needs)
+        varied = [tangent is not None for tangent in tangents]
+        gradients, transpose = _linearise(ctx.spec, _primals(ctx), varied)
+        push_forward = torch.func.vjp(transpose, tuple(map(torch.zeros_like, gradients)))[1]
+        (pushed,) = push_forward(_present(tangents))
+        return _scatter(pushed, ctx.spec.needs)
 
     vmap = staticmethod(mapping.for_torch(_pullback_mapped))
 
 
-def _copy_outputs(problem: Problem, shape: Shape, *arguments: Any) -> tuple[Tensor, ...]:
+# `apply` inspects the signature at every call, which takes as long as a small solve.
+for _function in (_Attach.forward, _Pullback.forward):
+    vars(_function)["__signature__"] = inspect.signature(_function)
+
+
+def _copy_outputs(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     *_, first, second = arguments
     return first.clone(), second.clone()
 
@@ -193,7 +218,7 @@ def _copy_outputs(problem: Problem, shape: Shape, *arguments: Any) -> tuple[Tens
     _copy_outputs,
     differentiable=True,
 )
-def attach_exported(problem: Problem, shape: Shape, *arguments: Any) -> tuple[Tensor, ...]:
+def attach_exported(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     """``_Attach`` as an operator, since ``torch.export`` keeps only a Function's forward pass.
 
     A field with one output passes it twice.
@@ -201,79 +226,94 @@ def attach_exported(problem: Problem, shape: Shape, *arguments: Any) -> tuple[Te
     return _copy_outputs(problem, shape, *arguments)
 
 
-def _save_exported(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save_exported(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
     problem, (field, values, f, g, *_) = unpack(inputs)
     ctx.spec = _Spec(field, problem.settings)
     ctx.save_for_backward(*problem.tensors(), values, f, g)
 
 
-def _backward_exported(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
-    problem_needs, (_, values_need, *others) = unpack(ctx.needs_input_grad)
-    needs = cast(tuple[bool, ...], (*problem_needs.tensors(), values_need))
-    seeds = seeds if ctx.spec.field == "potentials" else seeds[:1]
-    gradients = _Pullback.apply(ctx.spec.needing(needs), *ctx.saved_tensors, *seeds)
-    *in_problem, in_values = _only(gradients, needs)
-    return *in_problem, *(None for _ in Settings._fields), None, in_values, *(None for _ in others)
+def _backward_exported(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
+    problem_flags, (_, values_flag, *other_flags) = unpack(ctx.needs_input_grad)
+    spec = ctx.spec.needing((*problem_flags.tensors(), values_flag))
+    seeds = (first, second) if spec.field == "potentials" else (first,)
+    *in_problem, in_values = _only(_Pullback.apply(spec, *ctx.saved_tensors, *seeds), spec.needs)
+    in_settings, in_field = (None for _ in Settings._fields), None
+    return *in_problem, *in_settings, in_field, in_values, *(None for _ in other_flags)
 
 
 torch.library.register_autograd(
     "otbatch::attach_exported", _backward_exported, setup_context=_save_exported
 )
 
-# `apply` inspects the signature at every call, which takes as long as a small solve.
-for _function in (_Attach.forward, _Pullback.forward):
-    vars(_function)["__signature__"] = inspect.signature(_function)
 
-
-def _may_be_differentiated() -> bool:
-    """Whether anything is watching for a derivative of what is computed now."""
-    transformed = torch._C._are_functorch_transforms_active()
-    return transformed or torch.is_grad_enabled() or forward_ad._current_level >= 0
-
-
-def _dense_rule(spec: _Spec, *tensors: Any) -> tuple[Tensor, ...]:
+def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
     """The needed outputs of ``_Pullback``, in operations that autograd can differentiate."""
-    problem, (values, f, g, *seeds) = spec.problem(tensors), tensors[_INPUTS - 1 :]
-    x, y, a, b, reg, settings = problem
-    if spec.field in _SCALARS:
-        f, g = operators.complete(detached(problem), f.detach(), g.detach())
+    arguments = _Arguments.of(flat)
+    problem, values = arguments.problem_and_values(spec.settings)
+    f, g = arguments.f, arguments.g
+    if spec.field in LOSSES:
+        f, g = operators.complete(problem.detached(), f.detach(), g.detach())
     f, g = attach("potentials", problem, None, f, g, f, g)
-    kernel = functools.partial(DifferentiableKernel, make_cost(x, y, b, settings), f, g)
     rule = Rule(
-        *(a, b, reg, f, g, settings, Needs(*spec.needs), kernel),
-        lambda system, equations, scale: system.solve_directly(equations),
+        a=problem.a,
+        b=problem.b,
+        reg=problem.reg,
+        f=f,
+        g=g,
+        settings=spec.settings,
+        needs=Needs(*spec.needs),
+        make_kernel=functools.partial(DifferentiableKernel, general_form(problem), f, g),
+        solver=lambda system, equations, scale: system.solve_directly(equations),
     )
-    gradients = _only(rule.pullback(spec.field, seeds, values), spec.needs)
+    gradients = _only(rule.pullback(spec.field, arguments.per_output, values), spec.needs)
     return tuple(
         gradient.sum_to_size(t.shape).to(t.dtype)
-        for gradient, t in zip(gradients, tensors, strict=False)
+        for gradient, t in zip(gradients, arguments.inputs, strict=True)
         if gradient is not None
     )
 
 
 def _linearise(
-    spec: _Spec, tensors: Sequence[Any], varied: Sequence[bool]
+    spec: _Spec, flat: Sequence[Any], varied: Sequence[bool]
 ) -> tuple[Any, Callable[..., Any]]:
     """``vjp`` of the dense rule in the ``varied`` arguments of ``_Pullback``."""
 
-    def rule(*chosen: Tensor) -> tuple[Tensor, ...]:
-        merged = zip(_scatter(chosen, varied), tensors, strict=True)
+    def rule(*chosen: Tensor) -> Outputs:
+        merged = zip(_scatter(chosen, varied), flat, strict=True)
         return _dense_rule(spec, *(old if new is None else new for new, old in merged))
 
-    return torch.func.vjp(rule, *(t for t in _only(tensors, varied) if t is not None))[:2]
+    return torch.func.vjp(rule, *_present(_only(flat, varied)))[:2]
 
 
-def _only(tensors: Sequence[Tensor | None], kept: Sequence[bool]) -> list[Tensor | None]:
-    return [t if keep else None for t, keep in zip(tensors, kept, strict=True)]
+def _save(ctx: Any, arguments: _Arguments) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*arguments.flat())
+    ctx.save_for_forward(*arguments.flat())
+
+
+def _only(tensors: Sequence[Tensor | None], kept: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """With None in place of those that are not kept."""
+    return tuple(t if keep else None for t, keep in zip(tensors, kept, strict=True))
+
+
+def _present(tensors: Sequence[Tensor | None]) -> Outputs:
+    return tuple(t for t in tensors if t is not None)
 
 
 def _scatter(tensors: Sequence[Tensor], places: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    """The inverse of ``_present``."""
     remaining = iter(tensors)
     return tuple(next(remaining) if place else None for place in places)
 
 
-def _or_zeros(seeds: Sequence[Tensor | None], like: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(torch.zeros_like(t) if s is None else s for s, t in zip(seeds, like, strict=True))
+def _or_zeros(
+    seeds: Sequence[Tensor | None], types: Sequence[tuple[Any, torch.dtype]], like: Tensor
+) -> Outputs:
+    """The seeds, with zeros of each output's shape and dtype for the absent ones."""
+    return tuple(
+        like.new_zeros(shape, dtype=dtype) if seed is None else seed
+        for seed, (shape, dtype) in zip(seeds, types, strict=True)
+    )
 
 
 def _primals(ctx: Any) -> list[Any]:
@@ -281,9 +321,7 @@ def _primals(ctx: Any) -> list[Any]:
 
     PyTorch runs a custom ``jvp`` with forward mode off, so an outer level of it would see zeros.
     """
-    transforms = torch._C._functorch
-    levels = transforms.get_interpreter_stack() or ()
-    if sum(level.key() == transforms.TransformType.Jvp for level in levels) > 1:
+    if private.forward_mode_depth() > 1:
         raise NotImplementedError(
             "PyTorch cannot nest forward mode in forward mode through a custom derivative. Use "
             "torch.func.hessian, put jacrev on either level, or pass engine='reference'."

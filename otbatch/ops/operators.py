@@ -1,6 +1,8 @@
-"""The custom operators. To vmap, torch.compile and autograd, each is one opaque batched call."""
+"""The custom operators. To vmap, torch.compile and autograd, each is one opaque batched call.
 
-import functools
+They flatten the batch, and leave the work to ``routing``.
+"""
+
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,24 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..algorithm import potentials
-from ..algorithm.batch import Batch, Table, collapse, flatten
-from ..algorithm.screening import require_symmetry
-from ..core.precision import TIGHTEST_TOL, wide_dtype, widen
-from ..core.problem import Problem, Result, plan_reg, report_result, usable_inputs
-from ..core.status import ADJOINT_CAUSE, Status, report
+from ..algorithm.batch import Table, collapse, flatten
+from ..algorithm.screening import asymmetric_samples, report_residuals, report_result
+from ..core.problem import Problem, Result
 from ..routing import backward, forward
 from .registry import Outputs, Shape, operator
-
-# A system is aimed at the tightest tol, but this much more is still rounding, and not a failure.
-_ROUNDING_MARGIN = 1e3
-
-
-def _batch(problem: Problem, shape: Shape) -> Batch:
-    batch = Batch.of(problem, shape)
-    if batch.y and (engine := forward.tuned_engine(batch.settings, batch.a.device)):
-        batch.reducers = engine.reducers(batch.settings)
-    return batch
 
 
 def _unflatten(tensor: Tensor, shape: Shape) -> Tensor:
@@ -33,31 +22,41 @@ def _unflatten(tensor: Tensor, shape: Shape) -> Tensor:
 
 
 def _allocate_potentials(problem: Problem, shape: Shape, *_: Any) -> Outputs:
-    wide = wide_dtype(problem.a.device)
-    return tuple(t.new_empty((*shape, t.shape[-1]), dtype=wide) for t in (problem.a, problem.b))
+    dtype = problem.settings.working_dtype
+    return tuple(t.new_empty((*shape, t.shape[-1]), dtype=dtype) for t in (problem.a, problem.b))
 
 
 def _allocate_result(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
     f, g = _allocate_potentials(problem, shape)
-    dtypes = f.dtype, f.dtype, f.dtype, torch.int32, torch.int32
-    return f, g, *(f.new_empty(shape, dtype=dtype) for dtype in dtypes)
+    result = Result(
+        f=f,
+        g=g,
+        linear=f.new_empty(shape),
+        regularized=f.new_empty(shape),
+        error=f.new_empty(shape),
+        n_iter=f.new_empty(shape, dtype=torch.int32),
+        status=f.new_empty(shape, dtype=torch.int32),
+        has_linear=f.new_empty(shape, dtype=torch.bool),
+    )
+    return tuple(result)
 
 
-@operator(
-    "Tensor? init) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)", _allocate_result
-)
+@operator(f"Tensor? init) -> ({', '.join('Tensor' for _ in Result._fields)})", _allocate_result)
 def solve(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
     """The fields of ``Result``. The report is part of the call, so a compiler cannot drop it."""
-    *tensors, init = (
-        t if t is None else collapse(t, len(shape)) for t in (*problem.tensors(), init)
-    )
-    x, y, a, b, reg = tensors
-    assert a is not None and b is not None and reg is not None
-    problem = require_symmetry(Problem(x, y, a, b, reg, problem.settings))
-    present = [t for t in (*tensors, init) if t is not None]
+    # Samples that only repeat along an expanded dimension are solved once.
+    given = (*problem.tensors(), init)
+    tensors: list[Any] = [None if t is None else collapse(t, len(shape)) for t in given]
+    x, y, a, b, reg, init = tensors
+    problem = Problem(x, y, a, b, reg, problem.settings)
+    present = [t for t in tensors if t is not None]
     distinct = tuple(max(t.shape[dim] for t in present) for dim in range(len(shape)))
+
+    rejected = asymmetric_samples(problem)
     flat = forward.solve(
-        _batch(problem, distinct), None if init is None else flatten(init, distinct)
+        forward.make_batch(problem, distinct),
+        None if init is None else flatten(init, distinct),
+        None if rejected is None else flatten(rejected, distinct),
     )
     fields = [_unflatten(t, distinct) for t in flat]
     if distinct != shape:
@@ -66,33 +65,40 @@ def solve(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
     return tuple(fields)
 
 
-def _allocate_like_last(problem: Problem, shape: Shape, *tensors: Tensor) -> Outputs:
-    return (tensors[-1].new_empty(shape),)
+def _allocate_cost(problem: Problem, shape: Shape, f: Tensor, *_: Any) -> Outputs:
+    return (f.new_empty(shape),)
 
 
-@operator("Tensor f, Tensor g, Tensor known) -> Tensor", _allocate_like_last)
-def transport_cost(problem: Problem, shape: Shape, f: Tensor, g: Tensor, known: Tensor) -> Outputs:
-    """``linear``, computed wherever the engine left +inf."""
-    settings = problem.settings
-    result = flatten(known, shape).clone(memory_format=torch.contiguous_format)
-    if settings.may_read() and result.max().item() < math.inf:
-        return (_unflatten(result, shape),)
-    batch, f, g = _batch(problem, shape), flatten(f, shape), flatten(g, shape)
-    missing = torch.arange(len(batch), device=f.device)
-    if forward.taking(batch):
-        missing = missing[result.isposinf()] if batch.may_read() else missing[:0]
-    for samples, chunk in batch.select(missing).chunks() if len(missing) else ():
-        own = missing[samples]
-        result[own] = potentials.transport_cost(chunk, f[own], g[own]).to(result.dtype)
+@operator("Tensor f, Tensor g, Tensor linear, Tensor has_linear) -> Tensor", _allocate_cost)
+def transport_cost(
+    problem: Problem, shape: Shape, f: Tensor, g: Tensor, linear: Tensor, has_linear: Tensor
+) -> Outputs:
+    """``linear``, computed wherever the engine left it out."""
+    result = flatten(linear, shape).clone(memory_format=torch.contiguous_format)
+    if not (problem.settings.may_read() and has_linear.all()):
+        batch, missing = forward.make_batch(problem, shape), ~flatten(has_linear, shape)
+        forward.transport_cost(batch, flatten(f, shape), flatten(g, shape), result, missing)
     return (_unflatten(result, shape),)
 
 
 @operator("Tensor f, Tensor g) -> (Tensor, Tensor)", _allocate_potentials)
 def complete(problem: Problem, shape: Shape, f: Tensor, g: Tensor) -> Outputs:
     """The potentials on the empty bins too."""
-    f, g = flatten(f, shape), flatten(g, shape)
-    parts = [potentials.complete(chunk, f[s], g[s]) for s, chunk in _batch(problem, shape).chunks()]
-    return tuple(_unflatten(torch.cat(side), shape) for side in zip(*parts, strict=True))
+    batch = forward.make_batch(problem, shape)
+    f, g = forward.complete(batch, flatten(f, shape), flatten(g, shape))
+    return _unflatten(f, shape), _unflatten(g, shape)
+
+
+def _allocate_plan(problem: Problem, shape: Shape, f: Tensor, g: Tensor) -> Outputs:
+    return (f.new_empty((*shape, f.shape[-1], g.shape[-1]), dtype=problem.settings.dtype),)
+
+
+@operator("Tensor f, Tensor g) -> Tensor", _allocate_plan)
+def plan(problem: Problem, shape: Shape, f: Tensor, g: Tensor) -> Outputs:
+    """``P``."""
+    (result,) = _allocate_plan(problem, (math.prod(shape),), f, g)
+    forward.plan(forward.make_batch(problem, shape), flatten(f, shape), flatten(g, shape), result)
+    return (_unflatten(result, shape),)
 
 
 def _allocate_product(
@@ -109,14 +115,7 @@ def apply_plan(
     """``P @ values``, or ``P' @ values``."""
     (result,) = _allocate_product(problem, (math.prod(shape),), f, g, values, transpose)
     f, g, values = flatten(f, shape), flatten(g, shape), flatten(values, shape)
-    for samples, (cost, a, b, reg, settings) in _batch(problem, shape).chunks():
-        failed = f[samples, 0].isnan()
-        a, b, reg = usable_inputs(a, b, reg, failed, settings)
-        reg = plan_reg(reg, g[samples], b, settings)
-        own, other = (b[:, None], a[:, None]) if transpose else (a[:, None], b[:, None])
-        weighted = (other * widen(values[samples]).mT).where(other > 0, 0)
-        product = own * cost.kernel(f[samples], g[samples], reg).product(weighted, 0, transpose)
-        result[samples] = product.mT.masked_fill(failed[:, None, None], math.nan)
+    forward.apply_plan(forward.make_batch(problem, shape), f, g, values, transpose, result)
     return (_unflatten(result, shape),)
 
 
@@ -152,27 +151,22 @@ def pullback(
 ) -> Outputs:
     """The gradients of ``sum(seeds * field)``, each of its input's shape, or else empty."""
     settings, inputs = problem.settings, (*problem.tensors(), values)
-    sums = [
+    gradients = [
         _new_target(t, shape, settings.dtype) if needed and t is not None else None
         for t, needed in zip(inputs, needs, strict=True)
     ]
-    residual = backward.accumulate(
-        field,
-        _batch(problem, shape),
-        flatten(f, shape),
-        flatten(g, shape),
-        [flatten(seed, shape) for seed in seeds if seed is not None],
-        None if values is None else flatten(values, shape),
-        [None if t is None else Table.of(t, shape) for t in sums],
+    output = backward.Output(
+        field=field,
+        f=flatten(f, shape),
+        g=flatten(g, shape),
+        seeds=[flatten(seed, shape) for seed in seeds if seed is not None],
+        values=None if values is None else flatten(values, shape),
     )
-    if residual is not None and settings.tol > 0 and settings.check != "ignore":
-        limit = max(settings.tol, TIGHTEST_TOL[residual.dtype] * _ROUNDING_MARGIN)
-        if not residual.max().item() <= limit:
-            figures = {"error": residual.view(shape)}
-            missed = ~(figures["error"] <= limit)
-            report(settings.check, Status.NOT_CONVERGED, missed, figures, ADJOINT_CAUSE)
-    nothing = functools.partial(problem.a.new_empty, (*shape, 0))
+    tables = backward.Destinations(*(None if t is None else Table.of(t, shape) for t in gradients))
+    residual = backward.accumulate(forward.make_batch(problem, shape), output, tables)
+    if residual is not None:
+        report_residuals(settings, _unflatten(residual, shape))
     return tuple(
-        nothing() if total is None or t is None else total.to(t.dtype)
-        for t, total in zip(inputs, sums, strict=True)
+        problem.a.new_empty((*shape, 0)) if gradient is None or t is None else gradient.to(t.dtype)
+        for t, gradient in zip(inputs, gradients, strict=True)
     )

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..core.problem import Problem, Settings
-from ..routing.forward import with_fallback
-from . import mapping
+from ..routing.engines import with_fallback
+from . import mapping, private
 
 _LIBRARY = torch.library.Library("otbatch", "DEF")
 
@@ -38,9 +38,9 @@ Shape = tuple[int, ...]
 
 def unpack(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
     """An operator's problem, and the arguments that follow it."""
-    end = 5 + len(Settings._fields)
-    x, y, a, b, reg = arguments[:5]
-    return Problem(x, y, a, b, reg, Settings(*arguments[5:end])), arguments[end:]
+    x, y, a, b, reg, *others = arguments
+    count = len(Settings._fields)
+    return Problem(x, y, a, b, reg, Settings(*others[:count])), others[count:]
 
 
 def operator(
@@ -93,7 +93,7 @@ def operator(
                 return overload(*mapping.map_to_front(size, in_dims, arguments, expand=True))
 
             def run(*arguments: Any) -> Any:
-                return mapping.call(overload, mapped, *arguments)
+                return private.call_or_map(overload, mapped, *arguments)
 
             torch.library.register_fake(overload, fake, lib=_LIBRARY)
             torch.library.register_vmap(overload, mapping.for_torch(mapped), lib=_LIBRARY)

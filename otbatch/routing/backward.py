@@ -1,19 +1,26 @@
-"""First derivatives in bounded memory: the rule, run chunk by chunk on the fastest kernels."""
+"""First derivatives, in bounded memory.
+
+The two losses go to a tuned engine's fused kernel. Everything else, and what that kernel leaves,
+goes to ``algorithm.derivatives.Rule`` a chunk at a time. The engine then solves only its system.
+"""
 
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..algorithm.adjoint import Adjoint, Equations, System
-from ..algorithm.batch import Batch, Targets
-from ..algorithm.derivatives import Gradients, Needs, Rule
-from ..algorithm.potentials import complete
+from ..algorithm import fields
+from ..algorithm.adjoint import Adjoint, Equations, FastSolver, System
+from ..algorithm.batch import Batch, Samples, Table
+from ..algorithm.derivatives import LOSSES, Gradients, Needs, Rule
+from ..algorithm.marginals import greatest_softness
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.problem import Settings
-from .forward import Tuned, taking
+from ..kernels.base import Engine
+from .engines import engine_for
 
 # The gradient of a plan or a potential is a difference of terms that are range(C) / reg times
 # larger than itself, so their systems are solved this much further than tol.
@@ -22,115 +29,144 @@ _CANCELLATION = 1e-4
 # Only the gradient in the weights sees it, and needs a residual this far below that.
 _SLOW_MODE = 1e-4
 
+_PLAN_TEMPORARIES = 4  # matrices of a sample's size that the rule for `plan` holds at once
 
-def accumulate(
-    field: str,
-    batch: Batch,
-    f: Tensor,
-    g: Tensor,
-    seeds: Sequence[Tensor],
-    values: Tensor | None,
-    targets: Targets,
-) -> Tensor | None:
-    """Give the gradients to ``targets``. They are in the order of ``Gradients``.
 
-    Return each sample's residual, if a linear system was solved.
-    """
-    needs = Needs(*(target is not None for target in targets))
-    if field not in ("linear", "regularized"):
-        return _on_torch(field, batch, f, g, seeds, values, targets)
+class Destinations(NamedTuple):
+    """Where each of ``Gradients`` goes, or None if it is not wanted. See ``batch.Targets``."""
 
-    settings, linear, in_cost = batch.settings, field == "linear", needs.x or needs.y
-    # The slope at an empty bin needs that bin's potential, which engines do not compute.
-    incomplete = any(
-        needed and (not settings.may_read() or _has_inf(potential))
-        for needed, potential in ((needs.a, f), (needs.b, g))
+    x: Table | None = None
+    y: Table | None = None
+    a: Table | None = None
+    b: Table | None = None
+    reg: Table | None = None
+    values: Table | None = None
+
+    def needs(self) -> Needs:
+        return Needs(*(table is not None for table in self))
+
+    def select(self, samples: Samples) -> "Destinations":
+        return Destinations(*(table and table.select(samples) for table in self))
+
+    def add(self, gradients: Gradients) -> None:
+        for table, gradient in zip(self, gradients, strict=True):
+            if table is not None and gradient is not None:
+                table.add(gradient)
+
+
+class Output(NamedTuple):
+    """A field of a solved batch, and the seeds of its vector-Jacobian product."""
+
+    field: str
+    f: Tensor
+    g: Tensor
+    seeds: Sequence[Tensor]
+    values: Tensor | None
+    """Those of ``apply``."""
+
+    def select(self, samples: Samples) -> "Output":
+        seeds = [seed[samples] for seed in self.seeds]
+        values = None if self.values is None else self.values[samples]
+        return Output(self.field, self.f[samples], self.g[samples], seeds, values)
+
+
+def accumulate(batch: Batch, output: Output, destinations: Destinations) -> Tensor | None:
+    """Deliver the gradients. Return each sample's residual, if a linear system was solved."""
+    needs, engine = destinations.needs(), engine_for(batch)
+    can_find_empty_bins = batch.may_route() or not (needs.a or needs.b)
+    if engine and output.field in LOSSES and not needs.reg and can_find_empty_bins:
+        return _by_kernel(engine, batch, output, destinations)
+    return _by_rule(batch, output, destinations)
+
+
+def _by_kernel(engine: Engine, batch: Batch, output: Output, destinations: Destinations) -> Tensor:
+    needs, (seed,) = destinations.needs(), output.seeds
+    in_a, in_b, residual, declined = engine.pull_back(
+        batch,
+        output.f,
+        output.g,
+        seed,
+        linear=output.field == "linear",
+        in_weights=needs.a or needs.b,
+        targets=(destinations.x, destinations.y),
     )
-    engine = None if needs.reg else taking(batch)
-    if engine is None and not (linear or in_cost or needs.reg or incomplete):  # needs no cost
-        _add(targets, Rule(batch.a, batch.b, batch.reg, f, g, settings, needs).regularized(*seeds))
-        return None
-    if engine is None or incomplete:
-        guess = _guess(engine, batch, f, g) if engine and linear else None
-        return _on_torch(field, batch, f, g, seeds, None, targets, incomplete, guess)
 
-    in_weights = needs.a or needs.b
-    in_a, in_b, residual = engine.pull_back(batch, f, g, seeds[0], linear, in_weights, targets[:2])
-    _add(targets, Gradients(a=in_a, b=in_b))
-    if batch.may_read() and math.isnan(residual.max()):
-        rest = residual.isnan().nonzero()[:, 0]
-        arguments = batch.select(rest), f[rest], g[rest], [seeds[0][rest]], None
-        more = _on_torch(field, *arguments, _select(targets, rest))
-        residual[rest] = 0 if more is None else more.to(residual.dtype)
+    def hand_on(mask: Tensor, to: Destinations) -> None:
+        samples = mask.nonzero()[:, 0]
+        more = _by_rule(batch.select(samples), output.select(samples), to.select(samples))
+        residual[samples] = 0 if more is None else more.to(residual.dtype)
+
+    # The slope at an empty bin needs that bin's potential, which engines do not compute.
+    incomplete = _lacks_potentials(output, needs)
+    if incomplete is not None and in_a is not None and in_b is not None:
+        in_a.masked_fill_(incomplete[:, None], 0)
+        in_b.masked_fill_(incomplete[:, None], 0)
+    destinations.add(Gradients(a=in_a, b=in_b))
+    if incomplete is not None and (only_incomplete := incomplete & ~declined).any():
+        hand_on(only_incomplete, Destinations(a=destinations.a, b=destinations.b))
+    if batch.may_route() and declined.any():
+        hand_on(declined, destinations)
     return residual
 
 
-def _has_inf(potential: Tensor) -> bool:
-    """The first test is the quicker, but a failed sample's NaN hides the answer from it."""
-    return not potential.max().item() < math.inf and bool(potential.isposinf().any())
+def _lacks_potentials(output: Output, needs: Needs) -> Tensor | None:
+    """The samples with an empty bin on a side whose gradient is wanted; None if there is none."""
+    lacking = None
+    for needed, potential in ((needs.a, output.f), (needs.b, output.g)):
+        # This test is the quicker, though a failed sample's NaN also gets past it.
+        if needed and not potential.max().item() < math.inf:
+            own = potential.isposinf().any(-1)
+            lacking = own if lacking is None else lacking | own
+    return lacking if lacking is not None and lacking.any() else None
 
 
-def _guess(engine: Tuned, batch: Batch, f: Tensor, g: Tensor) -> Tensor:
-    """The adjoint's v where there is mass: up to a constant, the slope in b is ``g + reg v``."""
-    in_b = engine.pull_back(batch, f, g, torch.ones_like(f[:, 0]), True, True, (None, None))[1]
-    assert in_b is not None
-    rescaled = in_b * batch.b.sum(-1, keepdim=True) / batch.a.sum(-1, keepdim=True)
-    return zero_nonfinite((rescaled - g) / batch.reg[:, None])
+def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor | None:
+    settings, needs = batch.settings, destinations.needs()
+    # The other fields come with their potentials completed.
+    must_complete = output.field in LOSSES and (needs.a or needs.b)
+    if must_complete and settings.may_read():
+        must_complete = _lacks_potentials(output, needs) is not None
+    if output.field == "regularized" and not (needs.x or needs.y or needs.reg or must_complete):
+        rule = Rule(batch.a, batch.b, batch.reg, output.f, output.g, settings, needs)
+        destinations.add(rule.regularized(*output.seeds))  # which needs no cost
+        return None
 
-
-def _on_torch(
-    field: str,
-    batch: Batch,
-    f: Tensor,
-    g: Tensor,
-    seeds: Sequence[Tensor],
-    values: Tensor | None,
-    targets: Targets,
-    incomplete: bool = False,
-    guess: Tensor | None = None,
-) -> Tensor | None:
-    needs = Needs(*(target is not None for target in targets))
-    # One product for a shared dense cost would sum the gradients that vmap wants apart.
-    apart = batch.y is None and targets[0] is not None and len(targets[0].entries) > 1
+    engine = engine_for(batch) if settings.may_read() else None
+    is_plan = output.field == "plan"
+    chunks = batch.chunks(
+        stored=is_plan,
+        apart=destinations.x is not None and len(destinations.x.entries) > 1,
+        extra=_PLAN_TEMPORARIES * batch.pairs if is_plan else 0,
+    )
     residuals = []
-    for samples, chunk in batch.chunks(stored=apart):
-        cost, a, b, reg, settings = chunk
-        potentials = f[samples], g[samples]
-        if incomplete:
-            potentials = complete(chunk, *potentials)
-        start = None if guess is None else guess[samples, None]
-        solver = functools.partial(_iterate, _target(field, settings, needs, reg), start)
-        kernel = functools.partial(cost.kernel, *potentials)
-        rule = Rule(a, b, reg, *potentials, settings, needs, kernel, solver)
-        own_values = None if values is None else values[samples]
-        gradients = rule.pullback(field, [seed[samples] for seed in seeds], own_values)
-        _add(_select(targets, samples), gradients)
+    for samples, chunk in chunks:
+        own = output.select(samples)
+        f, g = fields.complete(chunk, own.f, own.g) if must_complete else (own.f, own.g)
+        fast = functools.partial(engine.solve_system, batch.select(samples), g) if engine else None
+        solver = functools.partial(_solve, _tolerance(own.field, settings, needs, chunk.reg), fast)
+        make_kernel = functools.partial(chunk.cost.kernel, f, g)
+        rule = Rule(chunk.a, chunk.b, chunk.reg, f, g, settings, needs, make_kernel, solver)
+        destinations.select(samples).add(rule.pullback(own.field, own.seeds, own.values))
         if rule.residual is not None:
             residuals.append(rule.residual)
     return torch.cat(residuals) if residuals else None
 
 
-def _target(field: str, settings: Settings, needs: Needs, reg: Tensor) -> Tensor | float:
+def _tolerance(field: str, settings: Settings, needs: Needs, reg: Tensor) -> Tensor | float:
     """The relative residual at which a chunk's linear systems count as solved."""
     tol = settings.tol if field == "linear" else settings.tol * _CANCELLATION
     tightest = TIGHTEST_TOL[reg.dtype]
     if settings.balanced() or not (needs.a or needs.b):
         return max(tol, tightest)
-    slowest = zero_nonfinite(reg[:, None, None]) / min(settings.rho_a, settings.rho_b)
+    slowest = zero_nonfinite(reg[:, None, None]) * greatest_softness(settings)
     return (_SLOW_MODE * slowest).clamp(tightest, max(tol, tightest))
 
 
-def _iterate(
-    tol: Tensor | float, guess: Tensor | None, system: System, equations: Equations, scale: Tensor
+def _solve(
+    tol: Tensor | float,
+    fast: FastSolver | None,
+    system: System,
+    equations: Equations,
+    scale: Tensor,
 ) -> Adjoint:
-    return system.solve(equations, tol * scale, guess)
-
-
-def _select(targets: Targets, samples: slice | Tensor) -> Targets:
-    return [None if target is None else target.select(samples) for target in targets]
-
-
-def _add(targets: Targets, gradients: Gradients) -> None:
-    for target, gradient in zip(targets, gradients, strict=True):
-        if target is not None and gradient is not None:
-            target.add(gradient)
+    return system.solve(equations, tol * scale, fast)

@@ -1,173 +1,89 @@
-"""Choose the engines for a batch, and hand what one leaves unfinished to the next."""
+"""Give a batch to an engine, hand what that leaves to the next, and compute the lazy fields."""
 
-import functools
-import importlib
-import importlib.util
-import warnings
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
-from ..algorithm import potentials
+from ..algorithm import fields, potentials
 from ..algorithm.accelerators import Accelerator, Anderson, IterativeNewton, Newton
-from ..algorithm.batch import Batch, Targets
+from ..algorithm.batch import Batch
 from ..algorithm.loop import Leg
 from ..algorithm.schedule import direct_after
-from ..core.problem import Problem, Result, Settings
+from ..algorithm.screening import invalidated
+from ..core.problem import Problem, Result
 from ..core.status import NOT_CONVERGED
-from ..costs.streamed import Reduce
-from ..kernels.base import KernelError
-
-ENGINES = ("auto", "reference", "torch", "numba", "triton")
-EXTRAS = {"numba": "cpu", "triton": "gpu"}
-INSTALLED = {name: importlib.util.find_spec(name) is not None for name in EXTRAS}
+from .engines import engine_for, tuned_engine
 
 _NEWTON_STEPS = 100  # or a tenth of a larger budget; most samples need under 30
 _ITERATIVE_NEWTON_STEPS = 10  # each may cost half of the budget; most samples need under 6
 _NEWTON_PAIRS = 2**22  # each step holds a few matrices of this size
 _NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are slow
 
-Outputs = tuple[Tensor, ...]
-
-_OLDEST_TRITON = "3.6"
-_OLDEST_GPU = (8, 0)  # the compute capability of Ampere
-
-_failures: dict[str, str] = {}  # by device type: why "auto" no longer tries its tuned engine
+_PLAN_TEMPORARIES = 4  # matrices of a sample's size that computing its plan holds at once
 
 
-class Tuned(Protocol):
-    """A module of kernels for the cases that it is good at."""
-
-    def reducers(self, settings: Settings) -> dict[torch.dtype, Reduce]:
-        """Its passes over large clouds for these settings, by the dtype in which they compute."""
-
-    def capacity(self, batch: Batch) -> int:
-        """For how many sweeps it takes this batch whole; 0 if not at all."""
-
-    def solve(self, batch: Batch, init: Tensor | None, budget: int) -> Result:
-        """A sample that it declines has ``NOT_CONVERGED``, NaN potentials and no sweeps."""
-
-    def pull_back(
-        self,
-        batch: Batch,
-        f: Tensor,
-        g: Tensor,
-        seed: Tensor,
-        linear: bool,
-        in_weights: bool,
-        targets: Targets,
-    ) -> tuple[Tensor | None, Tensor | None, Tensor]:
-        """Differentiate ``seed`` times ``linear`` or ``regularized``, on the bins that have mass.
-
-        The gradients in ``x`` and ``y`` go to ``targets``. It returns those in ``a`` and ``b`` if
-        ``in_weights``, and the adjoint system's residual over the mass. That is NaN for a sample
-        that it declines, whose gradients are zero.
-        """
+def make_batch(problem: Problem, shape: tuple[int, ...]) -> Batch:
+    """The flat batch, with the tuned engine's passes over large clouds at its disposal."""
+    batch = Batch.of(problem, shape)
+    if engine := tuned_engine(batch.settings, batch.a.device):
+        batch.reducers = engine.reducers(batch.settings)
+    return batch
 
 
-def _triton_version() -> TorchVersion:
-    return TorchVersion(importlib.import_module("triton").__version__)
+def solve(batch: Batch, init: Tensor | None, rejected: Tensor | None = None) -> Result:
+    """Solve a batch from ``g = init``. The ``rejected`` samples come out ``INVALID``."""
+    result = _solve(batch, init)
+    if rejected is None or (batch.settings.may_read() and not rejected.any()):
+        return result
+    return invalidated(result, rejected)
 
 
-@functools.cache
-def _load(name: str) -> Tuned:
-    if name == "triton" and _triton_version() < _OLDEST_TRITON:
-        raise ImportError(
-            f"engine is 'triton', which needs Triton {_OLDEST_TRITON} or later, but this is Triton "
-            f"{_triton_version()}. Use torch 2.11 or later, which brings it, or pass engine='auto'."
-        )
-    return cast(Tuned, importlib.import_module(f"..kernels.{name}", __package__))
+def _solve(batch: Batch, init: Tensor | None) -> Result:
+    """The tuned engine or else torch's loop goes first. The slow samples then get Newton's steps.
 
-
-@functools.cache
-def _usual_engine(device: torch.device) -> str | None:
-    """The installed tuned engine that is known to work on this kind of device."""
-    if device.type == "cpu" and INSTALLED["numba"]:
-        return "numba"
-    if device.type == "cuda" and INSTALLED["triton"] and torch.version.hip is None:
-        is_recent = torch.cuda.get_device_capability(device) >= _OLDEST_GPU
-        return "triton" if is_recent and _triton_version() >= _OLDEST_TRITON else None
-    return None
-
-
-def tuned_engine(settings: Settings, device: torch.device) -> Tuned | None:
-    """The tuned engine that the settings ask for.
-
-    "auto" takes none if it may not read, since it could not hand on the samples that are declined.
+    A sample is slow if it is still running near the end of the budget, or once Newton's steps are
+    the cheaper way on.
     """
-    if settings.engine in EXTRAS:
-        return _load(settings.engine)
-    may_read = settings.may_read() or device.type == "cpu"
-    if settings.engine != "auto" or not may_read or device.type in _failures:
-        return None
-    try:
-        name = _usual_engine(device)
-        return _load(name) if name else None
-    except Exception as error:  # a compiler that does not fit its libraries can raise anything
-        raise KernelError(f"The tuned kernels do not load: {error}") from error
-
-
-def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:
-    """Run ``operator(problem, ...)`` again on torch if "auto" cannot compile its tuned engine."""
-
-    @functools.wraps(operator)
-    def run(problem: Problem, *rest: Any) -> Outputs:
-        try:
-            return operator(problem, *rest)
-        except KernelError as error:
-            if problem.settings.engine != "auto":
-                raise
-            reason = str(error)
-        if _failures.setdefault(problem.a.device.type, reason) is reason:  # once, among threads
-            warnings.warn(f"engine='auto' runs on torch, more slowly. {reason}", stacklevel=1)
-        return operator(problem, *rest)
-
-    return run
-
-
-def taking(batch: Batch) -> Tuned | None:
-    """The tuned engine, if it takes this batch whole."""
-    engine = tuned_engine(batch.settings, batch.a.device)
-    return engine if engine and engine.capacity(batch) else None
-
-
-def solve(batch: Batch, init: Tensor | None) -> Result:
-    """Solve a batch, starting from ``g = init``.
-
-    Samples that are still running near the end of the budget, or once it is the cheaper way on,
-    get Newton's steps.
-    """
-    settings, budget, engine = batch.settings, batch.settings.n_iter, taking(batch)
+    settings, engine = batch.settings, engine_for(batch)
+    has_newton = settings.tol > 0 and settings.n_iter >= _NEWTON_BUDGET
     patience = direct_after(batch.b.shape[1]) if batch.pairs <= _NEWTON_PAIRS else None
-    newton = settings.tol > 0 and budget >= _NEWTON_BUDGET
-    newton_steps = max(_NEWTON_STEPS, budget // 10) if patience else _ITERATIVE_NEWTON_STEPS
-    budget -= newton_steps if newton else 0
+    newton_steps = (
+        max(_NEWTON_STEPS, settings.n_iter // 10) if patience else _ITERATIVE_NEWTON_STEPS
+    )
+    budget = settings.n_iter - newton_steps if has_newton else settings.n_iter
+
     if engine:
-        result = engine.solve(batch, init, min(budget, engine.capacity(batch)))
+        result, declined = engine.solve(batch, init, min(budget, engine.capacity(batch)))
     else:
-        result = potentials.solve(batch, init, Leg(budget, patience if newton else None))
-    if not (batch.may_read() and (engine or newton) and result.status.any()):
+        result = potentials.solve(batch, init, Leg(budget, patience if has_newton else None))
+    may_have_left_work = engine is not None or has_newton
+    if not (may_have_left_work and batch.may_route() and result.status.any()):
         return result
 
-    if engine and len(declined := _unfinished(result, 1)):
-        rest = replace(batch.select(declined), settings=settings._replace(engine="torch"))
-        solved = solve(rest, None if init is None else init[declined])
-        for field, update in zip(result, solved, strict=True):
-            field[declined] = update
-    if newton:
+    if engine:
+        _solve_on_torch(batch, init, result, declined.nonzero()[:, 0])
+    if has_newton:
         _resume(batch, result, newton_steps, Newton if patience else IterativeNewton)
     _resume(batch, result, settings.n_iter, Anderson)
     return result
 
 
+def _solve_on_torch(batch: Batch, init: Tensor | None, result: Result, samples: Tensor) -> None:
+    """Solve these samples afresh, and overwrite their part of the result."""
+    if not len(samples):
+        return
+    part = replace(batch.select(samples), settings=batch.settings._replace(engine="torch"))
+    solved = _solve(part, None if init is None else init[samples])
+    for field, update in zip(result, solved, strict=True):
+        field[samples] = update
+
+
 def _resume(batch: Batch, result: Result, sweeps: int, accelerator: type[Accelerator]) -> None:
     """Give the unfinished samples up to this many more sweeps, and keep what improves on them."""
     n_iter = batch.settings.n_iter
-    samples = _unfinished(result, n_iter)
+    is_unfinished = ((result.status & NOT_CONVERGED) != 0) & (result.n_iter < n_iter)
+    samples = is_unfinished.nonzero()[:, 0]
     if not len(samples):
         return
     spent = result.n_iter[samples]
@@ -179,6 +95,33 @@ def _resume(batch: Batch, result: Result, sweeps: int, accelerator: type[Acceler
     result.n_iter[samples] = spent + more.n_iter
 
 
-def _unfinished(result: Result, sweeps: int) -> Tensor:
-    """The samples that have not converged, and have had fewer sweeps than this."""
-    return (((result.status & NOT_CONVERGED) != 0) & (result.n_iter < sweeps)).nonzero()[:, 0]
+def transport_cost(batch: Batch, f: Tensor, g: Tensor, linear: Tensor, missing: Tensor) -> None:
+    """Compute ``linear`` in place, for the ``missing`` samples."""
+    if engine_for(batch) is None:  # the torch engine leaves it out for every sample
+        samples = torch.arange(len(batch), device=f.device)
+    elif batch.may_route() and missing.any():  # these were handed on to it
+        samples = missing.nonzero()[:, 0]
+    else:
+        return
+    for part, chunk in batch.select(samples).chunks():
+        own = samples[part]
+        linear[own] = fields.transport_cost(chunk, f[own], g[own]).to(linear.dtype)
+
+
+def complete(batch: Batch, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """The potentials on the empty bins too."""
+    parts = [fields.complete(chunk, f[samples], g[samples]) for samples, chunk in batch.chunks()]
+    parts_f, parts_g = zip(*parts, strict=True)
+    return torch.cat(parts_f), torch.cat(parts_g)
+
+
+def plan(batch: Batch, f: Tensor, g: Tensor, out: Tensor) -> None:
+    for samples, chunk in batch.chunks(stored=True, extra=_PLAN_TEMPORARIES * batch.pairs):
+        out[samples] = fields.plan(chunk, f[samples], g[samples])
+
+
+def apply_plan(
+    batch: Batch, f: Tensor, g: Tensor, values: Tensor, transpose: bool, out: Tensor
+) -> None:
+    for samples, chunk in batch.chunks():
+        out[samples] = fields.apply_plan(chunk, f[samples], g[samples], values[samples], transpose)

@@ -10,8 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from otbatch import Status
-from otbatch.routing import forward
+from otbatch.routing import engines
 
 ENGINES = {
     "reference": torch.float64,
@@ -27,21 +26,20 @@ ACCELERATED = [name for name in ENGINES if name != "reference"]
 def use(request, device):
     name = request.param.partition("-")[0]
     torch.set_default_dtype(ENGINES[request.param])
-    if name not in forward.EXTRAS:
+    if name not in engines.EXTRAS:
         yield name
         return
     pytest.importorskip(name)
     if name == "numba" and device.type != "cpu":
         pytest.skip("numba runs on the CPU")
 
-    kernels, kept = forward._load(name), []
+    kernels, kept = engines.load(name), []
     real_solve = kernels.solve
 
     def solve(*arguments):
-        result = real_solve(*arguments)
-        declined = (result.status & Status.NOT_CONVERGED != 0) & (result.n_iter == 0)
-        kept.append(not declined.all())
-        return result
+        attempt = real_solve(*arguments)
+        kept.append(not attempt.declined.all())
+        return attempt
 
     with mock.patch.object(kernels, "solve", solve), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # Triton's interpreter, on masked lanes

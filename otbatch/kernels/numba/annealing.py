@@ -1,4 +1,4 @@
-"""Where a sample's annealing starts, and the trial of that start.
+"""At which scale a sample sweeps, and when it starts again.
 
 These follow ``algorithm.annealing``, with ``scale = log2(e) / eps`` in place of ``eps``.
 """
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...algorithm.schedule import (
     COOLING,
+    DEEP_TRIAL,
     FAR_GAP,
     FAR_PROGRESS,
     FAR_RESERVE,
@@ -29,13 +30,27 @@ from ...algorithm.schedule import (
 )
 from .blocks import LOG2_E, clear, padded
 from .jit import routine, separate
-from .sample import Work
+from .scratch import Work
 from .simd import LANES, Pointer, at, filled, if_less, largest, load, maximum, minimum
 from .tiles import row_peaks
 
 
-class Stages(NamedTuple):
-    """The scales between which a sample anneals."""
+class Options(NamedTuple):
+    """What all the samples of a call share."""
+
+    budget: int
+    tol: float
+    trial_tol: float
+    """``tol``, or its default if that is 0."""
+    loss_tol: float
+    patience: int
+    trial_patience: int
+    mass_rtol: float
+    symmetric: bool
+
+
+class Scales(NamedTuple):
+    """Those between which a sample anneals."""
 
     first: float
     for_all_costs: float
@@ -43,6 +58,17 @@ class Stages(NamedTuple):
     final: float
     near: float
     """The range of the near costs."""
+
+
+class Stage(NamedTuple):
+    """The stage of the annealing that a sample is in."""
+
+    scale: float
+    start: int
+    """The number of sweeps before it."""
+    tol: float
+    first: float
+    """The scale of the latest cold start. It is below ``Scales.first`` after a reheating."""
 
 
 class Trial(NamedTuple):
@@ -91,7 +117,7 @@ def near_spread(work: Work, n: int, m: int, least: float, spread: float, reg: fl
     """The range of the costs without the far ones."""
     if spread <= FAR_GAP * FIRST_RATIO * reg:
         return spread
-    zeros = work.x
+    zeros = work.spare
     clear(zeros, m)
     return _near_spread(work.cost, zeros, n, padded(m), least, spread, reg)
 
@@ -103,24 +129,22 @@ def _scale_for(spread: float, final: float) -> float:
 
 
 @routine
-def plan_stages(near: float, spread: float, final: float) -> Stages:
-    return Stages(_scale_for(near, final), _scale_for(spread, final), final, near)
+def plan_scales(near: float, spread: float, final: float) -> Scales:
+    return Scales(_scale_for(near, final), _scale_for(spread, final), final, near)
 
 
 @routine
-def reheated_scale(failed: float, stages: Stages) -> float:
+def first_stage(scales: Scales, warm: bool) -> Stage:
+    tol = min(max(STAGE_SLOPE * scales.first / scales.final, LEAST_STAGE_TOL), STAGE_TOL)
+    return Stage(scales.final if warm else scales.first, 0, tol, scales.first)
+
+
+@routine
+def _reheated_scale(failed: float, scales: Scales) -> float:
     """Where to start after a trial has failed from this first scale."""
-    hotter = failed / (REHEATING if failed < stages.first else FLATTENING)
-    return (
-        stages.for_all_costs / OVERHEATING
-        if hotter < OVERHEATING * stages.for_all_costs
-        else hotter
-    )
-
-
-@routine
-def stage_tolerance(first: float, final: float) -> float:
-    return min(max(STAGE_SLOPE * first / final, LEAST_STAGE_TOL), STAGE_TOL)
+    hotter = failed / (REHEATING if failed < scales.first else FLATTENING)
+    is_last = hotter < OVERHEATING * scales.for_all_costs
+    return scales.for_all_costs / OVERHEATING if is_last else hotter
 
 
 @routine
@@ -138,10 +162,11 @@ def cold_trial(running: bool, count: int) -> Trial:
 
 
 @routine
-def judge(trial: Trial, error: float, count: int, budget: int) -> tuple[Trial, bool]:
+def _record(trial: Trial, error: float, count: int, budget: int) -> tuple[Trial, bool]:
     """Note the error of sweep number ``count``, and say whether it is on a plateau."""
     least = error if error < trial.least_error else trial.least_error
-    window_start, last, failed = trial.window_start, trial.last_window_error, False
+    window_start, last = trial.window_start, trial.last_window_error
+    failed = False
     if count == 1 and trial.warm:
         last = least
     elif count - window_start >= trial.window:
@@ -150,3 +175,49 @@ def judge(trial: Trial, error: float, count: int, budget: int) -> tuple[Trial, b
         failed = stalled and error <= PLATEAU_BAND * least and has_time
         window_start, last = count, least
     return Trial(True, trial.warm, trial.window, window_start, least, last), failed
+
+
+@routine
+def advance(
+    stage: Stage,
+    trial: Trial,
+    scales: Scales,
+    options: Options,
+    count: int,
+    error: float,
+    accepted: bool,
+    is_fair_start: bool,
+) -> tuple[Stage, Trial, bool]:
+    """Judge sweep number ``count``. Return the next stage and trial, and whether to start cold.
+
+    ``is_fair_start`` is what the sweep says of a warm start, if it is the first.
+    """
+    age, first, stage_tol = count - stage.start, stage.first, stage.tol
+    settled = (accepted and error < stage_tol) or age >= options.patience
+    restarts = False
+    if trial.running:
+        trial, on_plateau = _record(trial, error, count, options.budget)
+        passed = error <= options.trial_tol
+        restarts = on_plateau and not passed
+        if count == 1 and trial.warm and options.budget > 2:
+            restarts = not is_fair_start
+        deep = stage.scale * DEEP_TRIAL < scales.final
+        if deep:
+            settled = passed or age >= options.trial_patience
+        if restarts and not trial.warm:
+            first = _reheated_scale(first, scales)
+            stage_tol = options.trial_tol
+        if restarts:
+            trial = cold_trial(first > scales.for_all_costs, count)
+        elif passed or (settled and stage.scale != scales.final):
+            trial = cold_trial(not (passed or deep), count)
+
+    scale = stage.scale
+    if count == options.budget - 1:  # the last sweep is always at reg
+        scale = scales.final
+    elif restarts:
+        scale = first
+    elif settled:
+        scale = scale * COOLING if scale * COOLING * LAST_STAGE < scales.final else scales.final
+    start = count if restarts or scale != stage.scale else stage.start
+    return Stage(scale, start, stage_tol, first), trial, restarts

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,16 +16,24 @@ LOG2_E = 1 / math.log(2)
 KINDS = ("dense", "sqeuclidean", "euclidean", "cityblock", "grid")
 DENSE, SQEUCLIDEAN, EUCLIDEAN, CITYBLOCK, GRID = range(len(KINDS))
 
-AIR = 2**29  # pairs of points that a kernel visits between returns to Python: some 0.1 s
 
-# The entries of `limits`, which say what the dtype can hold.
-TINY, HUGE, EPS, DEPTH, LARGEST_SHIFT, COST_ROUNDING = range(6)
+class Limits(NamedTuple):
+    """What a dtype can hold. The numbers have that dtype, so that they do not widen a vector."""
+
+    tiny: Any
+    """The least normal number."""
+    huge: Any
+    eps: Any
+    depth: Any
+    """``-log2(tiny)``."""
+    largest_shift: Any
+    """The largest power of two that a kernel may absorb."""
+    cost_rounding: Any
+    """The relative error of the costs."""
 
 
 @functools.cache
-def limits_of(dtype: np.dtype, kind: int) -> np.ndarray:
-    """The least normal number, the largest, the rounding, minus the least exponent, the largest
-    power of two that a kernel of this kind may absorb, and the relative error of its costs."""
+def limits_of(dtype: np.dtype, kind: int) -> Limits:
     info = np.finfo(dtype)
     if dtype == np.float64:
         largest_shift = 2.0**32  # potentials leave in this dtype, and need their fraction too
@@ -32,9 +41,13 @@ def limits_of(dtype: np.dtype, kind: int) -> np.ndarray:
         largest_shift = 0.25 / float(info.eps)  # sums of such integers are exact
     else:
         largest_shift = FLOAT32_DISTANCES * LOG2_E
-    cost_rounding = 0 if kind == DENSE else info.eps / 2
-    return np.array(
-        [info.tiny, info.max, info.eps, -info.minexp, largest_shift, cost_rounding], dtype
+    return Limits(
+        tiny=info.tiny,
+        huge=info.max,
+        eps=info.eps,
+        depth=dtype.type(-info.minexp),
+        largest_shift=dtype.type(largest_shift),
+        cost_rounding=dtype.type(0 if kind == DENSE else info.eps / 2),
     )
 
 
@@ -48,6 +61,15 @@ def clear(memory: Pointer, size: int) -> None:
     """Zero the whole vectors that cover ``size`` numbers."""
     for j in range(0, size, LANES):
         store(memory, j, filled(memory, 0.0))
+
+
+@routine
+def zero(memory: Pointer, size: int) -> None:
+    """Zero exactly ``size`` numbers."""
+    whole = size & -LANES
+    clear(memory, whole)
+    for j in range(whole, size):
+        memory[j] = 0
 
 
 @separate

@@ -4,7 +4,7 @@ import math
 
 from .blocks import CITYBLOCK, EUCLIDEAN, clear, distances, padded
 from .jit import routine
-from .sample import Work
+from .scratch import Work, system_in
 from .simd import (
     LANES,
     Pointer,
@@ -69,7 +69,9 @@ def add_moments(
     wanted: tuple[bool, bool],
 ) -> None:
     """For squared distances: matrix products, about an ``origin`` in the cloud."""
-    width, pulls, ones, columns = padded(m), work.u, work.x, work.marginal
+    width, offsets = padded(m), work.row_factors
+    spare = system_in(work, width)  # the system is solved
+    ones, columns = spare.column_factors, spare.products
     for j in range(0, width, LANES):
         store(ones, j, filled(ones, 1.0))
     for axis in range(d):
@@ -81,22 +83,22 @@ def add_moments(
         for axis in range(d):
             own = (load(points, axis * LANES) - origin[axis]) * weights
             others = row_dots(block, width, at(work.points_y, axis * width))
-            store(work.pull_y, axis * LANES, others - own)
-        _subtract_pulls(work.pull_y, LANES, min(LANES, n - first), d, at(work.rows, first), in_x)
+            store(work.pulls, axis * LANES, others - own)
+        _subtract_pulls(work.pulls, LANES, min(LANES, n - first), d, at(work.rows, first), in_x)
     if wanted[1]:
-        clear(work.pull_y, d * width)
+        clear(work.pulls, d * width)
         clear(columns, width)
         for first in range(0, n, LANES):
             block, points = at(work.kernel, first * width), at(work.points_x, first * d)
             add_rows(block, width, ones, columns)
             for axis in range(d):
-                store(pulls, 0, load(points, axis * LANES) - origin[axis])
-                add_rows(block, width, pulls, at(work.pull_y, axis * width))
+                store(offsets, 0, load(points, axis * LANES) - origin[axis])
+                add_rows(block, width, offsets, at(work.pulls, axis * width))
         for axis in range(d):
-            own, pull = at(work.points_y, axis * width), at(work.pull_y, axis * width)
+            own, pull = at(work.points_y, axis * width), at(work.pulls, axis * width)
             for j in range(0, width, LANES):
                 store(pull, j, load(pull, j) - load(columns, j) * load(own, j))
-        _subtract_pulls(work.pull_y, width, m, d, work.columns, in_y)
+        _subtract_pulls(work.pulls, width, m, d, work.columns, in_y)
 
 
 @routine
@@ -112,16 +114,17 @@ def add_forces(
 ) -> None:
     """For any clouds: each pair pulls its points together, along the metric's slope."""
     width = padded(m)
-    clear(work.pull_y, d * width)
+    clear(work.pulls, d * width)
     for first in range(0, n, LANES):
         block, points = at(work.kernel, first * width), at(work.points_x, first * d)
         if kind == EUCLIDEAN:
-            distances(kind, points, work.points_y, width, d, work.cost, width)
+            lengths = system_in(work, width).products
+            distances(kind, points, work.points_y, width, d, lengths, width)
             for j in range(0, LANES * width, LANES):
-                apart = load(work.cost, j)
+                apart = load(lengths, j)
                 store(block, j, if_less(0.0, apart, load(block, j) / apart, 0.0))
         for axis in range(d):
-            others, received = at(work.points_y, axis * width), at(work.pull_y, axis * width)
+            others, received = at(work.points_y, axis * width), at(work.pulls, axis * width)
             for i in range(min(LANES, n - first)):
                 own, pull = points[axis * LANES + i], filled(block, 0.0)
                 for j in range(0, width, LANES):
@@ -134,4 +137,4 @@ def add_forces(
                 if wanted[0]:
                     in_x[work.rows[first + i] * d + axis] += total(pull)
     if wanted[1]:
-        _subtract_pulls(work.pull_y, width, m, d, work.columns, in_y)
+        _subtract_pulls(work.pulls, width, m, d, work.columns, in_y)

@@ -1,12 +1,12 @@
 """A sample on a grid, whose kernel is applied one axis at a time and never stored.
 
 Here ``K = 2**(psi - scale * C)``: it is exact in float64 up to the ratio ``Limits.span``, with no
-annealing. A ``lattice`` is the arrays of ``make_lattice``. Every axis is padded to whole vectors.
+annealing. A ``lattice`` is a ``Lattice`` as a plain tuple. Every axis is padded to whole vectors.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ import torch
 from ...core.precision import LIMITS
 from .blocks import LOG2_E, clear, padded
 from .jit import routine
+from .scratch import System, Work
 from .simd import LANES, Pointer, at, exp2, filled, load, log2, pointer, store
 from .tiles import add_rows
 
@@ -23,16 +24,22 @@ _SPAN = LIMITS[torch.float64].span * LOG2_E
 _LIFT = 400.0  # added to psi, so that the lightest and farthest column is a normal number
 
 
-def make_lattice(
-    shape: Sequence[int], spacing: Sequence[float], threads: int
-) -> list[tuple[Any, ...]]:
-    """For each thread: the sizes, the spacing, each cell's padded place, and scratch memory."""
-    sizes = [padded.py_func(size) for size in shape]
+class Lattice(NamedTuple):
+    sizes: Any
+    spacing: Any
+    places: Any
+    """Of each cell, in a padded image."""
+    scratch: Any
+    """Two padded images, and then for each axis its kernel and that times its scaled cost."""
+
+
+def make_lattices(shape: Sequence[int], spacing: Sequence[float], threads: int) -> list[Lattice]:
+    sizes = [-(-size // LANES) * LANES for size in shape]
     places = np.arange(math.prod(sizes)).reshape(sizes)[tuple(map(slice, shape))].flatten()
     room = 2 * math.prod(sizes) + 2 * sum(size**2 for size in sizes)
     common = np.array(shape, np.int64), np.array(spacing, np.float64), places
     return [
-        (*common, torch.empty(room, dtype=torch.float64, device="cpu").numpy())
+        Lattice(*common, torch.empty(room, dtype=torch.float64, device="cpu").numpy())
         for _ in range(threads)
     ]
 
@@ -46,11 +53,8 @@ def _cells(sizes: Any) -> int:
 
 
 @routine
-def prepare(lattice: Any, scale: float) -> float:
-    """Fill in each axis's kernel, and that times its scaled cost.
-
-    Return the largest cost, or NaN to decline the sample.
-    """
+def prepare(lattice: Any, scale: float) -> tuple[float, bool]:
+    """Fill in the axes' kernels. Return the largest cost, and whether the products are exact."""
     sizes, spacing, _, scratch = lattice
     factor, diameter = at(pointer(scratch), 2 * _cells(sizes)), 0.0
     for axis in range(sizes.size):
@@ -64,11 +68,11 @@ def prepare(lattice: Any, scale: float) -> float:
             store(factor, j, exp2(0.0 - load(weighted, j)))
             store(weighted, j, load(weighted, j) * load(factor, j))
         factor = at(weighted, size * size)
-    return diameter / scale if diameter <= _SPAN else math.nan
+    return diameter / scale, diameter <= _SPAN
 
 
 @routine
-def absorb(work: Any, n: int, width: int) -> None:
+def absorb(work: Work, n: int, width: int) -> None:
     """The counterpart of rebuilding a stored kernel: ``work.kernel`` becomes ``2**psi``."""
     clear(work.phi, n)
     for j in range(0, width, LANES):
@@ -100,11 +104,12 @@ def _multiply(lattice: Any, marked: int) -> Pointer:
 
 @routine
 def to_rows(
-    work: Any, lattice: Any, n: int, m: int, values: Pointer, marked: int, sums: Pointer
+    work: Work, lattice: Any, n: int, m: int, values: Pointer, marked: int, sums: Pointer
 ) -> None:
     """``sums += K values``."""
-    places, image = lattice[2], pointer(lattice[3])
-    clear(image, _cells(lattice[0]))
+    sizes, _, places, scratch = lattice
+    image = pointer(scratch)
+    clear(image, _cells(sizes))
     for j in range(m):
         image[places[work.columns[j]]] = values[j] * work.kernel[j]
     image = _multiply(lattice, marked)
@@ -114,11 +119,12 @@ def to_rows(
 
 @routine
 def to_columns(
-    work: Any, lattice: Any, n: int, m: int, values: Pointer, marked: int, sums: Pointer
+    work: Work, lattice: Any, n: int, m: int, values: Pointer, marked: int, sums: Pointer
 ) -> None:
     """``sums += K' values``."""
-    places, image = lattice[2], pointer(lattice[3])
-    clear(image, _cells(lattice[0]))
+    sizes, _, places, scratch = lattice
+    image = pointer(scratch)
+    clear(image, _cells(sizes))
     for i in range(n):
         image[places[work.rows[i]]] = values[i]
     image = _multiply(lattice, marked)
@@ -127,7 +133,7 @@ def to_columns(
 
 
 @routine
-def scale_rows(work: Any, lattice: Any, n: int, m: int) -> None:
+def scale_rows(work: Work, lattice: Any, n: int, m: int) -> None:
     """Find ``sums`` and ``u`` from ``v``, and add ``K' u`` to ``marginal``."""
     for i in range(padded(n)):
         work.sums[i] = i >= n
@@ -138,59 +144,60 @@ def scale_rows(work: Any, lattice: Any, n: int, m: int) -> None:
 
 
 @routine
-def row_costs(work: Any, lattice: Any, n: int, m: int, costs: Pointer) -> None:
+def row_costs(work: Work, lattice: Any, n: int, m: int, costs: Pointer) -> None:
     """The mean of ``scale * C`` over each row of the plan."""
     clear(costs, n)
-    for axis in range(lattice[0].size):
+    for axis in range(Lattice(*lattice).sizes.size):
         to_rows(work, lattice, n, m, work.v, axis, costs)
     for i in range(0, n, LANES):
         store(costs, i, load(costs, i) / load(work.sums, i))
 
 
 @routine
-def row_means(work: Any, lattice: Any, n: int, m: int, values: Pointer) -> None:
-    """Put in ``u`` the mean of ``values`` over each row of the plan, whose ``v`` is in ``cost``."""
-    weighted = at(work.spare, 2 * padded(m))
+def row_means(
+    work: Work, system: System, lattice: Any, n: int, m: int, values: Pointer, means: Pointer
+) -> None:
+    """The mean of ``values`` over each row of the plan."""
     for j in range(0, m, LANES):
-        store(weighted, j, load(values, j) * load(work.cost, j))
-    clear(work.u, n)
-    to_rows(work, lattice, n, m, weighted, PLAIN, work.u)
+        store(system.column_factors, j, load(values, j) * load(work.v, j))
+    clear(means, n)
+    to_rows(work, lattice, n, m, system.column_factors, PLAIN, means)
     for i in range(0, n, LANES):
-        store(work.u, i, load(work.u, i) / load(work.sums, i))
+        store(means, i, load(means, i) / load(work.sums, i))
 
 
 @routine
 def subtract_column_sums(
-    work: Any, lattice: Any, n: int, m: int, marked: int, sums: Pointer
+    work: Work, system: System, lattice: Any, n: int, m: int, marked: int, sums: Pointer
 ) -> None:
-    """``sums -= P' u``, which overwrites ``u``."""
-    received = at(work.spare, 2 * padded(m))
+    """``sums -= P' work.row_factors``, which overwrites those factors."""
+    factors, received = work.row_factors, system.products
     for i in range(0, n, LANES):
-        store(work.u, i, load(work.u, i) * load(work.a, i) / load(work.sums, i))
+        store(factors, i, load(factors, i) * load(work.u, i))
     clear(received, m)
-    to_columns(work, lattice, n, m, work.u, marked, received)
+    to_columns(work, lattice, n, m, factors, marked, received)
     for j in range(0, m, LANES):
-        store(sums, j, load(sums, j) - load(received, j) * load(work.cost, j))
+        store(sums, j, load(sums, j) - load(received, j) * load(work.v, j))
 
 
 @routine
-def entropies(work: Any, lattice: Any, n: int, m: int) -> None:
-    """As ``backward._entropies``, from ``log2 K = offset_j - log2(sums_i) - scale * C_ij``."""
-    entropy, right, offsets = work.phi, work.x, work.log_b
-    for j in range(m):
-        offsets[j] = work.psi[j] + work.x[j] - work.log_b[j]
+def pose_linear(work: Work, system: System, lattice: Any, n: int, m: int) -> None:
+    """As ``adjoint.pose_linear``, from ``log2 K = offset_j - log2(sums_i) - scale * C_ij``."""
+    right, offsets, factors = system.residual, system.log_offsets, work.row_factors
+    for j in range(padded(m)):
+        offsets[j] = work.psi[j] + work.log_v[j] - work.log_b[j] if j < m else 0.0
     for j in range(0, m, LANES):
-        store(work.cost, j, load(work.v, j))
         store(right, j, load(work.marginal, j) * load(offsets, j))
-    row_costs(work, lattice, n, m, entropy)
-    row_means(work, lattice, n, m, offsets)
+    mean_costs = system.row_unknowns  # which are not known yet
+    row_costs(work, lattice, n, m, mean_costs)
+    row_means(work, system, lattice, n, m, offsets, factors)
     for i in range(0, n, LANES):
-        store(work.u, i, load(work.u, i) - load(entropy, i))
-        store(entropy, i, (load(work.u, i) - log2(load(work.sums, i))) * (1 / LOG2_E))
-    subtract_column_sums(work, lattice, n, m, PLAIN, right)
-    for axis in range(lattice[0].size):
+        store(factors, i, load(factors, i) - load(mean_costs, i))
+        store(system.mean_logs, i, (load(factors, i) - log2(load(work.sums, i))) * (1 / LOG2_E))
+    subtract_column_sums(work, system, lattice, n, m, PLAIN, right)
+    for axis in range(Lattice(*lattice).sizes.size):
         for i in range(0, n, LANES):
-            store(work.u, i, filled(work.u, 1.0))
-        subtract_column_sums(work, lattice, n, m, axis, right)
+            store(factors, i, filled(factors, 1.0))
+        subtract_column_sums(work, system, lattice, n, m, axis, right)
     for j in range(0, m, LANES):
         store(right, j, load(right, j) * (-1 / LOG2_E))

@@ -4,15 +4,15 @@ Padding repeats the first bin, with no mass.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ...core.precision import LIMITS
 from . import grid
-from .blocks import DENSE, HUGE, TINY, distances, padded
+from .blocks import DENSE, Limits, distances, padded
 from .jit import routine
-from .sample import Work
+from .scratch import Arrays, Work, make_work
 from .simd import (
     LANES,
     Pointer,
@@ -32,6 +32,50 @@ from .tiles import transpose_rows
 _LARGEST_COORDINATE = LIMITS[torch.float64].coordinate
 
 
+class Inputs(NamedTuple):
+    """A batch. ``x`` and ``y`` are the entries of a ``batch.Table``, or empty."""
+
+    kind: int
+    x: Any
+    x_index: Any
+    y: Any
+    y_index: Any
+    a: Any
+    b: Any
+    reg: Any
+
+
+class Bins(NamedTuple):
+    """The number of bins with mass on each side, and their mass, which is NaN if it is invalid."""
+
+    n: int
+    m: int
+    mass: float
+    mass_b: float
+
+
+class Costs(NamedTuple):
+    """What a sample's cost holds between the bins with mass."""
+
+    usable: bool
+    """False if the sample must be declined."""
+    least: float
+    spread: float
+    """The range of the finite entries."""
+
+
+@routine
+def work_for(inputs: Inputs, arrays: Arrays, limits: Limits) -> Work:
+    n, m, d = inputs.a.shape[1], inputs.b.shape[1], inputs.y.shape[2]
+    return make_work(arrays, limits, n, m, d, inputs.kind)
+
+
+@routine
+def number(array: Any, sample: int) -> float:
+    """A sample's entry of a vector that has one for each sample, or a single one."""
+    return array[min(sample, array.size - 1)]
+
+
 @routine
 def row(array: Any, sample: int) -> Pointer:
     """A sample's row of a matrix that has one for each sample, or a single one."""
@@ -45,8 +89,8 @@ def entry(table: Any, index: Any, sample: int) -> Pointer:
 
 
 @routine
-def take_weights(
-    given: Pointer, size: int, kept: Pointer, places: Pointer, limits: Pointer
+def _take_side(
+    given: Pointer, size: int, kept: Pointer, places: Pointer, tiny: float
 ) -> tuple[int, float]:
     """Keep the bins with mass. Return their number, and their mass or else NaN."""
     count, mass = 0, 0.0
@@ -55,13 +99,29 @@ def take_weights(
         count += given[i] > 0
         mass += given[i] if given[i] >= 0 else math.nan
     unit = 1 / mass
-    lightest = math.sqrt(limits[TINY])  # a lighter column would underflow in the kernel
+    lightest = math.sqrt(tiny)  # a lighter column would underflow in the kernel
     for i in range(count):
         weight = given[places[i]] * unit
         kept[i] = weight if weight > lightest else lightest
     for i in range(count, padded(count)):
         kept[i], places[i] = 0, places[0]
     return count, mass
+
+
+@routine
+def take_weights(work: Work, inputs: Inputs, sample: int, last: Bins) -> Bins:
+    """Load a sample's weights. A side that all share stays as the ``last`` sample left it."""
+    n, m, mass, mass_b = last
+    if n < 0 or len(inputs.a) > 1:
+        size = inputs.a.shape[1]
+        n, mass = _take_side(row(inputs.a, sample), size, work.a, work.rows, work.limits.tiny)
+    if m < 0 or len(inputs.b) > 1:
+        size = inputs.b.shape[1]
+        m, mass_b = _take_side(row(inputs.b, sample), size, work.b, work.columns, work.limits.tiny)
+    return Bins(n, m, mass, mass_b)
+
+
+NO_BINS = Bins(-1, -1, 0.0, 0.0)  # before a thread's first sample
 
 
 @routine
@@ -112,16 +172,15 @@ def _gather_points(work: Work, kind: int, x: Pointer, y: Pointer, d: int, n: int
 
 
 @routine
-def _survey(work: Work, n: int, m: int) -> tuple[float, float]:
-    """The least cost and the range of the finite ones, or NaN to decline the sample."""
-    cost, width, huge = work.cost, padded(m), work.limits[HUGE]
+def _survey(work: Work, n: int, m: int) -> Costs:
+    cost, width, huge = work.cost, padded(m), work.limits.huge
     lowest, highest = filled(cost, huge), filled(cost, -huge)
     for j in range(0, n * width, LANES):
         entries = maximum(load(cost, j), -huge)  # NaN becomes -huge too
         lowest, highest = minimum(entries, lowest), maximum(entries, highest)
     least = -largest(0.0 - lowest)
     if least == -huge:
-        return math.nan, math.nan
+        return Costs(False, 0.0, 0.0)
     if largest(highest) >= huge:
         highest = filled(cost, -huge)
         for j in range(0, width, LANES):
@@ -132,34 +191,25 @@ def _survey(work: Work, n: int, m: int) -> tuple[float, float]:
                 nearest = minimum(entries, nearest)
                 highest = maximum(if_less(entries, math.inf, entries, -huge), highest)
             if largest(nearest) == huge:  # a column with no partner
-                return math.nan, math.nan
-    return 1.0 * least, 1.0 * largest(highest) - least
+                return Costs(False, 0.0, 0.0)
+    spread = 1.0 * largest(highest) - least
+    return Costs(spread < math.inf, 1.0 * least, spread)
 
 
 @routine
 def take_geometry(
-    work: Work,
-    lattice: Any,
-    kind: int,
-    x: Pointer,
-    y: Pointer,
-    size: int,
-    d: int,
-    n: int,
-    m: int,
-    scale: float,
-) -> tuple[float, float]:
-    """Load a sample's cost. Return its least entry and its range, or NaN to decline the sample.
-
-    ``x`` is a matrix with ``size`` columns, or else ``x`` and ``y`` are points in ``d`` dimensions.
-    """
-    for j in range(0, m, LANES):
-        store(work.log_b, j, log2(maximum(load(work.b, j), work.limits[TINY])))
+    work: Work, lattice: Any, inputs: Inputs, sample: int, bins: Bins, scale: float
+) -> Costs:
+    """Load a sample's cost."""
+    for j in range(0, bins.m, LANES):
+        store(work.log_b, j, log2(maximum(load(work.b, j), work.limits.tiny)))
     if lattice is not None:
-        return 0.0, grid.prepare(lattice, scale)
+        diameter, is_narrow = grid.prepare(lattice, scale)
+        return Costs(is_narrow, 0.0, diameter)
     else:
-        if kind == DENSE:
-            _gather_matrix(work, x, size, n, m)
+        x, y = entry(inputs.x, inputs.x_index, sample), entry(inputs.y, inputs.y_index, sample)
+        if inputs.kind == DENSE:
+            _gather_matrix(work, x, inputs.b.shape[1], bins.n, bins.m)
         else:
-            _gather_points(work, kind, x, y, d, n, m)
-        return _survey(work, n, m)
+            _gather_points(work, inputs.kind, x, y, inputs.y.shape[2], bins.n, bins.m)
+        return _survey(work, bins.n, bins.m)

@@ -9,38 +9,46 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import event
 
 from ..base import KernelError
+from . import internals
 
 if numba.config.DISABLE_JIT:
     raise KernelError("NUMBA_DISABLE_JIT is set, and otbatch's kernels do not run as Python.")
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_ROUTINE = {"error_model": "numpy", **internals.lean_options(is_entry_point=False)}
+_ENTRY_POINT = {
+    "error_model": "numpy",
+    "nogil": True,
+    **internals.lean_options(is_entry_point=True),
+}
 
 
 def routine(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call. It is inlined: a ``Work`` is slow to pass."""
-    return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, **_ROUTINE)(function)
 
 
 def separate(function: Callable[..., Any]) -> Any:
     """Compile a routine that is not inlined, since its loop needs every register."""
-    return numba.njit(no_cpython_wrapper=True, forceinline=False, **_OPTIONS)(function)
+    return numba.njit(forceinline=False, **_ROUTINE)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compile an entry point. It is cached on disk if any of Numba's cache folders is writable."""
-    # Numba notices a change only in the entry point's own file, but names its cache after this.
-    function.__qualname__ += f"_{_sources_digest()}"
+    """Compile an entry point. It is cached on disk if any of Numba's cache folders is writable.
+
+    Named tuples arrive as plain ones, whose type Numba recognises far sooner. The entry point
+    names their fields again.
+    """
+    internals.name_cache_after(function, _sources_digest())
     try:
-        compiled = numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
+        compiled = numba.njit(cache=True, **_ENTRY_POINT)(function)
     except RuntimeError:
-        compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+        compiled = numba.njit(**_ENTRY_POINT)(function)
 
     def call(*arguments: Any) -> Any:
         try:
-            return compiled(*arguments)
+            return compiled(*[tuple(own) if isinstance(own, tuple) else own for own in arguments])
         except Exception as error:  # compiled code raises nothing, so this is from the compiler
             raise KernelError(f"Numba cannot compile otbatch's kernels: {error}") from error
 
@@ -56,20 +64,15 @@ def _sources_digest() -> str:
     return digest.hexdigest()[:16]
 
 
-class _Notice(event.Listener):
-    """Explains the pause, once. It logs, because a warning could be turned into an error."""
-
-    _once = threading.Lock()
-
-    def on_start(self, started: Any) -> None:
-        ours = started.data["dispatcher"].py_func.__module__.startswith(__package__)
-        if ours and self._once.acquire(blocking=False):
-            logging.getLogger("otbatch").warning(
-                "otbatch is compiling its CPU kernels. This takes some seconds, and is cached."
-            )
-
-    def on_end(self, ended: Any) -> None:
-        pass
+_announced = threading.Lock()
 
 
-event.register("numba:compile", _Notice())
+def _announce(function: Any) -> None:
+    """Explain the pause, once. This logs, because a warning could be turned into an error."""
+    if function.__module__.startswith(__package__) and _announced.acquire(blocking=False):
+        logging.getLogger("otbatch").warning(
+            "otbatch is compiling its CPU kernels. This takes some seconds, and is cached."
+        )
+
+
+internals.on_compilation(_announce)

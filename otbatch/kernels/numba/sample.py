@@ -1,7 +1,8 @@
-"""One sample in a thread's cache: its memory, its kernel, and its sweep.
+"""One sample in a thread's cache: its kernel and its sweep.
 
-Logarithms are in base 2. Both sides have unit mass. The plan is ``u K v``, with the kernel
-``K = 2**(phi + psi - scale * C)``, the iterate ``v = 2**x``, and ``u = a / (K v)``.
+Logarithms are in bits, ``scale = log2(e) / reg``, and both sides have unit mass. The plan is
+``u K v``, with the kernel ``K = 2**(phi + psi - scale * C)``, the iterate ``v = 2**log_v``, and
+``u = a / (K v)``.
 
 ``lattice`` is None unless the cost is a grid. Numba compiles only the branch that it selects.
 """
@@ -11,24 +12,13 @@ from typing import Any, NamedTuple
 
 from ...algorithm.schedule import WIDEST_RATIO
 from . import grid
-from .blocks import (
-    COST_ROUNDING,
-    EPS,
-    GRID,
-    HUGE,
-    LARGEST_SHIFT,
-    LOG2_E,
-    TINY,
-    exponentiate,
-    padded,
-)
+from .blocks import LOG2_E, exponentiate, padded
 from .jit import routine
+from .scratch import Work
 from .simd import (
-    CACHE_LINE,
     LANES,
     Pointer,
     absolute,
-    aligned,
     at,
     exp2,
     filled,
@@ -38,7 +28,6 @@ from .simd import (
     log2,
     maximum,
     minimum,
-    pointer,
     store,
     total,
 )
@@ -47,106 +36,28 @@ from .tiles import add_rows, row_dots
 _CACHED = 4096  # kernel entries that are still in the first cache when they are read again
 
 
-class Work(NamedTuple):
-    """Scratch memory. Rows and columns are padded to whole vectors, with bins of no mass."""
-
-    cost: Pointer
-    kernel: Pointer
-    points_x: Pointer  # (height / 8, d, 8)
-    points_y: Pointer  # (d, width)
-    pull_y: Pointer  # (d, width)
-    # Per row
-    a: Pointer
-    phi: Pointer
-    sums: Pointer  # K v
-    u: Pointer
-    # Per column
-    b: Pointer
-    log_b: Pointer
-    psi: Pointer
-    x: Pointer
-    v: Pointer
-    marginal: Pointer
-    ratio: Pointer  # b / marginal, by which a plain step multiplies v
-    spare: Pointer  # _SPARE vectors, for the iteration that runs
-    limits: Pointer
-    # In other dtypes
-    scaling: Pointer  # the whole log-scaling psi + x of each column, in float64
-    earlier_g: Pointer  # at the end of the stage before this one, in float64
-    rows: Pointer  # where each bin is in the input
-    columns: Pointer
-
-
-_SPARE = 2 * LANES + 1 + 16  # Anderson's history, the plain step, and its small system
-
-
-def scratch_size(n: int, m: int, d: int, kind: int) -> int:
-    """How many numbers ``make_work`` needs."""
-    height, width = padded.py_func(n), padded.py_func(m)
-    return (
-        2 * (1 if kind == GRID else height) * width
-        + (d + 4) * height
-        + (2 * d + 7 + _SPARE) * width
-        + CACHE_LINE
-    )
-
-
-@routine
-def make_work(
-    floats: Any, wide: Any, indices: Any, limits: Any, n: int, m: int, d: int, kind: int
-) -> Work:
-    height, width, cost = padded(n), padded(m), aligned(pointer(floats))
-    matrix = width if kind == GRID else height * width
-    points = at(cost, 2 * matrix)
-    rows = at(points, d * (height + 2 * width))
-    columns = at(rows, 4 * height)
-    return Work(
-        cost,
-        at(cost, matrix),
-        points,
-        at(points, d * height),
-        at(points, d * (height + width)),
-        rows,
-        at(rows, height),
-        at(rows, 2 * height),
-        at(rows, 3 * height),
-        columns,
-        at(columns, width),
-        at(columns, 2 * width),
-        at(columns, 3 * width),
-        at(columns, 4 * width),
-        at(columns, 5 * width),
-        at(columns, 6 * width),
-        at(columns, 7 * width),
-        pointer(limits),
-        pointer(wide),
-        at(pointer(wide), m),
-        pointer(indices),
-        at(pointer(indices), height),
-    )
-
-
 @routine
 def scale_of(work: Work, reg: float) -> float:
     """``log2(e) / reg`` as the dtype rounds it, or NaN if it is too extreme for the dtype."""
-    scale, bound = LOG2_E / reg, math.sqrt(work.limits[HUGE])
-    work.u[0] = scale
-    return 1.0 * work.u[0] if 1 / bound < scale < bound else math.nan
+    scale, bound = LOG2_E / reg, math.sqrt(work.limits.huge)
+    work.row_factors[0] = scale  # which rounds it
+    return 1.0 * work.row_factors[0] if 1 / bound < scale < bound else math.nan
 
 
 @routine
 def absorb(work: Work, lattice: Any, n: int, m: int, scale: float) -> bool:
     """Rebuild the kernel around ``work.scaling``. False if its integers are not exact."""
-    width, eps, top, size = padded(m), work.limits[EPS], -math.inf, 0.0
+    width, eps = padded(m), work.limits.eps
+    top, size = -math.inf, 0.0
     for j in range(m):
         top = work.scaling[j] if work.scaling[j] > top else top
     for j in range(m):
         scaling = work.scaling[j] - top
         size = size if -scaling < size else -scaling
         work.psi[j] = scaling + 1.5 * 2.0**52 - 1.5 * 2.0**52  # the nearest integer
-        work.x[j] = scaling - work.psi[j]
+        work.log_v[j] = scaling - work.psi[j]
     for j in range(m, width):
-        work.psi[j], work.x[j] = -math.inf, 0
+        work.psi[j], work.log_v[j] = -math.inf, 0
     shifts = filled(work.cost, size)
     if lattice is not None:
         grid.absorb(work, n, width)
@@ -155,16 +66,17 @@ def absorb(work: Work, lattice: Any, n: int, m: int, scale: float) -> bool:
             cost, kernel = at(work.cost, i * width), at(work.kernel, i * width)
             phi = exponentiate(cost, kernel, width, scale, at(work.phi, i), work.psi, eps)
             shifts = maximum(absolute(phi), shifts)
-    return largest(shifts) < work.limits[LARGEST_SHIFT]
+    return largest(shifts) < work.limits.largest_shift
 
 
 @routine
 def through_rows(
-    work: Work, n: int, width: int, values: Pointer, divide: bool, out: Pointer
+    work: Work, n: int, width: int, values: Pointer, divide: bool, factors: Pointer, out: Pointer
 ) -> None:
-    """``sums = K values``, ``u = a / sums`` or else ``-a * sums``, and ``out += K' u``.
+    """``sums = K values``, ``factors = a / sums`` or else ``-a * sums``, and ``out += K' factors``.
 
-    It reads the kernel from memory once. Rows go in groups, since one block is a chain of waits.
+    It reads the kernel from memory once. Several blocks of rows go together, since the steps of a
+    single block each wait for the one before.
     """
     first = 0
     while first < n:
@@ -172,20 +84,20 @@ def through_rows(
         while last < n and (last == first or (last + LANES - first) * width <= _CACHED):
             sums, a = row_dots(at(work.kernel, last * width), width, values), load(work.a, last)
             store(work.sums, last, sums)
-            store(work.u, last, a / sums if divide else 0.0 - a * sums)
+            store(factors, last, a / sums if divide else 0.0 - a * sums)
             last += LANES
         while first < last:
-            add_rows(at(work.kernel, first * width), width, at(work.u, first), out)
+            add_rows(at(work.kernel, first * width), width, at(factors, first), out)
             first += LANES
 
 
 @routine
 def sweep(work: Work, lattice: Any, n: int, m: int, step: int, bound: float) -> tuple[float, bool]:
-    """Both half-sweeps: at ``x``, or else ``step`` times the plain step on from the last sweep.
+    """Both half-sweeps: at ``log_v``, or else ``step`` times the plain step on from the last sweep.
 
     Return the error, and whether a plain step from here keeps ``v`` within a factor ``bound`` of 1.
     """
-    width, tiny = padded(m), work.limits[TINY]
+    width, tiny = padded(m), work.limits.tiny
     for j in range(0, width, LANES):
         if step:
             ratio = load(work.ratio, j)
@@ -194,15 +106,15 @@ def sweep(work: Work, lattice: Any, n: int, m: int, step: int, bound: float) -> 
             for _ in range(1, step):
                 v = v * ratio
         else:
-            v = exp2(load(work.x, j))
+            v = exp2(load(work.log_v, j))
         store(work.v, j, v)
-        store(work.marginal, j, filled(work.x, 0.0))
+        store(work.marginal, j, filled(work.log_v, 0.0))
     if lattice is not None:
         grid.scale_rows(work, lattice, n, m)
     else:
-        through_rows(work, n, width, work.v, True, work.marginal)
-    error = highest = filled(work.x, 0.0)
-    lowest = filled(work.x, 1.0)
+        through_rows(work, n, width, work.v, True, work.u, work.marginal)
+    error = highest = filled(work.log_v, 0.0)
+    lowest = filled(work.log_v, 1.0)
     for j in range(0, width, LANES):
         v, b = load(work.v, j), load(work.b, j)
         marginal = maximum(load(work.marginal, j) * v, tiny)
@@ -211,17 +123,18 @@ def sweep(work: Work, lattice: Any, n: int, m: int, step: int, bound: float) -> 
         store(work.ratio, j, ratio)
         error = error + absolute(marginal - b)
         highest, lowest = maximum(v * ratio, highest), minimum(v * ratio, lowest)
-    return total(error), largest(if_less(lowest * bound, 1.0, math.inf, highest)) <= bound
+    farthest = largest(if_less(lowest * bound, 1.0, math.inf, highest))
+    return total(error), farthest <= bound
 
 
 @routine
 def dual_value(work: Work, n: int, m: int, moved: bool) -> float:
-    """The dual objective at the last sweep. If that had ``moved``, this brings ``x`` up to date."""
-    value = filled(work.x, 0.0)
+    """The dual objective at the last sweep. If that had ``moved``, this updates ``log_v``."""
+    value = filled(work.log_v, 0.0)
     for j in range(0, m, LANES):
         if moved:
-            store(work.x, j, log2(load(work.v, j)))
-        value = value + load(work.x, j) * load(work.b, j)
+            store(work.log_v, j, log2(load(work.v, j)))
+        value = value + load(work.log_v, j) * load(work.b, j)
     for i in range(0, n, LANES):
         value = value - load(work.a, i) * log2(load(work.sums, i))
     return total(value)
@@ -241,7 +154,7 @@ class Gap(NamedTuple):
 @routine
 def measure_gap(work: Work, n: int, m: int, value: float) -> Gap:
     """Price the last sweep's misplaced mass. ``value`` is what ``dual_value`` returned."""
-    worth_a = worth_b = gap = variance = filled(work.x, 0.0)
+    worth_a = worth_b = gap = variance = filled(work.log_v, 0.0)
     for i in range(0, n, LANES):
         worth_a = worth_a + load(work.a, i) * load(work.phi, i)
     for j in range(0, m, LANES):
@@ -251,10 +164,10 @@ def measure_gap(work: Work, n: int, m: int, value: float) -> Gap:
     size = abs(1.0 * total(worth_a) + mean + value) + LOG2_E
     for j in range(0, m, LANES):
         b = load(work.b, j)
-        g = (load(work.psi, j) - mean) + (load(work.x, j) - load(work.log_b, j))
+        g = (load(work.psi, j) - mean) + (load(work.log_v, j) - load(work.log_b, j))
         g = if_less(0.0, b, g, 0.0)
         gap = gap + (load(work.marginal, j) - b) * g
         # A column pays about |g| + size, and the rounding of that misplaces a share of its mass.
-        misplaced = b * (absolute(g) + size) * work.limits[COST_ROUNDING]
+        misplaced = b * (absolute(g) + size) * work.limits.cost_rounding
         variance = variance + (misplaced * g) * (misplaced * g)
     return Gap(1.0 * total(gap), abs(total(gap)) / size, math.sqrt(total(variance)) / size, size)

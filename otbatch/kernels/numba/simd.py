@@ -11,14 +11,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, models, register_model
 from numpy.polynomial import Chebyshev, Polynomial
+
+from . import internals
 
 LANES = 8
 CACHE_LINE = 64  # bytes
@@ -43,6 +43,16 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).be_type, LANES))
 
 
+class Memory(NamedTuple):
+    """A ``Pointer`` as the emitting functions see it. An LLVM address has no element type."""
+
+    address: Any
+    element: Any
+    """The type of the numbers there."""
+    vector_address: Any
+    """The type that Numba gives to the address of a vector of them."""
+
+
 def shuffle(builder: Builder, first: Vector, second: Vector, lanes: list[int]) -> Vector:
     return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
 
@@ -55,31 +65,29 @@ def broadcast(builder: Builder, number: Any) -> Vector:
 def _register(
     function: Any, emit: Any, returns: Callable[..., Any], *forms: tuple[Any, ...], spread: bool
 ) -> None:
-    class Template(AbstractTemplate):
-        key = function
-
-        def generic(self, arguments: Any, keywords: Any) -> Any:
-            result = returns(*arguments)
-            return result and signature(result, *map(types.unliteral, arguments))
-
     def lower(context: Any, builder: Builder, call: Any, values: Any) -> Any:
         def convert(value: Any, kind: Any) -> Any:
+            if isinstance(kind, types.Array):
+                address = internals.array_address(context, builder, kind, value)
+                return convert(address, types.CPointer(kind.dtype))
+            if isinstance(kind, types.CPointer):
+                vector_address = context.get_value_type(types.CPointer(_VectorType(kind.dtype)))
+                return Memory(value, context.get_value_type(kind.dtype), vector_address)
             if spread and isinstance(kind, types.Number):
-                return broadcast(
-                    builder, context.cast(builder, value, kind, call.return_type.dtype)
-                )
-            return (
-                context.cast(builder, value, kind, types.int64)
-                if kind in types.integer_domain
-                else value
-            )
+                number = context.cast(builder, value, kind, call.return_type.dtype)
+                return broadcast(builder, number)
+            if kind in types.integer_domain:
+                return context.cast(builder, value, kind, types.int64)
+            return value
 
         # Vector loops are short. Unrolling them gains nothing, and doubles LLVM's time.
         builder.function.attributes.add("optsize")
         result = emit(builder, *map(convert, values, call.args))
-        return context.get_dummy_value() if result is None else result
+        if result is None:
+            return context.get_dummy_value()
+        return result.address if isinstance(result, Memory) else result
 
-    infer_global(function, types.Function(Template))
+    internals.declare_type(function, returns)
     for form in forms:
         lower_builtin(function, *form)(lower)
 
@@ -122,7 +130,8 @@ def _is_single(vector: Vector) -> bool:
 def intrinsic(builder: Builder, name: str, *vectors: Vector) -> Vector:
     kind = ir.FunctionType(vectors[0].type, [vector.type for vector in vectors])
     name = f"llvm.{name}.v{LANES}f{32 if _is_single(vectors[0]) else 64}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), vectors)
+    declared = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
+    return builder.call(declared, vectors)
 
 
 def _constant(like: Vector, number: float) -> Vector:
@@ -133,47 +142,47 @@ def _constant(like: Vector, number: float) -> Vector:
 
 
 @_primitive(lambda array: types.CPointer(array.dtype))
-def pointer(builder: Builder, array: Any) -> Pointer:
+def pointer(builder: Builder, array: Memory) -> Pointer:
     """The start of a contiguous array, which the caller keeps alive."""
-    return builder.extract_value(array, 4)  # after meminfo, parent, nitems and itemsize
+    return array
 
 
 @_primitive(lambda memory, _: memory)
 def at(builder: Builder, memory: Pointer, index: Any) -> Pointer:
     """The address of ``memory[index]``."""
-    return builder.gep(memory, [index])
+    address = builder.gep(memory.address, [index], source_etype=memory.element)
+    return memory._replace(address=address)
 
 
 @_primitive(lambda memory: memory)
 def aligned(builder: Builder, memory: Pointer) -> Pointer:
-    """The next start of a cache line."""
-    gap = builder.and_(builder.neg(builder.ptrtoint(memory, I64)), I64(CACHE_LINE - 1))
-    bytes_ = builder.bitcast(memory, ir.IntType(8).as_pointer())
-    return builder.bitcast(builder.gep(bytes_, [gap]), memory.type)
+    """The next start of a cache line, in an array of floats."""
+    bytes_short = builder.and_(
+        builder.neg(builder.ptrtoint(memory.address, I64)), I64(CACHE_LINE - 1)
+    )
+    size = 4 if isinstance(memory.element, ir.FloatType) else 8
+    return at(builder, memory, builder.udiv(bytes_short, I64(size)))
 
 
-def _vector_at(builder: Builder, memory: Pointer, index: Any) -> Pointer:
-    kind = ir.VectorType(memory.type.pointee, LANES)
-    return builder.bitcast(at(builder, memory, index), kind.as_pointer())
+def load_number(builder: Builder, memory: Memory, index: Any) -> Any:
+    return builder.load(at(builder, memory, index).address, typ=memory.element)
+
+
+def _vector_at(builder: Builder, memory: Memory, index: Any) -> Any:
+    return builder.bitcast(at(builder, memory, index).address, memory.vector_address)
 
 
 @reading
 def load(builder: Builder, memory: Pointer, index: Any) -> Vector:
     """``memory[index : index + LANES]``."""
-    return builder.load(_vector_at(builder, memory, index), align=4)
+    kind = ir.VectorType(memory.element, LANES)
+    return builder.load(_vector_at(builder, memory, index), align=4, typ=kind)
 
 
 @writing
 def store(builder: Builder, memory: Pointer, index: Any, vector: Vector) -> None:
     """Write to ``memory[index : index + LANES]``."""
     builder.store(vector, _vector_at(builder, memory, index), align=4)
-
-
-@writing
-def zero(builder: Builder, memory: Pointer, count: Any) -> None:
-    """Clear exactly ``memory[:count]``."""
-    size = 4 if isinstance(memory.type.pointee, ir.FloatType) else 8
-    cgutils.memset(builder, memory, builder.mul(count, I64(size)), 0)
 
 
 @_primitive(lambda memory, _: _VectorType(memory.dtype), spread=True)
@@ -185,7 +194,7 @@ def filled(builder: Builder, memory: Pointer, number: Vector) -> Vector:
 @_primitive(lambda *_: types.int64)
 def fetch_add(builder: Builder, memory: Pointer, amount: Any) -> Any:
     """Add to ``memory[0]`` atomically, and return what it was."""
-    return builder.atomic_rmw("add", memory, amount, "monotonic")
+    return builder.atomic_rmw("add", memory.address, amount, "monotonic")
 
 
 # Lanewise arithmetic

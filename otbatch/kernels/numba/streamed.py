@@ -1,19 +1,37 @@
-"""One pass over all pairs of two large clouds. See ``costs.streamed.Reduce``."""
+"""One pass over all pairs of two large clouds. See ``costs.base.Reduce``."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import AIR, EPS, HUGE, KINDS, distances, exponentiate, limits_of
+from .blocks import KINDS, Limits, distances, exponentiate, limits_of
 from .jit import kernel
-from .simd import LANES, at, exp2, fetch_add, filled, fma, load, maximum, minimum, pointer, store
-from .threads import share_out, thread_count
+from .simd import LANES, at, exp2, filled, fma, load, maximum, minimum, pointer, store
+from .threads import PAIRS_PER_RETURN, claim, share_out, thread_count
 from .tiles import row_dots
 
 _TILE = 256  # columns: a block of costs and one of the kernel take half of a 32 KB cache
 _LARGEST_LOG = 1e18  # beyond any C / reg that a plan resolves, yet its square is finite
+
+
+class Pass(NamedTuple):
+    """The arguments and results of ``Reduce``, padded to pairs of vectors."""
+
+    kind: int
+    x: Any
+    """(B, n / 8, d, 8), viewed as (B, n, d)."""
+    y: Any
+    """(B, d, m)."""
+    scales: Any
+    h: Any
+    values: Any
+    rows: Any
+    columns: Any
+    power: int
+    peaks: Any
+    sums: Any
 
 
 def reduce(
@@ -36,51 +54,46 @@ def reduce(
     points = blocks_of_x.mT.contiguous().view(samples, -1, d).numpy()
     height, kind = points.shape[1], KINDS.index(metric)
     peak, sums = x.new_empty(samples, height), x.new_zeros(samples, values.shape[1], height)
-    arguments = (
-        *(limits_of(points.dtype, kind), kind, points, whole(y.mT), scale.numpy()),
-        *(whole(h, -torch.inf), whole(values), whole(rows), whole(columns), power),
-        *(peak.numpy(), sums.numpy()),
+    task = Pass(
+        kind=kind,
+        x=points,
+        y=whole(y.mT),
+        scales=scale.numpy(),
+        h=whole(h, -torch.inf),
+        values=whole(values),
+        rows=whole(rows),
+        columns=whole(columns),
+        power=power,
+        peaks=peak.numpy(),
+        sums=sums.numpy(),
     )
+    limits = limits_of(points.dtype, kind)
     blocks = samples * height // LANES
     threads = thread_count(blocks, LANES * y.shape[1])
     scratch = x.new_empty(threads, 2 * LANES * (_TILE + 1)).numpy()
-    turn = max(1, AIR // (LANES * y[0].numel()))
-    share_out(lambda k, cursor: _reduce(cursor, scratch[k], *arguments), blocks, threads, turn)
+    turn = max(1, PAIRS_PER_RETURN // (LANES * y[0].numel()))
+    share_out(lambda k, cursor: _reduce(cursor, scratch[k], limits, task), blocks, threads, turn)
     return peak[:, :n], sums[..., :n]
 
 
 @kernel
-def _reduce(
-    cursor: Any,
-    scratch: Any,
-    limits: Any,
-    kind: int,
-    x: Any,
-    y: Any,
-    scales: Any,
-    h: Any,
-    values: Any,
-    rows: Any,
-    columns: Any,
-    power: int,
-    peaks: Any,
-    sums: Any,
-) -> bool:
+def _reduce(cursor: Any, scratch: Any, limit_fields: Any, task_fields: Any) -> bool:
+    """Take one turn of the cursor's blocks of eight rows. Return True if there were none."""
+    kind, x, y, scales, h, values, rows, columns, power, peaks, sums = task_fields
+    limits = Limits(*limit_fields)
     height, d, size, channels = x.shape[1], x.shape[2], y.shape[2], values.shape[1]
     cost = pointer(scratch)
     block, phi = at(cost, LANES * _TILE), at(cost, 2 * LANES * _TILE)
-    first = fetch_add(pointer(cursor), cursor[2])
-    for item in range(first, first + cursor[2]):
-        if item >= cursor[1]:
-            return True
+    first, end = claim(cursor)
+    for item in range(first, end):
         sample, i = item * LANES // height, item * LANES % height
         points, scale = at(pointer(x), item * LANES * d), scales[sample]
-        peak = filled(cost, -limits[HUGE])
+        peak = filled(cost, -limits.huge)
         for start in range(0, size, _TILE):
             width = _TILE if start + _TILE < size else size - start
             distances(kind, points, at(pointer(y), sample * d * size + start), size, d, cost, width)
             psi = at(pointer(h), sample * size + start)
-            own_peak = 0.0 - exponentiate(cost, block, width, scale, phi, psi, limits[EPS])
+            own_peak = 0.0 - exponentiate(cost, block, width, scale, phi, psi, limits.eps)
             others = at(pointer(columns), sample * 2 * size + start)
             for row in range(LANES if power else 0):
                 whole, rest = rows[sample, 0, i + row], rows[sample, 1, i + row]
@@ -91,10 +104,11 @@ def _reduce(
                     log = log * log if power == 2 else log
                     store(block, row * width + j, load(block, row * width + j) * log)
             higher = maximum(own_peak, peak)
-            old, new, peak = exp2(peak - higher), exp2(own_peak - higher), higher
+            old, new = exp2(peak - higher), exp2(own_peak - higher)
+            peak = higher
             for channel in range(sample * channels, (sample + 1) * channels):
                 part = row_dots(block, width, at(pointer(values), channel * size + start))
                 so_far = at(pointer(sums), channel * height + i)
                 store(so_far, 0, load(so_far, 0) * old + part * new)
         store(pointer(peaks), item * LANES, peak)
-    return False
+    return first >= end

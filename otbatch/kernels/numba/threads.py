@@ -12,7 +12,12 @@ import numpy as np
 import torch
 
 from ..base import FIRST_PROCESS
+from .jit import routine
+from .simd import at, fetch_add, pointer
 
+PAIRS_PER_RETURN = 2**29  # that a kernel visits between returns to Python: some 0.1 s
+
+_NEXT, _END, _TURN = range(3)  # the entries of a cursor
 _LEAST_PAIRS = 2**15  # per thread: less work is over before another thread has started
 _TURNS = 16  # how many times a thread comes back for more, so that all end together
 
@@ -24,6 +29,13 @@ def thread_count(items: int, pairs: int) -> int:
     return max(1, min(torch.get_num_threads(), items, items * pairs // _LEAST_PAIRS))
 
 
+@routine
+def claim(cursor: Any) -> tuple[int, int]:
+    """The bounds of the items that this thread is to do next. There are none if all are taken."""
+    first = fetch_add(at(pointer(cursor), _NEXT), cursor[_TURN])
+    return first, min(first + cursor[_TURN], cursor[_END])
+
+
 def share_out(
     work: Callable[[int, np.ndarray], bool],
     items: int,
@@ -33,8 +45,8 @@ def share_out(
 ) -> None:
     """Call ``work(thread, cursor)`` on each thread until it returns True.
 
-    A cursor is ``[next item, end, items per turn]``, and kernels advance it atomically. They come
-    up for air now and then, which is when Ctrl-C is seen.
+    A cursor is ``[next item, end, items per turn]``, and ``claim`` advances it. Kernels return to
+    Python about every 0.1 s, so that Ctrl-C is seen.
 
     Args:
         turn: The most items that a thread may take at once.
@@ -56,7 +68,7 @@ def share_out(
         except BaseException as error:  # a callback from C cannot raise
             errors.append(error)
             for cursor in cursors:
-                cursor[1] = 0
+                cursor[_END] = 0
 
     if threads == 1:
         serve()
@@ -82,7 +94,7 @@ def _openmp() -> Any:
         return None
     # As in the dynamic linker, a preloaded runtime comes before the one that torch ships.
     preloaded = getattr(ctypes.CDLL(None), "GOMP_parallel", None)
-    parallel = preloaded or getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    parallel = preloaded or getattr(ctypes.CDLL("libtorch_cpu.so"), "GOMP_parallel", None)
     if parallel:
         parallel.argtypes = _Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
         parallel.restype = None

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from .simd import (
     I64,
@@ -23,6 +22,7 @@ from .simd import (
     broadcast,
     intrinsic,
     load,
+    load_number,
     maximum,
     reading,
     shuffle,
@@ -53,11 +53,11 @@ def _rows(builder: Builder, block: Pointer, width: Any) -> list[Pointer]:
 
 
 def _entry(builder: Builder, memory: Pointer, index: Any) -> Vector:
-    return broadcast(builder, builder.load(at(builder, memory, index)))
+    return broadcast(builder, load_number(builder, memory, index))
 
 
 def _repeated(memory: Pointer, number: float) -> Vector:
-    return ir.VectorType(memory.type.pointee, LANES)([number] * LANES)
+    return ir.VectorType(memory.element, LANES)([number] * LANES)
 
 
 @contextmanager
@@ -79,11 +79,15 @@ def _accumulate(
     builder: Builder, start: Vector, stop: Any, stride: int, update: Callable[..., list[Vector]]
 ) -> list[Vector]:
     """A loop that carries eight vectors in registers: ``carried = update(index, carried)``."""
-    cells = [cgutils.alloca_once_value(builder, start) for _ in range(LANES)]
+    with builder.goto_entry_block():  # only cells from there are promoted to registers
+        cells = [builder.alloca(start.type) for _ in range(LANES)]
+    for cell in cells:
+        builder.store(start, cell)
     with _loop(builder, stop, stride) as index:
-        for cell, value in zip(cells, update(index, map(builder.load, cells)), strict=True):
+        carried = (builder.load(cell, typ=start.type) for cell in cells)
+        for cell, value in zip(cells, update(index, carried), strict=True):
             builder.store(value, cell)
-    return [builder.load(cell) for cell in cells]
+    return [builder.load(cell, typ=start.type) for cell in cells]
 
 
 def _multiply_add(builder: Builder, x: Vector, y: Vector, z: Vector) -> Vector:
@@ -139,7 +143,7 @@ def transpose_rows(
     builder: Builder, source: Pointer, places: Pointer, stride: Any, block: Pointer, width: Any
 ) -> None:
     """``block[:, k] = source[places[k], :8]`` for k below 8. The source's rows have this stride."""
-    starts = (builder.load(at(builder, places, I64(k))) for k in range(LANES))
+    starts = (load_number(builder, places, I64(k)) for k in range(LANES))
     vectors = [load(builder, source, builder.mul(start, stride)) for start in starts]
     for patterns in _ROUNDS:
         pairs = list(zip(vectors[::2], vectors[1::2], strict=True))

@@ -1,9 +1,11 @@
-"""Float32 GPU kernels. This module is a ``forward.Tuned``.
+"""Float32 GPU kernels. This module is a ``kernels.base.Engine``.
 
 A balanced problem of up to 1024 columns is solved by one program from start to end, so a batch
 takes one launch forward and one backward. Large squared-Euclidean clouds get a fused pass under the
 torch engine's loop.
 """
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -13,14 +15,16 @@ from ...algorithm.batch import Batch, Targets
 from ...algorithm.schedule import loss_tolerance, stage_patience, trial_patience
 from ...core.precision import TIGHTEST_TOL
 from ...core.problem import Result, Settings
-from ...costs.base import working_set
-from ...costs.streamed import Reduce
-from .backward import pull_back_samples
+from ...costs.base import Reduce, working_set
+from ..base import SYSTEM_ACCURACY, Attempt, PulledBack
+from .backward import pull_back_samples, solve_systems
 from .forward import solve_samples
 from .inputs import Inputs, parts, strided
 from .jit import launch
 from .streamed import reduce_pairs
 from .tiles import WIDEST, sample_tile, streamed_tile
+
+_KINDS = ("dense", "grid", "sqeuclidean", "euclidean", "cityblock")
 
 _MOST_PAIRS = 2**21  # of a sample. Beyond it one program is slower than torch on the whole GPU.
 # Where nothing may be read, a declined sample cannot be handed on, and stays NaN. That is part of
@@ -74,27 +78,28 @@ def _reduce(
 
 def capacity(batch: Batch) -> int:
     settings, n, m = batch.settings, batch.a.shape[1], batch.b.shape[1]
-    if batch.may_read():
+    if batch.may_route():
         fits = m <= WIDEST and batch.pairs <= min(_MOST_PAIRS, working_set(batch.a))
     else:
         fits = settings.kind == "dense" and max(n, m) <= _LARGEST_UNREAD
-    suits = fits and settings.dtype == torch.float32 and settings.balanced()
-    return min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs) if suits else 0
+    suits = settings.kind in _KINDS and settings.dtype == torch.float32 and settings.balanced()
+    return min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs) if fits and suits else 0
 
 
-def _joined(pieces: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-    return pieces[0] if len(pieces) == 1 else tuple(map(torch.cat, zip(*pieces, strict=True)))
+def _joined(pieces: Sequence[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
 
 
-def solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
-    pieces: list[tuple[Tensor, ...]] = [
+def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
+    attempts = [
         _solve(part, None if init is None else init[samples], budget)
         for samples, part in parts(batch, matrices=0)
     ]
-    return Result(*_joined(pieces))
+    results, declined = zip(*attempts, strict=True)
+    return Attempt(Result(*map(_joined, zip(*results, strict=True))), _joined(declined))
 
 
-def _solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
+def _solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
     settings, samples, inputs = batch.settings, len(batch), Inputs(batch)
     result = Result(
         f=batch.a.new_empty(batch.a.shape, dtype=torch.float64),
@@ -104,7 +109,9 @@ def _solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
         error=batch.a.new_empty(samples, dtype=torch.float64),
         n_iter=batch.a.new_empty(samples, dtype=torch.int32),
         status=batch.a.new_empty(samples, dtype=torch.int32),
+        has_linear=batch.a.new_empty(samples, dtype=torch.bool),
     )
+    declined = torch.empty_like(result.has_linear)
     launch(
         solve_samples,
         (samples,),
@@ -114,6 +121,7 @@ def _solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
         inits=result.g if init is None else init.contiguous(),
         has_init=int(init is not None),
         results=result,
+        declined=declined,
         budget=budget,
         patience=min(budget, stage_patience(settings.n_iter)),
         trial_patience=min(budget, trial_patience(settings.n_iter)),
@@ -124,7 +132,29 @@ def _solve(batch: Batch, init: Tensor | None, budget: int) -> Result:
         symmetric=int(settings.symmetric()),
         **sample_tile(batch.a.shape[1], batch.b.shape[1]),
     )
-    return result
+    return Attempt(result, declined)
+
+
+def solve_system(batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Tensor:
+    solutions = g.new_empty(g.shape)
+    for samples, part in parts(batch, matrices=0):
+        launch(
+            solve_systems,
+            (len(part),),
+            g.device,
+            **Inputs(part).arguments(),
+            potentials_g=g[samples].contiguous(),
+            rights=right[samples].contiguous(),
+            solutions=solutions[samples],
+            budget=_adjoint_budget(batch),
+            tol=max(accuracy, SYSTEM_ACCURACY[torch.float32]),
+            **sample_tile(batch.a.shape[1], batch.b.shape[1]),
+        )
+    return solutions
+
+
+def _adjoint_budget(batch: Batch) -> int:
+    return min(batch.settings.n_iter, capacity(batch))
 
 
 def pull_back(
@@ -135,26 +165,26 @@ def pull_back(
     linear: bool,
     in_weights: bool,
     targets: Targets,
-) -> tuple[Tensor, Tensor, Tensor]:
-    in_place = batch.y is None and (targets[0] is None or targets[0].is_whole)
-    pieces: list[tuple[Tensor, ...]] = []
+) -> PulledBack:
+    in_place = batch.settings.kind == "dense" and (targets[0] is None or targets[0].is_whole)
+    pieces = []
     for samples, part in parts(batch, matrices=0 if in_place else 1):
         if part is batch:
             pieces.append(_pull_back(batch, f, g, seed, linear, targets))
         else:
             own = [target and target.select(samples) for target in targets]
             pieces.append(_pull_back(part, f[samples], g[samples], seed[samples], linear, own))
-    in_a, in_b, residual = _joined(pieces)
-    return in_a, in_b, residual
+    return PulledBack(*map(_joined, zip(*pieces, strict=True)))
 
 
 def _pull_back(
     batch: Batch, f: Tensor, g: Tensor, seed: Tensor, linear: bool, targets: Targets
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> PulledBack:
     settings, inputs, seeds = batch.settings, Inputs(batch), strided(seed)
     in_a = f.new_empty(f.shape, dtype=torch.float32)
     in_b = g.new_empty(g.shape, dtype=torch.float32)
     residual = f.new_empty(len(batch))
+    declined = f.new_empty(len(batch), dtype=torch.bool)
     wants_cost = any(targets)
     in_costs = inputs.new_cost_gradient(targets) if wants_cost else in_a
     launch(
@@ -171,7 +201,8 @@ def _pull_back(
         in_a=in_a,
         in_b=in_b,
         residuals=residual,
-        budget=min(settings.n_iter, capacity(batch)),
+        declined=declined,
+        budget=_adjoint_budget(batch),
         tol=max(settings.tol, TIGHTEST_TOL[torch.float32]),
         must_converge=int(settings.tol > 0),
         of_linear=int(linear),
@@ -179,4 +210,4 @@ def _pull_back(
     )
     if wants_cost:
         inputs.pull_back(in_costs, targets)
-    return in_a, in_b, residual
+    return PulledBack(in_a, in_b, residual, declined)

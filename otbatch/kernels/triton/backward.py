@@ -1,4 +1,4 @@
-"""``derivatives.Rule.linear`` and ``regularized`` for a balanced problem, in one launch.
+"""The adjoint system of a balanced problem, and the whole rule for its two losses.
 
 ``sample`` defines the terms. A row's *shares* are its entries of the plan, over their sum.
 """
@@ -46,8 +46,14 @@ def _shares_and_logs(rows: Rows, plan: Plan) -> tuple:
 
 
 @triton.jit
-def _marginal(sample: Sample, plan: Plan) -> tuple:
-    """The plan's column sums, and the largest ``|phi|`` at each place in a tile."""
+def _load_plan(sample: Sample, g: tl.tensor, largest_shift: tl.tensor) -> tuple:
+    """The plan of ``g``, its column sums, and whether float32 holds it."""
+    psi, fraction, v = split(sample, centred(sample, g * sample.final + sample.log_b))
+    plan = Plan(
+        columns=Columns(across_tile(sample, psi), across_tile(sample, v), sample.final),
+        v=v,
+        log_offsets=across_tile(sample, fraction - sample.log_b),
+    )
     received = zero_tile(sample)
     largest_phi = tl.zeros(sample.tile_rows.shape, tl.float32)
     start = sample.n * 0
@@ -56,7 +62,14 @@ def _marginal(sample: Sample, plan: Plan) -> tuple:
         received += rows.kernel * (rows.a / rows.sums)[None, :, None]
         largest_phi = tl.maximum(largest_phi, tl.abs(rows.phi))
         start += sample.tile_rows.shape[0]
-    return tl.maximum(column_sums(sample, received) * plan.v, c.TINY), largest_phi
+    marginal = tl.maximum(column_sums(sample, received) * v, c.TINY)
+    return plan, marginal, scale_fits(sample) & are_exact(largest_phi, psi, largest_shift)
+
+
+@triton.jit
+def _is_solved(g: tl.tensor) -> tl.tensor:
+    """False for a sample that failed, or is empty."""
+    return tl.max(tl.where(g < c.INF, 1, 0)) > 0
 
 
 @triton.jit
@@ -89,11 +102,15 @@ def _through_rows(sample: Sample, plan: Plan, vector: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _conjugate_gradients(
-    sample: Sample, plan: Plan, marginal: tl.tensor, budget: tl.tensor, tol: tl.tensor
+    sample: Sample,
+    plan: Plan,
+    marginal: tl.tensor,
+    right: tl.tensor,
+    budget: tl.tensor,
+    tol: tl.tensor,
 ) -> tuple:
     """The columns' unknowns of the adjoint system, and the L1 norm of its residual."""
-    residual = _right_hand_side(sample, plan)
-    residual -= marginal * tl.sum(residual)  # rounding, along the singular direction
+    residual = right - marginal * tl.sum(right)  # rounding, along the singular direction
     adjoint = tl.zeros(marginal.shape, tl.float32)
     direction = residual / marginal
     energy = tl.sum(residual * direction)
@@ -113,6 +130,52 @@ def _conjugate_gradients(
         count = tl.where(curvature > 0, count + 1, budget)
     # A last plain step settles the columns that are too light to count in the norm.
     return tl.where(sample.b > 0, adjoint + residual / marginal, 0.0), norm
+
+
+@triton.jit(do_not_specialize=c.PLAIN_INTEGERS)
+def solve_systems(
+    costs: tl.tensor,
+    cost_stride: tl.int64,
+    weights_a: tl.tensor,
+    a_stride: tl.int64,
+    weights_b: tl.tensor,
+    b_stride: tl.int64,
+    regs: tl.tensor,
+    reg_stride: tl.int64,
+    n: tl.int32,
+    m: tl.int32,
+    largest_shift: tl.float32,
+    potentials_g: tl.tensor,
+    rights: tl.tensor,
+    solutions: tl.tensor,
+    budget: tl.int32,
+    tol: tl.float32,
+    GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """``Engine.solve_system`` for one sample in each program."""
+    index = tl.program_id(0).to(tl.int64)
+    sample = load_sample(
+        costs + index * cost_stride,
+        weights_a + index * a_stride,
+        weights_b + index * b_stride,
+        regs + index * reg_stride,
+        n,
+        m,
+        GROUPS,
+        ROWS,
+        LANES,
+    )
+    columns = tl.arange(0, GROUPS * LANES)
+    g = tl.load(potentials_g + index * m + columns, sample.b > 0, c.INF)
+    plan, marginal, is_exact = _load_plan(sample, g, largest_shift)
+    solution = tl.zeros(marginal.shape, tl.float32)
+    if _is_solved(g) & is_exact:
+        right = tl.load(rights + index * m + columns, sample.b > 0, 0.0).to(tl.float32)
+        adjoint, residual = _conjugate_gradients(sample, plan, marginal, right, budget, tol)
+        solution = tl.where(residual <= tol, adjoint, 0.0)
+    tl.store(solutions + index * m + columns, solution, columns < m)
 
 
 @triton.jit(do_not_specialize=c.PLAIN_INTEGERS)
@@ -137,6 +200,7 @@ def pull_back_samples(
     in_a: tl.tensor,
     in_b: tl.tensor,
     residuals: tl.tensor,
+    declined: tl.tensor,
     budget: tl.int32,
     tol: tl.float32,
     must_converge: tl.int32,
@@ -166,22 +230,17 @@ def pull_back_samples(
     seed = tl.load(seeds + index * seed_stride)
     columns = tl.arange(0, GROUPS * LANES)
     g = tl.load(potentials_g + index * m + columns, sample.b > 0, c.INF)
-    solved = tl.max(tl.where(g < c.INF, 1, 0)) > 0  # or else it failed, or is empty
-
-    psi, fraction, v = split(sample, centred(sample, g * sample.final + sample.log_b))
-    plan = Plan(
-        columns=Columns(across_tile(sample, psi), across_tile(sample, v), sample.final),
-        v=v,
-        log_offsets=across_tile(sample, fraction - sample.log_b),
-    )
-    marginal, largest_phi = _marginal(sample, plan)
-    usable = solved & scale_fits(sample) & are_exact(largest_phi, psi, largest_shift)
-    adjoint = tl.zeros(v.shape, tl.float32)
+    solved = _is_solved(g)
+    plan, marginal, is_exact = _load_plan(sample, g, largest_shift)
+    usable = solved & is_exact
+    adjoint = tl.zeros(marginal.shape, tl.float32)
     residual = tl.full((), 0, tl.float32)
     if usable & (of_linear != 0):
-        adjoint, residual = _conjugate_gradients(sample, plan, marginal, budget, tol)
+        right = _right_hand_side(sample, plan)
+        adjoint, residual = _conjugate_gradients(sample, plan, marginal, right, budget, tol)
         usable = (residual <= tol) | ((must_converge == 0) & (residual < c.INF))
-    tl.store(residuals + index, tl.where(solved & ~usable, float("nan"), residual))
+    tl.store(residuals + index, tl.where(usable, residual, 0.0))
+    tl.store(declined + index, solved & ~usable)
 
     slope_b = g + sample.reg * tl.where(of_linear != 0, adjoint, sample.mass - 1)
     slope_b = tl.where(sample.b > 0, slope_b, 0.0)

@@ -40,8 +40,9 @@ class Point(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """How a sample's iteration ended. No sweeps means that it is declined."""
+    """How a sample's iteration ended."""
 
+    declined: tl.tensor
     scaling: tl.tensor
     error: tl.tensor
     sweeps: tl.tensor
@@ -197,7 +198,7 @@ def _iterate(
             elif (history.length > 0) & ~closing & (count < options.budget - 1):
                 history, scaling = extrapolate(history)
                 value_to_reach = point.value - c.SLACK
-    return Outcome(scaling, error, tl.where(declined, 0, count), converged & ~declined, gap)
+    return Outcome(declined, scaling, error, count, converged, gap)
 
 
 @triton.jit
@@ -274,6 +275,7 @@ def solve_samples(
     inits: tl.tensor,
     has_init: tl.int32,
     results: Result,
+    declined: tl.tensor,
     budget: tl.int32,
     patience: tl.int32,
     trial_patience: tl.int32,
@@ -314,6 +316,7 @@ def solve_samples(
         error=results.error + index,
         n_iter=results.n_iter + index,
         status=results.status + index,
+        has_linear=results.has_linear + index,
     )
     options = Options(
         budget=budget,
@@ -331,14 +334,18 @@ def solve_samples(
     solvable = (status | c.MASS_MISMATCH) == c.MASS_MISMATCH
 
     sweeps = tl.full((), 0, tl.int32)
-    converged = tl.full((), 0, tl.int1)
+    solved = tl.full((), 0, tl.int1)
+    converged = solved
     if solvable & scale_fits(sample):
         outcome = _iterate(sample, options, own_costs, inits + index * m, has_init != 0, out.f)
-        sweeps = outcome.sweeps
-        converged = outcome.converged
-        if sweeps > 0:
+        solved = ~outcome.declined
+        if solved:
             _write_solution(sample, outcome, out)
-    if sweeps == 0:
+            sweeps = outcome.sweeps
+            converged = outcome.converged
+    if ~solved:
         _write_unsolved(sample, status == c.EMPTY, out)
+    tl.store(declined + index, solvable & ~solved)
+    tl.store(out.has_linear, True)
     tl.store(out.n_iter, sweeps)
     tl.store(out.status, status | tl.where(solvable & ~converged, c.NOT_CONVERGED, 0))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...algorithm.batch import Batch, Table, Targets
 from ...core.precision import FLOAT32_DISTANCES
-from ...costs import make_cost
+from ...costs import general_form
 from ...costs.base import working_set
 from . import constants as c
 from .distances import pair_costs, pull_points
@@ -37,7 +37,7 @@ def strided(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Strided:
 def parts(batch: Batch, matrices: int) -> Iterator[tuple[slice, Batch]]:
     """Cut the batch so that its inputs, and this many more matrices a sample, fit a working set."""
     footprint = matrices * batch.pairs
-    if batch.x and batch.y:
+    if batch.x and batch.y:  # points, whose costs are stored for each sample
         points = math.prod(batch.x.entries.shape[1:]) + math.prod(batch.y.entries.shape[1:])
         footprint += batch.pairs + 2 * points
     elif batch.x and not batch.x.is_whole and len(batch.x.entries) > 1:
@@ -59,13 +59,15 @@ class Inputs:
         self._batch = batch
         self._a, self._b = strided(batch.a), strided(batch.b)
         self._points: tuple[Strided, Strided] | None = None
-        if batch.x is None:
-            grid = make_cost(None, None, batch.b[0], batch.settings)
-            self._costs = strided(grid.matrix().clamp_max(c.LARGEST.value)[None])
-        elif batch.y is None:
-            self._costs = strided(batch.x.gather())
+        problem = batch.gather()
+        if batch.settings.kind == "grid":
+            self._costs = strided(general_form(problem).matrix().clamp_max(c.LARGEST.value)[None])
+        elif batch.settings.kind == "dense":
+            assert problem.x is not None
+            self._costs = strided(problem.x)
         else:
-            self._points = strided(batch.x.gather()), strided(batch.y.gather())
+            assert problem.x is not None and problem.y is not None
+            self._points = strided(problem.x), strided(problem.y)
             self._costs, self._a, self._b = self._measure(*self._points)
 
     @property

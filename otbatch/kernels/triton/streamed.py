@@ -1,4 +1,4 @@
-"""One pass over all pairs of two large clouds. See ``costs.streamed.Reduce``."""
+"""One pass over all pairs of two large clouds. See ``costs.base.Reduce``."""
 
 import triton
 import triton.language as tl

@@ -5,7 +5,7 @@ import torch
 
 from otbatch import PointCloud, solve
 
-from .helpers import close, simplex, with_gradients
+from ..helpers import close, simplex, with_gradients
 
 RHOS = [0.05, 1.0, (0.3, 4.0), (math.inf, 0.5), (0.5, math.inf)]
 

@@ -8,7 +8,7 @@ import otbatch
 from otbatch import Status, solve
 from otbatch.algorithm.adjoint import System
 
-from .helpers import FIELDS, close, read, reported, simplex, spy, weighted_sum, with_gradients
+from ..helpers import FIELDS, close, read, reported, simplex, spy, weighted_sum, with_gradients
 
 
 def inputs(batch=2):

@@ -8,7 +8,7 @@ from torch.func import grad, vmap
 import otbatch
 from otbatch import Grid, PointCloud, Status
 
-from .helpers import close, reported, simplex, with_gradients
+from ..helpers import close, reported, simplex, with_gradients
 
 
 @pytest.fixture(autouse=True)

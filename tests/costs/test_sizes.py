@@ -9,7 +9,7 @@ from otbatch import PointCloud, solve
 from otbatch.algorithm.accelerators import IterativeNewton, Newton
 from otbatch.costs.streamed import Fused
 
-from .helpers import close, relative_error, small_working_set, spy, with_gradients
+from ..helpers import close, relative_error, small_working_set, spy, with_gradients
 
 
 @pytest.mark.parametrize(("n", "expected"), [(2048, 0.010366), (2049, 0.010375)])

@@ -11,7 +11,7 @@ from otbatch.algorithm import accelerators, potentials
 from otbatch.algorithm.sweep import Sweep
 from otbatch.costs.dense import SharedDense
 
-from .helpers import (
+from ..helpers import (
     Operations,
     close,
     nan_for_uninitialised,

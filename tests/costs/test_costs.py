@@ -10,7 +10,7 @@ from otbatch import Grid, PointCloud, Status, solve
 from otbatch.costs import Cost, streamed
 from otbatch.costs.dense import Dense
 
-from .helpers import (
+from ..helpers import (
     Operations,
     close,
     read,

@@ -6,7 +6,7 @@ import torch
 
 import otbatch
 
-from .helpers import close, simplex
+from ..helpers import close, simplex
 
 ot = pytest.importorskip("ot")
 

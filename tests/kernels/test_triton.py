@@ -14,9 +14,9 @@ import otbatch
 from otbatch import Grid, PointCloud, Status
 from otbatch.algorithm import potentials
 from otbatch.kernels.base import KernelError
-from otbatch.routing import forward
+from otbatch.routing import engines
 
-from .helpers import (
+from ..helpers import (
     close,
     nan_for_uninitialised,
     read,
@@ -236,7 +236,7 @@ def test_large_clouds(launches, field, reg, unbalanced):
 
 
 def test_too_old_a_triton_is_refused_by_name():
-    forward._load.cache_clear()
+    engines.load.cache_clear()
     with mock.patch("triton.__version__", "3.5.1"), pytest.raises(ImportError, match=r"3\.5\.1"):
         otbatch.solve(torch.rand(2, 2), reg=1.0, engine="triton")
 
@@ -252,7 +252,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "benchmarks.triton_resources"]
     done = subprocess.run(
-        command, env=env, cwd=Path(__file__).parents[1], capture_output=True, text=True
+        command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count(" / ") == 2 + 16 * 2 * 2  # the title, then 16 kernels on each
+    assert done.stdout.count(" / ") == 2 + 17 * 2 * 2  # the title, then 17 kernels on each

@@ -11,7 +11,7 @@ import otbatch
 from otbatch import solve
 from otbatch.routing import forward
 
-from .helpers import (
+from ..helpers import (
     Operations,
     close,
     read,

@@ -8,7 +8,7 @@ import torch
 import otbatch
 from benchmarks import workloads
 
-from .helpers import close, simplex, with_gradients
+from ..helpers import close, simplex, with_gradients
 
 ot = pytest.importorskip("ot")
 

@@ -11,7 +11,7 @@ from torch.func import vmap
 import otbatch
 from otbatch import Grid, OTWarning, PointCloud
 
-from .helpers import close, simplex
+from ..helpers import close, simplex
 
 
 def batch():

@@ -1,0 +1,65 @@
+"""What is computed from a chunk's potentials only when it is read."""
+
+import math
+
+from torch import Tensor
+
+from ..core.precision import saturate
+from . import over_rows
+from .batch import Chunk
+from .marginals import marginals
+from .plan import Usable, exact_slack, plan_entries, plan_reg, usable_inputs
+
+
+def _usable(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Usable, Tensor]:
+    """The inputs of the plan of these potentials, and which samples failed."""
+    failed = f[:, 0].isnan()
+    a, b, reg = usable_inputs(chunk.a, chunk.b, chunk.reg, failed, chunk.settings)
+    return Usable(a, b, plan_reg(reg, g, b, chunk.settings)), failed
+
+
+def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
+    """``<P, C>``."""
+    (a, b, reg), failed = _usable(chunk, f, g)
+    rows, _ = marginals(chunk.settings)
+    mean_costs = chunk.cost.mean_costs(g.where(g.isfinite() & (b > 0), -math.inf), b, reg)
+    sums = rows.sums(a, f).where(f.isfinite(), 0)
+    linear = over_rows.dot(sums, mean_costs.where(sums > 0, 0))[:, 0]
+    return saturate(linear, chunk.settings.dtype).masked_fill(failed, math.nan)
+
+
+def plan(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
+    """``P``."""
+    usable, failed = _usable(chunk, f, g)
+    slack = exact_slack(chunk.cost.matrix(), f, g, usable, chunk.settings)
+    return plan_entries(slack, usable).masked_fill_(failed[:, None, None], math.nan)
+
+
+def apply_plan(chunk: Chunk, f: Tensor, g: Tensor, values: Tensor, transpose: bool) -> Tensor:
+    """``P @ values``, or ``P' @ values``."""
+    (a, b, reg), failed = _usable(chunk, f, g)
+    kernel, vectors = chunk.cost.kernel(f, g, reg), chunk.settings.widen(values).mT
+    a, b = a[:, None], b[:, None]
+    if transpose:
+        product = b * over_rows.kernel_product(kernel, (a * vectors).where(a > 0, 0))
+    else:
+        product = a * kernel.product((b * vectors).where(b > 0, 0))
+    return product.mT.masked_fill(failed[:, None, None], math.nan)
+
+
+def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """Extend potentials to the empty bins, and make the row sums exact in the working dtype."""
+    (a, b, reg), _ = _usable(chunk, f, g)
+    eps, may_read = reg[:, None], chunk.settings.may_read()
+    rows, columns = (marginal.in_units_of(eps) for marginal in marginals(chunk.settings))
+    known_a, known_b = f.isfinite() & (a > 0), g.isfinite() & (b > 0)
+    solved = known_b.any(-1, keepdim=True)
+    survey, logsumexp = chunk.cost.survey(known_a, known_b, may_read), chunk.cost.logsumexp(reg)
+
+    from_columns = logsumexp((g / eps + b.log()).where(known_b, -math.inf))
+    new_f = (-eps * rows.damping() * from_columns).where(solved & survey.rows.isfinite(), f)
+    if may_read and known_b.all():
+        return new_f, g
+    from_rows = over_rows.half_sweep(logsumexp, (f / eps + a.log()).where(known_a, -math.inf))
+    is_new = solved & survey.columns.isfinite() & ~known_b
+    return new_f, (-eps * columns.damping() * from_rows).where(is_new, g)

@@ -1,0 +1,80 @@
+"""The plan that a pair of potentials stands for."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.precision import LIMITS, divide, zero_nonfinite
+from ..core.problem import Settings
+from ..costs.stored import log_kernel, thresholded_exp
+from . import over_rows
+from .marginals import marginals
+
+
+class Usable(NamedTuple):
+    """The weights and ``reg`` as the plan uses them, in the working dtype."""
+
+    a: Tensor
+    b: Tensor
+    reg: Tensor
+
+
+def usable_inputs(a: Tensor, b: Tensor, reg: Tensor, failed: Tensor, settings: Settings) -> Usable:
+    """Rescale ``b`` if balanced. Failed samples get harmless values, and pass no gradient."""
+    a = settings.widen(a).masked_fill(failed[..., None], 0)
+    b = settings.widen(b).masked_fill(failed[..., None], 0)
+    if settings.balanced():
+        b = b * divide(over_rows.total(a), b.sum(-1, keepdim=True))
+    return Usable(a, b, settings.widen(reg).masked_fill(failed, 1))
+
+
+def extent(potential: Tensor, weights: Tensor) -> Tensor:
+    """The range of a potential's finite entries on the bins with mass; -inf if there are none."""
+    used = (potential.abs() < math.inf) & (weights > 0)
+    return potential.where(used, -math.inf).amax(-1) - potential.where(used, math.inf).amin(-1)
+
+
+def plan_reg(reg: Tensor, g: Tensor, b: Tensor, settings: Settings) -> Tensor:
+    """The regularisation of the plan of ``g``: ``reg``, unless ``g`` rounds too coarsely for that.
+
+    A plan that must use an enormous cost is thus blurred rather than lost, and pays that cost. Its
+    sample is ``NOT_CONVERGED``. Columns under a soft constraint give up such mass instead, and the
+    reference never reaches it.
+    """
+    _, columns = marginals(settings)
+    if not columns.is_hard or settings.unrolled():
+        return reg
+    return reg.maximum(extent(g.detach(), b) / (2 * LIMITS[g.dtype].resolvable))
+
+
+def exact_slack(matrix: Tensor, f: Tensor, g: Tensor, usable: Usable, settings: Settings) -> Tensor:
+    """``f + g - C``, with ``f`` corrected for its rounding so that the plan's row sums are exact.
+
+    A row of huge costs has an ``f`` that rounds by far more than ``reg``. In exact arithmetic the
+    correction is zero, so it has no derivative.
+    """
+    rows, _ = marginals(settings)
+    weights, reg = usable.b.detach()[..., None, :], usable.reg.detach()[..., None, None]
+    gains = (g[..., None, :] - matrix).nan_to_num(-math.inf, -math.inf, -math.inf)
+    reachable = gains.detach().where(weights > 0, -math.inf)
+    peak = zero_nonfinite(reachable.amax(-1, keepdim=True))
+    log_total = ((reachable - peak) / reg + weights.log()).logsumexp(-1, keepdim=True)
+    rounded = f.detach()[..., None]
+    remainder = -reg * (log_total + rounded * rows.softness)  # f + peak, without the cancellation
+    return (gains - peak) + (f[..., None] - rounded + remainder)
+
+
+def plan_entries(slack: Tensor, usable: Usable) -> Tensor:
+    """``P = a b exp(slack / reg)``."""
+    kernel = thresholded_exp(log_kernel(slack, usable.reg, LIMITS[slack.dtype].depth))
+    return usable.a[..., :, None] * (usable.b[..., None, :] * kernel)
+
+
+def log_plan_entries(slack: Tensor, usable: Usable) -> Tensor:
+    """``log P``, accurate where ``P`` underflows, and -inf where it is zero."""
+    a, b = usable.a[..., :, None], usable.b[..., None, :]
+    exponent = log_kernel(slack, usable.reg, torch.finfo(slack.dtype).max ** 0.25)
+    logs = exponent + a.where(a > 0, 1).log() + b.where(b > 0, 1).log()
+    return logs.where((a > 0) & (b > 0) & slack.isfinite(), -math.inf)

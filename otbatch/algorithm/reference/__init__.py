@@ -1,0 +1,112 @@
+"""The reference engine, which defines what the others compute. Autograd differentiates it.
+
+``loop.sinkhorn`` is its core. This file screens the input before it, and finds the losses after.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...core.precision import LIMITS, saturate, zero_nonfinite
+from ...core.problem import Problem, Result, Settings
+from ...core.status import FAILED, NOT_CONVERGED
+from ...costs import general_form
+from ...costs.stored import log_kernel, thresholded_exp
+from ..marginals import marginals
+from ..plan import Usable, exact_slack, usable_inputs
+from ..schedule import is_plausible_start
+from ..screening import asymmetric_samples, report_result, screen
+from .loop import Side, sinkhorn
+from .stopping import Stopping, read_flag
+
+
+def solve(problem: Problem, init: Tensor | None) -> Result:
+    """Solve from ``f = init``."""
+    _, _, a, b, reg, settings = problem
+    cost = general_form(problem)
+    rejected = asymmetric_samples(problem)
+    status, active_a, active_b, spread = screen(cost, a, b, reg, settings, False, rejected)
+    failed = (status & FAILED) != 0
+    a, b = _with_slopes(a, active_a, b), _with_slopes(b, active_b, a)
+    usable = usable_inputs(a, b, reg, failed, settings)
+    moving = Usable(usable.a * active_a, usable.b * active_b, usable.reg)
+
+    allowed = cost.matrix().isfinite() & active_a[..., :, None] & active_b[..., None, :]
+    matrix = cost.matrix().where(allowed, 0)
+    marginal_a, marginal_b = marginals(settings)
+    reg = usable.reg
+    rows = Side(matrix, allowed, reg, marginal_a.in_units_of(reg[..., None]).damping())
+    columns = Side(matrix.mT, allowed.mT, reg, marginal_b.in_units_of(reg[..., None]).damping())
+    first_f, first_weights = _start(init, moving.a, reg[..., None], spread, settings)
+    stopping = Stopping(moving, active_b, settings)
+    f, g = sinkhorn(rows, columns, first_f, first_weights, settings.n_iter, stopping)
+    converged = stopping.converged(f, g)
+
+    absent = torch.where(failed, math.nan, math.inf)[..., None]
+    f, g = f.where(active_a, absent), g.where(active_b, absent)
+    slack = exact_slack(cost.matrix(), f, g, moving, settings)
+    linear, regularized = _losses(matrix, slack, usable, moving, settings)
+    if settings.balanced():  # an empty sample costs nothing
+        regularized = regularized * active_a.any(-1)
+    regularized = regularized.where(converged, saturate(regularized, settings.dtype))
+    result = Result(
+        f=f,
+        g=g,
+        linear=saturate(linear, settings.dtype).masked_fill(failed, math.nan),
+        regularized=regularized.masked_fill(failed, math.nan),
+        error=stopping.error.masked_fill(failed, math.nan),
+        n_iter=stopping.n_iter,
+        status=status | (~converged & ~failed).int() * NOT_CONVERGED,
+        has_linear=torch.ones_like(failed),
+    )
+    if settings.check != "ignore" and read_flag(result.status.any()):
+        report_result(problem, result)
+    return result
+
+
+def _with_slopes(weights: Tensor, active: Tensor, other_weights: Tensor) -> Tensor:
+    """The same weights. An empty bin whose costs are undefined or all infinite gets no slope."""
+    return weights.where(active | (weights > 0) | ~other_weights.any(-1, True), 0)
+
+
+def _start(
+    init: Tensor | None, a: Tensor, reg: Tensor, spread: Tensor, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """The first ``f``, and the weights that go with it.
+
+    The cold start is ``f = -reg log a``, which is to say no potential, and weights of 1. It also
+    replaces an ``init`` that is too wide or too large to be near a solution.
+    """
+    cold_weights = (a > 0).to(a.dtype)
+    if init is None:
+        return torch.zeros_like(a), cold_weights
+    known = init.isfinite() & (a > 0)
+    lowest = zero_nonfinite(init.where(known, math.inf).amin(-1, keepdim=True))
+    above = (init - lowest).where(known, 0)
+    warm = is_plausible_start(above.amax(-1, keepdim=True), spread[..., None], reg, loss=0)
+    if settings.balanced():  # a constant moves no plan
+        return above.where(warm, 0), a.where(warm, cold_weights)
+    warm = warm & (lowest.abs() <= LIMITS[a.dtype].resolvable * reg)
+    return (above + lowest).where(warm, 0), a.where(warm, cold_weights)
+
+
+def _losses(
+    matrix: Tensor, slack: Tensor, given: Usable, moving: Usable, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """``linear`` and ``regularized``, from their definitions."""
+    log = log_kernel(slack, moving.reg, LIMITS[slack.dtype].depth)
+    kernel = thresholded_exp(log)
+    plan = moving.a[..., :, None] * (kernel * moving.b[..., None, :])
+    linear = (plan * matrix).sum((-2, -1))
+    divergence = (plan * (log - 1)).sum((-2, -1)) + given.a.sum(-1) * given.b.sum(-1)
+    regularized = linear + moving.reg * divergence
+
+    rows, columns = marginals(settings)
+    if not rows.is_hard:
+        ratio = (kernel * given.b[..., None, :]).sum(-1)
+        regularized = regularized + (given.a * rows.penalty(ratio)).sum(-1)
+    if not columns.is_hard:
+        ratio = (kernel * given.a[..., :, None]).sum(-2)
+        regularized = regularized + (given.b * columns.penalty(ratio)).sum(-1)
+    return linear, regularized

@@ -1,0 +1,62 @@
+"""The textbook log-domain Sinkhorn iteration."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ...core.precision import LIMITS, zero_nonfinite
+from ...costs.stored import log_kernel
+from .stopping import Stopping, Update
+
+
+class Side(NamedTuple):
+    """What the update of one side's potential needs. That side's bins come first in a matrix."""
+
+    cost: Tensor
+    allowed: Tensor
+    """Which pairs may carry mass. The cost is 0 on the others."""
+    reg: Tensor
+    damping: Tensor | float
+    """1 under a hard constraint."""
+
+
+def sinkhorn(
+    rows: Side, columns: Side, f: Tensor, first_weights: Tensor, n_iter: int, stopping: Stopping
+) -> tuple[Tensor, Tensor]:
+    """Alternate ``g = softmin(C - f)`` and ``f = softmin(C - g)``, and return ``(f, g)``.
+
+    No result depends on a branch: a sample that has stopped keeps its iterate through a mask.
+    """
+    g = following = update(columns, f, first_weights).potential
+    for _ in range(n_iter):
+        a, b = stopping.weights()
+        new_g = following
+        new_f = update(rows, new_g, b)
+        next_g = update(columns, new_f.potential, a)  # how far it moves measures the error
+        following = next_g.potential
+
+        is_finite = (new_f.potential.sum(-1) + new_g.sum(-1)).isfinite()
+        steps = stopping.running & is_finite
+        f = new_f.potential.where(steps[..., None], f)
+        g = new_g.where(steps[..., None], g)
+        stopping.record(steps, f, g, new_f, next_g)
+        if stopping.all_have_stopped():  # this only saves time
+            break
+    return f, g
+
+
+def update(side: Side, other: Tensor, weights: Tensor) -> Update:
+    """``-reg log sum_j weights_j exp((other_j - C_ij) / reg)``, damped.
+
+    The weights multiply rather than enter as logarithms, so a zero weight has a finite slope.
+    """
+    weights, depth = weights[..., None, :], LIMITS[side.cost.dtype].depth
+    gains = other[..., None, :] - side.cost
+    peak = gains.detach().where(side.allowed & (weights > 0), -math.inf).amax(-1, keepdim=True)
+    peak = zero_nonfinite(peak)
+    terms = weights * log_kernel(gains - peak, side.reg, depth).exp().where(side.allowed, 0)
+    total = terms.sum(-1, keepdim=True)
+    total = total.where(total > 0, 1)
+    softmin = -peak[..., 0] - side.reg[..., None] * total.log()[..., 0]
+    return Update(side.damping * softmin, (terms / total).detach())

@@ -1,0 +1,114 @@
+"""When each sample of the reference engine stops, and whether it has then converged."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.precision import divide
+from ...core.problem import Settings
+from ..accuracy import Plan, is_resolved, measure_gap
+from ..marginals import marginals
+from ..plan import Usable, extent
+from ..schedule import loss_tolerance
+
+_NEAR = 0.1  # an error below which potentials move by less than reg in a sweep
+_LEVER = 30  # beyond this range of g / reg, the losses magnify the lag of the derivative
+_LIGHT = 1e-8  # a share of the mass whose inverse, which bounds its slope, costs half the digits
+
+
+class Update(NamedTuple):
+    """Half of a sweep."""
+
+    potential: Tensor
+    shares: Tensor
+    """Of each term in its soft minimum. They are minus the update's Jacobian, before damping."""
+
+
+class Stopping:
+    """Each sample's progress.
+
+    The derivative of an iterate can lag far behind its value: a symmetric problem is solved by its
+    first sweep. So a sample runs until its error is within ``tol``, and also until a *probe* has
+    died away. That is a fixed perturbation of ``g``, carried through the Jacobian of each sweep.
+
+    Args:
+        moving: The inputs, with no weight on the bins that take no part.
+    """
+
+    def __init__(self, moving: Usable, active_b: Tensor, settings: Settings) -> None:
+        self._moving, self._active_b, self._settings = moving, active_b, settings
+        a, b, reg = (tensor.detach() for tensor in moving)
+        self._a, self._b, self._reg = a, b, reg[..., None]
+        self._share = divide(b, b.sum(-1, keepdim=True))
+        self._heavy_a = a > _LIGHT * a.sum(-1, keepdim=True)
+        self._heavy_b = b > _LIGHT * b.sum(-1, keepdim=True)
+        self._probe = torch.arange(b.shape[-1], dtype=b.dtype, device=b.device).square().cos()
+        self._loss_error = torch.zeros_like(reg)
+        self.error = torch.full_like(reg, math.inf)
+        self.n_iter = torch.zeros_like(reg, dtype=torch.int32)
+        self.running = torch.ones_like(reg, dtype=torch.bool)
+
+    def _is_near(self) -> Tensor:
+        return ((self.error < _NEAR) | (self._settings.tol == 0))[..., None]
+
+    def weights(self) -> tuple[Tensor, Tensor]:
+        """``a`` and ``b`` for the next sweep. Only their derivatives differ between sweeps.
+
+        Far from the solution, a light bin's slope is so large that its rounding would never fade.
+        Such a bin passes no gradient until its sample is near.
+        """
+        near = self._is_near()
+        a = self._moving.a.where(near | self._heavy_a, self._a)
+        b = self._moving.b.where(near | self._heavy_b, self._b)
+        return a, b
+
+    def record(self, steps: Tensor, f: Tensor, g: Tensor, rows: Update, columns: Update) -> None:
+        """Judge a sweep, which has taken the samples in ``steps`` to ``(f, g)``."""
+        settings, was_near = self._settings, self._is_near()
+        excess = ((g - columns.potential).detach() / self._reg).where(self._share > 0, 0)
+        self.error = (self._share * excess.expm1().abs()).sum(-1).where(steps, self.error)
+        self.n_iter = self.n_iter + self.running
+        if settings.tol == 0:
+            return
+
+        plan = self._plan(f, g)
+        gap = measure_gap(plan, excess / plan.marginal_b.damping())
+        self._loss_error = gap.relative[..., 0].where(steps, self._loss_error)
+        lever = (extent(plan.g, plan.columns) / _LEVER).clamp_min(1)
+        lag = lever * (self._probe * self._active_b).abs().amax(-1)
+        unsettled = self.error + lag > settings.tol
+        self.running = self.running & (
+            unsettled | (self._loss_error > loss_tolerance(settings.tol))
+        )
+
+        swept = (columns.shares @ (rows.shares @ self._probe[..., None]))[..., 0]
+        for marginal in marginals(settings):
+            swept = swept * marginal.in_units_of(self._reg).damping()
+        if settings.balanced():  # a constant moves no plan
+            swept = swept - (self._share * swept).sum(-1, keepdim=True)
+        self._probe = swept.where(was_near, self._probe)
+
+    def all_have_stopped(self) -> bool:
+        """False also if that cannot be read."""
+        return self._settings.tol > 0 and read_flag(self.running.any()) is False
+
+    def converged(self, f: Tensor, g: Tensor) -> Tensor:
+        tol = self._settings.tol
+        is_accurate = (self.error <= tol) & (self._loss_error <= loss_tolerance(tol))
+        return is_accurate & is_resolved(self._plan(f, g))[..., 0]
+
+    def _plan(self, f: Tensor, g: Tensor) -> Plan:
+        minus_f, g = -f.detach() / self._reg, g.detach() / self._reg
+        return Plan.of(self._a, self._b, minus_f, g, self._reg, self._settings)
+
+
+def read_flag(flag: Tensor) -> bool | None:
+    """The value, or None where it cannot be read: under vmap, when tracing, or on meta."""
+    if torch.compiler.is_compiling():
+        return None
+    try:
+        return bool(flag)
+    except RuntimeError:
+        return None

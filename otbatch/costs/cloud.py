@@ -1,0 +1,134 @@
+"""The form of a ``PointCloud`` that stores its distances."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..core.precision import DEFAULT_TOL, LIMITS, divide, nearest_to_zero
+from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
+from .stored import Absorbed, StoredKernel
+
+_ROUNDINGS = 32  # in a squared distance from a matrix product, relative to the squared norms
+
+
+def defined_points(points: Tensor) -> Tensor:
+    """Which points (..., n, 1) are finite, and small enough that their distances are too."""
+    sizes = points.detach().abs().amax(-1, keepdim=True)
+    return sizes < LIMITS[sizes.dtype].coordinate
+
+
+@dataclass
+class Cloud(Cost):
+    """Clouds that are small enough to store their cost."""
+
+    x: Tensor
+    y: Tensor
+    origin: Tensor
+    """Products of coordinates are taken about this. It also stands in for undefined points."""
+    metric: str
+    defined_x: Tensor
+    defined_y: Tensor
+    by_product: bool = False
+    """Whether distances come from ``|x|^2 + |y|^2 - 2 x.y``, which is quick but cancels."""
+    _matrix: Tensor | None = None
+
+    @staticmethod
+    def of(x: Tensor, y: Tensor, metric: str, b: Tensor) -> "Cloud":
+        """From points in the working dtype, and the weights of ``y``."""
+        defined_x, defined_y = defined_points(x), defined_points(y)
+        origin = nearest_to_zero(y, defined_y & (b > 0)[..., None], dim=-2)
+        x, y = x.where(defined_x, origin), y.where(defined_y, origin)
+        return Cloud(x, y, origin, metric, defined_x, defined_y)
+
+    def product_is_exact(self, a: Tensor, b: Tensor, reg: Tensor, dtype: torch.dtype) -> bool:
+        """Whether ``by_product`` moves ``C / reg`` by less than the default tol of ``dtype``."""
+        norms_x = (self.x - self.origin).square().sum(-1).where(a > 0, 0)
+        norms_y = (self.y - self.origin).square().sum(-1).where(b > 0, 0)
+        largest = norms_x.amax(-1).maximum(norms_y.amax(-1))
+        rounding = _ROUNDINGS * torch.finfo(largest.dtype).eps * largest
+        rounding = rounding.sqrt() if self.metric == "euclidean" else rounding
+        return not ((rounding > DEFAULT_TOL[dtype] * reg) & (reg > 0)).any()
+
+    def tile(self, rows: slice) -> "Cloud":
+        return replace(self, x=self.x[:, rows], defined_x=self.defined_x[:, rows], _matrix=None)
+
+    def transposed(self) -> "Cloud":
+        swapped = replace(self, x=self.y, y=self.x, _matrix=None)
+        return replace(swapped, defined_x=self.defined_y, defined_y=self.defined_x)
+
+    def _differences(self, axis: int) -> Tensor:
+        return self.x[..., :, None, axis] - self.y[..., None, :, axis]
+
+    def matrix(self) -> Tensor:
+        if self._matrix is None:
+            self._matrix = self._distances()
+        return self._matrix
+
+    def _distances(self) -> Tensor:
+        if self.metric == "cityblock":
+            first, axes = self._differences(0).abs(), range(1, self.x.shape[-1])
+            return sum((self._differences(axis).abs() for axis in axes), first)
+        x, y = self.x - self.origin, self.y - self.origin
+        norms_x, norms_y = (x**2).sum(-1, keepdim=True), (y**2).sum(-1, keepdim=True)
+        left = torch.cat([-2 * x, norms_x, torch.ones_like(norms_x)], -1)
+        squares = left @ torch.cat([y, torch.ones_like(norms_y), norms_y], -1).mT
+        rounding = _ROUNDINGS * torch.finfo(x.dtype).eps
+        if not self.by_product:
+            # The value comes from differences. The product still gives the derivatives, which it
+            # does not cancel, and saves autograd a matrix for each coordinate.
+            points = self.x.detach(), self.y.detach()
+            exact = torch.cdist(*points, compute_mode="donot_use_mm_for_euclid_dist") ** 2
+            squares, rounding = exact + (squares - squares.detach()), rounding**2
+        if self.metric == "sqeuclidean":
+            return squares
+        # Points within rounding of each other coincide. The distance's slope is taken as 0 there.
+        apart = squares > rounding * norms_x
+        return squares.where(apart, 1).sqrt() * apart
+
+    def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
+        return super().mean_costs(g, b, reg).clamp_min_(0)  # a product can round below zero
+
+    def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
+        x, y = self.x - self.origin, self.y - self.origin
+        if self.metric == "cityblock":
+            slopes = (gradient * self._differences(axis).sign() for axis in range(x.shape[-1]))
+            in_x, in_y = zip(*((s.sum(-1), -s.sum(-2)) for s in slopes), strict=True)
+            return torch.stack(in_x, -1), torch.stack(in_y, -1)
+        if self.metric == "euclidean":
+            distances = self.matrix()
+            gradient = gradient / (2 * distances.where(distances > 0, 1)) * (distances > 0)
+        return (
+            2 * (gradient.sum(-1)[..., None] * x - gradient @ y) if wanted[0] else None,
+            2 * (gradient.sum(-2)[..., None] * y - gradient.mT @ x) if wanted[1] else None,
+        )
+
+    def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
+        # Two radii about one centre bound every distance. A box is too loose in high dimensions.
+        sides = (self.x.detach(), live_a), (self.y.detach(), live_b)
+        mean_x, mean_y = (
+            divide(live[..., None, :].to(points.dtype) @ points, live.sum(-1)[..., None, None])
+            for points, live in sides
+        )
+        centre = (mean_x + mean_y) / 2
+        order = 1 if self.metric == "cityblock" else 2
+        radius_x, radius_y = (
+            torch.linalg.vector_norm(points - centre, order, -1).where(live, 0).amax(-1)
+            for points, live in sides
+        )
+        diameter = radius_x + radius_y
+        rows, columns = (
+            torch.where(defined[..., 0], 0, math.nan)
+            for defined in (self.defined_x, self.defined_y)
+        )
+        return Survey(rows, columns, diameter**2 if self.metric == "sqeuclidean" else diameter)
+
+    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+        return Absorbed(self.matrix(), reg, for_balanced_sweeps)
+
+    def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
+        return StoredKernel(self, f, g, reg)
+
+    def footprint(self) -> int:
+        return 2 * self.x.shape[-2] * self.y.shape[-2] + self.x[0].numel() + self.y[0].numel()

@@ -1,0 +1,117 @@
+"""How a kind of cost describes itself, so that no other file needs to know the kinds.
+
+A user passes a ``GroundCost``. The custom operators can carry only tensors and plain numbers, so it
+is taken apart into a ``Description``. Inside them its class builds a ``Cost`` from that: the *form*
+in which the solver applies the kernel.
+"""
+
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.problem import Problem, Settings
+from .base import Cost, Reduce
+
+Bins = tuple[tuple[int, ...], tuple[int, ...]]
+"""The trailing dimensions of ``a`` and of ``b``."""
+
+CostTensors = tuple[Tensor | None, Tensor | None]
+"""``Problem.x`` and ``Problem.y``. Each has two dimensions after the batch's."""
+
+
+class Description(NamedTuple):
+    kind: str
+    """One of the ``kinds`` of the class that is to build the forms."""
+    x: Tensor | None = None
+    y: Tensor | None = None
+    integers: tuple[int, ...] = ()
+    floats: tuple[float, ...] = ()
+
+
+class Given(NamedTuple):
+    """A cost's tensors and the weights, all with the same number of batch dimensions."""
+
+    tensors: list[Tensor]
+    a: Tensor
+    b: Tensor
+    dtype: torch.dtype
+    """Of the results."""
+    working_dtype: torch.dtype
+
+
+class Request(NamedTuple):
+    """Samples that need a form of their cost. The problem has one batch dimension."""
+
+    problem: Problem
+    stored: bool
+    """Whether the form must hold a matrix for each sample."""
+    reducers: Mapping[torch.dtype, Reduce]
+    """A tuned engine's passes over large clouds, by the dtype in which they compute."""
+
+
+class GroundCost:
+    """A cost as the user passes it.
+
+    The defaults suit a cost between points ``x`` (..., n, d) and ``y`` (..., m, d). Such a subclass
+    needs only ``kinds``, ``tensors`` and ``general_form``.
+    """
+
+    kinds: ClassVar[tuple[str, ...]] = ()
+    """The names under which the class is found again. No other class may use them."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        CLASSES.update(dict.fromkeys(vars(cls).get("kinds", ()), cls))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """At most two, under the names that an error message is to use."""
+        raise NotImplementedError
+
+    def bins(self) -> Bins:
+        x, y = self.tensors().values()
+        return (x.shape[-2],), (y.shape[-2],)
+
+    def padded(self, tensors: list[Tensor], rows: int, columns: int) -> list[Tensor]:
+        """The tensors, with this many more bins on each side."""
+        x, y = tensors
+        pad = torch.nn.functional.pad
+        return [pad(x, (0, 0, 0, rows)), pad(y, (0, 0, 0, columns))]
+
+    def describe(self, given: Given) -> Description:
+        """Autograd follows whatever this does to the tensors."""
+        x, y = given.tensors
+        return Description(self.kinds[0], x, y)
+
+    def against_itself(self, problem: Problem, side: int, weights: Tensor) -> CostTensors:
+        """The tensors of the cost from the rows (side 0) or the columns to themselves."""
+        points = (problem.x, problem.y)[side]
+        return points, points
+
+    @classmethod
+    def general_form(cls, problem: Problem) -> Cost:
+        """A form that is right for any input, and whose ``matrix`` autograd can follow."""
+        raise NotImplementedError
+
+    @classmethod
+    def shared_form(cls, request: Request) -> Cost | None:
+        """One form for a whole batch that shares the cost's tensors, if there is an exact one."""
+        return None
+
+    @classmethod
+    def chunk_form(cls, request: Request) -> Cost:
+        """The fastest exact form for a chunk of samples."""
+        return cls.general_form(request.problem)
+
+
+CLASSES: dict[str, type[GroundCost]] = {}
+"""By kind."""
+
+
+def cost_class(settings: Settings) -> type[GroundCost]:
+    return CLASSES[settings.kind]
+
+
+def general_form(problem: Problem) -> Cost:
+    return cost_class(problem.settings).general_form(problem)

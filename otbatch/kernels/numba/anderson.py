@@ -1,0 +1,148 @@
+"""Anderson's extrapolation within a trust region, as in ``algorithm.accelerators``."""
+
+from typing import NamedTuple
+
+from ...algorithm.schedule import (
+    FIRST_RADIUS,
+    GROWTH,
+    HISTORY,
+    LEAST_RADIUS,
+    LONGEST_STEP,
+    PLATEAU_BIAS,
+    PLATEAU_RIDGE,
+    RIDGE,
+    SHRINKAGE,
+)
+from .blocks import LOG2_E, clear
+from .jit import routine
+from .scratch import History, Work
+from .simd import (
+    LANES,
+    Vector,
+    absolute,
+    at,
+    filled,
+    if_less,
+    largest,
+    load,
+    log2,
+    maximum,
+    sqrt,
+    store,
+    total,
+)
+from .tiles import add_rows, row_dots
+
+
+class Trust(NamedTuple):
+    """The numbers that go with a ``History``."""
+
+    length: int
+    """How many differences count. It is -1 before a kernel's first sweep."""
+    radius: float
+    taken: float
+    """The largest entry of the last extrapolation."""
+
+
+@routine
+def new_history(history: History, width: int) -> Trust:
+    clear(history.end_changes, (2 * LANES + 1) * width)  # up to and with `end`
+    for k in range(LANES):
+        history.lanes[k] = k
+    return Trust(-1, FIRST_RADIUS * LOG2_E, 0.0)
+
+
+@routine
+def _averaging_steps(work: Work, width: int) -> Vector:
+    """Put half of ``f - g`` in ``work.row_factors``, and return its mean under ``b``."""
+    origin = work.phi[0] - work.psi[0]
+    mean = filled(work.b, 0.0)
+    for j in range(0, width, LANES):
+        whole = load(work.phi, j) - load(work.psi, j) - origin
+        gap = whole + (load(work.log_b, j) - load(work.log_v, j) - log2(load(work.sums, j)))
+        half = if_less(0.0, load(work.b, j), 0.5 * gap, 0.0)
+        store(work.row_factors, j, half)
+        mean = mean + half * load(work.b, j)
+    return filled(work.b, total(mean))
+
+
+@routine
+def accept(
+    work: Work, history: History, width: int, trust: Trust, averages: bool
+) -> tuple[Trust, float]:
+    """Note the plain step of an accepted sweep. Also return the largest ``|log_v|`` after it.
+
+    Args:
+        averages: Step to the mean of ``f`` and ``g`` instead, which suits a self term.
+    """
+    slot = max(trust.length, 0) % HISTORY
+    drift = filled(work.b, 0.0)
+    mean = _averaging_steps(work, width) if averages else drift
+    for j in range(0, width, LANES):
+        b = load(work.b, j)
+        if averages:
+            step = if_less(0.0, b, load(work.row_factors, j) - mean, 0.0)
+        else:
+            step = log2(load(work.ratio, j))
+        end, residual = load(work.log_v, j) + step, step * sqrt(b)
+        store(history.end_changes, slot * width + j, load(history.end, j) - end)
+        store(history.residual_changes, slot * width + j, residual - load(history.residual, j))
+        store(history.end, j, end)
+        store(history.residual, j, residual)
+        drift = maximum(absolute(end), drift)
+    radius = min(max(trust.radius, GROWTH * trust.taken), LONGEST_STEP * work.limits.depth)
+    return Trust(trust.length + 1, radius, 0.0), largest(drift)
+
+
+@routine
+def reject(trust: Trust) -> Trust:
+    """Forget the differences. If an extrapolation was at fault, trust the next one less."""
+    shrunk = trust.taken / SHRINKAGE + LEAST_RADIUS * LOG2_E
+    return Trust(0, shrunk if trust.length > 0 else trust.radius, 0.0)
+
+
+@routine
+def _mixture(history: History, width: int, length: int) -> Vector:
+    """The weights of the slots, by Gauss-Jordan elimination a column at a time."""
+    slot, used = (length - 1) % HISTORY, min(length, HISTORY)
+    changes, gram, system = history.residual_changes, history.gram, history.system
+    lanes = load(history.lanes, 0)
+
+    store(gram, slot * LANES, row_dots(changes, width, at(changes, slot * width)))
+    for k in range(used):
+        gram[k * LANES + slot] = gram[slot * LANES + k]
+    overlaps = row_dots(changes, width, history.residual)
+    energy = total(if_less(lanes, HISTORY, 0.0, overlaps))  # the last lane is the residual's own
+    for k in range(used):
+        column = load(gram, k * LANES)
+        ridged = column * (1 + RIDGE) + PLATEAU_RIDGE * energy
+        store(system, k * LANES, if_less(absolute(lanes - k), 0.5, ridged, column))
+    bias = if_less(absolute(lanes - slot), 0.5, PLATEAU_BIAS * energy, 0.0)
+    store(system, used * LANES, overlaps - bias)
+
+    for k in range(used):
+        from_pivot = absolute(lanes - k)
+        factors = if_less(from_pivot, 0.5, -1.0, load(system, k * LANES)) / system[k * LANES + k]
+        for other in range((k + 1) * LANES, (used + 1) * LANES, LANES):
+            column = if_less(from_pivot, 0.5, 0.0, load(system, other))
+            store(system, other, column - factors * system[other + k])
+    return if_less(lanes, used, load(system, used * LANES), 0.0)
+
+
+@routine
+def extrapolate(work: Work, history: History, width: int, trust: Trust) -> Trust:
+    """Set ``work.log_v`` to the extrapolated iterate."""
+    mixture = _mixture(history, width, trust.length)
+    jump, weights = work.log_v, history.system  # the old contents of both are done with
+    clear(jump, width)
+    if total(absolute(mixture)) < 1 / work.limits.eps:  # NaN fails this too
+        store(weights, 0, mixture)
+        add_rows(history.end_changes, width, weights, jump)
+    sizes = filled(jump, 0.0)
+    for j in range(0, width, LANES):
+        sizes = maximum(absolute(load(jump, j)), sizes)
+    size = largest(sizes)
+    shrink = trust.radius / size if size > trust.radius else 1.0
+    for j in range(0, width, LANES):
+        store(work.log_v, j, load(history.end, j) + load(jump, j) * shrink)
+    return Trust(trust.length, trust.radius, size * shrink)

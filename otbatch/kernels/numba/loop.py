@@ -1,0 +1,163 @@
+"""The annealed, accelerated iteration of one sample."""
+
+from typing import Any, NamedTuple
+
+from ...algorithm.schedule import (
+    COLD_ERROR,
+    COOLING,
+    DRIFT,
+    NOISE,
+    RELAXATIONS,
+    is_plausible_start,
+)
+from .anderson import Trust, accept, extrapolate, new_history, reject
+from .annealing import Options, Scales, Stage, Trial, advance, first_stage
+from .blocks import LOG2_E, padded
+from .jit import routine
+from .sample import absorb, dual_value, measure_gap, sweep
+from .scratch import Work, history_in
+from .simd import LANES, Pointer, exp2, filled, largest, load, store
+
+_RELAXED_PAIRS = 2**14  # up to this size an extrapolation takes a good part of a sweep
+
+is_plausible = routine(is_plausible_start)
+
+
+class Outcome(NamedTuple):
+    """How a sample's iteration ended."""
+
+    declined: bool
+    error: float
+    sweeps: int
+    converged: bool
+    duality_gap: float
+
+
+DECLINED = Outcome(True, 0.0, 0, False, 0.0)
+
+
+class Point(NamedTuple):
+    """What the last of a few sweeps found."""
+
+    sweeps: int
+    """All of them so far."""
+    error: float
+    value: float
+    close: bool
+    """Whether the error is within the target."""
+    may_stop: bool
+    """Whether the budget is spent, or this was a plain step from one close point to another."""
+
+
+@routine
+def _sweeps(
+    work: Work,
+    lattice: Any,
+    n: int,
+    m: int,
+    count: int,
+    budget: int,
+    target: float,
+    closing: bool,
+    may_relax: bool,
+) -> Point:
+    """A sweep at the iterate, and then the cheap ones of ``RELAXATIONS`` while those are safe."""
+    bound = largest(exp2(filled(work.v, DRIFT * work.limits.depth)))
+    multiple = relaxations = 0
+    while True:
+        error, is_within_bound = sweep(work, lattice, n, m, multiple, bound)
+        count += 1
+        close = error <= target and target > 0
+        may_stop = count == budget or (close and closing)
+        has_room = relaxations < len(RELAXATIONS) and count < budget - 1
+        if may_stop or not (may_relax and is_within_bound and has_room):
+            return Point(count, 1.0 * error, dual_value(work, n, m, multiple > 0), close, may_stop)
+        multiple = 1 if close else RELAXATIONS[relaxations]
+        relaxations += 1
+        closing = close
+
+
+@routine
+def _is_fair_start(work: Work, n: int, m: int, point: Point, scales: Scales) -> bool:
+    """Judge a warm start by its first sweep. All sizes are in bits."""
+    extent = 0.0
+    for j in range(m):
+        extent = max(extent, work.scaling[j] - work.log_b[j])
+    near, loss = scales.near * scales.final, measure_gap(work, n, m, point.value).size
+    return point.error < COLD_ERROR and is_plausible(extent, near, LOG2_E, loss)
+
+
+@routine
+def _carry_over(
+    work: Work, m: int, log_v: Pointer, old: Stage, new: Stage, restarts: bool, reheated: bool
+) -> None:
+    """Set ``work.scaling`` for a new kernel, from the iterate ``log_v`` of the old one."""
+    predicts = reheated and new.scale > old.scale > new.first
+    onwards = (1 - old.scale / new.scale) / (COOLING - 1) if predicts else 0.0
+    for j in range(m):
+        log_b = 1.0 * work.log_b[j]
+        g = 0.0 if restarts else (work.psi[j] - log_b + log_v[j]) / old.scale
+        predicted = g + onwards * (g - work.earlier_g[j]) if predicts else g
+        if new.scale != old.scale:
+            work.earlier_g[j] = g
+        work.scaling[j] = predicted * new.scale + log_b
+
+
+@routine
+def iterate(
+    work: Work, lattice: Any, n: int, m: int, scales: Scales, trial: Trial, options: Options
+) -> Outcome:
+    """Iterate from ``work.scaling``."""
+    width, budget = padded(m), options.budget
+    history = history_in(work.spare, width)
+    trust = new_history(history, width)
+    stage = first_stage(scales, trial.warm)
+    relaxes = n * m <= _RELAXED_PAIRS and not options.symmetric
+    target = options.tol
+    count = 0
+    must_absorb = True
+    closing = False  # within the target, with one plain step to go
+    guarded = False  # whether the step is more than a plain one, and so may be undone
+    value_to_reach = drift = 0.0
+    while True:
+        if must_absorb and not absorb(work, lattice, n, m, stage.scale):
+            return DECLINED
+        aim = target if stage.scale == scales.final else 0.0
+        point = _sweeps(work, lattice, n, m, count, budget, aim, closing, guarded and relaxes)
+        count = point.sweeps
+        if point.may_stop:
+            gap = measure_gap(work, n, m, point.value)
+            if gap.rounding > options.loss_tol:
+                return DECLINED
+            converged = point.error <= options.tol and gap.relative <= options.loss_tol
+            # Aim at the error that the loss needs. One that is all rounding is left to torch.
+            target = 0.5 * point.error * options.loss_tol / gap.relative
+            if converged or count == budget or not target > NOISE * work.limits.eps:
+                return Outcome(False, point.error, count, converged, gap.duality)
+
+        accepted = not guarded or point.value >= value_to_reach
+        closing = point.close and accepted and not point.may_stop
+        if accepted:
+            trust, drift = accept(work, history, width, trust, options.symmetric and not closing)
+            value_to_reach = point.value - 4.0 * NOISE * work.limits.eps
+        else:
+            trust = reject(trust)
+
+        is_fair_start = count == 1 and trial.warm and _is_fair_start(work, n, m, point, scales)
+        last_stage = stage
+        stage, trial, restarts = advance(
+            stage, trial, scales, options, count, point.error, accepted, is_fair_start
+        )
+
+        must_absorb = stage.start == count or drift > DRIFT * work.limits.depth
+        must_be_plain = must_absorb or closing or count == budget - 1 or not accepted
+        guarded = not must_be_plain and (relaxes or trust.length > 0)
+        if must_absorb:
+            reheated = stage.first < scales.first
+            _carry_over(work, m, history.end, last_stage, stage, restarts, reheated)
+            trust = Trust(-1, trust.radius, 0.0)
+        elif guarded and trust.length > 0:
+            trust = extrapolate(work, history, width, trust)
+        else:
+            for j in range(0, width, LANES):
+                store(work.log_v, j, load(history.end, j))

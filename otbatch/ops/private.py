@@ -1,0 +1,122 @@
+"""Every use of a private torch API. A new release of torch can break this file, and no other.
+
+What only saves time has a public route, which is taken if a name is missing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import _functorch as transforms
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+# Shortcuts
+
+
+def _has(owner: object, *names: str) -> bool:
+    return all(hasattr(owner, name) for name in names)
+
+
+_CAN_UNWRAP = _has(
+    transforms,
+    "peek_interpreter_stack",
+    "unwrap_if_dead",
+    "_unwrap_batched",
+    "_add_batch_dim",
+    "pop_dynamic_layer_stack",
+    "push_dynamic_layer_stack",
+)
+_SEES_TRANSFORMS = _has(torch._C, "_are_functorch_transforms_active")
+_SEES_FORWARD_MODE = _has(forward_ad, "_current_level")
+
+
+def call_or_map(function: Callable[..., Any], rule: Callable[..., Any], *arguments: Any) -> Any:
+    """``function(*arguments)``, going straight to its rule if the innermost transform is ``vmap``.
+
+    PyTorch gets there through a dozen walks over the arguments, which cost as much as a solve.
+    """
+    if not _CAN_UNWRAP or torch.compiler.is_compiling():
+        return function(*arguments)
+    innermost = transforms.peek_interpreter_stack()
+    if innermost is None or innermost.key() != transforms.TransformType.Vmap:
+        return function(*arguments)
+
+    level, unwrapped = innermost.level(), list(arguments)
+    in_dims: list[int | None] = [None] * len(arguments)
+    for k, argument in enumerate(arguments):
+        if isinstance(argument, Tensor):
+            alive = transforms.unwrap_if_dead(argument)
+            unwrapped[k], in_dims[k] = transforms._unwrap_batched(alive, level)
+    sizes = [t.shape[dim] for t, dim in zip(unwrapped, in_dims, strict=True) if dim is not None]
+    if not sizes:
+        return function(*arguments)
+
+    layer = transforms.pop_dynamic_layer_stack()
+    try:
+        outputs = rule(sizes[0], in_dims, *unwrapped)
+    finally:
+        transforms.push_dynamic_layer_stack(layer)
+    if isinstance(outputs, Tensor):
+        return transforms._add_batch_dim(outputs, 0, level)
+    return tuple(transforms._add_batch_dim(output, 0, level) for output in outputs)
+
+
+def may_be_transformed() -> bool:
+    """False only if no transform of ``torch.func`` is running."""
+    return not _SEES_TRANSFORMS or torch._C._are_functorch_transforms_active()
+
+
+def may_be_differentiated() -> bool:
+    """False only if nothing is watching for a derivative of what is computed now."""
+    has_tangents = not _SEES_FORWARD_MODE or forward_ad._current_level >= 0
+    return torch.is_grad_enabled() or has_tangents or may_be_transformed()
+
+
+# What has no public counterpart
+
+
+def forward_mode_depth() -> int:
+    """How many of the running transforms are in forward mode."""
+    levels = transforms.get_interpreter_stack() or ()
+    return sum(level.key() == transforms.TransformType.Jvp for level in levels)
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    return transforms.is_batchedtensor(tensor)
+
+
+def unmapped(tensor: Tensor) -> Tensor:
+    """The whole batch behind a sample of ``vmap``."""
+    while not torch.compiler.is_compiling() and transforms.is_functorch_wrapped_tensor(tensor):
+        tensor = transforms.get_unwrapped(tensor)
+    return tensor
+
+
+def versions(inputs: Sequence[Any]) -> list[int]:
+    """The counters of in-place changes. Inference tensors and compiled graphs have none."""
+    if torch.compiler.is_compiling():
+        return []
+    tensors = (unmapped(t) for t in inputs if isinstance(t, Tensor))
+    return [0 if t.is_inference() else t._version for t in tensors]
+
+
+def register_container(
+    kind: type, flatten: Callable[..., Any], unflatten: Callable[..., Any], name: str
+) -> None:
+    """Let transforms take instances of a class apart, and put them together."""
+    _pytree.register_pytree_node(kind, flatten, unflatten, serialized_type_name=name)
+
+
+class CastAwareModule(nn.Module):
+    """A module that hears of every ``to``, ``half`` and the like, its parents' too."""
+
+    def _after_cast(self, buffers_before: dict[str, Tensor]) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "CastAwareModule":
+        before = dict(self.named_buffers(recurse=False, remove_duplicate=False))
+        super()._apply(fn, recurse)
+        self._after_cast(before)
+        return self
