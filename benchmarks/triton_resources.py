@@ -50,12 +50,12 @@ def _type_of(parameter: Any) -> Any:
 
 def resources(kernel: Any, options: dict[str, Any], architecture: int) -> tuple[int, int, int]:
     """Registers per thread, and bytes of spills and of shared memory."""
-    constants = {name: value for name, value in options.items() if name != "num_warps"}
+    constants = {name: value for name, value in options.items() if name in kernel.arg_names}
+    flags = {name: value for name, value in options.items() if name not in constants}
     signature = {parameter.name: _type_of(parameter) for parameter in kernel.params}
     source = triton.compiler.ASTSource(kernel, signature, constants)
     target = GPUTarget("cuda", architecture, 32)
-    flags = {"num_warps": options["num_warps"], "enable_fp_fusion": True}
-    compiled = triton.compile(source, target, flags)
+    compiled = triton.compile(source, target, {**flags, "enable_fp_fusion": True})
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(compiled.asm["cubin"])

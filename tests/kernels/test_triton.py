@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -248,7 +249,7 @@ def test_a_kernel_that_cannot_be_built_raises_the_error_that_auto_falls_back_on(
 
 
 @pytest.mark.cpu
-def test_every_kernel_compiles_for_sm_80_and_sm_90():
+def test_every_kernel_compiles_for_sm_80_and_sm_90_and_the_small_ones_spill_nothing():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "benchmarks.triton_resources"]
     done = subprocess.run(
@@ -256,3 +257,5 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90():
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count(" / ") == 2 + 17 * 2 * 2  # the title, then 17 kernels on each
+    small = [line for line in done.stdout.splitlines() if re.search("32 x 32|64 x 64", line)]
+    assert re.findall(r"/ (\d+) /", "".join(small)) == ["0"] * 5 * 2

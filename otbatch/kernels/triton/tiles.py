@@ -7,6 +7,8 @@ WIDEST = 1024  # columns: each thread keeps several numbers for one in 32 of the
 _WARP = 32  # threads
 _ENTRIES_PER_THREAD = 16  # of a tile, unless a single row has more
 _PAIRS_PER_WARP = 1024
+_THREAD_REGISTERS = 255  # the hardware's limits
+_PROGRAM_REGISTERS = 2**16
 
 PAIR_TILE = {"ROWS": 32, "COLUMNS": 64, "num_warps": 4}
 PULL_TILE = {"OWN": 32, "OTHERS": 32, "num_warps": 4}
@@ -26,9 +28,18 @@ def sample_tile(n: int, m: int) -> dict[str, int]:
     lanes = min(_WARP, max(8, width // 8))
     groups = width // lanes
     wanted_warps = n * width / _PAIRS_PER_WARP
-    warps = 1 if wanted_warps <= 2 else 4 if wanted_warps <= 16 else 8 if width == WIDEST else 16
+    most_warps = 8 if width == WIDEST else 16  # the widest tile needs every register
+    warps = 1 if wanted_warps <= 2 else 4 if wanted_warps <= 16 else most_warps
     rows = warps * (_WARP // lanes) * max(1, _ENTRIES_PER_THREAD // groups)
-    return {"GROUPS": groups, "ROWS": rows, "LANES": lanes, "num_warps": warps}
+    # Left to itself, the assembler spills registers in order to fit more programs on the chip.
+    registers = min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // (warps * _WARP))
+    return {
+        "GROUPS": groups,
+        "ROWS": rows,
+        "LANES": lanes,
+        "num_warps": warps,
+        "maxnreg": registers,
+    }
 
 
 def streamed_tile(channels: int) -> dict[str, int]:
