@@ -22,7 +22,7 @@ from .core.status import FAILED, NOT_CONVERGED
 from .costs import general_form
 from .costs.description import Bins
 from .ops import operators, private
-from .ops.autograd import attach
+from .ops.autograd import attach, differentiable_potentials
 
 _LARGEST_PLAN = 2**31
 
@@ -198,8 +198,7 @@ class Solution:
         """Differentiable, and right up to the constant that balanced ones can trade."""
         if self._problem.settings.unrolled():
             return self._result.f, self._result.g
-        f, g = self._completed()
-        return attach("potentials", self._problem, None, f, g, f, g)
+        return differentiable_potentials(self._problem, *self._completed())
 
     def _failed(self) -> Tensor:
         return (self.status & FAILED) != 0

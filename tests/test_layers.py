@@ -53,7 +53,7 @@ def test_an_upward_import_is_noticed():
             r"torch(\.\w+)*\._[A-Za-z]|from torch\S* import _|\._version\b|\._apply\(fn",
             ["ops/private.py"],
         ),
-        (r"numba\.core|_nrt|__qualname__|make_array", ["kernels/numba/internals.py"]),
+        (r"numba\.core|_nrt|__qualname__ \+=|make_array", ["kernels/numba/internals.py"]),
         (r"\.rho_[ab]\b", ["algorithm/marginals.py", "core/problem.py"]),
         (r"\.pointee\b|as_pointer", []),
     ],

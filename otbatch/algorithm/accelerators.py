@@ -89,7 +89,7 @@ class Anderson:
 
 
 class Newton:
-    """Damped Newton steps, each a dense factorisation.
+    """Newton's steps with a ridge, each a dense factorisation.
 
     A plan near a permutation has many slow modes, on which no short history converges.
     """
@@ -97,21 +97,21 @@ class Newton:
     leaps = True
     needs_matrix = True
 
-    _FIRST_DAMPING = 1e-2  # at 1 the step is about the plain one
-    _LEAST_DAMPING = 1e-13  # the undamped system is singular
+    _FIRST_RIDGE = 1e-2  # at 1 the step is about the plain one
+    _LEAST_RIDGE = 1e-13  # the system without one is singular
     _LONGEST_STEP = 1e6  # where no plan exists, longer ones would soon round the iterate away
     _RELIEF, _PENALTY = 4.0, 32.0  # a rejection outweighs the plain step that follows it
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        self._damping = torch.full_like(sweep.share[:, :1], self._FIRST_DAMPING)
+        self._ridge = torch.full_like(sweep.share[:, :1], self._FIRST_RIDGE)
 
     def forget(self, samples: Tensor) -> None:
-        self._damping.masked_fill_(samples, self._FIRST_DAMPING)
+        self._ridge.masked_fill_(samples, self._FIRST_RIDGE)
 
     def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
-        damping = torch.where(accepted, self._damping / self._RELIEF, self._damping * self._PENALTY)
-        self._damping = damping.clamp(self._LEAST_DAMPING, 1.0)
+        ridge = torch.where(accepted, self._ridge / self._RELIEF, self._ridge * self._PENALTY)
+        self._ridge = ridge.clamp(self._LEAST_RIDGE, 1.0)
         # The true gradient, which unlike the excess has no part along the singular direction.
         gradient = (-point.excess).clamp_max(1).expm1()
         step = zero_nonfinite(self._solve(x, point, gradient)).masked_fill(self._sweep.empty_b, 0)
@@ -129,7 +129,7 @@ class Newton:
         columns = zero_nonfinite(terms.div_(over_rows.total(terms)))
         coupling = sweep.rows.damping() * sweep.columns.damping() * torch.ones_like(sweep.eps)
         system = over_rows.matmul(columns, rows) * -coupling[..., None]
-        system.diagonal(dim1=-2, dim2=-1).add_(1 + self._damping)
+        system.diagonal(dim1=-2, dim2=-1).add_(1 + self._ridge)
         return torch.linalg.solve_ex(system, gradient[..., None])[0][..., 0]
 
 
@@ -139,21 +139,21 @@ class IterativeNewton(Newton):
     needs_matrix = False
 
     _ACCURACY = 0.02  # of a step: more would be lost to the curvature, or to the next step
-    _LINEAR_ERROR = 1e-4  # below it the damping falls with the error, since there are few steps
+    _LINEAR_ERROR = 1e-4  # below it the ridge falls with the error, since there are few steps
 
     def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
         sweep, eps = self._sweep, self._sweep.eps
         a, b = sweep.log_a.exp(), sweep.log_b.exp()
         f = (-eps * point.minus_f).where(a > 0, torch.inf)
         g = (eps * point.g).where(b > 0, torch.inf)
-        damping = self._damping * (point.error / self._LINEAR_ERROR).clamp_max(1)
+        ridge = self._ridge * (point.error / self._LINEAR_ERROR).clamp_max(1)
         system = System(
             sweep.cost.kernel(f, g, eps[:, 0]),
             a[:, None],
             b[:, None],
             eps[:, None],
             sweep.settings,
-            damping[:, None],
+            ridge[:, None],
         )
         budget = newton_products(sweep.settings.n_iter)
         return system.solve_roughly(gradient[:, None], self._ACCURACY, budget)[:, 0]

@@ -35,7 +35,7 @@ _SHORT_RUN = 30
 # A float32 solver gains four or five digits a round. The tightest target needs three such rounds.
 _REFINEMENTS = 3
 
-FastSolver = Callable[[Tensor, float], Tensor]
+EngineSolver = Callable[[Tensor, float], Tensor]
 """``(right, accuracy) -> v``, both (B, m): a tuned engine's ``solve_system``, on these samples."""
 
 
@@ -67,7 +67,7 @@ class System:
     semidefinite at any ``tol``.
 
     Args:
-        damping: Added to the diagonal of the system in v, which is otherwise at most 1.
+        ridge: Added to the diagonal of the system in v, which is otherwise at most 1.
     """
 
     def __init__(
@@ -77,10 +77,10 @@ class System:
         b: Tensor,
         reg: Tensor,
         settings: Settings,
-        damping: Tensor | None = None,
+        ridge: Tensor | None = None,
     ) -> None:
         self._kernel, self._a, self._b, self._settings = kernel, a, b, settings
-        self._damping = damping
+        self._ridge = ridge
         rows, columns = marginals(settings)
         self._softness_a = rows.in_units_of(reg).softness
         self._softness_b = columns.in_units_of(reg).softness
@@ -95,7 +95,7 @@ class System:
 
     def _apply(self, v: Tensor) -> Tensor:
         image = v - self._across(self._kernel.product(self._b * v))
-        return image if self._damping is None else image.addcmul(self._damping, v)
+        return image if self._ridge is None else image.addcmul(self._ridge, v)
 
     def _centre(self, v: Tensor) -> Tensor:
         return v - _total(self._share * v)
@@ -128,10 +128,10 @@ class System:
         right = self._reduce(equations)
         return self._finish(equations, self._factorise(right), torch.zeros_like(right))
 
-    def solve(self, equations: Equations, target: Tensor, fast: FastSolver | None) -> Adjoint:
+    def solve(self, equations: Equations, target: Tensor, engine: EngineSolver | None) -> Adjoint:
         """Solve until the residual is below ``target``.
 
-        ``fast`` does what it can, conjugate gradients go on from there, and a factorisation takes
+        ``engine`` does what it can, conjugate gradients go on from there, and a factorisation takes
         over if they are slow.
         """
         settings, right = self._settings, self._reduce(equations)
@@ -142,8 +142,8 @@ class System:
         budget = patience if direct and patience else settings.n_iter
 
         v, residual = torch.zeros_like(right), right
-        if fast is not None:
-            v, residual = self._refine(right, target, fast)
+        if engine is not None:
+            v, residual = self._refine(right, target, engine)
         v, residual, steps = self._conjugate_gradients(v, residual, target, budget)
         unsolved = ~(self._norm(residual) <= target)
         if direct and unsolved.any():
@@ -151,11 +151,11 @@ class System:
             residual = self._centre(right - self._apply(v))
         return self._finish(equations, self._plain_step(right, v, residual, steps), residual)
 
-    def _refine(self, right: Tensor, target: Tensor, fast: FastSolver) -> tuple[Tensor, Tensor]:
-        """v and its residual, after ``fast`` has solved for the residual a few times.
+    def _refine(self, right: Tensor, target: Tensor, engine: EngineSolver) -> tuple[Tensor, Tensor]:
+        """v and its residual, after ``engine`` has solved for the residual a few times.
 
         The residual is computed here, in the working dtype, and a correction is kept only if it
-        shrinks that. So the result does not depend on the accuracy of ``fast``.
+        shrinks that. So the result does not depend on the accuracy of ``engine``.
         """
         v, residual = torch.zeros_like(right), right
         norm = self._norm(residual)
@@ -164,9 +164,9 @@ class System:
             if not running.any():
                 break
             accuracy = float((target / norm).where(running, 1).min())
-            size = norm / _total(self._weights)  # `fast` gets a right-hand side of unit L1 norm
+            size = norm / _total(self._weights)  # it gets a right-hand side of unit L1 norm
             scaled = (self._share * residual / size).where(running & (self._share > 0), 0)
-            correction = fast(scaled[:, 0], accuracy)[:, None] * size
+            correction = engine(scaled[:, 0], accuracy)[:, None] * size
             new_v = self._centre(v + correction)
             new_residual = self._centre(right - self._apply(new_v))
             new_norm = self._norm(new_residual)

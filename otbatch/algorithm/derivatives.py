@@ -51,7 +51,7 @@ class Needs(NamedTuple):
 
 
 Solver = Callable[[System, Equations, Tensor], Adjoint]
-"""``(system, equations, scale)``, where ``scale`` is what the residual is to be small against."""
+"""``(system, equations, size)``, where ``size`` is what the residual is to be small against."""
 
 
 def _total(values: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class Rule:
         self._settings, self._needs = settings, needs
         self._make_kernel, self._solver = make_kernel, solver
         self.residual: Tensor | None = None
-        """Of the linear system, relative to its scale, if one was solved."""
+        """Of the linear system, relative to its size, if one was solved."""
 
     @cached_property
     def _kernel(self) -> Kernel:
@@ -131,13 +131,13 @@ class Rule:
     def _system(self) -> System:
         return System(self._kernel, self._a, self._b, self._reg, self._settings)
 
-    def _solve(self, equations: Equations, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def _solve(self, equations: Equations, size: Tensor | None = None) -> tuple[Tensor, Tensor]:
         assert self._solver
-        if scale is None:
-            scale = over_rows.total(self._a * equations.s.abs())
-            scale = scale + _total(self._b * equations.t.abs())
-        u, v, residual = self._solver(self._system, equations, scale)
-        self.residual = divide(residual, scale)[..., 0, 0]
+        if size is None:
+            size = over_rows.total(self._a * equations.s.abs())
+            size = size + _total(self._b * equations.t.abs())
+        u, v, residual = self._solver(self._system, equations, size)
+        self.residual = divide(residual, size)[..., 0, 0]
         return u, v
 
     def _scalar(self, seed: Tensor) -> Tensor:
@@ -190,7 +190,7 @@ class Rule:
             loss_b = gain_b * part_b * columns.marginal.softness * self._damping(columns)
             imbalance = over_rows.total(a * loss_a) - _total(b * loss_b)
             equations = Equations(-entropy_a - loss_a, -entropy_b - loss_b, imbalance)
-        u, v = self._solve(equations, scale=over_rows.total(a * rows.ratio))
+        u, v = self._solve(equations, size=over_rows.total(a * rows.ratio))
         terms = [self._pairs(w * a * (1 + u), w * a, b * v), Term(1, w * a, b)]
         in_a, in_b = self._weight_slopes(
             lambda: w * gain_a * (part_a + self._reg * u.where(rows.known, 0)),

@@ -24,7 +24,7 @@ class Settings(NamedTuple):
     n_iter: int
     tol: float
     rho_a: float
-    """See ``algorithm.marginals``, which alone reads this and ``rho_b``."""
+    """The algorithm sees this and ``rho_b`` only through ``algorithm.marginals``."""
     rho_b: float
     engine: str
     check: str

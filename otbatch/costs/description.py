@@ -1,4 +1,4 @@
-"""How a kind of cost describes itself, so that no other file needs to know the kinds.
+"""How a kind of cost describes itself, so that the algorithm need not know the kinds.
 
 A user passes a ``GroundCost``. The custom operators can carry only tensors and plain numbers, so it
 is taken apart into a ``Description``. Inside them its class builds a ``Cost`` from that: the *form*
@@ -55,7 +55,7 @@ class GroundCost:
     """A cost as the user passes it.
 
     The defaults suit a cost between points ``x`` (..., n, d) and ``y`` (..., m, d). Such a subclass
-    needs only ``kinds``, ``tensors`` and ``general_form``.
+    needs only ``kinds``, ``tensors`` and ``general_form``. One with fewer tensors overrides more.
     """
 
     kinds: ClassVar[tuple[str, ...]] = ()
@@ -63,7 +63,11 @@ class GroundCost:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        CLASSES.update(dict.fromkeys(vars(cls).get("kinds", ()), cls))
+        for kind in vars(cls).get("kinds", ()):
+            owner = CLASSES.get(kind, cls)
+            if owner.__qualname__ != cls.__qualname__:  # a class may be defined again
+                raise TypeError(f"The kind {kind!r} belongs to {owner.__name__}. Choose another.")
+            CLASSES[kind] = cls
 
     def tensors(self) -> dict[str, Tensor]:
         """At most two, under the names that an error message is to use."""

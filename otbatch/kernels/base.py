@@ -30,7 +30,7 @@ class Attempt(NamedTuple):
 
 class PulledBack(NamedTuple):
     in_a: Tensor | None
-    """The gradient in the weights, if it was asked for. It is 0 on the empty bins."""
+    """The gradient in the weights, 0 on the empty bins. It may be None unless it was asked for."""
     in_b: Tensor | None
     residual: Tensor
     """Of the adjoint system, over the mass."""
@@ -39,7 +39,7 @@ class PulledBack(NamedTuple):
 
 
 class Engine(Protocol):
-    """A module of kernels. All but ``reducers`` are called only on a batch that it supports."""
+    """A module of kernels. The last three are called only on a batch that it supports."""
 
     def reducers(self, settings: Settings) -> dict[torch.dtype, Reduce]:
         """Its passes over large clouds for these settings, by the dtype in which they compute."""
@@ -67,7 +67,7 @@ class Engine(Protocol):
         f: Tensor,
         g: Tensor,
         seed: Tensor,
-        linear: bool,
+        of_linear: bool,
         in_weights: bool,
         targets: Targets,
     ) -> PulledBack:

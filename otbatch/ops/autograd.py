@@ -1,4 +1,4 @@
-"""Attach the derivative rule to values that an operator has already computed.
+"""Attach the derivative rule to outputs that an operator has already computed.
 
 A first derivative is one call of the ``pullback`` operator. Everything beyond it is autograd's
 derivative of the same rule, run on a stored kernel.
@@ -85,6 +85,11 @@ def attach(
     return attach_flat(field, tuple(problem.settings), *problem.tensors(), values, f, g, *outputs)
 
 
+def differentiable_potentials(problem: Problem, f: Tensor, g: Tensor) -> Outputs:
+    """Completed potentials, as functions of the problem."""
+    return attach("potentials", problem, None, f, g, f, g)
+
+
 def attach_flat(field: str, settings: tuple[Any, ...], *tensors: Tensor | None) -> Outputs:
     """``attach``, with only the kinds of argument that a compiled graph can hold."""
     spec = _Spec(field, Settings(*settings))
@@ -126,7 +131,8 @@ class _Attach(torch.autograd.Function):
         arguments = saved.with_per_output(_or_zeros(seeds, ctx.output_types, saved.f))
         pull_back = _Pullback.apply if private.may_be_differentiated() else _Pullback.forward
         in_inputs = _only(pull_back(spec, *arguments.flat()), spec.needs)
-        return None, *_Arguments(in_inputs, None, None, (None,) * len(seeds)).flat()
+        gradients = _Arguments(inputs=in_inputs, f=None, g=None, per_output=(None,) * len(seeds))
+        return None, *gradients.flat()
 
     @staticmethod
     def jvp(ctx: Any, _: None, *flat_tangents: Tensor | None) -> Outputs:
@@ -163,13 +169,14 @@ def _tangent_of_loss(
 
 
 class _Pullback(torch.autograd.Function):
-    """Returns a gradient for each of the inputs. Those that are not needed are empty."""
+    """Returns a gradient for each of the inputs. An empty tensor stands for one not needed."""
 
     @staticmethod
     def forward(spec: _Spec, *flat: Any) -> Outputs:
         arguments = _Arguments.of(flat)
         problem, values = arguments.problem_and_values(spec.settings)
-        seed, second_seed, *_ = *arguments.per_output, None
+        seed = arguments.per_output[0]
+        second_seed = arguments.per_output[1] if spec.field == "potentials" else None
         return operators.pullback(
             problem, values, spec.needs, spec.field, arguments.f, arguments.g, seed, second_seed
         )
@@ -253,7 +260,8 @@ def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
     f, g = arguments.f, arguments.g
     if spec.field in LOSSES:
         f, g = operators.complete(problem.detached(), f.detach(), g.detach())
-    f, g = attach("potentials", problem, None, f, g, f, g)
+    # The rule's inputs depend on the problem through the rule again, which gives every order.
+    f, g = differentiable_potentials(problem, f, g)
     rule = Rule(
         a=problem.a,
         b=problem.b,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-Rule = Callable[..., Any]
+MappingRule = Callable[..., Any]
 """``(size, in_dims, *arguments)``, returning a tensor or a tuple of them, all mapped first."""
 
 
@@ -28,7 +28,7 @@ def map_to_front(
     return [move(argument, dim) for argument, dim in zip(arguments, in_dims, strict=True)]
 
 
-def for_torch(rule: Rule) -> Callable[..., tuple[Any, Any]]:
+def for_torch(rule: MappingRule) -> Callable[..., tuple[Any, Any]]:
     """The rule in the form that PyTorch registers."""
 
     def registered(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:

@@ -83,7 +83,7 @@ def transport_cost(
 
 @operator("Tensor f, Tensor g) -> (Tensor, Tensor)", _allocate_potentials)
 def complete(problem: Problem, shape: Shape, f: Tensor, g: Tensor) -> Outputs:
-    """The potentials on the empty bins too."""
+    """See ``fields.complete``."""
     batch = forward.make_batch(problem, shape)
     f, g = forward.complete(batch, flatten(f, shape), flatten(g, shape))
     return _unflatten(f, shape), _unflatten(g, shape)

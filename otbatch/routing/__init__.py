@@ -1,1 +1,1 @@
-"""Which engine does what. Nothing outside this folder decides that."""
+"""Which engine does what, in every call but those of the reference, which needs no routing."""

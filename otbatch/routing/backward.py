@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..algorithm import fields
-from ..algorithm.adjoint import Adjoint, Equations, FastSolver, System
-from ..algorithm.batch import Batch, Samples, Table
+from ..algorithm.adjoint import Adjoint, EngineSolver, Equations, System
+from ..algorithm.batch import Batch, Chunk, Samples, Table
 from ..algorithm.derivatives import LOSSES, Gradients, Needs, Rule
 from ..algorithm.marginals import greatest_softness
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
@@ -86,27 +86,36 @@ def _by_kernel(engine: Engine, batch: Batch, output: Output, destinations: Desti
         output.f,
         output.g,
         seed,
-        linear=output.field == "linear",
+        of_linear=output.field == "linear",
         in_weights=needs.a or needs.b,
         targets=(destinations.x, destinations.y),
     )
 
-    def hand_on(mask: Tensor, to: Destinations) -> None:
-        samples = mask.nonzero()[:, 0]
-        more = _by_rule(batch.select(samples), output.select(samples), to.select(samples))
-        residual[samples] = 0 if more is None else more.to(residual.dtype)
-
-    # The slope at an empty bin needs that bin's potential, which engines do not compute.
+    # The slope at an empty bin needs that bin's potential, which engines do not compute. So the
+    # rule finds all the slopes of such a sample. It adds them, and the engine's must be zero.
     incomplete = _lacks_potentials(output, needs)
-    if incomplete is not None and in_a is not None and in_b is not None:
-        in_a.masked_fill_(incomplete[:, None], 0)
-        in_b.masked_fill_(incomplete[:, None], 0)
-    destinations.add(Gradients(a=in_a, b=in_b))
-    if incomplete is not None and (only_incomplete := incomplete & ~declined).any():
-        hand_on(only_incomplete, Destinations(a=destinations.a, b=destinations.b))
-    if batch.may_route() and declined.any():
-        hand_on(declined, destinations)
+    if incomplete is None:
+        destinations.add(Gradients(a=in_a, b=in_b))
+    else:
+        assert in_a is not None and in_b is not None
+        kept = ~incomplete[:, None]
+        destinations.add(Gradients(a=in_a.where(kept, 0), b=in_b.where(kept, 0)))
+        weights = Destinations(a=destinations.a, b=destinations.b)
+        _hand_on(batch, output, weights, incomplete & ~declined, residual)
+    if batch.may_route():
+        _hand_on(batch, output, destinations, declined, residual)
     return residual
+
+
+def _hand_on(
+    batch: Batch, output: Output, destinations: Destinations, mask: Tensor, residual: Tensor
+) -> None:
+    """Add the rule's gradients for the samples in ``mask``, and overwrite their residuals."""
+    if not mask.any():
+        return
+    samples = mask.nonzero()[:, 0]
+    own = _by_rule(batch.select(samples), output.select(samples), destinations.select(samples))
+    residual[samples] = 0 if own is None else own.to(residual.dtype)
 
 
 def _lacks_potentials(output: Output, needs: Needs) -> Tensor | None:
@@ -142,10 +151,10 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
     for samples, chunk in chunks:
         own = output.select(samples)
         f, g = fields.complete(chunk, own.f, own.g) if must_complete else (own.f, own.g)
-        fast = functools.partial(engine.solve_system, batch.select(samples), g) if engine else None
-        solver = functools.partial(_solve, _tolerance(own.field, settings, needs, chunk.reg), fast)
-        make_kernel = functools.partial(chunk.cost.kernel, f, g)
-        rule = Rule(chunk.a, chunk.b, chunk.reg, f, g, settings, needs, make_kernel, solver)
+        engine_solver = None
+        if engine:
+            engine_solver = functools.partial(engine.solve_system, batch.select(samples), g)
+        rule = _rule_for(chunk, f, g, own.field, needs, engine_solver)
         destinations.select(samples).add(rule.pullback(own.field, own.seeds, own.values))
         if rule.residual is not None:
             residuals.append(rule.residual)
@@ -162,11 +171,22 @@ def _tolerance(field: str, settings: Settings, needs: Needs, reg: Tensor) -> Ten
     return (_SLOW_MODE * slowest).clamp(tightest, max(tol, tightest))
 
 
-def _solve(
-    tol: Tensor | float,
-    fast: FastSolver | None,
-    system: System,
-    equations: Equations,
-    scale: Tensor,
-) -> Adjoint:
-    return system.solve(equations, tol * scale, fast)
+def _rule_for(
+    chunk: Chunk, f: Tensor, g: Tensor, field: str, needs: Needs, engine: EngineSolver | None
+) -> Rule:
+    tol = _tolerance(field, chunk.settings, needs, chunk.reg)
+
+    def solve(system: System, equations: Equations, size: Tensor) -> Adjoint:
+        return system.solve(equations, tol * size, engine)
+
+    return Rule(
+        a=chunk.a,
+        b=chunk.b,
+        reg=chunk.reg,
+        f=f,
+        g=g,
+        settings=chunk.settings,
+        needs=needs,
+        make_kernel=functools.partial(chunk.cost.kernel, f, g),
+        solver=solve,
+    )

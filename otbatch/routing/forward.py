@@ -1,6 +1,7 @@
 """Give a batch to an engine, hand what that leaves to the next, and compute the lazy fields."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,33 +40,45 @@ def solve(batch: Batch, init: Tensor | None, rejected: Tensor | None = None) -> 
     return invalidated(result, rejected)
 
 
+class _NewtonLeg(NamedTuple):
+    """How the slow samples of a batch are finished."""
+
+    accelerator: type[Accelerator]
+    steps: int
+    """Taken out of the budget of sweeps."""
+    patience: int | None
+    """After how many sweeps it is the cheaper way on, if it ever is."""
+
+
+def _newton_leg(batch: Batch) -> _NewtonLeg | None:
+    settings = batch.settings
+    if settings.tol == 0 or settings.n_iter < _NEWTON_BUDGET:
+        return None
+    patience = direct_after(batch.b.shape[1])
+    can_factorise = patience is not None and batch.pairs <= _NEWTON_PAIRS
+    if can_factorise:
+        return _NewtonLeg(Newton, max(_NEWTON_STEPS, settings.n_iter // 10), patience)
+    return _NewtonLeg(IterativeNewton, _ITERATIVE_NEWTON_STEPS, None)
+
+
 def _solve(batch: Batch, init: Tensor | None) -> Result:
-    """The tuned engine or else torch's loop goes first. The slow samples then get Newton's steps.
-
-    A sample is slow if it is still running near the end of the budget, or once Newton's steps are
-    the cheaper way on.
-    """
-    settings, engine = batch.settings, engine_for(batch)
-    has_newton = settings.tol > 0 and settings.n_iter >= _NEWTON_BUDGET
-    patience = direct_after(batch.b.shape[1]) if batch.pairs <= _NEWTON_PAIRS else None
-    newton_steps = (
-        max(_NEWTON_STEPS, settings.n_iter // 10) if patience else _ITERATIVE_NEWTON_STEPS
-    )
-    budget = settings.n_iter - newton_steps if has_newton else settings.n_iter
-
+    """The tuned engine or else torch's loop goes first. Slow samples then get Newton's steps."""
+    n_iter, engine, newton = batch.settings.n_iter, engine_for(batch), _newton_leg(batch)
+    budget = n_iter - newton.steps if newton else n_iter
     if engine:
         result, declined = engine.solve(batch, init, min(budget, engine.capacity(batch)))
     else:
-        result = potentials.solve(batch, init, Leg(budget, patience if has_newton else None))
-    may_have_left_work = engine is not None or has_newton
+        result = potentials.solve(batch, init, Leg(budget, newton.patience if newton else None))
+    may_have_left_work = engine is not None or newton is not None
     if not (may_have_left_work and batch.may_route() and result.status.any()):
         return result
 
     if engine:
         _solve_on_torch(batch, init, result, declined.nonzero()[:, 0])
-    if has_newton:
-        _resume(batch, result, newton_steps, Newton if patience else IterativeNewton)
-    _resume(batch, result, settings.n_iter, Anderson)
+    if newton:
+        _resume(batch, result, newton.steps, newton.accelerator)
+    # Budget is left if the first leg ended early: at its patience, or at the engine's capacity.
+    _resume(batch, result, n_iter, Anderson)
     return result
 
 
@@ -109,7 +122,6 @@ def transport_cost(batch: Batch, f: Tensor, g: Tensor, linear: Tensor, missing: 
 
 
 def complete(batch: Batch, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """The potentials on the empty bins too."""
     parts = [fields.complete(chunk, f[samples], g[samples]) for samples, chunk in batch.chunks()]
     parts_f, parts_g = zip(*parts, strict=True)
     return torch.cat(parts_f), torch.cat(parts_g)

@@ -63,3 +63,8 @@ def test_it_has_a_divergence_vmap_and_second_derivatives():
 
     close(mapped(x), by_definition(x))
     close(torch.func.hessian(mapped)(x), torch.func.hessian(by_definition)(x), 1e-6)
+
+
+def test_a_kind_cannot_be_taken_over():
+    with pytest.raises(TypeError, match="belongs to Matrix"):
+        type("Usurper", (GroundCost,), {"kinds": ("dense",)})

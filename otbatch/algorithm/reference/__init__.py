@@ -26,7 +26,9 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
     _, _, a, b, reg, settings = problem
     cost = general_form(problem)
     rejected = asymmetric_samples(problem)
-    status, active_a, active_b, spread = screen(cost, a, b, reg, settings, False, rejected)
+    status, active_a, active_b, spread = screen(
+        cost, a, b, reg, settings, may_read=False, rejected=rejected
+    )
     failed = (status & FAILED) != 0
     a, b = _with_slopes(a, active_a, b), _with_slopes(b, active_b, a)
     usable = usable_inputs(a, b, reg, failed, settings)
@@ -67,7 +69,8 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
 
 def _with_slopes(weights: Tensor, active: Tensor, other_weights: Tensor) -> Tensor:
     """The same weights. An empty bin whose costs are undefined or all infinite gets no slope."""
-    return weights.where(active | (weights > 0) | ~other_weights.any(-1, True), 0)
+    other_is_empty = ~other_weights.any(-1, True)
+    return weights.where(active | (weights > 0) | other_is_empty, 0)
 
 
 def _start(
@@ -92,21 +95,21 @@ def _start(
 
 
 def _losses(
-    matrix: Tensor, slack: Tensor, given: Usable, moving: Usable, settings: Settings
+    matrix: Tensor, slack: Tensor, usable: Usable, moving: Usable, settings: Settings
 ) -> tuple[Tensor, Tensor]:
     """``linear`` and ``regularized``, from their definitions."""
     log = log_kernel(slack, moving.reg, LIMITS[slack.dtype].depth)
     kernel = thresholded_exp(log)
     plan = moving.a[..., :, None] * (kernel * moving.b[..., None, :])
     linear = (plan * matrix).sum((-2, -1))
-    divergence = (plan * (log - 1)).sum((-2, -1)) + given.a.sum(-1) * given.b.sum(-1)
+    divergence = (plan * (log - 1)).sum((-2, -1)) + usable.a.sum(-1) * usable.b.sum(-1)
     regularized = linear + moving.reg * divergence
 
     rows, columns = marginals(settings)
     if not rows.is_hard:
-        ratio = (kernel * given.b[..., None, :]).sum(-1)
-        regularized = regularized + (given.a * rows.penalty(ratio)).sum(-1)
+        ratio = (kernel * usable.b[..., None, :]).sum(-1)
+        regularized = regularized + (usable.a * rows.penalty(ratio)).sum(-1)
     if not columns.is_hard:
-        ratio = (kernel * given.a[..., :, None]).sum(-2)
-        regularized = regularized + (given.b * columns.penalty(ratio)).sum(-1)
+        ratio = (kernel * usable.a[..., :, None]).sum(-2)
+        regularized = regularized + (usable.b * columns.penalty(ratio)).sum(-1)
     return linear, regularized

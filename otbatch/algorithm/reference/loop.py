@@ -28,19 +28,18 @@ def sinkhorn(
 
     No result depends on a branch: a sample that has stopped keeps its iterate through a mask.
     """
-    g = following = update(columns, f, first_weights).potential
+    g = next_g = update(columns, f, first_weights).potential
     for _ in range(n_iter):
         a, b = stopping.weights()
-        new_g = following
-        new_f = update(rows, new_g, b)
-        next_g = update(columns, new_f.potential, a)  # how far it moves measures the error
-        following = next_g.potential
+        row_update = update(rows, next_g, b)
+        column_update = update(columns, row_update.potential, a)
 
-        is_finite = (new_f.potential.sum(-1) + new_g.sum(-1)).isfinite()
-        steps = stopping.running & is_finite
-        f = new_f.potential.where(steps[..., None], f)
-        g = new_g.where(steps[..., None], g)
-        stopping.record(steps, f, g, new_f, next_g)
+        is_finite = (row_update.potential.sum(-1) + next_g.sum(-1)).isfinite()
+        moves = stopping.running & is_finite
+        f = row_update.potential.where(moves[..., None], f)
+        g = next_g.where(moves[..., None], g)
+        next_g = column_update.potential  # its distance from g measures the error
+        stopping.record(moves, f, g, row_update, column_update)
         if stopping.all_have_stopped():  # this only saves time
             break
     return f, g

@@ -14,8 +14,12 @@ from ..plan import Usable, extent
 from ..schedule import loss_tolerance
 
 _NEAR = 0.1  # an error below which potentials move by less than reg in a sweep
-_LEVER = 30  # beyond this range of g / reg, the losses magnify the lag of the derivative
-_LIGHT = 1e-8  # a share of the mass whose inverse, which bounds its slope, costs half the digits
+# An error in the potentials' derivative reaches a loss's gradient times the range of g / reg. Up to
+# this range that is harmless. Beyond it, the probe must be smaller in proportion.
+_HARMLESS_RANGE = 30
+# A bin's slope can be as large as the inverse of its share of the mass. Below this share, the
+# rounding of such a slope would take half of float64's digits from the others.
+_LIGHT = 1e-8
 
 
 class Update(NamedTuple):
@@ -44,6 +48,7 @@ class Stopping:
         self._share = divide(b, b.sum(-1, keepdim=True))
         self._heavy_a = a > _LIGHT * a.sum(-1, keepdim=True)
         self._heavy_b = b > _LIGHT * b.sum(-1, keepdim=True)
+        # Any irregular vector will do, and this one draws nothing from the user's generator.
         self._probe = torch.arange(b.shape[-1], dtype=b.dtype, device=b.device).square().cos()
         self._loss_error = torch.zeros_like(reg)
         self.error = torch.full_like(reg, math.inf)
@@ -64,31 +69,33 @@ class Stopping:
         b = self._moving.b.where(near | self._heavy_b, self._b)
         return a, b
 
-    def record(self, steps: Tensor, f: Tensor, g: Tensor, rows: Update, columns: Update) -> None:
-        """Judge a sweep, which has taken the samples in ``steps`` to ``(f, g)``."""
+    def record(self, moved: Tensor, f: Tensor, g: Tensor, rows: Update, columns: Update) -> None:
+        """Judge a sweep, which has taken the samples in ``moved`` to ``(f, g)``."""
         settings, was_near = self._settings, self._is_near()
         excess = ((g - columns.potential).detach() / self._reg).where(self._share > 0, 0)
-        self.error = (self._share * excess.expm1().abs()).sum(-1).where(steps, self.error)
+        self.error = (self._share * excess.expm1().abs()).sum(-1).where(moved, self.error)
         self.n_iter = self.n_iter + self.running
         if settings.tol == 0:
             return
 
         plan = self._plan(f, g)
         gap = measure_gap(plan, excess / plan.marginal_b.damping())
-        self._loss_error = gap.relative[..., 0].where(steps, self._loss_error)
-        lever = (extent(plan.g, plan.columns) / _LEVER).clamp_min(1)
-        lag = lever * (self._probe * self._active_b).abs().amax(-1)
-        unsettled = self.error + lag > settings.tol
-        self.running = self.running & (
-            unsettled | (self._loss_error > loss_tolerance(settings.tol))
-        )
+        self._loss_error = gap.relative[..., 0].where(moved, self._loss_error)
+        magnification = (extent(plan.g, plan.columns) / _HARMLESS_RANGE).clamp_min(1)
+        derivative_error = magnification * (self._probe * self._active_b).abs().amax(-1)
+        unsettled = self.error + derivative_error > settings.tol
+        inaccurate = self._loss_error > loss_tolerance(settings.tol)
+        self.running = self.running & (unsettled | inaccurate)
+        self._probe = self._swept_probe(rows, columns).where(was_near, self._probe)
 
+    def _swept_probe(self, rows: Update, columns: Update) -> Tensor:
+        """The probe, times the Jacobian of a sweep."""
         swept = (columns.shares @ (rows.shares @ self._probe[..., None]))[..., 0]
-        for marginal in marginals(settings):
+        for marginal in marginals(self._settings):
             swept = swept * marginal.in_units_of(self._reg).damping()
-        if settings.balanced():  # a constant moves no plan
+        if self._settings.balanced():  # a constant moves no plan
             swept = swept - (self._share * swept).sum(-1, keepdim=True)
-        self._probe = swept.where(was_near, self._probe)
+        return swept
 
     def all_have_stopped(self) -> bool:
         """False also if that cannot be read."""

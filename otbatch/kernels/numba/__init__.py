@@ -169,7 +169,7 @@ def pull_back(
     f: Tensor,
     g: Tensor,
     seed: Tensor,
-    linear: bool,
+    of_linear: bool,
     in_weights: bool,
     targets: Targets,
 ) -> PulledBack:
@@ -178,7 +178,7 @@ def pull_back(
         f=_array(f, np.float64),
         g=_array(g, np.float64),
         seeds=_array(seed, np.float64),
-        of_linear=linear,
+        of_linear=of_linear,
         budget=_adjoint_budget(batch),
         tol=max(settings.tol, TIGHTEST_TOL[dtype]),
         must_converge=settings.tol > 0,

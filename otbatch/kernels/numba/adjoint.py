@@ -1,4 +1,4 @@
-"""The adjoint system of one balanced sample: ``diag(P' 1) v - P' diag(1 / a) P v = right``."""
+"""The adjoint system of one balanced sample. The v of ``Engine.solve_system`` is ``unknowns``."""
 
 import math
 from typing import Any

@@ -15,7 +15,7 @@ from ...algorithm.schedule import (
 )
 from .blocks import LOG2_E, clear
 from .jit import routine
-from .scratch import History, Work
+from .scratch import HISTORY_ROWS, History, Work
 from .simd import (
     LANES,
     Vector,
@@ -46,7 +46,7 @@ class Trust(NamedTuple):
 
 @routine
 def new_history(history: History, width: int) -> Trust:
-    clear(history.end_changes, (2 * LANES + 1) * width)  # up to and with `end`
+    clear(history.end_changes, HISTORY_ROWS * width)
     for k in range(LANES):
         history.lanes[k] = k
     return Trust(-1, FIRST_RADIUS * LOG2_E, 0.0)
@@ -77,7 +77,7 @@ def accept(
     """
     slot = max(trust.length, 0) % HISTORY
     drift = filled(work.b, 0.0)
-    mean = _averaging_steps(work, width) if averages else drift
+    mean = _averaging_steps(work, width) if averages else filled(work.b, 0.0)
     for j in range(0, width, LANES):
         b = load(work.b, j)
         if averages:
@@ -102,11 +102,16 @@ def reject(trust: Trust) -> Trust:
 
 
 @routine
+def _in_lane(history: History, k: int, there: Vector, elsewhere: Vector) -> Vector:
+    return if_less(absolute(load(history.lanes, 0) - k), 0.5, there, elsewhere)
+
+
+@routine
 def _mixture(history: History, width: int, length: int) -> Vector:
     """The weights of the slots, by Gauss-Jordan elimination a column at a time."""
     slot, used = (length - 1) % HISTORY, min(length, HISTORY)
     changes, gram, system = history.residual_changes, history.gram, history.system
-    lanes = load(history.lanes, 0)
+    lanes, zero = load(history.lanes, 0), filled(gram, 0.0)
 
     store(gram, slot * LANES, row_dots(changes, width, at(changes, slot * width)))
     for k in range(used):
@@ -116,15 +121,14 @@ def _mixture(history: History, width: int, length: int) -> Vector:
     for k in range(used):
         column = load(gram, k * LANES)
         ridged = column * (1 + RIDGE) + PLATEAU_RIDGE * energy
-        store(system, k * LANES, if_less(absolute(lanes - k), 0.5, ridged, column))
-    bias = if_less(absolute(lanes - slot), 0.5, PLATEAU_BIAS * energy, 0.0)
+        store(system, k * LANES, _in_lane(history, k, ridged, column))
+    bias = _in_lane(history, slot, zero + PLATEAU_BIAS * energy, zero)
     store(system, used * LANES, overlaps - bias)
 
     for k in range(used):
-        from_pivot = absolute(lanes - k)
-        factors = if_less(from_pivot, 0.5, -1.0, load(system, k * LANES)) / system[k * LANES + k]
+        factors = _in_lane(history, k, zero - 1.0, load(system, k * LANES)) / system[k * LANES + k]
         for other in range((k + 1) * LANES, (used + 1) * LANES, LANES):
-            column = if_less(from_pivot, 0.5, 0.0, load(system, other))
+            column = _in_lane(history, k, zero, load(system, other))
             store(system, other, column - factors * system[other + k])
     return if_less(lanes, used, load(system, used * LANES), 0.0)
 

@@ -117,7 +117,7 @@ def near_spread(work: Work, n: int, m: int, least: float, spread: float, reg: fl
     """The range of the costs without the far ones."""
     if spread <= FAR_GAP * FIRST_RATIO * reg:
         return spread
-    zeros = work.spare
+    zeros = work.shared  # the iteration has not begun
     clear(zeros, m)
     return _near_spread(work.cost, zeros, n, padded(m), least, spread, reg)
 

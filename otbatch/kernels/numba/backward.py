@@ -95,8 +95,9 @@ def solve_systems(
             for j in range(width):
                 system.residual[j] = right[work.columns[j]] if j < bins.m else 0.0
             norm, steps = conjugate_gradients(work, system, lattice, bins.n, bins.m, budget, tol)
-            for j in range(bins.m if norm <= tol else 0):
-                solution[work.columns[j]] = system.unknowns[j]
+            if norm <= tol:
+                for j in range(bins.m):
+                    solution[work.columns[j]] = system.unknowns[j]
             visited += _pairs_visited(inputs, bins, steps)
     return False
 
@@ -105,7 +106,12 @@ def solve_systems(
 def _write_slopes(
     work: Work, system: System, inputs: Inputs, sample: int, bins: Bins, task: Task, out: Outputs
 ) -> None:
-    """The gradients in the weights, on the bins with mass."""
+    """The gradients in the weights, on the bins with mass.
+
+    Before the rescaling of b, each is the bin's potential plus ``reg`` times a shift. That is
+    ``mass - 1`` for ``regularized``, and the system's unknown for ``linear``. The system is posed
+    at unit mass, where the rows' ``log K`` is larger by ``log(mass)``.
+    """
     f, g, given_b = row(task.f, sample), row(task.g, sample), row(inputs.b, sample)
     in_a, in_b = row(out.in_a, sample), row(out.in_b, sample)
     reg, seed = number(inputs.reg, sample), number(task.seeds, sample)
@@ -212,7 +218,7 @@ def pull_back_samples(
                 residual, steps = solve_linear(
                     work, system, lattice, n, m, scale, task.budget, task.tol
                 )
-                usable = residual <= task.tol if task.must_converge else residual >= 0
+                usable = residual <= task.tol if task.must_converge else not math.isnan(residual)
             visited += _pairs_visited(inputs, bins, steps)
             if not usable:
                 outputs.declined[sample] = True

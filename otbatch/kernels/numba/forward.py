@@ -40,20 +40,19 @@ class Outputs(NamedTuple):
 
 
 @routine
-def _start(
-    work: Work, m: int, init: Pointer, given: bool, scale: float, spread: float, reg: float
-) -> bool:
-    """Set the first scaling, and say whether it is a warm one. An unknown entry starts lowest."""
+def _warm_start(work: Work, m: int, init: Pointer, scale: float, spread: float, reg: float) -> bool:
+    """Add a plausible ``init`` to the cold scaling, or say no. An unknown entry starts lowest."""
     lowest, highest = math.inf, -math.inf
-    for j in range(m if given else 0):
+    for j in range(m):
         g = init[work.columns[j]]
         lowest = g if -math.inf < g < lowest else lowest
         highest = g if highest < g < math.inf else highest
-    warm = lowest < math.inf and is_plausible(highest - lowest, spread, reg, 0.0)
+    if not (lowest < math.inf and is_plausible(highest - lowest, spread, reg, 0.0)):
+        return False
     for j in range(m):
-        g = init[work.columns[j]] if warm else lowest
-        work.scaling[j] = ((g - lowest) * scale if lowest < g < math.inf else 0.0) + work.log_b[j]
-    return warm
+        g = init[work.columns[j]]
+        work.scaling[j] += (g - lowest) * scale if lowest < g < math.inf else 0.0
+    return True
 
 
 @routine
@@ -127,7 +126,9 @@ def _run(
         near = near_spread(work, bins.n, bins.m, costs.least, costs.spread, reg)
         scales = plan_scales(near, costs.spread, scale) if options.budget > 1 else scales
     trial = cold_trial(scales.first > scales.for_all_costs, 0)
-    if _start(work, bins.m, row(inits, sample), inits.size > 0, scale, costs.spread, reg):
+    for j in range(bins.m):
+        work.scaling[j] = work.log_b[j]
+    if inits.size > 0 and _warm_start(work, bins.m, row(inits, sample), scale, costs.spread, reg):
         trial = warm_trial(near / reg)
     return iterate(work, lattice, bins.n, bins.m, scales, trial, options)
 

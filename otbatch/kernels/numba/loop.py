@@ -61,7 +61,13 @@ def _sweeps(
     closing: bool,
     may_relax: bool,
 ) -> Point:
-    """A sweep at the iterate, and then the cheap ones of ``RELAXATIONS`` while those are safe."""
+    """A sweep at the iterate, and then the cheap ones of ``RELAXATIONS`` while those are safe.
+
+    Args:
+        count: Of the sweeps so far.
+        target: The error that counts as close; 0 if none does.
+        closing: Whether the iterate is a plain step on from a close point.
+    """
     bound = largest(exp2(filled(work.v, DRIFT * work.limits.depth)))
     multiple = relaxations = 0
     while True:
@@ -92,6 +98,8 @@ def _carry_over(
     work: Work, m: int, log_v: Pointer, old: Stage, new: Stage, restarts: bool, reheated: bool
 ) -> None:
     """Set ``work.scaling`` for a new kernel, from the iterate ``log_v`` of the old one."""
+    # After a reheating, g follows a line in eps through the ends of the last two stages. There are
+    # two from the second cooling on, and `onwards` is the next stretch over the last one.
     predicts = reheated and new.scale > old.scale > new.first
     onwards = (1 - old.scale / new.scale) / (COOLING - 1) if predicts else 0.0
     for j in range(m):
@@ -109,7 +117,7 @@ def iterate(
 ) -> Outcome:
     """Iterate from ``work.scaling``."""
     width, budget = padded(m), options.budget
-    history = history_in(work.spare, width)
+    history = history_in(work.shared, width)
     trust = new_history(history, width)
     stage = first_stage(scales, trial.warm)
     relaxes = n * m <= _RELAXED_PAIRS and not options.symmetric
@@ -149,7 +157,8 @@ def iterate(
             stage, trial, scales, options, count, point.error, accepted, is_fair_start
         )
 
-        must_absorb = stage.start == count or drift > DRIFT * work.limits.depth
+        is_new_stage = stage.start == count
+        must_absorb = is_new_stage or drift > DRIFT * work.limits.depth
         must_be_plain = must_absorb or closing or count == budget - 1 or not accepted
         guarded = not must_be_plain and (relaxes or trust.length > 0)
         if must_absorb:

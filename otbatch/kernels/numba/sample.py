@@ -4,7 +4,8 @@ Logarithms are in bits, ``scale = log2(e) / reg``, and both sides have unit mass
 ``u K v``, with the kernel ``K = 2**(phi + psi - scale * C)``, the iterate ``v = 2**log_v``, and
 ``u = a / (K v)``.
 
-``lattice`` is None unless the cost is a grid. Numba compiles only the branch that it selects.
+``1.0 * number`` widens a float32 to float64. ``lattice`` is None unless the cost is a grid.
+Numba compiles only the branch that it selects.
 """
 
 import math

@@ -10,8 +10,11 @@ from .jit import routine
 from .simd import CACHE_LINE, LANES, Pointer, aligned, at, pointer
 
 _ROW_VECTORS, _COLUMN_VECTORS = 6, 7
-# As many rows of the columns' width as hold a `History`, which is larger than a `System`.
-_SPARE = (2 * LANES + 1) + (HISTORY + LANES + 1)
+
+assert HISTORY + 1 == LANES, "the residual and its changes make one block of rows"
+HISTORY_ROWS = 2 * LANES + 1  # of the columns' width: two blocks, and `History.end`
+_HISTORY_VECTORS = HISTORY + LANES + 1  # of eight numbers: `gram`, `system` and `lanes`
+_SHARED_ROWS = HISTORY_ROWS + _HISTORY_VECTORS  # a `System` needs fewer
 
 
 class Arrays(NamedTuple):
@@ -19,7 +22,7 @@ class Arrays(NamedTuple):
 
     floats: Any
     """In the kernels' dtype."""
-    wide: Any
+    doubles: Any
     indices: Any
 
 
@@ -38,7 +41,7 @@ class Work(NamedTuple):
     sums: Pointer  # K v
     u: Pointer
     row_factors: Pointer  # for a product with the kernel, within one routine
-    row_extra: Pointer  # see `System`
+    row_unknowns: Pointer  # of the adjoint system
     # Per column
     b: Pointer
     log_b: Pointer
@@ -47,7 +50,7 @@ class Work(NamedTuple):
     v: Pointer
     marginal: Pointer
     ratio: Pointer  # b / marginal, by which a plain step multiplies v
-    spare: Pointer  # seen as a `History` forward, and as a `System` backward
+    shared: Pointer  # seen as a `History` forward, and as a `System` backward
     limits: Limits
     # In other dtypes
     scaling: Pointer  # the whole log-scaling psi + log_v of each column, in float64
@@ -94,12 +97,14 @@ class System(NamedTuple):
 def allocate(threads: int, n: int, m: int, d: int, kind: int, dtype: np.dtype) -> list[Arrays]:
     height, width = -(-n // LANES) * LANES, -(-m // LANES) * LANES
     matrix = width if kind == GRID else height * width
-    size = 2 * matrix + (d + _ROW_VECTORS) * height + (2 * d + _COLUMN_VECTORS + _SPARE) * width
+    size = (
+        2 * matrix + (d + _ROW_VECTORS) * height + (2 * d + _COLUMN_VECTORS + _SHARED_ROWS) * width
+    )
     # The extra entries align the floats, and keep the threads off each other's cache lines.
     floats = np.empty((threads, size + CACHE_LINE), dtype)
-    wide = np.empty((threads, 2 * m + 3 * LANES))
-    indices = np.empty((threads, n + m + 4 * LANES), np.int64)
-    return [Arrays(floats[k], wide[k], indices[k]) for k in range(threads)]
+    doubles = np.empty((threads, 2 * width + CACHE_LINE))
+    indices = np.empty((threads, height + width + CACHE_LINE), np.int64)
+    return [Arrays(floats[k], doubles[k], indices[k]) for k in range(threads)]
 
 
 @routine
@@ -121,7 +126,7 @@ def make_work(arrays: Arrays, limits: Limits, n: int, m: int, d: int, kind: int)
         sums=at(per_row, 2 * height),
         u=at(per_row, 3 * height),
         row_factors=at(per_row, 4 * height),
-        row_extra=at(per_row, 5 * height),
+        row_unknowns=at(per_row, 5 * height),
         b=per_column,
         log_b=at(per_column, width),
         psi=at(per_column, 2 * width),
@@ -129,23 +134,23 @@ def make_work(arrays: Arrays, limits: Limits, n: int, m: int, d: int, kind: int)
         v=at(per_column, 4 * width),
         marginal=at(per_column, 5 * width),
         ratio=at(per_column, 6 * width),
-        spare=at(per_column, _COLUMN_VECTORS * width),
+        shared=at(per_column, _COLUMN_VECTORS * width),
         limits=limits,
-        scaling=pointer(arrays.wide),
-        earlier_g=at(pointer(arrays.wide), m),
+        scaling=pointer(arrays.doubles),
+        earlier_g=at(pointer(arrays.doubles), m),
         rows=pointer(arrays.indices),
         columns=at(pointer(arrays.indices), height),
     )
 
 
 @routine
-def history_in(spare: Pointer, width: int) -> History:
-    gram = at(spare, (2 * LANES + 1) * width)
+def history_in(shared: Pointer, width: int) -> History:
+    gram = at(shared, HISTORY_ROWS * width)
     return History(
-        end_changes=spare,
-        residual_changes=at(spare, LANES * width),
-        residual=at(spare, (LANES + HISTORY) * width),
-        end=at(spare, 2 * LANES * width),
+        end_changes=shared,
+        residual_changes=at(shared, LANES * width),
+        residual=at(shared, (LANES + HISTORY) * width),
+        end=at(shared, 2 * LANES * width),
         gram=gram,
         system=at(gram, HISTORY * LANES),
         lanes=at(gram, (HISTORY + LANES) * LANES),
@@ -158,13 +163,13 @@ def system_in(work: Work, width: int) -> System:
         logs=work.cost,
         shares=work.kernel,
         mean_logs=work.phi,
-        row_unknowns=work.row_extra,
-        unknowns=work.spare,
-        residual=at(work.spare, width),
-        scaled_residual=at(work.spare, 2 * width),
-        direction=at(work.spare, 3 * width),
-        image=at(work.spare, 4 * width),
-        log_offsets=at(work.spare, 5 * width),
-        column_factors=at(work.spare, 6 * width),
-        products=at(work.spare, 7 * width),
+        row_unknowns=work.row_unknowns,
+        unknowns=work.shared,
+        residual=at(work.shared, width),
+        scaled_residual=at(work.shared, 2 * width),
+        direction=at(work.shared, 3 * width),
+        image=at(work.shared, 4 * width),
+        log_offsets=at(work.shared, 5 * width),
+        column_factors=at(work.shared, 6 * width),
+        products=at(work.shared, 7 * width),
     )

@@ -118,7 +118,7 @@ def _solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
         batch.a.device,
         **inputs.arguments(),
         cost_rounding=inputs.cost_rounding,
-        inits=result.g if init is None else init.contiguous(),
+        inits=result.g if init is None else init.contiguous(),  # unread without has_init
         has_init=int(init is not None),
         results=result,
         declined=declined,
@@ -162,7 +162,7 @@ def pull_back(
     f: Tensor,
     g: Tensor,
     seed: Tensor,
-    linear: bool,
+    of_linear: bool,
     in_weights: bool,
     targets: Targets,
 ) -> PulledBack:
@@ -170,15 +170,15 @@ def pull_back(
     pieces = []
     for samples, part in parts(batch, matrices=0 if in_place else 1):
         if part is batch:
-            pieces.append(_pull_back(batch, f, g, seed, linear, targets))
+            pieces.append(_pull_back(batch, f, g, seed, of_linear, targets))
         else:
             own = [target and target.select(samples) for target in targets]
-            pieces.append(_pull_back(part, f[samples], g[samples], seed[samples], linear, own))
+            pieces.append(_pull_back(part, f[samples], g[samples], seed[samples], of_linear, own))
     return PulledBack(*map(_joined, zip(*pieces, strict=True)))
 
 
 def _pull_back(
-    batch: Batch, f: Tensor, g: Tensor, seed: Tensor, linear: bool, targets: Targets
+    batch: Batch, f: Tensor, g: Tensor, seed: Tensor, of_linear: bool, targets: Targets
 ) -> PulledBack:
     settings, inputs, seeds = batch.settings, Inputs(batch), strided(seed)
     in_a = f.new_empty(f.shape, dtype=torch.float32)
@@ -186,7 +186,7 @@ def _pull_back(
     residual = f.new_empty(len(batch))
     declined = f.new_empty(len(batch), dtype=torch.bool)
     wants_cost = any(targets)
-    in_costs = inputs.new_cost_gradient(targets) if wants_cost else in_a
+    in_costs = inputs.new_cost_gradient(targets) if wants_cost else in_a  # which is then unused
     launch(
         pull_back_samples,
         (len(batch),),
@@ -205,7 +205,7 @@ def _pull_back(
         budget=_adjoint_budget(batch),
         tol=max(settings.tol, TIGHTEST_TOL[torch.float32]),
         must_converge=int(settings.tol > 0),
-        of_linear=int(linear),
+        of_linear=int(of_linear),
         **sample_tile(f.shape[1], g.shape[1]),
     )
     if wants_cost:

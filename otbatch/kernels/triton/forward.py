@@ -144,13 +144,13 @@ def _iterate(
 
     count = tl.full((), 0, tl.int32)
     error = tl.full((), 0, tl.float32)
-    gap = error
-    target = error + options.tol
+    gap = tl.full((), 0, tl.float32)
+    target = options.tol
     value_to_reach = tl.full((), -c.INF, tl.float64)  # a sweep below this undoes its step
     closing = tl.full((), 0, tl.int1)  # within the target, with one plain step to go
-    converged = closing
-    declined = closing
-    running = ~closing
+    converged = tl.full((), 0, tl.int1)
+    declined = tl.full((), 0, tl.int1)
+    running = tl.full((), 1, tl.int1)
     while running:
         point = _sweep(sample, options, scaling, stage.scale, potentials)
         count += 1
@@ -188,7 +188,7 @@ def _iterate(
 
             scaling = history.end
             value_to_reach = tl.full((), -c.INF, tl.float64)
-            if stage.start == count:
+            if stage.start == count:  # a new stage
                 # Unlike the other engines, this does not extrapolate between reheated stages:
                 # float32 declines all but a few of those.
                 g = tl.where(restarts, 0.0, scaling - sample.log_b) * (stage.scale / scale)
@@ -228,7 +228,7 @@ def _write_solution(sample: Sample, outcome: Outcome, out: Result) -> None:
         paid = row_sums(tl.where(rows.cost < c.INF, rows.kernel * columns.v * rows.cost, 0.0))
         linear += rows.a.to(tl.float64) * (paid / rows.sums)
         f = row_potentials(rows) * unit - offset
-        worth += f * tl.load(sample.given_a + rows.indices, inside, 0.0)
+        worth += f * tl.load(sample.a_pointer + rows.indices, inside, 0.0)
         tl.store(out.f + rows.indices, tl.where(rows.a > 0, f, c.INF), inside)
         start += sample.tile_rows.shape[0]
 
@@ -288,14 +288,7 @@ def solve_samples(
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Solve one sample in each program.
-
-    Args:
-        cost_stride: From one sample's input to the next one's, like the other strides.
-        largest_shift: A sample whose ``phi`` or ``psi`` reaches this is declined.
-        cost_rounding: The relative error of the costs.
-        symmetric: Whether the samples are self terms.
-    """
+    """Solve one sample in each program. A stride leads from one sample's input to the next's."""
     index = tl.program_id(0).to(tl.int64)
     sample = load_sample(
         costs + index * cost_stride,
@@ -331,11 +324,11 @@ def solve_samples(
     )
     own_costs = survey(sample)
     status = _screen(sample, own_costs, mass_rtol)
-    solvable = (status | c.MASS_MISMATCH) == c.MASS_MISMATCH
+    solvable = (status == 0) | (status == c.MASS_MISMATCH)
 
     sweeps = tl.full((), 0, tl.int32)
     solved = tl.full((), 0, tl.int1)
-    converged = solved
+    converged = tl.full((), 0, tl.int1)
     if solvable & scale_fits(sample):
         outcome = _iterate(sample, options, own_costs, inits + index * m, has_init != 0, out.f)
         solved = ~outcome.declined

@@ -21,10 +21,8 @@ from . import constants as c
 class Sample(NamedTuple):
     """A problem, with weights of unit mass. A mass is NaN if one of its weights is invalid."""
 
-    cost: tl.tensor
-    """A pointer to the matrix (n, m)."""
-    given_a: tl.tensor
-    """A pointer to the rows' weights."""
+    cost_pointer: tl.tensor
+    a_pointer: tl.tensor
     n: tl.tensor
     m: tl.tensor
     mass: tl.tensor
@@ -42,7 +40,7 @@ class Sample(NamedTuple):
 
 
 class Options(NamedTuple):
-    """What all the samples of a launch share. ``forward.solve_samples`` describes them."""
+    """What all the samples of a launch share. ``algorithm.schedule`` explains the first six."""
 
     budget: tl.tensor
     patience: tl.tensor
@@ -51,8 +49,11 @@ class Options(NamedTuple):
     trial_tol: tl.tensor
     loss_tol: tl.tensor
     largest_shift: tl.tensor
+    """A sample whose ``phi`` or ``psi`` reaches this is declined."""
     cost_rounding: tl.tensor
+    """The relative error of the costs."""
     symmetric: tl.tensor
+    """Whether the samples are self terms."""
 
 
 class Columns(NamedTuple):
@@ -89,10 +90,10 @@ def _checked(weights: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_sample(
-    cost: tl.tensor,
-    given_a: tl.tensor,
-    given_b: tl.tensor,
-    reg: tl.tensor,
+    cost_pointer: tl.tensor,
+    a_pointer: tl.tensor,
+    b_pointer: tl.tensor,
+    reg_pointer: tl.tensor,
     n: tl.tensor,
     m: tl.tensor,
     GROUPS: tl.constexpr,
@@ -107,17 +108,17 @@ def load_sample(
     start = n * 0
     while start < n:
         rows = start + tile_rows
-        masses += _checked(tl.load(given_a + rows, rows < n, 0.0))
+        masses += _checked(tl.load(a_pointer + rows, rows < n, 0.0))
         start += ROWS
 
     columns = tl.arange(0, GROUPS * LANES)
-    weights = tl.load(given_b + columns, columns < m, 0.0)
+    weights = tl.load(b_pointer + columns, columns < m, 0.0)
     mass_b = tl.sum(_checked(weights))
     b = _unit_weights(weights, mass_b)
-    own_reg = tl.load(reg)
+    reg = tl.load(reg_pointer)
     return Sample(
-        cost=cost,
-        given_a=given_a,
+        cost_pointer=cost_pointer,
+        a_pointer=a_pointer,
         n=n,
         m=m,
         mass=tl.sum(masses),
@@ -125,8 +126,8 @@ def load_sample(
         given_b=weights,
         b=b,
         log_b=tl.log2(tl.maximum(b, c.TINY)),
-        reg=own_reg,
-        final=(1 / own_reg * c.LOG2_E).to(tl.float32),
+        reg=reg,
+        final=(1 / reg * c.LOG2_E).to(tl.float32),
         tile_rows=tile_rows,
         tile_columns=tile_columns,
     )
@@ -188,9 +189,11 @@ def load_costs(sample: Sample, start: tl.tensor, live_columns: tl.tensor) -> tup
     """The weights of the rows from ``start`` on, and their costs: +inf where a bin has no mass."""
     rows = start + sample.tile_rows
     inside = rows < sample.n
-    given = tl.load(sample.given_a + rows, inside, 0.0)
+    given = tl.load(sample.a_pointer + rows, inside, 0.0)
     cost = tl.load(
-        sample.cost + tile_offsets(sample, rows), inside[None, :, None] & live_columns, c.INF
+        sample.cost_pointer + tile_offsets(sample, rows),
+        inside[None, :, None] & live_columns,
+        c.INF,
     )
     return _unit_weights(given, sample.mass), tl.where((given > 0)[None, :, None], cost, c.INF)
 
