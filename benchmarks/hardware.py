@@ -94,8 +94,8 @@ def _by_hand(work: Workload, truth: tuple[torch.Tensor, torch.Tensor]) -> float:
 
 
 def run_speed(device: torch.device) -> None:
-    engines = ["auto", "triton", "torch"]
-    header = ["Workload", *engines, "By hand", "torch over triton", "By hand over auto"]
+    engines = ["triton", "torch"]
+    header = ["Workload", *engines, "By hand", "torch over triton", "By hand over triton"]
     print_header("Milliseconds for `linear` and its gradient (loss error, gradient error)", header)
     for work in workloads(device):
         work = work.to(device)
@@ -107,9 +107,9 @@ def run_speed(device: torch.device) -> None:
             "{} ({:.0e}, {:.0e})".format(milliseconds(seconds), *errors(result, truth))
             for seconds, result in zip(times, results, strict=True)
         ]
-        auto, triton, plain = times
+        triton, plain = times
         loop = _by_hand(work, truth)
-        ratios = f"{plain / triton:.1f}", f"{loop / auto:.1f}"
+        ratios = f"{plain / triton:.1f}", f"{loop / triton:.1f}"
         print_row([work.name, *cells, milliseconds(loop), *ratios])
 
 

@@ -1,13 +1,11 @@
 """What only a GPU can show."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 from otbatch import Grid, PointCloud, SinkhornLoss, divergence, solve
 from otbatch.algorithm import potentials
-from otbatch.routing import engines, forward
+from otbatch.routing import forward
 
 from .helpers import close, relative_error, simplex, spy, with_gradients
 
@@ -86,25 +84,13 @@ def test_compiling_to_reduce_overhead(gpu_engine, options):
     assert solved_eagerly.called == (not options)
 
 
-@pytest.mark.parametrize(("options", "taken"), [({}, True), (CAPTURABLE, False)])
+@pytest.mark.parametrize(("options", "taken"), [({}, COSTS), (CAPTURABLE, ("dense", "shared"))])
 @pytest.mark.parametrize("kind", COSTS)
-def test_auto_takes_triton_if_it_may_read(kind, options, taken):
+def test_triton_takes_only_dense_costs_if_it_may_not_read(kind, options, taken):
     x, a = inputs()
     with spy(pytest.importorskip("otbatch.kernels.triton"), "solve") as tuned:
-        solve(COSTS[kind](x), a, reg=0.05, **options)
-    assert tuned.called == taken
-
-
-def test_auto_warns_once_and_uses_torch_if_triton_cannot_compile():
-    kernels, cost = pytest.importorskip("otbatch.kernels.triton"), inputs()[0]
-    with (
-        mock.patch.object(kernels.solve_samples, "run", side_effect=RuntimeError("no compiler")),
-        mock.patch.dict(engines._failures),
-        pytest.warns(UserWarning, match="no compiler") as caught,
-    ):
-        losses = [solve(cost, reg=0.1).linear for _ in range(2)]
-    assert len(caught) == 1
-    close(losses, [solve(cost, reg=0.1, engine="torch").linear] * 2, 0.0)
+        solve(COSTS[kind](x), a, reg=0.05, engine="triton", **options)
+    assert tuned.called == (kind in taken)
 
 
 def test_a_shared_cost_has_the_same_gradient_in_every_run(gpu_engine):

@@ -29,7 +29,7 @@ _PROBLEM = ", ".join(
     + [f"{_TYPES[kind]} {name}" for name, kind in Settings.__annotations__.items()]
 )
 
-# It keeps an operator out of the CUDA graphs of `torch.compile`. Before torch 2.8 there is none.
+# It keeps an operator out of the CUDA graphs of `torch.compile`. An older torch lacks it.
 _READS_THE_HOST = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
 Outputs = tuple[Tensor, ...]

@@ -22,9 +22,8 @@ EXTRAS = {"numba": "cpu", "triton": "gpu"}
 INSTALLED = {name: importlib.util.find_spec(name) is not None for name in EXTRAS}
 
 _OLDEST_TRITON = "3.6"
-_OLDEST_GPU = (8, 0)  # the compute capability of Ampere
 
-_failures: dict[str, str] = {}  # by device type: why "auto" no longer tries its tuned engine
+_failures: list[str] = []  # why "auto" no longer tries Numba
 
 Outputs = tuple[Tensor, ...]
 
@@ -47,45 +46,28 @@ def check_device(engine: str, device: torch.device) -> None:
         )
 
 
-def _triton_version() -> TorchVersion:
-    return TorchVersion(importlib.import_module("triton").__version__)
-
-
 @functools.cache
 def load(name: str) -> Engine:
-    if name == "triton" and _triton_version() < _OLDEST_TRITON:
-        raise ImportError(
-            f"engine is 'triton', which needs Triton {_OLDEST_TRITON} or later, but this is Triton "
-            f"{_triton_version()}. Use torch 2.11 or later, which brings it, or pass engine='auto'."
-        )
+    if name == "triton":
+        version = TorchVersion(importlib.import_module("triton").__version__)
+        if version < _OLDEST_TRITON:
+            raise ImportError(
+                f"engine is 'triton', which needs Triton {_OLDEST_TRITON} or later, but this is "
+                f"{version}. Use torch 2.11 or later, which brings it, or pass engine='auto'."
+            )
     return cast(Engine, importlib.import_module(f"..kernels.{name}", __package__))
 
 
-@functools.cache
-def _usual_engine(device: torch.device) -> str | None:
-    """The installed tuned engine that is known to work on this kind of device."""
-    if device.type == "cpu" and INSTALLED["numba"]:
-        return "numba"
-    if device.type == "cuda" and INSTALLED["triton"] and torch.version.hip is None:
-        is_recent = torch.cuda.get_device_capability(device) >= _OLDEST_GPU
-        return "triton" if is_recent and _triton_version() >= _OLDEST_TRITON else None
-    return None
-
-
 def tuned_engine(settings: Settings, device: torch.device) -> Engine | None:
-    """The tuned engine that the settings ask for.
-
-    "auto" takes none if it may not read, since it could not hand on the samples that are declined.
-    """
+    """The tuned engine that the settings ask for. "auto" takes Triton only once it is measured."""
     if settings.engine in EXTRAS:
         return load(settings.engine)
-    if settings.engine != "auto" or not settings.may_route(device) or device.type in _failures:
+    if settings.engine != "auto" or device.type != "cpu" or not INSTALLED["numba"] or _failures:
         return None
     try:
-        name = _usual_engine(device)
-        return load(name) if name else None
-    except Exception as error:  # a compiler that does not fit its libraries can raise anything
-        raise KernelError(f"The tuned kernels do not load: {error}") from error
+        return load("numba")
+    except Exception as error:  # a Numba that does not fit its NumPy or LLVM can raise anything
+        raise KernelError(f"Numba's kernels do not load: {error}") from error
 
 
 def engine_for(batch: Batch) -> Engine | None:
@@ -95,7 +77,7 @@ def engine_for(batch: Batch) -> Engine | None:
 
 
 def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:
-    """Run ``operator(problem, ...)`` again on torch if "auto" cannot compile its tuned engine."""
+    """Run ``operator(problem, ...)`` again on torch if "auto" finds that Numba cannot compile."""
 
     @functools.wraps(operator)
     def run(problem: Problem, *rest: Any) -> Outputs:
@@ -104,9 +86,9 @@ def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:
         except KernelError as error:
             if problem.settings.engine != "auto":
                 raise
-            reason = str(error)
-        if _failures.setdefault(problem.a.device.type, reason) is reason:  # once, among threads
-            warnings.warn(f"engine='auto' runs on torch, more slowly. {reason}", stacklevel=1)
+            _failures.append(str(error))
+        if len(_failures) == 1:
+            warnings.warn(f"engine='auto' runs on torch, more slowly. {_failures[0]}", stacklevel=1)
         return operator(problem, *rest)
 
     return run

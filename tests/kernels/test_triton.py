@@ -14,7 +14,6 @@ import torch
 import otbatch
 from otbatch import Grid, PointCloud, Status
 from otbatch.algorithm import potentials
-from otbatch.kernels.base import KernelError
 from otbatch.routing import engines
 
 from ..helpers import (
@@ -240,12 +239,6 @@ def test_too_old_a_triton_is_refused_by_name():
     engines.load.cache_clear()
     with mock.patch("triton.__version__", "3.5.1"), pytest.raises(ImportError, match=r"3\.5\.1"):
         otbatch.solve(torch.rand(2, 2), reg=1.0, engine="triton")
-
-
-def test_a_kernel_that_cannot_be_built_raises_the_error_that_auto_falls_back_on(device):
-    kernel = {(1,): mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))}
-    with pytest.raises(KernelError, match="C compiler"):
-        jit.launch(kernel, (1,), device)
 
 
 @pytest.mark.cpu

@@ -26,11 +26,11 @@ from .tiles import WIDEST, sample_tile, streamed_tile
 
 _KINDS = ("dense", "grid", "sqeuclidean", "euclidean", "cityblock")
 
-_MOST_PAIRS = 2**21  # of a sample. Beyond it one program is slower than torch on the whole GPU.
+_MOST_PAIRS = 2**21  # of a sample: an estimate of where torch, on the whole GPU, overtakes it
 # Where nothing may be read, a declined sample cannot be handed on, and stays NaN. That is part of
 # the contract only for dense costs with this many rows and columns at most.
 _LARGEST_UNREAD = 128
-_UNINTERRUPTED = 2**34  # pairs visited by one program, which Ctrl-C cannot stop: about a second
+_UNINTERRUPTED = 2**34  # pairs visited by one program, which Ctrl-C cannot stop: meant as a second
 _MOST_SWEEPS = 10**5  # the same for a small sample, whose sweep takes microseconds whatever it is
 
 
