@@ -19,6 +19,7 @@ from ..algorithm.derivatives import LOSSES, Gradients, Needs, Rule
 from ..algorithm.marginals import greatest_softness
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.problem import Settings
+from ..costs.dense import SharedDense
 from ..kernels.base import Engine
 from .engines import engine_for
 
@@ -28,6 +29,10 @@ _CANCELLATION = 1e-4
 # In an unbalanced problem, each block of the plan has a mode whose eigenvalue is about reg / rho.
 # Only the gradient in the weights sees it, and needs a residual this far below that.
 _SLOW_MODE = 1e-4
+
+# From these sizes on, torch solves the systems of a shared cost as fast as Numba does, or faster.
+_SHARING_SAMPLES = 8
+_SHARED_PAIRS = 2**16
 
 _PLAN_TEMPORARIES = 4  # matrices of a sample's size that the rule for `plan` holds at once
 
@@ -152,13 +157,20 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
         own = output.select(samples)
         f, g = fields.complete(chunk, own.f, own.g) if must_complete else (own.f, own.g)
         engine_solver = None
-        if engine:
+        if engine and not _torch_is_faster(chunk):
             engine_solver = functools.partial(engine.solve_system, batch.select(samples), g)
         rule = _rule_for(chunk, f, g, own.field, needs, engine_solver)
         destinations.select(samples).add(rule.pullback(own.field, own.seeds, own.values))
         if rule.residual is not None:
             residuals.append(rule.residual)
     return torch.cat(residuals) if residuals else None
+
+
+def _torch_is_faster(chunk: Chunk) -> bool:
+    """Whether one large matrix product serves all the samples, which an engine takes in turn."""
+    (samples, n), m = chunk.a.shape, chunk.b.shape[1]
+    is_large = samples >= _SHARING_SAMPLES and n * m > _SHARED_PAIRS
+    return isinstance(chunk.cost, SharedDense) and is_large
 
 
 def _tolerance(field: str, settings: Settings, needs: Needs, reg: Tensor) -> Tensor | float:

@@ -60,3 +60,17 @@ def test_only_the_samples_with_an_empty_bin_are_handed_on(numba, field):
         actual = gradients("dense", field, numba, x, a)
     assert [len(call.args[1]) for call in completed.call_args_list] == [1]
     close(actual, gradients("dense", field, "reference", x, a))
+
+
+@pytest.mark.parametrize(
+    ("samples", "m", "helped"), [(8, 256, True), (8, 257, False), (7, 257, True)]
+)
+def test_torch_keeps_the_systems_of_a_large_shared_cost(numba, samples, m, helped):
+    def run(engine):
+        return with_gradients(lambda a: solve(cost, a, reg=0.1, engine=engine).f, a)
+
+    cost, a = torch.rand(256, m), simplex(samples, 256)
+    with spy(engines.load(numba), "solve_system") as fast:
+        actual = run(numba)
+    assert fast.called == helped
+    close(actual, run("torch"), 1e-6)
