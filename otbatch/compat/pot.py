@@ -1,7 +1,7 @@
 """``sinkhorn2`` and ``sinkhorn``: POT's conventions on top of ``solve``, and nothing else."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,19 @@ _LOG_METHODS = ("sinkhorn", "sinkhorn_log", "greenkhorn")  # warm-started by (lo
 _METHODS = (*_LOG_METHODS, "sinkhorn_stabilized", "sinkhorn_epsilon_scaling")
 _TUNING = ("tau", "print_period", "epsilon0", "numInnerItermax")  # of POT's own loops
 _INNER_ITERATIONS = 100  # POT's default, per outer iteration of epsilon scaling
+
+
+class _Options(NamedTuple):
+    """POT's arguments after ``reg``, in its order."""
+
+    method: str
+    n_iter: int
+    tol: float | None
+    verbose: bool
+    log: bool
+    warn: bool
+    warmstart: Any
+    extra: dict[str, Any]
 
 
 def sinkhorn2(
@@ -53,8 +66,8 @@ def sinkhorn2(
     >>> sinkhorn2([0.5, 0.5], [], torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 0.5)
     tensor(0.1192)
     """
-    options = method, numItermax, stopThr, verbose, log, warn, warmstart, kwargs
-    return _call(False, a, b, M, reg, *options)
+    options = _Options(method, numItermax, stopThr, verbose, log, warn, warmstart, kwargs)
+    return _call(a, b, M, reg, options, wants_plan=False)
 
 
 def sinkhorn(
@@ -75,25 +88,12 @@ def sinkhorn(
 
     As in POT, a ``b`` with histograms in columns gives their losses instead.
     """
-    options = method, numItermax, stopThr, verbose, log, warn, warmstart, kwargs
-    return _call(True, a, b, M, reg, *options)
+    options = _Options(method, numItermax, stopThr, verbose, log, warn, warmstart, kwargs)
+    return _call(a, b, M, reg, options, wants_plan=True)
 
 
-def _call(
-    plan: bool,
-    a: Any,
-    b: Any,
-    M: Any,
-    reg: Any,
-    method: str,
-    n_iter: int,
-    tol: float | None,
-    verbose: bool,
-    log: bool,
-    warn: bool,
-    warmstart: Any,
-    extra: dict[str, Any],
-) -> Any:
+def _call(a: Any, b: Any, M: Any, reg: Any, options: _Options, wants_plan: bool) -> Any:
+    method, n_iter, tol, verbose, log, warn, warmstart, extra = options
     method = method.lower() if isinstance(method, str) else method
     check_choice("method", method, _METHODS)
     if unknown := [name for name in extra if name not in (*_TUNING, "engine", "check")]:
@@ -135,7 +135,7 @@ def _call(
     if verbose:
         print(f"Sweeps: {solution.n_iter.tolist()}. Marginal error: {solution.error.tolist()}.")
 
-    result: Any = solution.plan if plan and not columns else solution.linear
+    result: Any = solution.plan if wants_plan and not columns else solution.linear
     result = result if like is not None else result.numpy()[()]
     return (result, _log(solution, a, b, reg, columns, like is None)) if log else result
 
