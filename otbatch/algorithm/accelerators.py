@@ -127,7 +127,7 @@ class Newton:
         # Taking out the peak first keeps the digits of the sum, however large the potentials are.
         terms = logs.sub_(over_rows.largest(logs)).exp_()
         columns = zero_nonfinite(terms.div_(over_rows.total(terms)))
-        coupling = sweep.rows.damping() * sweep.columns.damping() * torch.ones_like(sweep.eps)
+        coupling = sweep.damping_a * sweep.damping_b * torch.ones_like(sweep.eps)
         system = over_rows.matmul(columns, rows) * -coupling[..., None]
         system.diagonal(dim1=-2, dim2=-1).add_(1 + self._ridge)
         return torch.linalg.solve_ex(system, gradient[..., None])[0][..., 0]

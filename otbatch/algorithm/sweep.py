@@ -60,6 +60,7 @@ class Sweep:
         self.eps = eps
         self.logsumexp = self.cost.logsumexp(eps[:, 0], self.settings.balanced())
         self.rows, self.columns = (side.in_units_of(eps) for side in marginals(self.settings))
+        self.damping_a, self.damping_b = self.rows.damping(), self.columns.damping()
 
     def plan(self, point: Point) -> Plan:
         """The plan at this point, over ``mass``."""
@@ -68,7 +69,7 @@ class Sweep:
     def gap(self, point: Point) -> Gap:
         """The gap of ``plan``."""
         if not self.settings.balanced():
-            return measure_gap(self.plan(point), point.excess / self.columns.damping())
+            return measure_gap(self.plan(point), point.excess / self.damping_b)
         # The same, from what the sweep has already computed. The mass is 1.
         centred = point.g - vecdot(self._b, point.g)[:, None]
         duality = vecdot(point.surplus, centred)[:, None]
@@ -146,7 +147,7 @@ class Sweep:
         The shift makes the two target marginals weigh the same. Without it the iteration slows
         down in proportion to ``rho / reg`` (Sejourne, Vialard and Peyre, 2022).
         """
-        damping_a, damping_b = self.rows.damping(), self.columns.damping()
+        damping_a, damping_b = self.damping_a, self.damping_b
         # The rates at which a shift raises the rows' log-mass, and lowers the columns'.
         rate_a, rate_b = self.rows.softness * damping_a, self.columns.softness
         rows = self.logsumexp(x + self.log_b)
@@ -163,7 +164,7 @@ class Sweep:
 
     def _soft_value(self, minus_f: Tensor, g: Tensor) -> Tensor:
         """The dual objective up to a constant. Its term in the plan's mass joins the rows'."""
-        gain_a = self.rows.dual_term(-minus_f) / self.rows.damping()
+        gain_a = self.rows.dual_term(-minus_f) / self.damping_a
         gain_b = self.columns.dual_term(g)
         from_rows = over_rows.dot(self._a, gain_a.where(self._a > 0, 0))
         return from_rows + vecdot(self._b, gain_b.where(self._b > 0, 0))[:, None]
