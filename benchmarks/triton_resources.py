@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from otbatch.core.problem import Result
-from otbatch.kernels.triton import backward, distances, forward, streamed, tiles
+from otbatch.kernels.triton import backward, distances, forward, jit, streamed, tiles
 
 from .measure import print_table
 
@@ -55,7 +55,7 @@ def resources(kernel: Any, options: dict[str, Any], architecture: int) -> tuple[
     signature = {parameter.name: _type_of(parameter) for parameter in kernel.params}
     source = triton.compiler.ASTSource(kernel, signature, constants)
     target = GPUTarget("cuda", architecture, 32)
-    compiled = triton.compile(source, target, {**flags, "enable_fp_fusion": True})
+    compiled = triton.compile(source, target, {**flags, **jit.COMPILER_OPTIONS})
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(compiled.asm["cubin"])
