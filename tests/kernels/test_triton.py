@@ -67,11 +67,18 @@ def loss(field, **options):
 @pytest.mark.parametrize("field", ["linear", "regularized"])
 @pytest.mark.parametrize(
     ("n", "m", "shared"),
-    [(1, 1, False), (7, 19, False), (33, 5, True), (130, 129, False), (9, 1024, False)],
+    [
+        (1, 1, False),
+        (7, 19, False),
+        (33, 5, True),
+        (128, 128, False),
+        (130, 129, False),
+        (9, 1024, False),
+    ],
 )
 def test_a_batch_is_one_launch_each_way(launches, field, n, m, shared):
     tensors = torch.rand(1 if shared else 2, n, m), 2 * simplex(2, n), 2 * simplex(2, m)
-    assert not compare(loss(field, reg=0.3), *tensors).called
+    assert not compare(loss(field), *tensors).called
     assert launches == ["solve_samples", "pull_back_samples"]
 
 
