@@ -63,8 +63,8 @@ def solve(
     >>> solve(cost, reg=0.5).linear
     tensor(0.1192)
     """
-    problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
     cost = ground_cost(cost)
+    problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
     return solve_problem(problem, cost.bins(), init, (*cost.tensors().values(), a, b, reg))
 
 

@@ -47,14 +47,12 @@ class Matrix(GroundCost):
 
     @classmethod
     def shared_form(cls, request: Request) -> Cost | None:
-        settings = request.problem.settings
-        if not settings.may_read():
+        matrix, settings = request.problem.x, request.problem.settings
+        assert matrix is not None
+        reg = settings.widen(request.problem.reg)
+        if not (settings.may_read() and SharedDense.is_exact(matrix, reg)):
             return None
-        matrix, reg = (
-            cls.general_form(request.problem).matrix(),
-            settings.widen(request.problem.reg),
-        )
-        return SharedDense(matrix, reg[0]) if SharedDense.is_exact(matrix, reg) else None
+        return SharedDense(settings.widen(matrix), reg[0])
 
 
 class Dense(Cost):
@@ -110,7 +108,7 @@ class SharedDense(Dense):
     @staticmethod
     def is_exact(matrix: Tensor, reg: Tensor) -> bool:
         """Whether a matrix (1, n, m) is finite and narrow enough, at a ``reg`` (B,) that is one."""
-        low, high = matrix.aminmax()
+        low, high = (bound.to(reg.dtype) for bound in matrix.aminmax())
         return bool(((reg == reg[0]) & (high - low < LIMITS[low.dtype].span * reg)).all())
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:

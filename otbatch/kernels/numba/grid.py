@@ -34,7 +34,7 @@ class Lattice(NamedTuple):
 
 
 def make_lattices(shape: Sequence[int], spacing: Sequence[float], threads: int) -> list[Lattice]:
-    sizes = [-(-size // LANES) * LANES for size in shape]
+    sizes = [padded.py_func(size) for size in shape]
     places = np.arange(math.prod(sizes)).reshape(sizes)[tuple(map(slice, shape))].flatten()
     room = 2 * math.prod(sizes) + 2 * sum(size**2 for size in sizes)
     common = np.array(shape, np.int64), np.array(spacing, np.float64), places

@@ -95,7 +95,7 @@ class System(NamedTuple):
 
 
 def allocate(threads: int, n: int, m: int, d: int, kind: int, dtype: np.dtype) -> list[Arrays]:
-    height, width = -(-n // LANES) * LANES, -(-m // LANES) * LANES
+    height, width = padded.py_func(n), padded.py_func(m)
     matrix = width if kind == GRID else height * width
     size = (
         2 * matrix + (d + _ROW_VECTORS) * height + (2 * d + _COLUMN_VECTORS + _SHARED_ROWS) * width

@@ -169,11 +169,8 @@ def pull_back(
     in_place = batch.settings.kind == "dense" and (targets[0] is None or targets[0].is_whole)
     pieces = []
     for samples, part in parts(batch, matrices=0 if in_place else 1):
-        if part is batch:
-            pieces.append(_pull_back(batch, f, g, seed, of_linear, targets))
-        else:
-            own = [target and target.select(samples) for target in targets]
-            pieces.append(_pull_back(part, f[samples], g[samples], seed[samples], of_linear, own))
+        own = [target and target.select(samples) for target in targets]
+        pieces.append(_pull_back(part, f[samples], g[samples], seed[samples], of_linear, own))
     return PulledBack(*map(_joined, zip(*pieces, strict=True)))
 
 

@@ -2,6 +2,8 @@
 
 import functools
 
+import triton
+
 WIDEST = 1024  # columns: each thread keeps several numbers for one in 32 of them
 
 _WARP = 32  # threads
@@ -14,17 +16,13 @@ PAIR_TILE = {"ROWS": 32, "COLUMNS": 64, "num_warps": 4}
 PULL_TILE = {"OWN": 32, "OTHERS": 32, "num_warps": 4}
 
 
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 @functools.lru_cache(maxsize=1024)
 def sample_tile(n: int, m: int) -> dict[str, int]:
     """The options of the kernels that take one sample to a program.
 
     Each distinct result is compiled once, which takes seconds, so there are few of them.
     """
-    width = max(16, _power_of_two(m))
+    width = max(16, triton.next_power_of_2(m))
     lanes = min(_WARP, max(8, width // 8))
     groups = width // lanes
     wanted_warps = n * width / _PAIRS_PER_WARP
