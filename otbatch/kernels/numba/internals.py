@@ -4,21 +4,45 @@ If the rest of this file fails, so does loading the engine, and ``engine="auto"`
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numba
 from numba import types
-from numba.core import event
+from numba.core import codegen, compiler, event
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 
 
-def lean_options(is_entry_point: bool) -> dict[str, bool]:
+class _Fragment(codegen.JITCodeLibrary):
+    """A routine's LLVM code, which is only ever linked into a kernel.
+
+    Numba would optimise it and make machine code of it, and again within each of its callers. That
+    is half of the time of a compilation.
+    """
+
+    codegen = SimpleNamespace(set_env=lambda name, environment: None)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _FragmentCompiler(compiler.Compiler):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.state.library = _Fragment(self.state.targetctx.codegen(), "routine")
+
+
+def lean_options(is_entry_point: bool) -> dict[str, Any]:
     """Undocumented options that only save time. Those that this Numba lacks are left out."""
-    options = {"no_cfunc_wrapper": True, "_nrt": False}  # the kernels allocate nothing
+    flags = {"no_cfunc_wrapper": True, "_nrt": False}  # the kernels allocate nothing
     if not is_entry_point:
-        options["no_cpython_wrapper"] = True
+        flags["no_cpython_wrapper"] = True
     known = getattr(numba.core.cpu, "CPUTargetOptions", None)
-    return {name: value for name, value in options.items() if hasattr(known, name)}
+    options = {name: value for name, value in flags.items() if hasattr(known, name)}
+    return options if is_entry_point else {**options, "pipeline_class": _FragmentCompiler}
 
 
 def declare_type(function: Any, returns: Callable[..., Any]) -> None:
