@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from . import kernels, large, memory, overheads, plots, race
+from . import cliffs, kernels, large, memory, overheads, plots, race, scan
 from .measure import describe, keep_freed_memory
 from .workloads import WORKLOADS
 
-SECTIONS = ("race", "overheads", "large", "memory", "kernels", "plots")
+SECTIONS = ("race", "cliffs", "scan", "overheads", "large", "memory", "kernels", "plots")
 
 
 def main() -> None:
@@ -26,6 +26,8 @@ def main() -> None:
     names = options.workloads or (race.QUICK if options.quick else WORKLOADS)
     sections = {
         "race": lambda: race.run(list(names), device, options.quick, not options.no_peers),
+        "cliffs": lambda: cliffs.run(device),
+        "scan": lambda: scan.run(device),
         "overheads": lambda: overheads.run(device),
         "large": lambda: large.run(device),
         "memory": lambda: memory.run(device),

@@ -1,5 +1,6 @@
 """Peak memory of a loss and its gradient, each case in a new process."""
 
+import functools
 import json
 import re
 import sys
@@ -63,15 +64,58 @@ def measure(case: str, scale: float, engine: str, n_iter: int, device: str) -> f
     )
 
 
+def _reading(field: str, engine: str, device: str) -> float:
+    """The rise of the peak as one field of 128 MB is read, over that size."""
+    with torch.device(device):
+        getattr(
+            otbatch.solve(torch.rand(3000, 3000), reg=1.0, engine=engine), field
+        )  # loads kernels
+        cost = torch.rand(2**12, 2**13, requires_grad=True)
+        solution = otbatch.solve(cost, reg=0.1, engine=engine)
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        getattr(solution, field)
+        return (torch.cuda.max_memory_allocated() - before) / cost.nbytes
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _resident("VmRSS")
+    getattr(solution, field)
+    return (_resident("VmHWM") - before) * 2**20 / cost.nbytes
+
+
+def _second_derivative(field: str, engine: str, device: str) -> float:
+    """Bytes per entry of the plan."""
+
+    def differentiate(size: int) -> None:
+        x, y = torch.rand(2, size, 3, device=device)
+        solution = otbatch.solve(otbatch.PointCloud(x.requires_grad_(), y), reg=0.1, engine=engine)
+        loss = getattr(solution, field).square().sum()
+        torch.autograd.grad(loss, x, create_graph=True)[0].square().sum().backward()
+
+    differentiate(600)
+    before = _resident("VmRSS")
+    differentiate(2000)
+    rise = (
+        (_resident("VmHWM") - before) * 2**20
+        if device == "cpu"
+        else torch.cuda.max_memory_allocated()
+    )
+    return rise / 2000**2
+
+
+_MEASURES = {"case": measure, "reading": _reading, "second": _second_derivative}
+
+
 def run(device: torch.device) -> None:
     if sys.platform != "linux":
         progress("memory is skipped: it reads /proc")
         return
 
-    def megabytes(*arguments: object) -> float:
+    def figure(*arguments: object) -> float:
         progress(f"-- memory: {arguments}")
         return in_new_process(__name__, json.dumps([*arguments, str(device)]))
 
+    megabytes = functools.partial(figure, "case")
     rows = []
     for case, (function, target) in CASES.items():
         megabytes(case, 0.15, "auto", 2)  # fills the cache of compiled kernels
@@ -88,6 +132,22 @@ def run(device: torch.device) -> None:
     ]
     print_table("Peak memory in MB", header, rows)
 
+    engines = ("auto", "torch")
+    rows = [
+        [f"Reading `{field}`, over its size"]
+        + [against(figure("reading", field, engine), 1.5, True) for engine in engines]
+        for field in ("plan", "log_plan")
+    ]
+    rows += [
+        [f"A second derivative of `{field}`, in bytes per entry"]
+        + [f"{figure('second', field, engine):.0f}" for engine in engines]
+        for field in ("regularized", "linear", "plan")
+    ]
+    print_table(
+        "The plan's memory", ["Rise of the peak", "auto (target)", "torch engine (target)"], rows
+    )
+
 
 if __name__ == "__main__":
-    print(measure(*json.loads(sys.argv[1])))
+    name, *arguments = json.loads(sys.argv[1])
+    print(_MEASURES[name](*arguments))

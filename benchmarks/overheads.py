@@ -47,7 +47,7 @@ def _single(work: workloads.Workload, gradient: bool) -> list[str]:
     steps = [functools.partial(*((work.step, f) if gradient else (f, work.leaf))) for f in losses]
     theirs, own = best_times(*steps, seconds=2)
     label = f"ot.sinkhorn2 over otbatch, one 64-bin {'loss and gradient' if gradient else 'loss'}"
-    return [label, _pair(theirs, own), against(theirs / own, 5)]
+    return [label, _pair(theirs, own), against(theirs / own, 10 if gradient else 5)]
 
 
 def _threads(works: Sequence[workloads.Workload]) -> list[list[str]]:

@@ -15,14 +15,14 @@ from .workloads import GRADIENT_RTOL, LOSS_RTOL, WORKLOADS, Workload, errors
 # Over the fastest peer, for linear and regularized; over the POT loop; and the torch engine's own.
 TARGETS = {
     "digits": (30, 12, 700, 3),
-    "sets": (30, 15, 1000, 1),
+    "sets": (30, 20, 1000, 1),
     "colours": (30, 20, None, 3),
     "sharp": (None, 20, None, 1),
     "images": (80, 80, 80, 3),
     "grid": (None, None, 250, None),
-    "odd": (10, 10, None, 1),
+    "odd": (10, 20, None, 1),
     "oblong": (10, 10, None, 1),
-    "64d": (10, 10, None, 1),
+    "64d": (10, 12, None, 1),
 }
 _WITHOUT_LOOP = ("odd", "oblong", "64d")  # it takes minutes, and is far from the fastest peer
 QUICK = ("digits", "sets")

@@ -119,7 +119,7 @@ def make_problem(
     if rows or columns:
         tensors = cost.padded(tensors, rows, columns)
         a, b = torch.nn.functional.pad(a, (0, rows)), torch.nn.functional.pad(b, (0, columns))
-    description = cost.describe(Given(tensors, a, b, dtype, working_dtype))
+    description = cost.describe(Given(tensors, a, b, dtype))
 
     settings = Settings(
         kind=description.kind,

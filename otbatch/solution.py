@@ -22,9 +22,7 @@ from .core.status import FAILED, NOT_CONVERGED
 from .costs import general_form
 from .costs.description import Bins
 from .ops import operators, private
-from .ops.autograd import attach, differentiable_potentials
-
-_LARGEST_PLAN = 2**31
+from .ops.autograd import LARGEST_PLAN, attach, differentiable_potentials
 
 
 class Solution:
@@ -57,12 +55,12 @@ class Solution:
     @property
     def plan(self) -> Tensor:
         """``P``, of shape (..., n, m). A grid's cells are in row-major order."""
-        return self._read("plan", self._plan)
+        return self._read("plan", lambda: self._matrix("plan"))
 
     @property
     def log_plan(self) -> Tensor:
         """``log P``, accurate where ``P`` underflows, and -inf where it is zero."""
-        return self._read("log_plan", self._log_plan)
+        return self._read("log_plan", lambda: self._matrix("log_plan"))
 
     @property
     def f(self) -> Tensor:
@@ -190,15 +188,14 @@ class Solution:
             value = operators.transport_cost(problem.detached(), *arguments)
         return attach(field, problem, None, result.f, result.g, value.to(dtype))[0]
 
-    def _completed(self) -> tuple[Tensor, Tensor]:
-        f, g = self._result.f, self._result.g
-        return self._read("completed", lambda: operators.complete(self._problem.detached(), f, g))
-
     def _potentials(self) -> tuple[Tensor, ...]:
         """Differentiable, and right up to the constant that balanced ones can trade."""
-        if self._problem.settings.unrolled():
-            return self._result.f, self._result.g
-        return differentiable_potentials(self._problem, *self._completed())
+        problem, f, g = self._problem, self._result.f, self._result.g
+        if problem.settings.unrolled():
+            return f, g
+        return differentiable_potentials(
+            problem, *operators.complete(problem.detached(), f, g, False)
+        )
 
     def _failed(self) -> Tensor:
         return (self.status & FAILED) != 0
@@ -225,23 +222,19 @@ class Solution:
             sides.append(potential[..., : math.prod(bins)].unflatten(-1, bins).to(self._dtype))
         return tuple(sides)
 
-    def _plan(self) -> Tensor:
+    def _matrix(self, field: str) -> Tensor:
         self._check_size()
-        if self._problem.settings.unrolled():
-            return self._from_potentials(plan_entries)
-        f, g = self._completed()
-        plan = operators.plan(self._problem.detached(), f, g)
-        return self._without_padding(attach("plan", self._problem, None, f, g, plan)[0])
-
-    def _log_plan(self) -> Tensor:
-        self._check_size()
-        return self._from_potentials(log_plan_entries)
+        problem, f, g = self._problem, self._result.f, self._result.g
+        if problem.settings.unrolled():
+            return self._from_potentials(plan_entries if field == "plan" else log_plan_entries)
+        matrix = operators.evaluate(problem.detached(), field, f, g, None)
+        return self._without_padding(attach(field, problem, None, f, g, matrix)[0])
 
     def _check_size(self) -> None:
         """Refuse a plan that is huge though its cost is not stored."""
         n, m = (math.prod(bins) for bins in self._bins)
         entries = private.unmapped(self.status).numel() * n * m
-        if self._problem.settings.kind != "dense" and entries > _LARGEST_PLAN:
+        if self._problem.settings.kind != "dense" and entries > LARGEST_PLAN:
             raise ValueError(
                 f"The plan has {entries} entries, more than 2^31. Use Solution.apply, which "
                 "multiplies by it without forming it."
@@ -273,16 +266,16 @@ class Solution:
         if self._problem.settings.unrolled():
             return self._unrolled_product(values, transpose)
         problem = with_batch_ndim(self._problem, ndim)
-        f, g = (t[(None,) * (ndim + 1 - t.ndim)] for t in self._completed())
-        product = operators.apply_plan(problem.detached(), f, g, values.detach(), transpose)
+        f, g = (t[(None,) * (ndim + 1 - t.ndim)] for t in (self._result.f, self._result.g))
         field = "apply_transposed" if transpose else "apply"
+        product = operators.evaluate(problem.detached(), field, f, g, values.detach())
         return attach(field, problem, values, f, g, product)[0]
 
     def _unrolled_product(self, values: Tensor, transpose: bool) -> Tensor:
         widen, usable = self._problem.settings.widen, self._usable()
         weights = usable.a if transpose else usable.b
         values = widen(values).where(values.isfinite() | (weights > 0)[..., None], 0)
-        plan = self._plan().mT if transpose else self._plan()
+        plan = self._matrix("plan").mT if transpose else self._matrix("plan")
         failed = plan.isnan()
         product = widen(plan).masked_fill(failed, 0) @ values[..., : plan.shape[-1], :]
         return product.masked_fill(failed.any((-2, -1), keepdim=True), math.nan).to(self._dtype)

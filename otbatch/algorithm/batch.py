@@ -34,6 +34,8 @@ def collapse(tensor: Tensor, batch_ndim: int) -> Tensor:
 def flatten(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Broadcast the batch dimensions to ``shape``, and merge them."""
     own = tensor.shape
+    if not shape:
+        return tensor.unsqueeze(0)
     if len(shape) == 1:
         return tensor if own[0] == shape[0] else tensor.expand(*shape, *own[1:])
     rest = own[len(shape) :]

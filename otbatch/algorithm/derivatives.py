@@ -16,16 +16,19 @@ import torch
 from torch import Tensor
 
 from ..core.precision import LIMITS, divide, nearest_to_zero, zero_nonfinite
-from ..core.problem import Settings
+from ..core.problem import Problem, Settings
 from ..costs.base import Kernel, Term
-from ..costs.stored import StoredKernel
+from ..costs.description import cost_class
+from ..costs.stored import StoredKernel, log_kernel
 from . import over_rows
 from .adjoint import Adjoint, Equations, System
 from .marginals import Marginal, marginals
-from .plan import plan_reg, usable_inputs
+from .plan import deepest_log, plan_reg, usable_inputs
 
 LOSSES = ("linear", "regularized")
 """The fields with one number per sample."""
+MATRICES = ("plan", "log_plan")
+"""Those with one per pair."""
 
 
 class Gradients(NamedTuple):
@@ -37,6 +40,11 @@ class Gradients(NamedTuple):
     b: Tensor | None = None
     reg: Tensor | None = None
     values: Tensor | None = None
+
+    def in_tensors_of(self, problem: Problem) -> "Gradients":
+        """The rule gives those in the tensors of the cost's form, which may not be the user's."""
+        in_x, in_y = cost_class(problem.settings).to_tensors(problem, (self.x, self.y))
+        return self._replace(x=in_x, y=in_y)
 
 
 class Needs(NamedTuple):
@@ -153,6 +161,8 @@ class Rule:
             return self.potentials(*seeds)
         if field == "plan":
             return self.plan(*seeds)
+        if field == "log_plan":
+            return self.log_plan(*seeds)
         assert values is not None
         return self.apply(seeds[0], values, field == "apply_transposed")
 
@@ -200,16 +210,39 @@ class Rule:
 
     def potentials(self, seed_f: Tensor, seed_g: Tensor) -> Gradients:
         """Up to the constant that a balanced ``f`` and ``g`` can trade."""
+        term, u, v = self._through_potentials(seed_f[..., None, :], seed_g[..., None, :])
+        return self._assemble([term], *self._slopes(u, v), None)
+
+    def _through_potentials(self, seed_f: Tensor, seed_g: Tensor) -> tuple[Term, Tensor, Tensor]:
+        """The gradient in the cost, and the system's solution."""
         diagonal_a, diagonal_b = self._system.diagonal_a, self._system.diagonal_b
-        p = _over_diagonal(seed_f[..., None, :].where(self._rows.known, 0), diagonal_a)
-        q = _over_diagonal(seed_g[..., None, :].where(self._columns.known, 0), diagonal_b)
+        p = _over_diagonal(seed_f.where(self._rows.known, 0), diagonal_a)
+        q = _over_diagonal(seed_g.where(self._columns.known, 0), diagonal_b)
         s = -self._kernel.product(q)
         t = -over_rows.kernel_product(self._kernel, p)
         total_f = over_rows.total(p * diagonal_a) * self._damping(self._rows)
         total_g = _total(q * diagonal_b) * self._damping(self._columns)
         u, v = self._solve(Equations(s, t, total_g - total_f))
-        terms = [self._pairs(p + self._a * u, self._a, q + self._b * v)]
-        return self._assemble(terms, *self._slopes(u, v), None)
+        return self._pairs(p + self._a * u, self._a, q + self._b * v), u, v
+
+    def log_plan(self, seed: Tensor) -> Gradients:
+        """Of ``log P = log a + log b + (f + g - C) / reg``, wherever that is finite."""
+        a, b, reg, kernel, needs = self._a, self._b, self._reg, self._kernel, self._needs
+        assert isinstance(kernel, StoredKernel)
+        slack = self._rows.potential.mT + self._columns.potential - kernel.cost.matrix()
+        rows, columns = (a > 0) & self._rows.known, (b > 0) & self._columns.known
+        seed = self._settings.widen(seed).where(rows.mT & columns & slack.isfinite(), 0)
+        seed_a, seed_b = seed.sum(-1)[..., None, :], over_rows.total(seed.mT).mT
+        term, u, v = self._through_potentials(seed_a / reg, seed_b / reg)
+        in_a, in_b = self._weight_slopes(
+            lambda: reg * self._system.diagonal_a * u + divide(seed_a, a),
+            lambda: reg * self._system.diagonal_b * v + divide(seed_b, b),
+        )
+        if not (needs.x or needs.y or needs.reg):
+            return Gradients(a=_as_weights(in_a), b=_as_weights(in_b))
+        in_cost = kernel.matrix * (term.left.mT @ term.right) - seed / reg
+        logs = log_kernel(slack, reg[..., 0, 0], deepest_log(slack.dtype)) if needs.reg else None
+        return self._from_matrix(in_cost, logs, in_a, in_b)
 
     def plan(self, seed: Tensor) -> Gradients:
         """Of ``sum(W * P)``, for the seed W. docs/internals.md derives it.
@@ -227,14 +260,21 @@ class Rule:
         u, v = self._solve(Equations(b @ weighted.mT, over_rows.matmul(a, weighted), 0.0))
         in_a, in_b = self._slopes(u, v)
 
-        needs, in_x, in_y, in_reg = self._needs, None, None, None
-        if needs.x or needs.y or needs.reg:
-            responses = (a * u).mT * b + a.mT * (b * v)  # an empty bin's u or v can be huge
-            in_cost = kernel.matrix * responses - a.mT * (weighted * b)
-            if needs.reg:  # it acts as a change of C by log K
-                in_reg = over_rows.total((in_cost * kernel.log).sum(-1))[..., 0]
-            if needs.x or needs.y:
-                in_x, in_y = kernel.cost.pullback(in_cost, (needs.x, needs.y))
+        needs = self._needs
+        if not (needs.x or needs.y or needs.reg):
+            return Gradients(a=_as_weights(in_a), b=_as_weights(in_b))
+        responses = (a * u).mT * b + a.mT * (b * v)  # an empty bin's u or v can be huge
+        in_cost = kernel.matrix * responses - a.mT * (weighted * b)
+        return self._from_matrix(in_cost, kernel.log if needs.reg else None, in_a, in_b)
+
+    def _from_matrix(
+        self, in_cost: Tensor, logs: Tensor | None, in_a: Tensor | None, in_b: Tensor | None
+    ) -> Gradients:
+        """As ``_assemble``, from the gradient in C as a matrix, and ``log K`` if reg needs it."""
+        assert isinstance(self._kernel, StoredKernel)
+        wanted = self._needs.x, self._needs.y
+        in_reg = None if logs is None else over_rows.total((in_cost * logs).sum(-1))[..., 0]
+        in_x, in_y = self._kernel.cost.pullback(in_cost, wanted) if any(wanted) else (None, None)
         return Gradients(in_x, in_y, _as_weights(in_a), _as_weights(in_b), in_reg)
 
     def apply(self, seed: Tensor, values: Tensor, transposed: bool) -> Gradients:

@@ -5,13 +5,15 @@ import math
 from torch import Tensor
 
 from ..core.precision import saturate
+from ..core.problem import Problem
+from ..costs.description import cost_class
 from . import over_rows
 from .batch import Chunk
 from .marginals import marginals
-from .plan import Usable, exact_slack, plan_entries, plan_reg, usable_inputs
+from .plan import Usable, exact_slack, log_plan_entries, plan_entries, plan_reg, usable_inputs
 
 
-def _usable(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Usable, Tensor]:
+def _usable(chunk: Chunk | Problem, f: Tensor, g: Tensor) -> tuple[Usable, Tensor]:
     """The inputs of the plan of these potentials, and which samples failed."""
     failed = f[:, 0].isnan()
     a, b, reg = usable_inputs(chunk.a, chunk.b, chunk.reg, failed, chunk.settings)
@@ -28,11 +30,19 @@ def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
     return saturate(linear, chunk.settings.dtype).masked_fill(failed, math.nan)
 
 
-def plan(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
-    """``P``."""
-    usable, failed = _usable(chunk, f, g)
-    slack = exact_slack(chunk.cost.matrix(), f, g, usable, chunk.settings)
-    return plan_entries(slack, usable).masked_fill_(failed[:, None, None], math.nan)
+def write_plan(problem: Problem, f: Tensor, g: Tensor, log: bool, out: Tensor, height: int) -> None:
+    """Write ``P`` or its logarithm, this many rows at a time."""
+    settings = problem.settings
+    usable, failed = _usable(problem, f, g)
+    entries = log_plan_entries if log else plan_entries
+    for start in range(0, f.shape[1], height):
+        rows = slice(start, start + height)
+        own, costs = (
+            usable._replace(a=usable.a[:, rows]),
+            cost_class(settings).matrix_rows(problem, rows),
+        )
+        matrix = entries(exact_slack(costs, f[:, rows], g, own, settings), own)
+        out[:, rows] = matrix.masked_fill_(failed[:, None, None], math.nan)
 
 
 def apply_plan(chunk: Chunk, f: Tensor, g: Tensor, values: Tensor, transpose: bool) -> Tensor:

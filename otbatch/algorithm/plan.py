@@ -72,9 +72,14 @@ def plan_entries(slack: Tensor, usable: Usable) -> Tensor:
     return usable.a[..., :, None] * (usable.b[..., None, :] * kernel)
 
 
+def deepest_log(dtype: torch.dtype) -> float:
+    """The bound on ``|log K|`` in ``log_plan``. Its derivatives are then finite too."""
+    return float(torch.finfo(dtype).max ** 0.25)
+
+
 def log_plan_entries(slack: Tensor, usable: Usable) -> Tensor:
     """``log P``, accurate where ``P`` underflows, and -inf where it is zero."""
     a, b = usable.a[..., :, None], usable.b[..., None, :]
-    exponent = log_kernel(slack, usable.reg, torch.finfo(slack.dtype).max ** 0.25)
+    exponent = log_kernel(slack, usable.reg, deepest_log(slack.dtype))
     logs = exponent + a.where(a > 0, 1).log() + b.where(b > 0, 1).log()
     return logs.where((a > 0) & (b > 0) & slack.isfinite(), -math.inf)

@@ -83,6 +83,18 @@ WIDEST_RATIO = 2.0  # only so much of a marginal's ratio to its target is amplif
 DRIFT = 1 / 8
 LONGEST_STEP = 1 / 5
 
+# Adjoint systems. The gradient of a plan or a potential is a difference of terms that are
+# range(C) / reg times larger than itself, so their systems are solved this much further than tol.
+CANCELLATION = 1e-4
+# In an unbalanced problem, each block of the plan has a mode whose eigenvalue is about reg / rho.
+# Only the gradient in the weights sees it, and needs a residual this far below that.
+SLOW_MODE = 1e-4
+
+
+def system_tolerance(field: str, tol: float) -> float:
+    """The relative residual that a field's system aims at, if its dtype gets there."""
+    return tol if field == "linear" else tol * CANCELLATION
+
 
 def stage_patience(n_iter: int) -> int:
     """The most sweeps that an annealing stage gets. A dozen stages fit any budget."""

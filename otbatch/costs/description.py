@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.problem import Problem, Settings
-from .base import Cost, Reduce
+from .base import Cost, CostGradients, Reduce
 
 Bins = tuple[tuple[int, ...], tuple[int, ...]]
 """The trailing dimensions of ``a`` and of ``b``."""
@@ -38,7 +38,6 @@ class Given(NamedTuple):
     b: Tensor
     dtype: torch.dtype
     """Of the results."""
-    working_dtype: torch.dtype
 
 
 class Request(NamedTuple):
@@ -97,6 +96,17 @@ class GroundCost:
     def general_form(cls, problem: Problem) -> Cost:
         """A form that is right for any input, and whose ``matrix`` autograd can follow."""
         raise NotImplementedError
+
+    @classmethod
+    def to_tensors(cls, problem: Problem, gradients: CostGradients) -> CostGradients:
+        """From the result of a form's ``pullback`` to the gradients in the problem's tensors."""
+        return gradients
+
+    @classmethod
+    def matrix_rows(cls, problem: Problem, rows: slice) -> Tensor:
+        """These rows of the general form's matrix, at no more than their own memory."""
+        assert problem.x is not None
+        return cls.general_form(problem._replace(x=problem.x[..., rows, :])).matrix()
 
     @classmethod
     def shared_form(cls, request: Request) -> Cost | None:

@@ -63,6 +63,10 @@ class Grid(GroundCost):
         return _separable(problem, least_reg=0.0)
 
     @classmethod
+    def matrix_rows(cls, problem: Problem, rows: slice) -> Tensor:
+        return _separable(problem, least_reg=0.0).rows(rows)
+
+    @classmethod
     def shared_form(cls, request: Request) -> Cost:
         reg, settings = request.problem.reg, request.problem.settings
         least_reg = settings.known_reg

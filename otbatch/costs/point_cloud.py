@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ..core.precision import FLOAT32_OUTLIERS
 from ..core.problem import Problem
-from .base import Cost, working_set
-from .cloud import Cloud, defined_points
+from .base import Cost, CostGradients, working_set
+from .cloud import Cloud
 from .description import CostTensors, Description, Given, GroundCost, Request
+from .sphere import measured_as, off_sphere, on_sphere
 from .streamed import Fused, Streamed
 
 Metric = str | Callable[[Tensor, Tensor], Tensor]
@@ -40,7 +41,7 @@ class PointCloud(GroundCost):
     y: Tensor
     metric: Metric = "sqeuclidean"
 
-    kinds = ("sqeuclidean", "euclidean", "cityblock")
+    kinds = METRICS
 
     def __post_init__(self) -> None:
         check_metric(self.metric)
@@ -70,9 +71,6 @@ class PointCloud(GroundCost):
         x, y = (_as_floats(points, given.dtype) for points in given.tensors)
         if not isinstance(self.metric, str):
             return Description("dense", evaluate_metric(self.metric, x, y, given.a, given.b))
-        if self.metric == "cosine":
-            x, y = (on_sphere(points.to(given.working_dtype)) for points in (x, y))
-            return Description("sqeuclidean", x, y)
         return Description(self.metric, x, y)
 
     def against_itself(self, problem: Problem, side: int, weights: Tensor) -> CostTensors:
@@ -88,7 +86,22 @@ class PointCloud(GroundCost):
     def general_form(cls, problem: Problem) -> Cloud:
         x, y, _, b, _, settings = problem
         assert x is not None and y is not None
-        return Cloud.of(settings.widen(x), settings.widen(y), settings.kind, b)
+        x, y = settings.widen(x), settings.widen(y)
+        if settings.kind == "cosine":
+            x, y = on_sphere(x), on_sphere(y)
+        return Cloud.of(x, y, measured_as(settings.kind), b)
+
+    @classmethod
+    def to_tensors(cls, problem: Problem, gradients: CostGradients) -> CostGradients:
+        if problem.settings.kind != "cosine":
+            return gradients
+        in_x, in_y = (
+            None
+            if own is None or points is None
+            else off_sphere(problem.settings.widen(points), own)
+            for points, own in zip((problem.x, problem.y), gradients, strict=True)
+        )
+        return in_x, in_y
 
     @classmethod
     def chunk_form(cls, request: Request) -> Cost:
@@ -122,18 +135,6 @@ def heaviest_point(points: Tensor, weights: Tensor) -> Tensor:
     """A detached point (..., 1, d) that is not padding, if there is one."""
     chosen = weights.detach().nan_to_num(0.0).argmax(-1)[..., None, None]
     return points.detach().take_along_dim(chosen, -2).nan_to_num(0.0, 0.0, 0.0)
-
-
-def on_sphere(points: Tensor) -> Tensor:
-    """Points whose squared distances are ``1 - cos`` of the given ones.
-
-    A zero vector gets an axis of its own, at right angles to every other vector.
-    """
-    defined = defined_points(points)
-    points = points.where(defined, 1)
-    points = torch.cat([points, (points == 0).all(-1, keepdim=True)], -1)
-    points = points / points.detach().abs().amax(-1, keepdim=True)  # the norm cannot underflow
-    return (points * (2 * (points**2).sum(-1, keepdim=True)).rsqrt()).where(defined, math.nan)
 
 
 def evaluate_metric(

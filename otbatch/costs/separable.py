@@ -50,19 +50,19 @@ class Separable(Cost):
         axes = [self._centred(k) * step for k, step in zip(self.shape, self.spacing, strict=True)]
         return torch.stack(torch.meshgrid(*axes, indexing="ij")).flatten(1)
 
-    def matrix(self) -> Tensor:
-        first, *rest = ((axis[:, None] - axis) ** 2 for axis in self.points())
+    def rows(self, indices: slice | Tensor) -> Tensor:
+        """These rows of the cost."""
+        first, *rest = ((axis[indices][..., None] - axis) ** 2 for axis in self.points())
         return sum(rest, first)
+
+    def matrix(self) -> Tensor:
+        return self.rows(slice(None))
 
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         return None, None  # no tensor defines a grid
 
     def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales:
-        def rows_of(indices: Tensor) -> Tensor:
-            first, *rest = ((axis[indices][..., None] - axis) ** 2 for axis in self.points())
-            return sum(rest, first)
-
-        return Scales.sampled(self, live_a, live_b, reg, rows_of)
+        return Scales.sampled(self, live_a, live_b, reg, self.rows)
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         return Survey.all_finite(self._like.new_full((), _diameter(self.shape, self.spacing)))

@@ -1,12 +1,15 @@
 """What a tuned engine offers. It decides nothing: ``routing`` calls it, and finishes its work."""
 
+import math
 import os
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..algorithm.batch import Batch, Targets
+from ..algorithm.batch import Batch, Samples, Targets
+from ..algorithm.derivatives import Gradients, Needs
 from ..core.problem import Result, Settings
 from ..costs.base import Reduce
 
@@ -15,6 +18,10 @@ FIRST_PROCESS = os.getpid()
 
 # The best relative residual that is worth seeking in ``solve_system``, by the kernels' dtype.
 SYSTEM_ACCURACY = {torch.float32: 1e-5, torch.float64: 1e-13}
+
+# In working sets: up to this many pairs, an engine may solve clouds without storing all of them.
+# Beyond it, eight rows of a square cost outgrow the cache, and the tiles of a `Reduce` do better.
+LARGEST_CLOUD = 64
 
 
 class KernelError(RuntimeError):
@@ -28,18 +35,46 @@ class Attempt(NamedTuple):
     their other fields mean nothing."""
 
 
+class Output(NamedTuple):
+    """A field of a solved batch, and the seeds of its vector-Jacobian product."""
+
+    field: str
+    f: Tensor
+    g: Tensor
+    seeds: Sequence[Tensor]
+    values: Tensor | None
+    """Those of ``apply``."""
+
+    def select(self, samples: Samples) -> "Output":
+        seeds = [seed[samples] for seed in self.seeds]
+        values = None if self.values is None else self.values[samples]
+        return Output(self.field, self.f[samples], self.g[samples], seeds, values)
+
+
+def lacks_potentials(output: Output, needs: Needs) -> Tensor | None:
+    """The samples with an empty bin on a side whose gradient is wanted; None if there is none."""
+    lacking = None
+    for needed, potential in ((needs.a, output.f), (needs.b, output.g)):
+        # This test is the quicker, though a failed sample's NaN also gets past it.
+        if needed and not potential.max().item() < math.inf:
+            own = potential.isposinf().any(-1)
+            lacking = own if lacking is None else lacking | own
+    return lacking if lacking is not None and lacking.any() else None
+
+
 class PulledBack(NamedTuple):
-    in_a: Tensor | None
-    """The gradient in the weights, 0 on the empty bins. It may be None unless it was asked for."""
-    in_b: Tensor | None
+    gradients: Gradients
+    """Those that are needed, but for the cost's tensors."""
     residual: Tensor
-    """Of the adjoint system, over the mass."""
+    """Of the adjoint system, relative to its size."""
     declined: Tensor
     """The samples that are outside the engine's range. Their residual and gradients are 0."""
+    incomplete: Tensor | None
+    """The samples whose gradients in the weights are wrong on an empty bin, if any may be."""
 
 
 class Engine(Protocol):
-    """A module of kernels. The last three are called only on a batch that it supports."""
+    """A module of kernels. All but the first two are called only on a batch that it supports."""
 
     def reducers(self, settings: Settings) -> dict[torch.dtype, Reduce]:
         """Its passes over large clouds for these settings, by the dtype in which they compute."""
@@ -53,8 +88,19 @@ class Engine(Protocol):
         It gives a sample the status that ``algorithm.screening`` would, or declines it.
         """
 
+    def evaluate(
+        self, batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
+    ) -> Tensor | None:
+        """Write the plan, its logarithm, or its product with ``values`` to ``out``.
+
+        Return the samples that it declines, or None if it has no kernel for this.
+        """
+
+    def extend(self, batch: Batch, f: Tensor, g: Tensor) -> Tensor | None:
+        """Give the empty bins their potentials, in place. It returns what ``evaluate`` does."""
+
     def solve_system(self, batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Tensor:
-        """The general adjoint: v (B, m) with ``diag(P' 1) v - P' diag(1 / P 1) P v = right``.
+        """For the rule, if balanced: v (B, m) with ``diag(P' 1) v - P' diag(1 / P 1) P v = right``.
 
         P is the plan of ``g`` with unit mass, and ``right`` has a zero sum and an L1 norm of 1. The
         engine aims at a residual of ``accuracy``, or as near as its dtype gets. Where it fails it
@@ -62,16 +108,9 @@ class Engine(Protocol):
         """
 
     def pull_back(
-        self,
-        batch: Batch,
-        f: Tensor,
-        g: Tensor,
-        seed: Tensor,
-        of_linear: bool,
-        in_weights: bool,
-        targets: Targets,
-    ) -> PulledBack:
-        """The whole rule for ``seed`` times ``linear`` or else ``regularized``, fused.
+        self, batch: Batch, output: Output, needs: Needs, targets: Targets
+    ) -> PulledBack | None:
+        """The whole rule, fused; or None if it has no kernel for this.
 
         The gradients in the cost's two tensors go to ``targets``.
         """

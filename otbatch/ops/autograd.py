@@ -14,12 +14,16 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..algorithm.derivatives import LOSSES, Needs, Rule
+from ..algorithm.derivatives import LOSSES, MATRICES, Needs, Rule
 from ..core.problem import Problem, Settings
 from ..costs import general_form
 from ..costs.stored import DifferentiableKernel
 from . import mapping, operators, private
 from .registry import Outputs, Shape, operator, unpack
+
+LARGEST_PLAN = (
+    2**31
+)  # entries. A larger one is refused at once, and not left to exhaust the memory.
 
 # Before torch 2.7 an export cannot be told from a compilation.
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
@@ -73,9 +77,9 @@ def attach(
     """Return ``outputs`` as differentiable functions of the problem and of ``values``.
 
     Args:
-        field: What they are: "linear", "regularized", "potentials", "plan", "apply" or
-            "apply_transposed".
-        f, g: The solution, completed unless the field is a loss.
+        field: What they are: "linear", "regularized", "potentials", "plan", "log_plan", "apply"
+            or "apply_transposed".
+        f, g: The solution. For the potentials it is completed.
     """
     if _is_exporting():
         pair = attach_exported(problem, field, values, f, g, outputs[0], outputs[-1])
@@ -115,7 +119,7 @@ class _Attach(torch.autograd.Function):
     def forward(spec: _Spec, *flat: Any) -> Outputs:
         outputs = _Arguments.of(flat).per_output
         # A plan is large, and nothing else holds it, so it is not worth a copy.
-        return tuple(t.detach() if spec.field == "plan" else t.clone() for t in outputs)
+        return tuple(t.detach() if spec.field in MATRICES else t.clone() for t in outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
@@ -253,13 +257,22 @@ torch.library.register_autograd(
 )
 
 
+def _check_dense_size(f: Tensor, g: Tensor) -> None:
+    entries = private.unmapped(f).numel() * g.shape[-1]
+    if entries > LARGEST_PLAN:
+        raise ValueError(
+            f"This derivative needs the whole plan, which has {entries} entries, more than 2^31. "
+            "Only first derivatives in reverse mode, and those of the losses in forward mode, do "
+            "without it. Use fewer samples or points."
+        )
+
+
 def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
     """The needed outputs of ``_Pullback``, in operations that autograd can differentiate."""
     arguments = _Arguments.of(flat)
     problem, values = arguments.problem_and_values(spec.settings)
-    f, g = arguments.f, arguments.g
-    if spec.field in LOSSES:
-        f, g = operators.complete(problem.detached(), f.detach(), g.detach())
+    _check_dense_size(arguments.f, arguments.g)
+    f, g = operators.complete(problem.detached(), arguments.f.detach(), arguments.g.detach(), True)
     # The rule's inputs depend on the problem through the rule again, which gives every order.
     f, g = differentiable_potentials(problem, f, g)
     rule = Rule(
@@ -273,7 +286,8 @@ def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
         make_kernel=functools.partial(DifferentiableKernel, general_form(problem), f, g),
         solver=lambda system, equations, scale: system.solve_directly(equations),
     )
-    gradients = _only(rule.pullback(spec.field, arguments.per_output, values), spec.needs)
+    in_forms = rule.pullback(spec.field, arguments.per_output, values)
+    gradients = _only(in_forms.in_tensors_of(problem), spec.needs)
     return tuple(
         gradient.sum_to_size(t.shape).to(t.dtype)
         for gradient, t in zip(gradients, arguments.inputs, strict=True)

@@ -13,11 +13,14 @@ from torch import Tensor
 from ..algorithm.batch import Table, collapse, flatten
 from ..algorithm.screening import asymmetric_samples, report_residuals, report_result
 from ..core.problem import Problem, Result
+from ..kernels.base import Output
 from ..routing import backward, forward
 from .registry import Outputs, Shape, operator
 
 
 def _unflatten(tensor: Tensor, shape: Shape) -> Tensor:
+    if not shape:
+        return tensor.squeeze(0)
     return tensor if len(shape) == 1 else tensor.view(shape + tensor.shape[1:])
 
 
@@ -74,48 +77,39 @@ def transport_cost(
     problem: Problem, shape: Shape, f: Tensor, g: Tensor, linear: Tensor, has_linear: Tensor
 ) -> Outputs:
     """``linear``, computed wherever the engine left it out."""
-    result = flatten(linear, shape).clone(memory_format=torch.contiguous_format)
+    result = linear.expand(shape).clone(memory_format=torch.contiguous_format)
     if not (problem.settings.may_read() and has_linear.all()):
         batch, missing = forward.make_batch(problem, shape), ~flatten(has_linear, shape)
-        forward.transport_cost(batch, flatten(f, shape), flatten(g, shape), result, missing)
-    return (_unflatten(result, shape),)
+        f, g = flatten(f, shape), flatten(g, shape)
+        forward.transport_cost(batch, f, g, result.view(-1), missing)
+    return (result,)
 
 
-@operator("Tensor f, Tensor g) -> (Tensor, Tensor)", _allocate_potentials)
-def complete(problem: Problem, shape: Shape, f: Tensor, g: Tensor) -> Outputs:
-    """See ``fields.complete``."""
+@operator("Tensor f, Tensor g, bool exact) -> (Tensor, Tensor)", _allocate_potentials)
+def complete(problem: Problem, shape: Shape, f: Tensor, g: Tensor, exact: bool) -> Outputs:
+    """See ``forward.complete``."""
     batch = forward.make_batch(problem, shape)
-    f, g = forward.complete(batch, flatten(f, shape), flatten(g, shape))
+    f, g = forward.complete(batch, flatten(f, shape), flatten(g, shape), exact)
     return _unflatten(f, shape), _unflatten(g, shape)
 
 
-def _allocate_plan(problem: Problem, shape: Shape, f: Tensor, g: Tensor) -> Outputs:
-    return (f.new_empty((*shape, f.shape[-1], g.shape[-1]), dtype=problem.settings.dtype),)
-
-
-@operator("Tensor f, Tensor g) -> Tensor", _allocate_plan)
-def plan(problem: Problem, shape: Shape, f: Tensor, g: Tensor) -> Outputs:
-    """``P``."""
-    (result,) = _allocate_plan(problem, (math.prod(shape),), f, g)
-    forward.plan(forward.make_batch(problem, shape), flatten(f, shape), flatten(g, shape), result)
-    return (_unflatten(result, shape),)
-
-
-def _allocate_product(
-    problem: Problem, shape: Shape, f: Tensor, g: Tensor, values: Tensor, transpose: bool
+def _allocate_field(
+    problem: Problem, shape: Shape, field: str, f: Tensor, g: Tensor, values: Tensor | None
 ) -> Outputs:
-    size = (g if transpose else f).shape[-1]
-    return (f.new_empty((*shape, size, values.shape[-1]), dtype=problem.settings.dtype),)
+    rows = (g if field == "apply_transposed" else f).shape[-1]
+    columns = (g if values is None else values).shape[-1]
+    return (f.new_empty((*shape, rows, columns), dtype=problem.settings.dtype),)
 
 
-@operator("Tensor f, Tensor g, Tensor values, bool transpose) -> Tensor", _allocate_product)
-def apply_plan(
-    problem: Problem, shape: Shape, f: Tensor, g: Tensor, values: Tensor, transpose: bool
+@operator("str field, Tensor f, Tensor g, Tensor? values) -> Tensor", _allocate_field)
+def evaluate(
+    problem: Problem, shape: Shape, field: str, f: Tensor, g: Tensor, values: Tensor | None
 ) -> Outputs:
-    """``P @ values``, or ``P' @ values``."""
-    (result,) = _allocate_product(problem, (math.prod(shape),), f, g, values, transpose)
-    f, g, values = flatten(f, shape), flatten(g, shape), flatten(values, shape)
-    forward.apply_plan(forward.make_batch(problem, shape), f, g, values, transpose, result)
+    """``P``, ``log P``, ``P @ values`` or ``P' @ values``."""
+    (result,) = _allocate_field(problem, (math.prod(shape),), field, f, g, values)
+    f, g = flatten(f, shape), flatten(g, shape)
+    values = None if values is None else flatten(values, shape)
+    forward.evaluate(forward.make_batch(problem, shape), field, f, g, values, result)
     return (_unflatten(result, shape),)
 
 
@@ -155,7 +149,7 @@ def pullback(
         _new_target(t, shape, settings.dtype) if needed and t is not None else None
         for t, needed in zip(inputs, needs, strict=True)
     ]
-    output = backward.Output(
+    output = Output(
         field=field,
         f=flatten(f, shape),
         g=flatten(g, shape),

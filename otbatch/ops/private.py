@@ -30,6 +30,29 @@ _CAN_UNWRAP = _has(
 )
 _SEES_TRANSFORMS = _has(torch._C, "_are_functorch_transforms_active")
 _SEES_FORWARD_MODE = _has(forward_ad, "_current_level")
+_SEES_MODES = _has(torch._C, "_len_torch_dispatch_stack", "_len_torch_function_stack")
+
+
+def is_unobserved(arguments: Sequence[Any]) -> bool:
+    """True only if an operator's call would go straight to its Python function.
+
+    So it would with plain tensors on a CPU, while nothing traces, transforms or profiles it.
+    """
+    if not _SEES_MODES or torch.compiler.is_compiling() or may_be_transformed():
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+        return False
+    if torch._C._get_tracing_state() or torch._C._autograd._profiler_enabled():
+        return False
+    for argument in arguments:
+        if isinstance(argument, Tensor) and not (type(argument) is Tensor and _is_plain(argument)):
+            return False
+    return True
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """The batches of ``is_grads_batched`` and a transform's leftovers have no storage."""
+    return tensor.is_cpu and torch._C._has_storage(tensor)
 
 
 def call_or_map(function: Callable[..., Any], rule: Callable[..., Any], *arguments: Any) -> Any:

@@ -59,6 +59,8 @@ def operator(
 
     def batch_shape(problem: Problem, rest: Sequence[Any]) -> Shape:
         shape = [1] * problem.reg.ndim
+        if not shape:
+            return ()
         for tensor in (*problem.tensors(), *rest):
             if isinstance(tensor, Tensor):
                 sizes = zip(shape, tensor.shape, strict=False)
@@ -72,13 +74,15 @@ def operator(
             problem, rest = unpack(arguments)
             return pack(allocate(problem, batch_shape(problem, rest), *rest))
 
-        def real(*arguments: Any) -> Outputs:
-            problem, rest = unpack(arguments)
+        def run_on(problem: Problem, rest: Sequence[Any]) -> Outputs:
             shape = batch_shape(problem, rest)
             if 0 in shape:
                 return pack(tuple(t.zero_() for t in allocate(problem, shape, *rest)))
             with torch.no_grad():  # an exported graph may have dropped the detaching of inputs
                 return pack(compute(problem, shape, *rest))
+
+        def real(*arguments: Any) -> Outputs:
+            return run_on(*unpack(arguments))
 
         def define(overload_name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Any]:
             name = f"{function.__name__}.{overload_name}".removesuffix(".default")
@@ -104,6 +108,8 @@ def operator(
         capturable = reading if differentiable else define("capturable", ())
 
         def call(problem: Problem, *rest: Any) -> Any:
+            if not differentiable and private.is_unobserved((*problem.tensors(), *rest)):
+                return run_on(problem, rest)  # the dispatcher takes as long as a small solve
             run = reading if problem.settings.may_read() else capturable
             return run(*problem.tensors(), *problem.settings, *rest)
 

@@ -1,5 +1,6 @@
 """Give a batch to an engine, hand what that leaves to the next, and compute the lazy fields."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,12 +9,13 @@ from torch import Tensor
 
 from ..algorithm import fields, potentials
 from ..algorithm.accelerators import Accelerator, Anderson, IterativeNewton, Newton
-from ..algorithm.batch import Batch
+from ..algorithm.batch import Batch, Samples
 from ..algorithm.loop import Leg
 from ..algorithm.schedule import direct_after
 from ..algorithm.screening import invalidated
 from ..core.problem import Problem, Result
 from ..core.status import NOT_CONVERGED
+from ..costs.base import working_set
 from .engines import engine_for, tuned_engine
 
 _NEWTON_STEPS = 100  # or a tenth of a larger budget; most samples need under 30
@@ -21,7 +23,7 @@ _ITERATIVE_NEWTON_STEPS = 10  # each may cost half of the budget; most samples n
 _NEWTON_PAIRS = 2**22  # each step holds a few matrices of this size
 _NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are slow
 
-_PLAN_TEMPORARIES = 4  # matrices of a sample's size that computing its plan holds at once
+_PLAN_TEMPORARIES = 16  # of a tile of the plan, and room for the allocator to lag behind
 
 
 def make_batch(problem: Problem, shape: tuple[int, ...]) -> Batch:
@@ -121,19 +123,57 @@ def transport_cost(batch: Batch, f: Tensor, g: Tensor, linear: Tensor, missing: 
         linear[own] = fields.transport_cost(chunk, f[own], g[own]).to(linear.dtype)
 
 
-def complete(batch: Batch, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    parts = [fields.complete(chunk, f[samples], g[samples]) for samples, chunk in batch.chunks()]
-    parts_f, parts_g = zip(*parts, strict=True)
-    return torch.cat(parts_f), torch.cat(parts_g)
+def complete(batch: Batch, f: Tensor, g: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
+    """Extend the potentials to the empty bins. If ``exact``, see ``fields.complete``."""
+    engine = engine_for(batch) if batch.may_route() and not exact else None
+    new_f, new_g = (t.clone(memory_format=torch.contiguous_format) for t in (f, g))
+    for samples, part in _leftovers(batch, engine.extend(batch, new_f, new_g) if engine else None):
+        chunks = part.chunks()
+        own_f, own_g = f[samples], g[samples]
+        parts = [fields.complete(chunk, own_f[among], own_g[among]) for among, chunk in chunks]
+        new_f[samples], new_g[samples] = map(torch.cat, zip(*parts, strict=True))
+    return new_f, new_g
 
 
-def plan(batch: Batch, f: Tensor, g: Tensor, out: Tensor) -> None:
-    for samples, chunk in batch.chunks(stored=True, extra=_PLAN_TEMPORARIES * batch.pairs):
-        out[samples] = fields.plan(chunk, f[samples], g[samples])
+def evaluate(
+    batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
+) -> None:
+    """Write the plan, its logarithm, or its product with ``values``."""
+    engine = engine_for(batch)
+    declined = engine.evaluate(batch, field, f, g, values, out) if engine else None
+    for samples, part in _leftovers(batch, declined):
+        own = out[samples]
+        if values is None:
+            _write_plan(part, f[samples], g[samples], field == "log_plan", own)
+        else:
+            _write_product(part, f[samples], g[samples], values[samples], field != "apply", own)
+        if isinstance(samples, Tensor):
+            out[samples] = own
 
 
-def apply_plan(
+def _leftovers(batch: Batch, declined: Tensor | None) -> Iterator[tuple[Samples, Batch]]:
+    """What is left for torch: the declined samples if there are any, or all if no engine ran."""
+    if declined is None:
+        yield slice(None), batch
+    elif declined.any():
+        samples = declined.nonzero()[:, 0]
+        yield samples, batch.select(samples)
+
+
+def _write_plan(batch: Batch, f: Tensor, g: Tensor, log: bool, out: Tensor) -> None:
+    tile = max(1, working_set(f) // _PLAN_TEMPORARIES)
+    count, height = max(1, tile // batch.pairs), max(1, tile // g.shape[1])
+    for start in range(0, len(batch), count):
+        samples = slice(start, start + count)
+        problem = batch.select(samples).gather()
+        fields.write_plan(problem, f[samples], g[samples], log, out[samples], height)
+
+
+def _write_product(
     batch: Batch, f: Tensor, g: Tensor, values: Tensor, transpose: bool, out: Tensor
 ) -> None:
+    is_rounded = engine_for(batch) is not None  # f then has the accuracy of the engine's dtype
     for samples, chunk in batch.chunks():
-        out[samples] = fields.apply_plan(chunk, f[samples], g[samples], values[samples], transpose)
+        own = f[samples], g[samples]
+        own_f, own_g = fields.complete(chunk, *own) if is_rounded else own
+        out[samples] = fields.apply_plan(chunk, own_f, own_g, values[samples], transpose)

@@ -5,7 +5,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import otbatch
 from otbatch.arguments import make_problem
 
-from ..helpers import Operations, simplex
+from ..helpers import FIELDS, Operations, simplex
 
 COSTS = {
     "dense": lambda: torch.rand(2, 4, 4),
@@ -17,7 +17,7 @@ COSTS = {
 
 @pytest.mark.parametrize("kind", COSTS)
 @pytest.mark.parametrize(
-    "name", ["solve", "transport_cost", "complete", "plan", "apply_plan", "pullback"]
+    "name", ["solve", "transport_cost", "complete", "plan", "apply_transposed", "pullback"]
 )
 def test_opcheck(fast_engine, kind, name):
     problem = make_problem(
@@ -29,12 +29,13 @@ def test_opcheck(fast_engine, kind, name):
     rest = {
         "solve": (None,),
         "transport_cost": (f, g, linear, has_linear),
-        "plan": (f, g),
-        "complete": (f, g),
-        "apply_plan": (f, g, torch.rand(1, 4, 3), True),
+        "plan": ("plan", f, g, None),
+        "complete": (f, g, False),
+        "apply_transposed": ("apply_transposed", f, g, torch.rand(1, 4, 3)),
         "pullback": (None, needs, "linear", f, g, torch.rand(2), None),
     }
-    results = torch.library.opcheck(getattr(torch.ops.otbatch, name).default, (*head, *rest[name]))
+    operator = getattr(torch.ops.otbatch, "evaluate" if name in FIELDS else name)
+    results = torch.library.opcheck(operator.default, (*head, *rest[name]))
     assert set(results.values()) == {"SUCCESS"}
 
 

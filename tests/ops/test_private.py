@@ -17,6 +17,7 @@ hidden = [
     for owner, name in [
         (torch._C._functorch, "_unwrap_batched"),
         (torch._C, "_are_functorch_transforms_active"),
+        (torch._C, "_len_torch_dispatch_stack"),
         (forward_ad, "_current_level"),
     ]
 ]
@@ -27,6 +28,7 @@ from otbatch.ops import private
 for owner, name, value in hidden:
     setattr(owner, name, value)
 assert not (private._CAN_UNWRAP or private._SEES_TRANSFORMS or private._SEES_FORWARD_MODE)
+assert not private._SEES_MODES
 
 torch.manual_seed(0)
 cost = torch.rand(3, 4, 5, dtype=torch.float64, requires_grad=True)

@@ -1,5 +1,8 @@
 """Which part of a gradient the tuned engine computes, and which the rule does."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
@@ -33,11 +36,22 @@ def gradients(kind, field, engine, x, a):
     return with_gradients(function, x, a)
 
 
+@contextlib.contextmanager
+def systems_solved_by(engine):
+    """Sends every sample to the rule, and counts the engine's calls for its systems."""
+    kernels = engines.load(engine)
+    with (
+        mock.patch.object(kernels, "pull_back", return_value=None),
+        spy(kernels, "solve_system") as fast,
+    ):
+        yield fast
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Triton's interpreter, on masked lanes
 @pytest.mark.parametrize(("kind", "field"), [("dense", "plan"), ("cloud", "apply"), ("grid", "f")])
 def test_the_engine_solves_any_fields_system(tuned, kind, field):
     x, a = torch.rand(2, 6, 2).float(), simplex(2, 6, zeros=0.2).float()
-    with spy(engines.load(tuned), "solve_system") as fast, spy(System, "_apply") as products:
+    with systems_solved_by(tuned) as fast, spy(System, "_apply") as products:
         actual = gradients(kind, field, tuned, x, a)
     assert products.call_count == fast.call_count > 0  # torch only checks each answer
     close(actual, gradients(kind, field, "reference", x.double(), a.double()), 2e-4, 1e-4)
@@ -45,20 +59,22 @@ def test_the_engine_solves_any_fields_system(tuned, kind, field):
 
 def test_a_wrong_answer_from_the_engine_does_no_harm(numba):
     x, a = torch.rand(2, 6, 2), simplex(2, 6)
-    with spy(engines.load(numba), "solve_system") as fast:
+    with systems_solved_by(numba) as fast:
         fast.side_effect = lambda batch, g, right, accuracy: torch.rand_like(right) / right[:, :1]
         actual = gradients("dense", "plan", numba, x, a)
     assert fast.called
     close(actual, gradients("dense", "plan", "reference", x, a))
 
 
-@pytest.mark.parametrize("field", ["linear", "regularized"])
-def test_only_the_samples_with_an_empty_bin_are_handed_on(numba, field):
+@pytest.mark.parametrize(
+    ("field", "handed_on"), [("linear", []), ("regularized", []), ("plan", [1])]
+)
+def test_only_a_plans_slope_at_an_empty_bin_is_handed_on(numba, field, handed_on):
     x, a = torch.rand(5, 6, 2), simplex(5, 6)
     a[3] = torch.tensor([0.5, 0, 0.25, 0.25, 0, 0])
     with spy(fields, "complete") as completed:
         actual = gradients("dense", field, numba, x, a)
-    assert [len(call.args[1]) for call in completed.call_args_list] == [1]
+    assert [len(call.args[1]) for call in completed.call_args_list] == handed_on
     close(actual, gradients("dense", field, "reference", x, a))
 
 
@@ -70,7 +86,7 @@ def test_torch_keeps_the_systems_of_a_large_shared_cost(numba, samples, m, helpe
         return with_gradients(lambda a: solve(cost, a, reg=0.1, engine=engine).f, a)
 
     cost, a = torch.rand(256, m), simplex(samples, 256)
-    with spy(engines.load(numba), "solve_system") as fast:
+    with systems_solved_by(numba) as fast:
         actual = run(numba)
     assert fast.called == helped
     close(actual, run("torch"), 1e-6)

@@ -15,6 +15,7 @@ from ...algorithm.schedule import (
 )
 from .blocks import LOG2_E, clear
 from .jit import routine
+from .marginals import RATE_A, drift_of
 from .scratch import HISTORY_ROWS, History, Work
 from .simd import (
     LANES,
@@ -60,6 +61,9 @@ def _averaging_steps(work: Work, width: int) -> Vector:
     for j in range(0, width, LANES):
         whole = load(work.phi, j) - load(work.psi, j) - origin
         gap = whole + (load(work.log_b, j) - load(work.log_v, j) - log2(load(work.sums, j)))
+        if work.soft is not None:  # f is damped
+            undamped = load(work.phi, j) - work.phi[0] - log2(load(work.sums, j))
+            gap = gap - undamped * work.soft.rates[RATE_A]
         half = if_less(0.0, load(work.b, j), 0.5 * gap, 0.0)
         store(work.row_factors, j, half)
         mean = mean + half * load(work.b, j)
@@ -70,7 +74,7 @@ def _averaging_steps(work: Work, width: int) -> Vector:
 def accept(
     work: Work, history: History, width: int, trust: Trust, averages: bool
 ) -> tuple[Trust, float]:
-    """Note the plain step of an accepted sweep. Also return the largest ``|log_v|`` after it.
+    """Note the plain step of an accepted sweep. Also return the largest drift after it.
 
     Args:
         averages: Step to the mean of ``f`` and ``g`` instead, which suits a self term.
@@ -82,14 +86,16 @@ def accept(
         b = load(work.b, j)
         if averages:
             step = if_less(0.0, b, load(work.row_factors, j) - mean, 0.0)
-        else:
+        elif work.soft is None:
             step = log2(load(work.ratio, j))
+        else:
+            step = load(work.soft.steps, j)
         end, residual = load(work.log_v, j) + step, step * sqrt(b)
         store(history.end_changes, slot * width + j, load(history.end, j) - end)
         store(history.residual_changes, slot * width + j, residual - load(history.residual, j))
         store(history.end, j, end)
         store(history.residual, j, residual)
-        drift = maximum(absolute(end), drift)
+        drift = maximum(drift_of(work, j, end), drift)
     radius = min(max(trust.radius, GROWTH * trust.taken), LONGEST_STEP * work.limits.depth)
     return Trust(trust.length + 1, radius, 0.0), largest(drift)
 

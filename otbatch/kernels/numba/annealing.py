@@ -28,17 +28,19 @@ from ...algorithm.schedule import (
     WARM_RESERVE,
     WARM_WINDOW,
 )
-from .blocks import LOG2_E, clear, padded
-from .jit import routine, separate
+from .blocks import LOG2_E
+from .intake import Costs, highest_cost, paid_cost
+from .jit import routine
+from .marginals import softness_of
 from .scratch import Work
-from .simd import LANES, Pointer, at, filled, if_less, largest, load, maximum, minimum
-from .tiles import row_peaks
 
 
 class Options(NamedTuple):
     """What all the samples of a call share."""
 
     budget: int
+    is_last_leg: bool
+    """Whether no sweeps are left once the budget is spent."""
     tol: float
     trial_tol: float
     """``tol``, or its default if that is 0."""
@@ -82,44 +84,24 @@ class Trial(NamedTuple):
     last_window_error: float
 
 
-@separate
-def _near_spread(
-    cost: Pointer, zeros: Pointer, n: int, width: int, least: float, spread: float, reg: float
-) -> float:
-    """Climb from the costs that the plan must use, until there is a wide gap above."""
-    paid = filled(cost, least)
-    for i in range(0, n, LANES):
-        row_minima = 0.0 - row_peaks(at(cost, i * width), width, filled(cost, -1.0), zeros)
-        paid = maximum(row_minima, paid)
-    for j in range(0, width, LANES):
-        column_minima = load(cost, j)
-        for place in range(j, n * width, width):
-            column_minima = minimum(load(cost, place), column_minima)
-        paid = maximum(column_minima, paid)
-    near = 1.0 * largest(paid) - least
-
+@routine
+def near_spread(work: Work, costs: Costs, reg: float) -> float:
+    """The range without the far costs: from those that the plan must use, up to a wide gap."""
+    if costs.spread <= FAR_GAP * FIRST_RATIO * reg:
+        return costs.spread
+    # Each bin pays its least cost, unless that is so far above rho that its mass is destroyed.
+    softness_a, softness_b = softness_of(work)
+    ceiling_a, ceiling_b = FIRST_RATIO / softness_a, FIRST_RATIO / softness_b
+    near = paid_cost(work, costs.least + ceiling_a, costs.least + ceiling_b) - costs.least
     for _ in range(RUNGS):
         ceiling = FAR_GAP * max(near, FIRST_RATIO * reg)
-        if ceiling >= spread:
-            return spread
-        below = paid
-        for j in range(0, n * width, LANES):
-            entries = load(cost, j)
-            below = maximum(if_less(least + ceiling, entries, below, entries), below)
-        near, before = 1.0 * largest(below) - least, near
-        if near <= before:
+        if ceiling >= costs.spread:
+            return costs.spread
+        higher = highest_cost(work, costs.least + ceiling) - costs.least
+        if higher <= near:
             break
+        near = higher
     return near
-
-
-@routine
-def near_spread(work: Work, n: int, m: int, least: float, spread: float, reg: float) -> float:
-    """The range of the costs without the far ones."""
-    if spread <= FAR_GAP * FIRST_RATIO * reg:
-        return spread
-    zeros = work.shared  # the iteration has not begun
-    clear(zeros, m)
-    return _near_spread(work.cost, zeros, n, padded(m), least, spread, reg)
 
 
 @routine

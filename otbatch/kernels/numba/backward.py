@@ -1,40 +1,77 @@
-"""The two backward kernels: the general adjoint, and the whole rule for the two losses."""
+"""The backward kernel: the whole rule, for any field."""
 
 import math
 from typing import Any, NamedTuple
 
-from .adjoint import conjugate_gradients, load_plan, make_shares, solve_linear
-from .blocks import DENSE, SQEUCLIDEAN, Limits, padded, zero
-from .gradients import add_forces, add_moments, add_to_matrix, is_compact
-from .intake import NO_BINS, Bins, Inputs, entry, number, row, take_weights, work_for
+from ...algorithm.schedule import SLOW_MODE
+from .adjoint import NOT_POSED, Solved, load_plan, size_of_equations, solve_equations
+from .blocks import LINEAR, LOG_PLAN, POTENTIALS, PRODUCT, REGULARIZED, clear, fill, padded
+from .gradients import (
+    Slopes,
+    Targets,
+    deliver_cost_gradient,
+    mean_log_kernel,
+    size_of_slopes,
+    wants_cost_gradient,
+    write_slopes,
+)
+from .inputs import Bins, Inputs, entry, number, row
+from .internals import by_reference
 from .jit import kernel, routine
+from .marginals import log_mass, softness_of
+from .pairs import gather
+from .rule import Output, add_potentials_terms, is_loss, pose, prepare
 from .sample import scale_of
-from .scratch import Arrays, System, Work, system_in
-from .simd import LANES, Pointer, at, filled, load, store
-from .threads import PAIRS_PER_RETURN, claim
+from .scratch import Matrix, Pairs, System, Work, make_work, points_in, system_in
+from .simd import LANES, Pointer, load, store
+from .turns import FIRST_TURN, named_setting, next_turn
 
-_SET_UP = 4  # sweeps' worth of work on a sample before its system is solved
+# Where the dtype cannot reach `SLOW_MODE`, such a mode may move the slopes by this share at worst.
+_SLOW_ERROR = 1e-2
+# A raised weight is the root of `tiny`. A lifted target is no more, to rounding.
+_MARGIN = 2.0
 
 
 class Task(NamedTuple):
     """What to differentiate."""
 
+    field: int
     f: Any
     g: Any
-    seeds: Any
-    of_linear: bool
-    """Whether the loss is ``linear``, and not ``regularized``."""
     budget: int
     tol: float
+    tightest_tol: float
     must_converge: bool
     """Whether to decline a sample whose residual stays above ``tol``."""
 
 
-class Outputs(NamedTuple):
-    """They come filled with zeros. The two gradients are empty if they are not wanted."""
+class Seeds(NamedTuple):
+    """Those that the field does not have are None."""
 
-    in_a: Any
-    in_b: Any
+    weights: Any
+    """Of a loss. For the other fields it is a single 1."""
+    f: Any = None
+    g: Any = None
+    matrix: Any = None
+    left: Any = None
+    """With ``right``, for a seed ``left @ right'`` of the plan."""
+    right: Any = None
+
+
+class SideOutputs(NamedTuple):
+    """``gradients.Slopes`` for each sample. They are empty if no weights want a gradient."""
+
+    gradient: Any
+    responses: Any
+    transform: Any
+    has_empty_bins: Any
+
+
+class Outputs(NamedTuple):
+    """They come as zeros. A sample that comes as declined is left alone."""
+
+    in_reg: Any
+    """Empty if it is not wanted."""
     residual: Any
     declined: Any
 
@@ -48,106 +85,12 @@ class Target(NamedTuple):
     """Whether each sample has an uninitialised entry of its own."""
 
 
-@routine
-def _is_solved(work: Work, bins: Bins, g: Pointer) -> bool:
-    """False for a sample that failed, or is empty."""
-    return bins.n > 0 and bins.m > 0 and g[work.columns[0]] < math.inf
-
-
-@routine
-def _pairs_visited(inputs: Inputs, bins: Bins, steps: int) -> int:
-    return (steps + _SET_UP + inputs.y.shape[2]) * (bins.n + LANES) * (bins.m + 4 * LANES)
-
-
-@kernel
-def solve_systems(
-    cursor: Any,
-    arrays: Any,
-    lattice: Any,
-    limits: Any,
-    input_fields: Any,
-    potentials_g: Any,
-    rights: Any,
-    budget: int,
-    tol: float,
-    solutions: Any,
-) -> bool:
-    """``Engine.solve_system`` for the cursor's samples. Return True once there are no more."""
-    inputs = Inputs(*input_fields)
-    work = work_for(inputs, Arrays(*arrays), Limits(*limits))
-    bins, visited = NO_BINS, 0
-    while visited < PAIRS_PER_RETURN:
-        first, end = claim(cursor)
-        if first >= end:
-            return True
-        for sample in range(first, end):
-            bins = take_weights(work, inputs, sample, bins)
-            g, scale = row(potentials_g, sample), scale_of(work, number(inputs.reg, sample))
-            if not _is_solved(work, bins, g):
-                continue
-            if not load_plan(work, lattice, inputs, sample, bins, g, scale):
-                continue
-            width = padded(bins.m)
-            system = system_in(work, width)
-            if lattice is None:
-                make_shares(work, system, bins.n, width)
-            right, solution = row(rights, sample), row(solutions, sample)
-            for j in range(width):
-                system.residual[j] = right[work.columns[j]] if j < bins.m else 0.0
-            norm, steps = conjugate_gradients(work, system, lattice, bins.n, bins.m, budget, tol)
-            if norm <= tol:
-                for j in range(bins.m):
-                    solution[work.columns[j]] = system.unknowns[j]
-            visited += _pairs_visited(inputs, bins, steps)
-    return False
-
-
-@routine
-def _write_slopes(
-    work: Work, system: System, inputs: Inputs, sample: int, bins: Bins, task: Task, out: Outputs
-) -> None:
-    """The gradients in the weights, on the bins with mass.
-
-    Before the rescaling of b, each is the bin's potential plus ``reg`` times a shift. That is
-    ``mass - 1`` for ``regularized``, and the system's unknown for ``linear``. The system is posed
-    at unit mass, where the rows' ``log K`` is larger by ``log(mass)``.
-    """
-    f, g, given_b = row(task.f, sample), row(task.g, sample), row(inputs.b, sample)
-    in_a, in_b = row(out.in_a, sample), row(out.in_b, sample)
-    reg, seed = number(inputs.reg, sample), number(task.seeds, sample)
-    slopes_b = work.scaling  # the plan has been built from it
-
-    mean = 0.0  # through the rescaling of b
-    for j in range(bins.m):
-        shift = system.unknowns[j] if task.of_linear else bins.mass - 1
-        slopes_b[j] = g[work.columns[j]] + reg * shift
-        mean += slopes_b[j] * given_b[work.columns[j]]
-    mean /= bins.mass_b
-    log_mass, rescaled_seed = math.log(bins.mass), seed * bins.mass / bins.mass_b
-    for i in range(bins.n):
-        shift = log_mass + system.row_unknowns[i] if task.of_linear else bins.mass - 1
-        in_a[work.rows[i]] = seed * (f[work.rows[i]] + reg * shift + mean)
-    for j in range(bins.m):
-        in_b[work.columns[j]] = rescaled_seed * (slopes_b[j] - mean)
-
-
-@routine
-def _cost_gradient(
-    work: Work, system: System, n: int, width: int, of_linear: bool, seed: float
-) -> None:
-    """Overwrite the kernel, or the shares in its place, with the gradient in the cost."""
-    for i in range(padded(n)):
-        entries, logs = at(work.kernel, i * width), at(system.logs, i * width)
-        if of_linear:
-            weight = filled(logs, seed * work.a[i])
-            shift = filled(logs, system.row_unknowns[i]) + 1
-            for j in range(0, width, LANES):
-                factor = load(system.unknowns, j) + load(logs, j) + shift
-                store(entries, j, load(entries, j) * weight * factor)
-        else:
-            weight = filled(logs, seed * work.u[i])
-            for j in range(0, width, LANES):
-                store(entries, j, load(entries, j) * weight * load(work.v, j))
+class _Job(NamedTuple):
+    task: Task
+    seeds: Seeds
+    outputs: Outputs
+    rows: SideOutputs
+    columns: SideOutputs
 
 
 @routine
@@ -155,81 +98,234 @@ def _open(target: Target, sample: int) -> Pointer:
     """The sample's entry, ready to be added to."""
     place = entry(target.entries, target.indices, sample)
     if target.must_clear:
-        zero(place, target.entries.shape[1] * target.entries.shape[2])
+        fill(place, target.entries.shape[1] * target.entries.shape[2], 0.0)
     return place
 
 
 @routine
-def _deliver(
+def _seed_pairs(work: Work, seeds: Seeds, sample: int) -> Any:
+    if seeds.matrix is not None:
+        return Pairs(Matrix(row(seeds.matrix, sample), seeds.matrix.shape[2], 1), None)
+    if seeds.left is not None:
+        left, right, channels = (
+            row(seeds.left, sample),
+            row(seeds.right, sample),
+            seeds.left.shape[2],
+        )
+        height = padded(work.n)
+        return Pairs(
+            None, points_in(work.spare, PRODUCT, left, right, channels, height, work.width)
+        )
+    return None
+
+
+@routine
+def _seeds_of_potentials(seeds: Seeds, sample: int) -> Any:
+    if seeds.f is None:
+        return None, None
+    return row(seeds.f, sample), row(seeds.g, sample)
+
+
+@routine
+def _describe(work: Work, inputs: Inputs, sample: int, bins: Bins, job: _Job) -> Output:
+    f, g = row(job.task.f, sample), row(job.task.g, sample)
+    mass, mass_b, shift = bins.mass, bins.mass, 0.0
+    if work.soft is not None:
+        mass_b = bins.mass_b
+        mass = math.exp(log_mass(row(inputs.a, sample), f, work.rows, work.n, work.soft.softness_a))
+        if job.task.field == LINEAR:
+            moved = 0.0
+            for j in range(work.m):
+                shift += work.marginal[j] * g[work.columns[j]]
+                moved += work.marginal[j]
+            shift /= moved
+    seed_f, seed_g = _seeds_of_potentials(job.seeds, sample)
+    return Output(
+        field=job.task.field,
+        f=f,
+        g=g,
+        reg=number(inputs.reg, sample),
+        mass=mass,
+        log_mass_b=math.log(mass_b),
+        shift=shift,
+        weight=number(job.seeds.weights, sample),
+        seeds=_seed_pairs(work, job.seeds, sample),
+        seed_f=seed_f,
+        seed_g=seed_g,
+    )
+
+
+@routine
+def _are_finite(potential: Pointer, places: Pointer, count: int) -> bool:
+    finite = True
+    for k in range(count):
+        finite &= potential[places[k]] < math.inf
+    return finite
+
+
+@routine
+def _has_seed_on_empty_bin(seed: Pointer, weights: Pointer, size: int) -> bool:
+    found = False
+    for k in range(size):
+        found |= weights[k] == 0 and seed[k] != 0
+    return found
+
+
+@routine
+def _can_pose(work: Work, inputs: Inputs, sample: int, output: Output) -> bool:
+    """Some seeds are not in proportion to the bins' masses, and need every bin at its true one."""
+    if output.seed_f is not None:
+        if _has_seed_on_empty_bin(output.seed_f, row(inputs.a, sample), inputs.a.shape[1]):
+            return False
+        if _has_seed_on_empty_bin(output.seed_g, row(inputs.b, sample), inputs.b.shape[1]):
+            return False
+    elif output.seeds is None:
+        return True
+    lightest = 1.0
+    if output.field == POTENTIALS or output.field == LOG_PLAN:
+        for i in range(work.n):
+            lightest = min(lightest, work.a[i], work.target_a[i])
+        for j in range(work.m):
+            lightest = min(lightest, work.b[j], work.target_b[j])
+    return lightest > _MARGIN * math.sqrt(work.limits.tiny)
+
+
+@routine
+def _solve(work: Work, system: System, output: Output, imbalance: float, job: _Job) -> Solved:
+    """The residual is NaN if the sample must be declined."""
+    task, (softness_a, softness_b) = job.task, softness_of(work)
+    slowest = output.reg * max(softness_a, softness_b) if job.rows.gradient.size else 0.0
+    tol = max(min(task.tol, SLOW_MODE * slowest), task.tightest_tol) if slowest else task.tol
+    size = 1.0 if output.field == LINEAR else size_of_equations(work, system)
+    solved = solve_equations(work, system, output.reg, imbalance, size, task.budget, tol)
+    is_solved = solved.residual <= tol or not task.must_converge
+    if work.soft is not None and slowest and SLOW_MODE * slowest < tol and task.must_converge:
+        error = max(solved.residual, work.limits.eps) * size / slowest
+        is_solved &= error <= _SLOW_ERROR * size_of_slopes(work, system, output, solved)
+    residual = solved.residual if is_solved and size < math.inf else math.nan
+    return Solved(residual, solved.steps, solved.constant_a, solved.constant_b, solved.constant)
+
+
+@routine
+def _slopes(side: SideOutputs, sample: int, live: int) -> Slopes:
+    side.has_empty_bins[sample] = live < side.gradient.shape[1]
+    return Slopes(
+        row(side.gradient, sample), row(side.responses, sample), row(side.transform, sample)
+    )
+
+
+@routine
+def _complete_unknowns(work: Work, system: System, output: Output, solved: Solved) -> None:
+    """Add to U and V what the gradient in the cost has besides."""
+    constant = solved.constant + (1 if is_loss(output) else 0)
+    for i in range(0, work.n, LANES):
+        store(work.row_unknowns, i, load(work.row_unknowns, i) + constant)
+    if output.seed_f is not None:
+        add_potentials_terms(work, output, work.row_unknowns, system.unknowns, 1.0)
+
+
+@routine
+def _apply_rule(
     work: Work,
-    inputs: Inputs,
+    output: Output,
     sample: int,
     bins: Bins,
-    in_x: Pointer,
-    in_y: Pointer,
-    wanted: tuple[bool, bool],
-) -> None:
-    """Add the gradient in the cost to that in the tensors which define it."""
-    n, m, d = bins.n, bins.m, inputs.y.shape[2]
-    origin = at(entry(inputs.y, inputs.y_index, sample), work.columns[0] * d)
-    if inputs.kind == DENSE:
-        add_to_matrix(work, n, m, in_x, inputs.b.shape[1])
-    elif inputs.kind == SQEUCLIDEAN and is_compact(work, m, d, origin, number(inputs.reg, sample)):
-        add_moments(work, n, m, d, origin, in_x, in_y, wanted)
+    given_b: Pointer,
+    job: _Job,
+    targets: Targets,
+) -> int:
+    """Differentiate a sample whose plan is loaded, or decline it. Return the steps that it took."""
+    outputs, system = job.outputs, system_in(work.shared, work.width)
+    if output.field != REGULARIZED or wants_cost_gradient(targets):
+        prepare(work, system)
+    if output.seeds is not None:
+        gather(work, output.seeds)
+    # Mostly reg acts as a change of the cost by log K. `in_reg` is what it does besides.
+    solved, in_reg = NOT_POSED, 0.0
+    if output.field == REGULARIZED:
+        clear(work.row_unknowns, work.n)
+        clear(system.unknowns, work.width)
+        in_reg = bins.mass * math.exp(output.log_mass_b) - output.mass
     else:
-        add_forces(work, inputs.kind, n, m, d, in_x, in_y, wanted)
+        imbalance = pose(work, system, output)
+        if output.field == LINEAR and targets.wants_reg:
+            in_reg = -output.mass * mean_log_kernel(work, output)
+        solved = _solve(work, system, output, imbalance, job)
+    if math.isnan(solved.residual):
+        return solved.steps
+
+    outputs.declined[sample], outputs.residual[sample] = False, solved.residual
+    if job.rows.gradient.size:
+        rows, columns = _slopes(job.rows, sample, work.n), _slopes(job.columns, sample, work.m)
+        write_slopes(work, system, output, solved, bins, given_b, rows, columns)
+    if wants_cost_gradient(targets):
+        _complete_unknowns(work, system, output, solved)
+        in_reg = output.weight * in_reg + deliver_cost_gradient(work, system, output, targets)
+    if targets.wants_reg:
+        outputs.in_reg[sample] = in_reg
+    return solved.steps
+
+
+@routine
+def _pull_back_sample(
+    work: Work, inputs: Inputs, sample: int, bins: Bins, job: _Job, targets: Targets
+) -> int:
+    """Return the steps that it took."""
+    f, g, declined = row(job.task.f, sample), row(job.task.g, sample), job.outputs.declined
+    is_empty = bins.n == 0 or bins.m == 0
+    if math.isnan(g[0]) or declined[sample] or (is_empty and work.soft is None):
+        return 0
+    declined[sample] = True
+    if is_empty or not (_are_finite(f, work.rows, work.n) and _are_finite(g, work.columns, work.m)):
+        return 0
+    needs_plan = wants_cost_gradient(targets) or job.task.field != REGULARIZED
+    if needs_plan and not load_plan(work, g, scale_of(work, number(inputs.reg, sample))):
+        return 0
+    output = by_reference(_describe(work, inputs, sample, bins, job))
+    if not (output.mass < math.inf and _can_pose(work, inputs, sample, output)):
+        return 0
+    return _apply_rule(work, output, sample, bins, row(inputs.b, sample), job, targets)
 
 
 @kernel
 def pull_back_samples(
     cursor: Any,
-    arrays: Any,
-    lattice: Any,
-    limits: Any,
-    input_fields: Any,
-    task_fields: Any,
-    output_fields: Any,
+    common: Any,
+    task: Any,
+    seeds: Any,
+    outputs: Any,
+    rows: Any,
+    columns: Any,
     x_fields: Any,
     y_fields: Any,
 ) -> bool:
     """Differentiate the cursor's samples. Return True once there are no more."""
-    inputs, task, outputs = Inputs(*input_fields), Task(*task_fields), Outputs(*output_fields)
-    target_x, target_y = Target(*x_fields), Target(*y_fields)
-    wanted = target_x.entries.size > 0, target_y.entries.size > 0
-    wants_cost = wanted[0] or wanted[1]
-    work = work_for(inputs, Arrays(*arrays), Limits(*limits))
-    bins, visited = NO_BINS, 0
-    while visited < PAIRS_PER_RETURN:
-        first, end = claim(cursor)
-        if first >= end:
-            return True
-        for sample in range(first, end):
-            in_x, in_y = _open(target_x, sample), _open(target_y, sample)
-            bins = take_weights(work, inputs, sample, bins)
-            g, scale = row(task.g, sample), scale_of(work, number(inputs.reg, sample))
-            if not _is_solved(work, bins, g):
-                continue
-            n, m = bins.n, bins.m
-            system = system_in(work, padded(m))
-            usable, residual, steps = True, 0.0, 0
-            if task.of_linear or wants_cost:
-                usable = load_plan(work, lattice, inputs, sample, bins, g, scale)
-            if usable and task.of_linear:
-                residual, steps = solve_linear(
-                    work, system, lattice, n, m, scale, task.budget, task.tol
-                )
-                usable = residual <= task.tol if task.must_converge else not math.isnan(residual)
-            visited += _pairs_visited(inputs, bins, steps)
-            if not usable:
-                outputs.declined[sample] = True
-                continue
-
-            outputs.residual[sample] = residual
-            if outputs.in_a.size:
-                _write_slopes(work, system, inputs, sample, bins, task, outputs)
-            if lattice is None and wants_cost:
-                slope = 2.0 if inputs.kind == SQEUCLIDEAN else 1.0  # of the metric
-                seed = number(task.seeds, sample) * bins.mass * slope
-                _cost_gradient(work, system, n, padded(m), task.of_linear, seed)
-                _deliver(work, inputs, sample, bins, in_x, in_y, wanted)
-    return False
+    setting, target_x, target_y = (
+        by_reference(named_setting(common)),
+        Target(*x_fields),
+        Target(*y_fields),
+    )
+    sides = by_reference(SideOutputs(*rows)), by_reference(SideOutputs(*columns))
+    job = by_reference(
+        _Job(
+            by_reference(Task(*task)),
+            by_reference(Seeds(*seeds)),
+            by_reference(Outputs(*outputs)),
+            sides[0],
+            sides[1],
+        )
+    )
+    wanted, wants_reg = (
+        (target_x.entries.size > 0, target_y.entries.size > 0),
+        job.outputs.in_reg.size > 0,
+    )
+    turn, steps = FIRST_TURN, 0
+    while True:
+        turn = next_turn(cursor, setting, turn, steps)
+        if turn.is_over:
+            return turn.is_last
+        targets = Targets(
+            _open(target_x, turn.sample), _open(target_y, turn.sample), wanted, wants_reg
+        )
+        work = by_reference(make_work(setting, turn.sample, turn.bins))
+        steps = _pull_back_sample(work, setting.inputs, turn.sample, turn.bins, job, targets)

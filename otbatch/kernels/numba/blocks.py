@@ -8,13 +8,30 @@ import numpy as np
 
 from ...core.precision import FLOAT32_DISTANCES
 from .jit import routine, separate
-from .simd import LANES, Pointer, Vector, exp2, filled, floor, fma, load, minimum, sqrt, store
+from .simd import (
+    LANES,
+    Pointer,
+    Vector,
+    exp2,
+    filled,
+    floor,
+    fma,
+    load,
+    minimum,
+    sqrt,
+    store,
+    total,
+)
 from .tiles import cityblock_distances, row_peaks, squared_distances
 
 LOG2_E = 1 / math.log(2)
 
-KINDS = ("dense", "sqeuclidean", "euclidean", "cityblock", "grid")
-DENSE, SQEUCLIDEAN, EUCLIDEAN, CITYBLOCK, GRID = range(len(KINDS))
+KINDS = ("dense", "sqeuclidean", "euclidean", "cityblock", "cosine", "grid")
+DENSE, SQEUCLIDEAN, EUCLIDEAN, CITYBLOCK, COSINE, GRID = range(len(KINDS))
+PRODUCT = len(KINDS)  # of points whose inner products are wanted. It is no cost.
+
+FIELDS = ("linear", "regularized", "potentials", "plan", "log_plan", "apply", "apply_transposed")
+LINEAR, REGULARIZED, POTENTIALS, PLAN, LOG_PLAN, APPLY, APPLY_TRANSPOSED = range(len(FIELDS))
 
 
 class Limits(NamedTuple):
@@ -64,12 +81,29 @@ def clear(memory: Pointer, size: int) -> None:
 
 
 @routine
-def zero(memory: Pointer, size: int) -> None:
-    """Zero exactly ``size`` numbers."""
+def fill(memory: Pointer, size: int, number: float) -> None:
+    """Set exactly ``size`` numbers."""
     whole = size & -LANES
-    clear(memory, whole)
+    for j in range(0, whole, LANES):
+        store(memory, j, filled(memory, number))
     for j in range(whole, size):
-        memory[j] = 0
+        memory[j] = number
+
+
+@routine
+def sum_of(memory: Pointer, size: int) -> float:
+    """Of the whole vectors that cover ``size`` numbers."""
+    sums = filled(memory, 0.0)
+    for j in range(0, size, LANES):
+        sums = sums + load(memory, j)
+    return total(sums)
+
+
+@routine
+def multiply(memory: Pointer, size: int, factor: float) -> None:
+    """Scale the whole vectors that cover ``size`` numbers."""
+    for j in range(0, size, LANES):
+        store(memory, j, load(memory, j) * factor)
 
 
 @separate
@@ -89,20 +123,26 @@ def distances(
             store(block, j, sqrt(load(block, j)))
 
 
+@routine
+def choose_shifts(cost: Pointer, width: int, scale: float, psi: Pointer, eps: float) -> Vector:
+    """The integers ``phi`` with which each row of the kernel peaks near 1.
+
+    A row that is too far off for an exact one becomes zero.
+    """
+    return minimum(floor(0.0 - row_peaks(cost, width, filled(cost, -scale), psi)), 8 / eps)
+
+
 @separate
 def exponentiate(
-    cost: Pointer, kernel: Pointer, width: int, scale: float, phi: Pointer, psi: Pointer, eps: float
-) -> Vector:
-    """``kernel = 2**(phi + psi - scale * cost)``, choosing ``phi`` so that each row peaks near 1.
+    cost: Pointer, kernel: Pointer, width: int, scale: float, phi: Pointer, psi: Pointer
+) -> None:
+    """``kernel = 2**(phi + psi - scale * cost)``.
 
     ``phi`` and ``psi`` are integers, so their sum is exact and the exponent rounds only once, after
-    the cancellation. A row too far off for that becomes zero.
+    the cancellation.
     """
     slope = filled(cost, -scale)
-    shifts = minimum(floor(0.0 - row_peaks(cost, width, slope, psi)), 8 / eps)
-    store(phi, 0, shifts)
     for i in range(LANES):
         shift, row = phi[i], i * width
         for j in range(0, width, LANES):
             store(kernel, row + j, exp2(fma(load(cost, row + j), slope, load(psi, j) + shift)))
-    return shifts

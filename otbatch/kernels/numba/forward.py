@@ -3,32 +3,30 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
+
+from ...core.precision import LIMITS
 from ...core.status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
-from . import grid
 from .annealing import Options, Scales, cold_trial, near_spread, plan_scales, warm_trial
-from .blocks import Limits, padded
-from .intake import (
-    NO_BINS,
-    Bins,
-    Inputs,
-    are_defined,
-    entry,
-    number,
-    row,
-    take_geometry,
-    take_weights,
-    work_for,
-)
+from .blocks import fill
+from .inputs import Bins, Inputs, number, row
+from .intake import has_defined_points, take_geometry
+from .internals import by_reference
 from .jit import kernel, routine
 from .loop import DECLINED, Outcome, is_plausible, iterate
-from .sample import scale_of
-from .scratch import Arrays, Work
-from .simd import LANES, Pointer, at, load, log2, store, total
-from .threads import PAIRS_PER_RETURN, claim
-from .tiles import row_dots
+from .marginals import dual_term, log_mass, softness_of
+from .sample import are_lifts_harmless, find_row_costs, scale_of
+from .scratch import Work, make_work
+from .simd import LANES, Pointer, load, log2, store, total
+from .turns import FIRST_TURN, named_setting, next_turn
+
+# Half of what `algorithm.accuracy.is_resolved` allows, to leave room for the rest of a potential.
+_LARGEST_SHIFT = LIMITS[torch.float64].resolvable / 2
 
 
 class Outputs(NamedTuple):
+    """They come as zeros, but for ``f`` and ``g``."""
+
     f: Any
     g: Any
     linear: Any
@@ -39,161 +37,169 @@ class Outputs(NamedTuple):
     declined: Any
 
 
+class Task(NamedTuple):
+    inits: Any
+    """Empty if there is no warm start."""
+    options: Options
+    outputs: Outputs
+
+
+class _Objective(NamedTuple):
+    mass: float
+    """Of the plan. It is NaN if the sample must be declined."""
+    dual: float
+
+
 @routine
-def _warm_start(work: Work, m: int, init: Pointer, scale: float, spread: float, reg: float) -> bool:
+def _warm_start(work: Work, init: Pointer, scale: float, spread: float, reg: float) -> bool:
     """Add a plausible ``init`` to the cold scaling, or say no. An unknown entry starts lowest."""
     lowest, highest = math.inf, -math.inf
-    for j in range(m):
+    for j in range(work.m):
         g = init[work.columns[j]]
         lowest = g if -math.inf < g < lowest else lowest
         highest = g if highest < g < math.inf else highest
     if not (lowest < math.inf and is_plausible(highest - lowest, spread, reg, 0.0)):
         return False
-    for j in range(m):
+    for j in range(work.m):
         g = init[work.columns[j]]
         work.scaling[j] += (g - lowest) * scale if lowest < g < math.inf else 0.0
     return True
 
 
 @routine
-def _transport_cost(work: Work, lattice: Any, n: int, m: int, scale: float) -> float:
-    """``<P, C>``. It overwrites the kernel."""
-    result, width = 0.0, padded(m)
-    if lattice is not None:
-        grid.row_costs(work, lattice, n, m, work.row_factors)
-        for i in range(n):
-            result += work.a[i] * work.row_factors[i] / scale
-    else:
-        for i in range(0, n, LANES):
-            block = at(work.kernel, i * width)
-            for j in range(0, LANES * width, LANES):
-                store(block, j, load(block, j) * load(work.cost, i * width + j))
-            result += total(row_dots(block, width, work.v) * load(work.u, i))
+def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> Outcome:
+    """Load the cost of a sample that has mass on both sides, choose its start, and iterate."""
+    costs, options = take_geometry(work, scale), task.options
+    if not costs.usable:
+        return DECLINED
+    scales = Scales(scale, scale, scale, costs.spread)
+    if work.lattice is None and not options.symmetric:
+        near = near_spread(work, costs, reg)
+        scales = plan_scales(near, costs.spread, scale) if options.budget > 1 else scales
+    trial = cold_trial(scales.first > scales.for_all_costs, 0)
+    for j in range(work.m):
+        work.scaling[j] = work.log_b[j]
+    if task.inits.size and _warm_start(work, row(task.inits, sample), scale, costs.spread, reg):
+        trial = warm_trial(scales.near / reg)
+    outcome = iterate(work, scales, trial, options)
+    return outcome if outcome.declined or are_lifts_harmless(work) else DECLINED
+
+
+@routine
+def _write_potentials(work: Work, f: Pointer, g: Pointer, scale: float, offset: float) -> None:
+    """Those of the bins with mass, with ``f`` undamped and less ``offset``."""
+    unit, log_sums = 1 / scale, work.row_factors
+    for i in range(0, work.n, LANES):
+        store(log_sums, i, log2(load(work.sums, i)))
+    for i in range(work.n):
+        f[work.rows[i]] = (1.0 * work.phi[i] - log_sums[i]) * unit - offset
+    for j in range(work.m):
+        g[work.columns[j]] = (1.0 * work.psi[j] + work.log_v[j] - work.log_b[j]) * unit
+
+
+@routine
+def _worth(
+    weights: Pointer, potential: Pointer, places: Pointer, count: int, softness: float
+) -> float:
+    """One side's term of the dual objective."""
+    worth = 0.0
+    for k in range(count):
+        worth += weights[places[k]] * dual_term(potential[places[k]], softness)
+    return worth
+
+
+@routine
+def _shift_potentials(
+    work: Work, a: Pointer, b: Pointer, f: Pointer, g: Pointer, reg: float
+) -> float:
+    """Damp ``f``, and shift both so that the two sides' masses agree. Return that mass."""
+    softness_a, softness_b = softness_of(work)
+    damping = 1 / (1 + reg * softness_a)
+    rate_a = softness_a * damping
+    log_mass_a = log_mass(a, f, work.rows, work.n, rate_a)
+    shift = (log_mass(b, g, work.columns, work.m, softness_b) - log_mass_a) / (rate_a + softness_b)
+    for i in range(work.n):
+        f[work.rows[i]] = damping * (f[work.rows[i]] - shift)
+    for j in range(work.m):
+        g[work.columns[j]] += shift
+    return math.exp(log_mass_a + rate_a * shift) if abs(shift) < _LARGEST_SHIFT * reg else math.nan
+
+
+@routine
+def _finish_potentials(
+    work: Work, inputs: Inputs, sample: int, bins: Bins, scale: float, outputs: Outputs
+) -> _Objective:
+    f, g, reg = row(outputs.f, sample), row(outputs.g, sample), number(inputs.reg, sample)
+    a, b = row(inputs.a, sample), row(inputs.b, sample)
+    mass, mass_b = bins.mass, bins.mass if work.soft is None else bins.mass_b
+    _write_potentials(work, f, g, scale, reg * math.log(mass_b))
+    if work.soft is not None:
+        mass = _shift_potentials(work, a, b, f, g, reg)
+    softness_a, softness_b = softness_of(work)
+    worth_a = _worth(a, f, work.rows, work.n, softness_a)
+    worth_b = _worth(b, g, work.columns, work.m, softness_b) * (mass_b / bins.mass_b)
+    return _Objective(mass, worth_a + worth_b + reg * (bins.mass * mass_b - mass))
+
+
+@routine
+def _mean_cost(work: Work) -> float:
+    """``<P, C>`` at unit mass."""
+    find_row_costs(work)
+    result = 0.0
+    for i in range(0, work.n, LANES):
+        result += total(load(work.row_means, i) * load(work.target_a, i))
     return result
 
 
 @routine
-def _clear_potentials(outputs: Outputs, sample: int) -> None:
-    """Give every bin the potential of one that moves nothing."""
-    f, g = row(outputs.f, sample), row(outputs.g, sample)
-    for i in range(outputs.f.shape[1]):
-        f[i] = math.inf
-    for j in range(outputs.g.shape[1]):
-        g[j] = math.inf
+def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> int:
+    """Return the sweeps that it took."""
+    outputs, reg = task.outputs, number(inputs.reg, sample)
+    if outputs.n_iter[sample]:  # `tiny` has solved it
+        return 0
+    # The potential of a bin that moves nothing.
+    fill(row(outputs.f, sample), outputs.f.shape[1], math.inf)
+    fill(row(outputs.g, sample), outputs.g.shape[1], math.inf)
+    scale = scale_of(work, reg)
+    is_valid = bins.mass + bins.mass_b + scale < math.inf
+    is_empty = bins.n == 0 or bins.m == 0
+    if work.soft is None and is_valid and is_empty and has_defined_points(work):
+        outputs.status[sample] = EMPTY
+        return 0
 
+    outputs.declined[sample], outputs.status[sample] = True, NOT_CONVERGED
+    outcome = _run(work, task, sample, reg, scale) if is_valid and not is_empty else DECLINED
+    if outcome.declined:
+        return task.options.budget  # as far as anyone knows
+    mass, regularized = _finish_potentials(work, inputs, sample, bins, scale, outputs)
+    if not mass < math.inf:
+        return outcome.sweeps
 
-@routine
-def _write_potentials(
-    work: Work, inputs: Inputs, sample: int, bins: Bins, scale: float, outputs: Outputs
-) -> float:
-    """Write those of the bins with mass, and return the dual objective."""
-    f, g = row(outputs.f, sample), row(outputs.g, sample)
-    given_a, given_b = row(inputs.a, sample), row(inputs.b, sample)
-    reg, unit, log_sums = number(inputs.reg, sample), 1 / scale, work.row_factors
-    for i in range(0, bins.n, LANES):
-        store(log_sums, i, log2(load(work.sums, i)))
-    offset = reg * math.log(bins.mass)
-    worth_a = worth_b = 0.0
-    for i in range(bins.n):
-        potential = (1.0 * work.phi[i] - log_sums[i]) * unit - offset
-        f[work.rows[i]] = potential
-        worth_a += potential * given_a[work.rows[i]]
-    for j in range(bins.m):
-        potential = (1.0 * work.psi[j] + work.log_v[j] - work.log_b[j]) * unit
-        g[work.columns[j]] = potential
-        worth_b += potential * given_b[work.columns[j]]
-    return worth_a + bins.mass * (worth_b / bins.mass_b + reg * (bins.mass - 1))
-
-
-@routine
-def _run(
-    work: Work,
-    lattice: Any,
-    inputs: Inputs,
-    sample: int,
-    bins: Bins,
-    scale: float,
-    inits: Any,
-    options: Options,
-) -> Outcome:
-    """Load the cost of a sample that has mass on both sides, choose its start, and iterate."""
-    costs = take_geometry(work, lattice, inputs, sample, bins, scale)
-    if not costs.usable:
-        return DECLINED
-    reg, near = number(inputs.reg, sample), costs.spread
-    scales = Scales(scale, scale, scale, near)
-    if lattice is None and not options.symmetric:
-        near = near_spread(work, bins.n, bins.m, costs.least, costs.spread, reg)
-        scales = plan_scales(near, costs.spread, scale) if options.budget > 1 else scales
-    trial = cold_trial(scales.first > scales.for_all_costs, 0)
-    for j in range(bins.m):
-        work.scaling[j] = work.log_b[j]
-    if inits.size > 0 and _warm_start(work, bins.m, row(inits, sample), scale, costs.spread, reg):
-        trial = warm_trial(near / reg)
-    return iterate(work, lattice, bins.n, bins.m, scales, trial, options)
-
-
-@routine
-def _has_defined_points(work: Work, inputs: Inputs, sample: int, bins: Bins) -> bool:
-    x, y = entry(inputs.x, inputs.x_index, sample), entry(inputs.y, inputs.y_index, sample)
-    d = inputs.y.shape[2]
-    return are_defined(x, work.rows, bins.n, d) and are_defined(y, work.columns, bins.m, d)
+    status = 0
+    if not outcome.converged:  # the dual objective is then no plan's
+        regularized += mass * outcome.duality_gap / scale
+        status = NOT_CONVERGED
+    if work.soft is None and abs(bins.mass - bins.mass_b) > task.options.mass_rtol * bins.mass:
+        status |= MASS_MISMATCH
+    outputs.declined[sample], outputs.status[sample] = False, status
+    outputs.linear[sample] = mass * _mean_cost(work)
+    outputs.regularized[sample] = regularized
+    outputs.error[sample] = outcome.error
+    outputs.n_iter[sample] = outcome.sweeps
+    return outcome.sweeps
 
 
 @kernel
-def solve_samples(
-    cursor: Any,
-    arrays: Any,
-    lattice: Any,
-    limits: Any,
-    input_fields: Any,
-    inits: Any,
-    option_fields: Any,
-    output_fields: Any,
-) -> bool:
-    """Solve the cursor's samples. Return True once there are no more.
-
-    The outputs but for ``f`` and ``g`` come as zeros. ``inits`` is empty if there is no warm start.
-    """
-    inputs, options, outputs = (
-        Inputs(*input_fields),
-        Options(*option_fields),
-        Outputs(*output_fields),
+def solve_samples(cursor: Any, common: Any, inits: Any, options: Any, outputs: Any) -> bool:
+    """Solve the cursor's samples. Return True once there are no more."""
+    setting, task = (
+        by_reference(named_setting(common)),
+        by_reference(Task(inits, Options(*options), Outputs(*outputs))),
     )
-    work = work_for(inputs, Arrays(*arrays), Limits(*limits))
-    bins, visited = NO_BINS, 0
-    while visited < PAIRS_PER_RETURN:
-        first, end = claim(cursor)
-        if first >= end:
-            return True
-        for sample in range(first, end):
-            _clear_potentials(outputs, sample)
-            bins = take_weights(work, inputs, sample, bins)
-            scale = scale_of(work, number(inputs.reg, sample))
-            is_valid = bins.mass + bins.mass_b + scale < math.inf
-            is_empty = bins.n == 0 or bins.m == 0
-            if is_valid and is_empty and _has_defined_points(work, inputs, sample, bins):
-                outputs.status[sample] = EMPTY
-                continue
-            outcome = DECLINED
-            if is_valid and not is_empty:
-                outcome = _run(work, lattice, inputs, sample, bins, scale, inits, options)
-            visited += (
-                (outcome.sweeps + inputs.y.shape[2]) * (bins.n + LANES) * (bins.m + 4 * LANES)
-            )
-            outputs.declined[sample] = outcome.declined
-            outputs.status[sample] = 0 if outcome.converged else NOT_CONVERGED
-            if outcome.declined:
-                continue
-
-            linear = bins.mass * _transport_cost(work, lattice, bins.n, bins.m, scale)
-            regularized = _write_potentials(work, inputs, sample, bins, scale, outputs)
-            if not outcome.converged:  # the dual objective is then no plan's
-                regularized += bins.mass * outcome.duality_gap / scale
-            if abs(bins.mass - bins.mass_b) > options.mass_rtol * bins.mass:
-                outputs.status[sample] |= MASS_MISMATCH
-            outputs.linear[sample] = linear
-            outputs.regularized[sample] = regularized
-            outputs.error[sample] = outcome.error
-            outputs.n_iter[sample] = outcome.sweeps
-    return False
+    turn, sweeps = FIRST_TURN, 0
+    while True:
+        turn = next_turn(cursor, setting, turn, sweeps)
+        if turn.is_over:
+            return turn.is_last
+        work = by_reference(make_work(setting, turn.sample, turn.bins))
+        sweeps = _solve_sample(work, setting.inputs, turn.sample, turn.bins, task)

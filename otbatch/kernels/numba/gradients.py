@@ -1,140 +1,227 @@
-"""From the gradient in a sample's cost, held in ``Work.kernel``, to that in the user's tensors."""
+"""From a sample's solved system to the gradients in its cost, its weights and ``reg``."""
 
 import math
+from typing import NamedTuple
 
-from .blocks import CITYBLOCK, EUCLIDEAN, clear, distances, padded
+from . import entropy
+from .adjoint import Solved
+from .blocks import COSINE, LINEAR, REGULARIZED, SQEUCLIDEAN
+from .inputs import Bins
 from .jit import routine
-from .scratch import Work, system_in
-from .simd import (
-    LANES,
-    Pointer,
-    absolute,
-    at,
-    filled,
-    if_less,
-    largest,
-    load,
-    maximum,
-    store,
-    total,
+from .marginals import dual_term, mass_ratio, softness_of
+from .pairs import kernel_block, place_of, write_rows
+from .pulls import add_pulls, finish_pulls, shortest_pull, start_pulls
+from .rule import (
+    Output,
+    column_part,
+    fill_direct_terms,
+    has_direct_terms,
+    logs_at,
+    row_constant,
+    row_part,
 )
-from .tiles import add_rows, row_dots
+from .scratch import System, Work, system_in
+from .simd import LANES, Pointer, at, filled, load, log2, store, total
+from .team import Part, add_up, in_parts, mine, part_of
 
-# A pull is about sqrt(reg) long, and moments round in proportion to the cloud's radius. Up to this
-# ratio of the two, that costs a float32 gradient less than 1e-4 of itself.
-_COMPACT = 256.0
+
+class Targets(NamedTuple):
+    """Where the gradients in the cost's two tensors are added, and which of all are wanted."""
+
+    in_x: Pointer
+    in_y: Pointer
+    wanted: tuple[bool, bool]
+    wants_reg: bool
+
+
+class Slopes(NamedTuple):
+    """Where one side's gradient in the weights goes, and what its empty bins need."""
+
+    gradient: Pointer
+    responses: Pointer
+    """For ``linear``: the slopes before the marginal's ratio, the rescaling and the seed."""
+    transform: Pointer
+    """Two numbers. A gradient is the second times the sum of the first and a raw slope."""
 
 
 @routine
-def add_to_matrix(work: Work, n: int, m: int, target: Pointer, stride: int) -> None:
-    whole = m & -LANES if m == stride else 0  # columns that need no scattering
-    for i in range(n):
-        source, row = at(work.kernel, i * padded(m)), at(target, work.rows[i] * stride)
-        for j in range(0, whole, LANES):
-            store(row, j, load(row, j) + load(source, j))
-        for j in range(whole, m):
-            row[work.columns[j]] += source[j]
+def wants_cost_gradient(targets: Targets) -> bool:
+    return targets.wanted[0] or targets.wanted[1] or targets.wants_reg
 
 
 @routine
-def _subtract_pulls(
-    pulls: Pointer, width: int, count: int, d: int, places: Pointer, target: Pointer
+def _fill_gradient(work: Work, output: Output, part: Part, i: int, factor: float) -> Pointer:
+    """``factor`` times the gradient in the cost, in the eight rows from ``i`` on."""
+    width, system = work.width, system_in(work.shared, work.width)
+    kernel, block = kernel_block(work, part, i), mine(part, system.block)
+    is_direct = has_direct_terms(output)
+    if is_direct:
+        fill_direct_terms(work, output, part, i, block)
+    for k in range(LANES):
+        entries, row = at(block, k * width), at(kernel, k * width)
+        of_kernel, unknown = filled(row, factor * work.u[i + k]), work.row_unknowns[i + k]
+        of_direct = filled(row, factor * work.target_a[i + k])
+        for j in range(0, width, LANES):
+            plan = load(row, j) * load(work.v, j) * of_kernel
+            gradient = plan * (load(system.unknowns, j) + unknown)
+            store(entries, j, gradient + load(entries, j) * of_direct if is_direct else gradient)
+    return block
+
+
+@routine
+def _against_logs(work: Work, part: Part, i: int, block: Pointer) -> float:
+    """The block's sum of its entries times L. Its row sums go to ``row_means``."""
+    width, system, log_sums = work.width, system_in(work.shared, work.width), mine(part, work.tile)
+    store(log_sums, 0, log2(load(work.sums, i)))
+    result = 0.0
+    for k in range(LANES):
+        costs, phi = at(work.cost, place_of(work, part, i) + k * width), work.phi[i + k]
+        sums = products = filled(block, 0.0)
+        for j in range(0, width, LANES):
+            entries = load(block, k * width + j)
+            sums = sums + entries
+            products = products + entries * logs_at(work, system, costs, j, phi, log_sums[k])
+        work.row_means[i + k] = total(sums)
+        result += total(products)
+    return result
+
+
+@in_parts
+def _deliver(
+    work: Work, index: int, output: Output, targets: Targets, factor: float, shortest: float
 ) -> None:
-    """``target[places[k]] -= pulls[:, k]``."""
-    for k in range(count):
-        point = at(target, places[k] * d)
-        for axis in range(d):
-            point[axis] -= pulls[axis * width + k]
+    """Tally the sum of the gradient times L, if that is wanted."""
+    part, against_logs = part_of(work, index), 0.0
+    if work.costs.points is not None:
+        start_pulls(work, part, targets.wanted[1])
+    for i in range(part.first, part.end, LANES):
+        block = _fill_gradient(work, output, part, i, factor)
+        if targets.wants_reg:
+            against_logs += _against_logs(work, part, i, block)
+        if work.costs.matrix is not None and targets.wanted[0]:
+            write_rows(work, i, block, targets.in_x, work.costs.matrix.row_stride, True)
+        if work.costs.points is not None and (targets.wanted[0] or targets.wanted[1]):
+            lengths, typical = at(work.cost, place_of(work, part, i)), math.sqrt(output.reg)
+            add_pulls(
+                work, part, i, block, lengths, typical, shortest, targets.in_x, targets.wanted
+            )
+    store(mine(part, work.tally), 0, filled(work.tally, against_logs))
 
 
 @routine
-def is_compact(work: Work, m: int, d: int, origin: Pointer, reg: float) -> bool:
-    """Whether the columns' points are near enough to ``origin`` for ``add_moments``."""
-    width, radius = padded(m), filled(work.points_y, 0.0)
-    for axis in range(d):
-        for j in range(axis * width, (axis + 1) * width, LANES):
-            radius = maximum(absolute(load(work.points_y, j) - origin[axis]), radius)
-    return largest(radius) <= _COMPACT * math.sqrt(reg)
+def _against_row_constants(work: Work, output: Output, row_sums: Pointer) -> float:
+    result = 0.0
+    for i in range(work.n):
+        result += row_sums[i] * row_constant(work, output, i)
+    return result
 
 
 @routine
-def add_moments(
+def deliver_cost_gradient(work: Work, system: System, output: Output, targets: Targets) -> float:
+    """Add it to the targets. If that is wanted, return its sum with ``log K`` for weights."""
+    factor = output.weight * output.mass
+    if work.lattice is not None:  # which has no tensors
+        against_logs = entropy.against_logs(work, system, output.field == LINEAR)
+        return factor * (against_logs + _against_row_constants(work, output, work.row_unknowns))
+    slope, shortest = 1.0, 0.0  # of the metric
+    if work.costs.points is not None:
+        kind, shortest = work.costs.points.kind, shortest_pull(work)
+        slope = 2.0 if kind in (SQEUCLIDEAN, COSINE) else 1.0
+    _deliver(work, output, targets, factor * slope, shortest)
+    if work.costs.points is not None and targets.wanted[1]:
+        finish_pulls(work, targets.in_y)
+    if not targets.wants_reg:
+        return 0.0
+    add_up(work, work.tally, LANES)
+    return (work.tally[0] + _against_row_constants(work, output, work.row_means)) / slope
+
+
+@routine
+def mean_log_kernel(work: Work, output: Output) -> float:
+    """That of ``log K`` over the plan, once ``linear`` is posed and until it is solved."""
+    softness_a, _ = softness_of(work)
+    result = 0.0
+    for i in range(work.n):
+        mean_log = -work.row_unknowns[i] - softness_a * row_part(work, output, i)
+        result += work.target_a[i] * (mean_log + row_constant(work, output, i))
+    return result
+
+
+@routine
+def envelope_slope(potential: float, softness: float, reg: float) -> float:
+    """That of ``regularized`` at one bin, but for ``reg`` times the other side's mass."""
+    return dual_term(potential, softness) - reg * mass_ratio(potential, softness)
+
+
+@routine
+def _column_slope(
+    work: Work, system: System, output: Output, solved: Solved, side: Slopes, j: int
+) -> float:
+    _, softness = softness_of(work)
+    g, reg = output.g[work.columns[j]], output.reg
+    if output.field == REGULARIZED:
+        return envelope_slope(g, softness, reg)
+    response = reg * (system.unknowns[j] + solved.constant_b)
+    gain = mass_ratio(g, softness) * (1 + reg * softness) * work.marginal[j] / work.target_b[j]
+    if output.field == LINEAR:
+        response += column_part(work, output, j)
+        side.responses[work.columns[j]] = response
+        gain = 1.0 if work.soft is None else gain
+    return gain * response
+
+
+@routine
+def _row_slope(work: Work, output: Output, solved: Solved, side: Slopes, i: int) -> float:
+    softness, _ = softness_of(work)
+    f, reg = output.f[work.rows[i]], output.reg
+    if output.field == REGULARIZED:
+        return envelope_slope(f, softness, reg)
+    response = reg * (work.row_unknowns[i] + solved.constant_a)
+    if output.field == LINEAR:
+        response += row_part(work, output, i)
+        side.responses[work.rows[i]] = response
+    return mass_ratio(f, softness) * (1 + reg * softness) * response
+
+
+@routine
+def write_slopes(
     work: Work,
-    n: int,
-    m: int,
-    d: int,
-    origin: Pointer,
-    in_x: Pointer,
-    in_y: Pointer,
-    wanted: tuple[bool, bool],
+    system: System,
+    output: Output,
+    solved: Solved,
+    bins: Bins,
+    given_b: Pointer,
+    rows: Slopes,
+    columns: Slopes,
 ) -> None:
-    """For squared distances: matrix products, about an ``origin`` in the cloud."""
-    width, offsets = padded(m), work.row_factors
-    spare = system_in(work, width)  # the system is solved
-    ones, columns = spare.column_factors, spare.products
-    for j in range(0, width, LANES):
-        store(ones, j, filled(ones, 1.0))
-    for axis in range(d):
-        for j in range(axis * width, (axis + 1) * width, LANES):
-            store(work.points_y, j, load(work.points_y, j) - origin[axis])
-    for first in range(0, n if wanted[0] else 0, LANES):
-        block, points = at(work.kernel, first * width), at(work.points_x, first * d)
-        weights = row_dots(block, width, ones)
-        for axis in range(d):
-            own = (load(points, axis * LANES) - origin[axis]) * weights
-            others = row_dots(block, width, at(work.points_y, axis * width))
-            store(work.pulls, axis * LANES, others - own)
-        _subtract_pulls(work.pulls, LANES, min(LANES, n - first), d, at(work.rows, first), in_x)
-    if wanted[1]:
-        clear(work.pulls, d * width)
-        clear(columns, width)
-        for first in range(0, n, LANES):
-            block, points = at(work.kernel, first * width), at(work.points_x, first * d)
-            add_rows(block, width, ones, columns)
-            for axis in range(d):
-                store(offsets, 0, load(points, axis * LANES) - origin[axis])
-                add_rows(block, width, offsets, at(work.pulls, axis * width))
-        for axis in range(d):
-            own, pull = at(work.points_y, axis * width), at(work.pulls, axis * width)
-            for j in range(0, width, LANES):
-                store(pull, j, load(pull, j) - load(columns, j) * load(own, j))
-        _subtract_pulls(work.pulls, width, m, d, work.columns, in_y)
+    """The gradients in the weights, on the bins with mass."""
+    slopes_b, mean = work.scaling, 0.0  # the plan has been built from that
+    for j in range(work.m):
+        slopes_b[j] = _column_slope(work, system, output, solved, columns, j)
+        mean += slopes_b[j] * given_b[work.columns[j]] / bins.mass_b
+    both_masses = output.reg if output.field == REGULARIZED else 0.0  # the factor of their product
+    offset_a, factor_a = both_masses * bins.mass_b, output.weight
+    offset_b, factor_b = both_masses * bins.mass, output.weight
+    if work.soft is None:  # through the rescaling of b
+        offset_a = 2 * offset_b + mean
+        offset_b, factor_b = -mean, factor_b * bins.mass / bins.mass_b
+    for i in range(work.n):
+        slope = _row_slope(work, output, solved, rows, i)
+        rows.gradient[work.rows[i]] = factor_a * (slope + offset_a)
+    for j in range(work.m):
+        columns.gradient[work.columns[j]] = factor_b * (slopes_b[j] + offset_b)
+    rows.transform[0], rows.transform[1] = offset_a, factor_a
+    columns.transform[0], columns.transform[1] = offset_b, factor_b
 
 
 @routine
-def add_forces(
-    work: Work,
-    kind: int,
-    n: int,
-    m: int,
-    d: int,
-    in_x: Pointer,
-    in_y: Pointer,
-    wanted: tuple[bool, bool],
-) -> None:
-    """For any clouds: each pair pulls its points together, along the metric's slope."""
-    width = padded(m)
-    clear(work.pulls, d * width)
-    for first in range(0, n, LANES):
-        block, points = at(work.kernel, first * width), at(work.points_x, first * d)
-        if kind == EUCLIDEAN:
-            lengths = system_in(work, width).products
-            distances(kind, points, work.points_y, width, d, lengths, width)
-            for j in range(0, LANES * width, LANES):
-                apart = load(lengths, j)
-                store(block, j, if_less(0.0, apart, load(block, j) / apart, 0.0))
-        for axis in range(d):
-            others, received = at(work.points_y, axis * width), at(work.pulls, axis * width)
-            for i in range(min(LANES, n - first)):
-                own, pull = points[axis * LANES + i], filled(block, 0.0)
-                for j in range(0, width, LANES):
-                    gap = own - load(others, j)
-                    if kind == CITYBLOCK:
-                        gap = if_less(0.0, gap, 1.0, if_less(gap, 0.0, -1.0, 0.0))
-                    force = load(block, i * width + j) * gap
-                    pull = pull + force
-                    store(received, j, load(received, j) + force)
-                if wanted[0]:
-                    in_x[work.rows[first + i] * d + axis] += total(pull)
-    if wanted[1]:
-        _subtract_pulls(work.pulls, width, m, d, work.columns, in_y)
+def size_of_slopes(work: Work, system: System, output: Output, solved: Solved) -> float:
+    """The mean size of the responses on both sides, over ``reg``."""
+    size, of_parts = 0.0, 1 / output.reg if output.field == LINEAR else 0.0
+    for i in range(work.n):
+        unknown = work.row_unknowns[i] + solved.constant_a
+        size += work.target_a[i] * abs(unknown + of_parts * row_part(work, output, i))
+    for j in range(work.m):
+        unknown = system.unknowns[j] + solved.constant_b
+        size += work.marginal[j] * abs(unknown + of_parts * column_part(work, output, j))
+    return size

@@ -13,12 +13,15 @@ import torch
 
 from ...core.precision import LIMITS
 from .blocks import LOG2_E, clear, padded
-from .jit import routine
-from .scratch import System, Work
-from .simd import LANES, Pointer, at, exp2, filled, load, log2, pointer, store
+from .jit import routine, separate
+from .scratch import Work
+from .simd import LANES, Pointer, at, exp2, filled, load, pointer, store, total
 from .tiles import add_rows
 
-PLAIN = -1  # in place of an axis: the kernel itself, not times that axis's part of the cost
+# The kernel can be multiplied by a power of each axis's part of the cost. These powers are the
+# digits of one number, its `orders`.
+_ORDERS = 3
+PLAIN = 0
 
 _SPAN = LIMITS[torch.float64].span * LOG2_E
 _LIFT = 400.0  # added to psi, so that the lightest and farthest column is a normal number
@@ -30,13 +33,13 @@ class Lattice(NamedTuple):
     places: Any
     """Of each cell, in a padded image."""
     scratch: Any
-    """Two padded images, and then for each axis its kernel and that times its scaled cost."""
+    """Two padded images, and then for each axis its kernel times each power of its scaled cost."""
 
 
 def make_lattices(shape: Sequence[int], spacing: Sequence[float], threads: int) -> list[Lattice]:
     sizes = [padded.py_func(size) for size in shape]
     places = np.arange(math.prod(sizes)).reshape(sizes)[tuple(map(slice, shape))].flatten()
-    room = 2 * math.prod(sizes) + 2 * sum(size**2 for size in sizes)
+    room = 2 * math.prod(sizes) + _ORDERS * sum(size**2 for size in sizes)
     common = np.array(shape, np.int64), np.array(spacing, np.float64), places
     return [
         Lattice(*common, torch.empty(room, dtype=torch.float64, device="cpu").numpy())
@@ -60,36 +63,38 @@ def prepare(lattice: Any, scale: float) -> tuple[float, bool]:
     for axis in range(sizes.size):
         size, step = padded(sizes[axis]), scale * spacing[axis] ** 2
         diameter += step * (sizes[axis] - 1) ** 2
-        weighted = at(factor, size * size)
+        once, twice = at(factor, size * size), at(factor, 2 * size * size)
         for i in range(size):
             for j in range(size):
-                weighted[i * size + j] = step * (i - j) * (i - j)
+                once[i * size + j] = step * (i - j) * (i - j)
         for j in range(0, size * size, LANES):
-            store(factor, j, exp2(0.0 - load(weighted, j)))
-            store(weighted, j, load(weighted, j) * load(factor, j))
-        factor = at(weighted, size * size)
+            cost = load(once, j)
+            store(factor, j, exp2(0.0 - cost))
+            store(once, j, cost * load(factor, j))
+            store(twice, j, cost * load(once, j))
+        factor = at(factor, _ORDERS * size * size)
     return diameter / scale, diameter <= _SPAN
 
 
 @routine
-def absorb(work: Work, n: int, width: int) -> None:
+def absorb(work: Work) -> None:
     """The counterpart of rebuilding a stored kernel: ``work.kernel`` becomes ``2**psi``."""
-    clear(work.phi, n)
-    for j in range(0, width, LANES):
+    clear(work.phi, work.n)
+    for j in range(0, work.width, LANES):
         store(work.psi, j, load(work.psi, j) + _LIFT)
         store(work.kernel, j, exp2(load(work.psi, j)))
 
 
-@routine
-def _multiply(lattice: Any, marked: int) -> Pointer:
+@separate
+def _multiply(lattice: Any, orders: int) -> Pointer:
     """Apply the kernel to the first image in the scratch memory. Return where the result is."""
     sizes, _, _, scratch = lattice
     cells = inner = _cells(sizes)
     source = pointer(scratch)
     target, factors = at(source, cells), at(source, 2 * cells)
     for axis in range(sizes.size):
-        size = padded(sizes[axis])
-        factor, inner = at(factors, size * size if axis == marked else 0), inner // size
+        size, order = padded(sizes[axis]), orders // _ORDERS**axis % _ORDERS
+        factor, inner = at(factors, order * size * size), inner // size
         clear(target, cells)
         for start in range(0, cells, size * inner):
             for k in range(0, size, LANES):
@@ -98,106 +103,76 @@ def _multiply(lattice: Any, marked: int) -> Pointer:
                 for i in range(sizes[axis] if inner > 1 else 0):
                     block, row = at(source, start + k * inner), at(target, start + i * inner)
                     add_rows(block, inner, at(factor, i * size + k), row)
-        source, target, factors = target, source, at(factors, 2 * size * size)
+        source, target, factors = target, source, at(factors, _ORDERS * size * size)
     return source
 
 
 @routine
-def to_rows(
-    work: Work, lattice: Any, n: int, m: int, values: Pointer, marked: int, sums: Pointer
-) -> None:
-    """``sums += K values``."""
-    sizes, _, places, scratch = lattice
+def to_rows(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
+    """``sums = K values``. The padding repeats the first row."""
+    sizes, _, places, scratch = work.lattice
     image = pointer(scratch)
     clear(image, _cells(sizes))
-    for j in range(m):
+    for j in range(work.m):
         image[places[work.columns[j]]] = values[j] * work.kernel[j]
-    image = _multiply(lattice, marked)
-    for i in range(n):
-        sums[i] += image[places[work.rows[i]]]
+    image = _multiply(work.lattice, orders)
+    for i in range(padded(work.n)):
+        sums[i] = image[places[work.rows[i]]]
 
 
 @routine
-def to_columns(
-    work: Work, lattice: Any, n: int, m: int, values: Pointer, marked: int, sums: Pointer
-) -> None:
-    """``sums += K' values``."""
-    sizes, _, places, scratch = lattice
+def to_columns(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
+    """``sums = K' values``."""
+    sizes, _, places, scratch = work.lattice
     image = pointer(scratch)
     clear(image, _cells(sizes))
-    for i in range(n):
+    for i in range(work.n):
         image[places[work.rows[i]]] = values[i]
-    image = _multiply(lattice, marked)
-    for j in range(m):
-        sums[j] += image[places[work.columns[j]]] * work.kernel[j]
+    image = _multiply(work.lattice, orders)
+    for j in range(work.width):
+        sums[j] = image[places[work.columns[j]]] * work.kernel[j]
 
 
 @routine
-def scale_rows(work: Work, lattice: Any, n: int, m: int) -> None:
-    """Find ``sums`` and ``u`` from ``v``, and add ``K' u`` to ``marginal``."""
-    for i in range(padded(n)):
-        work.sums[i] = i >= n
-    to_rows(work, lattice, n, m, work.v, PLAIN, work.sums)
-    for i in range(0, n, LANES):
-        store(work.u, i, load(work.a, i) / load(work.sums, i))
-    to_columns(work, lattice, n, m, work.u, PLAIN, work.marginal)
+def axes_of(work: Work) -> int:
+    return Lattice(*work.lattice).sizes.size
 
 
 @routine
-def row_costs(work: Work, lattice: Any, n: int, m: int, costs: Pointer) -> None:
-    """The mean of ``scale * C`` over each row of the plan."""
-    clear(costs, n)
-    for axis in range(Lattice(*lattice).sizes.size):
-        to_rows(work, lattice, n, m, work.v, axis, costs)
-    for i in range(0, n, LANES):
-        store(costs, i, load(costs, i) / load(work.sums, i))
+def along(axis: int) -> int:
+    """The orders of the kernel times this axis's part of ``scale * C``. Two may be added."""
+    return _ORDERS**axis
 
 
 @routine
-def row_means(
-    work: Work, system: System, lattice: Any, n: int, m: int, values: Pointer, means: Pointer
-) -> None:
-    """The mean of ``values`` over each row of the plan."""
-    for j in range(0, m, LANES):
-        store(system.column_factors, j, load(values, j) * load(work.v, j))
-    clear(means, n)
-    to_rows(work, lattice, n, m, system.column_factors, PLAIN, means)
-    for i in range(0, n, LANES):
-        store(means, i, load(means, i) / load(work.sums, i))
+def find_row_costs(work: Work, costs: Pointer, unit: float) -> None:
+    """The mean of ``unit * scale * C`` over each row of the plan."""
+    clear(costs, work.n)
+    for axis in range(axes_of(work)):
+        to_rows(work, work.v, along(axis), work.row_factors)
+        for i in range(0, work.n, LANES):
+            means = load(work.row_factors, i) / load(work.sums, i)
+            store(costs, i, load(costs, i) + means * unit)
 
 
 @routine
-def subtract_column_sums(
-    work: Work, system: System, lattice: Any, n: int, m: int, marked: int, sums: Pointer
-) -> None:
-    """``sums -= P' work.row_factors``, which overwrites those factors."""
-    factors, received = work.row_factors, system.products
-    for i in range(0, n, LANES):
-        store(factors, i, load(factors, i) * load(work.u, i))
-    clear(received, m)
-    to_columns(work, lattice, n, m, factors, marked, received)
-    for j in range(0, m, LANES):
-        store(sums, j, load(sums, j) - load(received, j) * load(work.v, j))
+def add_column_costs(work: Work, unit: float, sums: Pointer) -> None:
+    """Add the sum of ``unit * scale * C`` over each column of the plan."""
+    for axis in range(axes_of(work)):
+        to_columns(work, work.u, along(axis), work.column_factors)
+        for j in range(0, work.width, LANES):
+            costs = load(work.column_factors, j) * load(work.v, j)
+            store(sums, j, load(sums, j) + costs * unit)
 
 
 @routine
-def pose_linear(work: Work, system: System, lattice: Any, n: int, m: int) -> None:
-    """As ``adjoint.pose_linear``, from ``log2 K = offset_j - log2(sums_i) - scale * C_ij``."""
-    right, offsets, factors = system.residual, system.log_offsets, work.row_factors
-    for j in range(padded(m)):
-        offsets[j] = work.psi[j] + work.log_v[j] - work.log_b[j] if j < m else 0.0
-    for j in range(0, m, LANES):
-        store(right, j, load(work.marginal, j) * load(offsets, j))
-    mean_costs = system.row_unknowns  # which are not known yet
-    row_costs(work, lattice, n, m, mean_costs)
-    row_means(work, system, lattice, n, m, offsets, factors)
-    for i in range(0, n, LANES):
-        store(factors, i, load(factors, i) - load(mean_costs, i))
-        store(system.mean_logs, i, (load(factors, i) - log2(load(work.sums, i))) * (1 / LOG2_E))
-    subtract_column_sums(work, system, lattice, n, m, PLAIN, right)
-    for axis in range(Lattice(*lattice).sizes.size):
-        for i in range(0, n, LANES):
-            store(factors, i, filled(factors, 1.0))
-        subtract_column_sums(work, system, lattice, n, m, axis, right)
-    for j in range(0, m, LANES):
-        store(right, j, load(right, j) * (-1 / LOG2_E))
+def mean_square_cost(work: Work) -> float:
+    """The mean of ``(scale * C)**2`` over the plan."""
+    squares = filled(work.u, 0.0)
+    for axis in range(axes_of(work)):
+        for other in range(axis + 1):
+            to_rows(work, work.v, along(axis) + along(other), work.row_factors)
+            for i in range(0, work.n, LANES):
+                terms = load(work.row_factors, i) * load(work.u, i)
+                squares = squares + terms * (1 if axis == other else 2)
+    return total(squares)

@@ -1,21 +1,21 @@
-"""Load a sample into a thread's ``Work``: the bins that have mass, and the costs between them.
-
-Padding repeats the first bin, with no mass.
-"""
+"""Load a sample into a thread's ``Work``: the bins that have mass, and the costs between them."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ...core.precision import LIMITS
 from . import grid
-from .blocks import DENSE, Limits, distances, padded
+from .blocks import fill, padded
+from .inputs import Bins, Inputs, row
 from .jit import routine
-from .scratch import Arrays, Work, make_work
+from .pairs import cost_block, fill_block, gather, place_of
+from .scratch import Work
 from .simd import (
     LANES,
     Pointer,
+    Vector,
     at,
     filled,
     if_less,
@@ -24,34 +24,12 @@ from .simd import (
     log2,
     maximum,
     minimum,
-    pointer,
     store,
 )
-from .tiles import transpose_rows
+from .team import in_parts, mine, part_of, take_least
+from .tiles import row_peaks
 
 _LARGEST_COORDINATE = LIMITS[torch.float64].coordinate
-
-
-class Inputs(NamedTuple):
-    """A batch. ``x`` and ``y`` are the entries of a ``batch.Table``, or empty."""
-
-    kind: int
-    x: Any
-    x_index: Any
-    y: Any
-    y_index: Any
-    a: Any
-    b: Any
-    reg: Any
-
-
-class Bins(NamedTuple):
-    """The number of bins with mass on each side, and their mass, which is NaN if it is invalid."""
-
-    n: int
-    m: int
-    mass: float
-    mass_b: float
 
 
 class Costs(NamedTuple):
@@ -62,34 +40,11 @@ class Costs(NamedTuple):
     least: float
     spread: float
     """The range of the finite entries."""
+    has_forbidden_pairs: bool
 
 
 @routine
-def work_for(inputs: Inputs, arrays: Arrays, limits: Limits) -> Work:
-    n, m, d = inputs.a.shape[1], inputs.b.shape[1], inputs.y.shape[2]
-    return make_work(arrays, limits, n, m, d, inputs.kind)
-
-
-@routine
-def number(array: Any, sample: int) -> float:
-    """A sample's entry of a vector that has one for each sample, or a single one."""
-    return array[min(sample, array.size - 1)]
-
-
-@routine
-def row(array: Any, sample: int) -> Pointer:
-    """A sample's row of a matrix that has one for each sample, or a single one."""
-    return at(pointer(array), min(sample, len(array) - 1) * array.shape[1])
-
-
-@routine
-def entry(table: Any, index: Any, sample: int) -> Pointer:
-    """A sample's matrix in a ``batch.Table``."""
-    return at(pointer(table), index[sample] * table.shape[1] * table.shape[2])
-
-
-@routine
-def _take_side(
+def take_side(
     given: Pointer, size: int, kept: Pointer, places: Pointer, tiny: float
 ) -> tuple[int, float]:
     """Keep the bins with mass. Return their number, and their mass or else NaN."""
@@ -114,19 +69,29 @@ def take_weights(work: Work, inputs: Inputs, sample: int, last: Bins) -> Bins:
     n, m, mass, mass_b = last
     if n < 0 or len(inputs.a) > 1:
         size = inputs.a.shape[1]
-        n, mass = _take_side(row(inputs.a, sample), size, work.a, work.rows, work.limits.tiny)
+        n, mass = take_side(row(inputs.a, sample), size, work.a, work.rows, work.limits.tiny)
     if m < 0 or len(inputs.b) > 1:
         size = inputs.b.shape[1]
-        m, mass_b = _take_side(row(inputs.b, sample), size, work.b, work.columns, work.limits.tiny)
+        m, mass_b = take_side(row(inputs.b, sample), size, work.b, work.columns, work.limits.tiny)
     return Bins(n, m, mass, mass_b)
 
 
-NO_BINS = Bins(-1, -1, 0.0, 0.0)  # before a thread's first sample
+@routine
+def take_log_b(work: Work) -> None:
+    for j in range(0, work.width, LANES):
+        store(work.log_b, j, log2(maximum(load(work.b, j), work.limits.tiny)))
 
 
 @routine
-def are_defined(points: Pointer, places: Pointer, count: int, d: int) -> bool:
-    """Whether the points at these places are all valid input."""
+def restore_light_columns(work: Work, given_b: Pointer, mass_b: float) -> None:
+    """Give their own ``log_b`` to the columns that ``take_side`` has raised."""
+    for j in range(work.m):
+        if work.b[j] * work.b[j] <= work.limits.tiny:
+            work.log_b[j] = math.log2(1.0 * given_b[work.columns[j]]) - math.log2(mass_b)
+
+
+@routine
+def _are_defined(points: Pointer, places: Pointer, count: int, d: int) -> bool:
     defined = True
     for k in range(count):
         for axis in range(d):
@@ -135,81 +100,92 @@ def are_defined(points: Pointer, places: Pointer, count: int, d: int) -> bool:
 
 
 @routine
-def _gather_matrix(work: Work, matrix: Pointer, stride: int, n: int, m: int) -> None:
-    width = padded(m)
-    for i in range(padded(n)):
-        costs, source = at(work.cost, i * width), at(matrix, work.rows[i] * stride)
-        if m == stride and m >= LANES:  # whole vectors, of which the last overlaps
-            store(costs, width - LANES, filled(costs, source[0]))
-            for j in range(0, m - LANES, LANES):
-                store(costs, j, load(source, j))
-            store(costs, m - LANES, load(source, m - LANES))
-        else:
-            for j in range(width):
-                costs[j] = source[work.columns[j]]
+def has_defined_points(work: Work) -> bool:
+    """Whether all the points with mass are valid input, if the cost has points."""
+    if work.costs.points is None:
+        return True
+    points = work.costs.points
+    defined_x = _are_defined(points.given_x, work.rows, work.n, points.d)
+    return defined_x and _are_defined(points.given_y, work.columns, work.m, points.d)
+
+
+@in_parts
+def _fill_costs(work: Work, index: int) -> None:
+    """Tally the least cost, which is ``-huge`` if one is NaN, and minus the largest."""
+    part, huge = part_of(work, index), work.limits.huge
+    lowest, highest = filled(work.cost, huge), filled(work.cost, -huge)
+    for i in range(part.first, part.end, LANES):
+        block = at(work.cost, place_of(work, part, i))
+        fill_block(work, work.costs, i, block)
+        for j in range(0, LANES * work.width, LANES):
+            entries = maximum(load(block, j), -huge)
+            lowest, highest = minimum(entries, lowest), maximum(entries, highest)
+    tally = mine(part, work.tally)
+    tally[0], tally[1] = -largest(0.0 - lowest), -largest(highest)
+
+
+@in_parts
+def _find_least_costs(work: Work, index: int) -> None:
+    """Put each row's in ``row_means``, and each column's in ``column_factors``."""
+    part, width = part_of(work, index), work.width
+    columns, zeros = mine(part, work.column_factors), mine(part, work.shared)
+    fill(columns, width, math.inf)
+    fill(zeros, width, 0.0)
+    for i in range(part.first, part.end, LANES):
+        block = cost_block(work, part, i)
+        store(work.row_means, i, 0.0 - row_peaks(block, width, filled(block, -1.0), zeros))
+        for start in range(0, LANES * width, width):
+            for j in range(0, width, LANES):
+                store(columns, j, minimum(load(block, start + j), load(columns, j)))
 
 
 @routine
-def _gather_eight(points: Pointer, places: Pointer, d: int, target: Pointer, width: int) -> None:
-    """``target[:, k] = points[places[k]]``, in a target of ``d`` rows."""
-    whole = d & -LANES
-    for axis in range(0, whole, LANES):
-        transpose_rows(at(points, axis), places, d, at(target, axis * width), width)
-    for axis in range(whole, d):
-        for k in range(LANES):
-            target[axis * width + k] = points[places[k] * d + axis]
+def _raise_to(highest: Vector, values: Pointer, size: int, ceiling: float) -> Vector:
+    """The lanewise maximum with those of the values that are at most ``ceiling``."""
+    for j in range(0, size, LANES):
+        entries = load(values, j)
+        highest = maximum(if_less(ceiling, entries, -math.inf, entries), highest)
+    return highest
 
 
 @routine
-def _gather_points(work: Work, kind: int, x: Pointer, y: Pointer, d: int, n: int, m: int) -> None:
-    width = padded(m)
-    for j in range(0, width, LANES):
-        _gather_eight(y, at(work.columns, j), d, at(work.points_y, j), width)
-    for i in range(0, n, LANES):
-        points = at(work.points_x, i * d)
-        _gather_eight(x, at(work.rows, i), d, points, LANES)
-        distances(kind, points, work.points_y, width, d, at(work.cost, i * width), width)
+def paid_cost(work: Work, row_ceiling: float, column_ceiling: float) -> float:
+    """The largest of the bins' least costs, but for those above their side's ceiling."""
+    _find_least_costs(work)
+    take_least(work, work.column_factors, work.width)
+    highest = _raise_to(filled(work.cost, -math.inf), work.row_means, work.n, row_ceiling)
+    return 1.0 * largest(_raise_to(highest, work.column_factors, work.width, column_ceiling))
+
+
+@in_parts
+def _find_highest(work: Work, index: int, ceiling: float) -> None:
+    part, highest = part_of(work, index), filled(work.cost, -work.limits.huge)
+    for i in range(part.first, part.end, LANES):
+        highest = _raise_to(highest, cost_block(work, part, i), LANES * work.width, ceiling)
+    mine(part, work.tally)[0] = -largest(highest)
 
 
 @routine
-def _survey(work: Work, n: int, m: int) -> Costs:
-    cost, width, huge = work.cost, padded(m), work.limits.huge
-    lowest, highest = filled(cost, huge), filled(cost, -huge)
-    for j in range(0, n * width, LANES):
-        entries = maximum(load(cost, j), -huge)  # NaN becomes -huge too
-        lowest, highest = minimum(entries, lowest), maximum(entries, highest)
-    least = -largest(0.0 - lowest)
-    if least == -huge:
-        return Costs(False, 0.0, 0.0)
-    if largest(highest) >= huge:
-        highest = filled(cost, -huge)
-        for j in range(0, width, LANES):
-            nearest = filled(cost, huge)
-            for place in range(j, padded(n) * width, width):
-                entries = load(cost, place)
-                store(cost, place, minimum(entries, huge))  # so that 0 * C is 0
-                nearest = minimum(entries, nearest)
-                highest = maximum(if_less(entries, math.inf, entries, -huge), highest)
-            if largest(nearest) == huge:  # a column with no partner
-                return Costs(False, 0.0, 0.0)
-    spread = 1.0 * largest(highest) - least
-    return Costs(spread < math.inf, 1.0 * least, spread)
+def highest_cost(work: Work, ceiling: float) -> float:
+    """The largest cost that is at most ``ceiling``."""
+    _find_highest(work, ceiling)
+    take_least(work, work.tally, LANES)
+    return -1.0 * work.tally[0]
 
 
 @routine
-def take_geometry(
-    work: Work, lattice: Any, inputs: Inputs, sample: int, bins: Bins, scale: float
-) -> Costs:
+def take_geometry(work: Work, scale: float) -> Costs:
     """Load a sample's cost."""
-    for j in range(0, bins.m, LANES):
-        store(work.log_b, j, log2(maximum(load(work.b, j), work.limits.tiny)))
-    if lattice is not None:
-        diameter, is_narrow = grid.prepare(lattice, scale)
-        return Costs(is_narrow, 0.0, diameter)
-    else:
-        x, y = entry(inputs.x, inputs.x_index, sample), entry(inputs.y, inputs.y_index, sample)
-        if inputs.kind == DENSE:
-            _gather_matrix(work, x, inputs.b.shape[1], bins.n, bins.m)
-        else:
-            _gather_points(work, inputs.kind, x, y, inputs.y.shape[2], bins.n, bins.m)
-        return _survey(work, bins.n, bins.m)
+    take_log_b(work)
+    if work.lattice is not None:
+        diameter, is_narrow = grid.prepare(work.lattice, scale)
+        return Costs(is_narrow, 0.0, diameter, False)
+    gather(work, work.costs)
+    _fill_costs(work)
+    take_least(work, work.tally, LANES)
+    least, highest, huge = 1.0 * work.tally[0], -1.0 * work.tally[1], 1.0 * work.limits.huge
+    has_bin_without_partner = highest >= huge and paid_cost(work, math.inf, math.inf) >= huge
+    if least == -huge or has_bin_without_partner:
+        return Costs(False, 0.0, 0.0, False)
+    spread = (highest_cost(work, huge) if highest > huge else highest) - least
+    return Costs(spread < math.inf, least, spread, highest > huge)

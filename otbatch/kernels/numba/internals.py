@@ -3,14 +3,106 @@
 If the rest of this file fails, so does loading the engine, and ``engine="auto"`` runs on torch.
 """
 
-from collections.abc import Callable
+import graphlib
+import operator
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numba
-from numba import types
-from numba.core import codegen, compiler, event
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from llvmlite import binding
+from llvmlite.ir import IntType, PointerType
+from numba import extending, types
+from numba.core import (
+    cgutils,
+    codegen,
+    compiler,
+    compiler_machinery,
+    event,
+    ir,
+    ir_utils,
+    untyped_passes,
+)
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global, signature
+
+# These are for closures and array expressions, which routines do not have.
+_IDLE_PASSES = ("inline_closure_likes", "nopython_rewrites", "inline_overloads")
+
+
+class Reference(types.Type):
+    """The type of a named tuple's address, whose fields read as the tuple's own do."""
+
+    def __init__(self, record: Any) -> None:
+        self.record = record
+        super().__init__(f"Reference({record})")
+
+    @property
+    def mangling_args(self) -> tuple[str, tuple[int]]:
+        return "Reference", (self._code,)  # the whole name would make very long symbols
+
+
+@extending.register_model(Reference)
+class _ReferenceModel(extending.models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Reference) -> None:
+        super().__init__(manager, kind, PointerType(manager.lookup(kind.record).get_value_type()))
+
+
+@extending.infer_getattr
+class _ReferenceFields(AttributeTemplate):
+    key = Reference
+
+    def generic_resolve(self, kind: Reference, name: str) -> Any:
+        return kind.record[kind.record.fields.index(name)]
+
+
+@extending.lower_getattr_generic(Reference)
+def load_field(context: Any, builder: Any, kind: Reference, address: Any, name: str) -> Any:
+    place = kind.record.fields.index(name)
+    indices = [IntType(32)(0), IntType(32)(place)]
+    field = builder.gep(address, indices, inbounds=True)
+    return builder.load(field, typ=context.get_value_type(kind.record[place]))
+
+
+@extending.intrinsic
+def by_reference(typing_context: Any, record: Any) -> Any:
+    """A named tuple that is cheap to pass on. It lasts until the calling function returns.
+
+    Numba passes a tuple field by field, and for a large one that is most of the code to compile.
+    """
+
+    def emit(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        return cgutils.alloca_once_value(builder, values[0])
+
+    return Reference(record)(record), emit
+
+
+class _Whole(codegen.JITCodeLibrary):
+    """A kernel's LLVM code.
+
+    Numba would optimise it twice, to prune reference counts, of which it has none. Its loops are
+    short and already hold vectors, so unrolling and vectorising them would only take time.
+    """
+
+    _linking_libraries: list[Any]
+
+    def finalize(self) -> None:
+        """Link in every routine that it needs, each after all its callers."""
+        callees: dict[Any, list[Any]] = {}
+        waiting = [self]
+        while waiting:
+            library = waiting.pop()
+            if library not in callees:
+                callees[library] = library._linking_libraries
+                waiting += callees[library]
+        *needed, _ = graphlib.TopologicalSorter(callees).static_order()
+        self._linking_libraries = needed[::-1]
+        super().finalize()
+
+    def _optimize_final_module(self) -> None:
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+        builder = binding.create_pass_builder(self._codegen._tm, tuning)
+        builder.getModulePassManager().run(self._final_module, builder)
 
 
 class _Fragment(codegen.JITCodeLibrary):
@@ -22,27 +114,93 @@ class _Fragment(codegen.JITCodeLibrary):
 
     codegen = SimpleNamespace(set_env=lambda name, environment: None)
 
-    def _optimize_final_module(self) -> None:
-        pass
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._final_module.data_layout
 
-    def _finalize_final_module(self) -> None:
+    def finalize(self) -> None:
         self._finalized = True
 
 
-class _FragmentCompiler(compiler.Compiler):
+@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=False)
+class _DecideAbsentFields(compiler_machinery.FunctionPass):
+    """Replace ``argument.field is None`` by its answer, which the argument's type gives.
+
+    Numba then drops the branch that is not taken. By itself it does so only for a whole argument.
+    """
+
+    _name = "decide_absent_fields"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        def definition(variable: Any) -> Any:
+            return ir_utils.guard(ir_utils.get_definition, state.func_ir, variable)
+
+        def type_of(value: Any) -> Any:
+            if isinstance(value, ir.Arg):
+                return state.args[value.index]
+            is_field = isinstance(value, ir.Expr) and value.op == "getattr"
+            owner = type_of(definition(value.value)) if is_field else None
+            owner = owner.record if isinstance(owner, Reference) else owner
+            if isinstance(owner, types.BaseNamedTuple):
+                return owner[owner.fields.index(value.attr)]
+            return None
+
+        for block in state.func_ir.blocks.values():
+            for assignment in block.find_insts(ir.Assign):
+                test = assignment.value
+                is_binary = isinstance(test, ir.Expr) and test.op == "binop"
+                if not (is_binary and test.fn in (operator.is_, operator.is_not)):
+                    continue
+                kind = type_of(definition(test.lhs))
+                if kind is not None:
+                    assignment.value = ir.Const(test.fn(kind, types.none), test.loc)
+        state.func_ir._definitions = ir_utils.build_definitions(state.func_ir.blocks)
+        return True
+
+
+class KernelCompiler(compiler.Compiler):
+    """Numba's pipeline, for an entry point."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.state.library = _Whole(self.state.targetctx.codegen(), "kernel")
+        self.state.library.enable_object_caching()
+
+
+class RoutineCompiler(compiler.Compiler):
+    """Numba's pipeline, for a function that only kernels call."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.state.library = _Fragment(self.state.targetctx.codegen(), "routine")
 
+    def define_pipelines(self) -> list[Any]:
+        (pipeline,) = super().define_pipelines()
+        pipeline.add_pass_after(_DecideAbsentFields, untyped_passes.RewriteSemanticConstants)
+        pipeline.passes = [
+            entry for entry in pipeline.passes if entry[0].name() not in _IDLE_PASSES
+        ]
+        pipeline.finalize()
+        return [pipeline]
 
-def lean_options(is_entry_point: bool) -> dict[str, Any]:
+
+def lean_options(is_entry_point: bool) -> dict[str, bool]:
     """Undocumented options that only save time. Those that this Numba lacks are left out."""
-    flags = {"no_cfunc_wrapper": True, "_nrt": False}  # the kernels allocate nothing
+    options = {"no_cfunc_wrapper": True, "_nrt": False}  # the kernels allocate nothing
     if not is_entry_point:
-        flags["no_cpython_wrapper"] = True
+        options["no_cpython_wrapper"] = True
     known = getattr(numba.core.cpu, "CPUTargetOptions", None)
-    options = {name: value for name, value in flags.items() if hasattr(known, name)}
-    return options if is_entry_point else {**options, "pipeline_class": _FragmentCompiler}
+    return {name: value for name, value in options.items() if hasattr(known, name)}
+
+
+def emit_call(context: Any, builder: Any, routine: Any, kinds: Sequence[Any], values: Any) -> None:
+    """Call a routine from code that is being emitted, in a function of any convention."""
+    routine.compile(tuple(kinds))
+    compiled = routine.overloads[tuple(kinds)]
+    context.add_linking_libs([compiled.library])
+    context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
 
 
 def declare_type(function: Any, returns: Callable[..., Any]) -> None:

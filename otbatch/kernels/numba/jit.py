@@ -16,16 +16,25 @@ from . import internals
 if numba.config.DISABLE_JIT:
     raise KernelError("NUMBA_DISABLE_JIT is set, and otbatch's kernels do not run as Python.")
 
-_ROUTINE = {"error_model": "numpy", **internals.lean_options(is_entry_point=False)}
+_ROUTINE = {
+    "error_model": "numpy",
+    "pipeline_class": internals.RoutineCompiler,
+    **internals.lean_options(is_entry_point=False),
+}
 _ENTRY_POINT = {
     "error_model": "numpy",
     "nogil": True,
+    "pipeline_class": internals.KernelCompiler,
     **internals.lean_options(is_entry_point=True),
 }
 
 
 def routine(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call. It is inlined: a ``Work`` is slow to pass."""
+    """Compile a function that only kernels call. It is inlined: a ``Work`` is slow to pass.
+
+    Of a test ``argument.field is None``, only the branch that is taken is compiled. So a kernel
+    holds nothing for the options that its call leaves out.
+    """
     return numba.njit(forceinline=True, **_ROUTINE)(function)
 
 

@@ -1,22 +1,26 @@
 """The annealed, accelerated iteration of one sample."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...algorithm.schedule import (
     COLD_ERROR,
     COOLING,
     DRIFT,
+    LEAST_SOFT_AIM,
     NOISE,
     RELAXATIONS,
+    SOFT_AIM,
+    SOFT_RANGE,
     is_plausible_start,
 )
 from .anderson import Trust, accept, extrapolate, new_history, reject
 from .annealing import Options, Scales, Stage, Trial, advance, first_stage
-from .blocks import LOG2_E, padded
+from .blocks import LOG2_E
 from .jit import routine
 from .sample import absorb, dual_value, measure_gap, sweep
 from .scratch import Work, history_in
-from .simd import LANES, Pointer, exp2, filled, largest, load, store
+from .simd import LANES, Pointer, load, store
+from .team import is_interrupted
 
 _RELAXED_PAIRS = 2**14  # up to this size an extrapolation takes a good part of a sweep
 
@@ -51,15 +55,7 @@ class Point(NamedTuple):
 
 @routine
 def _sweeps(
-    work: Work,
-    lattice: Any,
-    n: int,
-    m: int,
-    count: int,
-    budget: int,
-    target: float,
-    closing: bool,
-    may_relax: bool,
+    work: Work, count: int, budget: int, target: float, closing: bool, may_relax: bool
 ) -> Point:
     """A sweep at the iterate, and then the cheap ones of ``RELAXATIONS`` while those are safe.
 
@@ -68,41 +64,54 @@ def _sweeps(
         target: The error that counts as close; 0 if none does.
         closing: Whether the iterate is a plain step on from a close point.
     """
-    bound = largest(exp2(filled(work.v, DRIFT * work.limits.depth)))
     multiple = relaxations = 0
     while True:
-        error, is_within_bound = sweep(work, lattice, n, m, multiple, bound)
+        error, is_within_bound = sweep(work, multiple)
         count += 1
         close = error <= target and target > 0
         may_stop = count == budget or (close and closing)
         has_room = relaxations < len(RELAXATIONS) and count < budget - 1
         if may_stop or not (may_relax and is_within_bound and has_room):
-            return Point(count, 1.0 * error, dual_value(work, n, m, multiple > 0), close, may_stop)
+            return Point(count, 1.0 * error, dual_value(work, multiple > 0), close, may_stop)
         multiple = 1 if close else RELAXATIONS[relaxations]
         relaxations += 1
         closing = close
 
 
 @routine
-def _is_fair_start(work: Work, n: int, m: int, point: Point, scales: Scales) -> bool:
+def _is_fair_start(work: Work, point: Point, scales: Scales) -> bool:
     """Judge a warm start by its first sweep. All sizes are in bits."""
+    if work.soft is not None:  # far bins then have large potentials at no cost
+        return point.error < COLD_ERROR
     extent = 0.0
-    for j in range(m):
+    for j in range(work.m):
         extent = max(extent, work.scaling[j] - work.log_b[j])
-    near, loss = scales.near * scales.final, measure_gap(work, n, m, point.value).size
+    near, loss = scales.near * scales.final, measure_gap(work).size
     return point.error < COLD_ERROR and is_plausible(extent, near, LOG2_E, loss)
 
 
 @routine
+def _aim(work: Work, scales: Scales, tol: float) -> float:
+    """The error at which the sample stops: ``tol``, or less if unbalanced; see ``schedule``."""
+    if work.soft is None:
+        return tol
+    softness = max(work.soft.softness_a, work.soft.softness_b)
+    share = (
+        SOFT_AIM * softness * LOG2_E / scales.final if scales.near * softness > SOFT_RANGE else 1
+    )
+    return min(tol, max(share * tol, LEAST_SOFT_AIM))
+
+
+@routine
 def _carry_over(
-    work: Work, m: int, log_v: Pointer, old: Stage, new: Stage, restarts: bool, reheated: bool
+    work: Work, log_v: Pointer, old: Stage, new: Stage, restarts: bool, reheated: bool
 ) -> None:
     """Set ``work.scaling`` for a new kernel, from the iterate ``log_v`` of the old one."""
     # After a reheating, g follows a line in eps through the ends of the last two stages. There are
     # two from the second cooling on, and `onwards` is the next stretch over the last one.
     predicts = reheated and new.scale > old.scale > new.first
     onwards = (1 - old.scale / new.scale) / (COOLING - 1) if predicts else 0.0
-    for j in range(m):
+    for j in range(work.m):
         log_b = 1.0 * work.log_b[j]
         g = 0.0 if restarts else (work.psi[j] - log_b + log_v[j]) / old.scale
         predicted = g + onwards * (g - work.earlier_g[j]) if predicts else g
@@ -112,32 +121,31 @@ def _carry_over(
 
 
 @routine
-def iterate(
-    work: Work, lattice: Any, n: int, m: int, scales: Scales, trial: Trial, options: Options
-) -> Outcome:
+def iterate(work: Work, scales: Scales, trial: Trial, options: Options) -> Outcome:
     """Iterate from ``work.scaling``."""
-    width, budget = padded(m), options.budget
+    width, budget = work.width, options.budget
     history = history_in(work.shared, width)
     trust = new_history(history, width)
     stage = first_stage(scales, trial.warm)
-    relaxes = n * m <= _RELAXED_PAIRS and not options.symmetric
-    target = options.tol
+    relaxes = work.n * work.m <= _RELAXED_PAIRS and not options.symmetric
+    target = _aim(work, scales, options.tol)
+    goal = options.tol if options.is_last_leg else target  # the error that counts as converged
     count = 0
     must_absorb = True
     closing = False  # within the target, with one plain step to go
     guarded = False  # whether the step is more than a plain one, and so may be undone
     value_to_reach = drift = 0.0
     while True:
-        if must_absorb and not absorb(work, lattice, n, m, stage.scale):
+        if is_interrupted(work) or (must_absorb and not absorb(work, stage.scale)):
             return DECLINED
         aim = target if stage.scale == scales.final else 0.0
-        point = _sweeps(work, lattice, n, m, count, budget, aim, closing, guarded and relaxes)
+        point = _sweeps(work, count, budget, aim, closing, guarded and relaxes)
         count = point.sweeps
         if point.may_stop:
-            gap = measure_gap(work, n, m, point.value)
+            gap = measure_gap(work)
             if gap.rounding > options.loss_tol:
                 return DECLINED
-            converged = point.error <= options.tol and gap.relative <= options.loss_tol
+            converged = point.error <= goal and gap.relative <= options.loss_tol
             # Aim at the error that the loss needs. One that is all rounding is left to torch.
             target = 0.5 * point.error * options.loss_tol / gap.relative
             if converged or count == budget or not target > NOISE * work.limits.eps:
@@ -151,7 +159,7 @@ def iterate(
         else:
             trust = reject(trust)
 
-        is_fair_start = count == 1 and trial.warm and _is_fair_start(work, n, m, point, scales)
+        is_fair_start = count == 1 and trial.warm and _is_fair_start(work, point, scales)
         last_stage = stage
         stage, trial, restarts = advance(
             stage, trial, scales, options, count, point.error, accepted, is_fair_start
@@ -163,7 +171,7 @@ def iterate(
         guarded = not must_be_plain and (relaxes or trust.length > 0)
         if must_absorb:
             reheated = stage.first < scales.first
-            _carry_over(work, m, history.end, last_stage, stage, restarts, reheated)
+            _carry_over(work, history.end, last_stage, stage, restarts, reheated)
             trust = Trust(-1, trust.radius, 0.0)
         elif guarded and trust.length > 0:
             trust = extrapolate(work, history, width, trust)

@@ -2,19 +2,19 @@
 
 Logarithms are in bits, ``scale = log2(e) / reg``, and both sides have unit mass. The plan is
 ``u K v``, with the kernel ``K = 2**(phi + psi - scale * C)``, the iterate ``v = 2**log_v``, and
-``u = a / (K v)``.
+``u = target_a / (K v)``.
 
-``1.0 * number`` widens a float32 to float64. ``lattice`` is None unless the cost is a grid.
-Numba compiles only the branch that it selects.
+``1.0 * number`` widens a float32 to float64.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...algorithm.schedule import WIDEST_RATIO
-from . import grid
-from .blocks import LOG2_E, exponentiate, padded
+from ...algorithm.schedule import DRIFT, WIDEST_RATIO
+from . import grid, marginals
+from .blocks import LOG2_E, choose_shifts, clear, exponentiate
 from .jit import routine
+from .pairs import cost_block, is_kept, kernel_block, place_of
 from .scratch import Work
 from .simd import (
     LANES,
@@ -32,6 +32,7 @@ from .simd import (
     store,
     total,
 )
+from .team import add_up, in_parts, mine, part_of
 from .tiles import add_rows, row_dots
 
 _CACHED = 4096  # kernel entries that are still in the first cache when they are read again
@@ -41,82 +42,146 @@ _CACHED = 4096  # kernel entries that are still in the first cache when they are
 def scale_of(work: Work, reg: float) -> float:
     """``log2(e) / reg`` as the dtype rounds it, or NaN if it is too extreme for the dtype."""
     scale, bound = LOG2_E / reg, math.sqrt(work.limits.huge)
-    work.row_factors[0] = scale  # which rounds it
-    return 1.0 * work.row_factors[0] if 1 / bound < scale < bound else math.nan
+    work.scale[0] = scale  # which rounds it
+    return 1.0 * work.scale[0] if 1 / bound < scale < bound else math.nan
 
 
 @routine
-def absorb(work: Work, lattice: Any, n: int, m: int, scale: float) -> bool:
-    """Rebuild the kernel around ``work.scaling``. False if its integers are not exact."""
-    width, eps = padded(m), work.limits.eps
+def split_scaling(work: Work) -> float:
+    """Set ``psi`` and ``log_v`` from ``work.scaling`` less its largest entry. Return its range."""
     top, size = -math.inf, 0.0
-    for j in range(m):
+    for j in range(work.m):
         top = work.scaling[j] if work.scaling[j] > top else top
-    for j in range(m):
+    for j in range(work.m):
         scaling = work.scaling[j] - top
-        size = size if -scaling < size else -scaling
+        size = size if -scaling < size or size != size else -scaling
         work.psi[j] = scaling + 1.5 * 2.0**52 - 1.5 * 2.0**52  # the nearest integer
         work.log_v[j] = scaling - work.psi[j]
-    for j in range(m, width):
+    for j in range(work.m, work.width):
         work.psi[j], work.log_v[j] = -math.inf, 0
-    shifts = filled(work.cost, size)
-    if lattice is not None:
-        grid.absorb(work, n, width)
-    else:
-        for i in range(0, n, LANES):
-            cost, kernel = at(work.cost, i * width), at(work.kernel, i * width)
-            phi = exponentiate(cost, kernel, width, scale, at(work.phi, i), work.psi, eps)
-            shifts = maximum(absolute(phi), shifts)
+    return size
+
+
+@routine
+def are_shifts_exact(work: Work, range_of_psi: float) -> bool:
+    shifts = filled(work.phi, range_of_psi)
+    for i in range(0, work.n, LANES):
+        shifts = maximum(absolute(load(work.phi, i)), shifts)
     return largest(shifts) < work.limits.largest_shift
 
 
-@routine
-def through_rows(
-    work: Work, n: int, width: int, values: Pointer, divide: bool, factors: Pointer, out: Pointer
-) -> None:
-    """``sums = K values``, ``factors = a / sums`` or else ``-a * sums``, and ``out += K' factors``.
+@in_parts
+def _build_kernel(work: Work, index: int) -> None:
+    part, scale = part_of(work, index), work.scale[0]
+    for i in range(part.first, part.end, LANES):
+        cost = cost_block(work, part, i)
+        store(work.phi, i, choose_shifts(cost, work.width, scale, work.psi, work.limits.eps))
+        if is_kept(work, part, i):
+            kernel = at(work.kernel, place_of(work, part, i))
+            exponentiate(cost, kernel, work.width, scale, at(work.phi, i), work.psi)
 
-    It reads the kernel from memory once. Several blocks of rows go together, since the steps of a
-    single block each wait for the one before.
+
+@routine
+def absorb(work: Work, scale: float) -> bool:
+    """Rebuild the kernel around ``work.scaling``. False if its integers are not exact."""
+    work.scale[0] = scale
+    if work.soft is not None:
+        marginals.lift_columns(work, scale)
+    range_of_psi = split_scaling(work)
+    if work.lattice is not None:
+        grid.absorb(work)
+    else:
+        _build_kernel(work)
+    if work.soft is not None:
+        marginals.anchor_targets(work)
+    return are_shifts_exact(work, range_of_psi)
+
+
+@routine
+def _answer_rows(work: Work, i: int, products: Pointer, is_sweep: bool, gain: float) -> Pointer:
+    """From eight rows' products with the kernel, find their factors for the way back."""
+    if not is_sweep:
+        means = products / load(work.sums, i)
+        store(work.row_means, i, means)
+        return load(work.u, i) * (load(work.row_offsets, i) + means * gain)
+    store(work.sums, i, products)
+    if work.soft is not None:
+        store(work.target_a, i, marginals.row_targets(work, i, products))
+    return load(work.target_a, i) / products
+
+
+@in_parts
+def _through_stored_rows(
+    work: Work, index: int, values: Pointer, out: Pointer, is_sweep: bool, gain: float
+) -> None:
+    """It reads the kernel from memory once.
+
+    Several blocks of rows go together, since the steps of a single block each wait for the one
+    before.
     """
-    first = 0
-    while first < n:
-        last = first
-        while last < n and (last == first or (last + LANES - first) * width <= _CACHED):
-            sums, a = row_dots(at(work.kernel, last * width), width, values), load(work.a, last)
-            store(work.sums, last, sums)
-            store(factors, last, a / sums if divide else 0.0 - a * sums)
+    part, width = part_of(work, index), work.width
+    factors, sums = work.u if is_sweep else work.row_factors, mine(part, out)
+    clear(sums, width)
+    first = part.first
+    while first < part.end:
+        last, has_room = first, True
+        while last < part.end and has_room:
+            products = row_dots(kernel_block(work, part, last), width, values)
+            store(factors, last, _answer_rows(work, last, products, is_sweep, gain))
             last += LANES
+            has_room = (last + LANES - first) * width <= _CACHED and is_kept(work, part, last)
         while first < last:
-            add_rows(at(work.kernel, first * width), width, at(factors, first), out)
+            add_rows(at(work.kernel, place_of(work, part, first)), width, at(factors, first), sums)
             first += LANES
 
 
 @routine
-def sweep(work: Work, lattice: Any, n: int, m: int, step: int, bound: float) -> tuple[float, bool]:
-    """Both half-sweeps: at ``log_v``, or else ``step`` times the plain step on from the last sweep.
+def _through_rows(work: Work, values: Pointer, out: Pointer, is_sweep: bool, gain: float) -> None:
+    """``out = K' answer(K values)``, with the answer of ``_answer_rows``."""
+    if work.lattice is None:
+        _through_stored_rows(work, values, out, is_sweep, gain)
+        add_up(work, out, work.width)
+    else:
+        factors = work.u if is_sweep else work.row_factors
+        grid.to_rows(work, values, grid.PLAIN, factors)
+        for i in range(0, work.n, LANES):
+            store(factors, i, _answer_rows(work, i, load(factors, i), is_sweep, gain))
+        grid.to_columns(work, factors, grid.PLAIN, out)
 
-    Return the error, and whether a plain step from here keeps ``v`` within a factor ``bound`` of 1.
+
+@routine
+def round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
+    """With the last sweep's plan P, set ``out = P' (row_offsets + gain * row_means)``.
+
+    It sets ``row_means`` to the mean of ``values`` over each row of P.
     """
-    width, tiny = padded(m), work.limits.tiny
-    for j in range(0, width, LANES):
-        if step:
+    for j in range(0, work.width, LANES):
+        store(work.column_factors, j, load(values, j) * load(work.v, j))
+    _through_rows(work, work.column_factors, out, False, gain)
+    for j in range(0, work.width, LANES):
+        store(out, j, load(out, j) * load(work.v, j))
+
+
+@routine
+def _move_columns(work: Work, multiple: int) -> None:
+    for j in range(0, work.width, LANES):
+        if multiple:
             ratio = load(work.ratio, j)
             v = load(work.v, j) * ratio
             ratio = minimum(maximum(ratio, 1 / WIDEST_RATIO), WIDEST_RATIO)
-            for _ in range(1, step):
+            for _ in range(1, multiple):
                 v = v * ratio
         else:
             v = exp2(load(work.log_v, j))
         store(work.v, j, v)
-        store(work.marginal, j, filled(work.log_v, 0.0))
-    if lattice is not None:
-        grid.scale_rows(work, lattice, n, m)
-    else:
-        through_rows(work, n, width, work.v, True, work.u, work.marginal)
+
+
+@routine
+def _compare_columns(work: Work) -> tuple[float, bool]:
+    tiny, bound = work.limits.tiny, exp2(filled(work.v, DRIFT * work.limits.depth))
     error = highest = filled(work.log_v, 0.0)
     lowest = filled(work.log_v, 1.0)
-    for j in range(0, width, LANES):
+    for j in range(0, work.width, LANES):
         v, b = load(work.v, j), load(work.b, j)
         marginal = maximum(load(work.marginal, j) * v, tiny)
         ratio = maximum(b, tiny) / marginal
@@ -124,21 +189,77 @@ def sweep(work: Work, lattice: Any, n: int, m: int, step: int, bound: float) -> 
         store(work.ratio, j, ratio)
         error = error + absolute(marginal - b)
         highest, lowest = maximum(v * ratio, highest), minimum(v * ratio, lowest)
-    farthest = largest(if_less(lowest * bound, 1.0, math.inf, highest))
-    return total(error), farthest <= bound
+    return total(error), largest(if_less(lowest * bound, 1.0, math.inf, highest - bound)) <= 0
 
 
 @routine
-def dual_value(work: Work, n: int, m: int, moved: bool) -> float:
+def sweep(work: Work, multiple: int) -> tuple[float, bool]:
+    """Both half-sweeps: at ``log_v``, or else this multiple of the plain step on from the last one.
+
+    Return the error, and whether a plain step from here stays within the kernel's range.
+    """
+    if work.soft is None:
+        _move_columns(work, multiple)
+        _through_rows(work, work.v, work.marginal, True, 0.0)
+        return _compare_columns(work)
+    marginals.move_columns(work, multiple)
+    _through_rows(work, work.v, work.marginal, True, 0.0)
+    return marginals.compare_columns(work)
+
+
+@routine
+def are_lifts_harmless(work: Work) -> bool:
+    """Whether the columns that ``marginals`` has lifted have no share in any row of the plan."""
+    if work.soft is None:
+        return True
+    is_lifted, count = work.shared, filled(work.b, 0.0)  # the iteration is over
+    for j in range(0, work.width, LANES):
+        true_log_b = log2(maximum(load(work.b, j), work.limits.tiny))
+        store(is_lifted, j, if_less(true_log_b, load(work.log_b, j), 1.0, 0.0))
+        count = count + load(is_lifted, j)
+    if total(count) == 0:
+        return True
+    clear(work.row_offsets, work.n)
+    round_trip(work, is_lifted, 0.0, at(work.shared, work.width))
+    shares = filled(work.b, 0.0)
+    for i in range(0, work.n, LANES):
+        shares = maximum(load(work.row_means, i), shares)
+    return largest(shares) < work.limits.eps
+
+
+@in_parts
+def _find_row_costs(work: Work, index: int) -> None:
+    part, width = part_of(work, index), work.width
+    products = mine(part, work.shared)  # the iteration is over
+    for i in range(part.first, part.end, LANES):
+        kernel, cost = kernel_block(work, part, i), at(work.cost, place_of(work, part, i))
+        for j in range(0, LANES * width, LANES):
+            store(products, j, load(kernel, j) * minimum(load(cost, j), work.limits.huge))
+        store(work.row_means, i, row_dots(products, width, work.v) / load(work.sums, i))
+
+
+@routine
+def find_row_costs(work: Work) -> None:
+    """Set ``row_means`` to the mean cost of each row of the last sweep's plan."""
+    if work.lattice is None:
+        _find_row_costs(work)
+    else:
+        grid.find_row_costs(work, work.row_means, 1 / work.scale[0])
+
+
+@routine
+def dual_value(work: Work, moved: bool) -> float:
     """The dual objective at the last sweep. If that had ``moved``, this updates ``log_v``."""
+    if work.soft is not None:
+        return marginals.soft_value(work)
     value = filled(work.log_v, 0.0)
-    for j in range(0, m, LANES):
+    for j in range(0, work.width, LANES):
         if moved:
             store(work.log_v, j, log2(load(work.v, j)))
         value = value + load(work.log_v, j) * load(work.b, j)
-    for i in range(0, n, LANES):
+    for i in range(0, work.n, LANES):
         value = value - load(work.a, i) * log2(load(work.sums, i))
-    return total(value)
+    return 1.0 * total(value)
 
 
 class Gap(NamedTuple):
@@ -153,22 +274,31 @@ class Gap(NamedTuple):
 
 
 @routine
-def measure_gap(work: Work, n: int, m: int, value: float) -> Gap:
-    """Price the last sweep's misplaced mass. ``value`` is what ``dual_value`` returned."""
+def measure_gap(work: Work) -> Gap:
+    """Price the last sweep's misplaced mass."""
     worth_a = worth_b = gap = variance = filled(work.log_v, 0.0)
-    for i in range(0, n, LANES):
-        worth_a = worth_a + load(work.a, i) * load(work.phi, i)
-    for j in range(0, m, LANES):
-        b = load(work.b, j)
-        worth_b = worth_b + b * if_less(0.0, b, load(work.psi, j) - load(work.log_b, j), 0.0)
+    for i in range(0, work.n, LANES):
+        f = load(work.phi, i) - log2(load(work.sums, i))
+        worth_a = worth_a + load(work.target_a, i) * f
+    for j in range(0, work.width, LANES):
+        b, g = (
+            load(work.target_b, j),
+            load(work.psi, j) + (load(work.log_v, j) - load(work.log_b, j)),
+        )
+        worth_b = worth_b + b * if_less(0.0, b, g, 0.0)
     mean = total(worth_b)
-    size = abs(1.0 * total(worth_a) + mean + value) + LOG2_E
-    for j in range(0, m, LANES):
-        b = load(work.b, j)
+    size = abs(1.0 * total(worth_a) + mean) + LOG2_E
+    for j in range(0, work.width, LANES):
+        b = load(work.target_b, j)
         g = (load(work.psi, j) - mean) + (load(work.log_v, j) - load(work.log_b, j))
         g = if_less(0.0, b, g, 0.0)
         gap = gap + (load(work.marginal, j) - b) * g
         # A column pays about |g| + size, and the rounding of that misplaces a share of its mass.
         misplaced = b * (absolute(g) + size) * work.limits.cost_rounding
         variance = variance + (misplaced * g) * (misplaced * g)
-    return Gap(1.0 * total(gap), abs(total(gap)) / size, math.sqrt(total(variance)) / size, size)
+    duality = first_order = 1.0 * total(gap)
+    if work.soft is not None:
+        duality = marginals.column_penalty(work) if work.soft.softness_b else first_order
+    return Gap(
+        duality, max(abs(first_order), duality) / size, math.sqrt(total(variance)) / size, size
+    )

@@ -5,58 +5,127 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...algorithm.schedule import HISTORY
-from .blocks import GRID, Limits, padded
+from .blocks import COSINE, Limits, padded
+from .inputs import Bins, Inputs, entry
 from .jit import routine
 from .simd import CACHE_LINE, LANES, Pointer, aligned, at, pointer
 
-_ROW_VECTORS, _COLUMN_VECTORS = 6, 7
+_ROW_VECTORS, _COLUMN_VECTORS = 8, 8
+_SOFT_ROW_VECTORS, _SOFT_COLUMN_VECTORS = 2, 4
+_SINGLE_VECTORS = 3 + LANES  # of eight numbers: `scale`, `tally`, `Soft.rates` and `tile`
 
 assert HISTORY + 1 == LANES, "the residual and its changes make one block of rows"
 HISTORY_ROWS = 2 * LANES + 1  # of the columns' width: two blocks, and `History.end`
 _HISTORY_VECTORS = HISTORY + LANES + 1  # of eight numbers: `gram`, `system` and `lanes`
-_SHARED_ROWS = HISTORY_ROWS + _HISTORY_VECTORS  # a `System` needs fewer
 
 
-class Arrays(NamedTuple):
-    """What Python allocates for one thread."""
+class Memory(NamedTuple):
+    """What Python allocates for one thread, and its layout."""
 
     floats: Any
-    """In the kernels' dtype."""
+    """In the kernels' dtype. In a team it goes on with the other threads' floats."""
     doubles: Any
     indices: Any
+    matrix_size: int
+    """Of ``Work.cost``, and of ``Work.kernel``."""
+    cloud_size: int
+    """Of the cost's ``Points``."""
+
+
+class Matrix(NamedTuple):
+    """One of the user's matrices."""
+
+    entries: Pointer
+    row_stride: int
+    column_stride: int
+
+
+class Points(NamedTuple):
+    """Two of the user's sets of points, and the copies of those with mass."""
+
+    kind: int
+    given_x: Pointer
+    given_y: Pointer
+    d: int
+    depth: int
+    """The axes of the copies: ``d``, and for cosines one more, on which the zero vectors lie."""
+    x: Pointer  # (height / 8, depth, 8)
+    y: Pointer  # (depth, width)
+    scales_x: Pointer  # for cosines: what each point has been multiplied by
+    scales_y: Pointer
+    pulls_x: Pointer  # (depth, 8): sums for the points of one block of rows
+    pulls_y: Pointer  # (depth, width)
+
+
+class Pairs(NamedTuple):
+    """What gives a number to each pair of bins. At most one field is not None."""
+
+    matrix: Matrix | None
+    points: Points | None
+
+
+class Soft(NamedTuple):
+    """What an unbalanced sample needs besides. ``marginals`` defines the symbols."""
+
+    softness_a: float
+    """``1 / rho``."""
+    softness_b: float
+    rates: Pointer
+    base_a: Pointer
+    base_b: Pointer
+    anchor: Pointer  # log_v when the kernel was built
+    steps: Pointer  # the plain step, in place of `Work.ratio`
 
 
 class Work(NamedTuple):
-    """A sample's memory. ``sample`` defines the symbols."""
+    """A sample, and its memory. ``sample`` defines the symbols."""
 
+    n: int
+    m: int
+    width: int
+    costs: Any
+    """``Pairs``."""
+    lattice: Any
+    """None unless the cost is a grid."""
+    team: Any
+    """A ``team.Team``, or None if one thread holds the whole sample."""
+    soft: Any
+    """``Soft``, or None if the sample is balanced."""
+    limits: Limits
     cost: Pointer
     kernel: Pointer
     """For a grid, only the vector ``2**psi``."""
-    points_x: Pointer  # (height / 8, d, 8)
-    points_y: Pointer  # (d, width)
-    pulls: Pointer  # (d, width): the gradient in some points
+    scale: Pointer  # one number: that of the kernel
+    tally: Pointer  # the few numbers that a pass over the rows returns
+    tile: Pointer  # (8, 8)
     # Per row
     a: Pointer
+    target_a: Pointer  # the plan's row sums: `a` itself, if balanced
     phi: Pointer
     sums: Pointer  # K v
     u: Pointer
     row_factors: Pointer  # for a product with the kernel, within one routine
+    row_means: Pointer  # the result of `sample.round_trip`
+    row_offsets: Pointer  # and its argument
     row_unknowns: Pointer  # of the adjoint system
     # Per column
     b: Pointer
+    target_b: Pointer  # what the column sums are to be: `b` itself, if balanced
     log_b: Pointer
     psi: Pointer
     log_v: Pointer
     v: Pointer
     marginal: Pointer
     ratio: Pointer  # b / marginal, by which a plain step multiplies v
+    column_factors: Pointer  # for a product with the kernel, within one routine
     shared: Pointer  # seen as a `History` forward, and as a `System` backward
-    limits: Limits
+    spare: Pointer  # for the `Points` of a field or its seed
     # In other dtypes
     scaling: Pointer  # the whole log-scaling psi + log_v of each column, in float64
     earlier_g: Pointer  # at the end of the stage before this one, in float64
     rows: Pointer  # where each bin is in the input
     columns: Pointer
+    lanes: Pointer  # 0 to 7
 
 
 class History(NamedTuple):
@@ -74,15 +143,8 @@ class History(NamedTuple):
 
 
 class System(NamedTuple):
-    """The memory of the adjoint system."""
+    """The memory of the adjoint system, and of the gradient that follows from it."""
 
-    logs: Pointer
-    """``log K``, in place of the cost."""
-    shares: Pointer
-    """The plan with rows that sum to 1, in place of the kernel."""
-    mean_logs: Pointer
-    """Of each row, in place of ``phi``."""
-    row_unknowns: Pointer
     unknowns: Pointer
     residual: Pointer
     scaled_residual: Pointer
@@ -90,56 +152,150 @@ class System(NamedTuple):
     image: Pointer
     log_offsets: Pointer
     """What each column adds to the kernel's exponent, in ``log2 K``."""
-    column_factors: Pointer  # for a product with the kernel, within one routine
-    products: Pointer  # (8, width)
+    column_sums: Pointer
+    ones: Pointer
+    block: Pointer  # (8, width)
 
 
-def allocate(threads: int, n: int, m: int, d: int, kind: int, dtype: np.dtype) -> list[Arrays]:
-    height, width = padded.py_func(n), padded.py_func(m)
-    matrix = width if kind == GRID else height * width
+def _points_size(height: int, width: int, depth: int) -> int:
+    return (depth + 1) * height + (2 * depth + 1) * width + depth * LANES if depth else 0
+
+
+def allocate(
+    inputs: Inputs, threads: int, matrix_rows: int, channels: int, dtype: np.dtype
+) -> list[Memory]:
+    """Each thread's memory, with room in ``Work.spare`` for points with this many channels."""
+    height, width = padded.py_func(inputs.a.shape[1]), padded.py_func(inputs.b.shape[1])
+    depth = 0 if inputs.y is None else inputs.y.shape[2] + (inputs.kind == COSINE)
+    matrix_size, cloud_size = matrix_rows * width, _points_size(height, width, depth)
     size = (
-        2 * matrix + (d + _ROW_VECTORS) * height + (2 * d + _COLUMN_VECTORS + _SHARED_ROWS) * width
+        2 * matrix_size
+        + cloud_size
+        + _points_size(height, width, channels)
+        + (_ROW_VECTORS + _SOFT_ROW_VECTORS) * height
+        + (_COLUMN_VECTORS + _SOFT_COLUMN_VECTORS + HISTORY_ROWS) * width
+        + (_SINGLE_VECTORS + _HISTORY_VECTORS) * LANES
     )
     # The extra entries align the floats, and keep the threads off each other's cache lines.
-    floats = np.empty((threads, size + CACHE_LINE), dtype)
+    floats = np.empty((threads, (size // CACHE_LINE + 2) * CACHE_LINE), dtype)
     doubles = np.empty((threads, 2 * width + CACHE_LINE))
-    indices = np.empty((threads, height + width + CACHE_LINE), np.int64)
-    return [Arrays(floats[k], doubles[k], indices[k]) for k in range(threads)]
+    indices = np.empty((threads, LANES + height + width + CACHE_LINE), np.int64)
+    indices[:, :LANES] = range(LANES)
+    return [
+        Memory(floats[k], doubles[k], indices[k], matrix_size, cloud_size) for k in range(threads)
+    ]
 
 
 @routine
-def make_work(arrays: Arrays, limits: Limits, n: int, m: int, d: int, kind: int) -> Work:
-    height, width = padded(n), padded(m)
-    matrix = width if kind == GRID else height * width
-    matrices = aligned(pointer(arrays.floats))
-    points = at(matrices, 2 * matrix)
-    per_row = at(points, d * (height + 2 * width))
-    per_column = at(per_row, _ROW_VECTORS * height)
+def points_in(
+    memory: Pointer, kind: int, x: Pointer, y: Pointer, d: int, height: int, width: int
+) -> Points:
+    depth = d + (kind == COSINE)
+    scales = at(memory, depth * (height + width))
+    pulls = at(scales, height + width)
+    return Points(
+        kind=kind,
+        given_x=x,
+        given_y=y,
+        d=d,
+        depth=depth,
+        x=memory,
+        y=at(memory, depth * height),
+        scales_x=scales,
+        scales_y=at(scales, height),
+        pulls_x=pulls,
+        pulls_y=at(pulls, depth * LANES),
+    )
+
+
+@routine
+def _costs_of(inputs: Inputs, sample: int, memory: Pointer, height: int, width: int) -> Any:
+    if inputs.x is None:
+        return Pairs(None, None)
+    x = entry(inputs.x, inputs.x_index, sample)
+    if inputs.y is None:
+        stride = inputs.x.shape[2]
+        return Pairs(Matrix(x, 1, stride) if inputs.is_transposed else Matrix(x, stride, 1), None)
+    y, d = entry(inputs.y, inputs.y_index, sample), inputs.y.shape[2]
+    return Pairs(None, points_in(memory, inputs.kind, x, y, d, height, width))
+
+
+class Setting(NamedTuple):
+    """The arguments that every kernel has."""
+
+    inputs: Inputs
+    memory: Memory
+    limits: Limits
+    lattice: Any
+    team: Any
+    softness: Any
+    """``1 / rho`` of each side, or None if balanced."""
+
+
+@routine
+def _soft_in(setting: Setting, rates: Pointer, rows: Pointer, columns: Pointer, width: int) -> Any:
+    if setting.softness is None:
+        return None
+    softness_a, softness_b = setting.softness
+    anchor, steps = at(columns, width), at(columns, 2 * width)
+    return Soft(softness_a, softness_b, rates, rows, columns, anchor, steps)
+
+
+@routine
+def make_work(setting: Setting, sample: int, bins: Bins) -> Work:
+    """Lay out the memory. Where the weights are does not depend on the sample."""
+    inputs, memory = setting.inputs, setting.memory
+    height, width = padded(inputs.a.shape[1]), padded(inputs.b.shape[1])
+    matrices = aligned(pointer(memory.floats))
+    cloud = at(matrices, 2 * memory.matrix_size)
+    singles = at(cloud, memory.cloud_size)
+    per_row = at(singles, _SINGLE_VECTORS * LANES)
+    soft_rows = at(per_row, _ROW_VECTORS * height)
+    per_column = at(soft_rows, _SOFT_ROW_VECTORS * height)
+    soft_columns = at(per_column, _COLUMN_VECTORS * width)
+    shared = at(soft_columns, _SOFT_COLUMN_VECTORS * width)
+    target_a = per_row if setting.softness is None else soft_rows
+    target_b = per_column if setting.softness is None else soft_columns
+    rates = at(singles, 2 * LANES)
     return Work(
+        n=bins.n,
+        m=bins.m,
+        width=padded(bins.m),
+        costs=_costs_of(inputs, sample, cloud, height, width),
+        lattice=setting.lattice,
+        team=setting.team,
+        soft=_soft_in(setting, rates, at(soft_rows, height), at(soft_columns, width), width),
+        limits=setting.limits,
         cost=matrices,
-        kernel=at(matrices, matrix),
-        points_x=points,
-        points_y=at(points, d * height),
-        pulls=at(points, d * (height + width)),
+        kernel=at(matrices, memory.matrix_size),
+        scale=singles,
+        tally=at(singles, LANES),
+        tile=at(singles, 3 * LANES),
         a=per_row,
+        target_a=target_a,
         phi=at(per_row, height),
         sums=at(per_row, 2 * height),
         u=at(per_row, 3 * height),
         row_factors=at(per_row, 4 * height),
-        row_unknowns=at(per_row, 5 * height),
+        row_means=at(per_row, 5 * height),
+        row_offsets=at(per_row, 6 * height),
+        row_unknowns=at(per_row, 7 * height),
         b=per_column,
+        target_b=target_b,
         log_b=at(per_column, width),
         psi=at(per_column, 2 * width),
         log_v=at(per_column, 3 * width),
         v=at(per_column, 4 * width),
         marginal=at(per_column, 5 * width),
         ratio=at(per_column, 6 * width),
-        shared=at(per_column, _COLUMN_VECTORS * width),
-        limits=limits,
-        scaling=pointer(arrays.doubles),
-        earlier_g=at(pointer(arrays.doubles), m),
-        rows=pointer(arrays.indices),
-        columns=at(pointer(arrays.indices), height),
+        column_factors=at(per_column, 7 * width),
+        shared=shared,
+        spare=at(shared, HISTORY_ROWS * width + _HISTORY_VECTORS * LANES),
+        scaling=pointer(memory.doubles),
+        earlier_g=at(pointer(memory.doubles), width),
+        rows=at(pointer(memory.indices), LANES),
+        columns=at(pointer(memory.indices), LANES + height),
+        lanes=pointer(memory.indices),
     )
 
 
@@ -158,18 +314,15 @@ def history_in(shared: Pointer, width: int) -> History:
 
 
 @routine
-def system_in(work: Work, width: int) -> System:
+def system_in(shared: Pointer, width: int) -> System:
     return System(
-        logs=work.cost,
-        shares=work.kernel,
-        mean_logs=work.phi,
-        row_unknowns=work.row_unknowns,
-        unknowns=work.shared,
-        residual=at(work.shared, width),
-        scaled_residual=at(work.shared, 2 * width),
-        direction=at(work.shared, 3 * width),
-        image=at(work.shared, 4 * width),
-        log_offsets=at(work.shared, 5 * width),
-        column_factors=at(work.shared, 6 * width),
-        products=at(work.shared, 7 * width),
+        unknowns=shared,
+        residual=at(shared, width),
+        scaled_residual=at(shared, 2 * width),
+        direction=at(shared, 3 * width),
+        image=at(shared, 4 * width),
+        log_offsets=at(shared, 5 * width),
+        column_sums=at(shared, 6 * width),
+        ones=at(shared, 7 * width),
+        block=at(shared, 8 * width),
     )

@@ -80,8 +80,6 @@ def _register(
                 return context.cast(builder, value, kind, types.int64)
             return value
 
-        # Vector loops are short. Unrolling them gains nothing, and doubles LLVM's time.
-        builder.function.attributes.add("optsize")
         result = emit(builder, *map(convert, values, call.args))
         if result is None:
             return context.get_dummy_value()
@@ -197,6 +195,13 @@ def fetch_add(builder: Builder, memory: Pointer, amount: Any) -> Any:
     return builder.atomic_rmw("add", memory.address, amount, "monotonic")
 
 
+@_primitive(lambda _: types.int64)
+def call_back(builder: Builder, address: Any) -> Any:
+    """Call the C function at this address, which takes nothing and returns an integer."""
+    kind = ir.PointerType(ir.FunctionType(I64, []))
+    return builder.call(builder.inttoptr(address, kind), [])
+
+
 # Lanewise arithmetic
 
 
@@ -276,6 +281,16 @@ def exp2(builder: Builder, x: Vector) -> Vector:
     fraction = builder.fsub(x, builder.fsub(rounded, magic))
     series = _exp2_series(6 if _is_single(x) else 12)  # enough for one rounding
     return builder.fmul(_polynomial(builder, fraction, series), builder.bitcast(power, x.type))
+
+
+@_lanewise
+def exp2_secant(builder: Builder, x: Vector) -> Vector:
+    """``(2**x - 1) / x``, which keeps its digits near 0."""
+    terms = 7 if _is_single(x) else 13  # of its Taylor series, for one rounding at |x| < 1/2
+    series = [math.log(2) ** k / math.factorial(k) for k in range(1, terms + 1)]
+    near = _polynomial(builder, x, series)
+    far = builder.fdiv(builder.fsub(exp2(builder, x), _constant(x, 1.0)), x)
+    return if_less(builder, absolute(builder, x), _constant(x, 0.5), near, far)
 
 
 @_lanewise

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import KINDS, Limits, distances, exponentiate, limits_of
+from .blocks import KINDS, Limits, choose_shifts, distances, exponentiate, limits_of
 from .jit import kernel
 from .simd import LANES, at, exp2, filled, fma, load, maximum, minimum, pointer, store
 from .threads import PAIRS_PER_RETURN, claim, share_out, thread_count
@@ -93,7 +93,9 @@ def _reduce(cursor: Any, scratch: Any, limit_fields: Any, task_fields: Any) -> b
             width = _TILE if start + _TILE < size else size - start
             distances(kind, points, at(pointer(y), sample * d * size + start), size, d, cost, width)
             psi = at(pointer(h), sample * size + start)
-            own_peak = 0.0 - exponentiate(cost, block, width, scale, phi, psi, limits.eps)
+            store(phi, 0, choose_shifts(cost, width, scale, psi, limits.eps))
+            exponentiate(cost, block, width, scale, phi, psi)
+            own_peak = 0.0 - load(phi, 0)
             others = at(pointer(columns), sample * 2 * size + start)
             for row in range(LANES if power else 0):
                 whole, rest = rows[sample, 0, i + row], rows[sample, 1, i + row]

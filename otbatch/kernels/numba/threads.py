@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -72,7 +73,7 @@ def share_out(
 
     if threads == 1:
         serve()
-    elif os.getpid() == FIRST_PROCESS and (parallel := _openmp()):
+    elif parallel := openmp():
         parallel(_Task(serve), None, threads, 0)
     else:
         with ThreadPoolExecutor(threads - 1) as pool:
@@ -83,13 +84,38 @@ def share_out(
         raise errors[0]
 
 
-@functools.cache
-def _openmp() -> Any:
+def watch_for_interrupts(errors: list[BaseException]) -> Any:
+    """A C function that lets Python handle its signals, and returns 1 once a handler has raised.
+
+    A generator resumes inside its ``try``. A plain function could be interrupted before that.
+    """
+
+    def watch() -> Iterator[int]:
+        try:
+            for _ in itertools.repeat(None):
+                yield 0
+        except GeneratorExit:
+            return
+        except BaseException as error:  # a callback from C cannot raise
+            errors.append(error)
+        yield from itertools.repeat(1)
+
+    answers = watch()
+    next(answers)
+    return ctypes.CFUNCTYPE(ctypes.c_int64)(answers.__next__)
+
+
+def openmp() -> Any:
     """The entry to torch's own OpenMP team, where there is one. It does not survive a fork.
 
     Its threads spin for milliseconds after each torch operation, so other threads would have to
     fight them for the cores.
     """
+    return _find_openmp() if os.getpid() == FIRST_PROCESS else None
+
+
+@functools.cache
+def _find_openmp() -> Any:
     if sys.platform != "linux" or not torch.backends.openmp.is_available():
         return None
     # As in the dynamic linker, a preloaded runtime comes before the one that torch ships.

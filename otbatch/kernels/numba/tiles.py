@@ -152,7 +152,9 @@ def transpose_rows(
         store(builder, row, I64(0), vectors[k])
 
 
-def _distances(add: Callable[[Builder, Vector, Vector], Vector]) -> Any:
+def _all_pairs(add: Callable[[Builder, Vector, Vector, Vector], Vector]) -> Any:
+    """A primitive that sums over the axes, with ``sum = add(builder, x, y, sum)``."""
+
     def emit(
         builder: Builder, x: Pointer, y: Pointer, stride: Any, d: Any, block: Pointer, width: Any
     ) -> None:
@@ -166,8 +168,8 @@ def _distances(add: Callable[[Builder, Vector, Vector], Vector]) -> Any:
                 points = at(builder, x, builder.add(builder.mul(axis, I64(LANES)), first))
                 others = [load(builder, line, I64(k)) for k in (LANES, 0)]
                 own = (_entry(builder, points, I64(k)) for k in range(_HALF))
-                gaps = (builder.fsub(p, other) for p in own for other in others)
-                return [add(builder, gap, s) for gap, s in zip(gaps, sums, strict=True)]
+                pairs = ((point, other) for point in own for other in others)
+                return [add(builder, *pair, s) for pair, s in zip(pairs, sums, strict=True)]
 
             sums = iter(_accumulate(builder, _repeated(block, 0.0), d, 1, update))
             for row in _rows(builder, at(builder, block, builder.mul(first, width)), width)[:_HALF]:
@@ -177,6 +179,16 @@ def _distances(add: Callable[[Builder, Vector, Vector], Vector]) -> Any:
     return writing(emit)
 
 
+def _add_square(builder: Builder, x: Vector, y: Vector, so_far: Vector) -> Vector:
+    gap = builder.fsub(x, y)
+    return _multiply_add(builder, gap, gap, so_far)
+
+
+def _add_length(builder: Builder, x: Vector, y: Vector, so_far: Vector) -> Vector:
+    return builder.fadd(absolute(builder, builder.fsub(x, y)), so_far)
+
+
 # (x, y, stride, d, block, width): fill the block from points x (d, 8) and y (d, stride).
-squared_distances = _distances(lambda builder, gap, s: _multiply_add(builder, gap, gap, s))
-cityblock_distances = _distances(lambda builder, gap, s: builder.fadd(absolute(builder, gap), s))
+squared_distances = _all_pairs(_add_square)
+cityblock_distances = _all_pairs(_add_length)
+inner_products = _all_pairs(_multiply_add)

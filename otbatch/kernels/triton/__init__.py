@@ -12,11 +12,12 @@ import triton
 from torch import Tensor
 
 from ...algorithm.batch import Batch, Targets
+from ...algorithm.derivatives import LOSSES, Gradients, Needs
 from ...algorithm.schedule import loss_tolerance, stage_patience, trial_patience
 from ...core.precision import TIGHTEST_TOL
 from ...core.problem import Result, Settings
 from ...costs.base import Reduce, working_set
-from ..base import SYSTEM_ACCURACY, Attempt, PulledBack
+from ..base import SYSTEM_ACCURACY, Attempt, Output, PulledBack, lacks_potentials
 from .backward import pull_back_samples, solve_systems
 from .forward import solve_samples
 from .inputs import Inputs, parts, strided
@@ -24,7 +25,7 @@ from .jit import launch
 from .streamed import reduce_pairs
 from .tiles import WIDEST, sample_tile, streamed_tile
 
-_KINDS = ("dense", "grid", "sqeuclidean", "euclidean", "cityblock")
+_KINDS = ("dense", "grid", "sqeuclidean", "euclidean", "cityblock", "cosine")
 
 _MOST_PAIRS = 2**21  # of a sample: an estimate of where torch, on the whole GPU, overtakes it
 # Where nothing may be read, a declined sample cannot be handed on, and stays NaN. That is part of
@@ -35,7 +36,7 @@ _MOST_SWEEPS = 10**5  # the same for a small sample, whose sweep takes microseco
 
 
 def reducers(settings: Settings) -> dict[torch.dtype, Reduce]:
-    return {torch.float32: _reduce} if settings.kind == "sqeuclidean" else {}
+    return {torch.float32: _reduce} if settings.kind in ("sqeuclidean", "cosine") else {}
 
 
 def _reduce(
@@ -135,6 +136,16 @@ def _solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
     return Attempt(result, declined)
 
 
+def evaluate(
+    batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
+) -> None:
+    """It has no kernel for this."""
+
+
+def extend(batch: Batch, f: Tensor, g: Tensor) -> None:
+    """As ``evaluate``."""
+
+
 def solve_system(batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Tensor:
     solutions = g.new_empty(g.shape)
     for samples, part in parts(batch, matrices=0):
@@ -157,26 +168,25 @@ def _adjoint_budget(batch: Batch) -> int:
     return min(batch.settings.n_iter, capacity(batch))
 
 
-def pull_back(
-    batch: Batch,
-    f: Tensor,
-    g: Tensor,
-    seed: Tensor,
-    of_linear: bool,
-    in_weights: bool,
-    targets: Targets,
-) -> PulledBack:
+def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
+    can_find_empty_bins = batch.may_route() or not (needs.a or needs.b)
+    if output.field not in LOSSES or needs.reg or not can_find_empty_bins:
+        return None
     in_place = batch.settings.kind == "dense" and (targets[0] is None or targets[0].is_whole)
+    f, g, (seed,), of_linear = output.f, output.g, output.seeds, output.field == "linear"
     pieces = []
     for samples, part in parts(batch, matrices=0 if in_place else 1):
         own = [target and target.select(samples) for target in targets]
         pieces.append(_pull_back(part, f[samples], g[samples], seed[samples], of_linear, own))
-    return PulledBack(*map(_joined, zip(*pieces, strict=True)))
+    in_a, in_b, residual, declined = map(_joined, zip(*pieces, strict=True))
+    gradients = Gradients(a=in_a if needs.a else None, b=in_b if needs.b else None)
+    return PulledBack(gradients, residual, declined, lacks_potentials(output, needs))
 
 
 def _pull_back(
     batch: Batch, f: Tensor, g: Tensor, seed: Tensor, of_linear: bool, targets: Targets
-) -> PulledBack:
+) -> tuple[Tensor, ...]:
+    """The gradients in ``a`` and ``b``, the residuals, and the declined samples."""
     settings, inputs, seeds = batch.settings, Inputs(batch), strided(seed)
     in_a = f.new_empty(f.shape, dtype=torch.float32)
     in_b = g.new_empty(g.shape, dtype=torch.float32)
@@ -207,4 +217,4 @@ def _pull_back(
     )
     if wants_cost:
         inputs.pull_back(in_costs, targets)
-    return PulledBack(in_a, in_b, residual, declined)
+    return in_a, in_b, residual, declined

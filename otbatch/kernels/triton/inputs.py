@@ -12,6 +12,7 @@ from ...algorithm.batch import Batch, Table, Targets
 from ...core.precision import FLOAT32_DISTANCES
 from ...costs import general_form
 from ...costs.base import working_set
+from ...costs.sphere import measured_as, off_sphere, on_sphere
 from . import constants as c
 from .distances import pair_costs, pull_points
 from .jit import launch
@@ -67,7 +68,10 @@ class Inputs:
             self._costs = strided(problem.x)
         else:
             assert problem.x is not None and problem.y is not None
-            self._points = strided(problem.x), strided(problem.y)
+            x, y = problem.x, problem.y
+            if batch.settings.kind == "cosine":
+                x, y = (on_sphere(batch.settings.widen(points)) for points in (x, y))
+            self._points = strided(x), strided(y)
             self._costs, self._a, self._b = self._measure(*self._points)
 
     @property
@@ -117,7 +121,7 @@ class Inputs:
             n=n,
             m=m,
             d=x.tensor.shape[2],
-            METRIC=self._batch.settings.kind,
+            METRIC=measured_as(self._batch.settings.kind),
             **PAIR_TILE,
         )
         return Strided(costs, n * m), Strided(a, n), Strided(b, m)
@@ -133,14 +137,15 @@ class Inputs:
             _deliver(in_costs, targets[0])
             return
         x, y = self._points
-        for target, own, others, own_are_rows in (
-            (targets[0], x, y, True),
-            (targets[1], y, x, False),
+        is_on_sphere = self._batch.settings.kind == "cosine"
+        for target, given, own, others, own_are_rows in (
+            (targets[0], self._batch.x, x, y, True),
+            (targets[1], self._batch.y, y, x, False),
         ):
             if target is None:
                 continue
             samples, (count, d) = len(in_costs), own.tensor.shape[1:]
-            in_own = _room(target, (samples, count, d), in_costs)
+            in_own = _room(None if is_on_sphere else target, (samples, count, d), in_costs)
             launch(
                 pull_points,
                 (samples * triton.cdiv(count, PULL_TILE["OWN"]) * d,),
@@ -155,10 +160,12 @@ class Inputs:
                 own_count=count,
                 others_count=others.tensor.shape[1],
                 d=d,
-                METRIC=self._batch.settings.kind,
+                METRIC=measured_as(self._batch.settings.kind),
                 OWN_ARE_ROWS=own_are_rows,
                 **PULL_TILE,
             )
+            if given and is_on_sphere:
+                in_own = off_sphere(self._batch.settings.widen(given.gather()), in_own)
             _deliver(in_own, target)
 
 

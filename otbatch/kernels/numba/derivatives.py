@@ -1,0 +1,147 @@
+"""The engine's calls for derivatives."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...algorithm.batch import Batch, Table, Targets
+from ...algorithm.derivatives import LOSSES, Gradients, Needs
+from ...algorithm.schedule import direct_after, system_tolerance
+from ...core.precision import TIGHTEST_TOL
+from ..base import SYSTEM_ACCURACY, Output, PulledBack
+from . import backward, systems
+from .blocks import FIELDS
+from .evaluation import evaluate, extend_side
+from .launch import Launch, as_array, index_of, kernel_dtype, sweeps_between_interrupts
+
+_OPPOSITE = {"apply": "apply_transposed", "apply_transposed": "apply"}
+
+
+def _budget(batch: Batch) -> int:
+    """Beyond ``direct_after`` steps, torch's factorisation is the cheaper way on."""
+    budget = min(batch.settings.n_iter, sweeps_between_interrupts(batch))
+    patience = direct_after(batch.b.shape[1]) if batch.settings.tol > 0 else None
+    return min(budget, patience or budget)
+
+
+def solve_system(batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Tensor:
+    launch, budget, solutions = Launch(batch), _budget(batch), np.zeros(right.shape)
+    tol = max(accuracy, SYSTEM_ACCURACY[kernel_dtype(batch.settings)])
+    arguments = as_array(g, np.float64), as_array(right, np.float64), budget, tol, solutions
+    launch.run(systems.solve_systems, [arguments] * launch.threads, budget)
+    return torch.from_numpy(solutions).to(right.dtype)
+
+
+def _targets(table: Table | None, batch: Batch, launch: Launch) -> list[backward.Target]:
+    """One for each thread. Unless each sample has its own entry, they are private copies."""
+    indices = index_of(table, len(batch))
+    if table is None:
+        return [backward.Target(np.empty((0, 0, 0), launch.dtype), indices, False)] * launch.threads
+    if table.is_whole and table.entries.dtype == kernel_dtype(batch.settings):
+        return [backward.Target(table.entries.numpy(), indices, True)] * launch.threads
+    copies = (np.zeros(table.entries.shape, launch.dtype) for _ in range(launch.threads))
+    return [backward.Target(copy, indices, False) for copy in copies]
+
+
+def _seeds(output: Output, dtype: Any) -> backward.Seeds:
+    seed = output.seeds[0]
+    if output.field in LOSSES:
+        return backward.Seeds(as_array(seed, np.float64))
+    one = np.ones(1)
+    if output.field == "potentials":
+        return backward.Seeds(one, *(as_array(own, np.float64) for own in output.seeds))
+    if output.values is None:
+        return backward.Seeds(one, matrix=as_array(seed, dtype))
+    left, right = (seed, output.values) if output.field == "apply" else (output.values, seed)
+    return backward.Seeds(one, left=as_array(left, dtype), right=as_array(right, dtype))
+
+
+def _side_outputs(samples: int, size: int) -> backward.SideOutputs:
+    return backward.SideOutputs(
+        gradient=np.zeros((samples, size)),
+        responses=np.empty((samples, size)),
+        transform=np.empty((samples, 2)),
+        has_empty_bins=np.zeros(samples, np.bool_),
+    )
+
+
+def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
+    settings, samples, field = batch.settings, len(batch), output.field
+    channels = 0 if output.values is None else output.values.shape[2]
+    has_vector_seeds = field in LOSSES or field == "potentials"
+    if (settings.kind == "grid" and not has_vector_seeds) or (field in _OPPOSITE and not channels):
+        return None
+    launch, tightest = Launch(batch), TIGHTEST_TOL[kernel_dtype(settings)]
+    task = backward.Task(
+        field=FIELDS.index(field),
+        f=as_array(output.f, np.float64),
+        g=as_array(output.g, np.float64),
+        budget=_budget(batch),
+        tol=max(system_tolerance(field, settings.tol), tightest),
+        tightest_tol=tightest,
+        must_converge=settings.tol > 0,
+    )
+    outputs = backward.Outputs(
+        in_reg=np.zeros(samples if needs.reg else 0),
+        residual=np.zeros(samples),
+        declined=np.zeros(samples, np.bool_),
+    )
+    in_values = None
+    if needs.values:  # it is the opposite product with the seed
+        assert output.values is not None
+        in_values = output.f.new_empty(output.values.shape, dtype=settings.dtype)
+        declined = evaluate(batch, _OPPOSITE[field], output.f, output.g, output.seeds[0], in_values)
+        outputs.declined[:] = declined
+    in_weights = needs.a or needs.b
+    sides = [_side_outputs(samples if in_weights else 0, t.shape[1]) for t in (batch.a, batch.b)]
+
+    for_x, for_y = (_targets(table, batch, launch) for table in targets)
+    copied = [
+        (table, own)
+        for table, own in zip(targets, (for_x, for_y), strict=True)
+        if table and not own[0].must_clear
+    ]
+    common = task, _seeds(output, launch.dtype), outputs, *sides
+    launch.run(
+        backward.pull_back_samples,
+        [(*common, x, y) for x, y in zip(for_x, for_y, strict=True)],
+        task.budget,
+        is_soft=not settings.balanced(),
+        channels=channels,
+        fixed=bool(copied),
+    )
+    for table, copies in copied:
+        summed = functools.reduce(np.add, (copy.entries for copy in copies))
+        table.entries.copy_(torch.from_numpy(summed))
+
+    incomplete = _add_empty_bins(launch, batch, output, needs, sides) if in_weights else None
+    declined = torch.from_numpy(outputs.declined)
+    gradients = Gradients(
+        a=torch.from_numpy(sides[0].gradient) if needs.a else None,
+        b=torch.from_numpy(sides[1].gradient) if needs.b else None,
+        reg=torch.from_numpy(outputs.in_reg) if needs.reg else None,
+        values=None if in_values is None else in_values.masked_fill_(declined[:, None, None], 0),
+    )
+    return PulledBack(gradients, torch.from_numpy(outputs.residual), declined, incomplete)
+
+
+def _add_empty_bins(
+    launch: Launch, batch: Batch, output: Output, needs: Needs, sides: list[backward.SideOutputs]
+) -> Tensor | None:
+    """Find a loss's slopes there. Return the samples that still lack some, if any may."""
+    incomplete = None
+    for side, (needed, other_potential) in enumerate(((needs.a, output.g), (needs.b, output.f))):
+        own, other = sides[side], sides[1 - side]
+        if not (needed and own.has_empty_bins.any()):
+            continue
+        lacking = own.has_empty_bins
+        if output.field in LOSSES:
+            left_out, field = ~own.has_empty_bins, FIELDS.index(output.field)
+            arrays = other.responses, own.transform, own.gradient, left_out
+            extend_side(launch, batch, side, field, other_potential, *arrays)
+            lacking = lacking & left_out
+        incomplete = lacking if incomplete is None else incomplete | lacking
+    return None if incomplete is None else torch.from_numpy(incomplete)

@@ -1,0 +1,98 @@
+"""The kernel that gives empty rows their potentials, and their slopes of a loss.
+
+An empty row changes nothing else, so it is measured against the solved columns. The caller passes
+a mask of those rows for ``a``, and transposes the problem to do the columns.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from .blocks import LINEAR, REGULARIZED, clear
+from .gradients import envelope_slope
+from .inputs import Bins, Inputs, number, row
+from .intake import restore_light_columns, take_geometry
+from .internals import by_reference
+from .jit import kernel, routine
+from .marginals import mass_ratio
+from .sample import absorb, find_row_costs, round_trip, scale_of, sweep
+from .scratch import Work, make_work
+from .simd import LANES, at, load, log2, store
+from .turns import FIRST_TURN, named_setting, next_turn
+
+
+class Task(NamedTuple):
+    field: int
+    """A loss for its slopes, or else ``POTENTIALS``."""
+    g: Any
+    mass_b: Any
+    """As the plan uses ``b``."""
+    softness_a: float
+    responses: Any
+    """Of the columns, and the ``transform`` of the rows, as in ``gradients.Slopes``."""
+    transform: Any
+    results: Any
+    """Only the empty rows are written."""
+    declined: Any
+
+
+@routine
+def _find_responses(work: Work, given: Any) -> None:
+    """Set ``row_unknowns`` to each row's mean of its cost less the columns' responses."""
+    find_row_costs(work)
+    for i in range(0, work.n, LANES):
+        store(work.row_unknowns, i, load(work.row_means, i))
+    responses = work.shared
+    for j in range(work.width):
+        responses[j] = given[work.columns[j]]
+    clear(work.row_offsets, work.n)
+    round_trip(work, responses, 0.0, at(work.shared, work.width))
+    for i in range(0, work.n, LANES):
+        store(work.row_unknowns, i, load(work.row_unknowns, i) - load(work.row_means, i))
+
+
+@routine
+def _extend_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> None:
+    g, reg = row(task.g, sample), number(inputs.reg, sample)
+    if work.n == 0 or task.declined[sample]:
+        return
+    task.declined[sample], scale = True, scale_of(work, reg)
+    if not (work.m > 0 and scale < math.inf and take_geometry(work, scale).usable):
+        return
+    restore_light_columns(work, row(inputs.b, sample), bins.mass_b)
+    for j in range(work.m):
+        work.scaling[j] = g[work.columns[j]] * scale + work.log_b[j]
+    if not absorb(work, scale):
+        return
+    task.declined[sample] = False
+    sweep(work, 0)
+    if task.field == LINEAR:
+        _find_responses(work, row(task.responses, sample))
+
+    log_sums, results = work.row_factors, row(task.results, sample)
+    for i in range(0, work.n, LANES):
+        store(log_sums, i, log2(load(work.sums, i)))
+    top = work.scaling[0] - work.psi[0] - work.log_v[0]  # which the kernel leaves out
+    offset = top / scale + reg * math.log(number(task.mass_b, sample))
+    for i in range(work.n):
+        f = ((1.0 * work.phi[i] - log_sums[i]) / scale - offset) / (1 + reg * task.softness_a)
+        result = f
+        if task.field == LINEAR:
+            result = mass_ratio(f, task.softness_a) * work.row_unknowns[i]
+        if task.field == REGULARIZED:
+            result = envelope_slope(f, task.softness_a, reg)
+        if task.field == LINEAR or task.field == REGULARIZED:
+            result = (result + task.transform[sample, 0]) * task.transform[sample, 1]
+        results[work.rows[i]] = result
+        task.declined[sample] |= not abs(result) < math.inf
+
+
+@kernel
+def extend_samples(cursor: Any, common: Any, task_fields: Any) -> bool:
+    """Do the cursor's samples. Return True once there are no more."""
+    setting, task, turn = by_reference(named_setting(common)), Task(*task_fields), FIRST_TURN
+    while True:
+        turn = next_turn(cursor, setting, turn, 0)
+        if turn.is_over:
+            return turn.is_last
+        work = by_reference(make_work(setting, turn.sample, turn.bins))
+        _extend_sample(work, setting.inputs, turn.sample, turn.bins, task)

@@ -1,0 +1,72 @@
+"""The engine's calls for the fields that are computed only when they are read."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...algorithm.batch import Batch
+from . import empty_bins, fields
+from .blocks import FIELDS, POTENTIALS
+from .launch import Launch, as_array
+
+
+def evaluate(
+    batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
+) -> Tensor | None:
+    if batch.settings.kind == "grid" or not out.numel():
+        return None
+    launch = Launch(batch)
+    task = fields.Task(
+        field=FIELDS.index(field),
+        f=as_array(f, np.float64),
+        g=as_array(g, np.float64),
+        softness_a=launch.softness[0],
+        values=None if values is None else as_array(values, launch.dtype),
+        results=out.numpy(),
+        declined=np.zeros(len(batch), np.bool_),
+    )
+    channels = 0 if values is None else values.shape[2]
+    arguments = [(task,)] * launch.threads
+    launch.run(fields.evaluate_samples, arguments, 1 + channels, stores=False, channels=channels)
+    return torch.from_numpy(task.declined)
+
+
+def extend(batch: Batch, f: Tensor, g: Tensor) -> Tensor:
+    launch, declined = Launch(batch), np.zeros(len(batch), np.bool_)
+    unused = np.empty((0, 0))
+    for side, (own, other) in enumerate(((f, g), (g, f))):
+        if not (launch.inputs.a, launch.inputs.b)[side].all():
+            extend_side(
+                launch, batch, side, POTENTIALS, other, unused, unused, own.numpy(), declined
+            )
+    return torch.from_numpy(declined)
+
+
+def extend_side(
+    launch: Launch,
+    batch: Batch,
+    side: int,
+    field: int,
+    other_potential: Tensor,
+    responses: Any,
+    transform: Any,
+    results: Any,
+    declined: Any,
+) -> None:
+    """Run the kernel of ``empty_bins`` on the rows (side 0) or on the columns."""
+    inputs = launch.transposed() if side else launch.inputs
+    other_weights = launch.inputs.a if batch.settings.balanced() else inputs.b
+    task = empty_bins.Task(
+        field=field,
+        g=as_array(other_potential, np.float64),
+        mass_b=other_weights.sum(-1, np.float64),
+        softness_a=launch.softness[side],
+        responses=responses,
+        transform=transform,
+        results=results,
+        declined=declined,
+    )
+    empty_rows = inputs._replace(a=(inputs.a == 0).astype(launch.dtype))
+    launch.run(empty_bins.extend_samples, [(task,)] * launch.threads, inputs=empty_rows)

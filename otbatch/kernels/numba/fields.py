@@ -1,0 +1,169 @@
+"""The kernel of the plan, its logarithm and its products. It holds one block of rows at a time."""
+
+import math
+from typing import Any, NamedTuple
+
+from .blocks import (
+    APPLY,
+    LOG2_E,
+    LOG_PLAN,
+    PRODUCT,
+    choose_shifts,
+    clear,
+    exponentiate,
+    fill,
+    padded,
+)
+from .inputs import Bins, Inputs, number, row
+from .intake import restore_light_columns, take_log_b
+from .internals import by_reference
+from .jit import kernel, routine
+from .marginals import mass_ratio
+from .pairs import add_to_points, are_measurable, fill_block, gather, gather_x, gather_y, write_rows
+from .pulls import multiply_columns, multiply_rows
+from .sample import are_shifts_exact, scale_of, split_scaling
+from .scratch import Points, Work, make_work, points_in
+from .simd import LANES, Pointer, at, exp2, filled, fma, load, log2, store
+from .team import add_up, in_parts, mine, part_of
+from .tiles import row_dots
+from .turns import FIRST_TURN, named_setting, next_turn
+
+
+class Task(NamedTuple):
+    field: int
+    f: Any
+    g: Any
+    softness_a: float
+    values: Any
+    """Of a product, or None."""
+    results: Any
+    declined: Any
+
+
+class _Job(NamedTuple):
+    """One sample's."""
+
+    field: int
+    a: Pointer
+    f: Pointer
+    softness_a: float
+    values: Any
+    """As ``Points`` on both sides, or None."""
+    result: Pointer
+    stride: int
+    """Of the result."""
+
+
+@routine
+def _scale_to_plan(work: Work, job: _Job, i: int, block: Pointer) -> None:
+    """Turn the kernel's block into the plan's."""
+    for k in range(LANES):
+        place, entries = work.rows[i + k], at(block, k * work.width)
+        mass = job.a[place] * mass_ratio(job.f[place], job.softness_a) if i + k < work.n else 0.0
+        inverse, masses = filled(block, 1.0) / work.sums[i + k], filled(block, mass)
+        for j in range(0, work.width, LANES):
+            store(entries, j, load(entries, j) * load(work.v, j) * inverse * masses)
+
+
+@routine
+def _fill_logs(work: Work, job: _Job, i: int, cost: Pointer, block: Pointer) -> None:
+    store(work.row_factors, i, log2(load(work.sums, i)))
+    for k in range(LANES):
+        place, start = work.rows[i + k], k * work.width
+        log_mass = math.log(1.0 * job.a[place]) - job.f[place] * job.softness_a
+        offset, phi = filled(block, log_mass - work.row_factors[i + k] / LOG2_E), work.phi[i + k]
+        for j in range(0, work.width, LANES):
+            exponent = fma(load(cost, start + j), -work.scale[0], load(work.psi, j) + phi)
+            store(block, start + j, (exponent + load(work.log_v, j)) * (1 / LOG2_E) + offset)
+
+
+@in_parts
+def _evaluate(work: Work, index: int, job: _Job) -> None:
+    part, width, scale = part_of(work, index), work.width, work.scale[0]
+    cost, block = mine(part, work.cost), mine(part, work.kernel)
+    if job.values is not None:
+        clear(mine(part, job.values.pulls_y), 0 if job.field == APPLY else job.stride * width)
+    for i in range(part.first, part.end, LANES):
+        fill_block(work, work.costs, i, cost)
+        store(work.phi, i, choose_shifts(cost, width, scale, work.psi, work.limits.eps))
+        exponentiate(cost, block, width, scale, at(work.phi, i), work.psi)
+        store(work.sums, i, row_dots(block, width, work.v))
+        if job.field == LOG_PLAN:
+            _fill_logs(work, job, i, cost, block)
+        else:
+            _scale_to_plan(work, job, i, block)
+
+        if job.values is None:
+            write_rows(work, i, block, job.result, job.stride, False)
+        elif job.field == APPLY:
+            sums, tile = mine(part, job.values.pulls_x), mine(part, work.tile)
+            multiply_rows(block, width, job.values.y, job.stride, sums)
+            places, count = at(work.rows, i), min(LANES, work.n - i)
+            add_to_points(sums, LANES, job.stride, places, count, job.result, tile, work.lanes)
+        else:
+            x = at(job.values.x, i * job.stride)
+            multiply_columns(block, width, x, job.stride, mine(part, job.values.pulls_y))
+
+
+@routine
+def _take_values(work: Work, task: Task, sample: int) -> Points | None:
+    if task.values is None:
+        return None
+    given, channels = row(task.values, sample), task.values.shape[2]
+    values = points_in(work.spare, PRODUCT, given, given, channels, padded(work.n), work.width)
+    if task.field == APPLY:
+        gather_y(values, work.columns, work.width)
+    else:
+        gather_x(values, work.rows, work.n)
+    return values
+
+
+@routine
+def _deliver_columns(work: Work, job: _Job) -> None:
+    width, sums = work.width, job.values.pulls_y
+    add_up(work, sums, job.stride * width)
+    for j in range(0, width, LANES):
+        places, count = at(work.columns, j), min(LANES, work.m - j)
+        add_to_points(
+            at(sums, j), width, job.stride, places, count, job.result, work.tile, work.lanes
+        )
+
+
+@routine
+def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> bool:
+    """Return False if the sample must be declined."""
+    f, g, result = row(task.f, sample), row(task.g, sample), row(task.results, sample)
+    _, height, stride = task.results.shape
+    if task.values is not None or work.n * work.m < height * stride:
+        fill(result, height * stride, -math.inf if task.field == LOG_PLAN else 0.0)
+    scale = scale_of(work, number(inputs.reg, sample))
+    if math.isnan(g[0] + scale) or work.n == 0 or work.m == 0:
+        return not math.isnan(g[0] + scale)
+
+    take_log_b(work)
+    restore_light_columns(work, row(inputs.b, sample), bins.mass_b)
+    for j in range(work.m):
+        work.scaling[j] = g[work.columns[j]] * scale + work.log_b[j]
+    range_of_psi = split_scaling(work)
+    for j in range(0, work.width, LANES):
+        store(work.v, j, exp2(load(work.log_v, j)))
+    gather(work, work.costs)
+    values = _take_values(work, task, sample)
+    job = _Job(task.field, row(inputs.a, sample), f, task.softness_a, values, result, stride)
+    _evaluate(work, job)
+    if task.values is not None and task.field != APPLY:
+        _deliver_columns(work, job)
+    return are_shifts_exact(work, range_of_psi) and are_measurable(work)
+
+
+@kernel
+def evaluate_samples(cursor: Any, common: Any, task_fields: Any) -> bool:
+    """Do the cursor's samples. Return True once there are no more."""
+    setting, task, turn = by_reference(named_setting(common)), Task(*task_fields), FIRST_TURN
+    while True:
+        turn = next_turn(cursor, setting, turn, 0)
+        if turn.is_over:
+            return turn.is_last
+        work = by_reference(make_work(setting, turn.sample, turn.bins))
+        is_done = _evaluate_sample(work, setting.inputs, turn.sample, turn.bins, task)
+        task.declined[turn.sample] = not is_done

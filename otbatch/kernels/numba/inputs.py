@@ -1,0 +1,51 @@
+"""What a kernel is given, and how it finds a sample's share of that."""
+
+from typing import Any, NamedTuple
+
+from .jit import routine
+from .simd import Pointer, at, pointer
+
+
+class Inputs(NamedTuple):
+    """A batch. ``x`` and ``y`` are the entries of a ``batch.Table``, or None."""
+
+    kind: int
+    x: Any
+    x_index: Any
+    y: Any
+    y_index: Any
+    a: Any
+    b: Any
+    reg: Any
+    is_transposed: bool
+    """Whether a dense cost in ``x`` has the columns first."""
+
+
+class Bins(NamedTuple):
+    """The number of bins with mass on each side, and their mass, which is NaN if it is invalid."""
+
+    n: int
+    m: int
+    mass: float
+    mass_b: float
+
+
+NO_BINS = Bins(-1, -1, 0.0, 0.0)  # before a thread's first sample
+
+
+@routine
+def number(array: Any, sample: int) -> float:
+    """A sample's entry of a vector that has one for each sample, or a single one."""
+    return array[min(sample, array.size - 1)]
+
+
+@routine
+def row(array: Any, sample: int) -> Pointer:
+    """A sample's numbers in an array that has them for each sample, or a single time."""
+    return at(pointer(array), min(sample, len(array) - 1) * (array.size // len(array)))
+
+
+@routine
+def entry(table: Any, index: Any, sample: int) -> Pointer:
+    """A sample's matrix in a ``batch.Table``."""
+    return at(pointer(table), index[sample] * table.shape[1] * table.shape[2])

@@ -1,0 +1,191 @@
+"""Blocks of eight rows of a matrix: read from the user's tensors, and written back to them.
+
+A block holds only the bins with mass. Its padding repeats the first of them.
+"""
+
+import math
+from typing import Any
+
+from .blocks import COSINE, PRODUCT, distances, exponentiate, sum_of
+from .jit import routine, separate
+from .scratch import Matrix, Pairs, Points, Work
+from .simd import LANES, Pointer, absolute, at, filled, largest, load, maximum, store, total
+from .team import Part
+from .tiles import inner_products, transpose_rows
+
+_ON_SPHERE = math.sqrt(0.5)  # at this radius, a squared distance is 1 - cos
+_EXTREME = 1e12  # a longer or shorter vector may have no float32 square
+
+
+@separate
+def _sphere_scale(point: Pointer, d: int) -> float:
+    """What brings a point onto the sphere: 0 for a zero vector, and NaN for an extreme one."""
+    whole = d & -LANES
+    squares = sizes = filled(point, 0.0)
+    for axis in range(0, whole, LANES):
+        squares = squares + load(point, axis) * load(point, axis)
+        sizes = maximum(absolute(load(point, axis)), sizes)
+    square, size = 1.0 * total(squares), 1.0 * largest(sizes)
+    for axis in range(whole, d):
+        square += point[axis] * point[axis]
+        size = max(size, abs(point[axis]))
+    if size == 0:
+        return square
+    return _ON_SPHERE / math.sqrt(square) if 1 / _EXTREME < size < _EXTREME else math.nan
+
+
+@routine
+def _gather_eight(
+    points: Points, given: Pointer, places: Pointer, target: Pointer, width: int, scales: Pointer
+) -> None:
+    """``target[:, k] = given[places[k]]``, in a target whose rows have this width."""
+    d = points.d
+    whole = d & -LANES
+    for axis in range(0, whole, LANES):
+        transpose_rows(at(given, axis), places, d, at(target, axis * width), width)
+    for axis in range(whole, d):
+        for k in range(LANES):
+            target[axis * width + k] = given[places[k] * d + axis]
+    if points.kind == COSINE:
+        for k in range(LANES):
+            scale = _sphere_scale(at(given, places[k] * d), d)
+            scales[k] = _ON_SPHERE if scale == 0 else scale
+            target[d * width + k] = scale == 0
+        for place in range(0, points.depth * width, width):
+            store(target, place, load(target, place) * load(scales, 0))
+
+
+@routine
+def gather_x(points: Points, rows: Pointer, n: int) -> None:
+    for i in range(0, n, LANES):
+        target, scales = at(points.x, i * points.depth), at(points.scales_x, i)
+        _gather_eight(points, points.given_x, at(rows, i), target, LANES, scales)
+
+
+@routine
+def gather_y(points: Points, columns: Pointer, width: int) -> None:
+    for j in range(0, width, LANES):
+        target, scales = at(points.y, j), at(points.scales_y, j)
+        _gather_eight(points, points.given_y, at(columns, j), target, width, scales)
+
+
+@routine
+def gather(work: Work, pairs: Pairs) -> None:
+    """Prepare for ``fill_block``."""
+    if pairs.points is not None:
+        gather_x(pairs.points, work.rows, work.n)
+        gather_y(pairs.points, work.columns, work.width)
+
+
+@routine
+def are_measurable(work: Work) -> bool:
+    """False if the cost has a point that could not be brought onto the sphere."""
+    if work.costs.points is None:
+        return True
+    points = work.costs.points
+    if points.kind != COSINE:
+        return True
+    return sum_of(points.scales_x, work.n) + sum_of(points.scales_y, work.width) < math.inf
+
+
+@separate
+def _read_rows(
+    matrix: Matrix, rows: Pointer, columns: Pointer, m: int, width: int, block: Pointer
+) -> None:
+    is_whole = matrix.column_stride == 1 and m == matrix.row_stride and m >= LANES
+    for k in range(LANES):
+        target, source = at(block, k * width), at(matrix.entries, rows[k] * matrix.row_stride)
+        if is_whole:  # in vectors, of which the last overlaps
+            store(target, width - LANES, filled(target, source[0]))
+            for j in range(0, m - LANES, LANES):
+                store(target, j, load(source, j))
+            store(target, m - LANES, load(source, m - LANES))
+        else:
+            for j in range(width):
+                target[j] = source[columns[j] * matrix.column_stride]
+
+
+@routine
+def fill_block(work: Work, pairs: Any, i: int, block: Pointer) -> None:
+    """With the eight rows from ``i`` on."""
+    if pairs.matrix is not None:
+        _read_rows(pairs.matrix, at(work.rows, i), work.columns, work.m, work.width, block)
+    if pairs.points is not None:
+        points, width = pairs.points, work.width
+        x = at(points.x, i * points.depth)
+        if points.kind == PRODUCT:
+            inner_products(x, points.y, width, points.depth, block, width)
+        else:
+            distances(points.kind, x, points.y, width, points.depth, block, width)
+
+
+@routine
+def is_kept(work: Work, part: Part, i: int) -> bool:
+    """Whether the block at row ``i`` has a place of its own. The others share the last one."""
+    if work.team is None:
+        return True
+    return i - part.first < work.team.kept_rows
+
+
+@routine
+def place_of(work: Work, part: Part, i: int) -> int:
+    """Of the block at row ``i``, in ``work.cost`` and in ``work.kernel``."""
+    if work.team is None:
+        return i * work.width
+    return part.offset + min(i - part.first, work.team.kept_rows) * work.width
+
+
+@routine
+def cost_block(work: Work, part: Part, i: int) -> Pointer:
+    block = at(work.cost, place_of(work, part, i))
+    if work.team is not None and not is_kept(work, part, i):
+        fill_block(work, work.costs, i, block)
+    return block
+
+
+@routine
+def kernel_block(work: Work, part: Part, i: int) -> Pointer:
+    """After this call the block of the cost is at its place too."""
+    block = at(work.kernel, place_of(work, part, i))
+    if work.team is not None and not is_kept(work, part, i):
+        cost = cost_block(work, part, i)
+        exponentiate(cost, block, work.width, work.scale[0], at(work.phi, i), work.psi)
+    return block
+
+
+@routine
+def write_rows(
+    work: Work, i: int, block: Pointer, matrix: Pointer, stride: int, adds: bool
+) -> None:
+    """Put the block at row ``i`` in its places of a matrix, or add it to them."""
+    whole = work.m & -LANES if work.m == stride else 0  # columns that need no scattering
+    for k in range(min(LANES, work.n - i)):
+        source, target = at(block, k * work.width), at(matrix, work.rows[i + k] * stride)
+        for j in range(0, whole, LANES):
+            store(target, j, load(target, j) + load(source, j) if adds else load(source, j))
+        for j in range(whole, work.m):
+            place = work.columns[j]
+            target[place] = target[place] + source[j] if adds else source[j]
+
+
+@separate
+def add_to_points(
+    sums: Pointer,
+    stride: int,
+    d: int,
+    places: Pointer,
+    count: int,
+    target: Pointer,
+    tile: Pointer,
+    lanes: Pointer,
+) -> None:
+    """``target[places[k]] += sums[:, k]``, for the first ``count`` of eight points."""
+    whole = d & -LANES
+    for axis in range(0, whole, LANES):
+        transpose_rows(at(sums, axis * stride), lanes, stride, tile, LANES)
+        for k in range(count):
+            place = places[k] * d + axis
+            store(target, place, load(target, place) + load(tile, k * LANES))
+    for k in range(count):
+        for axis in range(whole, d):
+            target[places[k] * d + axis] += sums[axis * stride + k]

@@ -1,0 +1,173 @@
+"""From a block of the gradient in the cost to the gradient in the points: their *pulls*."""
+
+import math
+
+from .blocks import CITYBLOCK, COSINE, EUCLIDEAN, clear
+from .jit import routine, separate
+from .pairs import add_to_points
+from .scratch import Points, Work, system_in
+from .simd import (
+    LANES,
+    Pointer,
+    absolute,
+    at,
+    filled,
+    if_less,
+    largest,
+    load,
+    maximum,
+    minimum,
+    store,
+    total,
+)
+from .team import Part, add_up, mine
+from .tiles import add_rows, row_dots
+
+# Matrix products round in proportion to the points' coordinates, and not to the length of a pull.
+# Up to this ratio of the two, that costs a float32 gradient less than 1e-4 of itself.
+_COMPACT = 256.0
+
+
+@routine
+def shortest_pull(work: Work) -> float:
+    """The least length of a pull that may come from matrix products."""
+    points = work.costs.points
+    sizes = filled(points.y, 0.0)
+    for j in range(0, points.depth * work.width, LANES):
+        sizes = maximum(absolute(load(points.y, j)), sizes)
+    return largest(sizes) / _COMPACT
+
+
+@separate
+def multiply_rows(block: Pointer, width: int, y: Pointer, depth: int, sums: Pointer) -> None:
+    """``sums = y @ block'``, for ``y`` (depth, width)."""
+    for axis in range(depth):
+        store(sums, axis * LANES, row_dots(block, width, at(y, axis * width)))
+
+
+@separate
+def multiply_columns(block: Pointer, width: int, x: Pointer, depth: int, sums: Pointer) -> None:
+    """``sums += x @ block``, for ``x`` (depth, 8)."""
+    for axis in range(depth):
+        add_rows(block, width, at(x, axis * LANES), at(sums, axis * width))
+
+
+@routine
+def _divide_by_lengths(block: Pointer, lengths: Pointer, width: int) -> float:
+    """Turn a gradient in distances into one in half their squares. Return the least above 0."""
+    shortest = filled(block, math.inf)
+    for j in range(0, LANES * width, LANES):
+        apart = load(lengths, j)
+        store(block, j, if_less(0.0, apart, load(block, j) / apart, 0.0))
+        shortest = minimum(if_less(0.0, apart, apart, math.inf), shortest)
+    return -largest(0.0 - shortest)
+
+
+@separate
+def _add_differences(
+    points: Points, x: Pointer, block: Pointer, width: int, pulls_x: Pointer, pulls_y: Pointer
+) -> None:
+    """For any clouds: each pair pulls its points together, along the metric's slope."""
+    for axis in range(points.depth):
+        others, received = at(points.y, axis * width), at(pulls_y, axis * width)
+        for k in range(LANES):
+            own, pull = x[axis * LANES + k], filled(block, 0.0)
+            for j in range(0, width, LANES):
+                gap = load(others, j) - own
+                if points.kind == CITYBLOCK:
+                    gap = if_less(0.0, gap, 1.0, if_less(gap, 0.0, -1.0, 0.0))
+                force = load(block, k * width + j) * gap
+                pull = pull + force
+                store(received, j, load(received, j) - force)
+            pulls_x[axis * LANES + k] = total(pull)
+
+
+@routine
+def _deliver_eight(
+    work: Work,
+    part: Part,
+    pulls: Pointer,
+    own: Pointer,
+    stride: int,
+    scales: Pointer,
+    places: Pointer,
+    count: int,
+    target: Pointer,
+) -> None:
+    """Add the gradient, which is against the pulls, to ``count`` of the user's points."""
+    points = work.costs.points
+    factors, along = filled(pulls, -1.0), filled(pulls, 0.0)
+    if points.kind == COSINE:  # only the part along the sphere counts, whose squared radius is 1/2
+        factors = 0.0 - load(scales, 0)
+        for place in range(0, points.depth * stride, stride):
+            along = along + load(pulls, place) * load(own, place) * 2
+    for place in range(0, points.d * stride, stride):
+        store(pulls, place, (load(pulls, place) - along * load(own, place)) * factors)
+    add_to_points(pulls, stride, points.d, places, count, target, mine(part, work.tile), work.lanes)
+
+
+@routine
+def start_pulls(work: Work, part: Part, wants_y: bool) -> None:
+    clear(mine(part, system_in(work.shared, work.width).column_sums), work.width)
+    if wants_y:
+        clear(mine(part, work.costs.points.pulls_y), work.costs.points.depth * work.width)
+
+
+@routine
+def add_pulls(
+    work: Work,
+    part: Part,
+    i: int,
+    block: Pointer,
+    lengths: Pointer,
+    typical: float,
+    shortest: float,
+    in_x: Pointer,
+    wanted: tuple[bool, bool],
+) -> None:
+    """Those of the block at row ``i``. For squared distances it holds twice the gradient.
+
+    Args:
+        lengths: The block of the cost.
+        typical: The length of a pull under a squared distance.
+        shortest: The result of ``shortest_pull``.
+    """
+    points, width, system = work.costs.points, work.width, system_in(work.shared, work.width)
+    x, pulls_x, pulls_y = (
+        at(points.x, i * points.depth),
+        mine(part, points.pulls_x),
+        mine(part, points.pulls_y),
+    )
+    length = (
+        1.0 * _divide_by_lengths(block, lengths, width) if points.kind == EUCLIDEAN else typical
+    )
+    if points.kind == CITYBLOCK or length < shortest:
+        _add_differences(points, x, block, width, pulls_x, pulls_y)
+    else:
+        if wanted[0]:
+            multiply_rows(block, width, points.y, points.depth, pulls_x)
+            weights = row_dots(block, width, system.ones)
+            for place in range(0, points.depth * LANES, LANES):
+                store(pulls_x, place, load(pulls_x, place) - load(x, place) * weights)
+        if wanted[1]:  # `finish_pulls` takes off the columns' own points
+            multiply_columns(block, width, x, points.depth, pulls_y)
+            multiply_columns(block, width, system.ones, 1, mine(part, system.column_sums))
+    if wanted[0]:
+        scales, count = at(points.scales_x, i), min(LANES, work.n - i)
+        _deliver_eight(work, part, pulls_x, x, LANES, scales, at(work.rows, i), count, in_x)
+
+
+@routine
+def finish_pulls(work: Work, in_y: Pointer) -> None:
+    """Deliver those on the columns' points, once every block has been added."""
+    points, width = work.costs.points, work.width
+    weights = system_in(work.shared, width).column_sums
+    add_up(work, weights, width)
+    add_up(work, points.pulls_y, points.depth * width)
+    for j in range(0, width, LANES):
+        pulls, own = at(points.pulls_y, j), at(points.y, j)
+        for place in range(0, points.depth * width, width):
+            store(pulls, place, load(pulls, place) - load(own, place) * load(weights, j))
+        scales, count = at(points.scales_y, j), min(LANES, work.m - j)
+        first = Part(0, 0, 0)
+        _deliver_eight(work, first, pulls, own, width, scales, at(work.columns, j), count, in_y)

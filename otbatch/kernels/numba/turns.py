@@ -1,0 +1,67 @@
+"""How a kernel goes through its thread's samples."""
+
+from typing import Any, NamedTuple
+
+from .blocks import Limits
+from .inputs import NO_BINS, Bins, Inputs
+from .intake import take_weights
+from .internals import by_reference
+from .jit import routine
+from .scratch import Memory, Setting, make_work
+from .simd import LANES
+from .team import Team
+from .threads import PAIRS_PER_RETURN, claim
+
+_SET_UP = 4  # sweeps' worth of work on a sample, besides its sweeps and its distances
+
+
+class Turn(NamedTuple):
+    """The sample that a thread is to do next."""
+
+    sample: int
+    end: int
+    """Of the samples that the thread has claimed."""
+    bins: Bins
+    visited: int
+    """The pairs of all the earlier samples of this call."""
+    is_over: bool
+    """Whether the kernel is to return instead."""
+    is_last: bool
+    """Whether that is because no sample is left."""
+
+
+FIRST_TURN = Turn(0, 0, NO_BINS, 0, False, False)
+
+
+@routine
+def _named_team(fields: Any) -> Any:
+    if fields is None:
+        return None
+    return Team(*fields)
+
+
+@routine
+def named_setting(fields: Any) -> Setting:
+    inputs, memory, limits, lattice, team, softness = fields
+    return Setting(
+        Inputs(*inputs), Memory(*memory), Limits(*limits), lattice, _named_team(team), softness
+    )
+
+
+@routine
+def next_turn(cursor: Any, setting: Setting, last: Turn, sweeps: int) -> Turn:
+    """Move on from a sample that took this many sweeps, and load the next one's weights."""
+    inputs, sample, end = setting.inputs, last.sample + 1, last.end
+    depth = 0 if inputs.y is None else inputs.y.shape[2]
+    pairs = (last.bins.n + LANES) * (last.bins.m + 4 * LANES)
+    visited = last.visited + (sweeps + _SET_UP + depth) * pairs
+    if sample >= end and visited >= PAIRS_PER_RETURN:
+        return Turn(sample, end, last.bins, visited, True, False)
+    if sample >= end:
+        sample, end = claim(cursor)
+    if sample >= end:
+        return Turn(sample, end, last.bins, visited, True, True)
+    bins = take_weights(
+        by_reference(make_work(setting, sample, last.bins)), inputs, sample, last.bins
+    )
+    return Turn(sample, end, bins, visited, False, False)

@@ -1,0 +1,296 @@
+"""Each of Numba's routes on both sides of its limits. The float64 torch engine is the oracle."""
+
+import contextlib
+import math
+import signal
+from unittest import mock
+
+import pytest
+import torch
+
+from otbatch import Grid, PointCloud, divergence, solve
+from otbatch.algorithm import fields, potentials
+from otbatch.costs.streamed import Fused
+from otbatch.routing import backward
+
+from ..helpers import (
+    FIELDS,
+    close,
+    read,
+    relative_error,
+    simplex,
+    small_working_set,
+    spy,
+    with_gradients,
+)
+
+pytestmark = pytest.mark.cpu
+pytest.importorskip("numba")
+
+RHOS = [None, 1.0, (math.inf, 0.3), (20.0, math.inf)]
+
+
+@contextlib.contextmanager
+def left_to_torch():
+    """Collects the steps that the kernels did not do."""
+    steps = [(potentials, "solve"), (backward, "_by_rule")]
+    steps += [(fields, name) for name in ("complete", "write_plan", "apply_plan")]
+    names = []
+    with contextlib.ExitStack() as stack:
+        spies = {name: stack.enter_context(spy(owner, name)) for owner, name in steps}
+        yield names
+    names += [name for name, calls in spies.items() if calls.called]
+
+
+def compare(function, *tensors, tolerance=1e-6):
+    """Check the output and its gradients, and return what was left to torch."""
+    with left_to_torch() as names:
+        actual = with_gradients(lambda *t: function("numba", *t), *tensors)
+    expected = with_gradients(lambda *t: function("torch", *t), *(t.double() for t in tensors))
+    for own, true in zip(actual, expected, strict=True):
+        close(own, true, tolerance * float(true.nan_to_num(0, 0, 0).abs().max()))
+    return names
+
+
+def problem(kind, field, rho):
+    """A function of the engine and of every differentiable input, and those inputs."""
+
+    def function(engine, x, y, a, b, reg):
+        if kind == "grid":
+            cost, a, b = Grid((3, 9), 0.2), a.view(-1, 3, 9), b.view(-1, 3, 9)
+        else:
+            cost = x @ y.mT if kind == "dense" else PointCloud(x, y, kind)
+        return read(solve(cost, a, b, reg=reg, unbalanced=rho, engine=engine), field)
+
+    n, m = (27, 27) if kind == "grid" else (37, 21)
+    x, y = torch.rand(2, n, 11) - 0.3, torch.rand(2, m, 11) - 0.3
+    x[0, 1] = y[0, 2] = 0  # for cosines, these have an axis of their own
+    return (
+        function,
+        x,
+        y,
+        2 * simplex(2, n),
+        (3 if rho else 2) * simplex(2, m),
+        torch.tensor([0.1, 0.3]),
+    )
+
+
+@pytest.mark.parametrize("rho", RHOS, ids=str)
+@pytest.mark.parametrize("field", FIELDS)
+@pytest.mark.parametrize("kind", ["dense", "cosine", "euclidean", "grid"])
+def test_every_field_and_gradient_comes_from_the_kernels(kind, field, rho):
+    has_kernels = kind != "grid" or field in ("linear", "regularized", "f", "g")
+    assert bool(compare(*problem(kind, field, rho))) != has_kernels
+
+
+@pytest.mark.parametrize("rho", RHOS, ids=str)
+@pytest.mark.parametrize("field", ["linear", "regularized"])
+@pytest.mark.parametrize("kind", ["dense", "sqeuclidean", "grid"])
+def test_a_loss_has_its_slopes_at_empty_bins_from_the_kernels(kind, field, rho):
+    function, x, y, a, b, reg = problem(kind, field, rho)
+    a, b = 2 * simplex(*a.shape, zeros=0.3), 2 * simplex(*b.shape, zeros=0.3)
+    assert compare(function, x, y, a, b, reg) == []
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_the_values_of_a_product_have_their_gradient(transpose):
+    def function(engine, cost, values):
+        return solve(cost, mask, reg=0.1, engine=engine).apply(values, transpose)
+
+    mask = torch.arange(13) < torch.tensor([[13], [9]])
+    assert compare(function, torch.rand(2, 13, 13), torch.randn(13, 19)) == []
+
+
+@pytest.mark.parametrize(("light", "left"), [(1e-15, False), (1e-25, True)])
+@pytest.mark.parametrize("field", ["log_plan", "g"])
+def test_a_seed_on_a_bin_that_float32_raises_goes_to_the_rule(field, light, left):
+    def function(engine, cost):
+        return read(solve(cost, None, b.to(cost), reg=0.2, engine=engine), field)
+
+    b = simplex(10).index_fill(0, torch.tensor(3), light)
+    b = b / b.sum()
+    assert ("_by_rule" in compare(function, torch.rand(9, 10).float(), tolerance=1e-3)) == left
+
+
+@pytest.mark.parametrize(("rho", "left"), [(10.0, False), (1e5, True)])
+def test_float32_keeps_the_slopes_only_while_a_slow_mode_cannot_spoil_them(rho, left):
+    def function(engine, a):
+        return solve(cost.to(a), a, reg=0.05, unbalanced=rho, engine=engine).linear
+
+    cost = torch.rand(9, 10).float()
+    assert ("_by_rule" in compare(function, simplex(9).float(), tolerance=1e-3)) == left
+
+
+@pytest.mark.parametrize(("partner", "left"), [(-9.0, False), (12.0, True)])
+def test_destroyed_outliers_stay_in_the_kernel_unless_they_trade_with_each_other(partner, left):
+    def function(engine, x, y):
+        solution = solve(PointCloud(x, y), reg=0.05, unbalanced=0.05, engine=engine)
+        return torch.cat([solution.f, solution.g, solution.linear[None]])
+
+    x, y = torch.rand(2, 12, 2).float()
+    x[0], y[0] = 9.0, partner
+    with left_to_torch() as names:
+        actual = function("numba", x, y)
+    assert ("solve" in names) == left
+    close(actual, function("torch", x.double(), y.double()), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("rho", [0.3, (0.3, math.inf)], ids=str)
+def test_an_unbalanced_divergence_comes_from_the_kernels(rho):
+    def function(engine, x, y):
+        return divergence(PointCloud(x, y), reg=0.05, unbalanced=rho, engine=engine)
+
+    assert compare(function, torch.rand(2, 30, 2), torch.rand(2, 20, 2)) == []
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e3])
+@pytest.mark.parametrize("gap", [0.0, 1e-3, 1.0])
+@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cosine"])
+def test_near_coincident_and_far_off_points_in_many_dimensions(metric, gap, offset):
+    def function(engine, x, y):
+        return solve(PointCloud(x, y, metric), reg=reg, engine=engine).linear
+
+    x = torch.randn(20, 300) / 300**0.5
+    y = torch.cat([x[:10] + gap * torch.randn(10, 300) / 300**0.5, torch.randn(7, 300) / 300**0.5])
+    shift = offset / 300**0.5 / (100 if metric == "cosine" else 1)
+    reg = 1e-3 if metric == "cosine" and offset else 0.2
+    assert compare(function, (x + shift).float(), (y + shift).float(), tolerance=2e-3) == []
+
+
+@pytest.mark.parametrize(
+    ("length", "left"), [(1e-11, False), (1e11, False), (1e-30, True), (1e30, True)]
+)
+def test_cosines_of_extreme_vectors_are_left_to_torch(length, left):
+    def function(engine, y):
+        return solve(PointCloud(x.to(y), y, "cosine"), reg=0.2, engine=engine).plan
+
+    x = torch.rand(10, 5).float() * length
+    assert bool(compare(function, torch.rand(9, 5).float(), tolerance=1e-3)) == left
+
+
+@contextlib.contextmanager
+def teams_of(threads, working_set):
+    """Has threads share every sample, and returns the sizes of the teams that were formed."""
+    from otbatch.kernels.numba import launch
+
+    with (
+        mock.patch.object(torch, "get_num_threads", return_value=threads),
+        mock.patch.object(launch, "_LEAST_PART", 1),
+        small_working_set(working_set, largest_cloud=64),
+        mock.patch.object(launch, "Team", side_effect=launch.Team) as made,
+    ):
+        sizes = set()
+        yield sizes
+    sizes.update(call.kwargs["size"] for call in made.call_args_list)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("kind", "field", "rho"),
+    [
+        ("dense", "linear", None),
+        ("dense", "log_plan", None),
+        ("sqeuclidean", "linear", 1.0),
+        ("euclidean", "regularized", 1.0),
+        ("cosine", "apply_transposed", 1.0),
+    ],
+)
+def test_a_team_that_stores_only_some_rows_gives_the_same(kind, field, rho, threads):
+    function, x, y, a, b, reg = problem(kind, field, rho)
+    with teams_of(threads, working_set=100) as sizes:
+        assert compare(function, x, y, a, b, reg) == []
+    assert sizes == {threads}
+
+
+def test_a_team_finds_the_far_and_the_forbidden_costs_of_every_part():
+    def function(engine, cost):
+        return solve(cost, reg=0.01, engine=engine).linear
+
+    cost = torch.rand(40, 20)
+    cost[-3, :9], cost[20, 5:], cost[:30, 4] = 1e9, math.inf, math.inf
+    with teams_of(3, working_set=100) as sizes:
+        assert compare(function, cost) == []
+    assert sizes == {3}
+
+
+@pytest.mark.parametrize(("samples", "sizes"), [(2, {3}), (3, set())])
+def test_threads_share_a_sample_only_if_there_are_too_few(samples, sizes):
+    cost = torch.rand(samples, 40, 20)
+    with teams_of(3, working_set=2**22) as formed:
+        actual = solve(cost, reg=0.1, engine="numba").linear
+    assert formed == sizes
+    close(actual, solve(cost, reg=0.1, engine="torch").linear)
+
+
+@pytest.mark.parametrize(("n", "streamed"), [(64, False), (65, True)])
+def test_the_largest_clouds_leave_the_kernel(n, streamed):
+    cloud = PointCloud(torch.rand(n, 2), torch.rand(20, 2))
+    with teams_of(2, working_set=20), spy(Fused, "__init__") as fused:
+        actual = solve(cloud, reg=0.1, unbalanced=1.0, engine="numba").linear
+    assert fused.called == streamed
+    close(actual, solve(cloud, reg=0.1, unbalanced=1.0, engine="torch").linear)
+
+
+def test_a_signal_stops_a_team_within_its_sample():
+    def interrupt(*_):
+        raise TimeoutError
+
+    cost = torch.rand(400, 400)
+    with teams_of(2, working_set=100):
+        solve(cost, reg=0.1, engine="numba")  # which compiles
+        before = signal.signal(signal.SIGALRM, interrupt)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            with pytest.raises(TimeoutError):
+                solve(cost, reg=0.1, engine="numba", tol=0, n_iter=10**9)
+        finally:
+            signal.signal(signal.SIGALRM, before)
+
+
+@contextlib.contextmanager
+def kernels_run():
+    from otbatch.kernels.numba import forward, tiny
+
+    with spy(tiny, "try_samples") as lanes, spy(forward, "solve_samples") as alone:
+        names = []
+        yield names
+    names += ["lanes"] * lanes.called + ["alone"] * alone.called
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "expected"),
+    [
+        ((8, 8), {}, ["lanes"]),
+        ((1, 5), {}, ["lanes"]),
+        ((3, 1), {}, ["lanes"]),
+        ((9, 8), {}, ["alone"]),
+        ((8, 9), {}, ["alone"]),
+        ((4, 4), {"reg": 0.023}, ["lanes"]),
+        ((4, 4), {"reg": 0.022}, ["lanes", "alone"]),
+        ((4, 4), {"n_iter": 31, "reg": 1.0}, ["alone"]),
+        ((4, 4), {"n_iter": 32, "reg": 1.0}, ["lanes"]),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_tiny_samples_run_in_lanes_within_their_range(shape, options, expected, dtype):
+    cost, a = torch.rand(19, *shape), 3 * simplex(19, shape[0], zeros=0.2)
+    cost[:, 0, 0], cost[:, -1, -1] = 0, 1
+    b, options = 3 * simplex(19, shape[1], zeros=0.2), {"reg": 0.05, **options}
+    with kernels_run() as names:
+        actual = solve(cost.to(dtype), a.to(dtype), b.to(dtype), engine="numba", **options)
+    assert names == expected
+    truth = solve(cost, a, b, reg=options["reg"], engine="torch")
+    for field in ("linear", "regularized", "plan"):
+        assert relative_error(read(actual, field), read(truth, field)) < (
+            2e-4 if dtype == torch.float32 else 1e-8
+        )
+
+
+def test_a_lane_does_not_depend_on_the_others():
+    cost = torch.rand(20, 5, 6).float()
+    cost[3, 0, 0], cost[4, 1, 1], cost[5] = math.nan, math.inf, 100 * cost[5]
+    options = {"reg": 0.03, "engine": "numba", "check": "ignore"}
+    together = solve(cost, **options)
+    for field in ("linear", "g", "n_iter", "status"):
+        alone = torch.stack([getattr(solve(own, **options), field) for own in cost])
+        torch.testing.assert_close(getattr(together, field), alone, atol=0, rtol=0, equal_nan=True)
