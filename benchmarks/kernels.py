@@ -5,6 +5,7 @@ import functools
 import torch
 
 import otbatch
+from otbatch.costs.base import working_set
 
 from . import workloads
 from .contenders import installed
@@ -51,8 +52,10 @@ def run(device: torch.device) -> None:
         for engine in [tuned] * installed(tuned) + ["torch"]:
             seconds = _seconds_per_sweep(work.to(device), engine, (3, 6) if streamed else (48, 96))
             flops = _flops(work, engine == "numba")
-            if streamed:  # each half-sweep also recomputes the distances
-                flops += 2 * 3 * work.leaf.shape[2] * work.sizes[0] * work.sizes[1]
+            if streamed:  # Numba recomputes what it does not store; the others all, twice
+                pairs = work.sizes[0] * work.sizes[1]
+                recomputed = pairs - working_set(work.leaf) if engine == "numba" else 2 * pairs
+                flops += 3 * work.leaf.shape[2] * recomputed
             peak = peaks[torch.float64 if engine == "torch" or work.as_grid else torch.float32]
             name = "5000 points, streamed" if streamed else work.name
             rate = flops / seconds

@@ -53,9 +53,7 @@ def test_no_sample_claims_convergence_wrongly(request, device, kind):
         touchy = torch.zeros(len(problems.a), len(FIELDS), dtype=torch.bool)
         for dtype in (torch.float64, torch.float32):
             for engine in engines:
-                # An unbalanced problem that is stored runs on the torch engine in any case.
-                if engine == "torch" or problems.balanced or streamed:
-                    counts, broken = check_claims(problems, truth, engine, dtype, streamed, touchy)
+                counts, broken = check_claims(problems, truth, engine, dtype, streamed, touchy)
                 tallies[engine, dtype] += counts
                 faults += [(index, engine, dtype, *fault) for fault in broken.items()]
 

@@ -1,7 +1,7 @@
 """A sample on a grid, whose kernel is applied one axis at a time and never stored.
 
 Here ``K = 2**(psi - scale * C)``: it is exact in float64 up to the ratio ``Limits.span``, with no
-annealing. A ``lattice`` is a ``Lattice`` as a plain tuple. Every axis is padded to whole vectors.
+annealing. ``Work.lattice`` is a ``Lattice`` as a plain tuple. Each axis is padded to whole vectors.
 """
 
 import math

@@ -30,7 +30,7 @@ _ENTRY_POINT = {
 
 
 def routine(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call. It is inlined: a ``Work`` is slow to pass.
+    """Compile a function that only kernels call. It is inlined.
 
     Of a test ``argument.field is None``, only the branch that is taken is compiled. So a kernel
     holds nothing for the options that its call leaves out.
