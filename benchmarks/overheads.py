@@ -37,7 +37,8 @@ def _vmap(work: workloads.Workload) -> list[str]:
     ]
 
 
-def _single(work: workloads.Workload, gradient: bool) -> list[str]:
+def _single(work: workloads.Workload, gradient: bool) -> list[list[str]]:
+    """In turns, where each step finds the caches cold as in training; and each repeated alone."""
     import ot
 
     def loss(function: Any, leaf: torch.Tensor) -> torch.Tensor:
@@ -45,9 +46,15 @@ def _single(work: workloads.Workload, gradient: bool) -> list[str]:
 
     losses = [functools.partial(loss, function) for function in (ot.sinkhorn2, otbatch.sinkhorn2)]
     steps = [functools.partial(*((work.step, f) if gradient else (f, work.leaf))) for f in losses]
-    theirs, own = best_times(*steps, seconds=2)
     label = f"ot.sinkhorn2 over otbatch, one 64-bin {'loss and gradient' if gradient else 'loss'}"
-    return [label, _pair(theirs, own), against(theirs / own, 10 if gradient else 5)]
+    timings = {
+        "in turns": best_times(*steps, seconds=2),
+        "repeated": [best_times(step)[0] for step in steps],
+    }
+    return [
+        [f"{label}, {how}", _pair(theirs, own), against(theirs / own, 10 if gradient else 5)]
+        for how, (theirs, own) in timings.items()
+    ]
 
 
 def _threads(works: Sequence[workloads.Workload]) -> list[list[str]]:
@@ -151,7 +158,7 @@ def run(device: torch.device) -> None:
     digits.solve("linear")  # compiles
     rows = [_vmap(digits), _vmap(sets)]
     if installed("ot"):
-        rows += [_single(digits.head(1), gradient) for gradient in (True, False)]
+        rows += _single(digits.head(1), gradient=True) + _single(digits.head(1), gradient=False)
     if device.type == "cpu" and installed("numba"):
         rows += _threads((digits, workloads.digits(2048), sets, colours)) + _start_up()
     rows.append(_interrupts(device))

@@ -17,7 +17,7 @@ from .algorithm.plan import (
 )
 from .arguments import broadcast_batches, with_batch_ndim
 from .core.precision import divide, zero_nonfinite
-from .core.problem import Problem, Result
+from .core.problem import Optimum, Problem, Result
 from .core.status import FAILED, NOT_CONVERGED
 from .costs import general_form
 from .costs.description import Bins
@@ -136,7 +136,7 @@ class Solution:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The tensors are new, and so are their counters. A stale solution stays stale."""
         vars(self).update(state)
-        if self._result.has_linear is None:
+        if self._result.is_tuned is None:
             self._migrate_format_1()
         if self._versions is not None:
             self._versions = private.versions(self._watched)
@@ -144,7 +144,7 @@ class Solution:
     def _migrate_format_1(self) -> None:
         """There, +inf stood for a ``linear`` not yet computed, and the device set the dtype."""
         result, settings = self._result, self._problem.settings
-        self._result = result._replace(has_linear=~result.linear.isposinf())
+        self._result = result._replace(is_tuned=~result.linear.isposinf())
         settings = settings._replace(working_dtype=result.f.dtype)
         self._problem = self._problem._replace(settings=settings)
 
@@ -184,18 +184,16 @@ class Solution:
         if problem.settings.unrolled():
             return value.to(dtype)
         if field == "linear":
-            arguments = result.f, result.g, value, result.has_linear
-            value = operators.transport_cost(problem.detached(), *arguments)
-        return attach(field, problem, None, result.f, result.g, value.to(dtype))[0]
+            value = operators.transport_cost(problem.detached(), *result.optimum(), value)
+        return attach(field, problem, None, result.optimum(), value.to(dtype))[0]
 
     def _potentials(self) -> tuple[Tensor, ...]:
         """Differentiable, and right up to the constant that balanced ones can trade."""
-        problem, f, g = self._problem, self._result.f, self._result.g
+        problem, (f, g, is_tuned) = self._problem, self._result.optimum()
         if problem.settings.unrolled():
             return f, g
-        return differentiable_potentials(
-            problem, *operators.complete(problem.detached(), f, g, False)
-        )
+        f, g = operators.complete(problem.detached(), f, g, is_tuned, False)
+        return differentiable_potentials(problem, Optimum(f, g, is_tuned))
 
     def _failed(self) -> Tensor:
         return (self.status & FAILED) != 0
@@ -224,11 +222,11 @@ class Solution:
 
     def _matrix(self, field: str) -> Tensor:
         self._check_size()
-        problem, f, g = self._problem, self._result.f, self._result.g
+        problem, optimum = self._problem, self._result.optimum()
         if problem.settings.unrolled():
             return self._from_potentials(plan_entries if field == "plan" else log_plan_entries)
-        matrix = operators.evaluate(problem.detached(), field, f, g, None)
-        return self._without_padding(attach(field, problem, None, f, g, matrix)[0])
+        matrix = operators.evaluate(problem.detached(), field, None, *optimum)
+        return self._without_padding(attach(field, problem, None, optimum, matrix)[0])
 
     def _check_size(self) -> None:
         """Refuse a plan that is huge though its cost is not stored."""
@@ -266,10 +264,11 @@ class Solution:
         if self._problem.settings.unrolled():
             return self._unrolled_product(values, transpose)
         problem = with_batch_ndim(self._problem, ndim)
-        f, g = (t[(None,) * (ndim + 1 - t.ndim)] for t in (self._result.f, self._result.g))
+        lead = (None,) * (ndim - self.status.ndim)
+        optimum = Optimum(*[t[lead] for t in self._result.optimum()])
         field = "apply_transposed" if transpose else "apply"
-        product = operators.evaluate(problem.detached(), field, f, g, values.detach())
-        return attach(field, problem, values, f, g, product)[0]
+        product = operators.evaluate(problem.detached(), field, values.detach(), *optimum)
+        return attach(field, problem, values, optimum, product)[0]
 
     def _unrolled_product(self, values: Tensor, transpose: bool) -> Tensor:
         widen, usable = self._problem.settings.widen, self._usable()

@@ -63,7 +63,7 @@ def _solve(chunk: Chunk, init: Tensor | None, leg: Leg, accelerator: type[Accele
         error=last.error.masked_fill(failed, math.nan),
         n_iter=last.n_iter.contiguous(),
         status=screening.status | unfinished.int() * NOT_CONVERGED,
-        has_linear=torch.zeros_like(failed),
+        is_tuned=torch.zeros_like(failed),
     )
 
 

@@ -100,7 +100,7 @@ def invalidated(result: Result, samples: Tensor) -> Result:
         error=result.error.masked_fill(samples, math.nan),
         n_iter=result.n_iter.masked_fill(samples, 0),
         status=result.status.masked_fill(samples, INVALID),
-        has_linear=result.has_linear,
+        is_tuned=result.is_tuned,
     )
 
 

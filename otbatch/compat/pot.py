@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..arguments import check_choice, ground_cost, make_problem
+from ..arguments import check_choice, make_problem
 from ..core.precision import divide
 from ..ops import private
 from ..solution import Solution
@@ -131,7 +131,7 @@ def _call(a: Any, b: Any, M: Any, reg: Any, options: _Options, wants_plan: bool)
     tol = max(tol, 0.0) if isinstance(tol, (int, float)) else tol
     engine = extra.get("engine", "auto")
     problem = make_problem(M, a, b, reg, n_iter, tol, None, engine, check, reports_at_zero_tol=True)
-    solution = solve_problem(problem, ground_cost(M).bins(), init, inputs=(M, a, b, reg))
+    solution = solve_problem(problem, ((n,), (m,)), init, inputs=(M, a, b, reg))
     if verbose:
         print(f"Sweeps: {solution.n_iter.tolist()}. Marginal error: {solution.error.tolist()}.")
 

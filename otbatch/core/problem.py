@@ -94,6 +94,14 @@ class Problem(NamedTuple):
         return Problem(x, y, self.a.detach(), self.b.detach(), self.reg.detach(), self.settings)
 
 
+class Optimum(NamedTuple):
+    """The part of a ``Result`` that the fields and the derivatives start from."""
+
+    f: Tensor
+    g: Tensor
+    is_tuned: Tensor
+
+
 class Result(NamedTuple):
     """What an engine returns, per sample. Floats have the working dtype.
 
@@ -108,6 +116,10 @@ class Result(NamedTuple):
     error: Tensor
     n_iter: Tensor
     status: Tensor
-    has_linear: Tensor = None  # type: ignore[assignment]
-    """False where ``linear`` would take another pass, which is made only if it is read.
+    is_tuned: Tensor = None  # type: ignore[assignment]
+    """Whether a tuned engine solved the sample. The others were beyond its accuracy, so the rest of
+    the work on them is torch's too. The torch engine leaves their ``linear`` until it is read.
     ``Solution`` fills this in for a pickle of format 1."""
+
+    def optimum(self) -> Optimum:
+        return Optimum(self.f, self.g, self.is_tuned)

@@ -41,6 +41,8 @@ class Output(NamedTuple):
     field: str
     f: Tensor
     g: Tensor
+    is_tuned: Tensor
+    """As in ``Result``. An engine may decline the other samples unseen."""
     seeds: Sequence[Tensor]
     values: Tensor | None
     """Those of ``apply``."""
@@ -48,7 +50,8 @@ class Output(NamedTuple):
     def select(self, samples: Samples) -> "Output":
         seeds = [seed[samples] for seed in self.seeds]
         values = None if self.values is None else self.values[samples]
-        return Output(self.field, self.f[samples], self.g[samples], seeds, values)
+        f, g, is_tuned = self.f[samples], self.g[samples], self.is_tuned[samples]
+        return Output(self.field, f, g, is_tuned, seeds, values)
 
 
 def lacks_potentials(output: Output, needs: Needs) -> Tensor | None:

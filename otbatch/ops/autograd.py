@@ -15,15 +15,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..algorithm.derivatives import LOSSES, MATRICES, Needs, Rule
-from ..core.problem import Problem, Settings
+from ..core.problem import Optimum, Problem, Settings
 from ..costs import general_form
 from ..costs.stored import DifferentiableKernel
 from . import mapping, operators, private
 from .registry import Outputs, Shape, operator, unpack
 
-LARGEST_PLAN = (
-    2**31
-)  # entries. A larger one is refused at once, and not left to exhaust the memory.
+# The most entries of a plan. A larger one is refused at once, and not left to exhaust the memory.
+LARGEST_PLAN = 2**31
 
 # Before torch 2.7 an export cannot be told from a compilation.
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
@@ -50,21 +49,20 @@ class _Arguments(NamedTuple):
 
     inputs: tuple[Any, ...]
     """x, y, a, b, reg, and the values of ``apply``: the order of ``Needs`` and ``Gradients``."""
-    f: Any
-    g: Any
+    optimum: Optimum
     per_output: tuple[Any, ...]
     """The field's outputs for ``_Attach``, and their seeds for ``_Pullback``."""
 
     @staticmethod
     def of(flat: Sequence[Any]) -> "_Arguments":
-        x, y, a, b, reg, values, f, g, *per_output = flat
-        return _Arguments((x, y, a, b, reg, values), f, g, tuple(per_output))
+        x, y, a, b, reg, values, f, g, is_tuned, *per_output = flat
+        return _Arguments((x, y, a, b, reg, values), Optimum(f, g, is_tuned), tuple(per_output))
 
     def flat(self) -> tuple[Any, ...]:
-        return *self.inputs, self.f, self.g, *self.per_output
+        return *self.inputs, *self.optimum, *self.per_output
 
     def with_per_output(self, per_output: Sequence[Any]) -> "_Arguments":
-        return _Arguments(self.inputs, self.f, self.g, tuple(per_output))
+        return _Arguments(self.inputs, self.optimum, tuple(per_output))
 
     def problem_and_values(self, settings: Settings) -> tuple[Problem, Tensor | None]:
         x, y, a, b, reg, values = self.inputs
@@ -72,26 +70,28 @@ class _Arguments(NamedTuple):
 
 
 def attach(
-    field: str, problem: Problem, values: Tensor | None, f: Tensor, g: Tensor, *outputs: Tensor
+    field: str, problem: Problem, values: Tensor | None, optimum: Optimum, *outputs: Tensor
 ) -> Outputs:
     """Return ``outputs`` as differentiable functions of the problem and of ``values``.
 
     Args:
         field: What they are: "linear", "regularized", "potentials", "plan", "log_plan", "apply"
             or "apply_transposed".
-        f, g: The solution. For the potentials it is completed.
+        optimum: For the potentials it is completed.
     """
     if _is_exporting():
-        pair = attach_exported(problem, field, values, f, g, outputs[0], outputs[-1])
+        pair = attach_exported(problem, field, values, *optimum, outputs[0], outputs[-1])
         return pair[: len(outputs)]
     if torch.compiler.is_compiling():
         from . import compiler  # noqa: F401 (importing it is what registers the call below)
-    return attach_flat(field, tuple(problem.settings), *problem.tensors(), values, f, g, *outputs)
+    return attach_flat(
+        field, tuple(problem.settings), *problem.tensors(), values, *optimum, *outputs
+    )
 
 
-def differentiable_potentials(problem: Problem, f: Tensor, g: Tensor) -> Outputs:
+def differentiable_potentials(problem: Problem, optimum: Optimum) -> Outputs:
     """Completed potentials, as functions of the problem."""
-    return attach("potentials", problem, None, f, g, f, g)
+    return attach("potentials", problem, None, optimum, optimum.f, optimum.g)
 
 
 def attach_flat(field: str, settings: tuple[Any, ...], *tensors: Tensor | None) -> Outputs:
@@ -132,17 +132,16 @@ class _Attach(torch.autograd.Function):
         saved = _Arguments.of(ctx.saved_tensors)
         _, *flags = ctx.needs_input_grad
         spec = ctx.spec.needing(_Arguments.of(flags).inputs)
-        arguments = saved.with_per_output(_or_zeros(seeds, ctx.output_types, saved.f))
+        arguments = saved.with_per_output(_or_zeros(seeds, ctx.output_types, saved.optimum.f))
         pull_back = _Pullback.apply if private.may_be_differentiated() else _Pullback.forward
         in_inputs = _only(pull_back(spec, *arguments.flat()), spec.needs)
-        gradients = _Arguments(inputs=in_inputs, f=None, g=None, per_output=(None,) * len(seeds))
-        return None, *gradients.flat()
+        return None, *in_inputs, *(None for _ in (*saved.optimum, *seeds))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *flat_tangents: Tensor | None) -> Outputs:
         saved, tangents = _Arguments.of(_primals(ctx)), _Arguments.of(flat_tangents).inputs
         spec = ctx.spec.needing([tangent is not None for tangent in tangents])
-        zeros = _or_zeros([None] * len(ctx.output_types), ctx.output_types, saved.f)
+        zeros = _or_zeros([None] * len(ctx.output_types), ctx.output_types, saved.optimum.f)
         if spec.field in LOSSES:
             return (_tangent_of_loss(spec, saved, tangents, *zeros),)
         # The rule is linear in its seeds, and its transpose maps tangents to tangents.
@@ -161,7 +160,7 @@ def _tangent_of_loss(
         t.expand(zero.shape + t.shape[batch_ndim:]) if needed else t
         for t, needed in zip(saved.inputs, spec.needs, strict=True)
     )
-    arguments = _Arguments(inputs, saved.f, saved.g, (torch.ones_like(zero),))
+    arguments = _Arguments(inputs, saved.optimum, (torch.ones_like(zero),))
     total = zero
     for gradient, tangent in zip(_Pullback.apply(spec, *arguments.flat()), tangents, strict=True):
         if tangent is not None:
@@ -182,7 +181,7 @@ class _Pullback(torch.autograd.Function):
         seed = arguments.per_output[0]
         second_seed = arguments.per_output[1] if spec.field == "potentials" else None
         return operators.pullback(
-            problem, values, spec.needs, spec.field, arguments.f, arguments.g, seed, second_seed
+            problem, values, spec.needs, spec.field, *arguments.optimum, seed, second_seed
         )
 
     @staticmethod
@@ -224,7 +223,7 @@ def _copy_outputs(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
 
 
 @operator(
-    "str field, Tensor? values, Tensor f, Tensor g, Tensor first, Tensor second)"
+    f"str field, Tensor? values, {operators.OPTIMUM}, Tensor first, Tensor second)"
     " -> (Tensor, Tensor)",
     _copy_outputs,
     differentiable=True,
@@ -238,9 +237,9 @@ def attach_exported(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
 
 
 def _save_exported(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
-    problem, (field, values, f, g, *_) = unpack(inputs)
+    problem, (field, values, *optimum, _, _) = unpack(inputs)
     ctx.spec = _Spec(field, problem.settings)
-    ctx.save_for_backward(*problem.tensors(), values, f, g)
+    ctx.save_for_backward(*problem.tensors(), values, *optimum)
 
 
 def _backward_exported(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
@@ -271,10 +270,11 @@ def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
     """The needed outputs of ``_Pullback``, in operations that autograd can differentiate."""
     arguments = _Arguments.of(flat)
     problem, values = arguments.problem_and_values(spec.settings)
-    _check_dense_size(arguments.f, arguments.g)
-    f, g = operators.complete(problem.detached(), arguments.f.detach(), arguments.g.detach(), True)
+    f, g, is_tuned = arguments.optimum
+    _check_dense_size(f, g)
+    f, g = operators.complete(problem.detached(), f.detach(), g.detach(), is_tuned, True)
     # The rule's inputs depend on the problem through the rule again, which gives every order.
-    f, g = differentiable_potentials(problem, f, g)
+    f, g = differentiable_potentials(problem, Optimum(f, g, is_tuned))
     rule = Rule(
         a=problem.a,
         b=problem.b,

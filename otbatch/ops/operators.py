@@ -12,10 +12,17 @@ from torch import Tensor
 
 from ..algorithm.batch import Table, collapse, flatten
 from ..algorithm.screening import asymmetric_samples, report_residuals, report_result
-from ..core.problem import Problem, Result
+from ..core.problem import Optimum, Problem, Result
 from ..kernels.base import Output
 from ..routing import backward, forward
 from .registry import Outputs, Shape, operator
+
+OPTIMUM = "Tensor f, Tensor g, Tensor is_tuned"
+"""Its fields, in an operator's schema."""
+
+
+def _flat_optimum(shape: Shape, *fields: Tensor) -> Optimum:
+    return Optimum(*[flatten(tensor, shape) for tensor in fields])
 
 
 def _unflatten(tensor: Tensor, shape: Shape) -> Tensor:
@@ -39,7 +46,7 @@ def _allocate_result(problem: Problem, shape: Shape, init: Tensor | None) -> Out
         error=f.new_empty(shape),
         n_iter=f.new_empty(shape, dtype=torch.int32),
         status=f.new_empty(shape, dtype=torch.int32),
-        has_linear=f.new_empty(shape, dtype=torch.bool),
+        is_tuned=f.new_empty(shape, dtype=torch.bool),
     )
     return tuple(result)
 
@@ -72,44 +79,45 @@ def _allocate_cost(problem: Problem, shape: Shape, f: Tensor, *_: Any) -> Output
     return (f.new_empty(shape),)
 
 
-@operator("Tensor f, Tensor g, Tensor linear, Tensor has_linear) -> Tensor", _allocate_cost)
+@operator(f"{OPTIMUM}, Tensor linear) -> Tensor", _allocate_cost)
 def transport_cost(
-    problem: Problem, shape: Shape, f: Tensor, g: Tensor, linear: Tensor, has_linear: Tensor
+    problem: Problem, shape: Shape, f: Tensor, g: Tensor, is_tuned: Tensor, linear: Tensor
 ) -> Outputs:
     """``linear``, computed wherever the engine left it out."""
     result = linear.expand(shape).clone(memory_format=torch.contiguous_format)
-    if not (problem.settings.may_read() and has_linear.all()):
-        batch, missing = forward.make_batch(problem, shape), ~flatten(has_linear, shape)
-        f, g = flatten(f, shape), flatten(g, shape)
-        forward.transport_cost(batch, f, g, result.view(-1), missing)
+    if not (problem.settings.may_read() and is_tuned.all()):
+        optimum = _flat_optimum(shape, f, g, is_tuned)
+        forward.transport_cost(forward.make_batch(problem, shape), optimum, result.view(-1))
     return (result,)
 
 
-@operator("Tensor f, Tensor g, bool exact) -> (Tensor, Tensor)", _allocate_potentials)
-def complete(problem: Problem, shape: Shape, f: Tensor, g: Tensor, exact: bool) -> Outputs:
+@operator(f"{OPTIMUM}, bool exact) -> (Tensor, Tensor)", _allocate_potentials)
+def complete(
+    problem: Problem, shape: Shape, f: Tensor, g: Tensor, is_tuned: Tensor, exact: bool
+) -> Outputs:
     """See ``forward.complete``."""
     batch = forward.make_batch(problem, shape)
-    f, g = forward.complete(batch, flatten(f, shape), flatten(g, shape), exact)
+    f, g = forward.complete(batch, _flat_optimum(shape, f, g, is_tuned), exact)
     return _unflatten(f, shape), _unflatten(g, shape)
 
 
 def _allocate_field(
-    problem: Problem, shape: Shape, field: str, f: Tensor, g: Tensor, values: Tensor | None
+    problem: Problem, shape: Shape, field: str, values: Tensor | None, f: Tensor, g: Tensor, *_: Any
 ) -> Outputs:
     rows = (g if field == "apply_transposed" else f).shape[-1]
     columns = (g if values is None else values).shape[-1]
     return (f.new_empty((*shape, rows, columns), dtype=problem.settings.dtype),)
 
 
-@operator("str field, Tensor f, Tensor g, Tensor? values) -> Tensor", _allocate_field)
+@operator(f"str field, Tensor? values, {OPTIMUM}) -> Tensor", _allocate_field)
 def evaluate(
-    problem: Problem, shape: Shape, field: str, f: Tensor, g: Tensor, values: Tensor | None
+    problem: Problem, shape: Shape, field: str, values: Tensor | None, *optimum: Tensor
 ) -> Outputs:
     """``P``, ``log P``, ``P @ values`` or ``P' @ values``."""
-    (result,) = _allocate_field(problem, (math.prod(shape),), field, f, g, values)
-    f, g = flatten(f, shape), flatten(g, shape)
+    (result,) = _allocate_field(problem, (math.prod(shape),), field, values, *optimum)
+    batch = forward.make_batch(problem, shape)
     values = None if values is None else flatten(values, shape)
-    forward.evaluate(forward.make_batch(problem, shape), field, f, g, values, result)
+    forward.evaluate(batch, field, _flat_optimum(shape, *optimum), values, result)
     return (_unflatten(result, shape),)
 
 
@@ -129,7 +137,7 @@ def _allocate_gradients(
 
 
 @operator(
-    "Tensor? values, bool[] needs, str field, Tensor f, Tensor g, Tensor seed, Tensor? second_seed)"
+    f"Tensor? values, bool[] needs, str field, {OPTIMUM}, Tensor seed, Tensor? second_seed)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _allocate_gradients,
 )
@@ -141,6 +149,7 @@ def pullback(
     field: str,
     f: Tensor,
     g: Tensor,
+    is_tuned: Tensor,
     *seeds: Tensor | None,
 ) -> Outputs:
     """The gradients of ``sum(seeds * field)``, each of its input's shape, or else empty."""
@@ -153,6 +162,7 @@ def pullback(
         field=field,
         f=flatten(f, shape),
         g=flatten(g, shape),
+        is_tuned=flatten(is_tuned, shape),
         seeds=[flatten(seed, shape) for seed in seeds if seed is not None],
         values=None if values is None else flatten(values, shape),
     )

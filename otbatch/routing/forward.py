@@ -13,7 +13,7 @@ from ..algorithm.batch import Batch, Samples
 from ..algorithm.loop import Leg
 from ..algorithm.schedule import direct_after
 from ..algorithm.screening import invalidated
-from ..core.problem import Problem, Result
+from ..core.problem import Optimum, Problem, Result
 from ..core.status import NOT_CONVERGED
 from ..costs.base import working_set
 from .engines import engine_for, tuned_engine
@@ -110,12 +110,13 @@ def _resume(batch: Batch, result: Result, sweeps: int, accelerator: type[Acceler
     result.n_iter[samples] = spent + more.n_iter
 
 
-def transport_cost(batch: Batch, f: Tensor, g: Tensor, linear: Tensor, missing: Tensor) -> None:
-    """Compute ``linear`` in place, for the ``missing`` samples."""
+def transport_cost(batch: Batch, optimum: Optimum, linear: Tensor) -> None:
+    """Compute ``linear`` in place, for the samples that the torch engine solved."""
+    f, g, is_tuned = optimum
     if engine_for(batch) is None:  # the torch engine leaves it out for every sample
         samples = torch.arange(len(batch), device=f.device)
-    elif batch.may_route() and missing.any():  # these were handed on to it
-        samples = missing.nonzero()[:, 0]
+    elif batch.may_route() and not is_tuned.all():  # the others were handed on to it
+        samples = (~is_tuned).nonzero()[:, 0]
     else:
         return
     for part, chunk in batch.select(samples).chunks():
@@ -123,11 +124,13 @@ def transport_cost(batch: Batch, f: Tensor, g: Tensor, linear: Tensor, missing: 
         linear[own] = fields.transport_cost(chunk, f[own], g[own]).to(linear.dtype)
 
 
-def complete(batch: Batch, f: Tensor, g: Tensor, exact: bool) -> tuple[Tensor, Tensor]:
+def complete(batch: Batch, optimum: Optimum, exact: bool) -> tuple[Tensor, Tensor]:
     """Extend the potentials to the empty bins. If ``exact``, see ``fields.complete``."""
+    f, g, is_tuned = optimum
     engine = engine_for(batch) if batch.may_route() and not exact else None
     new_f, new_g = (t.clone(memory_format=torch.contiguous_format) for t in (f, g))
-    for samples, part in _leftovers(batch, engine.extend(batch, new_f, new_g) if engine else None):
+    declined = engine.extend(batch, new_f, new_g) if engine else None
+    for samples, part in _leftovers(batch, declined, is_tuned):
         chunks = part.chunks()
         own_f, own_g = f[samples], g[samples]
         parts = [fields.complete(chunk, own_f[among], own_g[among]) for among, chunk in chunks]
@@ -136,12 +139,12 @@ def complete(batch: Batch, f: Tensor, g: Tensor, exact: bool) -> tuple[Tensor, T
 
 
 def evaluate(
-    batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
+    batch: Batch, field: str, optimum: Optimum, values: Tensor | None, out: Tensor
 ) -> None:
     """Write the plan, its logarithm, or its product with ``values``."""
-    engine = engine_for(batch)
+    (f, g, is_tuned), engine = optimum, engine_for(batch)
     declined = engine.evaluate(batch, field, f, g, values, out) if engine else None
-    for samples, part in _leftovers(batch, declined):
+    for samples, part in _leftovers(batch, declined, is_tuned):
         own = out[samples]
         if values is None:
             _write_plan(part, f[samples], g[samples], field == "log_plan", own)
@@ -151,12 +154,13 @@ def evaluate(
             out[samples] = own
 
 
-def _leftovers(batch: Batch, declined: Tensor | None) -> Iterator[tuple[Samples, Batch]]:
-    """What is left for torch: the declined samples if there are any, or all if no engine ran."""
+def _leftovers(
+    batch: Batch, declined: Tensor | None, is_tuned: Tensor
+) -> Iterator[tuple[Samples, Batch]]:
+    """What is left for torch: the samples that are declined or its own, or all if no engine ran."""
     if declined is None:
         yield slice(None), batch
-    elif declined.any():
-        samples = declined.nonzero()[:, 0]
+    elif len(samples := (declined | ~is_tuned).nonzero()[:, 0]):
         yield samples, batch.select(samples)
 
 

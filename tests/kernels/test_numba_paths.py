@@ -135,6 +135,20 @@ def test_destroyed_outliers_stay_in_the_kernel_unless_they_trade_with_each_other
     close(actual, function("torch", x.double(), y.double()), 1e-4, 1e-5)
 
 
+@pytest.mark.parametrize(("light", "left"), [(1e-30, False), (1e-40, True)])
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_very_light_bin_can_gain_mass(side, light, left):
+    def function(engine, cost):
+        weights = [t.to(cost) for t in (sparse, torch.tensor([0.5, 0.5]))]
+        if side:
+            cost, weights = cost.T, weights[::-1]
+        rho = (math.inf, 0.01) if side else (0.01, math.inf)
+        return solve(cost, *weights, reg=0.002, unbalanced=rho, engine=engine).plan
+
+    sparse, cost = torch.tensor([1.0, light]).float(), torch.tensor([[0.0, 0.8], [1.0, 0.0]])
+    assert ("solve" in compare(function, cost.float(), tolerance=1e-3)) == left
+
+
 @pytest.mark.parametrize("rho", [0.3, (0.3, math.inf)], ids=str)
 def test_an_unbalanced_divergence_comes_from_the_kernels(rho):
     def function(engine, x, y):
@@ -294,3 +308,17 @@ def test_a_lane_does_not_depend_on_the_others():
     for field in ("linear", "g", "n_iter", "status"):
         alone = torch.stack([getattr(solve(own, **options), field) for own in cost])
         torch.testing.assert_close(getattr(together, field), alone, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("distance", "by_torch"), [(3.0, False), (11.0, True)])
+def test_a_sample_that_torch_solved_has_the_plan_of_its_loss(distance, by_torch):
+    """The far column pays about ``1e5 reg``, of which a float32 distance rounds off too much."""
+    x, y = torch.rand(9, 2).float() / 10, torch.rand(12, 2).float() / 10
+    y[0] += distance
+    b = torch.tensor([0.5] + [0.5 / 11] * 11).float()
+    with left_to_torch() as names:
+        solution = solve(PointCloud(x, y, "cityblock"), None, b, reg=2.5e-4 * (11 / distance) ** 3)
+        plan = solution.plan
+    assert {"solve", "write_plan"} & set(names) == ({"solve", "write_plan"} if by_torch else set())
+    cost = torch.cdist(x.double(), y.double(), 1)
+    close((plan * cost).sum(), solution.linear, 0, 2e-4)

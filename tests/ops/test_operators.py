@@ -24,15 +24,16 @@ def test_opcheck(fast_engine, kind, name):
         COSTS[kind](), simplex(2, 4), None, 0.5, 100, None, None, fast_engine, "warn"
     )
     head = (*problem.tensors(), *problem.settings)
-    f, g, linear, *_, has_linear = torch.ops.otbatch.solve(*head, None)
+    f, g, linear, *_, is_tuned = torch.ops.otbatch.solve(*head, None)
+    optimum = f, g, is_tuned
     needs = [problem.x is not None, problem.y is not None, True, True, False, False]
     rest = {
         "solve": (None,),
-        "transport_cost": (f, g, linear, has_linear),
-        "plan": ("plan", f, g, None),
-        "complete": (f, g, False),
-        "apply_transposed": ("apply_transposed", f, g, torch.rand(1, 4, 3)),
-        "pullback": (None, needs, "linear", f, g, torch.rand(2), None),
+        "transport_cost": (*optimum, linear),
+        "plan": ("plan", None, *optimum),
+        "complete": (*optimum, False),
+        "apply_transposed": ("apply_transposed", torch.rand(1, 4, 3), *optimum),
+        "pullback": (None, needs, "linear", *optimum, torch.rand(2), None),
     }
     operator = getattr(torch.ops.otbatch, "evaluate" if name in FIELDS else name)
     results = torch.library.opcheck(operator.default, (*head, *rest[name]))

@@ -60,7 +60,7 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
         error=stopping.error.masked_fill(failed, math.nan),
         n_iter=stopping.n_iter,
         status=status | (~converged & ~failed).int() * NOT_CONVERGED,
-        has_linear=torch.ones_like(failed),
+        is_tuned=torch.zeros_like(failed),
     )
     if settings.check != "ignore" and read_flag(result.status.any()):
         report_result(problem, result)

@@ -80,5 +80,5 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
         arguments = [(inits, options, outputs)] * launch.threads
         launch.run(forward.solve_samples, arguments, budget, is_soft=not settings.balanced())
     *fields, declined = map(torch.from_numpy, outputs)
-    has_linear = torch.from_numpy(np.ones(samples, np.bool_))
-    return Attempt(Result._make([*fields, has_linear]), declined)
+    is_tuned = torch.from_numpy(np.ones(samples, np.bool_))
+    return Attempt(Result._make([*fields, is_tuned]), declined)

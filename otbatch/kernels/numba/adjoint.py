@@ -16,7 +16,7 @@ from .blocks import clear, multiply, sum_of
 from .intake import take_geometry
 from .jit import routine
 from .marginals import softness_of
-from .sample import absorb, are_lifts_harmless, round_trip, sweep
+from .sample import absorb, are_weights_faithful, round_trip, sweep
 from .scratch import System, Work
 from .simd import LANES, Pointer, absolute, filled, load, store, total
 from .team import is_interrupted
@@ -47,7 +47,7 @@ def load_plan(work: Work, g: Pointer, scale: float) -> bool:
     if not (costs.usable and scale < math.inf and absorb(work, scale)):
         return False
     sweep(work, 0)
-    return are_lifts_harmless(work)
+    return are_weights_faithful(work)
 
 
 @routine
@@ -113,6 +113,15 @@ def size_of_equations(work: Work, system: System) -> float:
     for j in range(0, work.width, LANES):
         sizes = sizes + absolute(load(system.column_sums, j))
     return 1.0 if total(sizes) == 0 else 1.0 * total(sizes)
+
+
+@routine
+def size_of_unknowns(work: Work, system: System) -> float:
+    """The mean size of V under the plan's column sums."""
+    sizes = filled(work.u, 0.0)
+    for j in range(0, work.width, LANES):
+        sizes = sizes + load(work.marginal, j) * absolute(load(system.unknowns, j))
+    return 1.0 * total(sizes)
 
 
 @routine

@@ -4,7 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 from ...algorithm.schedule import SLOW_MODE
-from .adjoint import NOT_POSED, Solved, load_plan, size_of_equations, solve_equations
+from .adjoint import (
+    NOT_POSED,
+    Solved,
+    load_plan,
+    size_of_equations,
+    size_of_unknowns,
+    solve_equations,
+)
 from .blocks import LINEAR, LOG_PLAN, POTENTIALS, PRODUCT, REGULARIZED, clear, fill, padded
 from .gradients import (
     Slopes,
@@ -26,8 +33,8 @@ from .scratch import Matrix, Pairs, System, Work, make_work, points_in, system_i
 from .simd import LANES, Pointer, load, store
 from .turns import FIRST_TURN, named_setting, next_turn
 
-# Where the dtype cannot reach `SLOW_MODE`, such a mode may move the slopes by this share at worst.
-_SLOW_ERROR = 1e-2
+# Where the dtype cannot reach `SLOW_MODE`, such a mode may move the slopes by about this share.
+_SLOW_ERROR = 4e-3
 # A raised weight is the root of `tiny`. A lifted target is no more, to rounding.
 _MARGIN = 2.0
 
@@ -40,7 +47,10 @@ class Task(NamedTuple):
     g: Any
     budget: int
     tol: float
+    """The relative residual to aim at."""
     tightest_tol: float
+    worst_residual: float
+    """Above this, one would be reported."""
     must_converge: bool
     """Whether to decline a sample whose residual stays above ``tol``."""
 
@@ -198,10 +208,15 @@ def _solve(work: Work, system: System, output: Output, imbalance: float, job: _J
     tol = max(min(task.tol, SLOW_MODE * slowest), task.tightest_tol) if slowest else task.tol
     size = 1.0 if output.field == LINEAR else size_of_equations(work, system)
     solved = solve_equations(work, system, output.reg, imbalance, size, task.budget, tol)
-    is_solved = solved.residual <= tol or not task.must_converge
-    if work.soft is not None and slowest and SLOW_MODE * slowest < tol and task.must_converge:
-        error = max(solved.residual, work.limits.eps) * size / slowest
-        is_solved &= error <= _SLOW_ERROR * size_of_slopes(work, system, output, solved)
+    is_solved = solved.residual <= tol
+    if work.soft is not None:
+        # The residual does not show the rounding of a large V, as where blocks hardly trade mass.
+        rounding = work.limits.eps * size_of_unknowns(work, system)
+        is_solved &= rounding <= task.worst_residual * size
+        if slowest and SLOW_MODE * slowest < tol:
+            error = (max(solved.residual, work.limits.eps) * size + rounding) / slowest
+            is_solved &= error <= _SLOW_ERROR * size_of_slopes(work, system, output, solved)
+    is_solved |= not task.must_converge
     residual = solved.residual if is_solved and size < math.inf else math.nan
     return Solved(residual, solved.steps, solved.constant_a, solved.constant_b, solved.constant)
 

@@ -82,19 +82,20 @@ def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> P
         budget=_budget(batch),
         tol=max(system_tolerance(field, settings.tol), tightest),
         tightest_tol=tightest,
+        worst_residual=max(settings.tol, tightest),
         must_converge=settings.tol > 0,
     )
     outputs = backward.Outputs(
         in_reg=np.zeros(samples if needs.reg else 0),
         residual=np.zeros(samples),
-        declined=np.zeros(samples, np.bool_),
+        declined=~output.is_tuned.numpy(),
     )
     in_values = None
     if needs.values:  # it is the opposite product with the seed
         assert output.values is not None
         in_values = output.f.new_empty(output.values.shape, dtype=settings.dtype)
         declined = evaluate(batch, _OPPOSITE[field], output.f, output.g, output.seeds[0], in_values)
-        outputs.declined[:] = declined
+        outputs.declined[np.asarray(declined)] = True
     in_weights = needs.a or needs.b
     sides = [_side_outputs(samples if in_weights else 0, t.shape[1]) for t in (batch.a, batch.b)]
 

@@ -15,7 +15,7 @@ from .internals import by_reference
 from .jit import kernel, routine
 from .loop import DECLINED, Outcome, is_plausible, iterate
 from .marginals import dual_term, log_mass, softness_of
-from .sample import are_lifts_harmless, find_row_costs, scale_of
+from .sample import are_weights_faithful, find_row_costs, scale_of
 from .scratch import Work, make_work
 from .simd import LANES, Pointer, load, log2, store, total
 from .turns import FIRST_TURN, named_setting, next_turn
@@ -82,7 +82,7 @@ def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> Outco
     if task.inits.size and _warm_start(work, row(task.inits, sample), scale, costs.spread, reg):
         trial = warm_trial(scales.near / reg)
     outcome = iterate(work, scales, trial, options)
-    return outcome if outcome.declined or are_lifts_harmless(work) else DECLINED
+    return outcome if outcome.declined or are_weights_faithful(work) else DECLINED
 
 
 @routine

@@ -44,17 +44,16 @@ class Costs(NamedTuple):
 
 
 @routine
-def take_side(
-    given: Pointer, size: int, kept: Pointer, places: Pointer, tiny: float
+def _take_side(
+    given: Pointer, size: int, kept: Pointer, places: Pointer, lightest: float
 ) -> tuple[int, float]:
-    """Keep the bins with mass. Return their number, and their mass or else NaN."""
+    """Keep the bins with mass, at ``lightest`` or more. Return their count, and mass or NaN."""
     count, mass = 0, 0.0
     for i in range(size):
         places[count] = i
         count += given[i] > 0
         mass += given[i] if given[i] >= 0 else math.nan
     unit = 1 / mass
-    lightest = math.sqrt(tiny)  # a lighter column would underflow in the kernel
     for i in range(count):
         weight = given[places[i]] * unit
         kept[i] = weight if weight > lightest else lightest
@@ -67,12 +66,15 @@ def take_side(
 def take_weights(work: Work, inputs: Inputs, sample: int, last: Bins) -> Bins:
     """Load a sample's weights. A side that all share stays as the ``last`` sample left it."""
     n, m, mass, mass_b = last
+    # A lighter column would underflow in the kernel. If unbalanced, it may gain mass, and is lifted
+    # only while it has none.
+    lightest = math.sqrt(work.limits.tiny) if work.soft is None else work.limits.tiny
     if n < 0 or len(inputs.a) > 1:
         size = inputs.a.shape[1]
-        n, mass = take_side(row(inputs.a, sample), size, work.a, work.rows, work.limits.tiny)
+        n, mass = _take_side(row(inputs.a, sample), size, work.a, work.rows, lightest)
     if m < 0 or len(inputs.b) > 1:
         size = inputs.b.shape[1]
-        m, mass_b = take_side(row(inputs.b, sample), size, work.b, work.columns, work.limits.tiny)
+        m, mass_b = _take_side(row(inputs.b, sample), size, work.b, work.columns, lightest)
     return Bins(n, m, mass, mass_b)
 
 
@@ -84,7 +86,7 @@ def take_log_b(work: Work) -> None:
 
 @routine
 def restore_light_columns(work: Work, given_b: Pointer, mass_b: float) -> None:
-    """Give their own ``log_b`` to the columns that ``take_side`` has raised."""
+    """Give their own ``log_b`` to the columns that ``take_weights`` has raised."""
     for j in range(work.m):
         if work.b[j] * work.b[j] <= work.limits.tiny:
             work.log_b[j] = math.log2(1.0 * given_b[work.columns[j]]) - math.log2(mass_b)

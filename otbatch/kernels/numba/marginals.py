@@ -9,7 +9,7 @@ shift of ``algorithm.sweep``. The shift and the true mass are found only at the 
 The *bases* are the targets as they were when the kernel was built, so that a sweep needs only small
 exponents. A column whose mass is destroyed would underflow in the kernel. Its weight is *lifted*,
 in ``log_b``, to the lightest that the kernel holds. That changes no potential unless some row is
-as light, which ``sample.are_lifts_harmless`` checks.
+as light, which ``sample.are_weights_faithful`` checks.
 """
 
 import math
@@ -75,16 +75,31 @@ def lift_columns(work: Work, scale: float) -> None:
 @routine
 def anchor_targets(work: Work) -> None:
     """After a kernel is built: set the rows' bases, and note the iterate."""
-    soft, highest = work.soft, filled(work.phi, -math.inf)
+    soft, origin = work.soft, work.phi[0]
     for j in range(0, work.width, LANES):
         store(soft.anchor, j, load(work.log_v, j))
+    heaviest = 0
     for i in range(0, work.n, LANES):
-        highest = maximum(0.0 - load(work.phi, i), highest)
-    least_phi = -largest(highest)
+        logs = log2(maximum(load(work.a, i), work.limits.tiny))
+        store(soft.base_a, i, logs + (origin - load(work.phi, i)) * soft.rates[RATE_A])
+    for i in range(work.n):
+        heaviest = i if soft.base_a[i] > soft.base_a[heaviest] else heaviest
+    origin, unit = work.phi[heaviest], 1 / work.a[heaviest]
     for i in range(0, work.n, LANES):
-        factors = exp2((least_phi - load(work.phi, i)) * soft.rates[RATE_A])
-        store(soft.base_a, i, load(work.a, i) * factors)
+        exponents = minimum((origin - load(work.phi, i)) * soft.rates[RATE_A], work.limits.depth)
+        store(soft.base_a, i, load(work.a, i) * unit * exp2(exponents))
     multiply(soft.base_a, work.n, 1 / sum_of(soft.base_a, work.n))
+
+
+@routine
+def holds_the_weights(work: Work) -> bool:
+    """False if one was too light for the dtype. Such a bin can still gain much of the mass."""
+    lightest = 1.0
+    for i in range(work.n):
+        lightest = min(lightest, work.a[i])
+    for j in range(work.m):
+        lightest = min(lightest, work.b[j])
+    return lightest > work.limits.tiny
 
 
 @routine

@@ -208,10 +208,12 @@ def sweep(work: Work, multiple: int) -> tuple[float, bool]:
 
 
 @routine
-def are_lifts_harmless(work: Work) -> bool:
-    """Whether the columns that ``marginals`` has lifted have no share in any row of the plan."""
+def are_weights_faithful(work: Work) -> bool:
+    """Whether no weight that was raised, or lifted by ``marginals``, can have changed the plan."""
     if work.soft is None:
         return True
+    if not marginals.holds_the_weights(work):
+        return False
     is_lifted, count = work.shared, filled(work.b, 0.0)  # the iteration is over
     for j in range(0, work.width, LANES):
         true_log_b = log2(maximum(load(work.b, j), work.limits.tiny))

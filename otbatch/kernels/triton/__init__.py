@@ -110,9 +110,9 @@ def _solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
         error=batch.a.new_empty(samples, dtype=torch.float64),
         n_iter=batch.a.new_empty(samples, dtype=torch.int32),
         status=batch.a.new_empty(samples, dtype=torch.int32),
-        has_linear=batch.a.new_empty(samples, dtype=torch.bool),
+        is_tuned=batch.a.new_empty(samples, dtype=torch.bool),
     )
-    declined = torch.empty_like(result.has_linear)
+    declined = torch.empty_like(result.is_tuned)
     launch(
         solve_samples,
         (samples,),

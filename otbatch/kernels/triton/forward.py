@@ -309,7 +309,7 @@ def solve_samples(
         error=results.error + index,
         n_iter=results.n_iter + index,
         status=results.status + index,
-        has_linear=results.has_linear + index,
+        is_tuned=results.is_tuned + index,
     )
     options = Options(
         budget=budget,
@@ -339,6 +339,6 @@ def solve_samples(
     if ~solved:
         _write_unsolved(sample, status == c.EMPTY, out)
     tl.store(declined + index, solvable & ~solved)
-    tl.store(out.has_linear, True)
+    tl.store(out.is_tuned, True)
     tl.store(out.n_iter, sweeps)
     tl.store(out.status, status | tl.where(solvable & ~converged, c.NOT_CONVERGED, 0))
