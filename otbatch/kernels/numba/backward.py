@@ -34,7 +34,7 @@ from .simd import LANES, Pointer, load, store
 from .turns import FIRST_TURN, named_setting, next_turn
 
 # Where the dtype cannot reach `SLOW_MODE`, such a mode may move the slopes by about this share.
-_SLOW_ERROR = 4e-3
+_SLOW_ERROR = 7e-3
 # A raised weight is the root of `tiny`. A lifted target is no more, to rounding.
 _MARGIN = 2.0
 

@@ -32,15 +32,16 @@ _FUSE = ("contract",)  # a product and a sum may become one instruction
 
 
 class _VectorType(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Vector({dtype})")
+    def __init__(self, dtype: Any, lanes: int = LANES) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype}, {lanes})")
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: _VectorType) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).be_type, LANES))
+        element = manager.lookup(kind.dtype).be_type
+        super().__init__(manager, kind, ir.VectorType(element, kind.lanes))
 
 
 class Memory(NamedTuple):
@@ -49,17 +50,15 @@ class Memory(NamedTuple):
     address: Any
     element: Any
     """The type of the numbers there."""
-    vector_address: Any
-    """The type that Numba gives to the address of a vector of them."""
 
 
 def shuffle(builder: Builder, first: Vector, second: Vector, lanes: list[int]) -> Vector:
     return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
 
 
-def broadcast(builder: Builder, number: Any) -> Vector:
-    single = builder.insert_element(ir.VectorType(number.type, LANES)(None), number, _I32(0))
-    return shuffle(builder, single, single, [0] * LANES)
+def broadcast(builder: Builder, number: Any, lanes: int = LANES) -> Vector:
+    single = builder.insert_element(ir.VectorType(number.type, lanes)(None), number, _I32(0))
+    return shuffle(builder, single, single, [0] * lanes)
 
 
 def _register(
@@ -71,11 +70,10 @@ def _register(
                 address = internals.array_address(context, builder, kind, value)
                 return convert(address, types.CPointer(kind.dtype))
             if isinstance(kind, types.CPointer):
-                vector_address = context.get_value_type(types.CPointer(_VectorType(kind.dtype)))
-                return Memory(value, context.get_value_type(kind.dtype), vector_address)
+                return Memory(value, context.get_value_type(kind.dtype))
             if spread and isinstance(kind, types.Number):
                 number = context.cast(builder, value, kind, call.return_type.dtype)
-                return broadcast(builder, number)
+                return broadcast(builder, number, call.return_type.lanes)
             if kind in types.integer_domain:
                 return context.cast(builder, value, kind, types.int64)
             return value
@@ -127,13 +125,13 @@ def _is_single(vector: Vector) -> bool:
 
 def intrinsic(builder: Builder, name: str, *vectors: Vector) -> Vector:
     kind = ir.FunctionType(vectors[0].type, [vector.type for vector in vectors])
-    name = f"llvm.{name}.v{LANES}f{32 if _is_single(vectors[0]) else 64}"
+    name = f"llvm.{name}.v{vectors[0].type.count}f{32 if _is_single(vectors[0]) else 64}"
     declared = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
     return builder.call(declared, vectors)
 
 
 def _constant(like: Vector, number: float) -> Vector:
-    return like.type([number] * LANES)
+    return like.type([number] * like.type.count)
 
 
 # Memory
@@ -166,21 +164,21 @@ def load_number(builder: Builder, memory: Memory, index: Any) -> Any:
     return builder.load(at(builder, memory, index).address, typ=memory.element)
 
 
-def _vector_at(builder: Builder, memory: Memory, index: Any) -> Any:
-    return builder.bitcast(at(builder, memory, index).address, memory.vector_address)
+def _vector_at(builder: Builder, memory: Memory, index: Any, kind: Any) -> Any:
+    return builder.bitcast(at(builder, memory, index).address, ir.PointerType(kind))
 
 
 @reading
-def load(builder: Builder, memory: Pointer, index: Any) -> Vector:
-    """``memory[index : index + LANES]``."""
-    kind = ir.VectorType(memory.element, LANES)
-    return builder.load(_vector_at(builder, memory, index), align=4, typ=kind)
+def load(builder: Builder, memory: Pointer, index: Any, lanes: int = LANES) -> Vector:
+    """``memory[index : index + LANES]``. Only emitting functions may choose ``lanes``."""
+    kind = ir.VectorType(memory.element, lanes)
+    return builder.load(_vector_at(builder, memory, index, kind), align=4, typ=kind)
 
 
 @writing
 def store(builder: Builder, memory: Pointer, index: Any, vector: Vector) -> None:
-    """Write to ``memory[index : index + LANES]``."""
-    builder.store(vector, _vector_at(builder, memory, index), align=4)
+    """Write the vector from ``memory[index]`` on."""
+    builder.store(vector, _vector_at(builder, memory, index, vector.type), align=4)
 
 
 @_primitive(lambda memory, _: _VectorType(memory.dtype), spread=True)
@@ -266,7 +264,7 @@ def _exp2_series(terms: int) -> list[float]:
 def _layout(vector: Vector) -> tuple[Any, int, int]:
     """The integer vector type of the same width, the mantissa's bits, and the exponent's bias."""
     word, mantissa, bias = (_I32, 23, 127) if _is_single(vector) else (I64, 52, 1023)
-    return ir.VectorType(word, LANES), mantissa, bias
+    return ir.VectorType(word, vector.type.count), mantissa, bias
 
 
 @_lanewise
@@ -277,7 +275,7 @@ def exp2(builder: Builder, x: Vector) -> Vector:
     # Adding this leaves the nearest integer, plus the bias, in the lowest bits.
     magic = _constant(x, 1.5 * 2.0**mantissa + bias)
     rounded = builder.fadd(x, magic)
-    power = builder.shl(builder.bitcast(rounded, words), words([mantissa] * LANES))
+    power = builder.shl(builder.bitcast(rounded, words), words([mantissa] * words.count))
     fraction = builder.fsub(x, builder.fsub(rounded, magic))
     series = _exp2_series(6 if _is_single(x) else 12)  # enough for one rounding
     return builder.fmul(_polynomial(builder, fraction, series), builder.bitcast(power, x.type))
@@ -297,7 +295,7 @@ def exp2_secant(builder: Builder, x: Vector) -> Vector:
 def log2(builder: Builder, x: Vector) -> Vector:
     """The base-2 logarithm of positive, normal numbers."""
     words, mantissa, _ = _layout(x)
-    bits, shift = builder.bitcast(x, words), words([mantissa] * LANES)
+    bits, shift = builder.bitcast(x, words), words([mantissa] * words.count)
     lowest = builder.bitcast(_constant(x, math.sqrt(0.5)), words)
     exponent = builder.ashr(builder.sub(bits, lowest), shift)
     near_one = builder.bitcast(builder.sub(bits, builder.shl(exponent, shift)), x.type)
@@ -305,7 +303,7 @@ def log2(builder: Builder, x: Vector) -> Vector:
     t = builder.fdiv(builder.fsub(near_one, one), builder.fadd(near_one, one))
     terms = 4 if _is_single(x) else 10  # of log(m) = 2 atanh(t), for one rounding at |t| < 0.172
     series = [2 / math.log(2) / (2 * k + 1) for k in range(terms)]
-    whole = builder.sitofp(builder.trunc(exponent, ir.VectorType(_I32, LANES)), x.type)
+    whole = builder.sitofp(builder.trunc(exponent, ir.VectorType(_I32, words.count)), x.type)
     series_at_t = _polynomial(builder, builder.fmul(t, t), series)
     return intrinsic(builder, "fmuladd", t, series_at_t, whole)
 

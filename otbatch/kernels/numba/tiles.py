@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from .simd import (
     I64,
@@ -30,7 +30,9 @@ from .simd import (
     writing,
 )
 
-_HALF = LANES // 2
+# A tile of pairs is this many rows of a double vector. Its sums then fill eight registers.
+_TILE_ROWS = LANES if binding.get_host_cpu_features().get("avx512f") else LANES // 2
+_DOUBLE = 2 * LANES
 
 # Three rounds of these shuffles transpose eight vectors. Each is one fast x86 instruction.
 _ROUNDS = (
@@ -52,12 +54,12 @@ def _rows(builder: Builder, block: Pointer, width: Any) -> list[Pointer]:
     return [at(builder, block, builder.mul(width, I64(row))) for row in range(LANES)]
 
 
-def _entry(builder: Builder, memory: Pointer, index: Any) -> Vector:
-    return broadcast(builder, load_number(builder, memory, index))
+def _entry(builder: Builder, memory: Pointer, index: Any, lanes: int = LANES) -> Vector:
+    return broadcast(builder, load_number(builder, memory, index), lanes)
 
 
-def _repeated(memory: Pointer, number: float) -> Vector:
-    return ir.VectorType(memory.element, LANES)([number] * LANES)
+def _repeated(memory: Pointer, number: float, lanes: int = LANES) -> Vector:
+    return ir.VectorType(memory.element, lanes)([number] * lanes)
 
 
 @contextmanager
@@ -76,11 +78,16 @@ def _loop(builder: Builder, stop: Any, stride: int = LANES) -> Iterator[Any]:
 
 
 def _accumulate(
-    builder: Builder, start: Vector, stop: Any, stride: int, update: Callable[..., list[Vector]]
+    builder: Builder,
+    start: Vector,
+    stop: Any,
+    stride: int,
+    update: Callable[..., list[Vector]],
+    count: int = LANES,
 ) -> list[Vector]:
-    """A loop that carries eight vectors in registers: ``carried = update(index, carried)``."""
+    """A loop that carries ``count`` vectors in registers: ``carried = update(index, carried)``."""
     with builder.goto_entry_block():  # only cells from there are promoted to registers
-        cells = [builder.alloca(start.type) for _ in range(LANES)]
+        cells = [builder.alloca(start.type) for _ in range(count)]
     for cell in cells:
         builder.store(start, cell)
     with _loop(builder, stop, stride) as index:
@@ -158,23 +165,22 @@ def _all_pairs(add: Callable[[Builder, Vector, Vector, Vector], Vector]) -> Any:
     def emit(
         builder: Builder, x: Pointer, y: Pointer, stride: Any, d: Any, block: Pointer, width: Any
     ) -> None:
-        # A tile is four rows by two vectors. At an odd end, the first overwrites the second.
-        with _loop(builder, width, 2 * LANES) as j, _loop(builder, I64(LANES), _HALF) as first:
-            second = builder.add(j, I64(LANES))
-            second = builder.select(builder.icmp_signed("<", second, width), second, j)
+        with _loop(builder, width, _DOUBLE) as j, _loop(builder, I64(LANES), _TILE_ROWS) as first:
 
             def update(axis: Any, sums: list[Vector]) -> list[Vector]:
-                line = at(builder, y, builder.add(builder.mul(axis, stride), j))
+                others = load(builder, y, builder.add(builder.mul(axis, stride), j), _DOUBLE)
                 points = at(builder, x, builder.add(builder.mul(axis, I64(LANES)), first))
-                others = [load(builder, line, I64(k)) for k in (LANES, 0)]
-                own = (_entry(builder, points, I64(k)) for k in range(_HALF))
-                pairs = ((point, other) for point in own for other in others)
-                return [add(builder, *pair, s) for pair, s in zip(pairs, sums, strict=True)]
+                own = (_entry(builder, points, I64(k), _DOUBLE) for k in range(_TILE_ROWS))
+                return [add(builder, point, others, s) for point, s in zip(own, sums, strict=True)]
 
-            sums = iter(_accumulate(builder, _repeated(block, 0.0), d, 1, update))
-            for row in _rows(builder, at(builder, block, builder.mul(first, width)), width)[:_HALF]:
-                for column in (second, j):
-                    store(builder, row, column, next(sums))
+            tile = _accumulate(builder, _repeated(block, 0.0, _DOUBLE), d, 1, update, _TILE_ROWS)
+            # At an odd end, the first half of each row overwrites the second.
+            second = builder.add(j, I64(LANES))
+            second = builder.select(builder.icmp_signed("<", second, width), second, j)
+            rows = _rows(builder, at(builder, block, builder.mul(first, width)), width)
+            for row, sums in zip(rows, tile, strict=False):
+                for column, lanes in ((second, range(LANES, _DOUBLE)), (j, range(LANES))):
+                    store(builder, row, column, shuffle(builder, sums, sums, list(lanes)))
 
     return writing(emit)
 
