@@ -6,6 +6,7 @@ The names in ``__all__`` are the public interface. Every submodule is private.
 from .compat.pot import sinkhorn, sinkhorn2
 from .core.status import OTError, OTWarning, Status
 from .costs import Grid, PointCloud
+from .methods.normalization import normalize
 from .nn import PointCloudLoss, SinkhornLoss
 from .solution import Solution
 from .solver import divergence, solve
@@ -22,6 +23,7 @@ __all__ = [
     "Solution",
     "Status",
     "divergence",
+    "normalize",
     "sinkhorn",
     "sinkhorn2",
     "solve",

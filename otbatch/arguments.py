@@ -30,14 +30,19 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
         raise ValueError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, choices))}.")
 
 
-def check_reg(reg: Any) -> None:
+def check_reg(reg: Any, name: str = "reg") -> None:
     """Raise unless ``reg`` is a positive number or a real tensor, whose values are not read."""
     if isinstance(reg, Tensor):
-        _check_real("reg", reg)
+        check_real(name, reg)
     elif isinstance(reg, bool) or not isinstance(reg, _REAL):
-        raise TypeError(f"reg is a {type(reg).__name__}. Pass a positive number or a tensor.")
+        raise TypeError(f"{name} is a {type(reg).__name__}. Pass a positive number or a tensor.")
     elif not 0 < float(reg) < math.inf:
-        raise ValueError(f"reg is {reg!r}. Pass a positive, finite number in the cost's units.")
+        raise ValueError(f"{name} is {reg!r}. Pass a positive, finite number in the cost's units.")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}. Pass True or False.")
 
 
 def check_options(
@@ -46,6 +51,7 @@ def check_options(
     unbalanced: Unbalanced = None,
     engine: str = "auto",
     check: str = "warn",
+    unroll: bool = False,
 ) -> tuple[float, float]:
     """Raise on a wrong option, and return ``(rho_a, rho_b)``."""
     if isinstance(n_iter, bool) or not isinstance(n_iter, (int, numbers.Integral)) or n_iter < 1:
@@ -54,6 +60,7 @@ def check_options(
         raise ValueError(f"tol is {tol!r}. Pass a number >= 0, or None for the dtype's default.")
     check_choice("engine", engine, ENGINES)
     check_choice("check", check, CHECKS)
+    check_flag("unroll", unroll)
     check_installed(engine)
     if unbalanced is None:
         return math.inf, math.inf
@@ -75,7 +82,7 @@ def ground_cost(cost: AnyCost) -> GroundCost:
             f"cost is a {type(cost).__name__}. Pass a tensor (..., n, m), a PointCloud or a Grid; "
             "torch.as_tensor converts an array."
         )
-    _check_real("cost", cost)
+    check_real("cost", cost)
     if cost.ndim < 2:
         raise ValueError(f"cost has shape {tuple(cost.shape)}. Pass a matrix (..., n, m).")
     return Matrix(cost)
@@ -91,6 +98,7 @@ def make_problem(
     unbalanced: Unbalanced,
     engine: str,
     check: str,
+    unroll: bool = False,
     reports_at_zero_tol: bool = False,
 ) -> Problem:
     """Check everything that can be checked without reading a tensor's values.
@@ -98,26 +106,25 @@ def make_problem(
     Args:
         reports_at_zero_tol: Report an error above the default ``tol`` even if ``tol`` is 0.
     """
-    rho_a, rho_b = check_options(n_iter, tol, unbalanced, engine, check)
-    check_reg(reg)
+    rho_a, rho_b = check_options(n_iter, tol, unbalanced, engine, check, unroll)
     cost = ground_cost(cost)
+    check_reg(reg, cost.reg_name)
     bins_a, bins_b = cost.bins()
     a, b = _flat_weights("a", a, bins_a), _flat_weights("b", b, bins_b)
-    named = cost.tensors()
-    tensors = list(named.values())
+    tensors = list(cost.tensors().values())
     device = _device({"cost": tensors[0] if tensors else None, "a": a, "b": b}, reg)
     check_device(engine, device)
     dtype, working_dtype = _result_dtype([*tensors, a, b]), working_dtype_for(device)
-    mass_rtol = _mass_rtol(dtype, a, b)
+    mass_rtol, weights = _mass_rtol(dtype, a, b), _kind_of_weights(a, b)
     known_reg = 0.0 if isinstance(reg, Tensor) else float(reg)
 
     a = _masses(a, math.prod(bins_a), dtype, device)
     b = _masses(b, math.prod(bins_b), dtype, device)
-    *tensors, a, b, reg = _align(named, a, b, _reg_on(device, reg, working_dtype))
+    *tensors, a, b, reg = _align(cost, a, b, _reg_on(device, reg, working_dtype))
     # A side without points gets one empty bin, so that it is a side without mass.
     rows, columns = int(a.shape[-1] == 0), int(b.shape[-1] == 0)
     if rows or columns:
-        tensors = cost.padded(tensors, rows, columns)
+        tensors, weights = cost.padded(tensors, rows, columns), "any"
         a, b = torch.nn.functional.pad(a, (0, rows)), torch.nn.functional.pad(b, (0, columns))
     description = cost.describe(Given(tensors, a, b, dtype))
 
@@ -137,6 +144,8 @@ def make_problem(
         role="alone",
         reported_error=DEFAULT_TOL[dtype] if reports_at_zero_tol else math.inf,
         working_dtype=working_dtype,
+        unroll=unroll,
+        weights=weights,
     )
     return Problem(description.x, description.y, a, b, reg, settings)
 
@@ -166,7 +175,7 @@ def broadcast_batches(shapes: dict[str, Sequence[int]]) -> list[int]:
     return common
 
 
-def _check_real(name: str, tensor: Tensor) -> None:
+def check_real(name: str, tensor: Tensor) -> None:
     if tensor.is_complex() or tensor.layout != torch.strided:
         arrived = tensor.dtype if tensor.is_complex() else tensor.layout
         raise TypeError(f"{name} is a {arrived} tensor. Pass a real, dense one.")
@@ -180,7 +189,7 @@ def _flat_weights(name: str, weights: Any, bins: tuple[int, ...]) -> Tensor | No
             f"{name} is a {type(weights).__name__}. Pass a tensor, or None for uniform weights; "
             "torch.as_tensor converts an array."
         )
-    _check_real(name, weights)
+    check_real(name, weights)
     if not weights.is_floating_point() and weights.dtype != torch.bool:
         raise TypeError(
             f"{name} has dtype {weights.dtype}, which could mean counts or a mask. Pass "
@@ -221,6 +230,12 @@ def _mass_rtol(dtype: torch.dtype, a: Tensor | None, b: Tensor | None) -> float:
     return max([MASS_RTOL.get(own, MASS_RTOL[torch.bfloat16]) for own in dtypes])
 
 
+def _kind_of_weights(a: Tensor | None, b: Tensor | None) -> str:
+    if a is None and b is None:
+        return "uniform"
+    return "any" if _float_dtypes([a, b]) else "masks"
+
+
 def _reachable_tol(tol: float | None, dtype: torch.dtype) -> float:
     if tol is None:
         return DEFAULT_TOL[dtype]
@@ -244,11 +259,11 @@ def _masses(weights: Tensor | None, size: int, dtype: torch.dtype, device: torch
     return weights
 
 
-def _align(of_cost: dict[str, Tensor], a: Tensor, b: Tensor, reg: Tensor) -> list[Tensor]:
+def _align(cost: GroundCost, a: Tensor, b: Tensor, reg: Tensor) -> list[Tensor]:
     """All the tensors, with the same number of batch dimensions."""
     # Each tensor goes with the number of its own dimensions, which follow the batch's.
-    named = {name: (tensor, 2) for name, tensor in of_cost.items()}
-    named.update({"a": (a, 1), "b": (b, 1), "reg": (reg, 0)})
+    named = {name: (tensor, 2) for name, tensor in cost.tensors().items()}
+    named.update({"a": (a, 1), "b": (b, 1), cost.reg_name: (reg, 0)})
     shapes: dict[str, Sequence[int]] = {
         name: t.shape[: t.ndim - own] for name, (t, own) in named.items()
     }

@@ -16,7 +16,7 @@ from .solver import divergence, solve
 
 _OBJECTIVES = ("linear", "regularized", "divergence")
 _REDUCTIONS = ("mean", "sum", "none")
-_OPTIONS = ("n_iter", "tol", "unbalanced", "engine", "check")
+_OPTIONS = ("n_iter", "tol", "unbalanced", "engine", "check", "unroll")
 
 
 class _Loss(CastAwareModule):

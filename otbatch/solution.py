@@ -7,19 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .algorithm.plan import (
-    Usable,
-    exact_slack,
-    log_plan_entries,
-    plan_entries,
-    plan_reg,
-    usable_inputs,
-)
+from .algorithm import reference
+from .algorithm.plan import Usable, usable_inputs
 from .arguments import broadcast_batches, with_batch_ndim
 from .core.precision import divide, zero_nonfinite
 from .core.problem import Optimum, Problem, Result
 from .core.status import FAILED, NOT_CONVERGED
-from .costs import general_form
 from .costs.description import Bins
 from .ops import operators, private
 from .ops.autograd import LARGEST_PLAN, attach, differentiable_potentials
@@ -33,10 +26,18 @@ class Solution:
     ``init`` for a warm start.
     """
 
+    _start: Tensor | None = None  # as in `Optimum`. A pickle of format 1 lacks it.
+
     def __init__(
-        self, problem: Problem, result: Result, bins: Bins, grad_enabled: bool, watched: Any = ()
+        self,
+        problem: Problem,
+        result: Result,
+        start: Tensor | None,
+        bins: Bins,
+        grad_enabled: bool,
+        watched: Any = (),
     ) -> None:
-        self._problem, self._result, self._bins = problem, result, bins
+        self._problem, self._result, self._start, self._bins = problem, result, start, bins
         self._grad_enabled = grad_enabled
         self._watched = watched or problem.tensors()  # the user's tensors, if they are known
         self._versions: list[int] | None = private.versions(self._watched)
@@ -156,6 +157,9 @@ class Solution:
     def _dtype(self) -> torch.dtype:
         return self._problem.settings.dtype
 
+    def _optimum(self) -> Optimum:
+        return Optimum(self._result.f, self._result.g, self._result.is_tuned, self._start)
+
     def _is_current(self) -> bool:
         return private.versions(self._watched) == self._versions
 
@@ -179,21 +183,19 @@ class Solution:
         return cache[name]
 
     def _loss(self, field: str, dtype: torch.dtype) -> Tensor:
-        problem, result = self._problem, self._result
-        value = getattr(result, field)
-        if problem.settings.unrolled():
+        problem, optimum, value = self._problem, self._optimum(), getattr(self._result, field)
+        if problem.settings.is_reference():
             return value.to(dtype)
         if field == "linear":
-            value = operators.transport_cost(problem.detached(), *result.optimum(), value)
-        return attach(field, problem, None, result.optimum(), value.to(dtype))[0]
+            value = operators.transport_cost(problem.detached(), *optimum, value)
+        return attach(field, problem, None, optimum, value.to(dtype))[0]
 
     def _potentials(self) -> tuple[Tensor, ...]:
         """Differentiable, and right up to the constant that balanced ones can trade."""
-        problem, (f, g, is_tuned) = self._problem, self._result.optimum()
-        if problem.settings.unrolled():
-            return f, g
-        f, g = operators.complete(problem.detached(), f, g, is_tuned, False)
-        return differentiable_potentials(problem, Optimum(f, g, is_tuned))
+        problem, optimum = self._problem, self._optimum()
+        if problem.settings.is_reference():
+            return optimum.f, optimum.g
+        return differentiable_potentials(problem, optimum, exact=False)
 
     def _failed(self) -> Tensor:
         return (self.status & FAILED) != 0
@@ -222,9 +224,9 @@ class Solution:
 
     def _matrix(self, field: str) -> Tensor:
         self._check_size()
-        problem, optimum = self._problem, self._result.optimum()
-        if problem.settings.unrolled():
-            return self._from_potentials(plan_entries if field == "plan" else log_plan_entries)
+        problem, optimum = self._problem, self._optimum()
+        if problem.settings.is_reference():
+            return self._without_padding(reference.matrix_of(problem, self._result, field))
         matrix = operators.evaluate(problem.detached(), field, None, *optimum)
         return self._without_padding(attach(field, problem, None, optimum, matrix)[0])
 
@@ -238,18 +240,6 @@ class Solution:
                 "multiplies by it without forming it."
             )
 
-    def _from_potentials(self, entries: Callable[[Tensor, Usable], Tensor]) -> Tensor:
-        """A matrix that autograd differentiates through the cost and the potentials."""
-        _, _, a, b, reg, settings = self._problem
-        f, g = self._potentials()
-        # As in the rule, an empty bin without a potential has no slope, not even by rescaling b.
-        a, b = a.where(f.isfinite() | (a > 0), 0), b.where(g.isfinite() | (b > 0), 0)
-        a, b, reg = usable_inputs(a, b, reg, self._failed(), settings)
-        usable = Usable(a, b, plan_reg(reg, g, b, settings))
-        slack = exact_slack(general_form(self._problem).matrix(), f, g, usable, settings)
-        matrix = entries(slack, usable).to(self._dtype)
-        return self._without_padding(matrix.masked_fill(self._failed()[..., None, None], math.nan))
-
     def _without_padding(self, matrix: Tensor) -> Tensor:
         """Drop the bin that a side without points was given."""
         n, m = (math.prod(bins) for bins in self._bins)
@@ -261,40 +251,34 @@ class Solution:
         values = values[(None,) * (ndim + 2 - values.ndim)]
         if values.shape[-2] == 0:
             values = torch.nn.functional.pad(values, (0, 0, 0, 1))
-        if self._problem.settings.unrolled():
-            return self._unrolled_product(values, transpose)
+        if self._problem.settings.is_reference():
+            return reference.product_of(self._problem, self._result, values, transpose)
         problem = with_batch_ndim(self._problem, ndim)
         lead = (None,) * (ndim - self.status.ndim)
-        optimum = Optimum(*[t[lead] for t in self._result.optimum()])
+        optimum = Optimum(*[t if t is None else t[lead] for t in self._optimum()])  # type: ignore[arg-type]
         field = "apply_transposed" if transpose else "apply"
         product = operators.evaluate(problem.detached(), field, values.detach(), *optimum)
         return attach(field, problem, values, optimum, product)[0]
-
-    def _unrolled_product(self, values: Tensor, transpose: bool) -> Tensor:
-        widen, usable = self._problem.settings.widen, self._usable()
-        weights = usable.a if transpose else usable.b
-        values = widen(values).where(values.isfinite() | (weights > 0)[..., None], 0)
-        plan = self._matrix("plan").mT if transpose else self._matrix("plan")
-        failed = plan.isnan()
-        product = widen(plan).masked_fill(failed, 0) @ values[..., : plan.shape[-1], :]
-        return product.masked_fill(failed.any((-2, -1), keepdim=True), math.nan).to(self._dtype)
 
 
 def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:
     """Every leaf has the whole batch shape, so that ``vmap`` can take a solution apart."""
     problem, status = solution._problem, solution.status
-    inputs = [t for t in problem.tensors() if t is not None]
+    inputs = [t for t in (*problem.tensors(), solution._start) if t is not None]
     if isinstance(status, Tensor):  # vmap also fills solutions with its dimensions
         inputs = [t.expand(status.shape + t.shape[status.ndim :]) for t in inputs]
-    return [*solution._result, *inputs], (problem.settings, solution._bins, solution._grad_enabled)
+    context = problem.settings, solution._bins, solution._grad_enabled, solution._start is not None
+    return [*solution._result, *inputs], context
 
 
 def _unflatten(leaves: Any, context: Any) -> Solution:
-    settings, bins, grad_enabled = context
+    settings, bins, grad_enabled, has_start = context
     leaves, count = list(leaves), len(Result._fields)
+    start = leaves.pop() if has_start else None
     *of_cost, a, b, reg = leaves[count:]
     x, y = (*of_cost, None, None)[:2]
-    return Solution(Problem(x, y, a, b, reg, settings), Result(*leaves[:count]), bins, grad_enabled)
+    problem = Problem(x, y, a, b, reg, settings)
+    return Solution(problem, Result(*leaves[:count]), start, bins, grad_enabled)
 
 
 private.register_container(Solution, _flatten, _unflatten, "otbatch.Solution")

@@ -40,6 +40,7 @@ def solve(
     init: Init = None,
     engine: str = "auto",
     check: str = "warn",
+    unroll: bool = False,
 ) -> Solution:
     """Solve entropic optimal transport: minimise ``<P, C> + reg KL(P, a x b)`` over plans.
 
@@ -58,13 +59,15 @@ def solve(
         init: A ``Solution`` or a pair ``(f, g)`` to start from.
         engine: "auto", "torch", "numba", "triton" or "reference".
         check: How a sample's ``Status`` is reported: "warn", "raise" or "ignore".
+        unroll: Run exactly ``n_iter`` textbook sweeps, and differentiate those. ``tol`` then only
+            decides ``converged``, and there is no report of ``NOT_CONVERGED``.
 
     >>> cost = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
     >>> solve(cost, reg=0.5).linear
     tensor(0.1192)
     """
     cost = ground_cost(cost)
-    problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check)
+    problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check, unroll)
     return solve_problem(problem, cost.bins(), init, (*cost.tensors().values(), a, b, reg))
 
 
@@ -80,6 +83,7 @@ def divergence(
     init: Init = None,
     engine: str = "auto",
     check: str = "warn",
+    unroll: bool = False,
 ) -> Tensor:
     """The Sinkhorn divergence ``R(a, b) - R(a, a) / 2 - R(b, b) / 2``, with R ``regularized``.
 
@@ -99,7 +103,7 @@ def divergence(
             f"cost has shape {tuple(cost.shape)}, but a divergence compares each side with itself "
             "too. Pass a square, symmetric cost, or a PointCloud."
         )
-    problem = make_problem(ground, a, b, reg, n_iter, tol, unbalanced, engine, check)
+    problem = make_problem(ground, a, b, reg, n_iter, tol, unbalanced, engine, check, unroll)
     settings = problem.settings
     role = "cross" if isinstance(cost, Tensor) else "alone"
     cross = solve_problem(Problem(*problem.tensors(), settings.in_role(role)), bins, init)
@@ -143,17 +147,18 @@ def solve_problem(
     problem: Problem, bins: Bins, init: Init, inputs: tuple[object, ...] = ()
 ) -> Solution:
     """Solve a checked problem. ``inputs`` are the user's tensors, to watch for changes."""
-    unrolled, start = problem.settings.unrolled(), None
+    settings, start = problem.settings, None
     if init is not None:
         f, g = _start(problem, bins, init)
-        start = f if unrolled else g
+        start = f if settings.is_reference() or settings.unroll else g
         problem = with_batch_ndim(problem, start.ndim - 1)
         start = start[(None,) * (problem.a.ndim - start.ndim)]
-    if unrolled:
+    if settings.is_reference():
         result = reference.solve(problem, start)
     else:
         result = Result(*operators.solve(problem.detached(), start))
-    return Solution(problem, result, bins, torch.is_grad_enabled(), inputs)
+    kept = start if settings.unroll else None
+    return Solution(problem, result, kept, bins, torch.is_grad_enabled(), inputs)
 
 
 def _start(problem: Problem, bins: Bins, init: Init) -> list[Tensor]:

@@ -165,8 +165,9 @@ class Batch:
         shares_cost = all(len(table.entries) == 1 for table in (self.x, self.y) if table)
         may_share = shares_cost and not stored and not apart
         shared = forms.shared_form(request(self)) if may_share else None
-        footprint = (shared or forms.chunk_form(request(self.select(slice(1))))).footprint()
-        footprint += _VECTORS * (self.a.shape[1] + self.b.shape[1]) + extra
+        footprint = _VECTORS * (self.a.shape[1] + self.b.shape[1]) + extra
+        if len(self) > 1:  # a single sample is a chunk at any size, and its form may be dear
+            footprint += (shared or forms.chunk_form(request(self.select(slice(1))))).footprint()
         count = math.ceil(len(self) / max(1, working_set(self.a) // footprint))
         size = math.ceil(len(self) / count)
         for start in range(0, len(self), size):

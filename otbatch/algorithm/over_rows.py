@@ -24,6 +24,11 @@ def largest(values: Tensor) -> Tensor:
     return values.amax(-1, keepdim=True)
 
 
+def least(matrix: Tensor) -> Tensor:
+    """That of each column: (..., n, m) to (..., 1, m)."""
+    return matrix.amin(-2, keepdim=True)
+
+
 def logsumexp(values: Tensor) -> Tensor:
     return values.logsumexp(-1, keepdim=True)
 

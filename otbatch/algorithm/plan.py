@@ -40,11 +40,11 @@ def plan_reg(reg: Tensor, g: Tensor, b: Tensor, settings: Settings) -> Tensor:
     """The regularisation of the plan of ``g``: ``reg``, unless ``g`` rounds too coarsely for that.
 
     A plan that must use an enormous cost is thus blurred rather than lost, and pays that cost. Its
-    sample is ``NOT_CONVERGED``. Columns under a soft constraint give up such mass instead, and the
-    reference never reaches it.
+    sample is ``NOT_CONVERGED``. Columns under a soft constraint give up such mass instead, and
+    textbook sweeps never reach it.
     """
     _, columns = marginals(settings)
-    if not columns.is_hard or settings.unrolled():
+    if not columns.is_hard or settings.is_reference() or settings.unroll:
         return reg
     return reg.maximum(extent(g.detach(), b) / (2 * LIMITS[g.dtype].resolvable))
 

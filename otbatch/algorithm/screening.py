@@ -15,6 +15,7 @@ from ..core.status import (
     INFEASIBLE,
     INVALID,
     MASS_MISMATCH,
+    NOT_CONVERGED,
     Status,
     report,
 )
@@ -107,12 +108,13 @@ def invalidated(result: Result, samples: Tensor) -> Result:
 def report_result(problem: Problem, result: Result) -> None:
     """Warn or raise about the statuses, as ``check`` says."""
     settings = problem.settings
-    if settings.check == "ignore" or not result.status.any():
+    flags = result.status & ~NOT_CONVERGED if settings.unroll else result.status
+    if settings.check == "ignore" or not flags.any():
         return
     mass_a, mass_b = settings.widen(problem.a).sum(-1), settings.widen(problem.b).sum(-1)
     masses = {"mass of a": mass_a, "mass of b": mass_b}
     for cause in CAUSES:
-        affected, figures = (result.status & cause.value) != 0, masses
+        affected, figures = (flags & cause.value) != 0, masses
         if cause is Status.EMPTY:
             affected = affected & (mass_a + mass_b > 0)
         elif cause is Status.NOT_CONVERGED:
@@ -126,7 +128,7 @@ def report_result(problem: Problem, result: Result) -> None:
 
 def report_residuals(settings: Settings, residual: Tensor) -> None:
     """Warn or raise about the samples whose adjoint system was not solved."""
-    if settings.tol == 0 or settings.check == "ignore":
+    if settings.stopping_tol() == 0 or settings.check == "ignore":
         return
     limit = max(settings.tol, TIGHTEST_TOL[residual.dtype] * _ROUNDING_MARGIN)
     if not residual.max().item() <= limit:

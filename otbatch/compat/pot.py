@@ -16,6 +16,7 @@ from ..solver import solve_problem
 _LOG_METHODS = ("sinkhorn", "sinkhorn_log", "greenkhorn")  # warm-started by (log u, log v)
 _METHODS = (*_LOG_METHODS, "sinkhorn_stabilized", "sinkhorn_epsilon_scaling")
 _TUNING = ("tau", "print_period", "epsilon0", "numInnerItermax")  # of POT's own loops
+_OWN = ("engine", "check", "unroll")
 _INNER_ITERATIONS = 100  # POT's default, per outer iteration of epsilon scaling
 
 
@@ -61,7 +62,7 @@ def sinkhorn2(
         log: Also return a dictionary with the keys of all of POT's methods.
         warn: Whether statuses are reported.
         warmstart: ``(log u, log v)``; for the stabilised methods, ``(alpha, beta)``.
-        kwargs: ``engine`` and ``check`` go to ``solve``.
+        kwargs: ``engine``, ``check`` and ``unroll`` go to ``solve``.
 
     >>> sinkhorn2([0.5, 0.5], [], torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 0.5)
     tensor(0.1192)
@@ -96,7 +97,7 @@ def _call(a: Any, b: Any, M: Any, reg: Any, options: _Options, wants_plan: bool)
     method, n_iter, tol, verbose, log, warn, warmstart, extra = options
     method = method.lower() if isinstance(method, str) else method
     check_choice("method", method, _METHODS)
-    if unknown := [name for name in extra if name not in (*_TUNING, "engine", "check")]:
+    if unknown := [name for name in extra if name not in (*_TUNING, *_OWN)]:
         warnings.warn(
             f"{unknown} are ignored, as in POT. otbatch.solve has more options.", stacklevel=3
         )
@@ -129,8 +130,10 @@ def _call(a: Any, b: Any, M: Any, reg: Any, options: _Options, wants_plan: bool)
     init = None if warmstart is None else _potentials(warmstart, method, columns, a, b, reg)
     check = extra.get("check", "warn" if warn else "ignore")
     tol = max(tol, 0.0) if isinstance(tol, (int, float)) else tol
-    engine = extra.get("engine", "auto")
-    problem = make_problem(M, a, b, reg, n_iter, tol, None, engine, check, reports_at_zero_tol=True)
+    engine, unroll = extra.get("engine", "auto"), extra.get("unroll", False)
+    problem = make_problem(
+        M, a, b, reg, n_iter, tol, None, engine, check, unroll, reports_at_zero_tol=True
+    )
     solution = solve_problem(problem, ((n,), (m,)), init, inputs=(M, a, b, reg))
     if verbose:
         print(f"Sweeps: {solution.n_iter.tolist()}. Marginal error: {solution.error.tolist()}.")

@@ -38,11 +38,16 @@ class Settings(NamedTuple):
     """With ``tol=0``, ``NOT_CONVERGED`` is reported only above this error."""
     working_dtype: torch.dtype = torch.float64
     """Of the potentials, and of all plain-torch arithmetic."""
+    unroll: bool = False
+    """Whether to run exactly ``n_iter`` textbook sweeps, and to differentiate those."""
+    weights: str = "any"
+    """What is known of them without a read: "uniform" if none were given, "masks" if each side is
+    uniform on the bins that have mass, and otherwise "any"."""
 
     def in_role(self, role: str) -> "Settings":
         """As ``_replace``, which older compilers cannot trace."""
-        *others, _, reported_error, working_dtype = self
-        return Settings(*others, role, reported_error, working_dtype)  # type: ignore[call-arg, arg-type]
+        *others, _, reported_error, working_dtype, unroll, weights = self
+        return Settings(*others, role, reported_error, working_dtype, unroll, weights)  # type: ignore[call-arg, arg-type]
 
     def widen(self, tensor: Tensor) -> Tensor:
         """Cast to the working dtype."""
@@ -55,9 +60,13 @@ class Settings(NamedTuple):
         """Whether both sides are the same, so that ``f = g`` is a solution."""
         return self.role == "self" and self.rho_a == self.rho_b
 
-    def unrolled(self) -> bool:
+    def is_reference(self) -> bool:
         """Whether autograd follows the iterations, so that no operator or rule is involved."""
         return self.engine == "reference"
+
+    def stopping_tol(self) -> float:
+        """The error at which a sample may stop; 0 if none does."""
+        return 0.0 if self.unroll else self.tol
 
     def trial_tol(self) -> float:
         """The error at which a start has proved itself, even if no sample is to stop there."""
@@ -65,7 +74,7 @@ class Settings(NamedTuple):
 
     def may_read(self) -> bool:
         """Whether values may be read on the host, which CUDA graphs forbid."""
-        return self.tol > 0 or self.check != "ignore"
+        return self.stopping_tol() > 0 or self.check != "ignore"
 
     def may_route(self, device: torch.device) -> bool:
         """Whether values may be read in order to use a tuned engine. On a CPU that is harmless."""
@@ -95,11 +104,13 @@ class Problem(NamedTuple):
 
 
 class Optimum(NamedTuple):
-    """The part of a ``Result`` that the fields and the derivatives start from."""
+    """What the fields and the derivatives need of a ``Result``."""
 
     f: Tensor
     g: Tensor
     is_tuned: Tensor
+    start: Tensor | None = None
+    """The ``f`` of a warm start under ``unroll``, whose derivative repeats the sweeps."""
 
 
 class Result(NamedTuple):
@@ -120,6 +131,3 @@ class Result(NamedTuple):
     """Whether a tuned engine solved the sample. The others were beyond its accuracy, so the rest of
     the work on them is torch's too. The torch engine leaves their ``linear`` until it is read.
     ``Solution`` fills this in for a pickle of format 1."""
-
-    def optimum(self) -> Optimum:
-        return Optimum(self.f, self.g, self.is_tuned)

@@ -182,6 +182,8 @@ class Cost(ABC):
 
     anneals: bool = True
     """Whether ``logsumexp`` takes a different ``reg`` for each sample, and gains by it."""
+    is_stored: bool = False
+    """Whether ``kernel`` holds a matrix for each sample."""
 
     @abstractmethod
     def matrix(self) -> Tensor:

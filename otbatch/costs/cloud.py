@@ -34,6 +34,8 @@ class Cloud(Cost):
     """Whether distances come from ``|x|^2 + |y|^2 - 2 x.y``, which is quick but cancels."""
     _matrix: Tensor | None = None
 
+    is_stored = True
+
     @staticmethod
     def of(x: Tensor, y: Tensor, metric: str, b: Tensor) -> "Cloud":
         """From points in the working dtype, and the weights of ``y``."""

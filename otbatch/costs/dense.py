@@ -1,6 +1,7 @@
 """A cost given as a matrix."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ _ASYMMETRY = 1e-3
 class Matrix(GroundCost):
     """A cost that the user passes as a tensor (..., n, m)."""
 
-    kinds = ("dense",)
+    kinds: ClassVar[tuple[str, ...]] = ("dense",)
 
     def __init__(self, entries: Tensor) -> None:
         self.entries = entries
@@ -35,7 +36,7 @@ class Matrix(GroundCost):
         return [torch.nn.functional.pad(tensors[0], (0, columns, 0, rows))]
 
     def describe(self, given: Given) -> Description:
-        return Description("dense", given.tensors[0])
+        return Description(self.kinds[0], given.tensors[0])
 
     def against_itself(self, problem: Problem, side: int, weights: Tensor) -> CostTensors:
         return problem.x, None
@@ -55,9 +56,34 @@ class Matrix(GroundCost):
         return SharedDense(settings.widen(matrix), reg[0])
 
 
+class Scores(Matrix):
+    """The input of ``normalize``: minus a cost, which is never copied only to negate it."""
+
+    kinds = ("scores",)
+    reg_name = "temperature"
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"scores": self.entries}
+
+    @classmethod
+    def general_form(cls, problem: Problem) -> Cost:
+        assert problem.x is not None
+        return Dense(problem.settings.widen(-problem.x))
+
+    @classmethod
+    def to_tensors(cls, problem: Problem, gradients: CostGradients) -> CostGradients:
+        in_cost, _ = gradients
+        return None if in_cost is None else in_cost.neg_(), None
+
+    @classmethod
+    def shared_form(cls, request: Request) -> None:
+        """The result is a matrix for each sample in any case."""
+
+
 class Dense(Cost):
     """Any matrices (..., n, m). A subclass may compute them, in ``matrix``."""
 
+    is_stored = True
     _defined: Tensor | None = None  # the matrix with +inf for NaN and -inf, once it is needed
 
     def __init__(self, matrix: Tensor) -> None:
@@ -97,7 +123,7 @@ class Dense(Cost):
 class SharedDense(Dense):
     """One matrix and one ``reg`` for the whole batch, so that a half-sweep is one product."""
 
-    anneals = False
+    anneals = is_stored = False
 
     def __init__(self, matrix: Tensor, reg: Tensor) -> None:
         super().__init__(matrix)

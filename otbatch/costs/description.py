@@ -59,6 +59,8 @@ class GroundCost:
 
     kinds: ClassVar[tuple[str, ...]] = ()
     """The names under which the class is found again. No other class may use them."""
+    reg_name: ClassVar[str] = "reg"
+    """What an error message is to call the regularisation."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -43,6 +43,8 @@ class Output(NamedTuple):
     g: Tensor
     is_tuned: Tensor
     """As in ``Result``. An engine may decline the other samples unseen."""
+    start: Tensor | None
+    """As in ``Optimum``."""
     seeds: Sequence[Tensor]
     values: Tensor | None
     """Those of ``apply``."""
@@ -51,7 +53,8 @@ class Output(NamedTuple):
         seeds = [seed[samples] for seed in self.seeds]
         values = None if self.values is None else self.values[samples]
         f, g, is_tuned = self.f[samples], self.g[samples], self.is_tuned[samples]
-        return Output(self.field, f, g, is_tuned, seeds, values)
+        start = None if self.start is None else self.start[samples]
+        return Output(self.field, f, g, is_tuned, start, seeds, values)
 
 
 def lacks_potentials(output: Output, needs: Needs) -> Tensor | None:
@@ -98,6 +101,9 @@ class Engine(Protocol):
 
         Return the samples that it declines, or None if it has no kernel for this.
         """
+
+    def normalize(self, batch: Batch, field: str, out: Tensor) -> Tensor | None:
+        """``evaluate`` for the plan or its logarithm, from unrolled sweeps that it runs itself."""
 
     def extend(self, batch: Batch, f: Tensor, g: Tensor) -> Tensor | None:
         """Give the empty bins their potentials, in place. It returns what ``evaluate`` does."""

@@ -1,7 +1,7 @@
 """Attach the derivative rule to outputs that an operator has already computed.
 
 A first derivative is one call of the ``pullback`` operator. Everything beyond it is autograd's
-derivative of the same rule, run on a stored kernel.
+derivative of the same rule, run on a stored kernel; or under ``unroll`` of the reference engine.
 """
 
 import functools
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..algorithm import reference
 from ..algorithm.derivatives import LOSSES, MATRICES, Needs, Rule
 from ..core.problem import Optimum, Problem, Settings
 from ..costs import general_form
@@ -55,8 +56,9 @@ class _Arguments(NamedTuple):
 
     @staticmethod
     def of(flat: Sequence[Any]) -> "_Arguments":
-        x, y, a, b, reg, values, f, g, is_tuned, *per_output = flat
-        return _Arguments((x, y, a, b, reg, values), Optimum(f, g, is_tuned), tuple(per_output))
+        x, y, a, b, reg, values, f, g, is_tuned, start, *per_output = flat
+        optimum = Optimum(f, g, is_tuned, start)
+        return _Arguments((x, y, a, b, reg, values), optimum, tuple(per_output))
 
     def flat(self) -> tuple[Any, ...]:
         return *self.inputs, *self.optimum, *self.per_output
@@ -89,9 +91,11 @@ def attach(
     )
 
 
-def differentiable_potentials(problem: Problem, optimum: Optimum) -> Outputs:
-    """Completed potentials, as functions of the problem."""
-    return attach("potentials", problem, None, optimum, optimum.f, optimum.g)
+def differentiable_potentials(problem: Problem, optimum: Optimum, exact: bool) -> Outputs:
+    """The potentials, completed as by ``operators.complete``, as functions of the problem."""
+    f, g, is_tuned, start = optimum
+    f, g = operators.complete(problem.detached(), f.detach(), g.detach(), is_tuned, start, exact)
+    return attach("potentials", problem, None, Optimum(f, g, is_tuned, start), f, g)
 
 
 def attach_flat(field: str, settings: tuple[Any, ...], *tensors: Tensor | None) -> Outputs:
@@ -194,7 +198,9 @@ class _Pullback(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
         _, *varied = ctx.needs_input_grad
-        gradients, transpose = _linearise(ctx.spec, ctx.saved_tensors, varied)
+        gradients, transpose = _vjp(
+            functools.partial(_dense_rule, ctx.spec), ctx.saved_tensors, varied
+        )
         own_seeds = [seed for seed, needed in zip(seeds, ctx.spec.needs, strict=True) if needed]
         pairs = zip(own_seeds, gradients, strict=True)
         cotangents = tuple(torch.zeros_like(like) if seed is None else seed for seed, like in pairs)
@@ -204,7 +210,7 @@ class _Pullback(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         # Transposing twice needs no second level of forward mode, which dual tensors lack.
         varied = [tangent is not None for tangent in tangents]
-        gradients, transpose = _linearise(ctx.spec, _primals(ctx), varied)
+        gradients, transpose = _vjp(functools.partial(_dense_rule, ctx.spec), _primals(ctx), varied)
         push_forward = torch.func.vjp(transpose, tuple(map(torch.zeros_like, gradients)))[1]
         (pushed,) = push_forward(_present(tangents))
         return _scatter(pushed, ctx.spec.needs)
@@ -256,25 +262,23 @@ torch.library.register_autograd(
 )
 
 
-def _check_dense_size(f: Tensor, g: Tensor) -> None:
-    entries = private.unmapped(f).numel() * g.shape[-1]
+def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
+    """The needed outputs of ``_Pullback``, in operations that autograd can differentiate."""
+    arguments = _Arguments.of(flat)
+    problem, values = arguments.problem_and_values(spec.settings)
+    samples = private.unmapped(arguments.optimum.is_tuned).numel()
+    entries = samples * problem.a.shape[-1] * problem.b.shape[-1]
     if entries > LARGEST_PLAN:
         raise ValueError(
             f"This derivative needs the whole plan, which has {entries} entries, more than 2^31. "
             "Only first derivatives in reverse mode, and those of the losses in forward mode, do "
             "without it. Use fewer samples or points."
         )
+    if spec.settings.unroll:
+        return _through_the_reference(spec, arguments)
 
-
-def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
-    """The needed outputs of ``_Pullback``, in operations that autograd can differentiate."""
-    arguments = _Arguments.of(flat)
-    problem, values = arguments.problem_and_values(spec.settings)
-    f, g, is_tuned = arguments.optimum
-    _check_dense_size(f, g)
-    f, g = operators.complete(problem.detached(), f.detach(), g.detach(), is_tuned, True)
     # The rule's inputs depend on the problem through the rule again, which gives every order.
-    f, g = differentiable_potentials(problem, Optimum(f, g, is_tuned))
+    f, g = differentiable_potentials(problem, arguments.optimum, exact=True)
     rule = Rule(
         a=problem.a,
         b=problem.b,
@@ -295,16 +299,33 @@ def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
     )
 
 
-def _linearise(
-    spec: _Spec, flat: Sequence[Any], varied: Sequence[bool]
+def _through_the_reference(spec: _Spec, arguments: _Arguments) -> Outputs:
+    """``_dense_rule`` for unrolled sweeps: autograd follows the reference engine's."""
+    seeds = arguments.per_output
+
+    def field(*inputs: Any) -> Outputs:
+        problem, values = _Arguments(inputs, arguments.optimum, ()).problem_and_values(
+            spec.settings
+        )
+        outputs = reference.outputs(problem, arguments.optimum.start, spec.field, values)
+        return tuple(
+            t.to(seed.dtype).expand_as(seed) for t, seed in zip(outputs, seeds, strict=True)
+        )
+
+    _, transpose = _vjp(field, arguments.inputs, spec.needs)
+    return transpose(seeds)
+
+
+def _vjp(
+    function: Callable[..., Outputs], arguments: Sequence[Any], varied: Sequence[bool]
 ) -> tuple[Any, Callable[..., Any]]:
-    """``vjp`` of the dense rule in the ``varied`` arguments of ``_Pullback``."""
+    """``torch.func.vjp`` in only the ``varied`` arguments."""
 
-    def rule(*chosen: Tensor) -> Outputs:
-        merged = zip(_scatter(chosen, varied), flat, strict=True)
-        return _dense_rule(spec, *(old if new is None else new for new, old in merged))
+    def of_varied(*chosen: Tensor) -> Outputs:
+        merged = zip(_scatter(chosen, varied), arguments, strict=True)
+        return function(*(old if new is None else new for new, old in merged))
 
-    return torch.func.vjp(rule, *_present(_only(flat, varied)))[:2]
+    return torch.func.vjp(of_varied, *_present(_only(arguments, varied)))[:2]
 
 
 def _save(ctx: Any, arguments: _Arguments) -> None:

@@ -17,12 +17,13 @@ from ..kernels.base import Output
 from ..routing import backward, forward
 from .registry import Outputs, Shape, operator
 
-OPTIMUM = "Tensor f, Tensor g, Tensor is_tuned"
+OPTIMUM = "Tensor f, Tensor g, Tensor is_tuned, Tensor? start"
 """Its fields, in an operator's schema."""
 
 
-def _flat_optimum(shape: Shape, *fields: Tensor) -> Optimum:
-    return Optimum(*[flatten(tensor, shape) for tensor in fields])
+def _flat_optimum(shape: Shape, *fields: Any) -> Optimum:
+    flat: list[Any] = [None if tensor is None else flatten(tensor, shape) for tensor in fields]
+    return Optimum(*flat)
 
 
 def _unflatten(tensor: Tensor, shape: Shape) -> Tensor:
@@ -80,33 +81,31 @@ def _allocate_cost(problem: Problem, shape: Shape, f: Tensor, *_: Any) -> Output
 
 
 @operator(f"{OPTIMUM}, Tensor linear) -> Tensor", _allocate_cost)
-def transport_cost(
-    problem: Problem, shape: Shape, f: Tensor, g: Tensor, is_tuned: Tensor, linear: Tensor
-) -> Outputs:
+def transport_cost(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     """``linear``, computed wherever the engine left it out."""
+    *optimum, linear = arguments
     result = linear.expand(shape).clone(memory_format=torch.contiguous_format)
-    if not (problem.settings.may_read() and is_tuned.all()):
-        optimum = _flat_optimum(shape, f, g, is_tuned)
-        forward.transport_cost(forward.make_batch(problem, shape), optimum, result.view(-1))
+    if not (problem.settings.may_read() and Optimum(*optimum).is_tuned.all()):
+        batch = forward.make_batch(problem, shape)
+        forward.transport_cost(batch, _flat_optimum(shape, *optimum), result.view(-1))
     return (result,)
 
 
 @operator(f"{OPTIMUM}, bool exact) -> (Tensor, Tensor)", _allocate_potentials)
-def complete(
-    problem: Problem, shape: Shape, f: Tensor, g: Tensor, is_tuned: Tensor, exact: bool
-) -> Outputs:
+def complete(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     """See ``forward.complete``."""
+    *optimum, exact = arguments
     batch = forward.make_batch(problem, shape)
-    f, g = forward.complete(batch, _flat_optimum(shape, f, g, is_tuned), exact)
+    f, g = forward.complete(batch, _flat_optimum(shape, *optimum), exact)
     return _unflatten(f, shape), _unflatten(g, shape)
 
 
 def _allocate_field(
-    problem: Problem, shape: Shape, field: str, values: Tensor | None, f: Tensor, g: Tensor, *_: Any
+    problem: Problem, shape: Shape, field: str, values: Tensor | None, *_: Any
 ) -> Outputs:
-    rows = (g if field == "apply_transposed" else f).shape[-1]
-    columns = (g if values is None else values).shape[-1]
-    return (f.new_empty((*shape, rows, columns), dtype=problem.settings.dtype),)
+    rows = (problem.b if field == "apply_transposed" else problem.a).shape[-1]
+    columns = (problem.b if values is None else values).shape[-1]
+    return (problem.a.new_empty((*shape, rows, columns), dtype=problem.settings.dtype),)
 
 
 @operator(f"str field, Tensor? values, {OPTIMUM}) -> Tensor", _allocate_field)
@@ -114,11 +113,29 @@ def evaluate(
     problem: Problem, shape: Shape, field: str, values: Tensor | None, *optimum: Tensor
 ) -> Outputs:
     """``P``, ``log P``, ``P @ values`` or ``P' @ values``."""
-    (result,) = _allocate_field(problem, (math.prod(shape),), field, values, *optimum)
+    (result,) = _allocate_field(problem, (math.prod(shape),), field, values)
     batch = forward.make_batch(problem, shape)
     values = None if values is None else flatten(values, shape)
     forward.evaluate(batch, field, _flat_optimum(shape, *optimum), values, result)
     return (_unflatten(result, shape),)
+
+
+def _allocate_normalized(problem: Problem, shape: Shape, field: str) -> Outputs:
+    (matrix,) = _allocate_field(problem, shape, field, None)
+    f, g = matrix.new_empty((*shape, 0)), matrix.new_empty((*shape, 0))
+    return matrix, f, g, matrix.new_empty(shape, dtype=torch.bool)
+
+
+@operator("str field) -> (Tensor, Tensor, Tensor, Tensor)", _allocate_normalized)
+def normalize(problem: Problem, shape: Shape, field: str) -> Outputs:
+    """The unrolled plan or its logarithm, and an ``Optimum`` whose potentials are left empty.
+
+    It is ``solve`` and ``evaluate`` in one, so that the kernel is built only once.
+    """
+    matrix, f, g, is_tuned = _allocate_normalized(problem, shape, field)
+    flat = matrix.view(-1, *matrix.shape[-2:])
+    forward.normalize(forward.make_batch(problem, shape), field, flat, is_tuned.view(-1))
+    return matrix, f, g, is_tuned
 
 
 def _new_target(like: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
@@ -150,6 +167,7 @@ def pullback(
     f: Tensor,
     g: Tensor,
     is_tuned: Tensor,
+    start: Tensor | None,
     *seeds: Tensor | None,
 ) -> Outputs:
     """The gradients of ``sum(seeds * field)``, each of its input's shape, or else empty."""
@@ -163,6 +181,7 @@ def pullback(
         f=flatten(f, shape),
         g=flatten(g, shape),
         is_tuned=flatten(is_tuned, shape),
+        start=None if start is None else flatten(start, shape),
         seeds=[flatten(seed, shape) for seed in seeds if seed is not None],
         values=None if values is None else flatten(values, shape),
     )

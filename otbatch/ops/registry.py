@@ -18,6 +18,7 @@ _LIBRARY = torch.library.Library("otbatch", "DEF")
 
 _TYPES: dict[Any, str] = {
     str: "str",
+    bool: "bool",
     int: "int",
     float: "float",
     torch.dtype: "ScalarType",

@@ -5,12 +5,13 @@ chunk at a time. The engine then solves only its system.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..algorithm import fields
+from ..algorithm import fields, unrolled
 from ..algorithm.adjoint import Adjoint, EngineSolver, Equations, System
 from ..algorithm.batch import Batch, Chunk, Samples, Table
 from ..algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs, Rule
@@ -94,8 +95,30 @@ def _must_complete(batch: Batch, output: Output, needs: Needs) -> bool:
     return not batch.settings.may_read() or lacks_potentials(output, needs) is not None
 
 
+def _chunks(
+    batch: Batch, output: Output, destinations: Destinations, extra: int = 0
+) -> Iterator[tuple[slice, Chunk]]:
+    is_plan = output.field in MATRICES
+    return batch.chunks(
+        stored=is_plan,
+        apart=destinations.x is not None and len(destinations.x.entries) > 1,
+        extra=extra + (_PLAN_TEMPORARIES * batch.pairs if is_plan else 0),
+    )
+
+
+def _through_sweeps(batch: Batch, output: Output, destinations: Destinations) -> None:
+    for samples, chunk in _chunks(batch, output, destinations, unrolled.tape_size(batch)):
+        own = output.select(samples)
+        reversal = unrolled.Reversal(chunk, own.start, destinations.needs())
+        gradients = reversal.pullback(own.field, own.seeds, own.values)
+        destinations.select(samples).add(gradients.in_tensors_of(batch.select(samples).gather()))
+
+
 def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor | None:
     settings, needs = batch.settings, destinations.needs()
+    if settings.unroll:
+        _through_sweeps(batch, output, destinations)
+        return None
     must_complete = _must_complete(batch, output, needs)
     if output.field == "regularized" and not (needs.x or needs.y or needs.reg or must_complete):
         rule = Rule(batch.a, batch.b, batch.reg, output.f, output.g, settings, needs)
@@ -103,14 +126,8 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
         return None
 
     engine = engine_for(batch) if settings.may_read() and settings.balanced() else None
-    is_plan = output.field in MATRICES
-    chunks = batch.chunks(
-        stored=is_plan,
-        apart=destinations.x is not None and len(destinations.x.entries) > 1,
-        extra=_PLAN_TEMPORARIES * batch.pairs if is_plan else 0,
-    )
     residuals = []
-    for samples, chunk in chunks:
+    for samples, chunk in _chunks(batch, output, destinations):
         own = output.select(samples)
         f, g = fields.complete(chunk, own.f, own.g) if must_complete else (own.f, own.g)
         engine_solver = None

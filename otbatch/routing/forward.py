@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..algorithm import fields, potentials
+from ..algorithm import fields, potentials, unrolled
 from ..algorithm.accelerators import Accelerator, Anderson, IterativeNewton, Newton
 from ..algorithm.batch import Batch, Samples
 from ..algorithm.loop import Leg
@@ -65,6 +65,8 @@ def _newton_leg(batch: Batch) -> _NewtonLeg | None:
 
 def _solve(batch: Batch, init: Tensor | None) -> Result:
     """The tuned engine or else torch's loop goes first. Slow samples then get Newton's steps."""
+    if batch.settings.unroll:
+        return _unroll(batch, init)
     n_iter, engine, newton = batch.settings.n_iter, engine_for(batch), _newton_leg(batch)
     budget = n_iter - newton.steps if newton else n_iter
     if engine:
@@ -82,6 +84,32 @@ def _solve(batch: Batch, init: Tensor | None) -> Result:
     # Budget is left if the first leg ended early: at its patience, or at the engine's capacity.
     _resume(batch, result, n_iter, Anderson)
     return result
+
+
+def _unroll(batch: Batch, start: Tensor | None) -> Result:
+    """A warm start is left to torch."""
+    engine = engine_for(batch)
+    if engine is None or start is not None:
+        return unrolled.solve(batch, start)
+    result, declined = engine.solve(batch, None, batch.settings.n_iter)
+    _solve_on_torch(batch, None, result, declined.nonzero()[:, 0])
+    return result
+
+
+def normalize(batch: Batch, field: str, out: Tensor, is_tuned: Tensor) -> None:
+    """Write the unrolled plan or its logarithm, and which samples a tuned engine did."""
+    engine = engine_for(batch)
+    declined = engine.normalize(batch, field, out) if engine else None
+    if declined is None:
+        is_tuned.zero_()
+        unrolled.write_plan(batch, field, out)
+        return
+    torch.logical_not(declined, out=is_tuned)
+    if declined.any():
+        samples = declined.nonzero()[:, 0]
+        own = out.new_empty(len(samples), *out.shape[1:])
+        unrolled.write_plan(batch.select(samples), field, own)
+        out[samples] = own
 
 
 def _solve_on_torch(batch: Batch, init: Tensor | None, result: Result, samples: Tensor) -> None:
@@ -112,7 +140,7 @@ def _resume(batch: Batch, result: Result, sweeps: int, accelerator: type[Acceler
 
 def transport_cost(batch: Batch, optimum: Optimum, linear: Tensor) -> None:
     """Compute ``linear`` in place, for the samples that the torch engine solved."""
-    f, g, is_tuned = optimum
+    f, g, is_tuned, _ = optimum
     if engine_for(batch) is None:  # the torch engine leaves it out for every sample
         samples = torch.arange(len(batch), device=f.device)
     elif batch.may_route() and not is_tuned.all():  # the others were handed on to it
@@ -126,15 +154,20 @@ def transport_cost(batch: Batch, optimum: Optimum, linear: Tensor) -> None:
 
 def complete(batch: Batch, optimum: Optimum, exact: bool) -> tuple[Tensor, Tensor]:
     """Extend the potentials to the empty bins. If ``exact``, see ``fields.complete``."""
-    f, g, is_tuned = optimum
-    engine = engine_for(batch) if batch.may_route() and not exact else None
+    f, g, is_tuned, _ = optimum
     new_f, new_g = (t.clone(memory_format=torch.contiguous_format) for t in (f, g))
+    if batch.settings.unroll:  # g follows the f before the last, and only torch's sweeps keep it
+        lacking = is_tuned & (f.isinf().any(-1) | g.isinf().any(-1))
+        if engine_for(batch) and len(samples := lacking.nonzero()[:, 0]):
+            new_f[samples], new_g[samples], *_ = unrolled.solve(batch.select(samples), None)
+        return new_f, new_g
+    engine = engine_for(batch) if batch.may_route() and not exact else None
     declined = engine.extend(batch, new_f, new_g) if engine else None
-    for samples, part in _leftovers(batch, declined, is_tuned):
+    for left, part in _leftovers(batch, declined, is_tuned):
         chunks = part.chunks()
-        own_f, own_g = f[samples], g[samples]
+        own_f, own_g = f[left], g[left]
         parts = [fields.complete(chunk, own_f[among], own_g[among]) for among, chunk in chunks]
-        new_f[samples], new_g[samples] = map(torch.cat, zip(*parts, strict=True))
+        new_f[left], new_g[left] = map(torch.cat, zip(*parts, strict=True))
     return new_f, new_g
 
 
@@ -142,7 +175,7 @@ def evaluate(
     batch: Batch, field: str, optimum: Optimum, values: Tensor | None, out: Tensor
 ) -> None:
     """Write the plan, its logarithm, or its product with ``values``."""
-    (f, g, is_tuned), engine = optimum, engine_for(batch)
+    (f, g, is_tuned, _), engine = optimum, engine_for(batch)
     declined = engine.evaluate(batch, field, f, g, values, out) if engine else None
     for samples, part in _leftovers(batch, declined, is_tuned):
         own = out[samples]

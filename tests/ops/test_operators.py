@@ -25,7 +25,7 @@ def test_opcheck(fast_engine, kind, name):
     )
     head = (*problem.tensors(), *problem.settings)
     f, g, linear, *_, is_tuned = torch.ops.otbatch.solve(*head, None)
-    optimum = f, g, is_tuned
+    optimum = f, g, is_tuned, None
     needs = [problem.x is not None, problem.y is not None, True, True, False, False]
     rest = {
         "solve": (None,),

@@ -13,8 +13,9 @@ from ...core.problem import Problem, Result, Settings
 from ...core.status import FAILED, NOT_CONVERGED
 from ...costs import general_form
 from ...costs.stored import log_kernel, thresholded_exp
+from ..derivatives import LOSSES
 from ..marginals import marginals
-from ..plan import Usable, exact_slack, usable_inputs
+from ..plan import Usable, exact_slack, log_plan_entries, plan_entries, usable_inputs
 from ..schedule import is_plausible_start
 from ..screening import asymmetric_samples, report_result, screen
 from .loop import Side, sinkhorn
@@ -22,7 +23,50 @@ from .stopping import Stopping, read_flag
 
 
 def solve(problem: Problem, init: Tensor | None) -> Result:
-    """Solve from ``f = init``."""
+    """Solve from ``f = init``, and report the statuses if they can be read."""
+    result = _solve(problem, init)
+    if problem.settings.check != "ignore" and read_flag(result.status.any()):
+        report_result(problem, result)
+    return result
+
+
+def outputs(
+    problem: Problem, init: Tensor | None, field: str, values: Tensor | None
+) -> tuple[Tensor, ...]:
+    """A field, by the name that the derivative rule has for it."""
+    result = _solve(problem, init)
+    if field in LOSSES:
+        return (getattr(result, field),)
+    if field == "potentials":
+        return result.f, result.g
+    if values is None:
+        return (matrix_of(problem, result, field),)
+    return (product_of(problem, result, values, field == "apply_transposed"),)
+
+
+def matrix_of(problem: Problem, result: Result, field: str) -> Tensor:
+    """The plan or its logarithm. Autograd follows it through the cost and the potentials."""
+    _, _, a, b, reg, settings = problem
+    f, g, failed = result.f, result.g, (result.status & FAILED) != 0
+    # As in the rule, an empty bin without a potential has no slope, not even by rescaling b.
+    a, b = a.where(f.isfinite() | (a > 0), 0), b.where(g.isfinite() | (b > 0), 0)
+    usable = usable_inputs(a, b, reg, failed, settings)
+    slack = exact_slack(general_form(problem).matrix(), f, g, usable, settings)
+    entries = log_plan_entries if field == "log_plan" else plan_entries
+    return entries(slack, usable).to(settings.dtype).masked_fill(failed[..., None, None], math.nan)
+
+
+def product_of(problem: Problem, result: Result, values: Tensor, transpose: bool) -> Tensor:
+    """``P @ values``, or ``P' @ values``."""
+    settings, plan = problem.settings, matrix_of(problem, result, "plan")
+    plan, weights = (plan.mT, problem.a) if transpose else (plan, problem.b)
+    failed = ((result.status & FAILED) != 0)[..., None, None]
+    values = settings.widen(values).where(values.isfinite() | (weights[..., None] > 0) & ~failed, 0)
+    product = settings.widen(plan).masked_fill(failed, 0) @ values
+    return product.masked_fill(failed, math.nan).to(settings.dtype)
+
+
+def _solve(problem: Problem, init: Tensor | None) -> Result:
     _, _, a, b, reg, settings = problem
     cost = general_form(problem)
     rejected = asymmetric_samples(problem)
@@ -30,7 +74,7 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
         cost, a, b, reg, settings, may_read=False, rejected=rejected
     )
     failed = (status & FAILED) != 0
-    a, b = _with_slopes(a, active_a, b), _with_slopes(b, active_b, a)
+    a, b = a.where(has_slope(a, active_a, b), 0), b.where(has_slope(b, active_b, a), 0)
     usable = usable_inputs(a, b, reg, failed, settings)
     moving = Usable(usable.a * active_a, usable.b * active_b, usable.reg)
 
@@ -40,7 +84,8 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
     reg = usable.reg
     rows = Side(matrix, allowed, reg, marginal_a.in_units_of(reg[..., None]).damping())
     columns = Side(matrix.mT, allowed.mT, reg, marginal_b.in_units_of(reg[..., None]).damping())
-    first_f, first_weights = _start(init, moving.a, reg[..., None], spread, settings)
+    first_f, is_warm = first_iterate(init, moving.a, reg[..., None], spread, settings)
+    first_weights = moving.a.where(is_warm, (moving.a > 0).to(moving.a.dtype))
     stopping = Stopping(moving, active_b, settings)
     f, g = sinkhorn(rows, columns, first_f, first_weights, settings.n_iter, stopping)
     converged = stopping.converged(f, g)
@@ -52,7 +97,7 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
     if settings.balanced():  # an empty sample costs nothing
         regularized = regularized * active_a.any(-1)
     regularized = regularized.where(converged, saturate(regularized, settings.dtype))
-    result = Result(
+    return Result(
         f=f,
         g=g,
         linear=saturate(linear, settings.dtype).masked_fill(failed, math.nan),
@@ -62,36 +107,32 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
         status=status | (~converged & ~failed).int() * NOT_CONVERGED,
         is_tuned=torch.zeros_like(failed),
     )
-    if settings.check != "ignore" and read_flag(result.status.any()):
-        report_result(problem, result)
-    return result
 
 
-def _with_slopes(weights: Tensor, active: Tensor, other_weights: Tensor) -> Tensor:
-    """The same weights. An empty bin whose costs are undefined or all infinite gets no slope."""
+def has_slope(weights: Tensor, active: Tensor, other_weights: Tensor) -> Tensor:
+    """An empty bin whose costs are undefined or all infinite has none."""
     other_is_empty = ~other_weights.any(-1, True)
-    return weights.where(active | (weights > 0) | other_is_empty, 0)
+    return active | (weights > 0) | other_is_empty
 
 
-def _start(
+def first_iterate(
     init: Tensor | None, a: Tensor, reg: Tensor, spread: Tensor, settings: Settings
 ) -> tuple[Tensor, Tensor]:
-    """The first ``f``, and the weights that go with it.
+    """The first ``f``, and whether it is warm. Only then do the weights ``a`` go with it.
 
     The cold start is ``f = -reg log a``, which is to say no potential, and weights of 1. It also
     replaces an ``init`` that is too wide or too large to be near a solution.
     """
-    cold_weights = (a > 0).to(a.dtype)
     if init is None:
-        return torch.zeros_like(a), cold_weights
+        return torch.zeros_like(a), torch.zeros_like(a[..., :1], dtype=torch.bool)
     known = init.isfinite() & (a > 0)
     lowest = zero_nonfinite(init.where(known, math.inf).amin(-1, keepdim=True))
     above = (init - lowest).where(known, 0)
     warm = is_plausible_start(above.amax(-1, keepdim=True), spread[..., None], reg, loss=0)
     if settings.balanced():  # a constant moves no plan
-        return above.where(warm, 0), a.where(warm, cold_weights)
+        return above.where(warm, 0), warm
     warm = warm & (lowest.abs() <= LIMITS[a.dtype].resolvable * reg)
-    return (above + lowest).where(warm, 0), a.where(warm, cold_weights)
+    return (above + lowest).where(warm, 0), warm
 
 
 def _losses(

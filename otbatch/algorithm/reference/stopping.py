@@ -56,7 +56,7 @@ class Stopping:
         self.running = torch.ones_like(reg, dtype=torch.bool)
 
     def _is_near(self) -> Tensor:
-        return ((self.error < _NEAR) | (self._settings.tol == 0))[..., None]
+        return ((self.error < _NEAR) | (self._settings.stopping_tol() == 0))[..., None]
 
     def weights(self) -> tuple[Tensor, Tensor]:
         """``a`` and ``b`` for the next sweep. Only their derivatives differ between sweeps.
@@ -75,7 +75,7 @@ class Stopping:
         excess = ((g - columns.potential).detach() / self._reg).where(self._share > 0, 0)
         self.error = (self._share * excess.expm1().abs()).sum(-1).where(moved, self.error)
         self.n_iter = self.n_iter + self.running
-        if settings.tol == 0:
+        if settings.stopping_tol() == 0:
             return
 
         plan = self._plan(f, g)
@@ -99,7 +99,7 @@ class Stopping:
 
     def all_have_stopped(self) -> bool:
         """False also if that cannot be read."""
-        return self._settings.tol > 0 and read_flag(self.running.any()) is False
+        return self._settings.stopping_tol() > 0 and read_flag(self.running.any()) is False
 
     def converged(self, f: Tensor, g: Tensor) -> Tensor:
         tol = self._settings.tol

@@ -12,23 +12,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...algorithm.batch import Batch
+from ...algorithm.batch import Batch, Targets
+from ...algorithm.derivatives import Needs
 from ...algorithm.schedule import loss_tolerance, stage_patience, trial_patience
 from ...core.precision import TIGHTEST_TOL
 from ...core.problem import Result, Settings
 from ...costs.base import Reduce, working_set
 from ...costs.separable import is_narrow
 from .. import base
-from ..base import Attempt
-from . import forward, tiny
+from ..base import Attempt, Output, PulledBack
+from . import derivatives, forward, tiny, unrolled
 from .annealing import Options
 from .blocks import KINDS
-from .derivatives import pull_back, solve_system
+from .derivatives import solve_system
 from .evaluation import evaluate, extend
 from .launch import Launch, as_array, sweeps_between_interrupts
 from .streamed import reduce
+from .unrolled import normalize
 
-__all__ = ["capacity", "evaluate", "extend", "pull_back", "reducers", "solve", "solve_system"]
+__all__ = [
+    "capacity",
+    "evaluate",
+    "extend",
+    "normalize",
+    "pull_back",
+    "reducers",
+    "solve",
+    "solve_system",
+]
 
 
 def reducers(settings: Settings) -> dict[torch.dtype, Reduce]:
@@ -37,7 +48,9 @@ def reducers(settings: Settings) -> dict[torch.dtype, Reduce]:
 
 def capacity(batch: Batch) -> int:
     settings = batch.settings
-    if settings.kind == "grid":  # an unknown reg is judged sample by sample
+    if settings.unroll:
+        fits = unrolled.suits(batch)
+    elif settings.kind == "grid":  # an unknown reg is judged sample by sample
         fits = is_narrow(
             settings.cost_integers, settings.cost_floats, settings.known_reg or math.inf
         )
@@ -48,8 +61,37 @@ def capacity(batch: Batch) -> int:
     return sweeps_between_interrupts(batch) if fits else 0
 
 
+def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
+    if output.values is not None and output.values.shape[2] == 0:
+        return None
+    kernels = unrolled if batch.settings.unroll else derivatives
+    return kernels.pull_back(batch, output, needs, targets)
+
+
 def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
-    settings, samples, launch = batch.settings, len(batch), Launch(batch)
+    samples, launch = len(batch), Launch(batch)
+    outputs = forward.Outputs(
+        f=np.empty(batch.a.shape),
+        g=np.empty(batch.b.shape),
+        linear=np.zeros(samples),
+        regularized=np.zeros(samples),
+        error=np.zeros(samples),
+        n_iter=np.zeros(samples, np.int32),
+        status=np.zeros(samples, np.int32),
+        declined=np.zeros(samples, np.bool_),
+    )
+    if batch.settings.unroll:
+        unrolled.solve(launch, batch.settings, outputs)
+    else:
+        _converge(launch, batch.settings, init, budget, outputs)
+    *fields, declined = map(torch.from_numpy, outputs)
+    is_tuned = torch.from_numpy(np.ones(samples, np.bool_))
+    return Attempt(Result._make([*fields, is_tuned]), declined)
+
+
+def _converge(
+    launch: Launch, settings: Settings, init: Tensor | None, budget: int, outputs: forward.Outputs
+) -> None:
     options = Options(
         budget=budget,
         is_last_leg=budget == settings.n_iter,
@@ -61,16 +103,6 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
         mass_rtol=settings.mass_rtol,
         symmetric=settings.symmetric(),
     )
-    outputs = forward.Outputs(
-        f=np.empty(batch.a.shape),
-        g=np.empty(batch.b.shape),
-        linear=np.zeros(samples),
-        regularized=np.zeros(samples),
-        error=np.zeros(samples),
-        n_iter=np.zeros(samples, np.int32),
-        status=np.zeros(samples, np.int32),
-        declined=np.zeros(samples, np.bool_),
-    )
     inits = np.empty((0, 0)) if init is None else as_array(init, np.float64)
     may_be_tiny = settings.balanced() and init is None
     if may_be_tiny and tiny.suits(launch.inputs, options, TIGHTEST_TOL[settings.dtype]):
@@ -79,6 +111,3 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
     if not outputs.n_iter.all():
         arguments = [(inits, options, outputs)] * launch.threads
         launch.run(forward.solve_samples, arguments, budget, is_soft=not settings.balanced())
-    *fields, declined = map(torch.from_numpy, outputs)
-    is_tuned = torch.from_numpy(np.ones(samples, np.bool_))
-    return Attempt(Result._make([*fields, is_tuned]), declined)

@@ -12,7 +12,7 @@ from .adjoint import (
     size_of_unknowns,
     solve_equations,
 )
-from .blocks import LINEAR, LOG_PLAN, POTENTIALS, PRODUCT, REGULARIZED, clear, fill, padded
+from .blocks import LINEAR, LOG_PLAN, POTENTIALS, PRODUCT, REGULARIZED, clear, padded
 from .gradients import (
     Slopes,
     Targets,
@@ -22,7 +22,7 @@ from .gradients import (
     wants_cost_gradient,
     write_slopes,
 )
-from .inputs import Bins, Inputs, entry, number, row
+from .inputs import Bins, Inputs, number, row
 from .internals import by_reference
 from .jit import kernel, routine
 from .marginals import log_mass, softness_of
@@ -31,6 +31,7 @@ from .rule import Output, add_potentials_terms, is_loss, pose, prepare
 from .sample import scale_of
 from .scratch import Matrix, Pairs, System, Work, make_work, points_in, system_in
 from .simd import LANES, Pointer, load, store
+from .targets import Target, open_target
 from .turns import FIRST_TURN, named_setting, next_turn
 
 # Where the dtype cannot reach `SLOW_MODE`, such a mode may move the slopes by about this share.
@@ -86,30 +87,12 @@ class Outputs(NamedTuple):
     declined: Any
 
 
-class Target(NamedTuple):
-    """Where the gradient in one of the cost's tensors is added. It is empty if not wanted."""
-
-    entries: Any
-    indices: Any
-    must_clear: bool
-    """Whether each sample has an uninitialised entry of its own."""
-
-
 class _Job(NamedTuple):
     task: Task
     seeds: Seeds
     outputs: Outputs
     rows: SideOutputs
     columns: SideOutputs
-
-
-@routine
-def _open(target: Target, sample: int) -> Pointer:
-    """The sample's entry, ready to be added to."""
-    place = entry(target.entries, target.indices, sample)
-    if target.must_clear:
-        fill(place, target.entries.shape[1] * target.entries.shape[2], 0.0)
-    return place
 
 
 @routine
@@ -174,7 +157,7 @@ def _are_finite(potential: Pointer, places: Pointer, count: int) -> bool:
 
 
 @routine
-def _has_seed_on_empty_bin(seed: Pointer, weights: Pointer, size: int) -> bool:
+def has_seed_on_empty_bin(seed: Pointer, weights: Pointer, size: int) -> bool:
     found = False
     for k in range(size):
         found |= weights[k] == 0 and seed[k] != 0
@@ -185,9 +168,9 @@ def _has_seed_on_empty_bin(seed: Pointer, weights: Pointer, size: int) -> bool:
 def _can_pose(work: Work, inputs: Inputs, sample: int, output: Output) -> bool:
     """Some seeds are not in proportion to the bins' masses, and need every bin at its true one."""
     if output.seed_f is not None:
-        if _has_seed_on_empty_bin(output.seed_f, row(inputs.a, sample), inputs.a.shape[1]):
+        if has_seed_on_empty_bin(output.seed_f, row(inputs.a, sample), inputs.a.shape[1]):
             return False
-        if _has_seed_on_empty_bin(output.seed_g, row(inputs.b, sample), inputs.b.shape[1]):
+        if has_seed_on_empty_bin(output.seed_g, row(inputs.b, sample), inputs.b.shape[1]):
             return False
     elif output.seeds is None:
         return True
@@ -340,7 +323,10 @@ def pull_back_samples(
         if turn.is_over:
             return turn.is_last
         targets = Targets(
-            _open(target_x, turn.sample), _open(target_y, turn.sample), wanted, wants_reg
+            open_target(target_x, turn.sample),
+            open_target(target_y, turn.sample),
+            wanted,
+            wants_reg,
         )
         work = by_reference(make_work(setting, turn.sample, turn.bins))
         steps = _pull_back_sample(work, setting.inputs, turn.sample, turn.bins, job, targets)

@@ -1,23 +1,21 @@
 """The engine's calls for derivatives."""
 
-import functools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...algorithm.batch import Batch, Table, Targets
+from ...algorithm.batch import Batch, Targets
 from ...algorithm.derivatives import LOSSES, Gradients, Needs
 from ...algorithm.schedule import direct_after, system_tolerance
 from ...core.precision import TIGHTEST_TOL
 from ..base import SYSTEM_ACCURACY, Output, PulledBack
 from . import backward, systems
 from .blocks import FIELDS
-from .evaluation import evaluate, extend_side
-from .launch import Launch, as_array, index_of, kernel_dtype, sweeps_between_interrupts
-
-_OPPOSITE = {"apply": "apply_transposed", "apply_transposed": "apply"}
+from .evaluation import extend_side, opposite_product
+from .launch import Launch, as_array, kernel_dtype, sweeps_between_interrupts
+from .targets import CostTargets
 
 
 def _budget(batch: Batch) -> int:
@@ -33,17 +31,6 @@ def solve_system(batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Ten
     arguments = as_array(g, np.float64), as_array(right, np.float64), budget, tol, solutions
     launch.run(systems.solve_systems, [arguments] * launch.threads, budget)
     return torch.from_numpy(solutions).to(right.dtype)
-
-
-def _targets(table: Table | None, batch: Batch, launch: Launch) -> list[backward.Target]:
-    """One for each thread. Unless each sample has its own entry, they are private copies."""
-    indices = index_of(table, len(batch))
-    if table is None:
-        return [backward.Target(np.empty((0, 0, 0), launch.dtype), indices, False)] * launch.threads
-    if table.is_whole and table.entries.dtype == kernel_dtype(batch.settings):
-        return [backward.Target(table.entries.numpy(), indices, True)] * launch.threads
-    copies = (np.zeros(table.entries.shape, launch.dtype) for _ in range(launch.threads))
-    return [backward.Target(copy, indices, False) for copy in copies]
 
 
 def _seeds(output: Output, dtype: Any) -> backward.Seeds:
@@ -72,7 +59,7 @@ def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> P
     settings, samples, field = batch.settings, len(batch), output.field
     channels = 0 if output.values is None else output.values.shape[2]
     has_vector_seeds = field in LOSSES or field == "potentials"
-    if (settings.kind == "grid" and not has_vector_seeds) or (field in _OPPOSITE and not channels):
+    if settings.kind == "grid" and not has_vector_seeds:
         return None
     launch, tightest = Launch(batch), TIGHTEST_TOL[kernel_dtype(settings)]
     task = backward.Task(
@@ -91,32 +78,22 @@ def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> P
         declined=~output.is_tuned.numpy(),
     )
     in_values = None
-    if needs.values:  # it is the opposite product with the seed
-        assert output.values is not None
-        in_values = output.f.new_empty(output.values.shape, dtype=settings.dtype)
-        declined = evaluate(batch, _OPPOSITE[field], output.f, output.g, output.seeds[0], in_values)
-        outputs.declined[np.asarray(declined)] = True
+    if needs.values:
+        in_values, without_plan = opposite_product(batch, output)
+        outputs.declined[without_plan] = True
     in_weights = needs.a or needs.b
     sides = [_side_outputs(samples if in_weights else 0, t.shape[1]) for t in (batch.a, batch.b)]
 
-    for_x, for_y = (_targets(table, batch, launch) for table in targets)
-    copied = [
-        (table, own)
-        for table, own in zip(targets, (for_x, for_y), strict=True)
-        if table and not own[0].must_clear
-    ]
     common = task, _seeds(output, launch.dtype), outputs, *sides
-    launch.run(
-        backward.pull_back_samples,
-        [(*common, x, y) for x, y in zip(for_x, for_y, strict=True)],
-        task.budget,
-        is_soft=not settings.balanced(),
-        channels=channels,
-        fixed=bool(copied),
-    )
-    for table, copies in copied:
-        summed = functools.reduce(np.add, (copy.entries for copy in copies))
-        table.entries.copy_(torch.from_numpy(summed))
+    with CostTargets(targets, batch, launch) as cost_targets:
+        launch.run(
+            backward.pull_back_samples,
+            [(*common, x, y) for x, y in cost_targets.per_thread],
+            task.budget,
+            is_soft=not settings.balanced(),
+            channels=channels,
+            fixed=cost_targets.are_copies(),
+        )
 
     incomplete = _add_empty_bins(launch, batch, output, needs, sides) if in_weights else None
     declined = torch.from_numpy(outputs.declined)

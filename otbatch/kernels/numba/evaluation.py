@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...algorithm.batch import Batch
+from ..base import Output
 from . import empty_bins, fields
 from .blocks import FIELDS, POTENTIALS
 from .launch import Launch, as_array
@@ -31,6 +32,15 @@ def evaluate(
     arguments = [(task,)] * launch.threads
     launch.run(fields.evaluate_samples, arguments, 1 + channels, stores=False, channels=channels)
     return torch.from_numpy(task.declined)
+
+
+def opposite_product(batch: Batch, output: Output) -> tuple[Tensor, np.ndarray]:
+    """The gradient in the values of a product, and the samples that it declines."""
+    assert output.values is not None
+    field = "apply_transposed" if output.field == "apply" else "apply"
+    product = output.f.new_empty(output.values.shape, dtype=batch.settings.dtype)
+    declined = evaluate(batch, field, output.f, output.g, output.seeds[0], product)
+    return product, np.asarray(declined)
 
 
 def extend(batch: Batch, f: Tensor, g: Tensor) -> Tensor:

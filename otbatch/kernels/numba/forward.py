@@ -86,7 +86,7 @@ def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> Outco
 
 
 @routine
-def _write_potentials(work: Work, f: Pointer, g: Pointer, scale: float, offset: float) -> None:
+def write_potentials(work: Work, f: Pointer, g: Pointer, scale: float, offset: float) -> None:
     """Those of the bins with mass, with ``f`` undamped and less ``offset``."""
     unit, log_sums = 1 / scale, work.row_factors
     for i in range(0, work.n, LANES):
@@ -132,7 +132,7 @@ def _finish_potentials(
     f, g, reg = row(outputs.f, sample), row(outputs.g, sample), number(inputs.reg, sample)
     a, b = row(inputs.a, sample), row(inputs.b, sample)
     mass, mass_b = bins.mass, bins.mass if work.soft is None else bins.mass_b
-    _write_potentials(work, f, g, scale, reg * math.log(mass_b))
+    write_potentials(work, f, g, scale, reg * math.log(mass_b))
     if work.soft is not None:
         mass = _shift_potentials(work, a, b, f, g, reg)
     softness_a, softness_b = softness_of(work)

@@ -89,7 +89,7 @@ class Launch:
         self._batch, settings, samples = batch, batch.settings, len(batch)
         self.dtype = dtype = NUMPY[kernel_dtype(settings)]
         self.inputs = Inputs(
-            kind=KINDS.index(settings.kind),
+            kind=DENSE if settings.kind == "scores" else KINDS.index(settings.kind),
             x=batch.x and as_array(batch.x.entries, dtype),
             x_index=batch.x and index_of(batch.x, samples),
             y=batch.y and as_array(batch.y.entries, dtype),

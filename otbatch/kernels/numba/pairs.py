@@ -35,17 +35,23 @@ def _sphere_scale(point: Pointer, d: int) -> float:
 
 
 @routine
-def _gather_eight(
-    points: Points, given: Pointer, places: Pointer, target: Pointer, width: int, scales: Pointer
-) -> None:
-    """``target[:, k] = given[places[k]]``, in a target whose rows have this width."""
-    d = points.d
+def gather_eight(given: Pointer, d: int, places: Pointer, target: Pointer, width: int) -> None:
+    """``target[:, k] = given[places[k]]``, in a target whose ``d`` rows have this width."""
     whole = d & -LANES
     for axis in range(0, whole, LANES):
         transpose_rows(at(given, axis), places, d, at(target, axis * width), width)
     for axis in range(whole, d):
         for k in range(LANES):
             target[axis * width + k] = given[places[k] * d + axis]
+
+
+@routine
+def _gather_points(
+    points: Points, given: Pointer, places: Pointer, target: Pointer, width: int, scales: Pointer
+) -> None:
+    """``gather_eight``, and for cosines the move onto the sphere."""
+    d = points.d
+    gather_eight(given, d, places, target, width)
     if points.kind == COSINE:
         for k in range(LANES):
             scale = _sphere_scale(at(given, places[k] * d), d)
@@ -59,14 +65,14 @@ def _gather_eight(
 def gather_x(points: Points, rows: Pointer, n: int) -> None:
     for i in range(0, n, LANES):
         target, scales = at(points.x, i * points.depth), at(points.scales_x, i)
-        _gather_eight(points, points.given_x, at(rows, i), target, LANES, scales)
+        _gather_points(points, points.given_x, at(rows, i), target, LANES, scales)
 
 
 @routine
 def gather_y(points: Points, columns: Pointer, width: int) -> None:
     for j in range(0, width, LANES):
         target, scales = at(points.y, j), at(points.scales_y, j)
-        _gather_eight(points, points.given_y, at(columns, j), target, width, scales)
+        _gather_points(points, points.given_y, at(columns, j), target, width, scales)
 
 
 @routine

@@ -16,6 +16,7 @@ _SINGLE_VECTORS = 3 + LANES  # of eight numbers: `scale`, `tally`, `Soft.rates` 
 
 assert HISTORY + 1 == LANES, "the residual and its changes make one block of rows"
 HISTORY_ROWS = 2 * LANES + 1  # of the columns' width: two blocks, and `History.end`
+_SHARED_ROWS = max(HISTORY_ROWS, 3 * LANES)  # a `System` has eight vectors and two blocks
 _HISTORY_VECTORS = HISTORY + LANES + 1  # of eight numbers: `gram`, `system` and `lanes`
 
 
@@ -155,6 +156,7 @@ class System(NamedTuple):
     column_sums: Pointer
     ones: Pointer
     block: Pointer  # (8, width)
+    second_block: Pointer
 
 
 def _points_size(height: int, width: int, depth: int) -> int:
@@ -173,7 +175,7 @@ def allocate(
         + cloud_size
         + _points_size(height, width, channels)
         + (_ROW_VECTORS + _SOFT_ROW_VECTORS) * height
-        + (_COLUMN_VECTORS + _SOFT_COLUMN_VECTORS + HISTORY_ROWS) * width
+        + (_COLUMN_VECTORS + _SOFT_COLUMN_VECTORS + _SHARED_ROWS) * width
         + (_SINGLE_VECTORS + _HISTORY_VECTORS) * LANES
     )
     # The extra entries align the floats, and keep the threads off each other's cache lines.
@@ -290,7 +292,7 @@ def make_work(setting: Setting, sample: int, bins: Bins) -> Work:
         ratio=at(per_column, 6 * width),
         column_factors=at(per_column, 7 * width),
         shared=shared,
-        spare=at(shared, HISTORY_ROWS * width + _HISTORY_VECTORS * LANES),
+        spare=at(shared, _SHARED_ROWS * width + _HISTORY_VECTORS * LANES),
         scaling=pointer(memory.doubles),
         earlier_g=at(pointer(memory.doubles), width),
         rows=at(pointer(memory.indices), LANES),
@@ -325,4 +327,5 @@ def system_in(shared: Pointer, width: int) -> System:
         column_sums=at(shared, 6 * width),
         ones=at(shared, 7 * width),
         block=at(shared, 8 * width),
+        second_block=at(shared, 16 * width),
     )

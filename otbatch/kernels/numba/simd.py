@@ -21,6 +21,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from . import internals
 
 LANES = 8
+WIDE = 4 * LANES  # of a wide vector, whose independent parts hide each other's latency
 CACHE_LINE = 64  # bytes
 
 Pointer = Any
@@ -173,6 +174,22 @@ def load(builder: Builder, memory: Pointer, index: Any, lanes: int = LANES) -> V
     """``memory[index : index + LANES]``. Only emitting functions may choose ``lanes``."""
     kind = ir.VectorType(memory.element, lanes)
     return builder.load(_vector_at(builder, memory, index, kind), align=4, typ=kind)
+
+
+@_primitive(lambda memory, _: _VectorType(memory.dtype, WIDE))
+def load_wide(builder: Builder, memory: Pointer, entry: Any) -> Vector:
+    """That entry of an array of wide vectors. The lanewise functions take these too."""
+    return load(builder, memory, builder.mul(entry, I64(WIDE)), WIDE)
+
+
+@writing
+def store_wide(builder: Builder, memory: Pointer, entry: Any, vector: Vector) -> None:
+    store(builder, memory, builder.mul(entry, I64(WIDE)), vector)
+
+
+@_primitive(lambda memory, _: _VectorType(memory.dtype, WIDE), spread=True)
+def filled_wide(builder: Builder, memory: Pointer, number: Vector) -> Vector:
+    return number
 
 
 @writing

@@ -84,7 +84,11 @@ def capacity(batch: Batch) -> int:
     else:
         fits = settings.kind == "dense" and max(n, m) <= _LARGEST_UNREAD
     suits = settings.kind in _KINDS and settings.dtype == torch.float32 and settings.balanced()
-    return min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs) if fits and suits else 0
+    return (
+        min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs)
+        if fits and suits and not settings.unroll
+        else 0
+    )
 
 
 def _joined(pieces: Sequence[Tensor]) -> Tensor:
@@ -140,6 +144,10 @@ def evaluate(
     batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
 ) -> None:
     """It has no kernel for this."""
+
+
+def normalize(batch: Batch, field: str, out: Tensor) -> None:
+    """As ``evaluate``."""
 
 
 def extend(batch: Batch, f: Tensor, g: Tensor) -> None:

@@ -1,0 +1,243 @@
+"""The derivative of the sweeps: run them again, and then backwards, as products with vectors.
+
+Each half-sweep adds a term of rank one to what multiplies its stage's kernel in the gradient. So
+the gradient in the cost is formed once a stage, and nothing of that size is kept.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...core.precision import divide, zero_nonfinite
+from ...costs.base import CostGradients, Term
+from ...costs.stored import StoredKernel
+from .. import over_rows
+from ..batch import Chunk
+from ..derivatives import Gradients, Needs
+from ..reference import has_slope
+from .sweeps import Side, Stage, Sweeps
+
+
+def _times_cost(term: Term, stage: Stage) -> list[Term]:
+    """The term times ``C / reg``, which is ``f + g - log K``."""
+    power, left, right = term
+    lefts, rights = torch.cat([left * stage.f, left], -2), torch.cat([right, right * stage.g], -2)
+    return [Term(power, lefts, rights), Term(power + 1, -left, right)]
+
+
+class Reversal:
+    """The vector-Jacobian product of one field of a chunk's sweeps. It can be used once."""
+
+    def __init__(self, chunk: Chunk, start: Tensor | None, needs: Needs) -> None:
+        self._chunk, self._settings, self._needs = chunk, chunk.settings, needs
+        self._sweeps = sweeps = Sweeps(chunk, start, records=True)
+        self._rows, self._columns, self._reg = sweeps.rows, sweeps.columns, sweeps.reg
+        self._last = sweeps.stages[-1]
+        sides = self._rows, self._columns
+        self._in_potential = {side: torch.zeros_like(side.weights) for side in sides}
+        self._in_weights = {side: torch.zeros_like(side.weights) for side in sides}
+        self._in_reg = torch.zeros_like(self._reg)
+        self._in_cost: CostGradients = None, None
+        self._terms: list[Term] = []
+        """The gradient in ``C / reg`` at fixed potentials is these on the last kernel, plus
+        ``_matrix``."""
+        self._matrix: Tensor | None = None
+
+    def pullback(self, field: str, seeds: Sequence[Tensor], values: Tensor | None) -> Gradients:
+        """The gradients of ``sum(seeds * field)``, per sample."""
+        widened, in_values = [self._settings.widen(seed) for seed in seeds], None
+        if values is not None:
+            in_values = self._apply(widened[0], values, field == "apply_transposed")
+        else:
+            getattr(self, f"_{field}")(*widened)
+        for stage in reversed(self._sweeps.stages):
+            self._reverse(stage)
+
+        # The first f is a constant in the cost's units.
+        self._in_reg -= (
+            over_rows.dot(self._in_potential[self._rows], self._sweeps.first_f) / self._reg
+        )
+        in_a, in_b = self._weight_slopes() if self._needs.a or self._needs.b else (None, None)
+        return Gradients(*self._in_cost, in_a, in_b, self._in_reg[:, 0, 0], in_values)
+
+    # What each field gives at fixed potentials
+
+    def _scalar(self, seed: Tensor) -> Tensor:
+        return seed.masked_fill(self._sweeps.failed, 0)[:, None, None]
+
+    def _add_slopes(self, side: Side, slopes: Tensor) -> None:
+        """Of a function of the plan, which moves with a potential as with the log of a weight."""
+        self._in_weights[side] += slopes
+        self._in_potential[side] += (side.weights * slopes).where(side.weights > 0, 0)
+
+    def _weigh(self, term: Term) -> tuple[Tensor, Tensor]:
+        """Add ``sum(P * W)`` for the constant ``W = log(K)**power * (left' right)``.
+
+        Return the products of ``P * log(K)**power`` with ``right`` and ``left``, over the weights.
+        """
+        rows, columns, kernel = self._rows, self._columns, self._sweeps.kernel_of(self._last)
+        left = rows.weights * rows.scaling * term.left
+        right = columns.weights * columns.scaling * term.right
+        to_rows = rows.scaling * rows.product(kernel, right, term.power)
+        to_columns = columns.scaling * columns.product(kernel, left, term.power)
+        self._add_slopes(rows, (term.left * to_rows).sum(-2, keepdim=True))
+        self._add_slopes(columns, (term.right * to_columns).sum(-2, keepdim=True))
+        self._terms.append(Term(term.power, -left, right))
+        return to_rows, to_columns
+
+    def _weigh_bins(self, of_rows: Tensor, of_columns: Tensor) -> None:
+        """``_weigh`` for ``W = of_rows + of_columns``."""
+        ones_a, ones_b = torch.ones_like(self._rows.weights), torch.ones_like(self._columns.weights)
+        lefts = torch.cat([of_rows * ones_a, ones_a], -2)
+        self._weigh(Term(0, lefts, torch.cat([ones_b, of_columns * ones_b], -2)))
+
+    def _plan_term(self, factor: Tensor) -> Term:
+        rows, columns = self._rows, self._columns
+        return Term(0, factor * rows.weights * rows.scaling, columns.weights * columns.scaling)
+
+    def _linear(self, seed: Tensor) -> None:
+        seed, rows, columns = self._scalar(seed), self._rows, self._columns
+        whole = Term(0, seed * self._reg * rows.active, torch.ones_like(columns.weights))
+        for term in _times_cost(whole, self._last):
+            self._weigh(term)
+        self._weigh_bins(seed * rows.offsets, seed * columns.offsets)
+        self._terms.append(self._plan_term(seed * self._reg))
+        if self._needs.reg:
+            self._in_reg += self._against_cost([self._plan_term(seed)], self._last)
+
+    def _regularized(self, seed: Tensor) -> None:
+        """As a function of the plan, its slope is ``f + g`` plus those of the penalties."""
+        seed, sweeps, reg = self._scalar(seed), self._sweeps, self._reg
+        rows, columns = self._rows, self._columns
+        soft_minima = sweeps.soft_minima(columns)
+        f, g = (zero_nonfinite(sweeps.in_cost_units(side)) for side in (rows, columns))
+        if not rows.marginal.is_hard:  # the rows are optimal
+            f = torch.zeros_like(f)
+        if not columns.marginal.is_hard:
+            g = g + (columns.potential - soft_minima) / columns.marginal.softness
+        self._weigh_bins(seed * f, seed * g)
+        self._terms.append(self._plan_term(seed * reg))
+
+        # At a fixed plan
+        mass_a, mass_b = over_rows.total(rows.given), columns.given.sum(-1, keepdim=True)
+        ratio_a, ratio_b = sweeps.row_ratios(), sweeps.column_ratios(soft_minima)
+        for side, ratio, other_mass in ((rows, ratio_a, mass_b), (columns, ratio_b, mass_a)):
+            penalty = 0 if side.marginal.is_hard else (1 - ratio) / side.marginal.softness
+            self._in_weights[side] += seed * (reg * (other_mass - ratio) + penalty)
+        entropy = over_rows.dot(rows.weights * ratio_a, rows.potential - 1)
+        entropy = entropy + (columns.weights * ratio_b * columns.potential).sum(-1, keepdim=True)
+        self._in_reg += seed * (entropy + mass_a * mass_b)
+
+    def _potentials(self, seed_f: Tensor, seed_g: Tensor) -> None:
+        seed_f = seed_f[:, None].where(self._rows.active, 0)
+        seed_g = seed_g[:, None].where(self._columns.active, 0)
+        self._in_potential = {self._rows: self._reg * seed_f, self._columns: self._reg * seed_g}
+        self._in_reg += over_rows.dot(seed_f, self._rows.potential)
+        self._in_reg += (seed_g * self._columns.potential).sum(-1, keepdim=True)
+
+    def _plan(self, seed: Tensor) -> None:
+        rows, columns, kernel = self._rows, self._columns, self._sweeps.kernel_of(self._last)
+        assert isinstance(kernel, StoredKernel)
+        # Where the plan is zero, a seed may be undefined, as that of its logarithm is.
+        counts = kernel.matrix > 0
+        if self._settings.weights != "uniform":
+            counts &= ((rows.weights > 0).mT & (columns.weights > 0)) | seed.isfinite()
+        weighted = seed.where(counts, 0).mul_(kernel.matrix)
+        _, left, right = self._plan_term(torch.ones_like(self._reg))
+        self._add_slopes(rows, rows.scaling * (right @ weighted.mT))
+        self._add_slopes(columns, columns.scaling * over_rows.matmul(left, weighted))
+        self._matrix = weighted.mul_(right).mul_(-left.mT)
+
+    def _log_plan(self, seed: Tensor) -> None:
+        rows, columns = self._rows, self._columns
+        counts = (
+            (rows.weights > 0).mT & (columns.weights > 0) & self._sweeps.cost.matrix().isfinite()
+        )
+        seed = seed.where(counts, 0)
+        self._add_slopes(rows, divide(seed.sum(-1)[:, None], rows.weights))
+        self._add_slopes(columns, divide(over_rows.total(seed.mT).mT, columns.weights))
+        self._matrix = seed.neg_()
+
+    def _apply(self, seed: Tensor, values: Tensor, transposed: bool) -> Tensor:
+        """Return the gradient in the values."""
+        rows, columns, values = self._rows, self._columns, self._settings.widen(values)
+        left, right = (values.mT, seed.mT) if transposed else (seed.mT, values.mT)
+        left = left.where(rows.active & ((rows.weights > 0) | left.isfinite()), 0)
+        right = right.where(columns.active & ((columns.weights > 0) | right.isfinite()), 0)
+        to_rows, to_columns = self._weigh(Term(0, left, right))
+        return (rows.weights * to_rows if transposed else columns.weights * to_columns).mT
+
+    # Through the sweeps
+
+    def _reverse(self, stage: Stage) -> None:
+        sweeps, kernel = self._sweeps, self._sweeps.kernel_of(stage)
+        lefts, rights = [], []
+        for step in reversed(stage.steps):
+            side, other = step.side, sweeps.other(step.side)
+            adjoint = self._in_potential.pop(side)
+            if not side.marginal.is_hard:  # then the stage is this step, whose damping feels reg
+                adjoint = adjoint * side.damping
+                anchor = stage.g if side.is_columns else stage.f
+                worth = (adjoint * anchor).sum(-1, keepdim=True)
+                self._in_reg -= worth * side.damping * side.marginal.softness
+            factors = adjoint * step.result
+            response = other.product(kernel, factors)
+            from_step = -step.weighted * response
+            self._in_potential[other] = from_step.add_(self._in_potential.get(other, 0))
+            if self._needs.a or self._needs.b:
+                slopes = step.source * response
+                is_first = step is sweeps.stages[0].steps[0]  # a cold start has no weights
+                self._in_weights[other] -= slopes.where(sweeps.is_warm, 0) if is_first else slopes
+            lefts.append(step.weighted if side.is_columns else factors)
+            rights.append(factors if side.is_columns else step.weighted)
+        self._deliver(stage, Term(0, torch.cat(lefts, -2), torch.cat(rights, -2)))
+
+    def _against_cost(self, terms: Sequence[Term], stage: Stage) -> Tensor:
+        """The sum of the terms times ``C / reg``."""
+        kernel, total = self._sweeps.kernel_of(stage), torch.zeros_like(self._reg)
+        for power, left, right in (part for term in terms for part in _times_cost(term, stage)):
+            total += over_rows.total((left * kernel.product(right, power)).sum(-2, keepdim=True))
+        return total
+
+    def _deliver(self, stage: Stage, term: Term) -> None:
+        """Add a stage's gradient in ``C / reg``. This is the last use of its kernel."""
+        cost, reg, needs = self._sweeps.cost, self._reg, self._needs
+        terms, matrix = [term, *self._terms], self._matrix
+        self._terms, self._matrix = [], None  # they go with the last stage, which comes first
+        if needs.reg:
+            self._in_reg -= self._against_cost(terms, stage) / reg
+        if needs.reg and matrix is not None:
+            worth = (matrix * zero_nonfinite(cost.matrix())).sum(-1)
+            self._in_reg -= over_rows.total(worth)[:, None] / reg**2
+        if not (needs.x or needs.y):
+            return
+        kernel, wanted = self._sweeps.kernel_of(stage), (needs.x, needs.y)
+        if matrix is None:
+            terms = [term._replace(left=term.left / reg) for term in terms]
+            gradients = kernel.pullback(terms, wanted)
+        else:
+            assert isinstance(kernel, StoredKernel)
+            matrix.addcmul_(term.left.mT @ term.right, kernel.matrix)
+            gradients = cost.pullback(matrix.div_(reg), wanted)
+        in_x, in_y = (
+            new if old is None or new is None else old.add_(new)
+            for old, new in zip(self._in_cost, gradients, strict=True)
+        )
+        self._in_cost = in_x, in_y
+
+    def _weight_slopes(self) -> tuple[Tensor, Tensor]:
+        """The gradients in the weights as they were given."""
+        rows, columns, chunk = self._rows, self._columns, self._chunk
+        in_a, in_b = self._in_weights[rows][:, 0], self._in_weights[columns][:, 0]
+        active_a, active_b = rows.active[:, 0], columns.active[:, 0]
+        if not self._settings.balanced():
+            solved = ~self._sweeps.failed[:, None]
+            counts_a = solved & has_slope(chunk.a, active_a, chunk.b)
+            counts_b = solved & has_slope(chunk.b, active_b, chunk.a)
+            return in_a.where(counts_a, 0), in_b.where(counts_b, 0)
+        # Through the rescaling of b
+        b, mass = columns.weights[:, 0], over_rows.total(rows.weights[:, 0])
+        mean = divide((b * in_b).where(b > 0, 0).sum(-1, keepdim=True), mass)
+        in_b = (in_b - mean) * divide(mass, chunk.b.sum(-1, keepdim=True))
+        return (in_a + mean).where(active_a, 0), in_b.where(active_b, 0)

@@ -1,0 +1,207 @@
+"""The textbook sweeps of a chunk, in stages. The half-sweeps of one stage share a kernel.
+
+A kernel is exact only near the potentials that it was built from. No value is read to find out how
+far they have moved: a bound on their drift fixes the stages in advance. Where there is no bound,
+each half-sweep is a stage, in the log domain.
+
+Potentials are in units of ``reg`` here. Vectors are (B, 1, size), and numbers (B, 1, 1).
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.precision import LIMITS, zero_nonfinite
+from ...core.status import FAILED
+from ...costs.base import Kernel
+from .. import over_rows
+from ..batch import Chunk
+from ..marginals import Marginal, marginals
+from ..plan import usable_inputs
+from ..reference import first_iterate
+from ..screening import screen
+from .reduced import Reduced
+
+# The least float32. A weight that is lighter against the heaviest counts as this share of it.
+_LIGHTEST_SHARE = 2.0**-149
+_SETTLING = 4  # half-sweeps, after which the drift from any start is bounded, on empty bins too
+
+
+class Side:
+    """The rows or the columns, and their iterate."""
+
+    def __init__(
+        self, is_columns: bool, given: Tensor, active: Tensor, marginal: Marginal, reg: Tensor
+    ) -> None:
+        self.is_columns, self.marginal = is_columns, marginal
+        self.given, self.active = given[:, None], active.expand_as(given)[:, None]
+        self.weights = self.given * self.active
+        """Those of the bins that take part."""
+        self.damping = marginal.in_units_of(reg).damping()
+        self.offsets = torch.zeros_like(reg)
+        """What ``Reduced`` has taken off the cost."""
+        self.potential = torch.zeros_like(self.weights)
+        self.scaling = torch.ones_like(self.weights)
+        """``exp(potential - anchor)``, for the anchor of the last stage."""
+
+    def log_masses(self) -> Tensor:
+        return self.potential + self.weights.log()
+
+    def product(self, kernel: Kernel, values: Tensor, power: int = 0) -> Tensor:
+        """The kernel's product with values on the other side."""
+        if self.is_columns:
+            return over_rows.kernel_product(kernel, values, power)
+        return kernel.product(values, power)
+
+
+class Step(NamedTuple):
+    """A half-sweep, whose terms have the shares ``result * K * weighted``."""
+
+    side: Side
+    """The one that it updates."""
+    source: Tensor
+    """The other side's scaling."""
+    weighted: Tensor
+    """That, times the other side's weights."""
+    result: Tensor
+    """The new scaling, before any damping."""
+
+
+class Stage(NamedTuple):
+    f: Tensor
+    """With ``g``, the anchors: the potentials in the kernel."""
+    g: Tensor
+    steps: list[Step]
+
+
+class Sweeps:
+    """Runs them all. Unless it ``records``, it keeps only the last stage, and no step."""
+
+    def __init__(self, chunk: Chunk, start: Tensor | None, records: bool = False) -> None:
+        self.cost, settings = chunk.cost, chunk.settings
+        self._settings, self._records = settings, records
+        self._has_drift_bound = chunk.cost.is_stored and settings.balanced()
+        if self._has_drift_bound and start is None:
+            all_live = settings.weights == "uniform"
+            live_a, live_b = (None, None) if all_live else (chunk.a > 0, chunk.b > 0)
+            self.cost = Reduced(chunk.cost, live_a, live_b)
+        screening = screen(self.cost, chunk.a, chunk.b, chunk.reg, settings, settings.may_read())
+        self.status, self.failed = screening.status, (screening.status & FAILED) != 0
+        a, b, reg = usable_inputs(chunk.a, chunk.b, chunk.reg, self.failed, settings)
+        self.reg, self._depth = reg[:, None, None], LIMITS[reg.dtype].depth
+        marginal_a, marginal_b = marginals(settings)
+        self.rows = rows = Side(False, a, screening.active_a, marginal_a, self.reg)
+        self.columns = Side(True, b, screening.active_b, marginal_b, self.reg)
+        if isinstance(self.cost, Reduced):
+            rows.offsets, self.columns.offsets = self.cost.row_offsets, self.cost.column_offsets
+        longest = self._longest_stage()
+
+        f, is_warm = first_iterate(
+            start, rows.weights[:, 0], reg[:, None], screening.spread, settings
+        )
+        self.is_warm = is_warm[:, None]
+        self.first_f = (f[:, None] - rows.offsets.where(rows.weights > 0, 0)) / self.reg
+        rows.potential = self.first_f
+        self.stages: list[Stage] = []
+        self._kernel: tuple[Stage, Kernel] | None = None
+        self._run(longest)
+
+    def other(self, side: Side) -> Side:
+        return self.rows if side.is_columns else self.columns
+
+    def kernel_of(self, stage: Stage) -> Kernel:
+        """Only the latest one is kept."""
+        if self._kernel is None or self._kernel[0] is not stage:
+            self._kernel = None
+            f = (stage.f * self.reg).where(self.rows.active, math.inf)
+            g = (stage.g * self.reg).where(self.columns.active, math.inf)
+            self._kernel = stage, self.cost.kernel(f[:, 0], g[:, 0], self.reg[:, 0, 0])
+        return self._kernel[1]
+
+    def in_cost_units(self, side: Side) -> Tensor:
+        """The side's potential for the whole cost, which is +inf on the bins that take no part."""
+        return (side.potential * self.reg + side.offsets).where(side.active, math.inf)
+
+    def soft_minima(self, side: Side, weights: Tensor | None = None) -> Tensor:
+        """The side's next potential before damping, from the log domain."""
+        other, logsumexp = self.other(side), self.cost.logsumexp(self.reg[:, 0, 0])
+        logs = (other.potential + (other.weights if weights is None else weights).log())[:, 0]
+        sums = over_rows.half_sweep(logsumexp, logs) if side.is_columns else logsumexp(logs)
+        return zero_nonfinite(-sums[:, None]).where(side.active, 0)
+
+    def row_ratios(self) -> Tensor:
+        """The plan's row sums over the weights."""
+        rows = self.rows
+        return rows.marginal.ratio(rows.potential * self.reg, self._depth) * rows.active
+
+    def column_ratios(self, soft_minima: Tensor) -> Tensor:
+        """The same for the columns, from their ``soft_minima``."""
+        logs = (self.columns.potential - soft_minima).clamp_max(self._depth)
+        return logs.exp() * self.columns.active
+
+    def _longest_stage(self) -> int:
+        """In sweeps; 0 if every half-sweep needs the log domain.
+
+        Once the row sums are exact, a sweep moves the columns' potentials apart by no more than
+        ``-log`` of the least share of ``a`` times that of ``b``.
+        """
+        settings, sides = self._settings, (self.rows, self.columns)
+        if not self._has_drift_bound or (settings.n_iter == 1 and settings.weights != "uniform"):
+            return 0  # after one sweep, an empty column's potential can be out of any range
+        drift = 1 + sum(math.log(side.weights.shape[-1]) for side in sides)
+        if settings.weights == "any" and settings.may_read():
+            logs = (side.weights.where(side.weights > 0, 1).log() for side in sides)
+            drift += sum(float(own.max().clamp_min(0) - own.min().clamp_max(0)) for own in logs)
+        elif settings.weights == "any" and settings.dtype == torch.float32:
+            drift -= 2 * math.log(_LIGHTEST_SHARE)
+            for side in sides:
+                lightest = side.weights.amax(-1, keepdim=True) * _LIGHTEST_SHARE
+                side.weights = side.weights.maximum(lightest).where(side.weights > 0, 0)
+        elif settings.weights == "any":
+            return 0
+        sweeps = int(LIMITS[self.reg.dtype].span / drift)
+        return sweeps if sweeps > 1 else 0
+
+    def _run(self, longest: int) -> None:
+        rows, done, count = self.rows, 0, 2 * self._settings.n_iter
+        weights = rows.weights.where(self.is_warm, (rows.weights > 0).to(rows.weights.dtype))
+        while done < count:
+            if not self._records:
+                self.stages.clear()
+            if longest and (done >= _SETTLING or isinstance(self.cost, Reduced)):
+                length = min(2 * longest, count - done)
+                self._multiply(length // 2, weights, is_first=done == 0)
+            else:
+                length, side = 1, rows if done % 2 else self.columns
+                self._take_logs(side, weights if side.is_columns else self.columns.weights)
+            done, weights = done + length, rows.weights
+
+    def _take_logs(self, side: Side, weights: Tensor) -> None:
+        """A stage of one half-sweep."""
+        other, anchor = self.other(side), self.soft_minima(side, weights)
+        other.scaling = torch.ones_like(weights)
+        step = Step(side, other.scaling, weights, torch.ones_like(anchor))
+        f, g = (other.potential, anchor) if side.is_columns else (anchor, other.potential)
+        self.stages.append(Stage(f, g, [step]))
+        side.potential = side.damping * anchor
+        side.scaling = (side.potential - anchor).clamp_max(self._depth).exp()
+
+    def _multiply(self, sweeps: int, weights: Tensor, is_first: bool) -> None:
+        """A stage of whole sweeps. The first has the kernel of the reduced cost itself."""
+        rows, columns = self.rows, self.columns
+        f = torch.zeros_like(rows.potential) if is_first else rows.potential
+        stage = Stage(f, columns.potential, [])
+        self.stages.append(stage)
+        kernel, least_sum = self.kernel_of(stage), math.exp(-self._depth)
+        scaling = (rows.potential - f).exp()
+        for _ in range(sweeps):
+            for side in (columns, rows):
+                source, weighted = scaling, weights * scaling
+                scaling = side.product(kernel, weighted).clamp_min_(least_sum).reciprocal_()
+                side.scaling, weights = scaling, side.weights
+                if self._records:
+                    stage.steps.append(Step(side, source, weighted, scaling))
+        rows.potential = (stage.f + rows.scaling.log()).where(rows.active, 0)
+        columns.potential = (stage.g + columns.scaling.log()).where(columns.active, 0)

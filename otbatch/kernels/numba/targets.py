@@ -1,0 +1,65 @@
+"""Where the backward kernels add the gradients in a cost's two tensors."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...algorithm.batch import Batch, Table, Targets
+from .blocks import fill
+from .inputs import entry
+from .jit import routine
+from .launch import Launch, index_of, kernel_dtype
+from .simd import Pointer
+
+
+class Target(NamedTuple):
+    """That of one tensor. It is empty if the gradient is not wanted."""
+
+    entries: Any
+    indices: Any
+    must_clear: bool
+    """Whether each sample has an uninitialised entry of its own."""
+
+
+@routine
+def open_target(target: Target, sample: int) -> Pointer:
+    """The sample's entry, ready to be added to."""
+    place = entry(target.entries, target.indices, sample)
+    if target.must_clear:
+        fill(place, target.entries.shape[1] * target.entries.shape[2], 0.0)
+    return place
+
+
+class CostTargets:
+    """A pair of targets for each thread.
+
+    Unless each sample has its own entry, they are private copies, which the end of a ``with``
+    statement adds up.
+    """
+
+    def __init__(self, tables: Targets, batch: Batch, launch: Launch) -> None:
+        self._copies: list[tuple[Table, list[np.ndarray]]] = []
+        for_x, for_y = (self._for_threads(table, batch, launch) for table in tables)
+        self.per_thread = list(zip(for_x, for_y, strict=True))
+
+    def _for_threads(self, table: Table | None, batch: Batch, launch: Launch) -> list[Target]:
+        indices = index_of(table, len(batch))
+        if table is None:
+            return [Target(np.empty((0, 0, 0), launch.dtype), indices, False)] * launch.threads
+        if table.is_whole and table.entries.dtype == kernel_dtype(batch.settings):
+            return [Target(table.entries.numpy(), indices, True)] * launch.threads
+        copies = [np.zeros(table.entries.shape, launch.dtype) for _ in range(launch.threads)]
+        self._copies.append((table, copies))
+        return [Target(copy, indices, False) for copy in copies]
+
+    def are_copies(self) -> bool:
+        return bool(self._copies)
+
+    def __enter__(self) -> "CostTargets":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for table, copies in self._copies:
+            table.entries.copy_(torch.from_numpy(functools.reduce(np.add, copies)))

@@ -1,0 +1,151 @@
+"""The engine's calls under ``unroll``. Backward runs the sweeps again, so forward keeps nothing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....algorithm.batch import Batch, Targets
+from ....algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs
+from ....core.problem import Settings
+from ....costs.base import working_set
+from ....costs.point_cloud import METRICS
+from ...base import Output, PulledBack
+from ..blocks import FIELDS, LINEAR, limits_of
+from ..evaluation import opposite_product
+from ..forward import Outputs
+from ..launch import Launch, as_array, sweeps_between_interrupts
+from ..simd import WIDE
+from ..targets import CostTargets
+from ..threads import PAIRS_PER_RETURN, share_out
+from . import backward, forward, lanes, sweeps
+
+_PASSES = 4  # over a sample's pairs in backward, for each sweep
+
+
+def suits(batch: Batch) -> bool:
+    settings = batch.settings
+    is_small_cloud = settings.kind in METRICS and batch.pairs <= working_set(batch.a)
+    is_stored = settings.kind in ("dense", "scores") or is_small_cloud
+    return is_stored and settings.balanced() and settings.n_iter <= sweeps_between_interrupts(batch)
+
+
+def _sign(settings: Settings) -> float:
+    """What makes a cost of the given matrix."""
+    return -1.0 if settings.kind == "scores" else 1.0
+
+
+def solve(launch: Launch, settings: Settings, outputs: Outputs) -> None:
+    _run_forward(launch, settings, LINEAR, np.empty((0, 0, 0), launch.dtype), outputs)
+
+
+def normalize(batch: Batch, field: str, out: Tensor) -> Tensor:
+    launch, matrices, declined = Launch(batch), out.numpy(), np.ones(len(batch), np.bool_)
+    if batch.pairs <= lanes.MOST_PAIRS:
+        arguments = [(matrices, declined)] * launch.threads
+        _run_in_lanes(launch, batch, field, lanes.normalize_groups, arguments)
+    if declined.any():
+        numbers, counts, vectors = np.empty(0), np.empty(0, np.int32), np.empty((0, 0))
+        unused = Outputs(vectors, vectors, numbers, numbers, numbers, counts, counts, declined)
+        _run_forward(launch, batch.settings, FIELDS.index(field), matrices, unused)
+    return torch.from_numpy(declined)
+
+
+def _run_forward(
+    launch: Launch, settings: Settings, field: int, matrices: np.ndarray, outputs: Outputs
+) -> None:
+    task = forward.Task(
+        field=field,
+        n_iter=settings.n_iter,
+        sign=_sign(settings),
+        tol=float(settings.tol),
+        mass_rtol=settings.mass_rtol,
+        matrices=matrices,
+    )
+    launch.run(forward.unroll_samples, [(task, outputs)] * launch.threads, settings.n_iter)
+
+
+def _run_in_lanes(
+    launch: Launch,
+    batch: Batch,
+    field: str,
+    kernel: Any,
+    arguments: Sequence[tuple[Any, ...]],
+    fixed: bool = False,
+) -> None:
+    settings, n, m = batch.settings, batch.a.shape[1], batch.b.shape[1]
+    task = lanes.Task(len(batch), settings.n_iter, _sign(settings), field == "log_plan")
+    common = tuple(launch.inputs), tuple(limits_of(launch.dtype, launch.inputs.kind)), task
+    memories = [lanes.allocate(n, m, settings.n_iter, launch.dtype) for _ in arguments]
+
+    def work(thread: int, cursor: np.ndarray) -> bool:
+        return kernel(cursor, *common, *memories[thread], *arguments[thread])
+
+    turn = PAIRS_PER_RETURN // (WIDE * batch.pairs * settings.n_iter * _PASSES)
+    share_out(work, math.ceil(len(batch) / WIDE), launch.threads, turn, fixed)
+
+
+def _seeds(output: Output, dtype: Any) -> backward.Seeds:
+    vector, matrix = np.zeros((1, 1)), np.zeros((1, 1, 0), dtype)
+    seeds = backward.Seeds(np.ones(1), vector, vector, matrix, matrix, matrix)
+    first, last = output.seeds[0], output.seeds[-1]
+    if output.field in LOSSES:
+        return seeds._replace(weights=as_array(first, np.float64))
+    if output.field == "potentials":
+        return seeds._replace(f=as_array(first, np.float64), g=as_array(last, np.float64))
+    if output.values is None:
+        return seeds._replace(matrix=as_array(first, dtype))
+    left, right = (first, output.values) if output.field == "apply" else (output.values, first)
+    return seeds._replace(left=as_array(left, dtype), right=as_array(right, dtype))
+
+
+def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack:
+    settings, samples, launch = batch.settings, len(batch), Launch(batch)
+    in_weights = needs.a or needs.b
+    seeds = _seeds(output, launch.dtype)
+    outputs = backward.Outputs(
+        in_a=np.zeros((samples if in_weights else 0, batch.a.shape[1])),
+        in_b=np.zeros((samples if in_weights else 0, batch.b.shape[1])),
+        in_reg=np.zeros(samples if needs.reg else 0),
+        is_wanted=output.is_tuned.numpy().copy(),
+        is_left=np.ones(samples, np.bool_),
+    )
+    in_values = None
+    if needs.values:
+        in_values, declined = opposite_product(batch, output)
+        outputs.is_wanted[declined] = False
+
+    with CostTargets(targets, batch, launch) as cost_targets:
+        per_thread, fixed = cost_targets.per_thread, cost_targets.are_copies()
+        is_tiny = launch.inputs.y is None and batch.pairs <= lanes.MOST_PAIRS
+        if is_tiny and output.field in MATRICES and not in_weights:
+            arguments = [(seeds.matrix, outputs, x) for x, _ in per_thread]
+            _run_in_lanes(launch, batch, output.field, lanes.pull_back_groups, arguments, fixed)
+        if outputs.is_left.any():
+            task = backward.Task(FIELDS.index(output.field), settings.n_iter, _sign(settings))
+            tapes = (sweeps.allocate(launch.inputs, settings.n_iter) for _ in per_thread)
+            launch.run(
+                backward.pull_back_samples,
+                [
+                    (task, seeds, outputs, *tape, *own)
+                    for tape, own in zip(tapes, per_thread, strict=True)
+                ],
+                _PASSES * settings.n_iter,
+                channels=seeds.left.shape[2],
+                fixed=fixed,
+            )
+
+    left = torch.from_numpy(outputs.is_left)
+    gradients = Gradients(
+        a=torch.from_numpy(outputs.in_a) if needs.a else None,
+        b=torch.from_numpy(outputs.in_b) if needs.b else None,
+        reg=torch.from_numpy(outputs.in_reg) if needs.reg else None,
+        values=None if in_values is None else in_values.masked_fill_(left[:, None, None], 0),
+    )
+    incomplete = None
+    if in_weights:
+        incomplete = ((batch.a == 0).any(-1) & needs.a) | ((batch.b == 0).any(-1) & needs.b)
+    return PulledBack(gradients, torch.from_numpy(np.zeros(samples)), left, incomplete)

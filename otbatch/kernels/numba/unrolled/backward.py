@@ -1,0 +1,284 @@
+"""The kernel that differentiates each sample's sweeps: it runs them again, and then backwards.
+
+The *adjoints* are the gradients in ``log u`` and ``log v``. Each of these is the log of a weight
+plus the rest, so a weight's slope times that weight is the sum of its adjoints over the sweeps.
+Those sums are ``Work.row_unknowns`` and ``System.residual``.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from ..backward import has_seed_on_empty_bin
+from ..blocks import LINEAR, LOG2_E, POTENTIALS, PRODUCT, REGULARIZED, clear, fill, padded
+from ..gradients import Targets, wants_cost_gradient
+from ..inputs import Bins, Inputs, number, row
+from ..intake import has_defined_points
+from ..internals import by_reference
+from ..jit import kernel, routine
+from ..pairs import gather
+from ..sample import scale_of
+from ..scratch import Matrix, Pairs, System, Work, make_work, points_in, system_in
+from ..simd import (
+    LANES,
+    Pointer,
+    absolute,
+    at,
+    filled,
+    if_less,
+    largest,
+    load,
+    log2,
+    maximum,
+    store,
+)
+from ..targets import Target, open_target
+from ..team import add_up, is_interrupted
+from ..turns import FIRST_TURN, named_setting, next_turn
+from .gradient import Seed, deliver_gradient, sum_direct_terms
+from .sweeps import (
+    BACKWARD,
+    Run,
+    build_kernel,
+    copy,
+    run_sweeps,
+    take_logs,
+    tape_in,
+    through_rows,
+)
+
+
+class Task(NamedTuple):
+    field: int
+    n_iter: int
+    sign: float
+
+
+class Seeds(NamedTuple):
+    """As ``backward.Seeds``, with stand-ins for None, so that one kernel serves every field."""
+
+    weights: Any
+    f: Any
+    g: Any
+    matrix: Any
+    left: Any
+    right: Any
+
+
+class Outputs(NamedTuple):
+    """The gradients come as zeros, and are empty if they are not wanted."""
+
+    in_a: Any
+    in_b: Any
+    in_reg: Any
+    is_wanted: Any
+    """The other samples get only zeros."""
+    is_left: Any
+    """Cleared for a sample that is done."""
+
+
+class _Job(NamedTuple):
+    task: Task
+    seeds: Seeds
+    outputs: Outputs
+    tape_floats: Any
+    tape_integers: Any
+
+
+@routine
+def _seed_of(work: Work, job: _Job, sample: int, mass: float, reg: float) -> Seed:
+    seeds = job.seeds
+    matrix = Pairs(Matrix(row(seeds.matrix, sample), seeds.matrix.shape[2], 1), None)
+    left, right, channels = row(seeds.left, sample), row(seeds.right, sample), seeds.left.shape[2]
+    points = points_in(work.spare, PRODUCT, left, right, channels, padded(work.n), work.width)
+    product = Pairs(None, points)
+    if channels:
+        gather(work, product)
+    return Seed(job.task.field, mass * number(seeds.weights, sample), reg, matrix, product)
+
+
+@routine
+def _find_potentials(work: Work, system: System, mass: float, reg: float) -> None:
+    """Put ``f / reg`` in ``row_means``, ``g / reg`` less ``psi`` in ``log_v``, and g in
+    ``log_offsets``."""
+    take_logs(work)
+    for i in range(0, work.n, LANES):
+        bits = load(work.phi, i) - log2(load(work.sums, i))
+        store(work.row_means, i, bits * (1 / LOG2_E) - math.log(mass))
+    for j in range(0, work.width, LANES):
+        bits = load(work.log_v, j) - load(work.log_b, j)
+        store(work.log_v, j, bits * (1 / LOG2_E))
+        store(system.log_offsets, j, (bits + load(work.psi, j)) * (reg / LOG2_E))
+
+
+@routine
+def _seed_potentials(work: Work, system: System, reg: float, f: Pointer, g: Pointer) -> float:
+    """A potential is reg times ``log u - log a``. Return what that gives reg."""
+    in_reg = 0.0
+    for i in range(work.n):
+        work.row_offsets[i] = reg * f[work.rows[i]]
+        work.row_unknowns[i] = -work.row_offsets[i]
+        in_reg += f[work.rows[i]] * work.row_means[i]
+    for j in range(work.m):
+        system.unknowns[j] = reg * g[work.columns[j]]
+        system.residual[j] = -system.unknowns[j]
+        in_reg += g[work.columns[j]] * work.log_v[j]
+    return in_reg
+
+
+@routine
+def _seed_regularized(work: Work, system: System, seed: Seed, mass: float) -> float:
+    """What the weights get at a fixed plan, and ``a`` for ``f``. Return what reg gets."""
+    entropy = 0.0
+    for i in range(work.n):
+        work.row_unknowns[i] = seed.factor * seed.reg * work.a[i] * (work.row_means[i] + mass - 1)
+        entropy += 1.0 * work.a[i] * work.row_means[i]
+    for j in range(work.m):
+        received = 1.0 * work.marginal[j] * work.v[j]
+        system.residual[j] = seed.factor * seed.reg * (mass * work.b[j] - received)
+        entropy += received * work.log_v[j]
+    return seed.factor * (entropy + mass - 1)
+
+
+@routine
+def _pose(work: Work, run: Run, seed: Seed, seeds: Seeds, sample: int, mass: float) -> float:
+    """Set the last sweep's adjoints, in ``row_offsets`` and ``unknowns``. Return what reg gets."""
+    system = system_in(work.shared, work.width)
+    fill(system.ones, work.width, 1.0)
+    for vector in (work.row_offsets, work.row_unknowns):
+        clear(vector, work.n)
+    for vector in (system.unknowns, system.residual):
+        clear(vector, work.width)
+    if seed.field == POTENTIALS or seed.field == REGULARIZED:
+        _find_potentials(work, system, mass, seed.reg)
+    if seed.field == POTENTIALS:
+        return _seed_potentials(work, system, seed.reg, row(seeds.f, sample), row(seeds.g, sample))
+    sum_direct_terms(work, run, seed)
+    add_up(work, system.unknowns, work.width)
+    if seed.field == LINEAR:
+        for i in range(work.n):
+            work.row_unknowns[i] = seed.factor * work.a[i] * work.phi[i] / work.scale[0]
+    return _seed_regularized(work, system, seed, mass) if seed.field == REGULARIZED else 0.0
+
+
+@routine
+def _reverse(work: Work, run: Run) -> None:
+    """Fill the tape's factors, from the last sweep back."""
+    tape, width, system = run.tape, work.width, system_in(work.shared, work.width)
+    stage = tape.stages[run.n_iter]
+    clear(at(tape.columns, 2 * run.n_iter * width), width)  # no sweep follows
+    for sweep in range(run.n_iter, 0, -1):
+        if is_interrupted(work):
+            break
+        if tape.stages[sweep] != stage:
+            stage = tape.stages[sweep]
+            copy(at(tape.psi, stage * width), work.psi, width)
+            build_kernel(work, run)
+        factors = at(tape.columns, 2 * sweep * width)
+        v, earlier = at(factors, width), at(factors, -2 * width)
+        through_rows(work, run, factors, BACKWARD, sweep)
+        for j in range(0, width, LANES):
+            adjoints = load(system.unknowns, j) + load(v, j) * load(work.marginal, j)
+            store(system.unknowns, j, filled(v, 0.0))  # which held the seeds
+            store(system.residual, j, load(system.residual, j) + adjoints)
+            store(
+                earlier, j, if_less(0.0, load(work.b, j), (0.0 - adjoints) / load(earlier, j), 0.0)
+            )
+    last = tape.stages[run.n_iter]
+    copy(at(tape.psi, last * width), work.psi, width)
+    copy(at(tape.phi, last * padded(work.n)), work.phi, work.n)
+
+
+@routine
+def _largest_size(values: Pointer, size: int) -> float:
+    sizes = filled(values, 0.0)
+    for j in range(0, size, LANES):
+        sizes = maximum(absolute(load(values, j)), sizes)
+    return 1.0 * largest(sizes)
+
+
+@routine
+def _fits_dtype(work: Work, run: Run) -> bool:
+    """Whether the product of the tape's two sides cannot overflow."""
+    rows = _largest_size(run.tape.rows, run.tape.depth * padded(work.n))
+    columns = _largest_size(run.tape.columns, run.tape.depth * work.width)
+    return rows * columns * run.tape.depth < work.limits.huge
+
+
+@routine
+def _write_slopes(work: Work, bins: Bins, in_a: Pointer, in_b: Pointer) -> None:
+    """Through the rescaling of b."""
+    sums, mean = system_in(work.shared, work.width).residual, 0.0
+    for j in range(work.m):
+        mean += sums[j]
+    for i in range(work.n):
+        in_a[work.rows[i]] = (1.0 * work.row_unknowns[i] / work.a[i] + mean) / bins.mass
+    for j in range(work.m):
+        in_b[work.columns[j]] = (1.0 * sums[j] / work.b[j] - mean) / bins.mass_b
+
+
+@routine
+def _pull_back_sample(
+    work: Work, inputs: Inputs, sample: int, bins: Bins, job: _Job, targets: Targets
+) -> bool:
+    """False if the sample must be declined."""
+    task, seeds, outputs, reg = job.task, job.seeds, job.outputs, number(inputs.reg, sample)
+    scale = scale_of(work, reg)
+    work.scale[0] = task.sign * scale
+    if not (outputs.is_wanted[sample] and bins.mass + bins.mass_b + scale < math.inf):
+        return False
+    if work.n == 0 or work.m == 0:
+        return has_defined_points(work)
+    if task.field == POTENTIALS and (
+        has_seed_on_empty_bin(row(seeds.f, sample), row(inputs.a, sample), inputs.a.shape[1])
+        or has_seed_on_empty_bin(row(seeds.g, sample), row(inputs.b, sample), inputs.b.shape[1])
+    ):
+        return False
+
+    tape = by_reference(tape_in(job.tape_floats, job.tape_integers, work))
+    run = by_reference(Run(task.n_iter, work.kernel, False, tape))
+    if not run_sweeps(work, run, False):
+        return False
+    seed = by_reference(_seed_of(work, job, sample, bins.mass, reg))
+    in_reg = _pose(work, run, seed, seeds, sample, bins.mass)
+    _reverse(work, run)
+    if not _fits_dtype(work, run):
+        return False
+    if outputs.in_a.size:
+        _write_slopes(work, bins, row(outputs.in_a, sample), row(outputs.in_b, sample))
+    if wants_cost_gradient(targets):
+        in_reg += deliver_gradient(work, run, seed, targets)
+    if targets.wants_reg:
+        outputs.in_reg[sample] = in_reg
+    return True
+
+
+@kernel
+def pull_back_samples(
+    cursor: Any,
+    common: Any,
+    task: Any,
+    seeds: Any,
+    output_fields: Any,
+    tape_floats: Any,
+    tape_integers: Any,
+    x_fields: Any,
+    y_fields: Any,
+) -> bool:
+    """Differentiate the cursor's samples that are left. Return True once there are no more."""
+    setting, outputs = by_reference(named_setting(common)), by_reference(Outputs(*output_fields))
+    target_x, target_y = Target(*x_fields), Target(*y_fields)
+    job = by_reference(
+        _Job(Task(*task), by_reference(Seeds(*seeds)), outputs, tape_floats, tape_integers)
+    )
+    wanted, turn = (target_x.entries.size > 0, target_y.entries.size > 0), FIRST_TURN
+    while True:
+        turn = next_turn(cursor, setting, turn, job.task.n_iter)
+        if turn.is_over:
+            return turn.is_last
+        sample = turn.sample
+        if outputs.is_left[sample]:
+            in_x, in_y = open_target(target_x, sample), open_target(target_y, sample)
+            targets = Targets(in_x, in_y, wanted, outputs.in_reg.size > 0)
+            work = by_reference(make_work(setting, sample, turn.bins))
+            is_done = _pull_back_sample(work, setting.inputs, sample, turn.bins, job, targets)
+            outputs.is_left[sample] = not is_done

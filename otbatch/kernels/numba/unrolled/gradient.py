@@ -1,0 +1,188 @@
+"""The passes over a sample's pairs in backward: from the seed, and to the gradient in the cost.
+
+A field's *direct terms* Q are its gradient in ``log P``. The row sums are exact, so a constant in a
+row of the seed W of P matters only to ``a``, and is left out:
+
+- ``plan`` and ``apply``: ``Q = P W``; ``log_plan``: the seed itself; the potentials: none.
+- ``linear``: W is the cost less ``phi / scale``; ``regularized``: W is ``g``.
+
+With the tape's vectors, the gradient in ``-C / reg`` is ``Q + sum of K * (rows' columns)``.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from ..blocks import (
+    COSINE,
+    LINEAR,
+    LOG2_E,
+    LOG_PLAN,
+    PLAN,
+    POTENTIALS,
+    REGULARIZED,
+    SQEUCLIDEAN,
+    clear,
+    padded,
+)
+from ..gradients import Targets
+from ..jit import routine, separate
+from ..pairs import write_rows
+from ..pulls import add_pulls, finish_pulls, shortest_pull, start_pulls
+from ..scratch import Work, system_in
+from ..simd import LANES, Pointer, absolute, at, filled, fma, if_less, load, store, total
+from ..team import Part, add_up, in_parts, mine, part_of
+from ..tiles import add_rows, inner_products, row_dots
+from .sweeps import Run, block_of, costs_at, exponentiate, kernel_of
+
+
+class Seed(NamedTuple):
+    """That of one sample."""
+
+    field: int
+    factor: float
+    """The plan's mass, times the seed of a loss."""
+    reg: float
+    matrix: Any
+    """``Pairs``, for the plan and its logarithm."""
+    product: Any
+    """``Pairs``, for ``apply``."""
+
+
+@separate
+def _fill_direct_terms(
+    work: Work, seed: Seed, part: Part, i: int, kernel: Pointer, cost: Pointer
+) -> Pointer:
+    """Q in the eight rows from ``i`` on, from their blocks of the last kernel and of the cost."""
+    width, system = work.width, system_in(work.shared, work.width)
+    block, seeds, stride = mine(part, system.second_block), cost, width
+    if seed.field == PLAN or seed.field == LOG_PLAN:
+        seeds = block_of(work, seed.matrix, i, block)
+    elif seed.field == REGULARIZED:
+        seeds, stride = system.log_offsets, 0
+    elif seed.field != LINEAR:
+        seeds = block_of(work, seed.product, i, block)
+
+    slope, factor = filled(block, -work.scale[0]), filled(block, seed.factor)
+    for k in range(LANES):
+        start, own, u = k * width, at(seeds, k * stride), work.u[i + k]
+        if seed.field == LOG_PLAN:
+            floor = filled(block, -math.inf if i + k < work.n else math.inf)
+            for j in range(0, width, LANES):
+                exponent = fma(load(cost, start + j), slope, load(work.psi, j))
+                store(block, start + j, if_less(floor, exponent, load(own, j), 0.0))
+        else:  # where the plan is zero, a seed may be undefined, as that of its logarithm is
+            pivot = filled(block, work.phi[i + k] / work.scale[0] if seed.field == LINEAR else 0.0)
+            for j in range(0, width, LANES):
+                plan = load(kernel, start + j) * (load(work.v, j) * u)
+                terms = plan * factor * (load(own, j) - pivot)
+                store(block, start + j, if_less(0.0, plan, terms, 0.0))
+    return block
+
+
+@in_parts
+def sum_direct_terms(work: Work, index: int, run: Run, seed: Seed) -> None:
+    """Their row sums go to ``row_offsets``, and the parts of their column sums to ``unknowns``."""
+    part, width, system = part_of(work, index), work.width, system_in(work.shared, work.width)
+    kernel, column_sums = kernel_of(work, run, part), mine(part, system.unknowns)
+    clear(column_sums, width)
+    for i in range(part.first, part.end, LANES):
+        cost = costs_at(work, part, i)
+        block = _fill_direct_terms(work, seed, part, i, at(kernel, i * width), cost)
+        store(work.row_offsets, i, row_dots(block, width, system.ones))
+        add_rows(block, width, system.ones, column_sums)
+
+
+@routine
+def _fill_from_tape(work: Work, run: Run, part: Part, i: int, cost: Pointer) -> Pointer:
+    """The sweeps' share of the gradient. It leaves the last stage's block in the kernel."""
+    tape, width, system = run.tape, work.width, system_in(work.shared, work.width)
+    kernel = at(kernel_of(work, run, part), i * width)
+    block, products = mine(part, system.block), mine(part, system.second_block)
+    first = 0
+    while first <= run.n_iter:
+        end = first + 1
+        while end <= run.n_iter and tape.stages[end] == first:
+            end += 1
+        if tape.stages[run.n_iter] > 0:
+            phi, psi = at(tape.phi, first * padded(work.n) + i), at(tape.psi, first * width)
+            exponentiate(cost, kernel, width, work.scale[0], phi, psi)
+        rows = at(tape.rows, i * tape.depth + 2 * first * LANES)
+        columns = at(tape.columns, 2 * first * width)
+        inner_products(rows, columns, width, 2 * (end - first), products, width)
+        for j in range(0, LANES * width, LANES):
+            terms = load(kernel, j) * load(products, j)
+            store(block, j, terms + load(block, j) if first else terms)
+        first = end
+    return block
+
+
+@routine
+def _add_plan(work: Work, i: int, kernel: Pointer, factor: float, block: Pointer) -> None:
+    factors = filled(block, factor)
+    for k in range(LANES):
+        start, u = k * work.width, work.u[i + k]
+        for j in range(0, work.width, LANES):
+            plan = load(kernel, start + j) * (load(work.v, j) * u)
+            store(block, start + j, load(block, start + j) + plan * factors)
+
+
+@routine
+def _against_exponents(work: Work, cost: Pointer, block: Pointer) -> float:
+    """The block's sum, weighted by ``psi - scale * C``. Its columns sum to 0 in the end."""
+    slope, result = filled(block, -work.scale[0]), 0.0
+    for start in range(0, LANES * work.width, work.width):
+        sums = filled(block, 0.0)
+        for j in range(0, work.width, LANES):
+            exponent = fma(load(cost, start + j), slope, load(work.psi, j))
+            entries = load(block, start + j)
+            sums = sums + if_less(absolute(exponent), math.inf, entries * exponent, 0.0)
+        result += total(sums)
+    return result
+
+
+@in_parts
+def _deliver(
+    work: Work, index: int, run: Run, seed: Seed, targets: Targets, slope: float, shortest: float
+) -> None:
+    """Tally ``_against_exponents``, if reg wants it."""
+    part, width, tally = part_of(work, index), work.width, 0.0
+    # A loss pays the cost itself. That of `regularized` is also a part of its entropy.
+    to_cost, paid = filled(work.u, -slope * work.scale[0] / LOG2_E), -seed.factor * seed.reg
+    if work.costs.points is not None:
+        start_pulls(work, part, targets.wanted[1])
+    for i in range(part.first, part.end, LANES):
+        cost, kernel = costs_at(work, part, i), at(kernel_of(work, run, part), i * width)
+        block = _fill_from_tape(work, run, part, i, cost)
+        if seed.field != POTENTIALS:
+            direct = _fill_direct_terms(work, seed, part, i, kernel, cost)
+            for j in range(0, LANES * width, LANES):
+                store(block, j, load(block, j) + load(direct, j))
+        if seed.field == REGULARIZED:
+            _add_plan(work, i, kernel, paid, block)
+        if targets.wants_reg:
+            tally += _against_exponents(work, cost, block)
+        if seed.field == LINEAR:
+            _add_plan(work, i, kernel, paid, block)
+        for j in range(0, LANES * width, LANES):
+            store(block, j, load(block, j) * to_cost)
+
+        if work.costs.matrix is not None and targets.wanted[0]:
+            write_rows(work, i, block, targets.in_x, work.costs.matrix.row_stride, True)
+        if work.costs.points is not None and (targets.wanted[0] or targets.wanted[1]):
+            typical = math.sqrt(seed.reg)
+            add_pulls(work, part, i, block, cost, typical, shortest, targets.in_x, targets.wanted)
+    store(mine(part, work.tally), 0, filled(work.tally, tally))
+
+
+@routine
+def deliver_gradient(work: Work, run: Run, seed: Seed, targets: Targets) -> float:
+    """Add it to the targets. Return the gradient in reg through the last kernel's exponents."""
+    slope, shortest = 1.0, 0.0  # of the metric
+    if work.costs.points is not None:
+        kind, shortest = work.costs.points.kind, shortest_pull(work)
+        slope = 2.0 if kind in (SQEUCLIDEAN, COSINE) else 1.0
+    _deliver(work, run, seed, targets, slope, shortest)
+    if work.costs.points is not None and targets.wanted[1]:
+        finish_pulls(work, targets.in_y)
+    add_up(work, work.tally, LANES)
+    return -work.tally[0] / (LOG2_E * seed.reg)

@@ -1,0 +1,359 @@
+"""The textbook sweeps of one sample, as products with a kernel that is rebuilt when it must be.
+
+The symbols are those of ``sample``. Sweep t takes ``v = b / received`` from the sweep before, and
+finds ``u = a / (K v)`` and ``received = K' u`` in one pass. Sweep 0 is the start, whose ``u``
+undoes ``phi``. A *stage* is a run of sweeps on one kernel.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..blocks import choose_shifts, clear, fill, padded
+from ..inputs import Inputs
+from ..jit import routine, separate
+from ..pairs import are_measurable, fill_block, gather, place_of
+from ..sample import are_shifts_exact
+from ..scratch import Work
+from ..simd import (
+    CACHE_LINE,
+    LANES,
+    Pointer,
+    absolute,
+    aligned,
+    at,
+    exp2,
+    filled,
+    floor,
+    fma,
+    if_less,
+    largest,
+    load,
+    log2,
+    maximum,
+    minimum,
+    pointer,
+    store,
+)
+from ..team import Part, add_up, in_parts, is_interrupted, mine, part_of, take_least
+from ..tiles import add_rows, row_dots
+
+# In shares of `Limits.depth`. Each row of the kernel peaks at 1, and entries below `2**-depth` are
+# lost. While v stays between the first two bounds, the loss does not show in a row's sum. Nor does
+# it show in a column's sum, while that times the least v is above the third.
+_LOWEST_V, _HIGHEST_V, _LEAST_RECEIVED = -0.4, 0.16, -0.8
+
+_RAISED = 2.0  # times the root of `tiny`: a weight that is no more has been raised to that
+_CACHED = 4096  # kernel entries that are still in the first cache when they are read again
+
+START, FORWARD, BACKWARD = range(3)
+
+
+class Tape(NamedTuple):
+    """The sweeps' vectors. Those on the rows times those on the columns make the gradient."""
+
+    depth: int
+    """Two vectors a sweep."""
+    rows: Pointer
+    """(height / 8, depth, 8): a sweep's u, and then its factor for v."""
+    columns: Pointer
+    """(depth, width): its factor for u, which forward holds ``received``, and then its v."""
+    phi: Pointer
+    """Of each stage, as ``psi`` is, at the place of its first sweep."""
+    psi: Pointer
+    stages: Pointer
+    """For each sweep, the first of its stage."""
+
+
+class Run(NamedTuple):
+    n_iter: int
+    room: Pointer
+    """If ``is_in_place``, a whole matrix for the kernel, such as the output."""
+    is_in_place: bool
+    tape: Any
+    """None in forward."""
+
+
+def allocate(inputs: Inputs, n_iter: int) -> tuple[np.ndarray, np.ndarray]:
+    """The floats and the integers of a ``Tape``."""
+    size = padded.py_func(inputs.a.shape[1]) + padded.py_func(inputs.b.shape[1])
+    floats = np.empty(3 * (n_iter + 1) * size + CACHE_LINE, inputs.a.dtype)
+    return floats, np.empty(n_iter + 1, np.int64)
+
+
+@routine
+def tape_in(floats: Any, integers: Any, work: Work) -> Tape:
+    height, count, rows = padded(work.n), integers.size, aligned(pointer(floats))
+    columns = at(rows, 2 * count * height)
+    phi = at(columns, 2 * count * work.width)
+    return Tape(2 * count, rows, columns, phi, at(phi, count * height), pointer(integers))
+
+
+@routine
+def block_of(work: Work, pairs: Any, i: int, scratch: Pointer) -> Pointer:
+    """``fill_block``, unless the user's matrix already holds those rows as a block."""
+    if pairs.matrix is not None:
+        is_unpadded = work.m == work.width == pairs.matrix.row_stride and i + LANES <= work.n
+        if is_unpadded and work.rows[i + LANES - 1] == work.rows[i] + LANES - 1:
+            return at(pairs.matrix.entries, work.rows[i] * work.width)
+    fill_block(work, pairs, i, scratch)
+    return scratch
+
+
+@routine
+def costs_at(work: Work, part: Part, i: int) -> Pointer:
+    """A matrix is read where it is, and distances are stored."""
+    if work.costs.matrix is not None:
+        return block_of(work, work.costs, i, mine(part, work.cost))
+    return at(work.cost, place_of(work, part, i))
+
+
+@routine
+def kernel_of(work: Work, run: Run, part: Part) -> Pointer:
+    """The part's block at row i is ``i * width`` on from here."""
+    return run.room if run.is_in_place else at(work.kernel, part.offset - part.first * work.width)
+
+
+@in_parts
+def _store_distances(work: Work, index: int) -> None:
+    part = part_of(work, index)
+    for i in range(part.first, part.end, LANES):
+        fill_block(work, work.costs, i, costs_at(work, part, i))
+
+
+@separate
+def exponentiate(
+    cost: Pointer, kernel: Pointer, width: int, scale: float, phi: Pointer, psi: Pointer
+) -> bool:
+    """As ``blocks.exponentiate``. False if a cost is undefined, so that no row peaks at it."""
+    slope, flaws = filled(cost, -scale), filled(cost, 0.0)
+    for i in range(LANES):
+        shift, start = phi[i], i * width
+        for j in range(0, width, LANES):
+            exponent = fma(load(cost, start + j), slope, load(psi, j) + shift)
+            flaws = if_less(exponent, 2.0, flaws, 1.0)
+            store(kernel, start + j, exp2(exponent))
+    return largest(flaws) == 0
+
+
+@in_parts
+def _build_parts(work: Work, index: int, run: Run) -> None:
+    """Tally 1 if every cost is defined, and otherwise 0."""
+    part, width, scale, is_defined = part_of(work, index), work.width, work.scale[0], True
+    kernel = kernel_of(work, run, part)
+    for i in range(part.first, part.end, LANES):
+        cost, block = costs_at(work, part, i), at(kernel, i * width)
+        store(work.phi, i, choose_shifts(cost, width, scale, work.psi, work.limits.eps))
+        is_defined &= exponentiate(cost, block, width, scale, at(work.phi, i), work.psi)
+    store(mine(part, work.tally), 0, filled(work.tally, 1.0 if is_defined else 0.0))
+
+
+@routine
+def copy(source: Pointer, target: Pointer, size: int) -> None:
+    for j in range(0, size, LANES):
+        store(target, j, load(source, j))
+
+
+@routine
+def build_kernel(work: Work, run: Run) -> bool:
+    """From ``psi``. False if the sample must be declined."""
+    _build_parts(work, run)
+    take_least(work, work.tally, LANES)
+    sizes = filled(work.psi, 0.0)
+    for j in range(0, work.width, LANES):
+        sizes = maximum(if_less(0.0, load(work.b, j), absolute(load(work.psi, j)), 0.0), sizes)
+    return work.tally[0] > 0 and are_shifts_exact(work, largest(sizes))
+
+
+@routine
+def _row_factors(work: Work, run: Run, i: int, products: Any, direction: int, sweep: int) -> Any:
+    """From eight rows' products with the kernel, what they send back through it."""
+    if run.tape is not None and direction == BACKWARD:
+        slots = at(run.tape.rows, i * run.tape.depth + 2 * sweep * LANES)
+        u, a = load(slots, 0), load(work.a, i)
+        adjoints = load(work.row_offsets, i) + u * products
+        store(work.row_offsets, i, filled(slots, 0.0))  # which held the seeds
+        store(work.row_unknowns, i, load(work.row_unknowns, i) + adjoints)
+        store(slots, LANES, 0.0 - adjoints * (u / maximum(a, work.limits.tiny)))
+        return load(slots, LANES)
+    u = load(work.u, i) if direction == START else load(work.a, i) / products
+    store(work.sums, i, products)
+    store(work.u, i, u)
+    if run.tape is not None:
+        slots = at(run.tape.rows, i * run.tape.depth + 2 * sweep * LANES)
+        store(slots, 0, u)
+        store(slots, LANES, filled(slots, 0.0))
+    return u
+
+
+@in_parts
+def _through_parts(
+    work: Work, index: int, run: Run, values: Pointer, direction: int, sweep: int
+) -> None:
+    """Several blocks go together, since the steps of a single one each wait for the one before."""
+    part, width = part_of(work, index), work.width
+    kernel, sums = kernel_of(work, run, part), mine(part, work.marginal)
+    height = max(_CACHED // width & -LANES, LANES)
+    clear(sums, width)
+    for first in range(part.first, part.end, height):
+        end = min(first + height, part.end)
+        for i in range(first, end, LANES):
+            products = filled(sums, 1.0)
+            if direction != START:
+                products = row_dots(at(kernel, i * width), width, values)
+            store(work.row_factors, i, _row_factors(work, run, i, products, direction, sweep))
+        for i in range(first, end, LANES):
+            add_rows(at(kernel, i * width), width, at(work.row_factors, i), sums)
+
+
+@separate
+def through_rows(work: Work, run: Run, values: Pointer, direction: int, sweep: int) -> None:
+    """``marginal = K' _row_factors(K values)``, with one reading of the kernel."""
+    _through_parts(work, run, values, direction, sweep)
+    add_up(work, work.marginal, work.width)
+
+
+@in_parts
+def _find_column_shifts(work: Work, index: int) -> None:
+    part, width = part_of(work, index), work.width
+    least = mine(part, work.psi)
+    fill(least, width, math.inf)
+    for i in range(part.first, part.end, LANES):
+        cost = costs_at(work, part, i)
+        for start in range(0, LANES * width, width):
+            for j in range(0, width, LANES):
+                store(least, j, minimum(load(cost, start + j) * work.scale[0], load(least, j)))
+
+
+@routine
+def _choose_first_psi(work: Work, by_column: bool) -> None:
+    """Zeros nearly always do, and save a pass. Otherwise every column is made to peak at 1."""
+    clear(work.psi, work.width)
+    if by_column:
+        _find_column_shifts(work)
+        take_least(work, work.psi, work.width)
+    for j in range(0, work.width, LANES):
+        store(work.psi, j, if_less(0.0, load(work.b, j), floor(load(work.psi, j)), -math.inf))
+        store(work.v, j, if_less(0.0, load(work.b, j), 1.0, 0.0))
+
+
+@routine
+def _choose_first_u(work: Work) -> None:
+    highest = filled(work.phi, -math.inf)
+    for i in range(0, work.n, LANES):
+        highest = maximum(0.0 - load(work.phi, i), highest)
+    for i in range(0, work.n, LANES):
+        u = exp2(0.0 - (load(work.phi, i) + largest(highest)))
+        store(work.u, i, if_less(0.0, load(work.a, i), u, 0.0))
+
+
+@routine
+def _absorb_v(work: Work) -> None:
+    """Move whole powers of two into ``psi``."""
+    for j in range(0, work.width, LANES):
+        bits = floor(log2(maximum(load(work.v, j), work.limits.tiny)))
+        store(work.psi, j, load(work.psi, j) + bits)
+        store(work.v, j, load(work.v, j) * exp2(0.0 - bits))
+
+
+@routine
+def _are_columns_exact(work: Work) -> bool:
+    """Whether what the kernel has lost is below the rounding of every column's sum."""
+    least_v = least_received = filled(work.v, 1.0)
+    for j in range(0, work.width, LANES):
+        b = load(work.b, j)
+        least_v = minimum(if_less(0.0, b, load(work.v, j), 1.0), least_v)
+        least_received = minimum(if_less(0.0, b, load(work.marginal, j), 1.0), least_received)
+    bound = exp2(filled(work.v, _LEAST_RECEIVED * work.limits.depth))
+    return largest(bound - least_received * -largest(0.0 - least_v)) < 0
+
+
+@routine
+def _update_v(work: Work, is_first: bool) -> bool:
+    """Return whether it is still within the kernel's range. The first is scaled to peak at 1."""
+    highest, lowest = filled(work.v, 0.0), filled(work.v, math.inf)
+    for j in range(0, work.width, LANES):
+        b = load(work.b, j)
+        v = if_less(0.0, b, b / load(work.marginal, j), 0.0)
+        store(work.v, j, v)
+        highest, lowest = maximum(v, highest), minimum(if_less(0.0, b, v, math.inf), lowest)
+    if is_first:
+        peak = largest(highest)
+        highest, lowest = highest / peak, lowest / peak
+        for j in range(0, work.width, LANES):
+            store(work.v, j, load(work.v, j) / peak)
+    depth = filled(work.v, work.limits.depth)
+    is_low = if_less(lowest, exp2(depth * _LOWEST_V), 1.0, 0.0)
+    return largest(if_less(highest, exp2(depth * _HIGHEST_V), is_low, 1.0)) == 0
+
+
+@routine
+def _record(work: Work, run: Run, sweep: int, stage: int) -> None:
+    if run.tape is not None:
+        tape, width = run.tape, work.width
+        copy(work.marginal, at(tape.columns, 2 * sweep * width), width)
+        copy(work.v, at(tape.columns, (2 * sweep + 1) * width), width)
+        tape.stages[sweep] = stage
+        if stage == sweep:
+            copy(work.phi, at(tape.phi, sweep * padded(work.n)), work.n)
+            copy(work.psi, at(tape.psi, sweep * width), width)
+
+
+@routine
+def _holds_the_weights(work: Work) -> bool:
+    lightest = filled(work.a, 1.0)
+    for i in range(0, work.n, LANES):
+        lightest = minimum(if_less(0.0, load(work.a, i), load(work.a, i), 1.0), lightest)
+    for j in range(0, work.width, LANES):
+        lightest = minimum(if_less(0.0, load(work.b, j), load(work.b, j), 1.0), lightest)
+    return largest(_RAISED * math.sqrt(work.limits.tiny) - lightest) < 0
+
+
+@routine
+def run_sweeps(work: Work, run: Run, stops_short: bool) -> bool:
+    """At the scale in ``work.scale``. False if the sample must be declined.
+
+    Args:
+        stops_short: Leave the last sweep's pass to the caller, with its ``v`` and kernel in place.
+    """
+    if work.costs.points is not None:
+        gather(work, work.costs)
+        _store_distances(work)
+    if not (_holds_the_weights(work) and are_measurable(work)):
+        return False
+    sweep = stage = retries = 0
+    must_build = True
+    while not is_interrupted(work):
+        if must_build:
+            if sweep == 0:
+                _choose_first_psi(work, retries > 0)
+            else:
+                _absorb_v(work)
+            if not build_kernel(work, run):
+                return False
+            if sweep == 0:
+                _choose_first_u(work)
+            stage = sweep
+        if stops_short and sweep == run.n_iter:
+            return True
+        through_rows(work, run, work.v, FORWARD if sweep else START, sweep)
+        if sweep < run.n_iter and not _are_columns_exact(work):
+            if retries:
+                return False
+            must_build, retries = True, 1
+            continue
+        _record(work, run, sweep, stage)
+        if sweep == run.n_iter:
+            return True
+        must_build = not _update_v(work, sweep == 0)
+        sweep, retries = sweep + 1, 0
+    return False
+
+
+@routine
+def take_logs(work: Work) -> None:
+    """Set ``log_b``, and ``log_v`` from the last sweep."""
+    for j in range(0, work.width, LANES):
+        store(work.log_b, j, log2(maximum(load(work.b, j), work.limits.tiny)))
+        store(work.log_v, j, log2(maximum(load(work.v, j), work.limits.tiny)))

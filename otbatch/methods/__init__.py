@@ -1,0 +1,1 @@
+"""Calls that are built on the solver, a file each."""

@@ -1,0 +1,83 @@
+"""``normalize``: a softmax over both dimensions of a matrix."""
+
+import torch
+from torch import Tensor
+
+from ..arguments import check_flag, check_real, make_problem
+from ..core.problem import Optimum, Problem
+from ..costs.dense import Scores
+from ..ops import operators
+from ..ops.autograd import attach
+from ..solver import solve, solve_problem
+
+
+def normalize(
+    scores: Tensor,
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    *,
+    temperature: float | Tensor = 1.0,
+    n_iter: int | None = 20,
+    log: bool = False,
+    engine: str = "auto",
+) -> Tensor:
+    """``diag(u) exp(scores / temperature) diag(v)``, after ``n_iter`` Sinkhorn sweeps.
+
+    A sweep normalises the columns and then the rows. So each row sums to 1, and each column tends
+    to ``n / m``. The derivative is that of those sweeps. Like a softmax it returns the dtype of
+    ``scores``, and gives NaN for a bad sample without a warning.
+
+    Args:
+        scores: (..., n, m). -inf forbids a pair.
+        a: (..., n). A boolean mask, whose false rows come out as 0, or the wanted row sums.
+        b: (..., m). The same for the columns. Sums are rescaled to the rows' total.
+        temperature: A positive number, or a tensor (...), which may be learned.
+        n_iter: None solves to convergence, with the derivative and the warnings of ``solve``.
+        log: Return the logarithm, which is accurate where the matrix underflows.
+        engine: As in ``solve``.
+
+    >>> normalize(torch.tensor([[2.0, 0.0], [1.0, 1.0]]))
+    tensor([[0.7311, 0.2689],
+            [0.2689, 0.7311]])
+    """
+    scores, field = _checked(scores), "log_plan" if log else "plan"
+    check_flag("log", log)
+    cost, sweeps = Scores(scores), 1 if n_iter is None else n_iter
+    problem = make_problem(cost, a, b, temperature, sweeps, None, None, engine, "ignore", True)
+    if not _holds_sums(a):
+        ones = (problem.a > 0).to(problem.a.dtype)
+        problem = Problem(problem.x, None, ones, problem.b, problem.reg, problem.settings)
+
+    if n_iter is None:
+        matrix = _converged(problem, _holds_sums(b), field)
+    elif problem.settings.is_reference():
+        matrix = getattr(solve_problem(problem, cost.bins(), None), field)
+    else:
+        matrix, f, g, is_tuned = operators.normalize(problem.detached(), field)
+        (matrix,) = attach(field, problem, None, Optimum(f, g, is_tuned), matrix)
+    n, m = scores.shape[-2:]  # a side without bins has been given one
+    return (matrix if n and m else matrix[..., :n, :m]).to(scores.dtype)
+
+
+def _checked(scores: Tensor) -> Tensor:
+    if not isinstance(scores, Tensor):
+        raise TypeError(
+            f"scores is a {type(scores).__name__}. Pass a tensor (..., n, m); torch.as_tensor "
+            "converts an array."
+        )
+    check_real("scores", scores)
+    if scores.ndim < 2:
+        raise ValueError(f"scores has shape {tuple(scores.shape)}. Pass a matrix (..., n, m).")
+    return scores if scores.is_floating_point() else scores.to(torch.get_default_dtype())
+
+
+def _holds_sums(weights: Tensor | None) -> bool:
+    return weights is not None and weights.is_floating_point()
+
+
+def _converged(problem: Problem, has_column_sums: bool, field: str) -> Tensor:
+    scores, _, a, b, temperature, settings = problem
+    assert scores is not None
+    if not has_column_sums:
+        b = b * a.detach().sum(-1, keepdim=True, dtype=settings.dtype)
+    return getattr(solve(-scores, a, b, reg=temperature, engine=settings.engine), field)
