@@ -5,11 +5,21 @@ from pathlib import Path
 
 import torch
 
-from . import cliffs, kernels, large, memory, overheads, plots, race, scan
+from . import cliffs, kernels, large, memory, overheads, plots, race, scan, unrolled
 from .measure import describe, keep_freed_memory
 from .workloads import WORKLOADS
 
-SECTIONS = ("race", "cliffs", "scan", "overheads", "large", "memory", "kernels", "plots")
+SECTIONS = (
+    "race",
+    "unrolled",
+    "cliffs",
+    "scan",
+    "overheads",
+    "large",
+    "memory",
+    "kernels",
+    "plots",
+)
 
 
 def main() -> None:
@@ -26,6 +36,7 @@ def main() -> None:
     names = options.workloads or (race.QUICK if options.quick else WORKLOADS)
     sections = {
         "race": lambda: race.run(list(names), device, options.quick, not options.no_peers),
+        "unrolled": lambda: unrolled.run(device),
         "cliffs": lambda: cliffs.run(device),
         "scan": lambda: scan.run(device),
         "overheads": lambda: overheads.run(device),

@@ -5,10 +5,12 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,12 +54,18 @@ def timed(step: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def best_times(*steps: Callable[[], Any], seconds: float = 1.0) -> list[float]:
+def best_times(*steps: Callable[[], Any], seconds: float = 1.0, least: int = 1) -> list[float]:
     """The fastest run of each step, taking turns for about this long. Noise only ever adds time."""
-    best, start = [float("inf")] * len(steps), time.perf_counter()
-    while time.perf_counter() - start < seconds:
+    best, start, turns = [float("inf")] * len(steps), time.perf_counter(), 0
+    while turns < least or time.perf_counter() - start < seconds:
         best = [min(so_far, timed(step)[0]) for so_far, step in zip(best, steps, strict=True)]
+        turns += 1
     return best
+
+
+def resident(field: str) -> float:
+    """One of this process's sizes in MB, on Linux: "VmRSS" now, or "VmHWM" at its peak."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def in_new_process(*arguments: str, env: dict[str, str] | None = None) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 
 import otbatch
 
-from .measure import against, in_new_process, print_table, progress
+from .measure import against, in_new_process, print_table, progress, resident
 
 N_ITER = 6  # every buffer exists by then; memory does not depend on the budget
 
@@ -48,19 +47,13 @@ CASES: dict[str, tuple[Callable[..., None], int]] = {
 }
 
 
-def _resident(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def measure(case: str, scale: float, engine: str, n_iter: int, device: str) -> float:
     """Megabytes above the interpreter's own with torch and otbatch imported, inputs included."""
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     with torch.device(device):
         CASES[case][0](scale, engine=engine, n_iter=n_iter, check="ignore")
     return (
-        _resident("VmHWM") - before
-        if device == "cpu"
-        else torch.cuda.max_memory_allocated() / 2**20
+        resident("VmHWM") - before if device == "cpu" else torch.cuda.max_memory_allocated() / 2**20
     )
 
 
@@ -78,9 +71,9 @@ def _reading(field: str, engine: str, device: str) -> float:
         getattr(solution, field)
         return (torch.cuda.max_memory_allocated() - before) / cost.nbytes
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     getattr(solution, field)
-    return (_resident("VmHWM") - before) * 2**20 / cost.nbytes
+    return (resident("VmHWM") - before) * 2**20 / cost.nbytes
 
 
 def _second_derivative(field: str, engine: str, device: str) -> float:
@@ -93,10 +86,10 @@ def _second_derivative(field: str, engine: str, device: str) -> float:
         torch.autograd.grad(loss, x, create_graph=True)[0].square().sum().backward()
 
     differentiate(600)
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     differentiate(2000)
     rise = (
-        (_resident("VmHWM") - before) * 2**20
+        (resident("VmHWM") - before) * 2**20
         if device == "cpu"
         else torch.cuda.max_memory_allocated()
     )

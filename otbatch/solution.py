@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .algorithm import reference
-from .algorithm.plan import Usable, usable_inputs
+from .algorithm.plan import usable_with
 from .arguments import broadcast_batches, with_batch_ndim
 from .core.precision import divide, zero_nonfinite
 from .core.problem import Optimum, Problem, Result
@@ -200,14 +200,10 @@ class Solution:
     def _failed(self) -> Tensor:
         return (self.status & FAILED) != 0
 
-    def _usable(self) -> Usable:
-        _, _, a, b, reg, settings = self._problem
-        return usable_inputs(a, b, reg, self._failed(), settings)
-
     def _centred(self) -> tuple[Tensor, ...]:
         f, g = self._potentials()
-        a, b, _ = self._usable()
         failed = self._failed()
+        a, b, _ = usable_with(self._problem, f, g, failed)
         shift = torch.zeros_like(f[..., :1])
         if self._problem.settings.balanced():
             gap = (a * zero_nonfinite(f)).sum(-1) - (b * zero_nonfinite(g)).sum(-1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.precision import LIMITS, divide, zero_nonfinite
-from ..core.problem import Settings
+from ..core.problem import Problem, Settings
 from ..costs.stored import log_kernel, thresholded_exp
 from . import over_rows
 from .marginals import marginals
@@ -28,6 +28,13 @@ def usable_inputs(a: Tensor, b: Tensor, reg: Tensor, failed: Tensor, settings: S
     if settings.balanced():
         b = b * divide(over_rows.total(a), b.sum(-1, keepdim=True))
     return Usable(a, b, settings.widen(reg).masked_fill(failed, 1))
+
+
+def usable_with(problem: Problem, f: Tensor, g: Tensor, failed: Tensor) -> Usable:
+    """The same for autograd. An empty bin without a potential has no slope, even by rescaling b."""
+    _, _, a, b, reg, settings = problem
+    a, b = a.where(f.isfinite() | (a > 0), 0), b.where(g.isfinite() | (b > 0), 0)
+    return usable_inputs(a, b, reg, failed, settings)
 
 
 def extent(potential: Tensor, weights: Tensor) -> Tensor:

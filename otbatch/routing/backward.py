@@ -88,11 +88,14 @@ def _hand_on(
 
 def _must_complete(batch: Batch, output: Output, needs: Needs) -> bool:
     """Whether the rule needs empty bins' potentials, or row sums that are exact in its dtype."""
-    if output.field not in LOSSES and engine_for(batch):
+    is_f_rounded = engine_for(batch) is not None
+    if is_f_rounded and output.field not in LOSSES:
         return True
-    if output.field == "potentials" or not (needs.a or needs.b):
-        return False
-    return not batch.settings.may_read() or lacks_potentials(output, needs) is not None
+    wants_slopes = output.field != "potentials" and (needs.a or needs.b)  # those come completed
+    may_lack_potentials = (
+        not batch.settings.may_read() or lacks_potentials(output, needs) is not None
+    )
+    return wants_slopes and may_lack_potentials
 
 
 def _chunks(

@@ -306,3 +306,12 @@ def test_an_asymmetric_cost_invalidates_a_divergence(engine, mapped):
     assert all(t.isfinite().all() and not t[1].any() for t in gradients)
     with pytest.raises(OTError, match="asymmetric"):
         otbatch.divergence(cost, a, b, reg=0.5, check="raise", engine=engine)
+
+
+@pytest.mark.parametrize("filler", [NAN, INF])
+def test_an_empty_bin_without_costs_has_no_slope_through_the_potentials(engine, filler):
+    cost, a = torch.rand(4, 3), torch.tensor([0.2, 0.3, 0.5, 0.0], requires_grad=True)
+    cost[3] = filler
+    otbatch.solve(cost, a, reg=0.5, engine=engine).f[0].backward()
+    assert a.grad[3] == 0
+    assert a.grad[:3].abs().min() > 0

@@ -322,3 +322,14 @@ def test_a_sample_that_torch_solved_has_the_plan_of_its_loss(distance, by_torch)
     assert {"solve", "write_plan"} & set(names) == ({"solve", "write_plan"} if by_torch else set())
     cost = torch.cdist(x.double(), y.double(), 1)
     close((plan * cost).sum(), solution.linear, 0, 2e-4)
+
+
+@pytest.mark.parametrize("forbidden", [math.inf, 1e9])
+@pytest.mark.parametrize("light", [0.005, 0.0005])
+def test_the_slope_of_a_light_separate_block(forbidden, light):
+    def function(engine, a):
+        cost = torch.tensor([[0.8, 0.1, forbidden], [0.8, 0.9, forbidden], [0.2, 0.7, 0.0]])
+        b = torch.tensor([0.5, 0.5, 20 * light])
+        return solve(cost.to(a), a, b.to(a), reg=0.05, unbalanced=100.0, engine=engine).linear
+
+    compare(function, torch.tensor([0.6, 0.4, light]).float(), tolerance=1e-2)

@@ -15,7 +15,7 @@ from ...costs import general_form
 from ...costs.stored import log_kernel, thresholded_exp
 from ..derivatives import LOSSES
 from ..marginals import marginals
-from ..plan import Usable, exact_slack, log_plan_entries, plan_entries, usable_inputs
+from ..plan import Usable, exact_slack, log_plan_entries, plan_entries, usable_inputs, usable_with
 from ..schedule import is_plausible_start
 from ..screening import asymmetric_samples, report_result, screen
 from .loop import Side, sinkhorn
@@ -46,11 +46,8 @@ def outputs(
 
 def matrix_of(problem: Problem, result: Result, field: str) -> Tensor:
     """The plan or its logarithm. Autograd follows it through the cost and the potentials."""
-    _, _, a, b, reg, settings = problem
     f, g, failed = result.f, result.g, (result.status & FAILED) != 0
-    # As in the rule, an empty bin without a potential has no slope, not even by rescaling b.
-    a, b = a.where(f.isfinite() | (a > 0), 0), b.where(g.isfinite() | (b > 0), 0)
-    usable = usable_inputs(a, b, reg, failed, settings)
+    usable, settings = usable_with(problem, f, g, failed), problem.settings
     slack = exact_slack(general_form(problem).matrix(), f, g, usable, settings)
     entries = log_plan_entries if field == "log_plan" else plan_entries
     return entries(slack, usable).to(settings.dtype).masked_fill(failed[..., None, None], math.nan)

@@ -18,7 +18,7 @@ from .jit import routine
 from .marginals import softness_of
 from .sample import absorb, are_weights_faithful, round_trip, sweep
 from .scratch import System, Work
-from .simd import LANES, Pointer, absolute, filled, load, store, total
+from .simd import LANES, Pointer, absolute, filled, largest, load, maximum, store, total
 from .team import is_interrupted
 
 
@@ -27,6 +27,8 @@ class Solved(NamedTuple):
 
     residual: float
     """Its L1 norm, over the size that was given."""
+    worst_share: float
+    """If unbalanced, the largest residual of a column over its mass. A light block shows in it."""
     steps: int
     constant_a: float
     """This is left out of U, and ``constant_b`` out of V. At a large rho they nearly cancel."""
@@ -35,7 +37,7 @@ class Solved(NamedTuple):
     """Their sum."""
 
 
-NOT_POSED = Solved(0.0, 0, 0.0, 0.0, 0.0)
+NOT_POSED = Solved(0.0, 0.0, 0, 0.0, 0.0, 0.0)
 
 
 @routine
@@ -125,6 +127,16 @@ def size_of_unknowns(work: Work, system: System) -> float:
 
 
 @routine
+def _worst_share(work: Work, system: System, coupling: float) -> float:
+    """The largest residual of a column over its mass, after the last plain step."""
+    round_trip(work, system.scaled_residual, coupling, system.image)
+    shares = filled(work.u, 0.0)
+    for j in range(0, work.width, LANES):
+        shares = maximum(absolute(load(system.image, j)) / load(work.marginal, j), shares)
+    return 1.0 * largest(shares)
+
+
+@routine
 def solve_equations(
     work: Work, system: System, reg: float, imbalance: float, size: float, budget: int, tol: float
 ) -> Solved:
@@ -152,7 +164,15 @@ def solve_equations(
             work.row_unknowns, i, (load(work.row_unknowns, i) - load(work.row_means, i)) * damping_a
         )
     if work.soft is None:
-        return Solved(norm, steps, 0.0, 0.0, 0.0)
+        return Solved(norm, 0.0, steps, 0.0, 0.0, 0.0)
+    worst_share = _worst_share(work, system, damping_a * damping_b) * size / damping_b
     rate_a = reg * softness_a * damping_a
     constant = (imbalance + rate_a * total(mean_s)) / (rate_a + reg * softness_b)
-    return Solved(norm / damping_b, steps, -damping_a * constant, constant, rate_a * constant)
+    return Solved(
+        residual=norm / damping_b,
+        worst_share=worst_share,
+        steps=steps,
+        constant_a=-damping_a * constant,
+        constant_b=constant,
+        constant=rate_a * constant,
+    )

@@ -12,7 +12,7 @@ from .adjoint import (
     size_of_unknowns,
     solve_equations,
 )
-from .blocks import LINEAR, LOG_PLAN, POTENTIALS, PRODUCT, REGULARIZED, clear, padded
+from .blocks import LINEAR, LOG_PLAN, PRODUCT, REGULARIZED, clear, padded
 from .gradients import (
     Slopes,
     Targets,
@@ -23,6 +23,7 @@ from .gradients import (
     write_slopes,
 )
 from .inputs import Bins, Inputs, number, row
+from .intake import has_raised_weights
 from .internals import by_reference
 from .jit import kernel, routine
 from .marginals import log_mass, softness_of
@@ -34,10 +35,8 @@ from .simd import LANES, Pointer, load, store
 from .targets import Target, open_target
 from .turns import FIRST_TURN, named_setting, next_turn
 
-# Where the dtype cannot reach `SLOW_MODE`, such a mode may move the slopes by about this share.
+# A sample is declined if its slow modes may have moved its slopes by more than this share.
 _SLOW_ERROR = 7e-3
-# A raised weight is the root of `tiny`. A lifted target is no more, to rounding.
-_MARGIN = 2.0
 
 
 class Task(NamedTuple):
@@ -49,7 +48,6 @@ class Task(NamedTuple):
     budget: int
     tol: float
     """The relative residual to aim at."""
-    tightest_tol: float
     worst_residual: float
     """Above this, one would be reported."""
     must_converge: bool
@@ -85,6 +83,14 @@ class Outputs(NamedTuple):
     """Empty if it is not wanted."""
     residual: Any
     declined: Any
+
+
+class _Outcome(NamedTuple):
+    is_declined: bool
+    steps: int
+
+
+_DECLINED, _NOTHING_TO_DO = _Outcome(True, 0), _Outcome(False, 0)
 
 
 class _Job(NamedTuple):
@@ -168,40 +174,40 @@ def has_seed_on_empty_bin(seed: Pointer, weights: Pointer, size: int) -> bool:
 def _can_pose(work: Work, inputs: Inputs, sample: int, output: Output) -> bool:
     """Some seeds are not in proportion to the bins' masses, and need every bin at its true one."""
     if output.seed_f is not None:
-        if has_seed_on_empty_bin(output.seed_f, row(inputs.a, sample), inputs.a.shape[1]):
-            return False
-        if has_seed_on_empty_bin(output.seed_g, row(inputs.b, sample), inputs.b.shape[1]):
-            return False
-    elif output.seeds is None:
-        return True
-    lightest = 1.0
-    if output.field == POTENTIALS or output.field == LOG_PLAN:
-        for i in range(work.n):
-            lightest = min(lightest, work.a[i], work.target_a[i])
-        for j in range(work.m):
-            lightest = min(lightest, work.b[j], work.target_b[j])
-    return lightest > _MARGIN * math.sqrt(work.limits.tiny)
+        on_rows = has_seed_on_empty_bin(output.seed_f, row(inputs.a, sample), inputs.a.shape[1])
+        on_columns = has_seed_on_empty_bin(output.seed_g, row(inputs.b, sample), inputs.b.shape[1])
+        return not (on_rows or on_columns or has_raised_weights(work))
+    if output.seeds is not None and output.field == LOG_PLAN:
+        return not has_raised_weights(work)
+    return True
 
 
 @routine
-def _solve(work: Work, system: System, output: Output, imbalance: float, job: _Job) -> Solved:
-    """The residual is NaN if the sample must be declined."""
-    task, (softness_a, softness_b) = job.task, softness_of(work)
-    slowest = output.reg * max(softness_a, softness_b) if job.rows.gradient.size else 0.0
-    tol = max(min(task.tol, SLOW_MODE * slowest), task.tightest_tol) if slowest else task.tol
+def _slowest_mode(work: Work, output: Output, job: _Job) -> float:
+    """About the least eigenvalue that a gradient feels; 0 if balanced, or if no slope is wanted."""
+    softness_a, softness_b = softness_of(work)
+    return output.reg * max(softness_a, softness_b) if job.rows.gradient.size else 0.0
+
+
+@routine
+def _solve(
+    work: Work, system: System, output: Output, imbalance: float, job: _Job
+) -> tuple[Solved, bool]:
+    """Also return whether that is accurate enough."""
+    task, slowest = job.task, _slowest_mode(work, output, job)
+    aim = min(task.tol, max(SLOW_MODE * slowest, work.limits.eps)) if slowest > 0 else task.tol
     size = 1.0 if output.field == LINEAR else size_of_equations(work, system)
-    solved = solve_equations(work, system, output.reg, imbalance, size, task.budget, tol)
-    is_solved = solved.residual <= tol
+    solved = solve_equations(work, system, output.reg, imbalance, size, task.budget, aim)
+    is_accurate = solved.residual <= task.tol
     if work.soft is not None:
         # The residual does not show the rounding of a large V, as where blocks hardly trade mass.
         rounding = work.limits.eps * size_of_unknowns(work, system)
-        is_solved &= rounding <= task.worst_residual * size
-        if slowest and SLOW_MODE * slowest < tol:
-            error = (max(solved.residual, work.limits.eps) * size + rounding) / slowest
-            is_solved &= error <= _SLOW_ERROR * size_of_slopes(work, system, output, solved)
-    is_solved |= not task.must_converge
-    residual = solved.residual if is_solved and size < math.inf else math.nan
-    return Solved(residual, solved.steps, solved.constant_a, solved.constant_b, solved.constant)
+        is_accurate &= rounding <= task.worst_residual * size
+        if slowest > 0:
+            error = (max(solved.worst_share, work.limits.eps * size) + rounding) / slowest
+            is_accurate &= error <= _SLOW_ERROR * size_of_slopes(work, system, output, solved)
+    is_finite = solved.residual + size < math.inf
+    return solved, is_finite and (is_accurate or not task.must_converge)
 
 
 @routine
@@ -231,15 +237,15 @@ def _apply_rule(
     given_b: Pointer,
     job: _Job,
     targets: Targets,
-) -> int:
-    """Differentiate a sample whose plan is loaded, or decline it. Return the steps that it took."""
+) -> _Outcome:
+    """Differentiate a sample whose plan is loaded."""
     outputs, system = job.outputs, system_in(work.shared, work.width)
     if output.field != REGULARIZED or wants_cost_gradient(targets):
         prepare(work, system)
     if output.seeds is not None:
         gather(work, output.seeds)
     # Mostly reg acts as a change of the cost by log K. `in_reg` is what it does besides.
-    solved, in_reg = NOT_POSED, 0.0
+    solved, is_accurate, in_reg = NOT_POSED, True, 0.0
     if output.field == REGULARIZED:
         clear(work.row_unknowns, work.n)
         clear(system.unknowns, work.width)
@@ -248,11 +254,11 @@ def _apply_rule(
         imbalance = pose(work, system, output)
         if output.field == LINEAR and targets.wants_reg:
             in_reg = -output.mass * mean_log_kernel(work, output)
-        solved = _solve(work, system, output, imbalance, job)
-    if math.isnan(solved.residual):
-        return solved.steps
+        solved, is_accurate = _solve(work, system, output, imbalance, job)
+    if not is_accurate:
+        return _Outcome(True, solved.steps)
 
-    outputs.declined[sample], outputs.residual[sample] = False, solved.residual
+    outputs.residual[sample] = solved.residual
     if job.rows.gradient.size:
         rows, columns = _slopes(job.rows, sample, work.n), _slopes(job.columns, sample, work.m)
         write_slopes(work, system, output, solved, bins, given_b, rows, columns)
@@ -261,27 +267,27 @@ def _apply_rule(
         in_reg = output.weight * in_reg + deliver_cost_gradient(work, system, output, targets)
     if targets.wants_reg:
         outputs.in_reg[sample] = in_reg
-    return solved.steps
+    return _Outcome(False, solved.steps)
 
 
 @routine
 def _pull_back_sample(
     work: Work, inputs: Inputs, sample: int, bins: Bins, job: _Job, targets: Targets
-) -> int:
-    """Return the steps that it took."""
-    f, g, declined = row(job.task.f, sample), row(job.task.g, sample), job.outputs.declined
+) -> _Outcome:
+    f, g = row(job.task.f, sample), row(job.task.g, sample)
     is_empty = bins.n == 0 or bins.m == 0
-    if math.isnan(g[0]) or declined[sample] or (is_empty and work.soft is None):
-        return 0
-    declined[sample] = True
-    if is_empty or not (_are_finite(f, work.rows, work.n) and _are_finite(g, work.columns, work.m)):
-        return 0
+    if math.isnan(g[0]) or (is_empty and work.soft is None):
+        return _NOTHING_TO_DO
+    if is_empty or job.outputs.declined[sample]:
+        return _DECLINED
+    if not (_are_finite(f, work.rows, work.n) and _are_finite(g, work.columns, work.m)):
+        return _DECLINED
     needs_plan = wants_cost_gradient(targets) or job.task.field != REGULARIZED
     if needs_plan and not load_plan(work, g, scale_of(work, number(inputs.reg, sample))):
-        return 0
+        return _DECLINED
     output = by_reference(_describe(work, inputs, sample, bins, job))
     if not (output.mass < math.inf and _can_pose(work, inputs, sample, output)):
-        return 0
+        return _DECLINED
     return _apply_rule(work, output, sample, bins, row(inputs.b, sample), job, targets)
 
 
@@ -298,25 +304,19 @@ def pull_back_samples(
     y_fields: Any,
 ) -> bool:
     """Differentiate the cursor's samples. Return True once there are no more."""
-    setting, target_x, target_y = (
-        by_reference(named_setting(common)),
-        Target(*x_fields),
-        Target(*y_fields),
-    )
-    sides = by_reference(SideOutputs(*rows)), by_reference(SideOutputs(*columns))
+    setting = by_reference(named_setting(common))
     job = by_reference(
         _Job(
-            by_reference(Task(*task)),
-            by_reference(Seeds(*seeds)),
-            by_reference(Outputs(*outputs)),
-            sides[0],
-            sides[1],
+            task=by_reference(Task(*task)),
+            seeds=by_reference(Seeds(*seeds)),
+            outputs=by_reference(Outputs(*outputs)),
+            rows=by_reference(SideOutputs(*rows)),
+            columns=by_reference(SideOutputs(*columns)),
         )
     )
-    wanted, wants_reg = (
-        (target_x.entries.size > 0, target_y.entries.size > 0),
-        job.outputs.in_reg.size > 0,
-    )
+    target_x, target_y = Target(*x_fields), Target(*y_fields)
+    wanted = target_x.entries.size > 0, target_y.entries.size > 0
+    wants_reg = job.outputs.in_reg.size > 0
     turn, steps = FIRST_TURN, 0
     while True:
         turn = next_turn(cursor, setting, turn, steps)
@@ -329,4 +329,5 @@ def pull_back_samples(
             wants_reg,
         )
         work = by_reference(make_work(setting, turn.sample, turn.bins))
-        steps = _pull_back_sample(work, setting.inputs, turn.sample, turn.bins, job, targets)
+        outcome = _pull_back_sample(work, setting.inputs, turn.sample, turn.bins, job, targets)
+        job.outputs.declined[turn.sample], steps = outcome

@@ -68,7 +68,6 @@ def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> P
         g=as_array(output.g, np.float64),
         budget=_budget(batch),
         tol=max(system_tolerance(field, settings.tol), tightest),
-        tightest_tol=tightest,
         worst_residual=max(settings.tol, tightest),
         must_converge=settings.tol > 0,
     )

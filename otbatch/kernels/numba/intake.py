@@ -79,6 +79,17 @@ def take_weights(work: Work, inputs: Inputs, sample: int, last: Bins) -> Bins:
 
 
 @routine
+def has_raised_weights(work: Work) -> bool:
+    """Whether a bin may hold more than its own mass, which was too light for the kernel."""
+    lightest = 1.0
+    for i in range(work.n):
+        lightest = min(lightest, work.a[i], work.target_a[i])
+    for j in range(work.m):
+        lightest = min(lightest, work.b[j], work.target_b[j])
+    return lightest <= 2 * math.sqrt(work.limits.tiny)  # the factor allows for rounding
+
+
+@routine
 def take_log_b(work: Work) -> None:
     for j in range(0, work.width, LANES):
         store(work.log_b, j, log2(maximum(load(work.b, j), work.limits.tiny)))

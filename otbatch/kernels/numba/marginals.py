@@ -56,34 +56,45 @@ def lift_columns(work: Work, scale: float) -> None:
     true_log_b, top = work.column_factors, -math.inf
     for j in range(0, work.width, LANES):
         store(true_log_b, j, log2(maximum(load(work.b, j), work.limits.tiny)))
-    origin = work.scaling[0] - work.log_b[0]  # a constant in x would only cost digits
+    x = work.scaling  # until the lifted log_b is added again
+    origin = x[0] - work.log_b[0]  # a constant in x would only cost digits
     for j in range(work.m):
-        work.scaling[j] -= work.log_b[j] + origin
-        top = max(top, true_log_b[j] - softness_b * work.scaling[j])
+        x[j] -= work.log_b[j] + origin
+        top = max(top, true_log_b[j] - softness_b * x[j])
+    log_base = soft.base_b
     for j in range(work.m):
-        loss = softness_b * work.scaling[j] + top
-        work.log_b[j] = max(true_log_b[j], loss - work.limits.depth / 2)
-        soft.base_b[j] = work.log_b[j] - loss
-        work.scaling[j] += work.log_b[j]
+        log_destroyed = softness_b * x[j] + top
+        work.log_b[j] = max(true_log_b[j], log_destroyed - work.limits.depth / 2)
+        log_base[j] = work.log_b[j] - log_destroyed
+        work.scaling[j] = x[j] + work.log_b[j]
     for j in range(work.m, work.width):
-        soft.base_b[j] = -math.inf
+        log_base[j] = -math.inf
     for j in range(0, work.width, LANES):
-        store(soft.base_b, j, exp2(load(soft.base_b, j)))
+        store(soft.base_b, j, exp2(load(log_base, j)))
     multiply(soft.base_b, work.width, 1 / sum_of(soft.base_b, work.width))
 
 
 @routine
+def _heaviest_row(work: Work) -> int:
+    """The one with the largest target."""
+    logs, heaviest = work.row_factors, 0
+    for i in range(0, work.n, LANES):
+        log_a = log2(maximum(load(work.a, i), work.limits.tiny))
+        store(logs, i, log_a + (work.phi[0] - load(work.phi, i)) * work.soft.rates[RATE_A])
+    for i in range(work.n):
+        heaviest = i if logs[i] > logs[heaviest] else heaviest
+    return heaviest
+
+
+@routine
 def anchor_targets(work: Work) -> None:
-    """After a kernel is built: set the rows' bases, and note the iterate."""
-    soft, origin = work.soft, work.phi[0]
+    """After a kernel is built: set the rows' bases, and note the iterate.
+
+    Measured from the heaviest row, the exponents of those that matter are small and accurate.
+    """
+    soft, heaviest = work.soft, _heaviest_row(work)
     for j in range(0, work.width, LANES):
         store(soft.anchor, j, load(work.log_v, j))
-    heaviest = 0
-    for i in range(0, work.n, LANES):
-        logs = log2(maximum(load(work.a, i), work.limits.tiny))
-        store(soft.base_a, i, logs + (origin - load(work.phi, i)) * soft.rates[RATE_A])
-    for i in range(work.n):
-        heaviest = i if soft.base_a[i] > soft.base_a[heaviest] else heaviest
     origin, unit = work.phi[heaviest], 1 / work.a[heaviest]
     for i in range(0, work.n, LANES):
         exponents = minimum((origin - load(work.phi, i)) * soft.rates[RATE_A], work.limits.depth)

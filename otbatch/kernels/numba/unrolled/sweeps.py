@@ -12,6 +12,7 @@ import numpy as np
 
 from ..blocks import choose_shifts, clear, fill, padded
 from ..inputs import Inputs
+from ..intake import has_raised_weights
 from ..jit import routine, separate
 from ..pairs import are_measurable, fill_block, gather, place_of
 from ..sample import are_shifts_exact
@@ -44,7 +45,6 @@ from ..tiles import add_rows, row_dots
 # it show in a column's sum, while that times the least v is above the third.
 _LOWEST_V, _HIGHEST_V, _LEAST_RECEIVED = -0.4, 0.16, -0.8
 
-_RAISED = 2.0  # times the root of `tiny`: a weight that is no more has been raised to that
 _CACHED = 4096  # kernel entries that are still in the first cache when they are read again
 
 START, FORWARD, BACKWARD = range(3)
@@ -301,16 +301,6 @@ def _record(work: Work, run: Run, sweep: int, stage: int) -> None:
 
 
 @routine
-def _holds_the_weights(work: Work) -> bool:
-    lightest = filled(work.a, 1.0)
-    for i in range(0, work.n, LANES):
-        lightest = minimum(if_less(0.0, load(work.a, i), load(work.a, i), 1.0), lightest)
-    for j in range(0, work.width, LANES):
-        lightest = minimum(if_less(0.0, load(work.b, j), load(work.b, j), 1.0), lightest)
-    return largest(_RAISED * math.sqrt(work.limits.tiny) - lightest) < 0
-
-
-@routine
 def run_sweeps(work: Work, run: Run, stops_short: bool) -> bool:
     """At the scale in ``work.scale``. False if the sample must be declined.
 
@@ -320,7 +310,7 @@ def run_sweeps(work: Work, run: Run, stops_short: bool) -> bool:
     if work.costs.points is not None:
         gather(work, work.costs)
         _store_distances(work)
-    if not (_holds_the_weights(work) and are_measurable(work)):
+    if has_raised_weights(work) or not are_measurable(work):
         return False
     sweep = stage = retries = 0
     must_build = True

@@ -1,0 +1,180 @@
+"""``normalize`` against the loops that people write by hand, on the same number of sweeps."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import otbatch
+
+from .measure import (
+    against,
+    best_times,
+    in_new_process,
+    milliseconds,
+    print_table,
+    progress,
+    resident,
+)
+
+Loop = Callable[[Tensor, int], Tensor]
+
+_SECONDS = 3.0  # that the contenders on one workload take turns for
+_LARGEST_ERROR = 1e-4  # of a result or a gradient, over its largest entry
+
+
+class Use(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    spread: float
+    """The standard deviation of the normal scores."""
+    sweeps: int
+    trains: bool
+    target: float
+
+
+USES = (
+    Use("mixing", (16384, 4, 4), 1, 20, True, 30),
+    Use("attention", (64, 128, 128), 2, 5, True, 6),
+    Use("permutations", (256, 32, 32), 4, 20, True, 3),
+    Use("matching", (2, 513, 513), 3, 50, True, 5),
+    Use("clustering", (1024, 3000), 4, 3, False, 2),
+    Use("routing", (8192, 8), 1, 20, False, 2),
+    Use("wide", (512, 65536), 4, 3, False, 2),
+)
+
+
+def by_division(scores: Tensor, sweeps: int) -> Tensor:
+    """In place, if no gradient is wanted."""
+    matrix, divide = scores.exp(), Tensor.div if scores.requires_grad else Tensor.div_
+    for _ in range(sweeps):
+        matrix = divide(matrix, matrix.sum(-2, keepdim=True))
+        matrix = divide(matrix, matrix.sum(-1, keepdim=True))
+    return matrix
+
+
+def by_scalings(scores: Tensor, sweeps: int) -> Tensor:
+    kernel, u = scores.exp(), torch.ones_like(scores[..., 0]).unsqueeze(-2)
+    for _ in range(sweeps):
+        v = 1 / (u @ kernel)
+        u = 1 / (v @ kernel.mT)
+    return u.mT * kernel * v if scores.requires_grad else kernel.mul_(u.mT).mul_(v)
+
+
+def by_logsumexp(scores: Tensor, sweeps: int) -> Tensor:
+    for _ in range(sweeps):
+        scores = scores - scores.logsumexp(-2, keepdim=True)
+        scores = scores - scores.logsumexp(-1, keepdim=True)
+    return scores.exp()
+
+
+def _ours(engine: str) -> Loop:
+    return lambda scores, sweeps: otbatch.normalize(scores, n_iter=sweeps, engine=engine)
+
+
+LOOPS: dict[str, Loop] = {
+    "auto": _ours("auto"),
+    "torch": _ours("torch"),
+    "division": by_division,
+    "scalings": by_scalings,
+    "logsumexp": by_logsumexp,
+}
+_EAGER = ("division", "scalings", "logsumexp")
+
+
+def _scores(use: Use, device: torch.device | str) -> Tensor:
+    torch.manual_seed(0)
+    return torch.empty(use.shape, device=device).normal_(0, use.spread).requires_grad_(use.trains)
+
+
+def _step(loop: Loop, use: Use, scores: Tensor, seed: Tensor) -> list[Tensor]:
+    matrix = loop(scores, use.sweeps)
+    return [matrix, *torch.autograd.grad(matrix, scores, seed)] if use.trains else [matrix]
+
+
+def _saved_megabytes(loop: Loop, use: Use, scores: Tensor) -> float:
+    """What backward keeps alive, besides the scores."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loop(scores, use.sweeps)
+    storages.pop(scores.untyped_storage().data_ptr(), None)
+    return sum(storages.values()) / 2**20
+
+
+def _peak_megabytes(name: str, loop: str) -> float:
+    """The rise of a new process's peak in one step, once the kernels are loaded."""
+    use = next(use for use in USES if use.name == name)
+    scores = _scores(use, "cpu")
+    LOOPS[loop](scores[..., :64, :8192], use.sweeps)
+    before = resident("VmRSS")
+    LOOPS[loop](scores, use.sweeps)
+    return resident("VmHWM") - before
+
+
+def _race(use: Use, device: torch.device) -> list[str]:
+    progress(f"-- unrolled: {use.name}")
+    scores, loops = _scores(use, device), dict(LOOPS)
+    seed = torch.randn_like(scores)
+    if use.trains:
+        torch.compiler.reset()
+        for name in ("division", "scalings"):
+            loops[f"compiled {name}"] = torch.compile(LOOPS[name], dynamic=False)
+    truth = _step(
+        by_logsumexp, use, scores.detach().double().requires_grad_(use.trains), seed.double()
+    )
+    steps: dict[str, Callable[[], Any]] = {}
+    for name, loop in loops.items():
+        steps[name] = functools.partial(_step, loop, use, scores, seed)
+        for own, true in zip(steps[name](), truth, strict=True):
+            if not (own - true).abs().max() <= _LARGEST_ERROR * true.abs().max():
+                raise AssertionError(f"{name} is not accurate on {use.name}")
+
+    times = dict(zip(steps, best_times(*steps.values(), seconds=_SECONDS, least=3), strict=True))
+    eager = min(_EAGER, key=times.__getitem__)
+    compiled = min((t for name, t in times.items() if name.startswith("compiled")), default=0)
+    rival_of_torch = times[eager if use.trains else "logsumexp"]
+    saved = "-"
+    if use.trains:
+        saved = " / ".join(
+            f"{_saved_megabytes(LOOPS[k], use, scores):.2f}" for k in ("auto", eager)
+        )
+    return [
+        f"{use.name}, {' x '.join(map(str, use.shape))}, {use.sweeps} sweeps",
+        milliseconds(times["auto"]),
+        f"{milliseconds(times[eager])} ({eager})",
+        against(times[eager] / times["auto"], use.target),
+        against(compiled / times["auto"], 1) if compiled else "-",
+        against(rival_of_torch / times["torch"], 1),
+        saved,
+    ]
+
+
+def run(device: torch.device) -> None:
+    header = [
+        "Use",
+        "otbatch, ms",
+        "Best eager loop, ms",
+        "Over that loop",
+        "Over the compiled loop",
+        "torch engine over its rival",
+        "MB saved for backward, otbatch / loop",
+    ]
+    print_table("Fixed sweeps (target)", header, [_race(use, device) for use in USES])
+    if device.type == "cpu" and sys.platform == "linux":
+        names = "auto", "division", "scalings"
+        own, *loops = (in_new_process(__name__, json.dumps(["wide", name])) for name in names)
+        row = [f"{own:.0f}", f"{min(loops):.0f}", against(round(own / min(loops), 1), 1, True)]
+        print_table("Peak MB on wide", ["otbatch", "Leanest eager loop", "Ratio (target)"], [row])
+
+
+if __name__ == "__main__":
+    print(_peak_megabytes(*json.loads(sys.argv[1])))
