@@ -63,6 +63,12 @@ def best_times(*steps: Callable[[], Any], seconds: float = 1.0, least: int = 1) 
     return best
 
 
+def best_in_rounds(steps: Sequence[Callable[[], Any]], rounds: int, turn: float) -> list[float]:
+    """The fastest run of each step. In every round each is repeated for ``turn`` seconds."""
+    times = [[best_times(step, seconds=turn)[0] for step in steps] for _ in range(rounds)]
+    return list(map(min, zip(*times, strict=True)))
+
+
 def resident(field: str) -> float:
     """One of this process's sizes in MB, on Linux: "VmRSS" now, or "VmHWM" at its peak."""
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024

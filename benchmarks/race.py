@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import contenders
 from .contenders import Contender
-from .measure import against, best_times, milliseconds, print_table, progress, timed
+from .measure import against, best_in_rounds, best_times, milliseconds, print_table, progress, timed
 from .workloads import GRADIENT_RTOL, LOSS_RTOL, WORKLOADS, Workload, errors
 
 # Over the fastest peer, for linear and regularized; over the POT loop; and the torch engine's own.
@@ -102,8 +102,7 @@ def fastest(
 def side_by_side(outcomes: Sequence[Outcome], work: Workload) -> list[Outcome]:
     """Time these again in turns, since the machine's speed drifts between their trials."""
     steps = [outcome.contender.prepare(work, outcome.setting) for outcome in outcomes]
-    rounds = [[best_times(step, seconds=_TURN)[0] for step in steps] for _ in range(_ROUNDS)]
-    times = map(min, zip(*rounds, strict=True))
+    times = best_in_rounds(steps, _ROUNDS, _TURN)
     return [o._replace(seconds=min(t, o.seconds)) for o, t in zip(outcomes, times, strict=True)]
 
 

@@ -13,7 +13,7 @@ import otbatch
 
 from .measure import (
     against,
-    best_times,
+    best_in_rounds,
     in_new_process,
     milliseconds,
     print_table,
@@ -23,7 +23,7 @@ from .measure import (
 
 Loop = Callable[[Tensor, int], Tensor]
 
-_SECONDS = 3.0  # that the contenders on one workload take turns for
+_ROUNDS, _TURN = 4, 0.2  # of the timing, and the seconds that each contender gets in one
 _LARGEST_ERROR = 1e-4  # of a result or a gradient, over its largest entry
 
 
@@ -138,7 +138,7 @@ def _race(use: Use, device: torch.device) -> list[str]:
             if not (own - true).abs().max() <= _LARGEST_ERROR * true.abs().max():
                 raise AssertionError(f"{name} is not accurate on {use.name}")
 
-    times = dict(zip(steps, best_times(*steps.values(), seconds=_SECONDS, least=3), strict=True))
+    times = dict(zip(steps, best_in_rounds([*steps.values()], _ROUNDS, _TURN), strict=True))
     eager = min(_EAGER, key=times.__getitem__)
     compiled = min((t for name, t in times.items() if name.startswith("compiled")), default=0)
     rival_of_torch = times[eager if use.trains else "logsumexp"]

@@ -31,10 +31,12 @@ def test_page(name):
     namespace = {}
     for block in re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL):
         exec(compile(block, name, "exec"), namespace)
-    assert "otbatch" in namespace
+    assert {"otbatch", "normalize"} & set(namespace)
 
 
-@pytest.mark.parametrize("name", ["solver", "compat.pot", "nn", "costs.grid"])
+@pytest.mark.parametrize(
+    "name", ["solver", "compat.pot", "nn", "costs.grid", "methods.normalization"]
+)
 def test_docstrings(name):
     failed, tried = doctest.testmod(importlib.import_module(f"otbatch.{name}"))
     assert (failed, tried > 0) == (0, True)

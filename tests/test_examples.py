@@ -61,6 +61,12 @@ def test_set_prediction():
     assert result["count error"] < 0.8 * result["of the median count"]
 
 
+def test_sorting_digits():
+    share_sorted = run("sorting_digits")
+    assert share_sorted["before"] < 0.1 < 0.5 < share_sorted["after"]
+    assert Path("sorting_digits.png").exists()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 def test_two_processes_get_the_gradients_of_one():
     accuracy = run("data_parallel", gradients_file="one.pt")

@@ -51,14 +51,19 @@ class StoredKernel(Kernel):
         self._log: Tensor | None = None
         self.matrix = self._exponentiate()
 
-    def _exponent(self) -> Tensor:
+    def _exponent(self, unit: float = 1.0) -> Tensor:
+        """``log K``, times ``unit``."""
         f, g, reg = self._solution
-        exponent = torch.addcmul(exponents(g, reg), self.cost.matrix(), -1 / reg[..., None, None])
-        exponent.add_(exponents(f, reg).mT).nan_to_num_(-math.inf, -math.inf, -math.inf)
-        return exponent.clamp_(-self._depth, self._depth)
+        slope, depth = -unit / reg[..., None, None], unit * self._depth
+        exponent = torch.addcmul(unit * exponents(g, reg), self.cost.matrix(), slope)
+        exponent.add_(exponents(f, reg).mT, alpha=unit).nan_to_num_(-math.inf, -math.inf, -math.inf)
+        return exponent.clamp_(-depth, depth)
 
     def _exponentiate(self) -> Tensor:
-        return torch.threshold_(self._exponent().exp_(), math.exp(1 - self._depth), 0.0)
+        """In base 2, which torch does three times as fast on some CPUs."""
+        return torch.threshold_(
+            self._exponent(1 / math.log(2)).exp2_(), math.exp(1 - self._depth), 0.0
+        )
 
     @property
     def log(self) -> Tensor:
@@ -87,9 +92,10 @@ class StoredKernel(Kernel):
 class DifferentiableKernel(StoredKernel):
     """The same, differentiable to any order and under every transform."""
 
-    def _exponent(self) -> Tensor:
+    def _exponent(self, unit: float = 1.0) -> Tensor:
         f, g, reg = self._solution
-        return log_kernel(f[..., :, None] + g[..., None, :] - self.cost.matrix(), reg, self._depth)
+        slack = f[..., :, None] + g[..., None, :] - self.cost.matrix()
+        return unit * log_kernel(slack, reg, self._depth)
 
     def _exponentiate(self) -> Tensor:
         return thresholded_exp(self.log)

@@ -45,7 +45,7 @@ def normalize(
     cost, sweeps = Scores(scores), 1 if n_iter is None else n_iter
     problem = make_problem(cost, a, b, temperature, sweeps, None, None, engine, "ignore", True)
     if not _holds_sums(a):
-        ones = (problem.a > 0).to(problem.a.dtype)
+        ones = problem.a.sign()
         problem = Problem(problem.x, None, ones, problem.b, problem.reg, problem.settings)
 
     if n_iter is None:

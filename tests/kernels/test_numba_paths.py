@@ -3,7 +3,6 @@
 import contextlib
 import math
 import signal
-from unittest import mock
 
 import pytest
 import torch
@@ -13,16 +12,8 @@ from otbatch.algorithm import fields, potentials
 from otbatch.costs.streamed import Fused
 from otbatch.routing import backward
 
-from ..helpers import (
-    FIELDS,
-    close,
-    read,
-    relative_error,
-    simplex,
-    small_working_set,
-    spy,
-    with_gradients,
-)
+from ..helpers import FIELDS, close, read, relative_error, simplex, spy
+from .helpers import against_torch, called, teams_of
 
 pytestmark = pytest.mark.cpu
 pytest.importorskip("numba")
@@ -30,26 +21,15 @@ pytest.importorskip("numba")
 RHOS = [None, 1.0, (math.inf, 0.3), (20.0, math.inf)]
 
 
-@contextlib.contextmanager
 def left_to_torch():
     """Collects the steps that the kernels did not do."""
-    steps = [(potentials, "solve"), (backward, "_by_rule")]
-    steps += [(fields, name) for name in ("complete", "write_plan", "apply_plan")]
-    names = []
-    with contextlib.ExitStack() as stack:
-        spies = {name: stack.enter_context(spy(owner, name)) for owner, name in steps}
-        yield names
-    names += [name for name, calls in spies.items() if calls.called]
+    steps = [(fields, name) for name in ("complete", "write_plan", "apply_plan")]
+    return called((potentials, "solve"), (backward, "_by_rule"), *steps)
 
 
 def compare(function, *tensors, tolerance=1e-6):
     """Check the output and its gradients, and return what was left to torch."""
-    with left_to_torch() as names:
-        actual = with_gradients(lambda *t: function("numba", *t), *tensors)
-    expected = with_gradients(lambda *t: function("torch", *t), *(t.double() for t in tensors))
-    for own, true in zip(actual, expected, strict=True):
-        close(own, true, tolerance * float(true.nan_to_num(0, 0, 0).abs().max()))
-    return names
+    return against_torch(left_to_torch, function, *tensors, tolerance=tolerance)
 
 
 def problem(kind, field, rho):
@@ -180,22 +160,6 @@ def test_cosines_of_extreme_vectors_are_left_to_torch(length, left):
 
     x = torch.rand(10, 5).float() * length
     assert bool(compare(function, torch.rand(9, 5).float(), tolerance=1e-3)) == left
-
-
-@contextlib.contextmanager
-def teams_of(threads, working_set):
-    """Has threads share every sample, and returns the sizes of the teams that were formed."""
-    from otbatch.kernels.numba import launch
-
-    with (
-        mock.patch.object(torch, "get_num_threads", return_value=threads),
-        mock.patch.object(launch, "_LEAST_PART", 1),
-        small_working_set(working_set, largest_cloud=64),
-        mock.patch.object(launch, "Team", side_effect=launch.Team) as made,
-    ):
-        sizes = set()
-        yield sizes
-    sizes.update(call.kwargs["size"] for call in made.call_args_list)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

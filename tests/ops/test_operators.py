@@ -4,6 +4,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import otbatch
 from otbatch.arguments import make_problem
+from otbatch.costs.dense import Scores
 
 from ..helpers import FIELDS, Operations, simplex
 
@@ -37,6 +38,14 @@ def test_opcheck(fast_engine, kind, name):
     }
     operator = getattr(torch.ops.otbatch, "evaluate" if name in FIELDS else name)
     results = torch.library.opcheck(operator.default, (*head, *rest[name]))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_normalize(fast_engine):
+    scores = Scores(torch.rand(2, 5, 4).mT)
+    problem = make_problem(scores, None, None, 0.5, 3, None, None, fast_engine, "ignore", True)
+    arguments = *problem.tensors(), *problem.settings, "plan"
+    results = torch.library.opcheck(torch.ops.otbatch.normalize.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 
 

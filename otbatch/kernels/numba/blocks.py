@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,13 +11,17 @@ from ...core.precision import FLOAT32_DISTANCES
 from .jit import routine, separate
 from .simd import (
     LANES,
+    WIDE,
     Pointer,
     Vector,
-    exp2,
+    at,
+    exp2_or_nan,
     filled,
+    filled_wide,
     floor,
     fma,
     load,
+    load_as,
     minimum,
     sqrt,
     store,
@@ -71,6 +76,24 @@ def limits_of(dtype: np.dtype, kind: int) -> Limits:
 @routine
 def padded(size: int) -> int:
     return (size + LANES - 1) & -LANES
+
+
+def along_row(function: Callable[..., None]) -> Any:
+    """Compile ``function(like, j, row, ...)``, which kernels call as ``function(width, row, ...)``.
+
+    That runs it on the whole row: on wide vectors while they last, and then on plain ones. It is to
+    load them with ``load_as(like, ...)``.
+    """
+    at_place = routine(function)
+
+    def whole_row(width: int, row: Pointer, *arguments: Any) -> None:
+        whole = width & -WIDE
+        for j in range(0, whole, WIDE):
+            at_place(filled_wide(row, 0.0), j, row, *arguments)
+        for j in range(whole, width, LANES):
+            at_place(filled(row, 0.0), j, row, *arguments)
+
+    return routine(whole_row)
 
 
 @routine
@@ -132,17 +155,22 @@ def choose_shifts(cost: Pointer, width: int, scale: float, psi: Pointer, eps: fl
     return minimum(floor(0.0 - row_peaks(cost, width, filled(cost, -scale), psi)), 8 / eps)
 
 
+@along_row
+def _exponentiate_row(
+    like: Vector, j: int, kernel: Pointer, cost: Pointer, slope: float, phi: float, psi: Pointer
+) -> None:
+    exponent = fma(load_as(like, cost, j), slope, load_as(like, psi, j) + phi)
+    store(kernel, j, exp2_or_nan(exponent))
+
+
 @separate
 def exponentiate(
     cost: Pointer, kernel: Pointer, width: int, scale: float, phi: Pointer, psi: Pointer
 ) -> None:
-    """``kernel = 2**(phi + psi - scale * cost)``.
+    """``kernel = 2**(phi + psi - scale * cost)``. An undefined cost gives NaN.
 
     ``phi`` and ``psi`` are integers, so their sum is exact and the exponent rounds only once, after
     the cancellation.
     """
-    slope = filled(cost, -scale)
     for i in range(LANES):
-        shift, row = phi[i], i * width
-        for j in range(0, width, LANES):
-            store(kernel, row + j, exp2(fma(load(cost, row + j), slope, load(psi, j) + shift)))
+        _exponentiate_row(width, at(kernel, i * width), at(cost, i * width), -scale, phi[i], psi)

@@ -182,6 +182,12 @@ def load_wide(builder: Builder, memory: Pointer, entry: Any) -> Vector:
     return load(builder, memory, builder.mul(entry, I64(WIDE)), WIDE)
 
 
+@_primitive(lambda like, *_: like)
+def load_as(builder: Builder, like: Vector, memory: Pointer, index: Any) -> Vector:
+    """As many numbers from ``memory[index]`` on as ``like`` has lanes."""
+    return load(builder, memory, index, like.type.count)
+
+
 @writing
 def store_wide(builder: Builder, memory: Pointer, entry: Any, vector: Vector) -> None:
     store(builder, memory, builder.mul(entry, I64(WIDE)), vector)
@@ -287,8 +293,19 @@ def _layout(vector: Vector) -> tuple[Any, int, int]:
 @_lanewise
 def exp2(builder: Builder, x: Vector) -> Vector:
     """``2**x``, which must not overflow. It is exactly 0 where it underflows or ``x`` is NaN."""
+    *_, bias = _layout(x)
+    return _exp2(builder, maximum(builder, x, _constant(x, -bias)))
+
+
+@_lanewise
+def exp2_or_nan(builder: Builder, x: Vector) -> Vector:
+    """The same, but NaN stays NaN."""
+    *_, bias = _layout(x)
+    return _exp2(builder, maximum(builder, _constant(x, -bias), x))
+
+
+def _exp2(builder: Builder, x: Vector) -> Vector:
     words, mantissa, bias = _layout(x)
-    x = maximum(builder, x, _constant(x, -bias))
     # Adding this leaves the nearest integer, plus the bias, in the lowest bits.
     magic = _constant(x, 1.5 * 2.0**mantissa + bias)
     rounded = builder.fadd(x, magic)

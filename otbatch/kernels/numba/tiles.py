@@ -30,9 +30,11 @@ from .simd import (
     writing,
 )
 
-# A tile of pairs is this many rows of a double vector. Its sums then fill eight registers.
-_TILE_ROWS = LANES if binding.get_host_cpu_features().get("avx512f") else LANES // 2
+_ZERO = I64(0)
 _DOUBLE = 2 * LANES
+_REGISTER = _DOUBLE if binding.get_host_cpu_features().get("avx512f") else LANES  # in float32
+# A tile of pairs is this many rows of a double vector. Its sums then fill eight registers.
+_TILE_ROWS = _REGISTER // 2
 
 # Three rounds of these shuffles transpose eight vectors. Each is one fast x86 instruction.
 _ROUNDS = (
@@ -63,38 +65,58 @@ def _repeated(memory: Pointer, number: float, lanes: int = LANES) -> Vector:
 
 
 @contextmanager
-def _loop(builder: Builder, stop: Any, stride: int = LANES) -> Iterator[Any]:
-    """``for index in range(0, stop, stride)``, for a positive ``stop``."""
+def _loop(builder: Builder, stop: Any, stride: int = LANES, start: Any = _ZERO) -> Iterator[Any]:
+    """``for index in range(start, stop, stride)``."""
     entry, body, end = builder.block, builder.append_basic_block(), builder.append_basic_block()
-    builder.branch(body)
+    builder.cbranch(builder.icmp_signed("<", start, stop), body, end)
     builder.position_at_end(body)
     index = builder.phi(I64)
     yield index
     following = builder.add(index, I64(stride), flags=["nsw"])
-    index.add_incoming(I64(0), entry)
+    index.add_incoming(start, entry)
     index.add_incoming(following, builder.block)
     builder.cbranch(builder.icmp_signed("<", following, stop), body, end)
     builder.position_at_end(end)
 
 
 def _accumulate(
-    builder: Builder,
-    start: Vector,
-    stop: Any,
-    stride: int,
-    update: Callable[..., list[Vector]],
-    count: int = LANES,
+    builder: Builder, starts: list[Vector], loop: Any, update: Callable[..., list[Vector]]
 ) -> list[Vector]:
-    """A loop that carries ``count`` vectors in registers: ``carried = update(index, carried)``."""
+    """A ``_loop`` that carries vectors in registers: ``carried = update(index, carried)``."""
+    kind = starts[0].type
     with builder.goto_entry_block():  # only cells from there are promoted to registers
-        cells = [builder.alloca(start.type) for _ in range(count)]
-    for cell in cells:
+        cells = [builder.alloca(kind) for _ in starts]
+    for cell, start in zip(cells, starts, strict=True):
         builder.store(start, cell)
-    with _loop(builder, stop, stride) as index:
-        carried = (builder.load(cell, typ=start.type) for cell in cells)
+    with loop as index:
+        carried = (builder.load(cell, typ=kind) for cell in cells)
         for cell, value in zip(cells, update(index, carried), strict=True):
             builder.store(value, cell)
-    return [builder.load(cell, typ=start.type) for cell in cells]
+    return [builder.load(cell, typ=kind) for cell in cells]
+
+
+def _spans(builder: Builder, width: Any) -> list[tuple[int, Any]]:
+    """The lanes and the loops that cover a row: whole registers, and then any vector left."""
+    whole = builder.and_(width, I64(-_REGISTER))
+    spans = [(_REGISTER, _loop(builder, whole, _REGISTER))]
+    return spans + [(LANES, _loop(builder, width, LANES, whole))] * (_REGISTER > LANES)
+
+
+def _halves(builder: Builder, vector: Vector) -> list[Vector]:
+    lanes = list(range(_DOUBLE))
+    return [shuffle(builder, vector, vector, half) for half in (lanes[:LANES], lanes[LANES:])]
+
+
+def _reduce_rows(
+    builder: Builder, start: Vector, width: Any, update: Callable[..., list[Vector]], combine: Any
+) -> Vector:
+    """Carry a vector along each of eight rows, by ``update(lanes, j, carried)``, and fold them."""
+    carried = [start] * LANES
+    for lanes, loop in _spans(builder, width):
+        carried = _accumulate(builder, carried, loop, functools.partial(update, lanes))
+        if lanes > LANES:
+            carried = [combine(*_halves(builder, vector)) for vector in carried]
+    return _fold_each(builder, carried, combine)
 
 
 def _multiply_add(builder: Builder, x: Vector, y: Vector, z: Vector) -> Vector:
@@ -106,43 +128,47 @@ def row_dots(builder: Builder, block: Pointer, width: Any, values: Pointer) -> V
     """``block @ values``."""
     rows = _rows(builder, block, width)
 
-    def update(j: Any, sums: list[Vector]) -> list[Vector]:
-        value = load(builder, values, j)
-        pairs = zip(rows, sums, strict=True)
-        return [_multiply_add(builder, load(builder, row, j), value, s) for row, s in pairs]
+    def update(lanes: int, j: Any, sums: list[Vector]) -> list[Vector]:
+        value = load(builder, values, j, lanes)
+        entries = (load(builder, row, j, lanes) for row in rows)
+        return [_multiply_add(builder, x, value, s) for x, s in zip(entries, sums, strict=True)]
 
-    sums = _accumulate(builder, _repeated(block, 0.0), width, LANES, update)
-    return _fold_each(builder, sums, builder.fadd)
+    return _reduce_rows(builder, _repeated(block, 0.0, _REGISTER), width, update, builder.fadd)
 
 
 @reading
 def row_peaks(
     builder: Builder, block: Pointer, width: Any, slope: Vector, offsets: Pointer
 ) -> Vector:
-    """The largest ``slope * block + offsets`` in each row."""
-    rows = _rows(builder, block, width)
+    """The largest ``slope * block + offsets`` in each row. The slope is the same in every lane."""
+    rows, larger = _rows(builder, block, width), functools.partial(maximum, builder)
 
-    def update(j: Any, peaks: list[Vector]) -> list[Vector]:
-        offset = load(builder, offsets, j)
-        values = (_multiply_add(builder, load(builder, row, j), slope, offset) for row in rows)
-        return [maximum(builder, value, peak) for value, peak in zip(values, peaks, strict=True)]
+    def update(lanes: int, j: Any, peaks: list[Vector]) -> list[Vector]:
+        offset, slopes = (
+            load(builder, offsets, j, lanes),
+            shuffle(builder, slope, slope, [0] * lanes),
+        )
+        entries = (load(builder, row, j, lanes) for row in rows)
+        values = (_multiply_add(builder, entry, slopes, offset) for entry in entries)
+        return [larger(value, peak) for value, peak in zip(values, peaks, strict=True)]
 
-    peaks = _accumulate(builder, _repeated(block, -math.inf), width, LANES, update)
-    return _fold_each(builder, peaks, functools.partial(maximum, builder))
+    return _reduce_rows(builder, _repeated(block, -math.inf, _REGISTER), width, update, larger)
 
 
 @writing
 def add_rows(builder: Builder, block: Pointer, width: Any, factors: Pointer, sums: Pointer) -> None:
     """``sums += factors @ block``."""
     rows = _rows(builder, block, width)
-    scales = [_entry(builder, factors, I64(k)) for k in range(LANES)]
-    with _loop(builder, width) as j:
-        # Two chains hide the latency of a multiply-add, and neither waits for the last call's sums.
-        chains = [builder.fmul(load(builder, rows[k], j), scales[k]) for k in range(2)]
-        for k in range(2, LANES):
-            entry = load(builder, rows[k], j)
-            chains[k % 2] = _multiply_add(builder, entry, scales[k], chains[k % 2])
-        store(builder, sums, j, builder.fadd(builder.fadd(*chains), load(builder, sums, j)))
+    for lanes, loop in _spans(builder, width):
+        scales = [_entry(builder, factors, I64(k), lanes) for k in range(LANES)]
+        with loop as j:
+            # Two chains hide the latency of a multiply-add. Neither waits for the last call's sums.
+            entries = [load(builder, row, j, lanes) for row in rows]
+            chains = [builder.fmul(entries[k], scales[k]) for k in range(2)]
+            for k in range(2, LANES):
+                chains[k % 2] = _multiply_add(builder, entries[k], scales[k], chains[k % 2])
+            so_far = load(builder, sums, j, lanes)
+            store(builder, sums, j, builder.fadd(builder.fadd(*chains), so_far))
 
 
 @writing
@@ -173,14 +199,16 @@ def _all_pairs(add: Callable[[Builder, Vector, Vector, Vector], Vector]) -> Any:
                 own = (_entry(builder, points, I64(k), _DOUBLE) for k in range(_TILE_ROWS))
                 return [add(builder, point, others, s) for point, s in zip(own, sums, strict=True)]
 
-            tile = _accumulate(builder, _repeated(block, 0.0, _DOUBLE), d, 1, update, _TILE_ROWS)
+            zeros = [_repeated(block, 0.0, _DOUBLE)] * _TILE_ROWS
+            tile = _accumulate(builder, zeros, _loop(builder, d, 1), update)
             # At an odd end, the first half of each row overwrites the second.
             second = builder.add(j, I64(LANES))
             second = builder.select(builder.icmp_signed("<", second, width), second, j)
             rows = _rows(builder, at(builder, block, builder.mul(first, width)), width)
             for row, sums in zip(rows, tile, strict=False):
-                for column, lanes in ((second, range(LANES, _DOUBLE)), (j, range(LANES))):
-                    store(builder, row, column, shuffle(builder, sums, sums, list(lanes)))
+                low, high = _halves(builder, sums)
+                store(builder, row, second, high)
+                store(builder, row, j, low)
 
     return writing(emit)
 

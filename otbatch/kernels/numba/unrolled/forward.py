@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from ....core.status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
-from ..blocks import LINEAR, LOG2_E, LOG_PLAN, fill
+from ..blocks import LINEAR, LOG2_E, LOG_PLAN, along_row, fill
 from ..forward import Outputs, write_potentials
 from ..inputs import Bins, Inputs, number, row
 from ..intake import has_defined_points
@@ -13,7 +13,7 @@ from ..jit import kernel, routine
 from ..pairs import write_rows
 from ..sample import scale_of
 from ..scratch import Work, make_work, system_in
-from ..simd import LANES, Pointer, at, filled, fma, if_less, load, log2, store
+from ..simd import LANES, Pointer, Vector, at, filled, fma, if_less, load, load_as, log2, store
 from ..team import in_parts, mine, part_of
 from ..tiles import row_dots
 from ..turns import FIRST_TURN, named_setting, next_turn
@@ -44,18 +44,17 @@ def _write_matrix(work: Work, index: int, run: Run, is_log: bool, mass: float, s
             _fill_logs(work, i, costs_at(work, part, i), block)
         else:
             store(work.u, i, u)
-            _scale_to_plan(work, i, mass, block)
+            for k in range(LANES):
+                _scale_to_plan(width, at(block, k * width), work.u[i + k], work.v, mass)
         if not run.is_in_place:
             write_rows(work, i, block, run.room, stride, False)
 
 
-@routine
-def _scale_to_plan(work: Work, i: int, mass: float, block: Pointer) -> None:
-    masses = filled(block, mass)
-    for k in range(LANES):
-        entries, u = at(block, k * work.width), work.u[i + k]
-        for j in range(0, work.width, LANES):
-            store(entries, j, load(entries, j) * (load(work.v, j) * u) * masses)
+@along_row
+def _scale_to_plan(
+    like: Vector, j: int, kernel: Pointer, u: float, v: Pointer, mass: float
+) -> None:
+    store(kernel, j, load_as(like, kernel, j) * (load_as(like, v, j) * u) * mass)
 
 
 @routine

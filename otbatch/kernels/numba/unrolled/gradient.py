@@ -21,7 +21,9 @@ from ..blocks import (
     POTENTIALS,
     REGULARIZED,
     SQEUCLIDEAN,
+    along_row,
     clear,
+    exponentiate,
     padded,
 )
 from ..gradients import Targets
@@ -29,10 +31,34 @@ from ..jit import routine, separate
 from ..pairs import write_rows
 from ..pulls import add_pulls, finish_pulls, shortest_pull, start_pulls
 from ..scratch import Work, system_in
-from ..simd import LANES, Pointer, absolute, at, filled, fma, if_less, load, store, total
+from ..simd import (
+    LANES,
+    WIDE,
+    Pointer,
+    Vector,
+    absolute,
+    at,
+    filled,
+    fma,
+    if_less,
+    load,
+    load_as,
+    load_wide,
+    store,
+    store_wide,
+    total,
+)
 from ..team import Part, add_up, in_parts, mine, part_of
 from ..tiles import add_rows, inner_products, row_dots
-from .sweeps import Run, block_of, costs_at, exponentiate, kernel_of
+from .sweeps import Run, block_of, costs_at, kernel_of
+
+
+class Plan(NamedTuple):
+    """One row of it, at unit mass."""
+
+    u: float
+    kernel: Pointer
+    v: Pointer
 
 
 class Seed(NamedTuple):
@@ -48,35 +74,42 @@ class Seed(NamedTuple):
     """``Pairs``, for ``apply``."""
 
 
+@along_row
+def _weigh_row(
+    like: Vector, j: int, terms: Pointer, plan: Plan, seeds: Pointer, pivot: float, factor: float
+) -> None:
+    """Where the plan is zero, a seed may be undefined, as that of its logarithm is."""
+    masses = load_as(like, plan.kernel, j) * (load_as(like, plan.v, j) * plan.u)
+    store(terms, j, if_less(0.0, masses, masses * factor * (load_as(like, seeds, j) - pivot), 0.0))
+
+
 @separate
 def _fill_direct_terms(
-    work: Work, seed: Seed, part: Part, i: int, kernel: Pointer, cost: Pointer
-) -> Pointer:
+    work: Work, seed: Seed, i: int, kernel: Pointer, cost: Pointer, block: Pointer
+) -> None:
     """Q in the eight rows from ``i`` on, from their blocks of the last kernel and of the cost."""
-    width, system = work.width, system_in(work.shared, work.width)
-    block, seeds, stride = mine(part, system.second_block), cost, width
+    width, seeds, stride = work.width, cost, work.width
+    if seed.field == POTENTIALS:
+        clear(block, LANES * width)
+        return
     if seed.field == PLAN or seed.field == LOG_PLAN:
         seeds = block_of(work, seed.matrix, i, block)
     elif seed.field == REGULARIZED:
-        seeds, stride = system.log_offsets, 0
+        seeds, stride = system_in(work.shared, width).log_offsets, 0
     elif seed.field != LINEAR:
         seeds = block_of(work, seed.product, i, block)
 
-    slope, factor = filled(block, -work.scale[0]), filled(block, seed.factor)
     for k in range(LANES):
-        start, own, u = k * width, at(seeds, k * stride), work.u[i + k]
+        start, own = k * width, at(seeds, k * stride)
         if seed.field == LOG_PLAN:
             floor = filled(block, -math.inf if i + k < work.n else math.inf)
             for j in range(0, width, LANES):
-                exponent = fma(load(cost, start + j), slope, load(work.psi, j))
+                exponent = fma(load(cost, start + j), -work.scale[0], load(work.psi, j))
                 store(block, start + j, if_less(floor, exponent, load(own, j), 0.0))
-        else:  # where the plan is zero, a seed may be undefined, as that of its logarithm is
-            pivot = filled(block, work.phi[i + k] / work.scale[0] if seed.field == LINEAR else 0.0)
-            for j in range(0, width, LANES):
-                plan = load(kernel, start + j) * (load(work.v, j) * u)
-                terms = plan * factor * (load(own, j) - pivot)
-                store(block, start + j, if_less(0.0, plan, terms, 0.0))
-    return block
+        else:
+            pivot = work.phi[i + k] / work.scale[0] if seed.field == LINEAR else 0.0
+            plan = Plan(work.u[i + k], at(kernel, start), work.v)
+            _weigh_row(width, at(block, start), plan, own, pivot, seed.factor)
 
 
 @in_parts
@@ -84,21 +117,20 @@ def sum_direct_terms(work: Work, index: int, run: Run, seed: Seed) -> None:
     """Their row sums go to ``row_offsets``, and the parts of their column sums to ``unknowns``."""
     part, width, system = part_of(work, index), work.width, system_in(work.shared, work.width)
     kernel, column_sums = kernel_of(work, run, part), mine(part, system.unknowns)
+    block = mine(part, system.block)
     clear(column_sums, width)
     for i in range(part.first, part.end, LANES):
-        cost = costs_at(work, part, i)
-        block = _fill_direct_terms(work, seed, part, i, at(kernel, i * width), cost)
+        _fill_direct_terms(work, seed, i, at(kernel, i * width), costs_at(work, part, i), block)
         store(work.row_offsets, i, row_dots(block, width, system.ones))
         add_rows(block, width, system.ones, column_sums)
 
 
 @routine
-def _fill_from_tape(work: Work, run: Run, part: Part, i: int, cost: Pointer) -> Pointer:
-    """The sweeps' share of the gradient. It leaves the last stage's block in the kernel."""
-    tape, width, system = run.tape, work.width, system_in(work.shared, work.width)
+def _add_stages(work: Work, run: Run, part: Part, i: int, cost: Pointer, block: Pointer) -> None:
+    """Add the sweeps' share of the gradient. The last stage's block is then in the kernel again."""
+    tape, width = run.tape, work.width
     kernel = at(kernel_of(work, run, part), i * width)
-    block, products = mine(part, system.block), mine(part, system.second_block)
-    first = 0
+    products, first = mine(part, system_in(work.shared, width).second_block), 0
     while first <= run.n_iter:
         end = first + 1
         while end <= run.n_iter and tape.stages[end] == first:
@@ -109,11 +141,11 @@ def _fill_from_tape(work: Work, run: Run, part: Part, i: int, cost: Pointer) -> 
         rows = at(tape.rows, i * tape.depth + 2 * first * LANES)
         columns = at(tape.columns, 2 * first * width)
         inner_products(rows, columns, width, 2 * (end - first), products, width)
-        for j in range(0, LANES * width, LANES):
-            terms = load(kernel, j) * load(products, j)
-            store(block, j, terms + load(block, j) if first else terms)
+        for k in range(LANES * width // WIDE):
+            store_wide(
+                block, k, load_wide(block, k) + load_wide(kernel, k) * load_wide(products, k)
+            )
         first = end
-    return block
 
 
 @routine
@@ -146,25 +178,25 @@ def _deliver(
 ) -> None:
     """Tally ``_against_exponents``, if reg wants it."""
     part, width, tally = part_of(work, index), work.width, 0.0
+    block = mine(part, system_in(work.shared, width).block)
     # A loss pays the cost itself. That of `regularized` is also a part of its entropy.
-    to_cost, paid = filled(work.u, -slope * work.scale[0] / LOG2_E), -seed.factor * seed.reg
+    to_cost, paid = -slope * work.scale[0] / LOG2_E, -seed.factor * seed.reg
     if work.costs.points is not None:
         start_pulls(work, part, targets.wanted[1])
     for i in range(part.first, part.end, LANES):
         cost, kernel = costs_at(work, part, i), at(kernel_of(work, run, part), i * width)
-        block = _fill_from_tape(work, run, part, i, cost)
-        if seed.field != POTENTIALS:
-            direct = _fill_direct_terms(work, seed, part, i, kernel, cost)
-            for j in range(0, LANES * width, LANES):
-                store(block, j, load(block, j) + load(direct, j))
+        if run.tape.stages[run.n_iter] > 0:  # the way back has left an earlier stage's
+            exponentiate(cost, kernel, width, work.scale[0], at(work.phi, i), work.psi)
+        _fill_direct_terms(work, seed, i, kernel, cost, block)
+        _add_stages(work, run, part, i, cost, block)
         if seed.field == REGULARIZED:
             _add_plan(work, i, kernel, paid, block)
         if targets.wants_reg:
             tally += _against_exponents(work, cost, block)
         if seed.field == LINEAR:
             _add_plan(work, i, kernel, paid, block)
-        for j in range(0, LANES * width, LANES):
-            store(block, j, load(block, j) * to_cost)
+        for k in range(LANES * width // WIDE):
+            store_wide(block, k, load_wide(block, k) * to_cost)
 
         if work.costs.matrix is not None and targets.wanted[0]:
             write_rows(work, i, block, targets.in_x, work.costs.matrix.row_stride, True)

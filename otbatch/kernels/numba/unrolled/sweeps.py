@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..blocks import choose_shifts, clear, fill, padded
+from ..blocks import choose_shifts, clear, exponentiate, fill, padded
 from ..inputs import Inputs
 from ..intake import has_raised_weights
 from ..jit import routine, separate
@@ -27,7 +27,6 @@ from ..simd import (
     exp2,
     filled,
     floor,
-    fma,
     if_less,
     largest,
     load,
@@ -122,31 +121,14 @@ def _store_distances(work: Work, index: int) -> None:
         fill_block(work, work.costs, i, costs_at(work, part, i))
 
 
-@separate
-def exponentiate(
-    cost: Pointer, kernel: Pointer, width: int, scale: float, phi: Pointer, psi: Pointer
-) -> bool:
-    """As ``blocks.exponentiate``. False if a cost is undefined, so that no row peaks at it."""
-    slope, flaws = filled(cost, -scale), filled(cost, 0.0)
-    for i in range(LANES):
-        shift, start = phi[i], i * width
-        for j in range(0, width, LANES):
-            exponent = fma(load(cost, start + j), slope, load(psi, j) + shift)
-            flaws = if_less(exponent, 2.0, flaws, 1.0)
-            store(kernel, start + j, exp2(exponent))
-    return largest(flaws) == 0
-
-
 @in_parts
 def _build_parts(work: Work, index: int, run: Run) -> None:
-    """Tally 1 if every cost is defined, and otherwise 0."""
-    part, width, scale, is_defined = part_of(work, index), work.width, work.scale[0], True
+    part, width, scale = part_of(work, index), work.width, work.scale[0]
     kernel = kernel_of(work, run, part)
     for i in range(part.first, part.end, LANES):
-        cost, block = costs_at(work, part, i), at(kernel, i * width)
+        cost = costs_at(work, part, i)
         store(work.phi, i, choose_shifts(cost, width, scale, work.psi, work.limits.eps))
-        is_defined &= exponentiate(cost, block, width, scale, at(work.phi, i), work.psi)
-    store(mine(part, work.tally), 0, filled(work.tally, 1.0 if is_defined else 0.0))
+        exponentiate(cost, at(kernel, i * width), width, scale, at(work.phi, i), work.psi)
 
 
 @routine
@@ -159,11 +141,10 @@ def copy(source: Pointer, target: Pointer, size: int) -> None:
 def build_kernel(work: Work, run: Run) -> bool:
     """From ``psi``. False if the sample must be declined."""
     _build_parts(work, run)
-    take_least(work, work.tally, LANES)
     sizes = filled(work.psi, 0.0)
     for j in range(0, work.width, LANES):
         sizes = maximum(if_less(0.0, load(work.b, j), absolute(load(work.psi, j)), 0.0), sizes)
-    return work.tally[0] > 0 and are_shifts_exact(work, largest(sizes))
+    return are_shifts_exact(work, largest(sizes))
 
 
 @routine
@@ -259,14 +240,15 @@ def _absorb_v(work: Work) -> None:
 
 @routine
 def _are_columns_exact(work: Work) -> bool:
-    """Whether what the kernel has lost is below the rounding of every column's sum."""
-    least_v = least_received = filled(work.v, 1.0)
+    """Whether every column's sum is defined, and far above what the kernel has lost."""
+    least_v, flaws = filled(work.v, 1.0), filled(work.v, 0.0)
     for j in range(0, work.width, LANES):
-        b = load(work.b, j)
-        least_v = minimum(if_less(0.0, b, load(work.v, j), 1.0), least_v)
-        least_received = minimum(if_less(0.0, b, load(work.marginal, j), 1.0), least_received)
-    bound = exp2(filled(work.v, _LEAST_RECEIVED * work.limits.depth))
-    return largest(bound - least_received * -largest(0.0 - least_v)) < 0
+        least_v = minimum(if_less(0.0, load(work.b, j), load(work.v, j), 1.0), least_v)
+    bound = exp2(filled(work.v, _LEAST_RECEIVED * work.limits.depth)) / -largest(0.0 - least_v)
+    for j in range(0, work.width, LANES):
+        received = if_less(0.0, load(work.b, j), load(work.marginal, j), math.inf)
+        flaws = if_less(bound, received, flaws, 1.0)
+    return largest(flaws) == 0
 
 
 @routine

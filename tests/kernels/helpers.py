@@ -1,0 +1,42 @@
+import contextlib
+from unittest import mock
+
+import torch
+
+from ..helpers import close, small_working_set, spy, with_gradients
+
+
+@contextlib.contextmanager
+def called(*steps):
+    """Collects the names of those ``(owner, name)`` that ran."""
+    names = []
+    with contextlib.ExitStack() as stack:
+        spies = {name: stack.enter_context(spy(owner, name)) for owner, name in steps}
+        yield names
+    names += [name for name, calls in spies.items() if calls.called]
+
+
+def against_torch(watch, function, *tensors, tolerance):
+    """Check ``function(engine, *tensors)`` and its gradients, and return what ``watch`` saw."""
+    with watch() as names:
+        actual = with_gradients(lambda *t: function("numba", *t), *tensors)
+    expected = with_gradients(lambda *t: function("torch", *t), *(t.double() for t in tensors))
+    for own, true in zip(actual, expected, strict=True):
+        close(own, true, tolerance * float(true.nan_to_num(0, 0, 0).abs().max()))
+    return names
+
+
+@contextlib.contextmanager
+def teams_of(threads, working_set):
+    """Has threads share every sample, and returns the sizes of the teams that were formed."""
+    from otbatch.kernels.numba import launch
+
+    with (
+        mock.patch.object(torch, "get_num_threads", return_value=threads),
+        mock.patch.object(launch, "_LEAST_PART", 1),
+        small_working_set(working_set, largest_cloud=64),
+        mock.patch.object(launch, "Team", side_effect=launch.Team) as made,
+    ):
+        sizes = set()
+        yield sizes
+    sizes.update(call.kwargs["size"] for call in made.call_args_list)
