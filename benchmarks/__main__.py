@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 
-from . import cliffs, kernels, large, memory, overheads, plots, race, scan, unrolled
+from . import cliffs, fine, kernels, large, memory, overheads, plots, race, scan, unrolled
 from .measure import describe, keep_freed_memory
 from .workloads import WORKLOADS
 
 SECTIONS = (
     "race",
     "unrolled",
+    "fine",
     "cliffs",
     "scan",
     "overheads",
@@ -37,6 +38,7 @@ def main() -> None:
     sections = {
         "race": lambda: race.run(list(names), device, options.quick, not options.no_peers),
         "unrolled": lambda: unrolled.run(device),
+        "fine": lambda: fine.run(device),
         "cliffs": lambda: cliffs.run(device),
         "scan": lambda: scan.run(device),
         "overheads": lambda: overheads.run(device),

@@ -17,7 +17,7 @@ HAND, TRAINING = 5, 1500
 def deal(labels: Tensor, hands: int) -> tuple[Tensor, Tensor]:
     """Hands of images that show different digits, and each image's place in the right order."""
     digits = torch.rand(hands, 10).argsort(-1)[:, :HAND]
-    shows_digit = labels == digits.view(-1, 1)
+    shows_digit = labels == digits.reshape(-1, 1)
     return shows_digit.float().multinomial(1).view(hands, HAND), digits.argsort(-1).argsort(-1)
 
 

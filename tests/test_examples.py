@@ -61,6 +61,12 @@ def test_set_prediction():
     assert result["count error"] < 0.8 * result["of the median count"]
 
 
+def test_shape_fitting():
+    divergences = run("shape_fitting")
+    assert divergences["after"] < 1e-3 * divergences["before"]
+    assert Path("shape_fitting.png").exists()
+
+
 def test_sorting_digits():
     share_sorted = run("sorting_digits")
     assert share_sorted["before"] < 0.1 < 0.5 < share_sorted["after"]

@@ -4,10 +4,13 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
-from ..core.precision import zero_nonfinite
+from ..core.precision import divide, zero_nonfinite
+from ..costs.base import Kernel
 from . import over_rows
 from .adjoint import System
+from .cells import CellSystem
 from .schedule import (
     FIRST_RADIUS,
     GROWTH,
@@ -19,6 +22,8 @@ from .schedule import (
     newton_products,
 )
 from .sweep import Point, Sweep
+
+_LEAST_RIDGE = 1e-13  # a balanced system without one is singular
 
 
 class Accelerator(Protocol):
@@ -79,13 +84,59 @@ class Anderson:
         constraint = self._constraints[slot, :used].expand_as(overlaps)
         mixture = torch.linalg.solve_ex(system, constraint[..., None])[0].mT
         mixture = mixture / mixture.sum(-1, keepdim=True)
-        step = (mixture @ ends.transpose(0, 1))[:, 0].sub_(end).nan_to_num_(0.0, 0.0, 0.0)
-
         grown = self._radius.maximum(GROWTH * self._taken)
         self._radius = grown.where(accepted, self._taken.div_(SHRINKAGE).add_(LEAST_RADIUS))
+
+        step = self._mixed_end(mixture, point).sub_(end).nan_to_num_(0.0, 0.0, 0.0)
         size = step.abs().amax(-1, keepdim=True)
         self._taken = size.minimum(self._radius)
         return end, end.addcmul(step, self._radius / size.maximum(self._radius))
+
+    def _mixed_end(self, mixture: Tensor, point: Point) -> Tensor:
+        return _mix(mixture, self._ends)
+
+
+def _mix(mixture: Tensor, history: Tensor) -> Tensor:
+    return (mixture @ history[: mixture.shape[-1]].transpose(0, 1))[:, 0]
+
+
+class TwoLevel(Anderson):
+    """What is left of the mixed residual is solved for on cells, where the form has them."""
+
+    _PERIOD = 4  # steps for which one system serves
+    # Times the error over the trust radius. It keeps the step of a nearly separate cell in bounds.
+    _RIDGE = 0.1
+
+    def __init__(self, sweep: Sweep) -> None:
+        super().__init__(sweep)
+        self._sweep, self._age = sweep, 0
+        self._system: CellSystem | None = None
+
+    def _mixed_end(self, mixture: Tensor, point: Point) -> Tensor:
+        if self._age % self._PERIOD == 0:
+            self._system = self._system_at(point)
+        self._age += 1
+        end = super()._mixed_end(mixture, point)
+        if self._system is None:
+            return end
+        step = self._system.solve(divide(_mix(mixture, self._residuals), self._root))
+        return end.sub_(
+            step.sub_(vecdot(step, self._sweep.share)).masked_fill_(self._sweep.empty_b, 0)
+        )
+
+    def _system_at(self, point: Point) -> CellSystem | None:
+        sweep, plan = self._sweep, self._sweep.plan(point)
+        graph = _kernel_at(sweep, point).cell_graph(plan.b, plan.rows)
+        if graph is None:
+            return None
+        ridge = self._RIDGE * point.error / self._radius + _LEAST_RIDGE
+        return CellSystem(graph, plan.columns, sweep.damping_a * sweep.damping_b, ridge)
+
+
+def _kernel_at(sweep: Sweep, point: Point) -> Kernel:
+    f = (-sweep.eps * point.minus_f).where(sweep.log_a > -torch.inf, torch.inf)
+    g = (sweep.eps * point.g).masked_fill(sweep.empty_b, torch.inf)
+    return sweep.cost.kernel(f, g, sweep.eps[:, 0])
 
 
 class Newton:
@@ -98,7 +149,6 @@ class Newton:
     needs_matrix = True
 
     _FIRST_RIDGE = 1e-2  # at 1 the step is about the plain one
-    _LEAST_RIDGE = 1e-13  # the system without one is singular
     _LONGEST_STEP = 1e6  # where no plan exists, longer ones would soon round the iterate away
     _RELIEF, _PENALTY = 4.0, 32.0  # a rejection outweighs the plain step that follows it
 
@@ -111,7 +161,7 @@ class Newton:
 
     def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
         ridge = torch.where(accepted, self._ridge / self._RELIEF, self._ridge * self._PENALTY)
-        self._ridge = ridge.clamp(self._LEAST_RIDGE, 1.0)
+        self._ridge = ridge.clamp(_LEAST_RIDGE, 1.0)
         # The true gradient, which unlike the excess has no part along the singular direction.
         gradient = (-point.excess).clamp_max(1).expm1()
         step = zero_nonfinite(self._solve(x, point, gradient)).masked_fill(self._sweep.empty_b, 0)
@@ -144,11 +194,9 @@ class IterativeNewton(Newton):
     def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
         sweep, eps = self._sweep, self._sweep.eps
         a, b = sweep.log_a.exp(), sweep.log_b.exp()
-        f = (-eps * point.minus_f).where(a > 0, torch.inf)
-        g = (eps * point.g).where(b > 0, torch.inf)
         ridge = self._ridge * (point.error / self._LINEAR_ERROR).clamp_max(1)
         system = System(
-            sweep.cost.kernel(f, g, eps[:, 0]),
+            _kernel_at(sweep, point),
             a[:, None],
             b[:, None],
             eps[:, None],

@@ -11,6 +11,7 @@ no plan. Otherwise the eigenvalue is about ``reg / rho``. Vectors are (..., 1, s
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from ..core.precision import divide, positive
 from ..core.problem import Settings
 from ..costs.base import Kernel, working_set
 from . import over_rows
+from .cells import CellSystem
 from .marginals import marginals
 from .schedule import direct_after
 
@@ -31,6 +33,7 @@ _RIDGE_ROUNDINGS = 2000
 # After more steps than this their sum may be all rounding, so it is computed afresh.
 _SHORT_RUN = 30
 
+_CELL_RIDGE = 1e-9  # below the smooth modes, and above what a truncated kernel has lost of them
 
 # A float32 solver gains four or five digits a round. The tightest target needs three such rounds.
 _REFINEMENTS = 3
@@ -190,12 +193,27 @@ class System:
         v, residual, _ = self._conjugate_gradients(torch.zeros_like(right), right, target, budget)
         return v + residual
 
+    @cached_property
+    def _cells(self) -> CellSystem | None:
+        damping_a, damping_b = 1 / (1 + self._softness_a), 1 / (1 + self._softness_b)
+        graph = self._kernel.cell_graph(self._b, self._a * self.diagonal_a * damping_a)
+        if graph is None:
+            return None
+        ridge = _CELL_RIDGE if self._ridge is None else (self._ridge + _CELL_RIDGE).squeeze()
+        coupling = torch.as_tensor(damping_a * damping_b).squeeze()
+        return CellSystem(graph, self._weights * damping_b, coupling, ridge)
+
+    def _preconditioned(self, residual: Tensor) -> Tensor:
+        if self._cells is None:
+            return residual
+        return self._centre(residual + self._cells.solve(residual))
+
     def _conjugate_gradients(
         self, v: Tensor, residual: Tensor, target: Tensor, budget: int
     ) -> tuple[Tensor, Tensor, int]:
         """Improve on ``v``. Return it, its residual, and the number of steps."""
-        direction = residual
-        energy = _total(self._weights * residual**2)
+        direction = self._preconditioned(residual)
+        energy = _total(self._weights * residual * direction)
         running = self._norm(residual) > target
         steps = 0
         while steps < budget and (not self._settings.may_read() or running.any()):
@@ -208,7 +226,8 @@ class System:
             residual = residual.addcmul(length, image, value=-1)
             weighted = self._weights * residual
             last_energy = energy
-            energy = _total(weighted * residual)
+            suggestion = self._preconditioned(residual)
+            energy = _total(weighted * suggestion)
             running = running & (_total(weighted.abs_()) > target)
-            direction = residual.addcmul((energy / last_energy).where(running, 0), direction)
+            direction = suggestion.addcmul((energy / last_energy).where(running, 0), direction)
         return v, residual, steps

@@ -27,12 +27,18 @@ class Spread(NamedTuple):
 
 
 def find_spread(
-    cost: Cost, a: Tensor, b: Tensor, reg: Tensor, whole: Tensor, settings: Settings
+    cost: Cost,
+    a: Tensor,
+    b: Tensor,
+    reg: Tensor,
+    whole: Tensor,
+    settings: Settings,
+    may_anneal: bool,
 ) -> Spread:
     """Climb from the costs that the plan must use, until there is a wide gap above."""
     whole, may_read = whole[..., None].expand_as(reg), settings.may_read()
     lowest_rung = FIRST_RATIO * reg
-    if not cost.anneals or settings.symmetric():
+    if not (may_anneal and cost.anneals) or settings.symmetric():
         return Spread(whole, whole)
     if may_read and (whole <= FAR_GAP * lowest_rung).all():
         return Spread(whole, whole)
@@ -101,6 +107,8 @@ class Start(NamedTuple):
     """The regularisation of the last stage that goes with that ``g``; see ``plan_reg``."""
     resumed: bool
     """Whether the starts are the solver's own, which only their first error judges."""
+    is_trusted: bool
+    """Whether nothing judges them."""
 
 
 class Change(NamedTuple):
@@ -141,7 +149,7 @@ class Annealing:
         self._reheated = torch.zeros_like(start.warm)
         self._earlier_g = torch.zeros_like(reg)  # at the end of the stage before this one
 
-        on_trial = start.warm | (self._first < self._for_all_costs)
+        on_trial = (start.warm | (self._first < self._for_all_costs)) & (not start.is_trusted)
         has_trials = not settings.may_read() or bool(on_trial.any())
         self._trial = Trial(on_trial, start.warm, spread.near / reg, budget) if has_trials else None
 

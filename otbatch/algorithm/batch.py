@@ -5,8 +5,8 @@ that would corrupt its gradient.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..core.problem import Problem, Settings
 from ..costs import Cost
-from ..costs.base import Reduce, working_set
+from ..costs.base import NO_PASSES, Passes, working_set
 from ..costs.description import Request, cost_class
 
 Samples = slice | Tensor
@@ -114,8 +114,7 @@ class Batch:
     b: Tensor
     reg: Tensor
     settings: Settings
-    reducers: Mapping[torch.dtype, Reduce] = field(default_factory=dict)
-    """A tuned engine's kernels for large clouds, by the dtype in which they compute."""
+    passes: Passes = NO_PASSES
 
     @staticmethod
     def of(problem: Problem, shape: tuple[int, ...]) -> "Batch":
@@ -160,7 +159,7 @@ class Batch:
         forms, widen = cost_class(self.settings), self.settings.widen
 
         def request(part: Batch) -> Request:
-            return Request(part.gather(), stored, self.reducers)
+            return Request(part.gather(), stored, self.passes)
 
         shares_cost = all(len(table.entries) == 1 for table in (self.x, self.y) if table)
         may_share = shares_cost and not stored and not apart

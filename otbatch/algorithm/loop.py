@@ -46,6 +46,8 @@ class Leg(NamedTuple):
     """After this many, a sample is left for the next leg as soon as it has reached ``reg``."""
     resumed: bool = False
     """Whether the start is where an earlier leg ended, and not the user's."""
+    is_trusted: bool = False
+    """Whether the start is kept, whatever its first sweeps show."""
 
 
 class Iterate(NamedTuple):
@@ -106,18 +108,18 @@ class Loop:
 
     def _start(self, init: Tensor | None, spread: Spread) -> tuple[Tensor, Start]:
         """The first iterate. An entry that ``init`` leaves unknown starts lowest."""
-        reg, resumed = self._reg, self._leg.resumed
+        reg, resumed, is_trusted = self._reg, self._leg.resumed, self._leg.is_trusted
         if init is None:
             cold = torch.zeros_like(reg, dtype=torch.bool)
-            return torch.zeros_like(self._sweep.share), Start(cold, 0 * reg, reg, resumed)
+            return torch.zeros_like(self._sweep.share), Start(cold, 0 * reg, reg, resumed, False)
         known = init.isfinite() & ~self._sweep.empty_b
         g = (init - init.where(known, math.inf).amin(-1, keepdim=True)).where(known, 0)
         warm, extent = known.any(-1, keepdim=True), g.amax(-1, keepdim=True)
-        if not resumed:
+        if not (resumed or is_trusted):
             warm = warm & is_plausible_start(extent, spread.whole, reg, loss=0)
         g = g.where(warm, 0)
         final = self._final_reg(g)
-        return zero_nonfinite(g / final), Start(warm, extent, final, resumed)
+        return zero_nonfinite(g / final), Start(warm, extent, final, resumed, is_trusted)
 
     def _final_reg(self, g: Tensor) -> Tensor:
         return plan_reg(self._reg[:, 0], g, self._sweep.share, self._sweep.settings)[:, None]

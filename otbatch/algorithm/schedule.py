@@ -48,6 +48,9 @@ WARM_WINDOW = 4  # sweeps, times 1, 3, 5 and so on if a cold start would cool 1,
 WARM_PROGRESS = 0.8
 WARM_RESERVE = 6  # as FAR_RESERVE. It is larger, since a slow warm start is still a fair answer.
 
+# A coarser problem is solved to this error, or to tol if that is larger.
+COARSE_TOL = 1e-3
+
 # Stopping. A little misplaced mass can be much of a loss if it has far to go. So the loss's own
 # error, estimated from the potentials, must be within LOSS_SLACK * max(tol, LOSS_TOL) of its size.
 LOSS_SLACK = 2.0
@@ -69,6 +72,7 @@ FIRST_RADIUS = 5.0  # of the trust region on an extrapolation's largest entry
 LEAST_RADIUS = 0.3  # below this an extrapolation is no better than the plain step
 GROWTH = 2.0  # of the radius, after an accepted step
 SHRINKAGE = 3.0  # and after a rejected one
+STEEPEST_LINK = 2.0  # a step along a line changes by less between neighbours, or it is not linear
 NOISE = 8.0  # roundings by which the dual objective may drop, and a marginal may be off
 
 # Over-relaxation. Where an extrapolation costs more than a sweep, these steps follow each, as

@@ -5,7 +5,7 @@ Leading dimensions are batch dimensions throughout, and floats have the working 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -133,6 +133,15 @@ class Product(LogSumExp):
         return self.multiply(values, transpose).log_().add_(after)
 
 
+class CellGraph(NamedTuple):
+    """How one sample's plan joins small cells of its columns."""
+
+    cells: Tensor
+    """(m,). That of each column."""
+    flows: Tensor
+    """Between two different cells: the sum over the rows of mass times both cells' shares."""
+
+
 class Kernel(ABC):
     """``K = exp((f + g - C) / reg)``, so that the plan is ``a K b``.
 
@@ -149,6 +158,10 @@ class Kernel(ABC):
 
         This is the kernel's last use: it may overwrite itself.
         """
+
+    def cell_graph(self, b: Tensor, masses: Tensor) -> CellGraph | None:
+        """That of the plan with these row sums, if the form has cells."""
+        return None
 
 
 class Reduce(Protocol):
@@ -175,6 +188,42 @@ class Reduce(Protocol):
         columns: Tensor,
         power: int,
     ) -> tuple[Tensor, Tensor]: ...
+
+
+class Truncation(Protocol):
+    """A tuned engine's store of the entries ``2**(h_j - scale * C_ij - peak_i)`` that are large.
+
+    Each row peaks at 1. Vectors are in float64, and have no batch dimension.
+    """
+
+    def anchor(self, h: Tensor, scale: float, depth: float) -> None:
+        """From now on, hold at least the entries above ``2**-depth``. ``h`` peaks at 0."""
+
+    def sums(
+        self, values: Tensor, power: int = 0, offsets: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """``peak`` (n,), and the sums (k, n) over j of::
+
+        entry_ij * values_kj * (h_j - scale * C_ij + offsets of row i and column j)**power
+        """
+
+    def flows(self, values: Tensor, masses: Tensor, most_cells: int) -> CellGraph:
+        """For the plan whose rows have these masses, in proportion to ``entry * values``."""
+
+
+Truncate = Callable[[Tensor, Tensor, torch.dtype], tuple[Truncation, Truncation]]
+"""``(x, y, dtype of the entries)``: those of squared distances, from x to y and back."""
+
+
+class Passes(NamedTuple):
+    """What a tuned engine offers to the forms of large clouds."""
+
+    reducers: Mapping[torch.dtype, Reduce]
+    """By the dtype in which they compute."""
+    truncate: Truncate | None = None
+
+
+NO_PASSES = Passes({})
 
 
 class Cost(ABC):

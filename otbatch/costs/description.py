@@ -5,14 +5,14 @@ is taken apart into a ``Description``. Inside them its class builds a ``Cost`` f
 in which the solver applies the kernel.
 """
 
-from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..core.problem import Problem, Settings
-from .base import Cost, CostGradients, Reduce
+from .base import Cost, CostGradients, Passes, Truncate
+from .coarse import Coarser
 
 Bins = tuple[tuple[int, ...], tuple[int, ...]]
 """The trailing dimensions of ``a`` and of ``b``."""
@@ -46,8 +46,7 @@ class Request(NamedTuple):
     problem: Problem
     stored: bool
     """Whether the form must hold a matrix for each sample."""
-    reducers: Mapping[torch.dtype, Reduce]
-    """A tuned engine's passes over large clouds, by the dtype in which they compute."""
+    passes: Passes
 
 
 class GroundCost:
@@ -119,6 +118,23 @@ class GroundCost:
     def chunk_form(cls, request: Request) -> Cost:
         """The fastest exact form for a chunk of samples."""
         return cls.general_form(request.problem)
+
+    @classmethod
+    def fine_samples(cls, problem: Problem) -> Tensor | None:
+        """Which samples of a flat batch are best solved from ``coarser``, if any may be."""
+        return None
+
+    @classmethod
+    def coarser(cls, problem: Problem) -> Coarser:
+        raise NotImplementedError
+
+    @classmethod
+    def truncation_for(cls, request: Request) -> Truncate | None:
+        """The engine's, if the request is for one fine sample."""
+        if request.passes.truncate is None or request.stored or len(request.problem.reg) > 1:
+            return None
+        is_fine = cls.fine_samples(request.problem)
+        return request.passes.truncate if is_fine is not None and is_fine.all() else None
 
 
 CLASSES: dict[str, type[GroundCost]] = {}

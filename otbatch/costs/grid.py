@@ -9,9 +9,12 @@ from torch import Tensor
 
 from ..core.problem import Problem
 from .base import Cost
+from .cloud import Cloud
+from .coarse import Coarser, coarser_grid, fine_grids, may_be_fine
 from .dense import Dense
 from .description import Bins, CostTensors, Description, Given, GroundCost, Request
 from .separable import Separable
+from .sparse import MOST_AXES, Sparse
 
 
 @dataclass(frozen=True, init=False)
@@ -67,17 +70,39 @@ class Grid(GroundCost):
         return _separable(problem, least_reg=0.0).rows(rows)
 
     @classmethod
-    def shared_form(cls, request: Request) -> Cost:
-        reg, settings = request.problem.reg, request.problem.settings
-        least_reg = settings.known_reg
-        if not least_reg and settings.may_read():
-            least_reg = float(reg.where(reg > 0, math.inf).min())
-        return _separable(request.problem, least_reg)
+    def shared_form(cls, request: Request) -> Cost | None:
+        if request.passes.truncate and cls.fine_samples(request.problem) is not None:
+            return None
+        return _fastest_separable(request.problem)
 
     @classmethod
     def chunk_form(cls, request: Request) -> Cost:
-        """Only a request for stored matrices gets past ``shared_form``."""
-        return Dense(cls.general_form(request.problem).matrix()[None])
+        problem = request.problem
+        if request.stored:
+            return Dense(cls.general_form(problem).matrix()[None])
+        separable = _fastest_separable(problem)
+        if truncate := cls.truncation_for(request):
+            cells = separable.points().T[None]
+            return Sparse(Cloud.of(cells, cells, "sqeuclidean", problem.b), problem, truncate)
+        return separable
+
+    @classmethod
+    def fine_samples(cls, problem: Problem) -> Tensor | None:
+        if len(problem.settings.cost_integers) > MOST_AXES or not may_be_fine(problem):
+            return None
+        is_fine = fine_grids(problem)
+        return is_fine if is_fine.any() else None
+
+    @classmethod
+    def coarser(cls, problem: Problem) -> Coarser:
+        return coarser_grid(problem)
+
+
+def _fastest_separable(problem: Problem) -> Separable:
+    least_reg = problem.settings.known_reg
+    if not least_reg and problem.settings.may_read():
+        least_reg = float(problem.reg.where(problem.reg > 0, math.inf).min())
+    return _separable(problem, least_reg)
 
 
 def _separable(problem: Problem, least_reg: float) -> Separable:

@@ -11,7 +11,9 @@ from ..core.precision import FLOAT32_OUTLIERS
 from ..core.problem import Problem
 from .base import Cost, CostGradients, working_set
 from .cloud import Cloud
+from .coarse import Coarser, coarser_cloud, fine_clouds, may_be_fine
 from .description import CostTensors, Description, Given, GroundCost, Request
+from .sparse import MOST_AXES, Sparse
 from .sphere import measured_as, off_sphere, on_sphere
 from .streamed import Fused, Streamed
 
@@ -107,15 +109,29 @@ class PointCloud(GroundCost):
     def chunk_form(cls, request: Request) -> Cost:
         _, _, a, b, reg, settings = request.problem
         cloud = cls.general_form(request.problem)
+        if truncate := cls.truncation_for(request):
+            return Sparse(cloud, request.problem, truncate)
         if settings.may_read():
             cloud.by_product = cloud.product_is_exact(a, b, reg, settings.dtype)
         if request.stored or a.shape[1] * b.shape[1] <= working_set(a):
             return cloud
-        if not request.reducers:
+        if not request.passes.reducers:
             return Streamed(cloud)
         dtype = torch.float32 if _fits_float32(cloud, request.problem) else torch.float64
-        reduce = request.reducers.get(dtype)
+        reduce = request.passes.reducers.get(dtype)
         return Fused(cloud, reduce, dtype) if reduce else Streamed(cloud)
+
+    @classmethod
+    def fine_samples(cls, problem: Problem) -> Tensor | None:
+        assert problem.x is not None
+        has_cells = problem.settings.kind == "sqeuclidean" and problem.x.shape[-1] <= MOST_AXES
+        if not (has_cells and may_be_fine(problem)):
+            return None
+        return fine_clouds(cls.general_form(problem), problem)
+
+    @classmethod
+    def coarser(cls, problem: Problem) -> Coarser:
+        return coarser_cloud(cls.general_form(problem), problem)
 
 
 def _as_floats(points: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,10 +12,10 @@ from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, 
 from .factored import Gibbs, MomentKernel, scalings, traded_exponents
 from .stored import scaled_exp_, scaled_weights
 
-_WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
+WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
 
 
-def _diameter(shape: Sequence[int], spacing: Sequence[float]) -> float:
+def diameter(shape: Sequence[int], spacing: Sequence[float]) -> float:
     return sum(((size - 1) * step) ** 2 for size, step in zip(shape, spacing, strict=True))
 
 
@@ -23,7 +23,7 @@ def is_narrow(
     shape: Sequence[int], spacing: Sequence[float], reg: float, dtype: torch.dtype = torch.float64
 ) -> bool:
     """Whether one product along each axis applies the kernel exactly, and is small."""
-    return _diameter(shape, spacing) <= LIMITS[dtype].span * reg and max(shape) <= _WIDEST_BLOCK
+    return diameter(shape, spacing) <= LIMITS[dtype].span * reg and max(shape) <= WIDEST_BLOCK
 
 
 class Separable(Cost):
@@ -65,10 +65,10 @@ class Separable(Cost):
         return Scales.sampled(self, live_a, live_b, reg, self.rows)
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        return Survey.all_finite(self._like.new_full((), _diameter(self.shape, self.spacing)))
+        return Survey.all_finite(self._like.new_full((), diameter(self.shape, self.spacing)))
 
     def _block_width(self, size: int, step: float) -> int:
-        widest = 1 + int(min(math.sqrt(self._widest) / step, size, _WIDEST_BLOCK - 1))
+        widest = 1 + int(min(math.sqrt(self._widest) / step, size, WIDEST_BLOCK - 1))
         return math.ceil(size / math.ceil(size / widest))
 
     def _separations(self, width: int, step: float) -> Tensor:

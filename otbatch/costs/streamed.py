@@ -1,6 +1,7 @@
 """Clouds whose cost is too large to store: every pass recomputes it, a tile at a time."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -108,32 +109,27 @@ class _TiledKernel(Kernel):
         return in_x if wanted[0] else None, in_y if wanted[1] else None
 
 
-class Fused(Streamed):
-    """Large clouds whose passes run in a tuned engine's kernel."""
-
-    def __init__(self, cloud: Cloud, reduce: Reduce, dtype: torch.dtype) -> None:
-        super().__init__(cloud)
-        self._reduce, self._dtype = reduce, dtype
-        self._points = cloud.x.to(dtype), cloud.y.to(dtype)
+class Reducing(Streamed):
+    """Clouds all of whose passes are ``sums``, which run in a tuned engine's kernel."""
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
-        return _FusedLogSumExp(self, reg)
+        return _ReducingLogSumExp(self, reg)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
-        return _FusedKernel(self, f, g, reg)
+        return ReducingKernel(self, f, g, reg)
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
         h = (g / reg[:, None] + b.log())[:, None]
-        ones = torch.ones_like(h)
-        _, totals = self.sums(reg, h, ones, transpose=False)
-        _, logs = self.sums(reg, h, ones, transpose=False, power=1)
+        _, totals = self.sums(reg, h, None, transpose=False)
+        _, logs = self.sums(reg, h, None, transpose=False, power=1)
         return -reg[:, None] * divide(logs, totals)[:, 0]
 
+    @abstractmethod
     def sums(
         self,
         reg: Tensor,
         h: Tensor,
-        values: Tensor,
+        values: Tensor | None,
         transpose: bool,
         power: int = 0,
         rows: Tensor | None = None,
@@ -142,9 +138,29 @@ class Fused(Streamed):
 
             exp(h_j - C_ij / reg) * values_kj * log_ij**power
 
-        ``h`` is (B, 1, m). ``log`` is ``rows_i + h_j - C_ij / reg`` given ``rows`` (B, 1, n), and
-        otherwise ``-C_ij / reg``.
+        ``h`` is (B, 1, m), and the values are 1 if there are none. ``log`` is
+        ``rows_i + h_j - C_ij / reg`` given ``rows`` (B, 1, n), and otherwise ``-C_ij / reg``.
         """
+
+
+class Fused(Reducing):
+    """Each pass visits all the pairs."""
+
+    def __init__(self, cloud: Cloud, reduce: Reduce, dtype: torch.dtype) -> None:
+        super().__init__(cloud)
+        self._reduce, self._dtype = reduce, dtype
+        self._points = cloud.x.to(dtype), cloud.y.to(dtype)
+
+    def sums(
+        self,
+        reg: Tensor,
+        h: Tensor,
+        values: Tensor | None,
+        transpose: bool,
+        power: int = 0,
+        rows: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        values = torch.ones_like(h) if values is None else values
         bit = math.log(2)
         x, y = reversed(self._points) if transpose else self._points
         size = values.abs().amax(1, keepdim=True)
@@ -164,24 +180,24 @@ class Fused(Streamed):
         return (peak[:, None] + top) * bit, sums.to(top.dtype) * bit**power
 
 
-class _FusedLogSumExp(LogSumExp):
-    def __init__(self, cost: Fused, reg: Tensor) -> None:
+class _ReducingLogSumExp(LogSumExp):
+    def __init__(self, cost: Reducing, reg: Tensor) -> None:
         self._cost, self._reg = cost, reg
 
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
-        h = h[:, None]
-        peak, sums = self._cost.sums(self._reg, h, torch.ones_like(h), transpose)
+        peak, sums = self._cost.sums(self._reg, h[:, None], None, transpose)
         return (peak + sums.log())[:, 0].clamp_min(torch.finfo(h.dtype).min / 4)
 
 
-class _FusedKernel(_TiledKernel):
-    def __init__(self, cost: Fused, f: Tensor, g: Tensor, reg: Tensor) -> None:
+class ReducingKernel(_TiledKernel):
+    def __init__(self, cost: Reducing, f: Tensor, g: Tensor, reg: Tensor) -> None:
         super().__init__(cost.cloud, f, g, reg)
-        self._cost, self._sides = cost, (exponents(f, reg), exponents(g, reg))
+        self.cost, self.reg = cost, reg
+        self.rows, self.columns = exponents(f, reg), exponents(g, reg)
 
     def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
-        own, other = reversed(self._sides) if transpose else self._sides
-        peak, sums = self._cost.sums(self._reg, other, values, transpose, power, rows=own)
+        own, other = (self.columns, self.rows) if transpose else (self.rows, self.columns)
+        peak, sums = self.cost.sums(self.reg, other, values, transpose, power, rows=own)
         return (own + peak).clamp_max(LIMITS[own.dtype].depth).exp() * sums
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..algorithm.batch import Batch, Samples, Targets
 from ..algorithm.derivatives import Gradients, Needs
 from ..core.problem import Result, Settings
-from ..costs.base import Reduce
+from ..costs.base import Passes
 
 # A forked child inherits no OpenMP threads. This is noted on import, long before any kernel loads.
 FIRST_PROCESS = os.getpid()
@@ -82,8 +82,8 @@ class PulledBack(NamedTuple):
 class Engine(Protocol):
     """A module of kernels. All but the first two are called only on a batch that it supports."""
 
-    def reducers(self, settings: Settings) -> dict[torch.dtype, Reduce]:
-        """Its passes over large clouds for these settings, by the dtype in which they compute."""
+    def passes(self, settings: Settings) -> Passes:
+        """Those that it has for these settings."""
 
     def capacity(self, batch: Batch) -> int:
         """For how many sweeps it supports this batch; 0 if not at all."""

@@ -42,7 +42,9 @@ def normalize(
     """
     scores, field = _checked(scores), "log_plan" if log else "plan"
     check_flag("log", log)
-    cost, sweeps = Scores(scores), 1 if n_iter is None else n_iter
+    # Autograd would round each of the reference's paths to half precision, before their sum.
+    cost = Scores(scores.float() if engine == "reference" and scores.itemsize < 4 else scores)
+    sweeps = 1 if n_iter is None else n_iter
     problem = make_problem(cost, a, b, temperature, sweeps, None, None, engine, "ignore", True)
     if not _holds_sums(a):
         ones = problem.a.sign()

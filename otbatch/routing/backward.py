@@ -20,6 +20,7 @@ from ..algorithm.schedule import SLOW_MODE, system_tolerance
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.problem import Settings
 from ..costs.dense import SharedDense
+from ..costs.sparse import Sparse
 from ..kernels.base import Output, lacks_potentials
 from .engines import engine_for
 
@@ -54,7 +55,7 @@ class Destinations(NamedTuple):
 
 def accumulate(batch: Batch, output: Output, destinations: Destinations) -> Tensor | None:
     """Deliver the gradients. Return each sample's residual, if a linear system was solved."""
-    engine, targets = engine_for(batch), (destinations.x, destinations.y)
+    engine, targets = engine_for(batch, output.is_tuned), (destinations.x, destinations.y)
     pulled = engine.pull_back(batch, output, destinations.needs(), targets) if engine else None
     if pulled is None:
         return _by_rule(batch, output, destinations)
@@ -145,10 +146,10 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
 
 
 def _torch_is_faster(chunk: Chunk) -> bool:
-    """Whether one large matrix product serves all the samples, which an engine takes in turn."""
+    """Whether the form skips most pairs, or one large matrix product serves all the samples."""
     (samples, n), m = chunk.a.shape, chunk.b.shape[1]
     is_large = samples >= _SHARING_SAMPLES and n * m > _SHARED_PAIRS
-    return isinstance(chunk.cost, SharedDense) and is_large
+    return isinstance(chunk.cost, Sparse) or (isinstance(chunk.cost, SharedDense) and is_large)
 
 
 def _tolerance(field: str, settings: Settings, needs: Needs, reg: Tensor) -> Tensor | float:

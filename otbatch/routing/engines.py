@@ -70,9 +70,11 @@ def tuned_engine(settings: Settings, device: torch.device) -> Engine | None:
         raise KernelError(f"Numba's kernels do not load: {error}") from error
 
 
-def engine_for(batch: Batch) -> Engine | None:
-    """The tuned engine, if it supports this batch."""
+def engine_for(batch: Batch, is_tuned: Tensor | None = None) -> Engine | None:
+    """The tuned engine, if it supports this batch. Given ``is_tuned``, it must have solved some."""
     engine = tuned_engine(batch.settings, batch.a.device)
+    if engine and is_tuned is not None and is_tuned.is_cpu and not is_tuned.any():
+        return None
     return engine if engine and engine.capacity(batch) else None
 
 

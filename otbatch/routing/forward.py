@@ -16,6 +16,7 @@ from ..algorithm.screening import invalidated
 from ..core.problem import Optimum, Problem, Result
 from ..core.status import NOT_CONVERGED
 from ..costs.base import working_set
+from . import multiscale
 from .engines import engine_for, tuned_engine
 
 _NEWTON_STEPS = 100  # or a tenth of a larger budget; most samples need under 30
@@ -30,7 +31,7 @@ def make_batch(problem: Problem, shape: tuple[int, ...]) -> Batch:
     """The flat batch, with the tuned engine's passes over large clouds at its disposal."""
     batch = Batch.of(problem, shape)
     if engine := tuned_engine(batch.settings, batch.a.device):
-        batch.reducers = engine.reducers(batch.settings)
+        batch.passes = engine.passes(batch.settings)
     return batch
 
 
@@ -64,12 +65,20 @@ def _newton_leg(batch: Batch) -> _NewtonLeg | None:
 
 
 def _solve(batch: Batch, init: Tensor | None) -> Result:
-    """The tuned engine or else torch's loop goes first. Slow samples then get Newton's steps."""
+    """The first leg is from coarse to fine, the tuned engine's, or else torch's loop.
+
+    Slow samples then get Newton's steps.
+    """
     if batch.settings.unroll:
         return _unroll(batch, init)
     n_iter, engine, newton = batch.settings.n_iter, engine_for(batch), _newton_leg(batch)
     budget = n_iter - newton.steps if newton else n_iter
-    if engine:
+    is_fine = None if engine and batch.settings.kind == "grid" else multiscale.fine_samples(batch)
+    if is_fine is not None and not is_fine.all():
+        return _solve_apart(batch, init, is_fine)
+    if is_fine is not None:
+        result, engine = multiscale.solve(batch, init, budget, _solve), None
+    elif engine:
         result, declined = engine.solve(batch, init, min(budget, engine.capacity(batch)))
     else:
         result = potentials.solve(batch, init, Leg(budget, newton.patience if newton else None))
@@ -84,6 +93,14 @@ def _solve(batch: Batch, init: Tensor | None) -> Result:
     # Budget is left if the first leg ended early: at its patience, or at the engine's capacity.
     _resume(batch, result, n_iter, Anderson)
     return result
+
+
+def _solve_apart(batch: Batch, init: Tensor | None, mask: Tensor) -> Result:
+    """The samples in the mask, and the others."""
+    groups = [own.nonzero()[:, 0] for own in (mask, ~mask)]
+    parts = [_solve(batch.select(own), None if init is None else init[own]) for own in groups]
+    order = torch.cat(groups).argsort()
+    return Result(*(torch.cat(field)[order] for field in zip(*parts, strict=True)))
 
 
 def _unroll(batch: Batch, start: Tensor | None) -> Result:
@@ -161,7 +178,7 @@ def complete(batch: Batch, optimum: Optimum, exact: bool) -> tuple[Tensor, Tenso
         if engine_for(batch) and len(samples := lacking.nonzero()[:, 0]):
             new_f[samples], new_g[samples], *_ = unrolled.solve(batch.select(samples), None)
         return new_f, new_g
-    engine = engine_for(batch) if batch.may_route() and not exact else None
+    engine = engine_for(batch, is_tuned) if batch.may_route() and not exact else None
     declined = engine.extend(batch, new_f, new_g) if engine else None
     for left, part in _leftovers(batch, declined, is_tuned):
         chunks = part.chunks()
@@ -175,7 +192,8 @@ def evaluate(
     batch: Batch, field: str, optimum: Optimum, values: Tensor | None, out: Tensor
 ) -> None:
     """Write the plan, its logarithm, or its product with ``values``."""
-    (f, g, is_tuned, _), engine = optimum, engine_for(batch)
+    f, g, is_tuned, _ = optimum
+    engine = engine_for(batch, is_tuned)
     declined = engine.evaluate(batch, field, f, g, values, out) if engine else None
     for samples, part in _leftovers(batch, declined, is_tuned):
         own = out[samples]

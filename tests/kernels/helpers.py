@@ -40,3 +40,8 @@ def teams_of(threads, working_set):
         sizes = set()
         yield sizes
     sizes.update(call.kwargs["size"] for call in made.call_args_list)
+
+
+def on_lattices():
+    """Keeps a small grid from running as a cloud only because that is faster."""
+    return mock.patch("otbatch.kernels.numba.grid.choice._is_cloud_faster", return_value=False)

@@ -13,7 +13,7 @@ from otbatch.costs.streamed import Fused
 from otbatch.routing import backward
 
 from ..helpers import FIELDS, close, read, relative_error, simplex, spy
-from .helpers import against_torch, called, teams_of
+from .helpers import against_torch, called, on_lattices, teams_of
 
 pytestmark = pytest.mark.cpu
 pytest.importorskip("numba")
@@ -29,7 +29,8 @@ def left_to_torch():
 
 def compare(function, *tensors, tolerance=1e-6):
     """Check the output and its gradients, and return what was left to torch."""
-    return against_torch(left_to_torch, function, *tensors, tolerance=tolerance)
+    with on_lattices():
+        return against_torch(left_to_torch, function, *tensors, tolerance=tolerance)
 
 
 def problem(kind, field, rho):
@@ -59,8 +60,7 @@ def problem(kind, field, rho):
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize("kind", ["dense", "cosine", "euclidean", "grid"])
 def test_every_field_and_gradient_comes_from_the_kernels(kind, field, rho):
-    has_kernels = kind != "grid" or field in ("linear", "regularized", "f", "g")
-    assert bool(compare(*problem(kind, field, rho))) != has_kernels
+    assert compare(*problem(kind, field, rho)) == []
 
 
 @pytest.mark.parametrize("rho", RHOS, ids=str)
@@ -209,20 +209,29 @@ def test_the_largest_clouds_leave_the_kernel(n, streamed):
     close(actual, solve(cloud, reg=0.1, unbalanced=1.0, engine="torch").linear)
 
 
-def test_a_signal_stops_a_team_within_its_sample():
+def assert_a_signal_stops(run):
     def interrupt(*_):
         raise TimeoutError
 
+    run(engine="numba")  # which compiles
+    before = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(TimeoutError):
+            run(engine="numba", tol=0, n_iter=10**9)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+
+
+def test_a_signal_stops_a_team_within_its_sample():
     cost = torch.rand(400, 400)
     with teams_of(2, working_set=100):
-        solve(cost, reg=0.1, engine="numba")  # which compiles
-        before = signal.signal(signal.SIGALRM, interrupt)
-        try:
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
-            with pytest.raises(TimeoutError):
-                solve(cost, reg=0.1, engine="numba", tol=0, n_iter=10**9)
-        finally:
-            signal.signal(signal.SIGALRM, before)
+        assert_a_signal_stops(lambda **options: solve(cost, reg=0.1, **options))
+
+
+def test_a_signal_stops_a_large_grid_within_its_sample():
+    a = simplex(2500).view(50, 50)
+    assert_a_signal_stops(lambda **options: solve(Grid((50, 50)), a, reg=4.0, **options))
 
 
 @contextlib.contextmanager

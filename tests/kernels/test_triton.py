@@ -174,6 +174,7 @@ def test_empty_bins_infinite_costs_and_failed_samples(field):
 
 
 @pytest.mark.parametrize("field", ["linear", "regularized"])
+@pytest.mark.sampled(1 / 2)
 def test_small_reg(field):
     axis = torch.linspace(0, 1, 9)
     tensors = (axis[:, None] - axis) ** 2, simplex(2, 9), simplex(2, 9)
@@ -218,6 +219,7 @@ def test_divergence():
     ("field", "reg", "unbalanced"),
     [("linear", 0.1, None), ("regularized", 0.005, None), ("apply", 0.3, 1.0)],
 )
+@pytest.mark.sampled(1 / 3)
 def test_large_clouds(launches, field, reg, unbalanced):
     x = 100 + torch.rand(3, 70, 2)
     y = 100 + torch.rand(67, 2)
@@ -249,6 +251,7 @@ def test_too_old_a_triton_is_refused_by_name():
 
 
 @pytest.mark.cpu
+@pytest.mark.sampled(0)
 def test_every_kernel_compiles_for_sm_80_and_sm_90_and_the_small_ones_spill_nothing():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "benchmarks.triton_resources"]

@@ -224,7 +224,7 @@ def test_the_torch_engine_reads_nothing(weights):
     a = {"none": None, "masks": torch.arange(9) < 7, "sums": simplex(9)}[weights]
     with Operations() as seen:
         normalize(scores, a, temperature=temperature, engine="torch").square().sum().backward()
-    assert "aten::bmm" in seen.names
+    assert "aten::reciprocal_" in seen.names
     assert not {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"} & set(seen.names)
 
 

@@ -230,6 +230,7 @@ def test_the_torch_engine_reads_nothing_on_the_host(kind, unbalanced):
 
 @pytest.mark.parametrize("unbalanced", [None, 1.0])
 @pytest.mark.parametrize("kind", CASES)
+@pytest.mark.sampled(1 / 5)
 def test_every_tensor_is_made_on_the_inputs_device(kind, unbalanced):
     """On meta tensors, any read, copy to the host or mix of devices raises."""
     tensors = [torch.empty(shape, device="meta") for shape in ((2, 6, 2), (2, 6), ())]

@@ -1,12 +1,10 @@
 """Vectorised, threaded CPU kernels. This module is a ``kernels.base.Engine``.
 
-A problem on a dense cost, clouds or a narrow grid is solved one sample at a time, by one thread in
-its cache or by a team. The largest clouds get a fused pass under the torch engine's loop. The
+A problem on a dense cost, clouds or a grid is solved one sample at a time, by one thread in its
+cache or by a team. The largest clouds, and fine ones, get passes under the torch engine's loop. The
 kernels judge only clean and empty samples: they decline the others, and the torch engine gives
 those their status.
 """
-
-import math
 
 import numpy as np
 import torch
@@ -17,16 +15,15 @@ from ...algorithm.derivatives import Needs
 from ...algorithm.schedule import loss_tolerance, stage_patience, trial_patience
 from ...core.precision import TIGHTEST_TOL
 from ...core.problem import Result, Settings
-from ...costs.base import Reduce, working_set
-from ...costs.separable import is_narrow
+from ...costs.base import Passes, working_set
 from .. import base
 from ..base import Attempt, Output, PulledBack
-from . import derivatives, forward, tiny, unrolled
+from . import derivatives, evaluation, forward, tiny, unrolled
 from .annealing import Options
 from .blocks import KINDS
-from .derivatives import solve_system
-from .evaluation import evaluate, extend
+from .grid.choice import best_form, fits_tiles, in_best_form, is_small
 from .launch import Launch, as_array, sweeps_between_interrupts
+from .sparse import truncations
 from .streamed import reduce
 from .unrolled import normalize
 
@@ -35,25 +32,27 @@ __all__ = [
     "evaluate",
     "extend",
     "normalize",
+    "passes",
     "pull_back",
-    "reducers",
     "solve",
     "solve_system",
 ]
 
 
-def reducers(settings: Settings) -> dict[torch.dtype, Reduce]:
-    return {torch.float32: reduce, torch.float64: reduce}
+solve_system = in_best_form(derivatives.solve_system)
+extend = in_best_form(evaluation.extend)
+
+
+def passes(settings: Settings) -> Passes:
+    return Passes({torch.float32: reduce, torch.float64: reduce}, truncations)
 
 
 def capacity(batch: Batch) -> int:
     settings = batch.settings
     if settings.unroll:
         fits = unrolled.suits(batch)
-    elif settings.kind == "grid":  # an unknown reg is judged sample by sample
-        fits = is_narrow(
-            settings.cost_integers, settings.cost_floats, settings.known_reg or math.inf
-        )
+    elif settings.kind == "grid":
+        fits = is_small(batch) or fits_tiles(batch)
     elif settings.kind == "dense":
         fits = True
     else:
@@ -61,13 +60,21 @@ def capacity(batch: Batch) -> int:
     return sweeps_between_interrupts(batch) if fits else 0
 
 
+def evaluate(
+    batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
+) -> Tensor | None:
+    return evaluation.evaluate(best_form(batch, needs_pairs=True), field, f, g, values, out)
+
+
 def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
     if output.values is not None and output.values.shape[2] == 0:
         return None
+    batch = best_form(batch, needs_pairs=output.field not in derivatives.WITH_VECTOR_SEEDS)
     kernels = unrolled if batch.settings.unroll else derivatives
     return kernels.pull_back(batch, output, needs, targets)
 
 
+@in_best_form
 def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
     samples, launch = len(batch), Launch(batch)
     outputs = forward.Outputs(

@@ -13,12 +13,25 @@ import math
 from typing import NamedTuple
 
 from .blocks import clear, multiply, sum_of
+from .grid import chain
 from .intake import take_geometry
 from .jit import routine
 from .marginals import softness_of
 from .sample import absorb, are_weights_faithful, round_trip, sweep
 from .scratch import System, Work
-from .simd import LANES, Pointer, absolute, filled, largest, load, maximum, store, total
+from .simd import (
+    LANES,
+    Pointer,
+    Vector,
+    absolute,
+    filled,
+    if_less,
+    largest,
+    load,
+    maximum,
+    store,
+    total,
+)
 from .team import is_interrupted
 
 
@@ -43,7 +56,7 @@ NOT_POSED = Solved(0.0, 0.0, 0, 0.0, 0.0, 0.0)
 @routine
 def load_plan(work: Work, g: Pointer, scale: float) -> bool:
     """Rebuild the plan of ``g``. False if the sample must be declined."""
-    costs = take_geometry(work, scale)
+    costs = take_geometry(work)
     for j in range(work.m):
         work.scaling[j] = g[work.columns[j]] * scale + work.log_b[j]
     if not (costs.usable and scale < math.inf and absorb(work, scale)):
@@ -66,6 +79,14 @@ def _apply(work: Work, system: System, coupling: float) -> float:
 
 
 @routine
+def _products(first: Pointer, second: Pointer, size: int) -> Vector:
+    sums = filled(first, 0.0)
+    for j in range(0, size, LANES):
+        sums = sums + load(first, j) * load(second, j)
+    return sums
+
+
+@routine
 def conjugate_gradients(
     work: Work, system: System, coupling: float, budget: int, tol: float
 ) -> tuple[float, int]:
@@ -79,6 +100,8 @@ def conjugate_gradients(
     clear(direction, width)
     clear(image, width)
     clear(work.row_offsets, work.n)
+    if work.lattice is not None and chain.applies(work):
+        chain.measure(work)
     length, last_energy, count = 0.0, math.inf, 0
     drift = sum_of(residual, width)  # along the constants; after the first step it is rounding
     while True:
@@ -93,6 +116,9 @@ def conjugate_gradients(
             energy = energy + entries * load(scaled, j)
         if not total(norm) > tol or count == budget or is_interrupted(work):
             break
+        if work.lattice is not None and chain.applies(work):
+            chain.add_solution(work, residual, coupling, math.inf, scaled)
+            energy = _products(residual, scaled, width)
         drift = total(excess)
         momentum = total(energy) * (1 / last_energy)
         last_energy = 1.0 * total(energy)
@@ -118,12 +144,13 @@ def size_of_equations(work: Work, system: System) -> float:
 
 
 @routine
-def size_of_unknowns(work: Work, system: System) -> float:
-    """The mean size of V under the plan's column sums."""
-    sizes = filled(work.u, 0.0)
+def sizes_of_unknowns(work: Work, system: System) -> tuple[float, float]:
+    """The mean size of V under the plan's column sums, and the largest."""
+    means = peaks = filled(work.u, 0.0)
     for j in range(0, work.width, LANES):
-        sizes = sizes + load(work.marginal, j) * absolute(load(system.unknowns, j))
-    return 1.0 * total(sizes)
+        sizes = if_less(0.0, load(work.b, j), absolute(load(system.unknowns, j)), 0.0)
+        means, peaks = means + load(work.marginal, j) * sizes, maximum(sizes, peaks)
+    return 1.0 * total(means), 1.0 * largest(peaks)
 
 
 @routine

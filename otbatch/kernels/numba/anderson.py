@@ -12,13 +12,16 @@ from ...algorithm.schedule import (
     PLATEAU_RIDGE,
     RIDGE,
     SHRINKAGE,
+    STEEPEST_LINK,
 )
 from .blocks import LOG2_E, clear
+from .grid import chain
 from .jit import routine
-from .marginals import RATE_A, drift_of
+from .marginals import RATE_A, coupling_of, drift_of
 from .scratch import HISTORY_ROWS, History, Work
 from .simd import (
     LANES,
+    Pointer,
     Vector,
     absolute,
     at,
@@ -140,6 +143,19 @@ def _mixture(history: History, width: int, length: int) -> Vector:
 
 
 @routine
+def _add_chain_step(work: Work, history: History, weights: Pointer, jump: Pointer) -> None:
+    """Solve along the line for what the mixture leaves of the residual."""
+    chain.measure(work)
+    left = work.column_factors
+    clear(left, work.width)
+    add_rows(history.residual_changes, work.width, weights, left)
+    for j in range(0, work.width, LANES):
+        steps = (load(history.residual, j) - load(left, j)) / sqrt(load(work.b, j))
+        store(left, j, steps * load(work.target_b, j))
+    chain.add_solution(work, left, coupling_of(work), STEEPEST_LINK * LOG2_E, jump)
+
+
+@routine
 def extrapolate(work: Work, history: History, width: int, trust: Trust) -> Trust:
     """Set ``work.log_v`` to the extrapolated iterate."""
     mixture = _mixture(history, width, trust.length)
@@ -148,6 +164,8 @@ def extrapolate(work: Work, history: History, width: int, trust: Trust) -> Trust
     if total(absolute(mixture)) < 1 / work.limits.eps:  # NaN fails this too
         store(weights, 0, mixture)
         add_rows(history.end_changes, width, weights, jump)
+        if work.lattice is not None and chain.applies(work):
+            _add_chain_step(work, history, weights, jump)
     sizes = filled(jump, 0.0)
     for j in range(0, width, LANES):
         sizes = maximum(absolute(load(jump, j)), sizes)

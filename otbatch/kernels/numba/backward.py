@@ -9,7 +9,7 @@ from .adjoint import (
     Solved,
     load_plan,
     size_of_equations,
-    size_of_unknowns,
+    sizes_of_unknowns,
     solve_equations,
 )
 from .blocks import LINEAR, LOG_PLAN, PRODUCT, REGULARIZED, clear, padded
@@ -201,10 +201,10 @@ def _solve(
     is_accurate = solved.residual <= task.tol
     if work.soft is not None:
         # The residual does not show the rounding of a large V, as where blocks hardly trade mass.
-        rounding = work.limits.eps * size_of_unknowns(work, system)
-        is_accurate &= rounding <= task.worst_residual * size
+        eps, (mean_size, largest_size) = work.limits.eps, sizes_of_unknowns(work, system)
+        is_accurate &= eps * mean_size <= task.worst_residual * size
         if slowest > 0:
-            error = (max(solved.worst_share, work.limits.eps * size) + rounding) / slowest
+            error = (max(solved.worst_share, eps * size) + eps * largest_size) / slowest
             is_accurate &= error <= _SLOW_ERROR * size_of_slopes(work, system, output, solved)
     is_finite = solved.residual + size < math.inf
     return solved, is_finite and (is_accurate or not task.must_converge)

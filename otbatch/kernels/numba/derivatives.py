@@ -17,6 +17,9 @@ from .evaluation import extend_side, opposite_product
 from .launch import Launch, as_array, kernel_dtype, sweeps_between_interrupts
 from .targets import CostTargets
 
+WITH_VECTOR_SEEDS = (*LOSSES, "potentials")
+"""The fields that a lattice can differentiate."""
+
 
 def _budget(batch: Batch) -> int:
     """Beyond ``direct_after`` steps, torch's factorisation is the cheaper way on."""
@@ -58,8 +61,7 @@ def _side_outputs(samples: int, size: int) -> backward.SideOutputs:
 def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
     settings, samples, field = batch.settings, len(batch), output.field
     channels = 0 if output.values is None else output.values.shape[2]
-    has_vector_seeds = field in LOSSES or field == "potentials"
-    if settings.kind == "grid" and not has_vector_seeds:
+    if settings.kind == "grid" and field not in WITH_VECTOR_SEEDS:
         return None
     launch, tightest = Launch(batch), TIGHTEST_TOL[kernel_dtype(settings)]
     task = backward.Task(

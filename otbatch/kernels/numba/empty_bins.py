@@ -56,7 +56,7 @@ def _extend_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Ta
     if work.n == 0 or task.declined[sample]:
         return
     task.declined[sample], scale = True, scale_of(work, reg)
-    if not (work.m > 0 and scale < math.inf and take_geometry(work, scale).usable):
+    if not (work.m > 0 and scale < math.inf and take_geometry(work).usable):
         return
     restore_light_columns(work, row(inputs.b, sample), bins.mass_b)
     for j in range(work.m):

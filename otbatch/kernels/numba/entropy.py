@@ -1,6 +1,6 @@
 """Sums over a grid's plan P of powers of L, which ``rule`` defines.
 
-In bits, ``L = log_offsets_j - log2(sums_i) - scale * C_ij``, so all are products with the kernel.
+In bits, ``L = log_offsets_j + phi_i - log2(sums_i) - scale * C_ij``, so all are kernel products.
 """
 
 from . import grid
@@ -8,14 +8,19 @@ from .blocks import LOG2_E, clear
 from .jit import routine
 from .sample import round_trip
 from .scratch import System, Work
-from .simd import LANES, Pointer, filled, load, log2, store, total
+from .simd import LANES, Pointer, Vector, filled, load, log2, store, total
+
+
+@routine
+def _log_sums(work: Work, i: int) -> Vector:
+    return log2(load(work.sums, i)) - load(work.phi, i)
 
 
 @routine
 def find_logs(work: Work, system: System, row_logs: Pointer, column_logs: Pointer) -> None:
     """Minus the mean of L over each row, and minus the sum of ``P L`` over each column."""
     for i in range(0, work.n, LANES):
-        store(work.row_offsets, i, log2(load(work.sums, i)))
+        store(work.row_offsets, i, _log_sums(work, i))
     round_trip(work, system.log_offsets, 0.0, column_logs)
     grid.find_row_costs(work, row_logs, 1.0)
     grid.add_column_costs(work, 1.0, column_logs)
@@ -37,7 +42,7 @@ def _mean_square_log(work: Work, system: System, row_logs: Pointer, column_logs:
     sums = filled(work.u, 0.0)
     for i in range(0, work.n, LANES):
         factors = load(row_logs, i) * LOG2_E + load(row_costs, i)
-        sums = sums + load(work.target_a, i) * log2(load(work.sums, i)) * factors
+        sums = sums + load(work.target_a, i) * _log_sums(work, i) * factors
     for j in range(0, work.width, LANES):
         factors = load(column_logs, j) * LOG2_E + load(column_costs, j)
         sums = sums - load(system.log_offsets, j) * factors
@@ -50,7 +55,7 @@ def against_logs(work: Work, system: System, has_logs: bool) -> float:
 
     It leaves the row sums of G in ``row_unknowns``.
     """
-    row_logs, column_logs = work.phi, system.column_sums  # a grid's phi is zero, and is done with
+    row_logs, column_logs = work.cost, system.column_sums  # a grid stores no cost
     find_logs(work, system, row_logs, column_logs)
     result = _mean_square_log(work, system, row_logs, column_logs) if has_logs else 0.0
     round_trip(work, system.unknowns, 0.0, system.image)

@@ -7,6 +7,7 @@ import torch
 
 from ...core.precision import LIMITS
 from ...core.status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
+from . import grid
 from .annealing import Options, Scales, cold_trial, near_spread, plan_scales, warm_trial
 from .blocks import fill
 from .inputs import Bins, Inputs, number, row
@@ -69,13 +70,15 @@ def _warm_start(work: Work, init: Pointer, scale: float, spread: float, reg: flo
 @routine
 def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> Outcome:
     """Load the cost of a sample that has mass on both sides, choose its start, and iterate."""
-    costs, options = take_geometry(work, scale), task.options
+    costs, options = take_geometry(work), task.options
     if not costs.usable:
         return DECLINED
     scales = Scales(scale, scale, scale, costs.spread)
-    if work.lattice is None and not options.symmetric:
-        near = near_spread(work, costs, reg)
-        scales = plan_scales(near, costs.spread, scale) if options.budget > 1 else scales
+    if options.budget > 1 and not options.symmetric:
+        if work.lattice is None:
+            scales = plan_scales(near_spread(work, costs, reg), costs.spread, scale)
+        elif not grid.is_narrow(work, scale):
+            scales = plan_scales(costs.spread, costs.spread, scale)
     trial = cold_trial(scales.first > scales.for_all_costs, 0)
     for j in range(work.m):
         work.scaling[j] = work.log_b[j]

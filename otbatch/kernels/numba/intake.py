@@ -187,12 +187,11 @@ def highest_cost(work: Work, ceiling: float) -> float:
 
 
 @routine
-def take_geometry(work: Work, scale: float) -> Costs:
+def take_geometry(work: Work) -> Costs:
     """Load a sample's cost."""
     take_log_b(work)
     if work.lattice is not None:
-        diameter, is_narrow = grid.prepare(work.lattice, scale)
-        return Costs(is_narrow, 0.0, diameter, False)
+        return Costs(True, 0.0, grid.diameter(work), False)
     gather(work, work.costs)
     _fill_costs(work)
     take_least(work, work.tally, LANES)

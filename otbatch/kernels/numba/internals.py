@@ -19,6 +19,7 @@ from numba.core import (
     compiler,
     compiler_machinery,
     event,
+    imputils,
     ir,
     ir_utils,
     untyped_passes,
@@ -60,7 +61,8 @@ def load_field(context: Any, builder: Any, kind: Reference, address: Any, name: 
     place = kind.record.fields.index(name)
     indices = [IntType(32)(0), IntType(32)(place)]
     field = builder.gep(address, indices, inbounds=True)
-    return builder.load(field, typ=context.get_value_type(kind.record[place]))
+    value = builder.load(field, typ=context.get_value_type(kind.record[place]))
+    return imputils.impl_ret_borrowed(context, builder, kind.record[place], value)
 
 
 @extending.intrinsic

@@ -11,7 +11,7 @@ from typing import Any
 import numba
 
 from ..base import KernelError
-from . import internals
+from . import internals, subnormals
 
 if numba.config.DISABLE_JIT:
     raise KernelError("NUMBA_DISABLE_JIT is set, and otbatch's kernels do not run as Python.")
@@ -43,21 +43,31 @@ def separate(function: Callable[..., Any]) -> Any:
     return numba.njit(forceinline=False, **_ROUTINE)(function)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile an entry point. It is cached on disk if any of Numba's cache folders is writable.
-
-    Named tuples arrive as plain ones, whose type Numba recognises far sooner. The entry point
-    names their fields again.
-    """
+def _entry_point(function: Callable[..., Any]) -> Any:
+    """It is cached on disk if any of Numba's cache folders is writable."""
     internals.name_cache_after(function, _sources_digest())
     try:
-        compiled = numba.njit(cache=True, **_ENTRY_POINT)(function)
+        return numba.njit(cache=True, **_ENTRY_POINT)(function)
     except RuntimeError:
-        compiled = numba.njit(**_ENTRY_POINT)(function)
+        return numba.njit(**_ENTRY_POINT)(function)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls.
+
+    Named tuples arrive as plain ones, whose type Numba recognises far sooner. The kernel names
+    their fields again.
+    """
+    compiled = _entry_point(function)
 
     def call(*arguments: Any) -> Any:
+        plain = [tuple(own) if isinstance(own, tuple) else own for own in arguments]
         try:
-            return compiled(*[tuple(own) if isinstance(own, tuple) else own for own in arguments])
+            mode = _swap_subnormal_mode(subnormals.FLUSH)
+            try:
+                return compiled(*plain)
+            finally:
+                _swap_subnormal_mode(mode)
         except Exception as error:  # compiled code raises nothing, so this is from the compiler
             raise KernelError(f"Numba cannot compile otbatch's kernels: {error}") from error
 
@@ -71,6 +81,11 @@ def _sources_digest() -> str:
     for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+@_entry_point
+def _swap_subnormal_mode(mode: int) -> int:
+    return subnormals.swap_mode(mode)
 
 
 _announced = threading.Lock()

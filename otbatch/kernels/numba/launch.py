@@ -13,13 +13,14 @@ from ...algorithm.batch import Batch, Table
 from ...algorithm.marginals import marginals
 from ...core.problem import Settings
 from ...costs.base import working_set
+from ...costs.separable import WIDEST_BLOCK
 from . import scratch
 from .blocks import DENSE, GRID, KINDS, limits_of, padded
-from .grid import make_lattices
+from .grid.lattice import make_lattice
 from .inputs import Inputs
 from .simd import LANES
 from .team import Team
-from .threads import PAIRS_PER_RETURN, openmp, share_out, thread_count, watch_for_interrupts
+from .threads import PAIRS_PER_RETURN, Watch, openmp, share_out, thread_count, watch_for_interrupts
 
 # The pairs that one sample may visit, during which Ctrl-C cannot stop it: about a second.
 _UNINTERRUPTED = 8 * PAIRS_PER_RETURN
@@ -43,7 +44,9 @@ def kernel_dtype(settings: Settings) -> torch.dtype:
 def sweep_cost(batch: Batch) -> int:
     """In pairs, with what the padding and the vector work around the products are worth."""
     n, m, settings = batch.a.shape[1], batch.b.shape[1], batch.settings
-    per_row = 4 * sum(settings.cost_integers) if settings.kind == "grid" else m
+    per_row = m
+    if settings.kind == "grid":  # a longer axis is tiled
+        per_row = 4 * sum(min(size, WIDEST_BLOCK) for size in settings.cost_integers)
     return (n + LANES) * (4 * LANES + per_row)
 
 
@@ -67,8 +70,10 @@ def needs_team(batch: Batch) -> bool:
 
 
 def sweeps_between_interrupts(batch: Batch) -> int:
-    """The most that a sample may take. Only a team can be stopped within one."""
-    return batch.settings.n_iter if needs_team(batch) else _UNINTERRUPTED // sweep_cost(batch)
+    """The most that a sample may take. A large one can be stopped between them."""
+    if batch.pairs > working_set(batch.a):
+        return batch.settings.n_iter
+    return _UNINTERRUPTED // ((batch.a.shape[1] + LANES) * (batch.b.shape[1] + 4 * LANES))
 
 
 def _team_size(batch: Batch) -> int:
@@ -139,15 +144,18 @@ class Launch:
         matrix_rows = 1 if inputs.kind == GRID else kept_rows + LANES
         holders = self._team_size or self.threads
         memories = scratch.allocate(inputs, holders, matrix_rows, channels, self.dtype)
+        errors: list[BaseException] = []
+        polls = []  # which must outlive the kernels
+
+        def new_watch() -> Watch:
+            polls.append(watch_for_interrupts(errors))
+            return Watch(_address(polls[-1]), sweep_cost(self._batch), np.zeros(1, np.int64))
+
         lattices: list[Any] = [None] * self.threads
         if inputs.kind == GRID:
-            made = make_lattices(settings.cost_integers, settings.cost_floats, self.threads)
-            lattices = list(map(tuple, made))
-        errors: list[BaseException] = []
-        team = None
-        if self._team_size:
-            poll = watch_for_interrupts(errors)
-            team = tuple(self._team(memories[0], kept_rows, poll))
+            grid = settings.cost_integers, settings.cost_floats
+            lattices = [tuple(make_lattice(*grid, new_watch())) for _ in lattices]
+        team = tuple(self._team(memories[0], kept_rows, new_watch())) if self._team_size else None
         limits, softness = (
             tuple(limits_of(self.dtype, inputs.kind)),
             self.softness if is_soft else None,
@@ -172,14 +180,13 @@ class Launch:
             rows = min(rows, sets * working_set(self._batch.a) // (parts * inputs.b.shape[1]))
         return padded.py_func(rows)
 
-    def _team(self, memory: scratch.Memory, kept_rows: int, poll: Any) -> Team:
+    def _team(self, memory: scratch.Memory, kept_rows: int, watch: Watch) -> Team:
         return Team(
             size=self._team_size,
             start=_address(openmp()),
             stride=memory.floats.size,
             kept_rows=kept_rows,
-            poll=_address(poll),
-            visited=np.zeros(1, np.int64),
+            watch=tuple(watch),
         )
 
 

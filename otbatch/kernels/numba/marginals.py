@@ -280,3 +280,11 @@ def softness_of(work: Work) -> tuple[float, float]:
     if work.soft is None:
         return 0.0, 0.0
     return work.soft.softness_a, work.soft.softness_b
+
+
+@routine
+def coupling_of(work: Work) -> float:
+    """The product of the two sides' dampings, at the kernel's scale."""
+    if work.soft is None:
+        return 1.0
+    return (1 - work.soft.rates[RATE_A]) * work.soft.rates[DAMPING_B]

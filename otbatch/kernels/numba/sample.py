@@ -88,10 +88,10 @@ def absorb(work: Work, scale: float) -> bool:
     if work.soft is not None:
         marginals.lift_columns(work, scale)
     range_of_psi = split_scaling(work)
-    if work.lattice is not None:
-        grid.absorb(work)
-    else:
+    if work.lattice is None:
         _build_kernel(work)
+    elif not grid.absorb(work):
+        return False
     if work.soft is not None:
         marginals.anchor_targets(work)
     return are_shifts_exact(work, range_of_psi)

@@ -95,7 +95,7 @@ class Work(NamedTuple):
     limits: Limits
     cost: Pointer
     kernel: Pointer
-    """For a grid, only the vector ``2**psi``."""
+    """For a grid, only a vector."""
     scale: Pointer  # one number: that of the kernel
     tally: Pointer  # the few numbers that a pass over the rows returns
     tile: Pointer  # (8, 8)

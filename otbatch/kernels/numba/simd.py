@@ -107,6 +107,7 @@ _lanewise = _primitive(_any_vector, spread=True)
 _reduction = _primitive(lambda vector, *_: vector.dtype)
 reading = _primitive(lambda memory, *_: _VectorType(memory.dtype))
 writing = _primitive(lambda *_: types.none)
+integer_primitive = _primitive(lambda *_: types.int64)
 
 for _name, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")):
     _register(
@@ -210,7 +211,7 @@ def filled(builder: Builder, memory: Pointer, number: Vector) -> Vector:
     return number
 
 
-@_primitive(lambda *_: types.int64)
+@integer_primitive
 def fetch_add(builder: Builder, memory: Pointer, amount: Any) -> Any:
     """Add to ``memory[0]`` atomically, and return what it was."""
     return builder.atomic_rmw("add", memory.address, amount, "monotonic")
@@ -236,6 +237,15 @@ def fma(builder: Builder, x: Vector, y: Vector, z: Vector) -> Vector:
 def if_less(builder: Builder, x: Vector, y: Vector, then: Vector, otherwise: Vector) -> Vector:
     """``then if x < y else otherwise``."""
     return builder.select(builder.fcmp_ordered("<", x, y), then, otherwise)
+
+
+@_primitive(lambda memory, _: _VectorType(memory.dtype))
+def converted(builder: Builder, memory: Pointer, vector: Vector) -> Vector:
+    """The vector, in the memory's dtype."""
+    kind = ir.VectorType(memory.element, LANES)
+    if kind == vector.type:
+        return vector
+    return (builder.fpext if _is_single(vector) else builder.fptrunc)(vector, kind)
 
 
 @_lanewise
@@ -360,3 +370,11 @@ def total(builder: Builder, vector: Vector) -> Any:
 @_reduction
 def largest(builder: Builder, vector: Vector) -> Any:
     return _fold(builder, vector, lambda x, y: maximum(builder, x, y))
+
+
+@integer_primitive
+def any_less(builder: Builder, number: Any, vector: Vector) -> Any:
+    """1 if the number, which has the vector's dtype, is below one of its lanes; otherwise 0."""
+    lanes = builder.fcmp_ordered("<", broadcast(builder, number), vector)
+    bits = builder.bitcast(lanes, ir.IntType(LANES))
+    return builder.zext(builder.icmp_unsigned("!=", bits, bits.type(0)), I64)

@@ -12,12 +12,13 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin
 
-from . import internals
+from . import internals, subnormals
 from .blocks import padded
+from .grid.lattice import Lattice
 from .jit import routine
 from .scratch import Work
-from .simd import I64, LANES, Pointer, at, call_back, load, minimum, pointer, store
-from .threads import PAIRS_PER_RETURN
+from .simd import I64, LANES, Pointer, at, load, minimum, store
+from .threads import Watch, sees_interrupt
 
 _I32 = ir.IntType(32)
 _ADDRESS = ir.PointerType(ir.IntType(8))
@@ -33,10 +34,8 @@ class Team(NamedTuple):
     """From one thread's floats to the next's."""
     kept_rows: int
     """How many rows of its cost and kernel a part stores. It computes the others at each visit."""
-    poll: int
-    """The address of a function that lets Python see Ctrl-C, and says whether it has."""
-    visited: Any
-    """One number: the pairs since the last poll."""
+    watch: Any
+    """A ``threads.Watch``, as a plain tuple."""
 
 
 class Part(NamedTuple):
@@ -102,6 +101,7 @@ def _emit_fork(builder: Any, team: Any, values: Any, emit_part: Callable[..., No
     _, count, *arguments = (inner.extract_value(job, k) for k in range(len(contents)))
     counter = inner.bitcast(task.args[0], ir.PointerType(I64))
     claim, run, done = (task.append_basic_block() for _ in range(3))
+    mode = subnormals.swap_mode(inner, I64(subnormals.FLUSH))
     inner.branch(claim)
     inner.position_at_end(claim)
     index = inner.atomic_rmw("add", counter, I64(1), "monotonic")
@@ -110,6 +110,7 @@ def _emit_fork(builder: Any, team: Any, values: Any, emit_part: Callable[..., No
     emit_part(inner, index, arguments)
     inner.branch(claim)
     inner.position_at_end(done)
+    subnormals.swap_mode(inner, mode)
     inner.ret_void()
 
     with builder.goto_entry_block():
@@ -149,12 +150,9 @@ def take_least(work: Work, memory: Pointer, size: int) -> None:
 
 @routine
 def is_interrupted(work: Work) -> bool:
-    """Count a sweep. A team's sample takes too long for Ctrl-C to wait until its end."""
-    if work.team is None:
-        return False
-    visited = pointer(work.team.visited)
-    visited[0] += work.n * work.width
-    if visited[0] < PAIRS_PER_RETURN // 4:
-        return False
-    visited[0] = 0
-    return call_back(work.team.poll) != 0
+    """Count a sweep. A team's sample, or a grid's, can take too long for Ctrl-C to wait for."""
+    if work.team is not None:
+        return sees_interrupt(Watch(*work.team.watch))
+    if work.lattice is not None:
+        return sees_interrupt(Watch(*Lattice(*work.lattice).watch))
+    return False

@@ -7,14 +7,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..base import FIRST_PROCESS
 from .jit import routine
-from .simd import at, fetch_add, pointer
+from .simd import at, call_back, fetch_add, pointer
 
 PAIRS_PER_RETURN = 2**29  # that a kernel visits between returns to Python: some 0.1 s
 
@@ -84,8 +84,30 @@ def share_out(
         raise errors[0]
 
 
+class Watch(NamedTuple):
+    """How a kernel lets Python see Ctrl-C, within a sample that takes too long to wait for."""
+
+    poll: int
+    """The address of a function from ``watch_for_interrupts``."""
+    sweep_cost: int
+    """In pairs."""
+    visited: Any
+    """One number: the pairs since the last poll."""
+
+
+@routine
+def sees_interrupt(watch: Watch) -> bool:
+    """Count a sweep, and poll if it is time to."""
+    visited = pointer(watch.visited)
+    visited[0] += watch.sweep_cost
+    if visited[0] < PAIRS_PER_RETURN // 4:
+        return False
+    visited[0] = 0
+    return call_back(watch.poll) != 0
+
+
 def watch_for_interrupts(errors: list[BaseException]) -> Any:
-    """A C function that lets Python handle its signals, and returns 1 once a handler has raised.
+    """A C function that lets Python handle its signals, and returns 0 until there are errors.
 
     A generator resumes inside its ``try``. A plain function could be interrupted before that.
     """
@@ -93,7 +115,7 @@ def watch_for_interrupts(errors: list[BaseException]) -> Any:
     def watch() -> Iterator[int]:
         try:
             for _ in itertools.repeat(None):
-                yield 0
+                yield len(errors)
         except GeneratorExit:
             return
         except BaseException as error:  # a callback from C cannot raise

@@ -16,7 +16,7 @@ from ...algorithm.derivatives import LOSSES, Gradients, Needs
 from ...algorithm.schedule import loss_tolerance, stage_patience, trial_patience
 from ...core.precision import TIGHTEST_TOL
 from ...core.problem import Result, Settings
-from ...costs.base import Reduce, working_set
+from ...costs.base import Passes, working_set
 from ..base import SYSTEM_ACCURACY, Attempt, Output, PulledBack, lacks_potentials
 from .backward import pull_back_samples, solve_systems
 from .forward import solve_samples
@@ -35,8 +35,8 @@ _UNINTERRUPTED = 2**34  # pairs visited by one program, which Ctrl-C cannot stop
 _MOST_SWEEPS = 10**5  # the same for a small sample, whose sweep takes microseconds whatever it is
 
 
-def reducers(settings: Settings) -> dict[torch.dtype, Reduce]:
-    return {torch.float32: _reduce} if settings.kind in ("sqeuclidean", "cosine") else {}
+def passes(settings: Settings) -> Passes:
+    return Passes({torch.float32: _reduce} if settings.kind in ("sqeuclidean", "cosine") else {})
 
 
 def _reduce(

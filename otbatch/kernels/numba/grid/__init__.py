@@ -1,0 +1,187 @@
+"""A sample on a grid, whose kernel is applied one axis at a time, in float64.
+
+Up to the ratio ``Limits.span`` it is ``narrow``, and ``phi`` is 0. Beyond that it is ``tiled``.
+``Work.lattice`` is a ``Lattice`` as a plain tuple.
+"""
+
+import math
+
+import torch
+
+from ....algorithm.schedule import DRIFT
+from ....core.precision import LIMITS
+from ....costs.separable import WIDEST_BLOCK
+from ..blocks import LOG2_E, clear, fill, padded
+from ..internals import by_reference
+from ..jit import routine, separate
+from ..scratch import Work
+from ..simd import LANES, Pointer, exp2, filled, load, store, total
+from . import narrow, tiled
+from .lattice import DROPPED, FACTORS_SCALE, ORDERS, Lattice, Room, factor_of, room_of
+
+PLAIN = 0
+"""The ``orders`` of the kernel itself."""
+
+_SPAN = LIMITS[torch.float64].span * LOG2_E
+_LIFT = 400.0  # added to psi, so that the lightest and farthest column is a normal number
+_DIGITS = 53  # of float64, in bits
+
+
+@routine
+def diameter(work: Work) -> float:
+    """The largest cost."""
+    lattice, result = Lattice(*work.lattice), 0.0
+    for axis in range(lattice.sizes.size):
+        result += (lattice.spacing[axis] * (lattice.sizes[axis] - 1)) ** 2
+    return result
+
+
+@routine
+def is_narrow(work: Work, scale: float) -> bool:
+    sizes, is_short = Lattice(*work.lattice).sizes, True
+    for axis in range(sizes.size):
+        is_short &= sizes[axis] <= WIDEST_BLOCK
+    return is_short and scale * diameter(work) <= _SPAN
+
+
+@routine
+def _fill_factors(lattice: Lattice, room: Room, scale: float, is_whole: bool) -> None:
+    """Each axis's kernel, whole or that of a tile, times each power of its scaled cost."""
+    for axis in range(room.axes):
+        size, step = lattice.sizes[axis], scale * lattice.spacing[axis] ** 2
+        width = padded(size) if is_whole else tiled.block_width(size, step)
+        plain, once, twice = (
+            factor_of(room, axis, 0),
+            factor_of(room, axis, 1),
+            factor_of(room, axis, 2),
+        )
+        for i in range(width):
+            for j in range(width):
+                once[i * width + j] = step * (i - j) * (i - j)
+        for j in range(0, width * width, LANES):
+            cost = load(once, j)
+            store(plain, j, exp2(0.0 - cost))
+            store(once, j, cost * load(plain, j))
+            store(twice, j, cost * load(once, j))
+    room.notes[FACTORS_SCALE] = scale
+
+
+@routine
+def _depth(work: Work) -> float:
+    """Entries below ``2**-depth`` round away in the lightest column, however ``v`` drifts."""
+    lightest = work.limits.depth / 2  # to which an unbalanced column can fall
+    if work.soft is None:
+        lightest = 0.0
+        for j in range(work.m):
+            lightest = max(lightest, -work.log_b[j])
+    return min(2 * DRIFT * work.limits.depth + _DIGITS + lightest, work.limits.depth)
+
+
+@separate
+def absorb(work: Work) -> bool:
+    """The counterpart of rebuilding a stored kernel. False if the sample must be declined.
+
+    ``work.kernel`` is what the products multiply the columns by.
+    """
+    lattice, scale = by_reference(Lattice(*work.lattice)), work.scale[0]
+    room, is_whole = by_reference(room_of(lattice)), is_narrow(work, scale)
+    if room.notes[FACTORS_SCALE] != scale:
+        _fill_factors(lattice, room, scale, is_whole)
+    if is_whole:
+        room.notes[DROPPED] = 0
+        clear(work.phi, work.n)
+        for j in range(0, work.width, LANES):
+            store(work.psi, j, load(work.psi, j) + _LIFT)
+            store(work.kernel, j, exp2(load(work.psi, j)))
+        return True
+
+    depth = _depth(work)
+    room.notes[DROPPED] = 2.0**-depth
+    fill(room.image, room.cells, -math.inf)
+    clear(work.kernel, work.width)
+    for j in range(work.m):
+        room.image[lattice.places[work.columns[j]]] = work.psi[j]
+        work.kernel[j] = 1
+    fits = tiled.build(lattice, room, scale, depth, work.lanes)
+    for i in range(padded(work.n)):
+        work.phi[i] = -room.image[lattice.places[work.rows[i]]]
+    return fits
+
+
+@routine
+def _multiply(work: Work, lattice: Lattice, room: Room, orders: int, transposed: bool) -> Pointer:
+    if is_narrow(work, work.scale[0]):
+        return narrow.multiply(lattice, room, orders)
+    tiled.multiply(lattice, room, work.scale[0], orders, transposed, work.lanes)
+    return room.image
+
+
+@separate
+def to_rows(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
+    """``sums = K values``. The padding repeats the first row."""
+    lattice = by_reference(Lattice(*work.lattice))
+    room, places = by_reference(room_of(lattice)), lattice.places
+    clear(room.image, room.cells)
+    for j in range(work.m):
+        room.image[places[work.columns[j]]] = values[j] * work.kernel[j]
+    image = _multiply(work, lattice, room, orders, False)
+    for i in range(padded(work.n)):
+        sums[i] = image[places[work.rows[i]]]
+
+
+@separate
+def to_columns(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
+    """``sums = K' values``. What may have been dropped is added, so that no step overshoots."""
+    lattice = by_reference(Lattice(*work.lattice))
+    room, places = by_reference(room_of(lattice)), lattice.places
+    clear(room.image, room.cells)
+    for i in range(work.n):
+        room.image[places[work.rows[i]]] = values[i]
+    image, dropped = _multiply(work, lattice, room, orders, True), room.notes[DROPPED]
+    for j in range(work.width):
+        sums[j] = (image[places[work.columns[j]]] + dropped) * work.kernel[j]
+
+
+@routine
+def axes_of(work: Work) -> int:
+    return Lattice(*work.lattice).sizes.size
+
+
+@routine
+def along(axis: int) -> int:
+    """The orders of the kernel times this axis's part of ``scale * C``. Two may be added."""
+    return ORDERS**axis
+
+
+@routine
+def find_row_costs(work: Work, costs: Pointer, unit: float) -> None:
+    """The mean of ``unit * scale * C`` over each row of the plan."""
+    clear(costs, work.n)
+    for axis in range(axes_of(work)):
+        to_rows(work, work.v, along(axis), work.row_factors)
+        for i in range(0, work.n, LANES):
+            means = load(work.row_factors, i) / load(work.sums, i)
+            store(costs, i, load(costs, i) + means * unit)
+
+
+@routine
+def add_column_costs(work: Work, unit: float, sums: Pointer) -> None:
+    """Add the sum of ``unit * scale * C`` over each column of the plan."""
+    for axis in range(axes_of(work)):
+        to_columns(work, work.u, along(axis), work.column_factors)
+        for j in range(0, work.width, LANES):
+            costs = load(work.column_factors, j) * load(work.v, j)
+            store(sums, j, load(sums, j) + costs * unit)
+
+
+@routine
+def mean_square_cost(work: Work) -> float:
+    """The mean of ``(scale * C)**2`` over the plan."""
+    squares = filled(work.u, 0.0)
+    for axis in range(axes_of(work)):
+        for other in range(axis + 1):
+            to_rows(work, work.v, along(axis) + along(other), work.row_factors)
+            for i in range(0, work.n, LANES):
+                terms = load(work.row_factors, i) * load(work.u, i)
+                squares = squares + terms * (1 if axis == other else 2)
+    return total(squares)

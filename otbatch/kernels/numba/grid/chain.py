@@ -1,0 +1,68 @@
+"""On a line at a fine blur, the sweeps' linear system is nearly that of a chain, which is solved.
+
+A *link* joins neighbouring columns. Its *conductance* is the mass that crosses it when the iterate
+rises by 1 from each column to the next. Along a histogram these can differ by many powers of ten,
+and sweeps alone then never converge.
+"""
+
+import math
+
+from ..blocks import clear
+from ..jit import routine, separate
+from ..sample import round_trip
+from ..scratch import Work
+from ..simd import Pointer
+from . import is_narrow
+from .lattice import Lattice, room_of
+
+_ROUNDINGS = 8  # of a conductance, for each column
+
+
+@routine
+def applies(work: Work) -> bool:
+    sizes, long_axes = Lattice(*work.lattice).sizes, 0
+    for axis in range(sizes.size):
+        long_axes += sizes[axis] > 1
+    return long_axes == 1 and not is_narrow(work, work.scale[0])
+
+
+@separate
+def measure(work: Work) -> None:
+    """Find the conductances of the last sweep's plan. They go to ``work.cost``."""
+    conductances = work.cost
+    for j in range(work.width):
+        conductances[j] = j
+    clear(work.row_offsets, work.n)
+    round_trip(work, conductances, -1.0, conductances)
+    crossing, noise = 0.0, _ROUNDINGS * work.limits.eps * work.m
+    for j in range(work.m):
+        crossing -= conductances[j] + j * work.marginal[j]
+        conductances[j] = max(crossing, 0.0) + noise
+
+
+@separate
+def add_solution(
+    work: Work, right: Pointer, coupling: float, steepest: float, out: Pointer
+) -> None:
+    """Add the x of mean 0 with ``(coupling * chain + (1 - coupling) * marginal) x = right``.
+
+    Args:
+        steepest: About the most by which x may change along a link, or inf.
+    """
+    room, surplus = room_of(Lattice(*work.lattice)), 0.0
+    steps, shares = room.image, room.second_image  # x_j = step_j + share_j * x_(j + 1)
+    for j in range(work.m):
+        surplus += right[j]
+    source = leak = 0.0  # of all the columns so far, as the next one feels them
+    for j in range(work.m - 1):
+        source += right[j] - surplus * work.marginal[j]
+        leak += (1 - coupling) * work.marginal[j]
+        link = coupling * work.cost[j] + abs(source) / steepest
+        steps[j], shares[j] = source / (link + leak), link / (link + leak)
+        source, leak = source * shares[j], leak * shares[j]
+    steps[work.m - 1] = mean = 0.0
+    for j in range(work.m - 2, -1, -1):
+        steps[j] += shares[j] * steps[j + 1]
+        mean += steps[j] * work.marginal[j]
+    for j in range(work.m if abs(mean) < math.inf else 0):
+        out[j] += steps[j] - mean

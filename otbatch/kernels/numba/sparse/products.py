@@ -1,0 +1,107 @@
+"""The kernels that use the stored entries. They sum in float64."""
+
+from typing import Any, NamedTuple
+
+from ..jit import kernel, routine
+from ..simd import (
+    LANES,
+    Pointer,
+    Vector,
+    at,
+    converted,
+    filled,
+    load,
+    log2,
+    maximum,
+    pointer,
+    store,
+    total,
+)
+from ..threads import claim
+from .search import Stored
+
+_LEAST = 1e-300  # of a divisor or a logarithm's argument
+
+
+class Product(NamedTuple):
+    """The arguments of ``Truncation.sums``, with what is per row in the order of the rows' tree."""
+
+    values: Any
+    power: int
+    rows: Any
+    columns: Any
+    sums: Any
+
+
+@routine
+def _entries(stored: Stored, place: int) -> Vector:
+    return converted(pointer(stored.peaks), load(pointer(stored.entries), place * LANES))
+
+
+@routine
+def _sum(stored: Stored, block: int, values: Pointer) -> Vector:
+    """Two chains hide the latency of a multiply-add."""
+    start, end, columns = stored.starts[block], stored.ends[block], pointer(stored.columns)
+    even = odd = filled(values, 0.0)
+    for place in range(start, end - 1, 2):
+        even = even + _entries(stored, place) * values[columns[place]]
+        odd = odd + _entries(stored, place + 1) * values[columns[place + 1]]
+    if (end - start) & 1:
+        even = even + _entries(stored, end - 1) * values[columns[end - 1]]
+    return even + odd
+
+
+@routine
+def _sum_with_logs(stored: Stored, product: Product, block: int, values: Pointer) -> Vector:
+    sums, rows = filled(values, 0.0), load(pointer(product.rows), block * LANES)
+    rows = rows + load(pointer(stored.peaks), block * LANES)
+    for place in range(stored.starts[block], stored.ends[block]):
+        entries, j = _entries(stored, place), stored.columns[place]
+        logs = log2(maximum(entries, _LEAST)) + (rows + product.columns[j])
+        sums = sums + entries * (logs if product.power == 1 else logs * logs) * values[j]
+    return sums
+
+
+@kernel
+def add_sums(cursor: Any, stored_fields: Any, product_fields: Any) -> bool:
+    """Take one turn of the cursor's blocks of rows. Return True if there were none."""
+    stored, product = Stored(*stored_fields), Product(*product_fields)
+    first, end = claim(cursor)
+    for block in range(first, end):
+        for channel in range(
+            len(product.values) if stored.ends[block] > stored.starts[block] else 0
+        ):
+            values = at(pointer(product.values), channel * product.values.shape[1])
+            if product.power:
+                sums = _sum_with_logs(stored, product, block, values)
+            else:
+                sums = _sum(stored, block, values)
+            store(pointer(product.sums), channel * product.sums.shape[1] + block * LANES, sums)
+    return first >= end
+
+
+@kernel
+def add_flows(
+    stored_fields: Any, values: Any, masses: Any, cells: Any, shares: Any, owners: Any, flows: Any
+) -> None:
+    """Add to the lower triangle of ``Truncation.flows``.
+
+    Args:
+        shares, owners: Scratch for one block: its rows' sums over some cells, and which those are.
+    """
+    stored, runs = Stored(*stored_fields), pointer(shares)
+    for block in range(len(stored.starts)):
+        count, sums = 0, filled(runs, _LEAST)
+        place, end = stored.starts[block], stored.ends[block]
+        while place < end:  # the columns come in the order of their cells
+            cell, run = cells[stored.columns[place]], filled(runs, 0.0)
+            while place < end and cells[stored.columns[place]] == cell:
+                run = run + _entries(stored, place) * values[stored.columns[place]]
+                place += 1
+            store(runs, count * LANES, run)
+            owners[count], count, sums = cell, count + 1, sums + run
+        for own in range(count):
+            store(runs, own * LANES, load(runs, own * LANES) / sums)
+            weighted = load(runs, own * LANES) * load(pointer(masses), block * LANES)
+            for other in range(own):
+                flows[owners[own], owners[other]] += total(weighted * load(runs, other * LANES))

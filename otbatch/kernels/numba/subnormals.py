@@ -1,0 +1,38 @@
+"""While a kernel runs, its thread rounds subnormal results to zero.
+
+A sharp kernel's products are full of them, and Intel's CPUs take a hundred times as long over each.
+They are all below what a kernel may lose to underflow. Subnormal inputs keep their values.
+"""
+
+from typing import Any
+
+from llvmlite import binding, ir
+
+from .simd import I64, Builder, integer_primitive
+
+FLUSH = 1 << 15  # the bit in the control register of x86, which other processors need not set
+
+_IS_X86 = bool(binding.get_host_cpu_features().get("sse"))
+_I32, _ADDRESS = ir.IntType(32), ir.PointerType(ir.IntType(8))
+
+
+def _move_register(builder: Builder, instruction: str, cell: Any) -> None:
+    kind, name = ir.FunctionType(ir.VoidType(), [_ADDRESS]), f"llvm.x86.sse.{instruction}"
+    declared = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
+    builder.call(declared, [builder.bitcast(cell, _ADDRESS)])
+
+
+@integer_primitive
+def swap_mode(builder: Builder, mode: Any) -> Any:
+    """Set this thread's mode to ``FLUSH`` or 0, and return what it was."""
+    if not _IS_X86:
+        return mode
+    with builder.goto_entry_block():
+        cell = builder.alloca(_I32)
+    _move_register(builder, "stmxcsr", cell)
+    register = builder.load(cell, typ=_I32)
+    builder.store(
+        builder.or_(builder.and_(register, _I32(~FLUSH)), builder.trunc(mode, _I32)), cell
+    )
+    _move_register(builder, "ldmxcsr", cell)
+    return builder.zext(builder.and_(register, _I32(FLUSH)), I64)

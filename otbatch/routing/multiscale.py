@@ -1,0 +1,59 @@
+"""Solve fine problems from coarse to fine. ``costs.coarse`` says which those are."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..algorithm import over_rows, potentials
+from ..algorithm.accelerators import TwoLevel
+from ..algorithm.batch import Batch
+from ..algorithm.loop import Leg
+from ..algorithm.marginals import marginals
+from ..algorithm.schedule import COARSE_TOL, COLD_ERROR
+from ..core.problem import Problem, Result
+from ..costs.base import working_set
+from ..costs.description import cost_class
+
+Solve = Callable[[Batch, None], Result]
+
+
+def fine_samples(batch: Batch) -> Tensor | None:
+    """A mask, or None if there are none."""
+    is_small = batch.pairs <= working_set(batch.a)
+    if is_small or batch.settings.symmetric():  # a few sweeps solve a self term
+        return None
+    is_fine = cost_class(batch.settings).fine_samples(batch.gather())
+    return is_fine if is_fine is not None and is_fine.any() else None
+
+
+def solve(batch: Batch, init: Tensor | None, budget: int, solve_coarser: Solve) -> Result:
+    """Only the sweeps at the finest level count towards ``budget``."""
+    start = batch.b.new_empty(batch.b.shape, dtype=batch.settings.working_dtype)
+    is_cold = torch.ones_like(batch.reg, dtype=torch.bool)
+    if init is not None:
+        first = potentials.solve(batch, init, Leg(1))
+        start, is_cold = first.g, ~(first.error < COLD_ERROR)
+    if len(samples := is_cold.nonzero()[:, 0]):
+        start[samples] = _coarse_start(batch.select(samples), solve_coarser)
+    return potentials.solve(batch, start, Leg(budget, is_trusted=True), TwoLevel)
+
+
+def _coarse_start(batch: Batch, solve_coarser: Solve) -> Tensor:
+    """Each column's answer to the rows of the coarser solution."""
+
+    def as_batch(problem: Problem) -> Batch:
+        return replace(Batch.of(problem, (len(batch),)), passes=batch.passes)
+
+    problem = batch.gather()
+    settings = problem.settings._replace(tol=max(problem.settings.tol, COARSE_TOL))
+    coarse, bridge, place = cost_class(settings).coarser(problem._replace(settings=settings))
+    f, parts = place(solve_coarser(as_batch(coarse), None).f), []
+    for samples, chunk in as_batch(bridge).chunks():
+        eps, (_, columns) = chunk.reg[:, None], marginals(settings)
+        logs = (f[samples] / eps + chunk.a.log()).nan_to_num(-math.inf, -math.inf, -math.inf)
+        sums = over_rows.half_sweep(chunk.cost.logsumexp(chunk.reg), logs)
+        parts.append(-eps * columns.in_units_of(eps).damping() * sums)
+    return torch.cat(parts).masked_fill(f[:, :1].isnan(), math.nan)

@@ -1,0 +1,199 @@
+"""Clouds at a fine blur, on inputs built to fool a truncation. The oracle is the dense cost."""
+
+import contextlib
+import functools
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+from otbatch import PointCloud, Status, divergence, solve
+from otbatch.algorithm.batch import Batch
+from otbatch.arguments import make_problem
+from otbatch.costs.sparse import Sparse
+from otbatch.routing import forward, multiscale
+
+from ..helpers import close, read, relative_error, small_working_set, spy, with_gradients
+
+pytestmark = pytest.mark.cpu
+
+N, M, REG = 150, 170, 1e-3
+
+
+@contextlib.contextmanager
+def as_if_large():
+    """Collects the routes that the clouds then take."""
+    with (
+        small_working_set(3000),
+        spy(multiscale, "solve") as coarse_to_fine,
+        spy(Sparse, "sums") as sparse,
+    ):
+        routes = set()
+        yield routes
+    routes.update(["coarse to fine"] * coarse_to_fine.called + ["sparse"] * sparse.called)
+
+
+def routes_of(engine):
+    return {"coarse to fine", "sparse"} if engine == "numba" else {"coarse to fine"}
+
+
+def trap(name):
+    """Points and weights that float32 holds exactly."""
+    generator = torch.Generator().manual_seed(1)
+    x, y = (torch.rand(size, 2, generator=generator) for size in (N, M))
+    a, b = (torch.rand(size, generator=generator) + 0.5 for size in (N, M))
+    if name == "far clusters of unequal mass":
+        x[:50] += 5
+        y[:70] += 5
+    elif name == "a light far bin":
+        y[0], b[0], x[0], a[0] = 3, 1e-12, -2, 1e-20
+    elif name == "outliers":
+        x[0], y[0], y[1] = 30, 30.1, -4
+    elif name == "empty bins and repeated points":
+        x[:20], y[:9], a[::7], b[::5] = x[20:40].clone(), y[9].clone(), 0, 0
+    elif name == "a line":
+        x, y = 4 * x[:, :1], 4 * y[:, :1] ** 2
+    return [t.float().double() for t in (x, y, a / a.sum(), b / b.sum(), torch.tensor(REG))]
+
+
+TRAPS = (
+    "far clusters of unequal mass",
+    "a light far bin",
+    "outliers",
+    "empty bins and repeated points",
+    "a line",
+)
+
+
+def distances(x, y):
+    return (x[:, None] - y).square().sum(-1)
+
+
+def outputs(make_cost, name, field, dtype=torch.float64, **options):
+    def function(x, y, a, b, reg):
+        return read(solve(make_cost(x, y), a, b, reg=reg, **options), field)
+
+    return with_gradients(function, *(t.to(dtype) for t in trap(name)))
+
+
+@functools.cache
+def truth(name, field, rho=None):
+    return outputs(distances, name, field, engine="torch", unbalanced=rho)
+
+
+@pytest.mark.parametrize("rho", [None, 0.5], ids=str)
+@pytest.mark.parametrize("field", ["regularized", "linear"])
+@pytest.mark.parametrize("name", TRAPS)
+def test_losses_and_all_their_gradients(numba, name, field, rho):
+    with as_if_large() as routes:
+        actual = outputs(PointCloud, name, field, engine=numba, unbalanced=rho)
+    assert routes == routes_of(numba)
+    for own, true in zip(actual, truth(name, field, rho), strict=True):
+        close(own, true, 1e-5 * float(true.abs().max()))
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_float32(fast_engine, name):
+    with as_if_large() as routes:
+        value, in_x, in_y, *_ = outputs(
+            PointCloud, name, "linear", torch.float32, engine=fast_engine
+        )
+    assert routes == routes_of(fast_engine)
+    true_value, true_in_x, true_in_y, *_ = truth(name, "linear")
+    assert relative_error(value, true_value) < 1e-3
+    assert max(relative_error(in_x, true_in_x), relative_error(in_y, true_in_y)) < 1e-2
+
+
+@pytest.mark.parametrize("field", ["g", "apply_transposed", "plan"])
+def test_the_other_fields(numba, field):
+    with as_if_large() as routes:
+        actual = outputs(PointCloud, "a light far bin", field, engine=numba)
+    assert routes == routes_of(numba)
+    for own, true in zip(actual[:3], truth("a light far bin", field)[:3], strict=True):
+        close(own, true, 1e-5 * float(true.abs().max()))
+
+
+@pytest.mark.parametrize("rho", [None, 0.5], ids=str)
+def test_the_divergence(numba, rho):
+    def function(x, y):
+        return divergence(PointCloud(x, y), reg=REG, unbalanced=rho, engine=numba)
+
+    x, y, *_ = trap("far clusters of unequal mass")
+    with as_if_large() as routes:
+        actual = with_gradients(function, x, y)
+    assert routes == routes_of(numba)
+    close(actual, with_gradients(function, x, y), 1e-6)
+
+
+@pytest.mark.parametrize("stored", [1024, 1])
+@pytest.mark.parametrize("transpose", [False, True])
+def test_every_sum_is_exact_however_the_exponents_move(numba, transpose, stored):
+    """Once a far column is raised, the kept entries would be wrong. With ``stored=1`` few fit."""
+    x, y, a, b, _ = trap("outliers")
+    x[5] = 1e100  # padding
+    a[5] = 0
+    problem = make_problem(PointCloud(x, y), a, b, REG, 1, None, None, numba, "warn")
+    with (
+        small_working_set(100),
+        mock.patch("otbatch.kernels.numba.sparse._ENTRIES_PER_ROW", stored),
+    ):
+        ((_, chunk),) = Batch.chunks(forward.make_batch(problem, ()))
+    assert isinstance(chunk.cost, Sparse)
+    logsumexp, scaled = chunk.cost.logsumexp(chunk.reg), distances(x, y) / REG
+    h = (a if transpose else b).log()
+    for change in (0, 1, 4, 30, 3000, -math.inf):
+        h = h + torch.randn_like(h)
+        h[7] += change
+        expected = (h - (scaled.T if transpose else scaled)).logsumexp(-1)
+        close(logsumexp(h[None].clone(), transpose)[0], expected, 1e-9, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("axes", "metric", "reg", "is_fine"),
+    [
+        (3, "sqeuclidean", 2e-3, True),
+        (3, "sqeuclidean", 1e-2, False),
+        (4, "sqeuclidean", 2e-3, False),
+        (3, "euclidean", 1e-2, False),
+    ],
+)
+def test_which_clouds_are_fine(numba, axes, metric, reg, is_fine):
+    cloud = PointCloud(torch.rand(80, axes), torch.rand(90, axes), metric)
+    with as_if_large() as routes:
+        actual = solve(cloud, reg=reg, tol=1e-5, engine=numba).regularized
+    assert routes == (routes_of(numba) if is_fine else set())
+    close(actual, solve(cloud, reg=reg, tol=1e-5, engine="torch").regularized, 1e-6)
+
+
+def test_fine_wide_and_bad_samples_in_one_batch(fast_engine):
+    x, y, a, b, _ = trap("plain")
+    x, a, reg = x.repeat(5, 1, 1), a.repeat(5, 1), torch.tensor([REG, 0.1, REG, REG, REG])
+    x[2, 0], a[3, 0], a[4] = math.nan, -1, 0
+    options = {"reg": reg, "tol": 1e-6, "check": "ignore"}
+    with as_if_large() as routes:
+        solution = solve(PointCloud(x, y), a, b, engine=fast_engine, **options)
+    assert routes == routes_of(fast_engine)
+    assert solution.status.tolist() == [0, 0, Status.INVALID, Status.INVALID, Status.EMPTY]
+    expected = solve(PointCloud(x, y), a, b, engine="torch", **options).regularized
+    close(solution.regularized[[0, 1, 4]], expected[[0, 1, 4]], 1e-8)
+
+
+@pytest.mark.parametrize(("noise", "starts_coarse"), [(0.1, False), (100.0, True)])
+def test_a_poor_warm_start_gives_way_to_the_coarse_one(numba, noise, starts_coarse):
+    cloud = PointCloud(*trap("plain")[:2])
+    cold = solve(cloud, reg=REG, engine="torch")
+    init = cold.f, cold.g + noise * REG * torch.randn(M)
+    with as_if_large(), spy(multiscale, "_coarse_start") as coarse_start:
+        warm = solve(cloud, reg=REG, init=init, engine=numba)
+    assert coarse_start.called == starts_coarse
+    close(warm.regularized, cold.regularized, 1e-9)
+
+
+def test_the_system_on_cells_saves_most_of_the_sweeps(numba):
+    cloud = PointCloud(torch.rand(700, 2), torch.rand(700, 2) ** 2)
+    with small_working_set(2**17):
+        with_cells = solve(cloud, reg=4e-4, tol=1e-5, engine=numba).n_iter
+        with mock.patch.object(Sparse, "cell_graph", return_value=None):
+            without = solve(cloud, reg=4e-4, tol=1e-5, engine=numba).n_iter
+    assert 2 * with_cells < without
