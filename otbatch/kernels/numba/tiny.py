@@ -60,7 +60,7 @@ def _stage(work: Work, group: Group, waiting: Waiting, lane: int, bins: Bins, re
     scale = scale_of(work, reg)
     if not (bins.mass + bins.mass_b + scale < math.inf and bins.n > 0 and bins.m > 0):
         return False
-    costs = take_geometry(work, scale)
+    costs = take_geometry(work)
     staged = row(waiting.staged, lane)
     for j in range(0, LANES * LANES, LANES):
         store(staged, j, load(work.cost, j))
