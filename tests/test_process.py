@@ -1,7 +1,6 @@
 """Living in a real program: odd memory, threads, forks, signals, and what gets imported."""
 
 import os
-import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -168,10 +167,11 @@ ENDLESS = {
 @pytest.mark.parametrize("case", ENDLESS)
 def test_an_interrupt_ends_a_solve_that_would_take_hours(numba, case):
     done = python(f"""
-import os, threading, torch, otbatch
+import os, signal, threading, torch, otbatch
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
 otbatch.solve(torch.rand(2, 2), reg=1.0)
 otbatch.solve(otbatch.PointCloud(*torch.rand(2, 3000, 3)), reg=1.0)
-threading.Timer(2, os.kill, (os.getpid(), {signal.SIGINT.value})).start()
+threading.Timer(2, os.kill, (os.getpid(), signal.SIGINT)).start()
 try:
     otbatch.solve({ENDLESS[case]}, reg=0.01, tol=0)
 except KeyboardInterrupt:

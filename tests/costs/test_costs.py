@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -103,7 +104,8 @@ def test_the_switch_to_streaming_is_by_size(fast_engine, pairs, is_streamed):
 @pytest.mark.sampled(1 / 3)
 def test_streamed_clouds_never_form_the_cost(fast_engine, metric, field):
     x, y = torch.rand(2, 400, 2)
-    with small_working_set(10_000), Operations() as seen:
+    small_survey = mock.patch("otbatch.costs.coarse._SAMPLED_POINTS", 32)
+    with small_working_set(10_000), small_survey, Operations() as seen:
         with_gradients(
             lambda x, y: read(solve(PointCloud(x, y, metric), reg=1.0, engine=fast_engine), field),
             x,

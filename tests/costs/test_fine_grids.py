@@ -72,6 +72,13 @@ def left_to_torch():
         yield names
 
 
+@contextlib.contextmanager
+def as_if_large(working_set):
+    """On a large grid, the same blur would span a smaller share of the pairs."""
+    with small_working_set(working_set), mock.patch("otbatch.costs.coarse._FULLEST", 1 / 4):
+        yield
+
+
 @pytest.mark.parametrize("rho", [None, 30.0], ids=str)
 @pytest.mark.parametrize("field", ["regularized", "linear"])
 @pytest.mark.parametrize("name", TRAPS)
@@ -103,7 +110,7 @@ def test_tiles_give_the_divergence(numba, rho):
 @pytest.mark.parametrize(("reg", "is_tiled"), [(0.215, True), (0.213, False)])
 def test_a_large_grid_too_cold_for_tiles_goes_from_coarse_to_fine(numba, reg, is_tiled):
     grid, (a, b, _) = GRIDS["image"][0], trap("image", "sparse images")
-    with small_working_set(2**14), spy(multiscale, "solve") as coarse_to_fine:
+    with as_if_large(2**14), spy(multiscale, "solve") as coarse_to_fine:
         actual = solve(grid, a.view(19, 13), b.view(19, 13), reg=reg, engine=numba).linear
     assert coarse_to_fine.called != is_tiled
     close(actual, solve(grid_cost(grid), a, b, reg=reg, engine="torch").linear, 1e-6)
@@ -112,7 +119,7 @@ def test_a_large_grid_too_cold_for_tiles_goes_from_coarse_to_fine(numba, reg, is
 @pytest.mark.parametrize("rho", [None, 30.0], ids=str)
 @pytest.mark.parametrize("shape", ["image", "line"])
 def test_the_torch_engine_goes_from_coarse_to_fine(shape, rho):
-    with small_working_set(2**15), spy(multiscale, "solve") as coarse_to_fine:
+    with as_if_large(2**15), spy(multiscale, "solve") as coarse_to_fine:
         actual = outputs(shape, "sparse images", "regularized", engine="torch", unbalanced=rho)
     assert coarse_to_fine.called
     agree(actual, truth(shape, "sparse images", "regularized", rho))

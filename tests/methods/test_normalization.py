@@ -217,14 +217,16 @@ def test_backward_keeps_nothing_of_the_sweeps(fast_engine):
     assert 0 < sum(sizes) <= 2 * (40 + 50)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("weights", ["none", "masks", "sums"])
-def test_the_torch_engine_reads_nothing(weights):
-    scores = torch.randn(3, 9, 7, requires_grad=True)
-    temperature = torch.ones((), requires_grad=True)
-    a = {"none": None, "masks": torch.arange(9) < 7, "sums": simplex(9)}[weights]
+def test_the_torch_engine_reads_nothing(weights, dtype):
+    scores = torch.randn(3, 9, 7, dtype=dtype, requires_grad=True)
+    temperature = torch.ones((), dtype=dtype, requires_grad=True)
+    a = {"none": None, "masks": torch.arange(9) < 7, "sums": simplex(9).to(dtype)}[weights]
     with Operations() as seen:
         normalize(scores, a, temperature=temperature, engine="torch").square().sum().backward()
-    assert "aten::reciprocal_" in seen.names
+    needs_logs = weights == "sums" and dtype == torch.float64  # nothing bounds such weights' range
+    assert ("aten::reciprocal_" in seen.names) != needs_logs
     assert not {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"} & set(seen.names)
 
 
