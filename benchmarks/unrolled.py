@@ -16,6 +16,8 @@ from .measure import (
     best_in_rounds,
     in_new_process,
     milliseconds,
+    print_header,
+    print_row,
     print_table,
     progress,
     resident,
@@ -59,8 +61,9 @@ def by_division(scores: Tensor, sweeps: int) -> Tensor:
 
 def by_scalings(scores: Tensor, sweeps: int) -> Tensor:
     kernel, u = scores.exp(), torch.ones_like(scores[..., 0]).unsqueeze(-2)
+    rows, columns = scores.shape[-2:]
     for _ in range(sweeps):
-        v = 1 / (u @ kernel)
+        v = (rows / columns) / (u @ kernel)
         u = 1 / (v @ kernel.mT)
     return u.mT * kernel * v if scores.requires_grad else kernel.mul_(u.mT).mul_(v)
 
@@ -168,7 +171,9 @@ def run(device: torch.device) -> None:
         "torch engine over its rival",
         "MB saved for backward, otbatch / loop",
     ]
-    print_table("Fixed sweeps (target)", header, [_race(use, device) for use in USES])
+    print_header("Fixed sweeps (target)", header)
+    for use in USES:
+        print_row(_race(use, device))
     if device.type == "cpu" and sys.platform == "linux":
         names = "auto", "division", "scalings"
         own, *loops = (in_new_process(__name__, json.dumps(["wide", name])) for name in names)
