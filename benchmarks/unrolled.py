@@ -177,7 +177,7 @@ def run(device: torch.device) -> None:
     if device.type == "cpu" and sys.platform == "linux":
         names = "auto", "division", "scalings"
         own, *loops = (in_new_process(__name__, json.dumps(["wide", name])) for name in names)
-        row = [f"{own:.0f}", f"{min(loops):.0f}", against(round(own / min(loops), 1), 1, True)]
+        row = [f"{own:.0f}", f"{min(loops):.0f}", against(own / min(loops), 1, at_most=True)]
         print_table("Peak MB on wide", ["otbatch", "Leanest eager loop", "Ratio (target)"], [row])
 
 
