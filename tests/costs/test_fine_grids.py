@@ -156,6 +156,17 @@ def test_spectra_converge_in_few_sweeps(numba, bins):
     assert relative_error(solution.linear.detach(), gaps.double().square().mean()) < 1e-3
 
 
+@pytest.mark.parametrize(("reg", "as_cloud"), [(1.0, True), (0.5, False)])
+def test_a_steep_line_stays_a_grid(numba, reg, as_cloud):
+    from otbatch.kernels.numba.grid import choice
+
+    a, b = torch.rand(2, 100).softmax(-1)
+    with spy(choice, "_as_cloud") as conversion:
+        actual = solve(Grid((100,)), a, b, reg=reg, engine=numba).linear
+    assert conversion.called == as_cloud
+    close(actual, solve(Grid((100,)), a, b, reg=reg, engine="torch").linear)
+
+
 @pytest.mark.parametrize(("with_mass", "as_cloud"), [(20, True), (400, False)])
 def test_a_small_grid_with_few_cells_of_mass_runs_as_their_cloud(numba, with_mass, as_cloud):
     from otbatch.kernels.numba.grid import choice

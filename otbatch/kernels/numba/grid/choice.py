@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from ....algorithm.batch import Batch, Table
-from ....algorithm.schedule import FIRST_RATIO, LAST_STAGE
 from ....core.precision import LIMITS
 from ....costs.base import working_set
 from ....costs.separable import diameter
@@ -19,10 +18,11 @@ from ..launch import NUMPY
 from .tiled import STEEPEST
 
 # Up to this many of a cloud's pairs for each cell of a lattice, the cloud is the faster. A lattice
-# pays for each cell, and for each of its partners along an axis. It gains where a cloud anneals.
+# pays for each cell, and for each of its partners along an axis.
 _PER_CELL, _PER_PARTNER = 60.0, 0.9
-_ANNEALING = 4.0
-_PER_TILED_CELL = 45.0
+_PER_TILED_CELL = 250.0
+# Of the largest cost to reg. Beyond it, a float32 cloud's samples begin to be declined.
+_STEEPEST_CLOUD = 2.0**14
 
 
 def _least_reg(batch: Batch) -> float:
@@ -42,15 +42,12 @@ def is_small(batch: Batch) -> bool:
 def _is_cloud_faster(batch: Batch) -> bool:
     """A cloud has only the cells with mass."""
     shape, spacing = batch.settings.cost_integers, batch.settings.cost_floats
-    sizes, ratio = (
-        [padded.py_func(size) for size in shape],
-        diameter(shape, spacing) / _least_reg(batch),
-    )
-    per_cell = _PER_CELL + _PER_PARTNER * sum(sizes)
-    if ratio > LIMITS[torch.float64].span:
-        per_cell = _PER_TILED_CELL
-    elif ratio > LAST_STAGE * FIRST_RATIO:
-        per_cell /= _ANNEALING
+    ratio = diameter(shape, spacing) / _least_reg(batch)
+    if ratio > _STEEPEST_CLOUD:
+        return False
+    sizes = [padded.py_func(size) for size in shape]
+    is_tiled = ratio > LIMITS[torch.float64].span
+    per_cell = _PER_TILED_CELL if is_tiled else _PER_CELL + _PER_PARTNER * sum(sizes)
     most_pairs = per_cell * math.prod(sizes)
     if batch.pairs <= most_pairs:
         return True
