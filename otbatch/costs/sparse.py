@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from ..core.precision import DEFAULT_TOL, zero_nonfinite
@@ -25,7 +26,9 @@ class _Direction:
     def __init__(self, truncation: Truncation, weights: Tensor, dropped: float) -> None:
         self.truncation, self.shares = truncation, zero_nonfinite(weights / weights.sum())
         self._depth = math.log(len(weights) / dropped) + _MARGIN
-        self.anchor, self._reg = weights, math.nan
+        self.anchor = torch.zeros_like(weights)
+        """The exponents of the last search, less their largest. The entries have absorbed them."""
+        self._reg = math.nan  # of the last search; none has run yet
 
     def cover(self, exponents: Tensor, reg: float) -> Tensor:
         """Search again unless the entries at hand hold the large terms of these exponents.
@@ -35,7 +38,8 @@ class _Direction:
         if reg == self._reg:
             drift = exponents - self.anchor  # NaN where both are -inf
             highest = drift.nan_to_num(-math.inf, math.inf, -math.inf).max()
-            if highest - drift.nan_to_num_(math.inf, math.inf, -math.inf).min() <= _MARGIN:
+            lowest = drift.nan_to_num_(math.inf, math.inf, -math.inf).min()
+            if highest - lowest <= _MARGIN:
                 return highest
         exponents = exponents.nan_to_num(-math.inf, -math.inf, -math.inf)
         top = zero_nonfinite(exponents.max())
@@ -85,22 +89,29 @@ class Sparse(Reducing):
             scaled = direction.relative(h, top)[None]
         else:
             # Signed values pass through zero. What is dropped counts against their mean size.
-            sizes = values[0].abs().amax(0)
+            finite = zero_nonfinite(values[0])
+            sizes = finite.abs().amax(0)
             sizes = sizes.maximum(direction.shares * sizes.sum())
             exponents = h + sizes.log()
             top = direction.cover(exponents, float(reg))
-            scaled = (values[0] / sizes).where(sizes > 0, 0) * direction.relative(exponents, top)
-        offsets = None
-        if power:
-            own = (
-                h.new_zeros((self.cloud.y if transpose else self.cloud.x).shape[1])
-                if rows is None
-                else rows[0, 0]
-            )
-            others = -direction.anchor if rows is None else h - direction.anchor
-            offsets = zero_nonfinite(own / _BIT), zero_nonfinite(others / _BIT)
+            scaled = (finite / sizes).where(sizes > 0, 0) * direction.relative(exponents, top)
+        offsets = self._offsets(h, transpose, rows) if power else None
         peaks, sums = direction.truncation.sums(scaled, power, offsets)
-        return (peaks * _BIT + top)[None, None], (sums * _BIT**power if power else sums)[None]
+        if power:
+            sums = sums * _BIT**power
+        if values is not None:  # as in a dense product, one undefined value spoils its channel
+            sums = sums.where(values[0].isfinite().all(-1, keepdim=True), math.nan)
+        return (peaks * _BIT + top)[None, None], sums[None]
+
+    def _offsets(self, h: Tensor, transpose: bool, rows: Tensor | None) -> tuple[Tensor, Tensor]:
+        """What each side adds to an entry's stored exponent, in bits, for its power in a sum."""
+        anchor = self._directions[transpose].anchor
+        if rows is None:
+            points = self.cloud.y if transpose else self.cloud.x
+            own, others = h.new_zeros(points.shape[1]), -anchor
+        else:
+            own, others = rows[0, 0], h - anchor
+        return zero_nonfinite(own / _BIT), zero_nonfinite(others / _BIT)
 
     def cell_graph(self, reg: Tensor, h: Tensor, masses: Tensor) -> CellGraph:
         direction = self._directions[False]

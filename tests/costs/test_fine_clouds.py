@@ -114,6 +114,28 @@ def test_the_other_fields(numba, field):
         close(own, true, 1e-5 * float(true.abs().max()))
 
 
+@pytest.mark.parametrize("flaw", [math.nan, math.inf])
+def test_an_undefined_value_spoils_only_its_channel(numba, flaw):
+    x, y, a, b, _ = trap("plain")
+    values = y.clone()
+    values[7, 0] = flaw
+    with as_if_large() as routes:
+        actual = solve(PointCloud(x, y), a, b, reg=REG, engine=numba).apply(values)
+    assert routes == routes_of(numba)
+    assert actual[:, 0].isnan().all()
+    close(actual[:, 1], solve(distances(x, y), a, b, reg=REG).apply(y)[:, 1], 1e-8)
+
+
+def test_padding_may_hold_undefined_values(numba):
+    x, y, *_ = trap("plain")
+    mask = torch.arange(M) != 7
+    values = y.where(mask[:, None], math.nan)
+    with as_if_large() as routes:
+        actual = solve(PointCloud(x, y), None, mask, reg=REG, engine=numba).apply(values)
+    assert routes == routes_of(numba)
+    close(actual, solve(distances(x, y[mask]), reg=REG).apply(y[mask]), 1e-8)
+
+
 @pytest.mark.parametrize("rho", [None, 0.5], ids=str)
 def test_the_divergence(numba, rho):
     def function(x, y):
