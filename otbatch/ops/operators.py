@@ -189,7 +189,21 @@ def pullback(
     residual = backward.accumulate(forward.make_batch(problem, shape), output, tables)
     if residual is not None:
         report_residuals(settings, _unflatten(residual, shape))
-    return tuple(
-        problem.a.new_empty((*shape, 0)) if gradient is None or t is None else gradient.to(t.dtype)
+    in_x, in_y, in_a, in_b, in_reg, in_values = (
+        None if gradient is None or t is None else gradient.to(t.dtype)
         for t, gradient in zip(inputs, gradients, strict=True)
     )
+    if settings.unroll:
+        in_a, in_b = _without_overflow(in_a, problem.a), _without_overflow(in_b, problem.b)
+    return tuple(
+        problem.a.new_empty((*shape, 0)) if gradient is None else gradient
+        for gradient in (in_x, in_y, in_a, in_b, in_reg, in_values)
+    )
+
+
+def _without_overflow(slopes: Tensor | None, weights: Tensor) -> Tensor | None:
+    """Short of convergence, an empty bin's slope can exceed any dtype. It then counts as 0.
+
+    Otherwise a softmax before it would turn ``0 * inf`` into NaN on every bin.
+    """
+    return None if slopes is None else slopes.where(slopes.isfinite() | (weights != 0), 0)

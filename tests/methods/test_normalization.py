@@ -230,6 +230,21 @@ def test_the_torch_engine_reads_nothing(weights, dtype):
     assert not {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"} & set(seen.names)
 
 
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 200), (torch.float16, 30)], ids=str)
+def test_a_slope_that_overflows_at_an_empty_bin_harms_no_other(fast_engine, dtype, gap):
+    scores = torch.tensor([[0, 0, gap], [gap, gap + 1, 0]], dtype=dtype)
+
+    def entry(logits):
+        b = (logits + torch.tensor([0, 0, -math.inf], dtype=dtype)).softmax(0)
+        return normalize(scores, None, b, n_iter=3, engine=fast_engine)[0, 0]
+
+    def without_that_bin(logits):
+        return plain_loop(scores[:, :2].double(), None, logits[:2].softmax(0), n_iter=3)[0, 0]
+
+    logits = torch.zeros(3, dtype=dtype)
+    close(grad(entry)(logits), grad(without_that_bin)(logits.double()), 1e-3)
+
+
 def test_without_a_budget_it_converges_or_warns(fast_engine):
     mask = torch.arange(6) < 5
     check(
