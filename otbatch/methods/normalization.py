@@ -45,8 +45,19 @@ def normalize(
     # Autograd would round each of the reference's paths to half precision, before their sum.
     cost = Scores(scores.float() if engine == "reference" and scores.itemsize < 4 else scores)
     sweeps = 1 if n_iter is None else n_iter
-    problem = make_problem(cost, a, b, temperature, sweeps, None, None, engine, "ignore", True)
-    if not _holds_sums(a):
+    problem = make_problem(
+        cost,
+        a,
+        b,
+        reg=temperature,
+        n_iter=sweeps,
+        tol=None,
+        unbalanced=None,
+        engine=engine,
+        check="ignore",
+        unroll=True,
+    )
+    if not _holds_sums(a):  # each row that is not masked sums to 1, not to its share of the mass
         ones = problem.a.sign()
         problem = Problem(problem.x, None, ones, problem.b, problem.reg, problem.settings)
 

@@ -50,10 +50,13 @@ def _coarse_start(batch: Batch, solve_coarser: Solve) -> Tensor:
     problem = batch.gather()
     settings = problem.settings._replace(tol=max(problem.settings.tol, COARSE_TOL))
     coarse, bridge, place = cost_class(settings).coarser(problem._replace(settings=settings))
-    f, parts = place(solve_coarser(as_batch(coarse), None).f), []
+    f = place(solve_coarser(as_batch(coarse), None).f)
+    _, columns = marginals(settings)
+    parts = []
     for samples, chunk in as_batch(bridge).chunks():
-        eps, (_, columns) = chunk.reg[:, None], marginals(settings)
+        eps = chunk.reg[:, None]
         logs = (f[samples] / eps + chunk.a.log()).nan_to_num(-math.inf, -math.inf, -math.inf)
         sums = over_rows.half_sweep(chunk.cost.logsumexp(chunk.reg), logs)
         parts.append(-eps * columns.in_units_of(eps).damping() * sums)
-    return torch.cat(parts).masked_fill(f[:, :1].isnan(), math.nan)
+    has_failed = f[:, :1].isnan()
+    return torch.cat(parts).masked_fill(has_failed, math.nan)

@@ -63,7 +63,7 @@ class Reversal:
 
     # What each field gives at fixed potentials
 
-    def _scalar(self, seed: Tensor) -> Tensor:
+    def _seed_of_loss(self, seed: Tensor) -> Tensor:
         return seed.masked_fill(self._sweeps.failed, 0)[:, None, None]
 
     def _add_slopes(self, side: Side, slopes: Tensor) -> None:
@@ -71,7 +71,7 @@ class Reversal:
         self._in_weights[side] += slopes
         self._in_potential[side] += (side.weights * slopes).where(side.weights > 0, 0)
 
-    def _weigh(self, term: Term) -> tuple[Tensor, Tensor]:
+    def _add_weighted_sum(self, term: Term) -> tuple[Tensor, Tensor]:
         """Add ``sum(P * W)`` for the constant ``W = log(K)**power * (left' right)``.
 
         Return the products of ``P * log(K)**power`` with ``right`` and ``left``, over the weights.
@@ -86,29 +86,30 @@ class Reversal:
         self._terms.append(Term(term.power, -left, right))
         return to_rows, to_columns
 
-    def _weigh_bins(self, of_rows: Tensor, of_columns: Tensor) -> None:
-        """``_weigh`` for ``W = of_rows + of_columns``."""
+    def _add_sum_over_bins(self, of_rows: Tensor, of_columns: Tensor) -> None:
+        """``_add_weighted_sum`` for ``W = of_rows + of_columns``."""
         ones_a, ones_b = torch.ones_like(self._rows.weights), torch.ones_like(self._columns.weights)
         lefts = torch.cat([of_rows * ones_a, ones_a], -2)
-        self._weigh(Term(0, lefts, torch.cat([ones_b, of_columns * ones_b], -2)))
+        self._add_weighted_sum(Term(0, lefts, torch.cat([ones_b, of_columns * ones_b], -2)))
 
     def _plan_term(self, factor: Tensor) -> Term:
         rows, columns = self._rows, self._columns
         return Term(0, factor * rows.weights * rows.scaling, columns.weights * columns.scaling)
 
     def _linear(self, seed: Tensor) -> None:
-        seed, rows, columns = self._scalar(seed), self._rows, self._columns
+        """``sum(P C)``, where C is ``reg (f + g - log K)`` plus the sides' offsets."""
+        seed, rows, columns = self._seed_of_loss(seed), self._rows, self._columns
         whole = Term(0, seed * self._reg * rows.active, torch.ones_like(columns.weights))
         for term in _times_cost(whole, self._last):
-            self._weigh(term)
-        self._weigh_bins(seed * rows.offsets, seed * columns.offsets)
+            self._add_weighted_sum(term)
+        self._add_sum_over_bins(seed * rows.offsets, seed * columns.offsets)
         self._terms.append(self._plan_term(seed * self._reg))
         if self._needs.reg:
             self._in_reg += self._against_cost([self._plan_term(seed)], self._last)
 
     def _regularized(self, seed: Tensor) -> None:
         """As a function of the plan, its slope is ``f + g`` plus those of the penalties."""
-        seed, sweeps, reg = self._scalar(seed), self._sweeps, self._reg
+        seed, sweeps, reg = self._seed_of_loss(seed), self._sweeps, self._reg
         rows, columns = self._rows, self._columns
         soft_minima = sweeps.soft_minima(columns)
         f, g = (zero_nonfinite(sweeps.in_cost_units(side)) for side in (rows, columns))
@@ -116,7 +117,7 @@ class Reversal:
             f = torch.zeros_like(f)
         if not columns.marginal.is_hard:
             g = g + (columns.potential - soft_minima) / columns.marginal.softness
-        self._weigh_bins(seed * f, seed * g)
+        self._add_sum_over_bins(seed * f, seed * g)
         self._terms.append(self._plan_term(seed * reg))
 
         # At a fixed plan
@@ -165,7 +166,7 @@ class Reversal:
         left, right = (values.mT, seed.mT) if transposed else (seed.mT, values.mT)
         left = left.where(rows.active & ((rows.weights > 0) | left.isfinite()), 0)
         right = right.where(columns.active & ((columns.weights > 0) | right.isfinite()), 0)
-        to_rows, to_columns = self._weigh(Term(0, left, right))
+        to_rows, to_columns = self._add_weighted_sum(Term(0, left, right))
         return (rows.weights * to_rows if transposed else columns.weights * to_columns).mT
 
     # Through the sweeps
@@ -179,8 +180,8 @@ class Reversal:
             if not side.marginal.is_hard:  # then the stage is this step, whose damping feels reg
                 adjoint = adjoint * side.damping
                 anchor = stage.g if side.is_columns else stage.f
-                worth = (adjoint * anchor).sum(-1, keepdim=True)
-                self._in_reg -= worth * side.damping * side.marginal.softness
+                in_log_damping = (adjoint * anchor).sum(-1, keepdim=True)
+                self._in_reg -= in_log_damping * side.damping * side.marginal.softness
             factors = adjoint * step.result
             response = other.product(kernel, factors)
             from_step = -step.weighted * response
@@ -208,8 +209,8 @@ class Reversal:
         if needs.reg:
             self._in_reg -= self._against_cost(terms, stage) / reg
         if needs.reg and matrix is not None:
-            worth = (matrix * zero_nonfinite(cost.matrix())).sum(-1)
-            self._in_reg -= over_rows.total(worth)[:, None] / reg**2
+            row_sums = (matrix * zero_nonfinite(cost.matrix())).sum(-1)
+            self._in_reg -= over_rows.total(row_sums)[:, None] / reg**2
         if not (needs.x or needs.y):
             return
         kernel, wanted = self._sweeps.kernel_of(stage), (needs.x, needs.y)

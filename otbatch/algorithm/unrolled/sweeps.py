@@ -1,8 +1,8 @@
 """The textbook sweeps of a chunk, in stages. The half-sweeps of one stage share a kernel.
 
-A kernel is exact only near the potentials that it was built from. No value is read to find out how
-far they have moved: a bound on their drift fixes the stages in advance. Where there is no bound,
-each half-sweep is a stage, in the log domain.
+A kernel is exact only near the potentials that it was built from. They are never read to find out
+how far they have moved: a bound on their drift fixes the stages in advance. Where there is no
+bound, each half-sweep is a stage, in the log domain.
 
 Potentials are in units of ``reg`` here. Vectors are (B, 1, size), and numbers (B, 1, 1).
 """
@@ -145,12 +145,14 @@ class Sweeps:
         """In sweeps; 0 if every half-sweep needs the log domain.
 
         Once the row sums are exact, a sweep moves the columns' potentials apart by no more than
-        ``-log`` of the least share of ``a`` times that of ``b``.
+        ``-log`` of the least share of ``a`` times that of ``b``. If float32 weights may not be
+        read, this raises them to ``_LIGHTEST_SHARE``, so that the bound is known.
         """
         settings, sides = self._settings, (self.rows, self.columns)
         if not self._has_drift_bound or (settings.n_iter == 1 and settings.weights != "uniform"):
             return 0  # after one sweep, an empty column's potential can be out of any range
-        drift = 1 + sum(math.log(side.weights.shape[-1]) for side in sides)
+        drift = sum(math.log(side.weights.shape[-1]) for side in sides)
+        drift += 1  # a margin, which also keeps it positive for a single pair
         if settings.weights == "any" and settings.may_read():
             logs = (side.weights.where(side.weights > 0, 1).log() for side in sides)
             drift += sum(float(own.max().clamp_min(0) - own.min().clamp_max(0)) for own in logs)

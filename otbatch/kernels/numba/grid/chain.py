@@ -29,14 +29,14 @@ def applies(work: Work) -> bool:
 @separate
 def measure(work: Work) -> None:
     """Find the conductances of the last sweep's plan. They go to ``work.cost``."""
-    conductances = work.cost
+    ramp = response = conductances = work.cost  # each takes the place of the one before
     for j in range(work.width):
-        conductances[j] = j
+        ramp[j] = j
     clear(work.row_offsets, work.n)
-    round_trip(work, conductances, -1.0, conductances)
+    round_trip(work, ramp, -1.0, response)
     crossing, noise = 0.0, _ROUNDINGS * work.limits.eps * work.m
     for j in range(work.m):
-        crossing -= conductances[j] + j * work.marginal[j]
+        crossing -= response[j] + j * work.marginal[j]
         conductances[j] = max(crossing, 0.0) + noise
 
 
@@ -64,5 +64,6 @@ def add_solution(
     for j in range(work.m - 2, -1, -1):
         steps[j] += shares[j] * steps[j + 1]
         mean += steps[j] * work.marginal[j]
-    for j in range(work.m if abs(mean) < math.inf else 0):
-        out[j] += steps[j] - mean
+    if abs(mean) < math.inf:  # a solution that has overflowed is left out
+        for j in range(work.m):
+            out[j] += steps[j] - mean

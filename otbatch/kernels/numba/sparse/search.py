@@ -121,6 +121,7 @@ def _strike_out(
 ) -> int:
     """Copy the blocks of columns that may matter to the box, and return how many there are."""
     y, h, scale = pointer(search.y), pointer(search.h), search.scale
+    # Score every column at the box's centre. The winner is the best of them.
     best, places = filled(h, -math.inf), filled(h, 0.0)
     for k in range(count):
         own = (
@@ -135,6 +136,7 @@ def _strike_out(
         lane += 1
     winner = _point(y, given[place] * LANES + lane)
 
+    # Keep a block if a column could come within the depth of the winner anywhere in the box.
     floor, reach = top - search.depth - _ROUNDING * (abs(top) + search.range_of_h), box.reach
     survivors = 0
     for k in range(count):

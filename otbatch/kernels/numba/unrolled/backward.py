@@ -2,7 +2,16 @@
 
 The *adjoints* are the gradients in ``log u`` and ``log v``. Each of these is the log of a weight
 plus the rest, so a weight's slope times that weight is the sum of its adjoints over the sweeps.
-Those sums are ``Work.row_unknowns`` and ``System.residual``.
+
+The vectors borrow memory that the converged kernels use under other names:
+
+    ==================  ======================  =========================
+    Holds               On the rows (``Work``)  On the columns
+    ==================  ======================  =========================
+    a sweep's adjoints  ``row_offsets``         ``System.unknowns``
+    their running sums  ``row_unknowns``        ``System.residual``
+    the potentials      ``row_means``           ``System.log_offsets``
+    ==================  ======================  =========================
 """
 
 import math

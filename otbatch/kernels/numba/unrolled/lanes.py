@@ -1,7 +1,7 @@
 """The kernels for tiny matrices: a group of samples at once, one in each lane of a wide vector.
 
-They build one kernel, whose rows and columns all peak at 1, and watch every sweep's scalings. A
-sample that leaves their range, or has any flaw, is left to ``forward`` or ``backward``.
+They build one kernel, whose rows and columns all peak at 1, and watch every sweep's ``v``. A
+sample that leaves its range, or has any flaw, is left to ``forward`` or ``backward``.
 
 Here a "matrix" or "vector" has a wide vector for each of its entries.
 """
@@ -47,7 +47,10 @@ MOST_PAIRS = 256  # beyond this, a sample's own rows fill vectors well enough
 _LIGHTEST = 2.0**-20  # a share of a side's mass
 _WIDEST_V = 2.0**40
 
-_MATRICES, _VECTORS, _NUMBERS = 4, 4, 4
+# How many of each a thread's memory holds.
+_MATRICES = 4  # of a Group, from `exponents` to `result`
+_NUMBERS = 4  # of a Group, from `scale` to `tally`
+_VECTORS = 4  # of each Side, from `weights` to `factors`
 
 
 class Task(NamedTuple):

@@ -57,7 +57,8 @@ class Tape(NamedTuple):
     rows: Pointer
     """(height / 8, depth, 8): a sweep's u, and then its factor for v."""
     columns: Pointer
-    """(depth, width): its factor for u, which forward holds ``received``, and then its v."""
+    """(depth, width): a sweep's factor for u, and then its v. Until the sweeps are reversed, the
+    factor's place holds ``received``."""
     phi: Pointer
     """Of each stage, as ``psi`` is, at the place of its first sweep."""
     psi: Pointer
