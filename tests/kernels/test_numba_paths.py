@@ -101,6 +101,21 @@ def test_float32_keeps_the_slopes_only_while_a_slow_mode_cannot_spoil_them(rho, 
     assert ("_by_rule" in compare(function, simplex(9).float(), tolerance=1e-3)) == left
 
 
+def test_steps_on_mere_rounding_add_no_constant_to_the_slopes():
+    """With two columns, one step solves the system, and any further one sees only rounding."""
+
+    def slopes(engine, dtype):
+        weights = a.to(dtype, copy=True).requires_grad_()
+        options = {"reg": 0.0127, "unbalanced": (3000.0, math.inf), "tol": 2e-6, "engine": engine}
+        linear = solve(cost.to(dtype), weights, b.to(dtype), **options).linear
+        return torch.autograd.grad(linear.sum(), weights)[0]
+
+    cost = (torch.rand(3000, 12, 1) - torch.rand(3000, 1, 2)).abs()
+    a, b = simplex(3000, 12), 1.1 * simplex(3000, 2)
+    error = slopes("numba", torch.float32) - slopes("torch", torch.float64)
+    assert error.mean(-1).abs().max() < 1e-4
+
+
 @pytest.mark.parametrize(("partner", "left"), [(-9.0, False), (12.0, True)])
 def test_destroyed_outliers_stay_in_the_kernel_unless_they_trade_with_each_other(partner, left):
     def function(engine, x, y):

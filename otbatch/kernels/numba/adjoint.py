@@ -87,6 +87,18 @@ def _products(first: Pointer, second: Pointer, size: int) -> Vector:
 
 
 @routine
+def _centre(work: Work, unknowns: Pointer) -> None:
+    """Take the constant out of V.
+
+    The system hardly resists one. So a step on a residual that is all rounding can add one of up to
+    ``rho / reg`` times that rounding, and the residual does not show it.
+    """
+    mean = total(_products(work.marginal, unknowns, work.width))
+    for j in range(0, work.width, LANES):
+        store(unknowns, j, load(unknowns, j) - mean)
+
+
+@routine
 def conjugate_gradients(
     work: Work, system: System, coupling: float, budget: int, tol: float
 ) -> tuple[float, int]:
@@ -129,6 +141,7 @@ def conjugate_gradients(
         count = count + 1 if length > 0 else budget
     for j in range(0, width, LANES):  # a last plain step, for the columns too light to count
         store(unknowns, j, load(unknowns, j) + load(scaled, j))
+    _centre(work, unknowns)
     return 1.0 * total(norm), count
 
 
