@@ -59,7 +59,9 @@ def main(quick: bool = False) -> dict[str, float]:
     figure = Figure((7, 4), layout="constrained")
     panels = {"Held-out hands": shown, "Times their soft permutations": soft_sorted}
     for axes, (title, panel) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-        axes.imshow(panel.view(-1, HAND, 8, 8).transpose(1, 2).reshape(-1, 8 * HAND), cmap="gray_r")
+        framed = torch.nn.functional.pad(panel.view(-1, HAND, 8, 8), (1, 1, 2, 2))
+        rows = framed.transpose(1, 2).flatten(2)
+        axes.imshow(rows.flatten(0, 1), cmap="gray_r")
         axes.set(title=title, xticks=[], yticks=[])
     figure.savefig("sorting_digits.png")
     print("Saved sorting_digits.png")
