@@ -112,7 +112,11 @@ def test_steps_on_mere_rounding_add_no_constant_to_the_slopes():
 
     cost = (torch.rand(3000, 12, 1) - torch.rand(3000, 1, 2)).abs()
     a, b = simplex(3000, 12), 1.1 * simplex(3000, 2)
-    error = slopes("numba", torch.float32) - slopes("torch", torch.float64)
+    with spy(backward, "_by_rule") as by_rule:
+        actual = slopes("numba", torch.float32)
+    declined = sum(len(call.args[0].a) for call in by_rule.call_args_list)
+    assert declined < 0.9 * len(a)
+    error = actual - slopes("torch", torch.float64)
     assert error.mean(-1).abs().max() < 1e-4
 
 
