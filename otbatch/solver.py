@@ -127,7 +127,7 @@ def divergence(
     difference = value - own
     rounding = _ROUNDINGS * torch.finfo(settings.dtype).eps
     error = sum([term.error.clamp_max(1) for term in terms])
-    slack = reg * mass * (error + rounding) + rounding * value.abs()
+    slack = reg * mass * (error + rounding + settings.tol) + rounding * value.abs()
     difference = difference - difference.detach().where((difference < 0) & (difference > -slack), 0)
     return difference.masked_fill(failed, math.nan).to(settings.dtype)
 

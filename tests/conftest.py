@@ -23,6 +23,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs --device cuda")
     config.addinivalue_line("markers", "cpu: needs --device cpu")
     config.addinivalue_line("markers", "beyond(*engines): these have no kernel for the test")
+    config.addinivalue_line("markers", "needs_float64: without it, a warning is the answer")
     config.addinivalue_line("markers", "sampled(share): without --all, this share of the cases")
     gc.set_threshold(100_000)  # the compilers make millions of small objects
     if config.getoption("device") == "cpu" and importlib.util.find_spec("triton"):
@@ -32,10 +33,11 @@ def pytest_configure(config):
 
 
 def _share_to_run(item):
-    """The reference engine and Triton's interpreter take most of the time of their tests."""
+    """The reference engine and Triton's interpreter are slow, and Apple's mode is rarely used."""
     marker = item.get_closest_marker("sampled")
-    is_slow = any(engine in item.name for engine in ("reference-", "reference]", "triton-float32"))
-    return (marker.args[0] if marker else 1) * (1 / 3 if is_slow else 1)
+    engines = "reference-", "reference]", "triton-float32", "torch-apple"
+    is_thinned = any(engine in item.name for engine in engines)
+    return (marker.args[0] if marker else 1) * (1 / 3 if is_thinned else 1)
 
 
 def pytest_collection_modifyitems(config, items):

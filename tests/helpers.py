@@ -99,6 +99,23 @@ def small_working_set(size, largest_cloud=1):
         yield
 
 
+@contextlib.contextmanager
+def as_on_apple():
+    """Float32 problems get no float64 at all. A test's truth, in float64, stays as it is."""
+    real = otbatch.arguments._result_dtype
+    with (
+        mock.patch.object(otbatch.arguments, "working_dtype_for") as working_dtype_for,
+        mock.patch.object(otbatch.arguments, "_result_dtype") as result_dtype,
+    ):
+
+        def use_for_both(tensors):
+            working_dtype_for.return_value = real(tensors)
+            return working_dtype_for.return_value
+
+        result_dtype.side_effect = use_for_both
+        yield
+
+
 def nan_for_uninitialised():
     """Makes ``new_empty`` fill floats with NaN, so that an entry that is never written shows."""
     real = torch.Tensor.new_empty
@@ -111,11 +128,11 @@ def nan_for_uninitialised():
 
 
 class Operations(TorchDispatchMode):
-    """Records every torch operation and the size of its output, inside otbatch's operators too."""
+    """Records every torch operation and its output's dtype and size, inside the operators too."""
 
     def __init__(self):
         super().__init__()
-        self.names, self.largest = [], 0
+        self.names, self.dtypes, self.largest = [], [], 0
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         if function.namespace == "otbatch":
@@ -124,6 +141,7 @@ class Operations(TorchDispatchMode):
                 return function.redispatch(torch._C.DispatchKeySet(key), *arguments)
         result = function(*arguments, **(keywords or {}))
         self.names.append(function._schema.name)
+        self.dtypes.append(getattr(result, "dtype", None))
         if isinstance(result, torch.Tensor) and result.device.type != "meta":
             self.largest = max(self.largest, result.untyped_storage().nbytes() // result.itemsize)
         return result

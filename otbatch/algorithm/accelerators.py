@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from ..core.precision import divide, zero_nonfinite
+from ..core.precision import divide, solve_linear, zero_nonfinite
 from ..costs.base import Kernel
 from . import over_rows
 from .adjoint import System
@@ -74,7 +74,7 @@ class Anderson:
         residual = torch.mul(point.correction, self._root, out=residuals[slot])
         overlaps = (residual[:, None] @ residuals.permute(1, 2, 0))[:, 0]
         gram[:, slot], gram[:, :, slot] = overlaps, overlaps
-        self._penalty[:, slot] = 1 / self._unused  # not 0, lest a zero residual be singular
+        self._penalty[:, slot].fill_(1 / self._unused)  # not 0, lest a zero residual be singular
         self.forget(~accepted)
         if used == 1:  # nothing to mix
             return end, end
@@ -82,7 +82,7 @@ class Anderson:
         system = gram * self._ridge[:used, :used]
         system.diagonal(dim1=1, dim2=2).add_(self._penalty[:, :used])
         constraint = self._constraints[slot, :used].expand_as(overlaps)
-        mixture = torch.linalg.solve_ex(system, constraint[..., None])[0].mT
+        mixture = solve_linear(system, constraint)[:, None]
         mixture = mixture / mixture.sum(-1, keepdim=True)
         grown = self._radius.maximum(GROWTH * self._taken)
         self._radius = grown.where(accepted, self._taken.div_(SHRINKAGE).add_(LEAST_RADIUS))
@@ -180,7 +180,7 @@ class Newton:
         coupling = sweep.damping_a * sweep.damping_b * torch.ones_like(sweep.eps)
         system = over_rows.matmul(columns, rows) * -coupling[..., None]
         system.diagonal(dim1=-2, dim2=-1).add_(1 + self._ridge)
-        return torch.linalg.solve_ex(system, gradient[..., None])[0][..., 0]
+        return solve_linear(system, gradient)
 
 
 class IterativeNewton(Newton):

@@ -93,11 +93,13 @@ class System:
         self._share = divide(self._weights, _total(self._weights))
         self._relay, self._divisor = divide(a, self.diagonal_a), positive(self.diagonal_b)
 
-    def _across(self, rows: Tensor) -> Tensor:
-        return over_rows.kernel_product(self._kernel, self._relay * rows) / self._divisor
+    def _less_across(self, columns: Tensor, rows: Tensor) -> Tensor:
+        """``columns``, less each column's mean of ``rows / D_a``."""
+        received = over_rows.kernel_product(self._kernel, self._relay * rows)
+        return columns.addcdiv(received, self._divisor, value=-1)
 
     def _apply(self, v: Tensor) -> Tensor:
-        image = v - self._across(self._kernel.product(self._b * v))
+        image = self._less_across(v, self._kernel.product(self._b * v))
         return image if self._ridge is None else image.addcmul(self._ridge, v)
 
     def _centre(self, v: Tensor) -> Tensor:
@@ -107,7 +109,7 @@ class System:
         return _total(self._weights * residual.abs())
 
     def _reduce(self, equations: Equations) -> Tensor:
-        return self._centre(equations.t / self._divisor - self._across(equations.s))
+        return self._centre(self._less_across(equations.t / self._divisor, equations.s))
 
     def _finish(self, equations: Equations, v: Tensor, residual: Tensor) -> Adjoint:
         """Add the constant to a centred ``v``, and find u."""
@@ -131,11 +133,13 @@ class System:
         right = self._reduce(equations)
         return self._finish(equations, self._factorise(right), torch.zeros_like(right))
 
-    def solve(self, equations: Equations, target: Tensor, engine: EngineSolver | None) -> Adjoint:
+    def solve(
+        self, equations: Equations, target: Tensor, engine: EngineSolver | None, may_factorise: bool
+    ) -> Adjoint:
         """Solve until the residual is below ``target``.
 
         ``engine`` does what it can, conjugate gradients go on from there, and a factorisation takes
-        over if they are slow.
+        over if they are slow. If it may not, they give up at that point.
         """
         settings, right = self._settings, self._reduce(equations)
         columns = right.shape[-1]
@@ -148,8 +152,7 @@ class System:
         if engine is not None:
             v, residual = self._refine(right, target, engine)
         v, residual, steps = self._conjugate_gradients(v, residual, target, budget)
-        unsolved = ~(self._norm(residual) <= target)
-        if direct and unsolved.any():
+        if direct and may_factorise and (unsolved := ~(self._norm(residual) <= target)).any():
             v = self._factorise(right).where(unsolved, v)
             residual = self._centre(right - self._apply(v))
         return self._finish(equations, self._plain_step(right, v, residual, steps), residual)
@@ -184,7 +187,7 @@ class System:
         """Settle the columns that are too light to show in the norm, and the empty ones."""
         if steps <= _SHORT_RUN:
             return v + residual
-        return self._centre(right + self._across(self._kernel.product(self._b * v)))
+        return self._centre(self._less_across(right, -self._kernel.product(self._b * v)))
 
     def solve_roughly(self, right: Tensor, accuracy: float, budget: int) -> Tensor:
         """Solve the system in v alone, until its residual has shrunk by the factor ``accuracy``."""
@@ -215,13 +218,13 @@ class System:
         direction = self._preconditioned(residual)
         energy = _total(self._weights * residual * direction)
         running = self._norm(residual) > target
-        steps = 0
+        steps, zero = 0, energy.new_zeros(())
         while steps < budget and (not self._settings.may_read() or running.any()):
             steps += 1
             image = self._centre(self._apply(direction))
             curvature = _total(self._weights * direction * image)
             running = running & (curvature > 0)
-            length = (energy / curvature).where(running, 0)
+            length = (energy / curvature).where(running, zero)
             v = v.addcmul(length, direction)
             residual = residual.addcmul(length, image, value=-1)
             weighted = self._weights * residual
@@ -229,5 +232,5 @@ class System:
             suggestion = self._preconditioned(residual)
             energy = _total(weighted * suggestion)
             running = running & (_total(weighted.abs_()) > target)
-            direction = suggestion.addcmul((energy / last_energy).where(running, 0), direction)
+            direction = suggestion.addcmul((energy / last_energy).where(running, zero), direction)
         return v, residual, steps

@@ -153,6 +153,9 @@ class Annealing:
         has_trials = not settings.may_read() or bool(on_trial.any())
         self._trial = Trial(on_trial, start.warm, spread.near / reg, budget) if has_trials else None
 
+    def has_trials(self) -> bool:
+        return self._trial is not None
+
     def advance(self, point: Point, accepted: Tensor, count: int, goal: Tensor) -> Change:
         """Judge sweep number ``count``. An error within ``goal`` passes a trial."""
         trial, n_iter, age = self._trial, self._settings.n_iter, count - self._stage_start

@@ -17,6 +17,7 @@ from ..core.problem import Problem, Settings
 from ..costs import Cost
 from ..costs.base import NO_PASSES, Passes, working_set
 from ..costs.description import Request, cost_class
+from ..costs.float32 import Float32Form
 
 Samples = slice | Tensor
 
@@ -103,6 +104,10 @@ class Chunk(NamedTuple):
     reg: Tensor
     settings: Settings
 
+    def wide(self) -> "Chunk":
+        """The same, with products in the working dtype."""
+        return self._replace(cost=self.cost.wide) if isinstance(self.cost, Float32Form) else self
+
 
 @dataclass
 class Batch:
@@ -115,6 +120,8 @@ class Batch:
     reg: Tensor
     settings: Settings
     passes: Passes = NO_PASSES
+    in_float32: bool = False
+    """Whether its chunks get forms with float32 products, where there are any."""
 
     @staticmethod
     def of(problem: Problem, shape: tuple[int, ...]) -> "Batch":
@@ -161,16 +168,21 @@ class Batch:
         def request(part: Batch) -> Request:
             return Request(part.gather(), stored, self.passes)
 
+        def chunk_of(part: Batch) -> Chunk:
+            cost = shared or forms.chunk_form(request(part))
+            a, b, reg = widen(part.a), widen(part.b), widen(part.reg)
+            if self.in_float32:
+                cost = cost.in_float32(a, b, reg, self.settings)
+            return Chunk(cost, a, b, reg, self.settings)
+
         shares_cost = all(len(table.entries) == 1 for table in (self.x, self.y) if table)
         may_share = shares_cost and not stored and not apart
         shared = forms.shared_form(request(self)) if may_share else None
         footprint = _VECTORS * (self.a.shape[1] + self.b.shape[1]) + extra
         if len(self) > 1:  # a single sample is a chunk at any size, and its form may be dear
-            footprint += (shared or forms.chunk_form(request(self.select(slice(1))))).footprint()
+            footprint += chunk_of(self.select(slice(1))).cost.footprint()
         count = math.ceil(len(self) / max(1, working_set(self.a) // footprint))
         size = math.ceil(len(self) / count)
         for start in range(0, len(self), size):
             samples = slice(start, start + size)
-            part = self.select(samples)
-            cost = shared or forms.chunk_form(request(part))
-            yield samples, Chunk(cost, widen(part.a), widen(part.b), widen(part.reg), self.settings)
+            yield samples, chunk_of(self.select(samples))

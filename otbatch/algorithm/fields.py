@@ -4,9 +4,11 @@ import math
 
 from torch import Tensor
 
-from ..core.precision import saturate
+from ..core.precision import is_finite, saturate
 from ..core.problem import Problem
+from ..costs.base import HalfSweep
 from ..costs.description import cost_class
+from ..costs.stored import exponents
 from . import over_rows
 from .batch import Chunk
 from .marginals import marginals
@@ -24,8 +26,8 @@ def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
     """``<P, C>``."""
     (a, b, reg), failed = _usable(chunk, f, g)
     rows, _ = marginals(chunk.settings)
-    mean_costs = chunk.cost.mean_costs(g.where(g.isfinite() & (b > 0), -math.inf), b, reg)
-    sums = rows.sums(a, f).where(f.isfinite(), 0)
+    mean_costs = chunk.cost.mean_costs(g.where(is_finite(g) & (b > 0), -math.inf), b, reg)
+    sums = rows.sums(a, f).where(is_finite(f), 0)
     linear = over_rows.dot(sums, mean_costs.where(sums > 0, 0))[:, 0]
     return saturate(linear, chunk.settings.dtype).masked_fill(failed, math.nan)
 
@@ -57,12 +59,22 @@ def apply_plan(chunk: Chunk, f: Tensor, g: Tensor, values: Tensor, transpose: bo
     return product.mT.masked_fill(failed[:, None, None], math.nan)
 
 
+def is_resolved(chunk: Chunk, f: Tensor, g: Tensor) -> bool:
+    """Whether the chunk's form has the range for the kernel of these balanced potentials."""
+    if chunk.cost.is_stored:
+        return True
+    (a, b, reg), _ = _usable(chunk, f, g)
+    rows, columns = (exponents(potential, reg)[:, 0] for potential in (f, g))
+    halves = [HalfSweep(columns + b.log(), -rows), HalfSweep(rows + a.log(), -columns)]
+    return bool(chunk.cost.resolves(halves, reg).all())
+
+
 def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     """Extend potentials to the empty bins, and make the row sums exact in the working dtype."""
     (a, b, reg), _ = _usable(chunk, f, g)
     eps, may_read = reg[:, None], chunk.settings.may_read()
     rows, columns = (marginal.in_units_of(eps) for marginal in marginals(chunk.settings))
-    known_a, known_b = f.isfinite() & (a > 0), g.isfinite() & (b > 0)
+    known_a, known_b = is_finite(f) & (a > 0), is_finite(g) & (b > 0)
     solved = known_b.any(-1, keepdim=True)
     survey, logsumexp = chunk.cost.survey(known_a, known_b, may_read), chunk.cost.logsumexp(reg)
 

@@ -30,6 +30,7 @@ from .schedule import (
 from .sweep import Point, Sweep
 
 _EPOCH = 3  # sweeps between chances to change stage: each change rebuilds the chunk's kernels
+_RANGE_PERIOD = 40  # sweeps between looks at whether narrow products still serve each sample
 
 # Large potentials round, and so does the error that is computed from them. That may excuse an error
 # up to this, and no more: beyond it the plan itself is noise. The tuned engines excuse nothing:
@@ -58,6 +59,13 @@ class Iterate(NamedTuple):
     converged: Tensor
     duality_gap: Tensor
     """The objective of the plan, less the dual objective."""
+    declined: Tensor | None
+    """The samples that are beyond narrow products, if any may be."""
+
+
+def _unless(samples: Tensor, excepted: Tensor) -> Tensor:
+    """``samples & ~excepted``, in one launch."""
+    return samples.masked_fill(excepted, False)
 
 
 def _soft_aim(reg: Tensor, near: Tensor, settings: Settings) -> Tensor:
@@ -99,12 +107,16 @@ class Loop:
         self._count = 0
         self._n_iter = torch.zeros_like(reg, dtype=torch.int32)
         self._running = sweep.share.sum(-1, keepdim=True) > 0
+        self._is_done = self._tol > 0 and not self._running.any()
         self._closing = torch.zeros_like(self._running)  # within tol, with one plain step to go
         self._may_over_relax = self._running
         self._last_plain_step = self._x  # from the last accepted iterate
         self._unguarded = torch.full_like(reg, -math.inf)
         self._value_to_reach = self._unguarded  # a sweep below this undoes its step
         self._must_absorb = True
+        may_decline = sweep.cost.product_dtype is not None and settings.may_read()
+        self._declined = torch.zeros_like(self._running) if may_decline else None
+        self._solvable, self._last_range_check = self._running, 0
 
     def _start(self, init: Tensor | None, spread: Spread) -> tuple[Tensor, Start]:
         """The first iterate. An entry that ``init`` leaves unknown starts lowest."""
@@ -131,7 +143,9 @@ class Loop:
             point = self._evaluate()
             accepted = point.value >= self._value_to_reach  # which NaN never is
             gap = self._stop(point, accepted)
-            if self._count == self._leg.budget or (self._tol > 0 and not self._running.any()):
+            if self._count >= self._last_range_check + _RANGE_PERIOD:
+                self._decline(point)
+            if self._count == self._leg.budget or self._is_done:
                 return self._finish(point, gap or self._sweep.gap(point))
 
             following = self._step(point, accepted)
@@ -145,12 +159,13 @@ class Loop:
         if self._must_absorb:
             self._sweep.cool(self._annealing.eps)
             self._anchor, self._reach = self._x, self._sweep.logsumexp.reach
-            self._bounds = self._x - self._reach, self._x + self._reach
+            if self._reach is not None:
+                self._bounds = self._x - self._reach, self._x + self._reach
         else:
             self._clamp()
 
     def _clamp(self) -> None:
-        if self._reach < math.inf:
+        if self._reach is not None:
             self._x = self._x.clamp(*self._bounds)
 
     def _over_relax(self) -> bool:
@@ -160,14 +175,14 @@ class Loop:
         if judges_init or not fits or self._accelerator.leaps or not self._sweep.can_relax():
             return False
         self._count += len(RELAXATIONS)
-        moving = self._running & ~self._closing
+        moving = _unless(self._running, self._closing)
         if self._tol == 0 or moving.any():
-            step, error = self._sweep.relax(self._x, self._may_over_relax)
+            step, within_tol = self._sweep.relax(self._x, self._may_over_relax)
             self._x = self._x.addcmul(step, moving)
             self._clamp()
             self._n_iter.add_(moving, alpha=len(RELAXATIONS))
             if self._tol > 0:
-                self._closing = self._closing | (moving & (error <= self._tol))
+                self._closing = self._closing | within_tol
         return True
 
     def _evaluate(self) -> Point:
@@ -185,6 +200,8 @@ class Loop:
             if self._soft_aim is not None:
                 self._aim = self._goal.minimum(noise.maximum(self._soft_aim))
             self._at_reg = self._annealing.eps == self._annealing.final
+            may_restart = self._annealing.has_trials() or not self._sweep.settings.may_read()
+            self._is_last_stage = not may_restart and bool(self._at_reg.all())
         return point
 
     def _stop(self, point: Point, accepted: Tensor) -> Gap | None:
@@ -195,19 +212,35 @@ class Loop:
         if self._tol == 0:
             return None
         close, gap = self._at_reg & (point.error <= self._aim), None
+        is_patient = self._leg.patience is None or self._count < self._leg.patience
         if (close & self._running).any():
             gap = self._sweep.gap(point)
             close = close & (gap.relative <= loss_tolerance(self._tol))
+        elif is_patient:
+            self._closing = close
+            return None
         finished = close & self._closing
-        if self._leg.patience is not None and self._count >= self._leg.patience:
+        if not is_patient:
             finished = finished | (self._at_reg & accepted & ~close)
-        self._running = self._running & ~finished
+        self._freeze(finished)
         self._closing = close & accepted
         return gap
 
+    def _freeze(self, samples: Tensor) -> None:
+        self._running = _unless(self._running, samples)
+        self._is_done = not self._running.any()
+
+    def _decline(self, point: Point) -> None:
+        """Stop the samples that narrow products do not serve, since they might never converge."""
+        self._last_range_check = self._count
+        if self._declined is not None:
+            self._declined |= _unless(self._solvable, self._sweep.is_in_range(point))
+            if self._tol > 0:
+                self._freeze(self._declined)
+
     def _step(self, point: Point, accepted: Tensor) -> Tensor:
         """The accelerator's proposal, or the plain step after a rejection and to close."""
-        guarded = accepted & ~self._closing
+        guarded = _unless(accepted, self._closing)
         plain, proposal = self._accelerator.propose(self._x, point, accepted)
         self._last_plain_step = plain.where(accepted, self._last_plain_step)
         self._value_to_reach = (point.value - self._value_noise).where(guarded, self._unguarded)
@@ -218,7 +251,7 @@ class Loop:
         if self._count == self._leg.budget - 1:
             return True
         judged_init = self._count == 1 and self._has_init
-        can_change = self._anneals or self._reach < math.inf or self._has_init
+        can_change = self._anneals or self._reach is not None or self._has_init
         return can_change and (judged_init or relaxed or self._count % self._epoch == 0)
 
     def _anneal(self, point: Point, accepted: Tensor, following: Tensor) -> Tensor:
@@ -229,6 +262,9 @@ class Loop:
             annealing.final = annealing.final.where(self._at_reg, final.minimum(annealing.eps))
         if self._count == self._leg.budget - 1:
             eps, changing = annealing.final, self._running
+        elif self._is_last_stage:
+            self._must_absorb = self._has_drifted(following)
+            return following
         else:
             eps, restarts = annealing.advance(point, accepted, self._count, self._goal)
             changing = eps != annealing.eps
@@ -240,9 +276,15 @@ class Loop:
         if not may_read or changing.any():
             self._must_absorb = True
             return self._begin_stage(changing, eps).where(changing, following)
-        drift = (following - self._anchor).abs_().amax(-1, keepdim=True)
-        self._must_absorb = bool((self._running & (drift > self._reach / 2)).any())
+        self._must_absorb = self._has_drifted(following)
         return following
+
+    def _has_drifted(self, x: Tensor) -> bool:
+        """Whether any running sample has gone half of the way to the end of its kernel's reach."""
+        if self._reach is None:
+            return False
+        drift = (x - self._anchor).abs_().amax(-1, keepdim=True)
+        return bool((self._running & (2 * drift > self._reach)).any())
 
     def _begin_stage(self, samples: Tensor, eps: Tensor) -> Tensor:
         """Start these samples at ``eps`` from their last plain step, and return that iterate."""
@@ -256,6 +298,8 @@ class Loop:
         return self._annealing.begin(samples, g, eps, self._count)
 
     def _finish(self, point: Point, gap: Gap) -> Iterate:
+        if self._last_range_check < self._count:
+            self._decline(point)
         eps = self._annealing.eps
         # A sample that is within tol but short of its aim is worth the next leg, if there is one.
         goal = self._goal if self._leg.patience is None else self._aim
@@ -269,4 +313,5 @@ class Loop:
             n_iter=self._n_iter[:, 0],
             converged=converged[:, 0],
             duality_gap=(eps * self._sweep.mass * gap.duality)[:, 0],
+            declined=None if self._declined is None else self._declined[:, 0],
         )

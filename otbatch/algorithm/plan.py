@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.precision import LIMITS, divide, zero_nonfinite
+from ..core.precision import LIMITS, divide, is_finite, zero_nonfinite
 from ..core.problem import Problem, Settings
 from ..costs.stored import log_kernel, thresholded_exp
 from . import over_rows
@@ -39,8 +39,9 @@ def usable_with(problem: Problem, f: Tensor, g: Tensor, failed: Tensor) -> Usabl
 
 def extent(potential: Tensor, weights: Tensor) -> Tensor:
     """The range of a potential's finite entries on the bins with mass; -inf if there are none."""
-    used = (potential.abs() < math.inf) & (weights > 0)
-    return potential.where(used, -math.inf).amax(-1) - potential.where(used, math.inf).amin(-1)
+    unused = ~(is_finite(potential) & (weights > 0))
+    highest = potential.masked_fill(unused, -math.inf).amax(-1)
+    return highest - potential.masked_fill(unused, math.inf).amin(-1)
 
 
 def plan_reg(reg: Tensor, g: Tensor, b: Tensor, settings: Settings) -> Tensor:

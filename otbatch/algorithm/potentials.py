@@ -1,11 +1,12 @@
 """The torch engine: from a batch to its potentials, one chunk at a time."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..core.precision import saturate
+from ..core.precision import is_finite, saturate
 from ..core.problem import Result, Settings
 from ..core.status import EMPTY, FAILED, NOT_CONVERGED
 from . import over_rows
@@ -22,16 +23,25 @@ from .sweep import Sweep
 def solve(
     batch: Batch, init: Tensor | None, leg: Leg, accelerator: type[Accelerator] = Anderson
 ) -> Result:
-    """Solve every sample."""
+    """Solve every sample. One that is beyond float32 products starts again without them."""
     system_size = batch.b.shape[1] ** 2 if accelerator.needs_matrix else 0
-    parts = [
-        _solve(chunk, None if init is None else init[samples], leg, accelerator)
-        for samples, chunk in batch.chunks(stored=accelerator.needs_matrix, extra=system_size)
-    ]
+    parts = []
+    for samples, chunk in batch.chunks(stored=accelerator.needs_matrix, extra=system_size):
+        start = None if init is None else init[samples]
+        result, declined = _solve(chunk, start, leg, accelerator)
+        if declined is not None and len(left := declined.nonzero()[:, 0]):
+            wide = replace(batch.select(samples).select(left), in_float32=False)
+            solved = solve(wide, None if start is None else start[left], leg, accelerator)
+            for field, update in zip(result, solved, strict=True):
+                field[left] = update
+        parts.append(result)
     return parts[0] if len(parts) == 1 else Result(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _solve(chunk: Chunk, init: Tensor | None, leg: Leg, accelerator: type[Accelerator]) -> Result:
+def _solve(
+    chunk: Chunk, init: Tensor | None, leg: Leg, accelerator: type[Accelerator]
+) -> tuple[Result, Tensor | None]:
+    """The result, and ``Iterate.declined``."""
     cost, settings = chunk.cost, chunk.settings
     screening = screen(cost, chunk.a, chunk.b, chunk.reg, settings, settings.may_read())
     failed = (screening.status & FAILED) != 0
@@ -56,7 +66,7 @@ def _solve(chunk: Chunk, init: Tensor | None, leg: Leg, accelerator: type[Accele
     regularized = saturate(regularized, settings.dtype).where(unfinished, regularized)
 
     failed = failed | (f.amax(-1) + g.amax(-1)).isnan()  # an unbalanced plan can overflow
-    return Result(
+    result = Result(
         f=f.masked_fill(failed[:, None], math.nan),
         g=g.masked_fill(failed[:, None], math.nan),
         linear=torch.zeros_like(regularized),
@@ -66,6 +76,7 @@ def _solve(chunk: Chunk, init: Tensor | None, leg: Leg, accelerator: type[Accele
         status=screening.status | unfinished.int() * NOT_CONVERGED,
         is_tuned=torch.zeros_like(failed),
     )
+    return result, last.declined
 
 
 def _dual_objective(f: Tensor, g: Tensor, usable: Usable, settings: Settings) -> Tensor:
@@ -73,5 +84,5 @@ def _dual_objective(f: Tensor, g: Tensor, usable: Usable, settings: Settings) ->
     (a, b, reg), (rows, columns) = usable, marginals(settings)
     from_rows = over_rows.dot(a, rows.dual_term(f).where(a > 0, 0))[:, 0]
     from_columns = (b * columns.dual_term(g).where(b > 0, 0)).sum(-1)
-    moved = over_rows.total(rows.sums(a, f).where(f.isfinite(), 0))[:, 0]
+    moved = over_rows.total(rows.sums(a, f).where(is_finite(f), 0))[:, 0]
     return from_rows + from_columns + reg * (over_rows.total(a)[:, 0] * b.sum(-1) - moved)

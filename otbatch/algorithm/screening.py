@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.precision import TIGHTEST_TOL
+from ..core.precision import TIGHTEST_TOL, is_finite
 from ..core.problem import Problem, Result, Settings
 from ..core.status import (
     ADJOINT_CAUSE,
@@ -55,11 +55,18 @@ def screen(
     live_a, live_b = a > 0, b > 0
     mass_a, mass_b = over_rows.total(a)[..., 0], b.sum(-1)
     survey = cost.survey(live_a, live_b, may_read)
-    active_a = survey.rows.isfinite() & (mass_b > 0)[..., None]
-    active_b = survey.columns.isfinite() & (mass_a > 0)[..., None]
+    active_a = is_finite(survey.rows) & (mass_b > 0)[..., None]
+    active_b = is_finite(survey.columns) & (mass_a > 0)[..., None]
 
-    valid = (reg > 0) & (reg + mass_a + mass_b).isfinite()
+    valid = (reg > 0) & is_finite(reg + mass_a + mass_b)
+    valid = valid & (a.amin(-1).minimum(b.amin(-1)) >= 0)
     valid = valid if rejected is None else valid & ~rejected
+    unequal = (mass_a - mass_b).abs() > settings.mass_rtol * mass_a
+    is_plain = valid & ~unequal if settings.balanced() else valid
+    if may_read and (is_plain & active_a.all(-1) & active_b.all(-1)).all():
+        status = torch.zeros_like(is_plain, dtype=torch.int32)
+        return Screening(status, active_a, active_b, survey.spread)
+
     stranded = torch.zeros_like(valid)
     rows, columns = marginals(settings)
     for weights, live, least, active, marginal in (
@@ -69,13 +76,12 @@ def screen(
         if least.shape[-1] == 1:  # one entry stands for every bin
             live = weights.amax(-1, keepdim=True) > 0
         has_undefined_cost = (live & ~(least > -math.inf)).any(-1)
-        valid = valid & (weights.amin(-1) >= 0) & ~has_undefined_cost
+        valid = valid & ~has_undefined_cost
         if marginal.is_hard:
             stranded = stranded | (live & ~active).any(-1)
 
     status = stranded * INFEASIBLE
     if settings.balanced():
-        unequal = (mass_a - mass_b).abs() > settings.mass_rtol * mass_a
         status = torch.where((mass_a == 0) | (mass_b == 0), EMPTY, status + unequal * MASS_MISMATCH)
     status = torch.where(valid, status, INVALID).int()
     solvable = ((status & ~MASS_MISMATCH) == 0)[..., None]

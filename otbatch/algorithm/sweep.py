@@ -10,14 +10,17 @@ from torch.linalg import vecdot
 from ..core.precision import LIMITS, divide, positive
 from ..core.problem import Settings
 from ..costs import Cost
-from ..costs.base import Product
+from ..costs.base import HalfSweep, Product
 from . import over_rows
 from .accuracy import Gap, Plan, measure_gap
 from .marginals import marginals
-from .schedule import NOISE, RELAXATIONS, WIDEST_RATIO
+from .schedule import NOISE, RELAXATIONS, WIDEST_RATIO, loss_tolerance
 
 _RELAXED_FOOTPRINT = 2**21  # beyond it the products are all of a sweep's time
 _ROUNDINGS = 2  # of an entry of the iterate, in one sweep
+# The logarithm of the mass that narrow products carry. It keeps light bins within float32's range,
+# and leaves room for the lifts of `costs.float32`.
+_NARROW_LOG_MASS = 17.0
 
 
 class Point(NamedTuple):
@@ -43,15 +46,29 @@ class Sweep:
         self.cost, self.settings = cost, settings
         mass_a, mass_b = over_rows.total(a), b.sum(-1, keepdim=True)
         self.share, self.empty_b = divide(b, mass_b), b == 0
+        self._minus_share = -self.share
         mass = positive(mass_a.maximum(mass_b))
+        self.mass, self._dtype = mass, cost.product_dtype or a.dtype
         self._a, self.log_a = self._floored(a, mass_a, mass)
         self._b, self.log_b = self._floored(b, mass_b, mass)
-        self.mass, self._log_mass = mass, mass.log()
 
-    @staticmethod
-    def _floored(weights: Tensor, own: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights over ``mass``, and their logarithms. The lightest are raised."""
-        raised = weights.maximum(own * math.exp(-LIMITS[weights.dtype].lightest))
+        # The weights as a balanced sweep's products carry them.
+        lift = _NARROW_LOG_MASS if cost.product_dtype else 0.0
+        self._carried_mass = math.exp(lift)
+        self._carried_a = (self._a * self._carried_mass).to(self._dtype)
+        self._carried_b = (self._b * self._carried_mass).to(self._dtype)
+        self._log_carried_b = self.log_b - mass.log().sub_(lift)
+        self._least_sum = a.new_full((1, 1), torch.finfo(self._dtype).tiny)  # if one underflows
+        self._widest_ratio = self._carried_a.new_full((), WIDEST_RATIO)
+        self._no_ratio = self._carried_a.new_ones(())
+
+    def _floored(self, weights: Tensor, own: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights over ``mass``, and their logarithms. The lightest are raised.
+
+        Only in a balanced sweep does a column depend on the range of the rows' kernel.
+        """
+        limits = LIMITS[self._dtype if self.settings.balanced() else weights.dtype]
+        raised = weights.maximum(own * math.exp(-limits.lightest))
         shares = (raised / mass).mul_(weights.sign())
         return shares, raised.log_().masked_fill_(weights == 0, -math.inf)
 
@@ -80,7 +97,27 @@ class Sweep:
         plan = self.plan(point)
         size = over_rows.dot(plan.rows.minimum(plan.a), point.minus_f.abs())
         size += vecdot(plan.columns.minimum(plan.b), point.g.abs())[:, None]
-        return NOISE * torch.finfo(size.dtype).eps * (size + LIMITS[size.dtype].reach)
+        in_logs = NOISE * torch.finfo(size.dtype).eps * (size + LIMITS[size.dtype].reach)
+        return in_logs.clamp_min_(NOISE * torch.finfo(self._dtype).eps)
+
+    def is_in_range(self, point: Point) -> Tensor:
+        """Whether narrow products are accurate enough at this point."""
+        # Their rounding misplaces a little mass, which the potentials price.
+        centred = point.g - vecdot(self.share, point.g)[:, None]
+        price = vecdot(self.plan(point).columns, centred.abs_())[:, None]
+        allowed = loss_tolerance(self.settings.tol) / (NOISE * torch.finfo(self._dtype).eps)
+        in_range = price <= allowed * (point.value.abs() + 1)
+        if self.cost.is_stored:
+            return in_range
+
+        rows, columns = point.minus_f, point.excess - point.g
+        if not self.settings.balanced():
+            rows, columns = rows / self.damping_a, columns / self.damping_b
+        halves = [
+            HalfSweep(point.g + self.log_b, rows.masked_fill(self._a == 0, math.inf)),
+            HalfSweep(self.log_a - point.minus_f, columns.masked_fill(self.empty_b, math.inf)),
+        ]
+        return in_range & self.cost.resolves(halves, self.eps[:, 0])[:, None]
 
     def __call__(self, x: Tensor) -> Point:
         if self.settings.balanced():
@@ -91,7 +128,7 @@ class Sweep:
             minus_f, g, excess = self._damped_round_trip(x)
             value = self._soft_value(minus_f, g)
         correction = excess.masked_fill_(self.empty_b, 0)
-        surplus = excess.exp().sub_(1).mul_(self.share)
+        surplus = self._minus_share.addcmul(excess.exp(), self.share)
         error = surplus.abs().sum(-1, keepdim=True)
         if self.settings.symmetric():
             # Averaging f and g converges in a few sweeps. The last step is the usual one, which
@@ -107,12 +144,12 @@ class Sweep:
         if not isinstance(product, Product):
             rows = product(h)
             return rows, over_rows.half_sweep(product, self.log_a - rows).add_(x)
-        v, before, after = product.scalings(h.clone())
+        v, after = product.scalings(h)
         sums = product.multiply(v)
-        received = over_rows.multiply(product, self._a / sums)
-        # The two large terms cancel first and exactly, so the columns' errors add up to zero.
-        excess = h.add_(before).add_(received.log_()).sub_(self.log_b).add_(self._log_mass)
-        return sums.log_().add_(after), excess
+        received = over_rows.multiply(product, self._carried_a / sums)
+        # The large terms in h have already cancelled, so the columns' errors add up to zero.
+        excess = h.add_(received.maximum(self._least_sum).log_()).sub_(self._log_carried_b)
+        return sums.to(h.dtype).log_().add_(after), excess
 
     def can_relax(self) -> bool:
         """Whether sweeps can stay out of the log domain, and are then far cheaper."""
@@ -121,25 +158,25 @@ class Sweep:
         return plain and small and isinstance(self.logsumexp, Product)
 
     def relax(self, x: Tensor, may_over_relax: Tensor) -> tuple[Tensor, Tensor]:
-        """A sweep for each of ``RELAXATIONS``. Return the whole step, and the last sweep's error.
+        """A sweep for each of ``RELAXATIONS``. Return the whole step, and who was within ``tol``.
 
         Samples (B, 1) that may not over-relax take plain steps. Far from the solution the products
         may leave the dtype's range, so the step is only a proposal; it is finite.
         """
         product = self.logsumexp
         assert isinstance(product, Product)
-        v, before, _ = product.scalings(x + self.log_b)
-        widest = torch.where(may_over_relax, WIDEST_RATIO, torch.ones_like(self._log_mass))
-        narrowest = 1 / widest
+        v = first = product.scalings(x + self.log_b)[0]
+        widest = self._widest_ratio.where(may_over_relax, self._no_ratio)
+        narrowest = widest.reciprocal()
         for multiple in RELAXATIONS:
-            received = over_rows.multiply(product, self._a / product.multiply(v))
+            received = over_rows.multiply(product, self._carried_a / product.multiply(v))
+            plain = self._carried_b / received
             if multiple > 1:
-                plain = self._b / received
                 ratio = (plain / v).nan_to_num_(1.0).clamp_(narrowest, widest)
                 v = plain.mul_(ratio if multiple == 2 else ratio.pow_(multiple - 1))
-        error = v.mul_(received).sub_(self._b).abs_().sum(-1, keepdim=True)
-        step = received.log_().add_(before + self._log_mass).add_(x).neg_()
-        return step.nan_to_num_(0.0, 0.0, 0.0).masked_fill_(self.empty_b, 0), error
+        error = self._carried_b.addcmul(v, received, value=-1).abs_().sum(-1, keepdim=True)
+        step = plain.div_(first).masked_fill_(self.empty_b, 1).log_()
+        return step.nan_to_num_(0.0, 0.0, 0.0), error <= self.settings.tol * self._carried_mass
 
     def _damped_round_trip(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """``minus_f``, ``g`` and the excess, after the shift of ``g`` that is best for the dual.

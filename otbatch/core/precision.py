@@ -18,6 +18,26 @@ def working_dtype_for(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
 
 
+def has_exact_float32_products() -> bool:
+    """Whether the user has left float32 matrix products at their full precision."""
+    try:
+        return torch.get_float32_matmul_precision() == "highest"
+    except RuntimeError:  # torch's answer once a backend's own `fp32_precision` has been reduced
+        return False
+
+
+def solve_linear(matrix: Tensor, right: Tensor) -> Tensor:
+    """Solve (..., k, k) for a vector (..., k). A singular system gives no error, and no read."""
+    if matrix.dtype == torch.float32:  # on Apple's GPUs, where torch 2.6 has only the inverse
+        return (torch.linalg.inv_ex(matrix)[0] @ right[..., None])[..., 0]
+    return torch.linalg.solve_ex(matrix, right[..., None])[0][..., 0]
+
+
+def is_finite(tensor: Tensor) -> Tensor:
+    """As ``Tensor.isfinite``, which takes twice as many launches."""
+    return tensor.abs() < math.inf
+
+
 def zero_nonfinite(tensor: Tensor) -> Tensor:
     """Replace NaN and infinities by zeros, which pass no gradient."""
     return tensor.nan_to_num(0.0, 0.0, 0.0)
@@ -96,6 +116,9 @@ DEFAULT_TOL = {torch.float32: 1e-4, torch.float64: 1e-9}
 
 # A few tens of roundings: no marginal is summed more accurately than this.
 TIGHTEST_TOL = {torch.float32: 2e-6, torch.float64: 1e-14}
+
+# From this tol on, float32 products are well within it: ten times the noise in their error.
+FLOAT32_PRODUCTS_TOL = 1e-5
 
 # Masses are equal up to this relative difference: the rounding of a normalised histogram. In
 # float64 it admits weights that were normalised in float32.

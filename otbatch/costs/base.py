@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.precision import LIMITS, divide, zero_nonfinite
+from ..core.problem import Settings
 
 CostGradients = tuple[Tensor | None, Tensor | None]
 """The gradients in ``Problem.x`` and ``Problem.y``."""
@@ -105,12 +106,21 @@ class Term(NamedTuple):
 class LogSumExp(ABC):
     """``h -> log sum_j exp(h_j - C_ij / reg)`` at one ``reg``: half of a sweep."""
 
-    reach: float = math.inf
-    """Results are exact while ``h`` stays this close to that of the first call."""
+    reach: float | Tensor | None = None
+    """If there is a limit, results are exact while ``h`` stays this close to that of the first
+    call. It may be one for each sample (B, 1)."""
 
     @abstractmethod
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
         """Map (..., m) to (..., n), or the reverse. ``h`` may hold -inf, and is overwritten."""
+
+
+class HalfSweep(NamedTuple):
+    """A call of a ``LogSumExp``."""
+
+    h: Tensor
+    results: Tensor
+    """+inf on the bins that do not count."""
 
 
 class Product(LogSumExp):
@@ -120,17 +130,20 @@ class Product(LogSumExp):
     places, so that a sweep need not return to the log domain between its halves.
     """
 
+    dtype: torch.dtype
+    """Of M, and of the vectors that it multiplies. It may be changed before the first call."""
+
     @abstractmethod
-    def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """``exp(h + before)``, which overwrites ``h``; ``before``; and ``after``."""
+    def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
+        """Add ``before`` to ``h``. Return the exponential of that, and ``after``."""
 
     @abstractmethod
     def multiply(self, values: Tensor, transpose: bool = False) -> Tensor:
         """The product with M."""
 
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
-        values, _, after = self.scalings(h, transpose)
-        return self.multiply(values, transpose).log_().add_(after)
+        values, after = self.scalings(h, transpose)
+        return self.multiply(values, transpose).to(h.dtype).log_().add_(after)
 
 
 class CellGraph(NamedTuple):
@@ -233,6 +246,10 @@ class Cost(ABC):
     """Whether ``logsumexp`` takes a different ``reg`` for each sample, and gains by it."""
     is_stored: bool = False
     """Whether ``kernel`` holds a matrix for each sample."""
+    least_cost: float = -math.inf
+    """A bound on the true costs, below which only rounding can bring a mean of them."""
+    product_dtype: torch.dtype | None = None
+    """Of its products, if that is narrower than the working dtype."""
 
     @abstractmethod
     def matrix(self) -> Tensor:
@@ -258,6 +275,17 @@ class Cost(ABC):
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         """The vector-Jacobian product of ``matrix``."""
 
+    def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> "Cost":
+        """This form with float32 products, for these samples; or else itself.
+
+        Unless values may be read, every sample must be in its range.
+        """
+        return self
+
+    def resolves(self, halves: Sequence[HalfSweep], reg: Tensor) -> Tensor:
+        """For which samples these are in its range. In a stored form they always are."""
+        return torch.ones_like(reg, dtype=torch.bool)
+
     def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales:
         """What annealing needs to tell far costs from near ones."""
         return Scales.of(self.matrix(), live_a, live_b)
@@ -277,4 +305,4 @@ class Cost(ABC):
         shares = divide(b, b.sum(-1, keepdim=True))[..., None]
         totals = terms @ shares
         costs = terms.mul_(matrix).nan_to_num_(0.0) @ shares  # a forbidden pair gives 0 * inf
-        return divide(costs, totals)[..., 0]
+        return divide(costs, totals)[..., 0].clamp_min_(self.least_cost)

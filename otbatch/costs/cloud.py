@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ..core.precision import DEFAULT_TOL, LIMITS, divide, nearest_to_zero
+from ..core.problem import Settings
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
+from .float32 import Float32Stored, fits_float32
 from .stored import Absorbed, StoredKernel
 
 _ROUNDINGS = 32  # in a squared distance from a matrix product, relative to the squared norms
@@ -17,6 +19,17 @@ def defined_points(points: Tensor) -> Tensor:
     """Which points (..., n, 1) are finite, and small enough that their distances are too."""
     sizes = points.detach().abs().amax(-1, keepdim=True)
     return sizes < LIMITS[sizes.dtype].coordinate
+
+
+def _pull(own: Tensor, others: Tensor, weights: Tensor) -> Tensor:
+    """``2 sum_j weights_ji (own_i - others_j)``, in one pass over the weights."""
+    sums = (torch.cat([torch.ones_like(others[..., :1]), others], -1).mT @ weights).mT
+    return 2 * (sums[..., :1] * own - sums[..., 1:])
+
+
+def _squared_norms(points: Tensor) -> Tensor:
+    """(..., n, 1). A product is several times as fast as a sum over a few coordinates."""
+    return points.square() @ points.new_ones(points.shape[-1], 1)
 
 
 @dataclass
@@ -35,6 +48,7 @@ class Cloud(Cost):
     _matrix: Tensor | None = None
 
     is_stored = True
+    least_cost = 0.0
 
     @staticmethod
     def of(x: Tensor, y: Tensor, metric: str, b: Tensor) -> "Cloud":
@@ -46,8 +60,8 @@ class Cloud(Cost):
 
     def product_is_exact(self, a: Tensor, b: Tensor, reg: Tensor, dtype: torch.dtype) -> bool:
         """Whether ``by_product`` moves ``C / reg`` by less than the default tol of ``dtype``."""
-        norms_x = (self.x - self.origin).square().sum(-1).where(a > 0, 0)
-        norms_y = (self.y - self.origin).square().sum(-1).where(b > 0, 0)
+        norms_x = _squared_norms(self.x - self.origin)[..., 0].where(a > 0, 0)
+        norms_y = _squared_norms(self.y - self.origin)[..., 0].where(b > 0, 0)
         largest = norms_x.amax(-1).maximum(norms_y.amax(-1))
         rounding = _ROUNDINGS * torch.finfo(largest.dtype).eps * largest
         rounding = rounding.sqrt() if self.metric == "euclidean" else rounding
@@ -73,7 +87,7 @@ class Cloud(Cost):
             first, axes = self._differences(0).abs(), range(1, self.x.shape[-1])
             return sum((self._differences(axis).abs() for axis in axes), first)
         x, y = self.x - self.origin, self.y - self.origin
-        norms_x, norms_y = (x**2).sum(-1, keepdim=True), (y**2).sum(-1, keepdim=True)
+        norms_x, norms_y = _squared_norms(x), _squared_norms(y)
         left = torch.cat([-2 * x, norms_x, torch.ones_like(norms_x)], -1)
         squares = left @ torch.cat([y, torch.ones_like(norms_y), norms_y], -1).mT
         rounding = _ROUNDINGS * torch.finfo(x.dtype).eps
@@ -89,9 +103,6 @@ class Cloud(Cost):
         apart = squares > rounding * norms_x
         return squares.where(apart, 1).sqrt() * apart
 
-    def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
-        return super().mean_costs(g, b, reg).clamp_min_(0)  # a product can round below zero
-
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         x, y = self.x - self.origin, self.y - self.origin
         if self.metric == "cityblock":
@@ -102,8 +113,8 @@ class Cloud(Cost):
             distances = self.matrix()
             gradient = gradient / (2 * distances.where(distances > 0, 1)) * (distances > 0)
         return (
-            2 * (gradient.sum(-1)[..., None] * x - gradient @ y) if wanted[0] else None,
-            2 * (gradient.sum(-2)[..., None] * y - gradient.mT @ x) if wanted[1] else None,
+            _pull(x, y, gradient.mT) if wanted[0] else None,
+            _pull(y, x, gradient) if wanted[1] else None,
         )
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
@@ -131,6 +142,23 @@ class Cloud(Cost):
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return StoredKernel(self, f, g, reg)
+
+    def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> Cost:
+        return Float32Stored(self, a, b, self._rounded(reg, settings))
+
+    def _rounded(self, reg: Tensor, settings: Settings) -> "Cloud | None":
+        """The clouds in float32, about their centre, if all their points are near enough to it.
+
+        The other metrics have kinks, which rounding the points could cross.
+        """
+        if self.metric != "sqeuclidean" or not settings.may_read():
+            return None
+        centre = self.y.mean(-2, keepdim=True)
+        x, y = (self.x - centre).float(), (self.y - centre).float()
+        radius_x, radius_y = (torch.linalg.vector_norm(own, dim=-1).amax(-1) for own in (x, y))
+        if not fits_float32((radius_x + radius_y) ** 2, reg, settings):
+            return None
+        return replace(self, x=x, y=y, origin=x.new_zeros(()), by_product=True, _matrix=None)
 
     def footprint(self) -> int:
         return 2 * self.x.shape[-2] * self.y.shape[-2] + self.x[0].numel() + self.y[0].numel()

@@ -1,16 +1,18 @@
 """A cost given as a matrix."""
 
 import math
+from functools import cached_property
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ..core.precision import LIMITS, zero_nonfinite
-from ..core.problem import Problem
+from ..core.problem import Problem, Settings
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .description import Bins, CostTensors, Description, Given, GroundCost, Request
-from .factored import Gibbs, SharedKernel
+from .factored import Gibbs, Multiply, SharedKernel
+from .float32 import KERNEL_LIFT, Float32Factored, Float32Stored, fits_float32, lifted
 from .stored import Absorbed, StoredKernel, scaled_weights
 
 # A row is asymmetric if its differences from its column, beyond rounding, add up to this share of
@@ -116,8 +118,26 @@ class Dense(Cost):
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return StoredKernel(self, f, g, reg)
 
+    def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> Cost:
+        matrix, rounded = self.matrix(), None
+        if settings.may_read():
+            sizes = matrix.amax((-2, -1)).maximum(-matrix.amin((-2, -1)))
+            rounded = _Rounded(self) if fits_float32(sizes, reg, settings) else None
+        return Float32Stored(self, a, b, rounded)
+
     def footprint(self) -> int:
         return 2 * math.prod(self.matrix().shape[-2:])
+
+
+class _Rounded(Dense):
+    """A form's finite matrices, in float32."""
+
+    def __init__(self, wide: Dense) -> None:
+        super().__init__(wide.matrix().float())
+        self._defined, self._wide = self._matrix, wide
+
+    def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
+        return self._wide.pullback(gradient.double(), wanted)
 
 
 class SharedDense(Dense):
@@ -129,22 +149,33 @@ class SharedDense(Dense):
         super().__init__(matrix)
         self._least = self._matrix.min()
         self._scaled = (self._matrix[0] - self._least) / reg
-        self._gibbs = (-self._scaled).exp()
+
+    @cached_property
+    def _gibbs(self) -> Tensor:
+        return (-self._scaled).exp_()
+
+    @cached_property
+    def _lifted(self) -> Tensor:
+        return lifted(self._scaled, KERNEL_LIFT)
 
     @staticmethod
     def is_exact(matrix: Tensor, reg: Tensor) -> bool:
         """Whether a matrix (1, n, m) is finite and narrow enough, at a ``reg`` (B,) that is one."""
-        low, high = (bound.to(reg.dtype) for bound in matrix.aminmax())
-        return bool(((reg == reg[0]) & (high - low < LIMITS[low.dtype].span * reg)).all())
+        bounds = torch.stack([*matrix.aminmax(), *reg.aminmax()])
+        low, high, least_reg, largest_reg = bounds.tolist()
+        return bool(least_reg == largest_reg and high - low < LIMITS[reg.dtype].span * least_reg)
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         return Survey.all_finite(self._matrix.max() - self._least)
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
-        def multiply(values: Tensor, transpose: bool) -> Tensor:
-            return values @ (self._gibbs if transpose else self._gibbs.T)
+        return Gibbs(_product_with(self._gibbs), self._least / reg[..., None])
 
-        return Gibbs(multiply, self._least / reg[..., None])
+    def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> Cost:
+        def multiplier(reg: Tensor, order: int) -> Multiply:
+            return _product_with(self._lifted * self._scaled.float() if order else self._lifted)
+
+        return Float32Factored(self, a, b, multiplier, self._least) if settings.may_read() else self
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return SharedKernel(self._scaled, self._gibbs, f - self._least, g, reg)
@@ -155,6 +186,10 @@ class SharedDense(Dense):
 
     def footprint(self) -> int:
         return 0
+
+
+def _product_with(matrix: Tensor) -> Multiply:
+    return lambda values, transpose: values @ (matrix if transpose else matrix.T)
 
 
 def is_asymmetric(matrix: Tensor, live: Tensor, working_dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.precision import LIMITS, zero_nonfinite
 from .base import CostGradients, Kernel, Product, Term, Wanted
-from .stored import exponents, scaled_exp_
+from .stored import exp_as, exponents, row_peaks
 
 Multiply = Callable[[Tensor, bool], Tensor]
 """``(values, transpose)``: the product with ``exp(-C / reg)`` along the last dimension."""
@@ -21,21 +21,29 @@ def traded_exponents(f: Tensor, g: Tensor, reg: Tensor) -> tuple[Tensor, Tensor]
     return rows + peak, columns - peak
 
 
-def scalings(f: Tensor, g: Tensor, reg: Tensor) -> tuple[Tensor, Tensor]:
-    """``exp(f / reg)`` and ``exp(g / reg)``, trading a factor so that neither overflows."""
-    rows, columns = traded_exponents(f, g, reg)
-    return rows.clamp_max(LIMITS[f.dtype].depth).exp(), columns.exp()
+def scalings(rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The exponentials of the ``traded_exponents``, of which neither overflows."""
+    return rows.clamp_max(LIMITS[rows.dtype].depth).exp(), columns.exp()
 
 
 class Gibbs(Product):
-    """One product for the whole batch. Exact while ``0 <= (C - offset) / reg <= Limits.span``."""
+    """One product for the whole batch, with ``exp(offset - C / reg)``.
 
-    def __init__(self, multiply: Multiply, offset: Tensor | float = 0.0) -> None:
-        self._multiply, self._offset = multiply, offset
+    In the working dtype it is exact while ``0 <= C / reg - offset <= Limits.span``.
 
-    def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        values, peak = scaled_exp_(h)
-        return values, -peak, peak - self._offset
+    Args:
+        offset: (B, 1), in the working dtype.
+        lift: The logarithm of the largest scaling.
+    """
+
+    def __init__(self, multiply: Multiply, offset: Tensor, lift: float = 0.0) -> None:
+        self._multiply, self._offset, self._lift = multiply, offset, lift
+        self.dtype = offset.dtype
+
+    def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
+        peak = row_peaks(h).sub_(self._lift)
+        values = exp_as(h.sub_(peak).clamp_min(-LIMITS[h.dtype].depth), self.dtype)
+        return values, peak.sub_(self._offset)
 
     def multiply(self, values: Tensor, transpose: bool = False) -> Tensor:
         return self._multiply(values, transpose)
@@ -45,10 +53,13 @@ class MomentKernel(Kernel):
     """A kernel known through its products with ``K * (C / reg)**order``.
 
     The powers of ``log K = f / reg + g / reg - C / reg`` expand into those.
+
+    Args:
+        rows, columns: The ``traded_exponents``.
     """
 
-    def __init__(self, f: Tensor, g: Tensor, reg: Tensor) -> None:
-        self._rows, self._columns = map(zero_nonfinite, traded_exponents(f, g, reg))
+    def __init__(self, rows: Tensor, columns: Tensor) -> None:
+        self._rows, self._columns = zero_nonfinite(rows), zero_nonfinite(columns)
 
     @abstractmethod
     def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:
@@ -76,9 +87,10 @@ class SharedKernel(MomentKernel):
     """
 
     def __init__(self, scaled: Tensor, gibbs: Tensor, f: Tensor, g: Tensor, reg: Tensor) -> None:
-        super().__init__(f, g, reg)
+        rows, columns = traded_exponents(f, g, reg)
+        super().__init__(rows, columns)
         self._scaled, self._gibbs = scaled, gibbs
-        self._u, self._v = scalings(f, g, reg)
+        self._u, self._v = scalings(rows, columns)
 
     def _matrix(self, order: int) -> Tensor:
         return self._gibbs * self._scaled**order if order else self._gibbs

@@ -1,5 +1,6 @@
 """The form of a ``Grid``: its kernel is applied one axis at a time."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,11 +9,15 @@ import torch
 from torch import Tensor
 
 from ..core.precision import LIMITS
+from ..core.problem import Settings
 from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
-from .factored import Gibbs, MomentKernel, scalings, traded_exponents
+from .factored import Gibbs, MomentKernel, Multiply, scalings, traded_exponents
+from .float32 import KERNEL_LIFT, Float32Factored, lifted
 from .stored import scaled_exp_, scaled_weights
 
 WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
+# Multiply-adds for each cell in a product. With fewer, a sweep's time goes to its vectors.
+_LEAST_FLOAT32_WORK = 128
 
 
 def diameter(shape: Sequence[int], spacing: Sequence[float]) -> float:
@@ -99,7 +104,27 @@ class Separable(Cost):
         return _Blocked(axes)
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
-        return Gibbs(self.multiplier(reg)) if self.is_narrow else self.blocked(reg)
+        if self.is_narrow:
+            return Gibbs(self.multiplier(reg), reg.new_zeros(1, 1))
+        return self.blocked(reg)
+
+    def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> Cost:
+        if not (self.is_narrow and settings.may_read() and sum(self.shape) >= _LEAST_FLOAT32_WORK):
+            return self
+        return Float32Factored(self, a, b, self._lifted_multiplier, factors=len(self.shape))
+
+    def _lifted_multiplier(self, reg: Tensor, order: int) -> Multiply:
+        """The product with ``exp(KERNEL_LIFT - C / reg) * (C / reg)**order``, in float32."""
+        axes, lift = zip(self.shape, self.spacing, strict=True), KERNEL_LIFT / len(self.shape)
+        costs = [self._separations(size, step) ** 2 / reg[:, None, None] for size, step in axes]
+        factors = [lifted(own, lift) for own in costs]
+        if order == 0:
+            return _Multiplier(factors)
+        marked = [
+            _Multiplier([*factors[:axis], factors[axis] * own.float(), *factors[axis + 1 :]])
+            for axis, own in enumerate(costs)
+        ]
+        return lambda *arguments: functools.reduce(Tensor.add_, (own(*arguments) for own in marked))
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
         axes = range(len(self.shape))
@@ -204,10 +229,11 @@ class _Blocked(LogSumExp):
 
 class _GridKernel(MomentKernel):
     def __init__(self, cost: Separable, f: Tensor, g: Tensor, reg: Tensor) -> None:
-        super().__init__(f, g, reg)
+        logs = traded_exponents(f, g, reg)
+        super().__init__(*logs)
         self._cost, self._reg = cost, reg[:, None, None]
         self._operators: dict[int | None, Any] = {}  # by the marked axis
-        self._sides = (scalings if cost.is_narrow else traded_exponents)(f, g, reg)
+        self._sides = scalings(*logs) if cost.is_narrow else logs
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         return None, None

@@ -11,9 +11,19 @@ from ..core.precision import LIMITS, zero_nonfinite
 from .base import Cost, CostGradients, Kernel, Product, Term, Wanted
 
 
+def exp_as(exponent: Tensor, dtype: torch.dtype) -> Tensor:
+    """The exponential, rounded to ``dtype`` only afterwards."""
+    return torch.exp(exponent, out=exponent.new_empty(0, dtype=dtype))
+
+
+def row_peaks(exponent: Tensor) -> Tensor:
+    """The largest entry of each row, or a finite stand-in for -inf."""
+    return exponent.amax(-1, keepdim=True).clamp_min_(torch.finfo(exponent.dtype).min / 4)
+
+
 def scaled_exp_(exponent: Tensor) -> tuple[Tensor, Tensor]:
     """Overwrite ``exponent`` with ``exp(exponent - peak)``; return that and each row's peak."""
-    peak = exponent.amax(-1, keepdim=True).clamp_min_(torch.finfo(exponent.dtype).min / 4)
+    peak = row_peaks(exponent)
     return exponent.sub_(peak).clamp_min_(-LIMITS[exponent.dtype].depth).exp_(), peak
 
 
@@ -48,7 +58,6 @@ class StoredKernel(Kernel):
 
     def __init__(self, cost: Cost, f: Tensor, g: Tensor, reg: Tensor) -> None:
         self.cost, self._solution, self._depth = cost, (f, g, reg), LIMITS[f.dtype].depth
-        self._log: Tensor | None = None
         self.matrix = self._exponentiate()
 
     def _exponent(self, unit: float = 1.0) -> Tensor:
@@ -65,19 +74,22 @@ class StoredKernel(Kernel):
             self._exponent(1 / math.log(2)).exp2_(), math.exp(1 - self._depth), 0.0
         )
 
-    @property
+    @functools.cached_property
     def log(self) -> Tensor:
-        if self._log is None:
-            self._log = self._exponent()
-        return self._log
+        return self._exponent()
+
+    @functools.cached_property
+    def _entropies(self) -> Tensor:
+        return self.matrix * self.log
 
     def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
-        matrix = self.matrix
-        for _ in range(power):
+        matrix = self._entropies if power else self.matrix
+        for _ in range(1, power):
             matrix = matrix * self.log
         return values @ (matrix if transpose else matrix.mT)
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
+        vars(self).pop("_entropies", None)  # its memory serves the gradient
         (power, left, right), *rest = terms
         if not rest and not power and left.shape[-2] == 1:  # a rescaled plan
             return self.cost.pullback(self.matrix.mul_(left.mT).mul_(right), wanted)
@@ -118,23 +130,35 @@ class Absorbed(Product):
     """
 
     def __init__(self, matrix: Tensor, reg: Tensor, shared: bool) -> None:
-        self.reach = LIMITS[matrix.dtype].reach
-        self._cost, self._scale, self._shared = matrix, -1 / reg[..., None, None], shared
+        self.dtype, self.reach = matrix.dtype, LIMITS[matrix.dtype].reach
+        self._cost, self._scale, self._shared = (
+            matrix,
+            (-1 / reg[..., None, None]).to(matrix.dtype),
+            shared,
+        )
         self._factors: dict[bool, tuple[Tensor, Tensor, Tensor]] = {}
 
-    def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
         if transpose not in self._factors:
             self._absorb(h, transpose)
         before, _, after = self._factors[transpose]
-        return h.add_(before).exp_(), before, after
+        return exp_as(h.add_(before), self.dtype), after
 
     def multiply(self, values: Tensor, transpose: bool = False) -> Tensor:
         return (values.unsqueeze(-2) @ self._factors[transpose][1]).squeeze(-2)
 
     def _absorb(self, h: Tensor, transpose: bool) -> None:
         cost = self._cost.mT if transpose else self._cost
-        matrix, peak = scaled_exp_(torch.addcmul(h[..., None, :], cost, self._scale))
-        before, after = -zero_nonfinite(h), peak[..., 0]
+        level: Tensor | float = 0.0
+        anchor = h
+        if cost.dtype != h.dtype:  # then the costs are small, and the anchor must be too
+            level = row_peaks(h)
+            anchor = (h - level).to(cost.dtype)
+        exponent = torch.addcmul(anchor[..., None, :], cost, self._scale)
+        peak = row_peaks(exponent)
+        matrix = exponent.sub_(peak).to(self.dtype).clamp_min_(-LIMITS[self.dtype].depth)
+        matrix.mul_(1 / math.log(2)).exp2_()  # as in `StoredKernel`
+        before, after = -zero_nonfinite(level + anchor), level + peak[..., 0]
         self._factors[transpose] = before, matrix.mT, after
         if self._shared:
             self._factors[not transpose] = after, matrix, before

@@ -100,6 +100,11 @@ def may_be_differentiated() -> bool:
 # What has no public counterpart
 
 
+def without_autocast() -> Any:
+    """A context that turns it off on every device. ``torch.autocast`` refuses some, and is slow."""
+    return torch._C._DisableAutocast()
+
+
 def forward_mode_depth() -> int:
     """How many of the running transforms are in forward mode."""
     levels = transforms.get_interpreter_stack() or ()

@@ -79,7 +79,8 @@ def operator(
             shape = batch_shape(problem, rest)
             if 0 in shape:
                 return pack(tuple(t.zero_() for t in allocate(problem, shape, *rest)))
-            with torch.no_grad():  # an exported graph may have dropped the detaching of inputs
+            # An exported graph may have dropped the detaching of inputs.
+            with torch.no_grad(), private.without_autocast():
                 return pack(compute(problem, shape, *rest))
 
         def real(*arguments: Any) -> Outputs:

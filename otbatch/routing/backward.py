@@ -6,6 +6,7 @@ chunk at a time. The engine then solves only its system.
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -18,11 +19,10 @@ from ..algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs, Rule
 from ..algorithm.marginals import greatest_softness
 from ..algorithm.schedule import SLOW_MODE, system_tolerance
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
-from ..core.problem import Settings
 from ..costs.dense import SharedDense
 from ..costs.sparse import Sparse
 from ..kernels.base import Output, lacks_potentials
-from .engines import engine_for
+from .engines import engine_for, has_rounded_f, takes_float32_products
 
 # From these sizes on, torch solves the systems of a shared cost as fast as Numba does, or faster.
 _SHARING_SAMPLES = 8
@@ -51,6 +51,12 @@ class Destinations(NamedTuple):
         for table, gradient in zip(self, gradients, strict=True):
             if table is not None and gradient is not None:
                 table.add(gradient)
+
+
+class _Pulled(NamedTuple):
+    gradients: Gradients
+    residual: Tensor | None
+    """As in ``Rule``."""
 
 
 def accumulate(batch: Batch, output: Output, destinations: Destinations) -> Tensor | None:
@@ -89,8 +95,7 @@ def _hand_on(
 
 def _must_complete(batch: Batch, output: Output, needs: Needs) -> bool:
     """Whether the rule needs empty bins' potentials, or row sums that are exact in its dtype."""
-    is_f_rounded = engine_for(batch) is not None
-    if is_f_rounded and output.field not in LOSSES:
+    if output.field not in LOSSES and has_rounded_f(batch):
         return True
     wants_slopes = output.field != "potentials" and (needs.a or needs.b)  # those come completed
     may_lack_potentials = (
@@ -130,19 +135,33 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
         return None
 
     engine = engine_for(batch) if settings.may_read() and settings.balanced() else None
+    # The gradients of the other fields, and unbalanced ones, are differences of far larger terms.
+    in_float32 = output.field in LOSSES and settings.balanced() and takes_float32_products(batch)
     residuals = []
-    for samples, chunk in _chunks(batch, output, destinations):
+    for samples, chunk in _chunks(replace(batch, in_float32=in_float32), output, destinations):
         own = output.select(samples)
-        f, g = fields.complete(chunk, own.f, own.g) if must_complete else (own.f, own.g)
+        f, g = fields.complete(chunk.wide(), own.f, own.g) if must_complete else (own.f, own.g)
         engine_solver = None
         if engine and not _torch_is_faster(chunk):
             engine_solver = functools.partial(engine.solve_system, batch.select(samples), g)
-        rule = _rule_for(chunk, f, g, own.field, needs, engine_solver)
-        gradients = rule.pullback(own.field, own.seeds, own.values)
+        own = own._replace(f=f, g=g)
+        pulled = _in_float32(chunk, own, needs)
+        gradients, residual = pulled or _pull_back(chunk.wide(), own, needs, engine_solver)
         destinations.select(samples).add(gradients.in_tensors_of(batch.select(samples).gather()))
-        if rule.residual is not None:
-            residuals.append(rule.residual)
+        if residual is not None:
+            residuals.append(residual)
     return torch.cat(residuals) if residuals else None
+
+
+def _in_float32(chunk: Chunk, output: Output, needs: Needs) -> _Pulled | None:
+    """``_pull_back`` with float32 products, or None if those do not serve the whole chunk."""
+    if not chunk.cost.product_dtype or not fields.is_resolved(chunk, output.f, output.g):
+        return None
+    gradients, residual = _pull_back(chunk, output, needs, None)
+    tol = chunk.settings.tol
+    if residual is not None and tol > 0 and not (residual <= tol).all():
+        return None
+    return _Pulled(gradients, residual)
 
 
 def _torch_is_faster(chunk: Chunk) -> bool:
@@ -152,32 +171,34 @@ def _torch_is_faster(chunk: Chunk) -> bool:
     return isinstance(chunk.cost, Sparse) or (isinstance(chunk.cost, SharedDense) and is_large)
 
 
-def _tolerance(field: str, settings: Settings, needs: Needs, reg: Tensor) -> Tensor | float:
+def _tolerance(field: str, chunk: Chunk, needs: Needs) -> Tensor | float:
     """The relative residual at which a chunk's linear systems count as solved."""
+    settings, reg = chunk.settings, chunk.reg
     tol = system_tolerance(field, settings.tol)
-    tightest = TIGHTEST_TOL[reg.dtype]
+    tightest = TIGHTEST_TOL[chunk.cost.product_dtype or reg.dtype]
     if settings.balanced() or not (needs.a or needs.b):
         return max(tol, tightest)
     slowest = zero_nonfinite(reg[:, None, None]) * greatest_softness(settings)
     return (SLOW_MODE * slowest).clamp(tightest, max(tol, tightest))
 
 
-def _rule_for(
-    chunk: Chunk, f: Tensor, g: Tensor, field: str, needs: Needs, engine: EngineSolver | None
-) -> Rule:
-    tol = _tolerance(field, chunk.settings, needs, chunk.reg)
+def _pull_back(chunk: Chunk, output: Output, needs: Needs, engine: EngineSolver | None) -> _Pulled:
+    tol = _tolerance(output.field, chunk, needs)
+    may_factorise = chunk.cost.product_dtype is None  # a narrow system's matrix is too noisy
 
     def solve(system: System, equations: Equations, size: Tensor) -> Adjoint:
-        return system.solve(equations, tol * size, engine)
+        return system.solve(equations, tol * size, engine, may_factorise)
 
-    return Rule(
+    rule = Rule(
         a=chunk.a,
         b=chunk.b,
         reg=chunk.reg,
-        f=f,
-        g=g,
+        f=output.f,
+        g=output.g,
         settings=chunk.settings,
         needs=needs,
-        make_kernel=functools.partial(chunk.cost.kernel, f, g),
+        make_kernel=functools.partial(chunk.cost.kernel, output.f, output.g),
         solver=solve,
     )
+    gradients = rule.pullback(output.field, output.seeds, output.values)
+    return _Pulled(gradients, rule.residual)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.torch_version import TorchVersion
 
 from ..algorithm.batch import Batch
+from ..core.precision import FLOAT32_PRODUCTS_TOL, has_exact_float32_products
 from ..core.problem import Problem, Settings
 from ..kernels.base import Engine, KernelError
 
@@ -76,6 +77,23 @@ def engine_for(batch: Batch, is_tuned: Tensor | None = None) -> Engine | None:
     if engine and is_tuned is not None and is_tuned.is_cpu and not is_tuned.any():
         return None
     return engine if engine and engine.capacity(batch) else None
+
+
+def takes_float32_products(batch: Batch) -> bool:
+    """Whether the torch engine is to try them. What a tuned engine leaves is beyond float32."""
+    settings = batch.settings
+    is_narrower = settings.dtype == torch.float32 and settings.working_dtype == torch.float64
+    is_too_tight = 0 < settings.tol < FLOAT32_PRODUCTS_TOL
+    if not is_narrower or is_too_tight or settings.unroll:
+        return False
+    return has_exact_float32_products() and engine_for(batch) is None
+
+
+def has_rounded_f(batch: Batch) -> bool:
+    """Whether ``f`` may come from a kernel in a narrower dtype than the working one."""
+    settings = batch.settings
+    may_be_narrow = settings.dtype != settings.working_dtype and not settings.unroll
+    return may_be_narrow or engine_for(batch) is not None
 
 
 def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:

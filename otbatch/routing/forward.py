@@ -17,7 +17,7 @@ from ..core.problem import Optimum, Problem, Result
 from ..core.status import NOT_CONVERGED
 from ..costs.base import working_set
 from . import multiscale
-from .engines import engine_for, tuned_engine
+from .engines import engine_for, has_rounded_f, takes_float32_products, tuned_engine
 
 _NEWTON_STEPS = 100  # or a tenth of a larger budget; most samples need under 30
 _ITERATIVE_NEWTON_STEPS = 10  # each may cost half of the budget; most samples need under 6
@@ -64,7 +64,7 @@ def _newton_leg(batch: Batch) -> _NewtonLeg | None:
     return _NewtonLeg(IterativeNewton, _ITERATIVE_NEWTON_STEPS, None)
 
 
-def _solve(batch: Batch, init: Tensor | None) -> Result:
+def _solve(batch: Batch, init: Tensor | None, is_handed_on: bool = False) -> Result:
     """The first leg is from coarse to fine, the tuned engine's, or else torch's loop.
 
     Slow samples then get Newton's steps.
@@ -81,7 +81,9 @@ def _solve(batch: Batch, init: Tensor | None) -> Result:
     elif engine:
         result, declined = engine.solve(batch, init, min(budget, engine.capacity(batch)))
     else:
-        result = potentials.solve(batch, init, Leg(budget, newton.patience if newton else None))
+        leg = Leg(budget, newton.patience if newton else None)
+        in_float32 = not is_handed_on and takes_float32_products(batch)
+        result = potentials.solve(replace(batch, in_float32=in_float32), init, leg)
     may_have_left_work = engine is not None or newton is not None
     if not (may_have_left_work and batch.may_route() and result.status.any()):
         return result
@@ -134,7 +136,7 @@ def _solve_on_torch(batch: Batch, init: Tensor | None, result: Result, samples: 
     if not len(samples):
         return
     part = replace(batch.select(samples), settings=batch.settings._replace(engine="torch"))
-    solved = _solve(part, None if init is None else init[samples])
+    solved = _solve(part, None if init is None else init[samples], is_handed_on=True)
     for field, update in zip(result, solved, strict=True):
         field[samples] = update
 
@@ -164,7 +166,8 @@ def transport_cost(batch: Batch, optimum: Optimum, linear: Tensor) -> None:
         samples = (~is_tuned).nonzero()[:, 0]
     else:
         return
-    for part, chunk in batch.select(samples).chunks():
+    left = replace(batch.select(samples), in_float32=takes_float32_products(batch))
+    for part, chunk in left.chunks():
         own = samples[part]
         linear[own] = fields.transport_cost(chunk, f[own], g[own]).to(linear.dtype)
 
@@ -227,7 +230,7 @@ def _write_plan(batch: Batch, f: Tensor, g: Tensor, log: bool, out: Tensor) -> N
 def _write_product(
     batch: Batch, f: Tensor, g: Tensor, values: Tensor, transpose: bool, out: Tensor
 ) -> None:
-    is_rounded = engine_for(batch) is not None  # f then has the accuracy of the engine's dtype
+    is_rounded = has_rounded_f(batch)
     for samples, chunk in batch.chunks():
         own = f[samples], g[samples]
         own_f, own_g = fields.complete(chunk, *own) if is_rounded else own

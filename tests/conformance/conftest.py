@@ -2,6 +2,7 @@
 
 On a tuned engine a test fails unless that engine's kernel solved one of its samples. A test that
 is outside the kernels' scope says so with ``@pytest.mark.beyond("numba", "triton")``.
+With no float64, a test that is marked ``needs_float64`` must either pass or end in a warning.
 """
 
 import warnings
@@ -10,12 +11,16 @@ from unittest import mock
 import pytest
 import torch
 
+from otbatch import OTWarning
 from otbatch.routing import engines
+
+from ..helpers import as_on_apple
 
 ENGINES = {
     "reference": torch.float64,
     "torch": torch.float64,
     "torch-float32": torch.float32,
+    "torch-apple": torch.float32,  # with no float64 at all, as on Apple's GPUs
     "numba": torch.float64,
     "numba-float32": torch.float32,
     "triton-float32": torch.float32,
@@ -26,6 +31,13 @@ ACCELERATED = [name for name in ENGINES if name != "reference"]
 def use(request, device):
     name = request.param.partition("-")[0]
     torch.set_default_dtype(ENGINES[request.param])
+    if request.param == "torch-apple":
+        if request.node.get_closest_marker("needs_float64"):
+            reported = pytest.mark.xfail(raises=OTWarning, reason="float32 cannot resolve it")
+            request.applymarker(reported)
+        with as_on_apple():
+            yield name
+        return
     if name not in engines.EXTRAS:
         yield name
         return

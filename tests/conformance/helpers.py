@@ -7,7 +7,7 @@ FLOAT32_ACCURACY = 5e-4  # of numbers of order 1, at the default tol of 1e-4
 
 beyond_triton = pytest.mark.beyond("triton")
 beyond_kernels = pytest.mark.beyond("numba", "triton")
-beyond_triton = pytest.mark.beyond("triton")
+needs_float64 = pytest.mark.needs_float64
 
 
 def in_float32():

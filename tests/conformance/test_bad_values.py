@@ -11,7 +11,7 @@ from otbatch import OTError, PointCloud, Status
 
 from ..helpers import FIELDS, read, reported, simplex, swap_cost, with_gradients
 from ..helpers import close as exactly_close
-from .helpers import beyond_kernels, beyond_triton, close, in_float32
+from .helpers import beyond_kernels, beyond_triton, close, in_float32, needs_float64
 
 NAN, INF = math.nan, math.inf
 
@@ -259,6 +259,7 @@ def test_zero_tol_runs_the_whole_budget_unreported(solve):
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1e-30, 0), (1e30, 0), (1, -1e3), (2**-10, 2**5)])
+@needs_float64
 def test_costs_of_any_size(solve, scale, shift):
     cost, a, b = batch()
     cost = (cost * 8).round() / 8  # so that the shift is exact

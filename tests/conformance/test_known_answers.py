@@ -10,7 +10,7 @@ import otbatch
 from otbatch import PointCloud, Status, divergence, solve
 
 from ..helpers import reported, swap_cost
-from .helpers import beyond_kernels, close, in_float32
+from .helpers import beyond_kernels, close, in_float32, needs_float64
 
 L, R, DIGITS = 1 / (1 + math.e**2), 0.283110, 1e-6
 
@@ -77,6 +77,7 @@ def test_forbidden_pairs(engine):
     close(solution.regularized, 0.485842, DIGITS)
 
 
+@needs_float64
 def test_tiny_reg_converges(fast_engine):
     a, b = torch.tensor([[0.6, 0.4], [0.4, 0.6]])
     solution = solve(swap_cost(), a, b, reg=1e-4, engine=fast_engine)

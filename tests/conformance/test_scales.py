@@ -9,7 +9,7 @@ from otbatch import Grid, PointCloud, Status, divergence, solve
 
 from ..helpers import close as exactly_close
 from ..helpers import relative_error, simplex, small_working_set, with_gradients
-from .helpers import beyond_kernels, close, in_float32
+from .helpers import beyond_kernels, close, in_float32, needs_float64
 
 LARGEST = torch.finfo(torch.float32).max
 
@@ -79,6 +79,7 @@ def swap(large, moved):
     ("large", "reg"),
     [(1e3, 0.01), *(pytest.param(1e9, reg, marks=beyond_kernels) for reg in (0.5, 0.001))],
 )
+@needs_float64
 def test_a_large_cost_that_the_plan_must_use_is_paid(fast_engine, large, reg, moved):
     solution = solve(*swap(large, moved), reg=reg, engine=fast_engine)
     exactly_close(solution.linear, moved * large, 0, 5e-4)
@@ -104,7 +105,10 @@ def test_a_bin_with_only_large_costs_pays_one(engine, large, transposed):
     cost = rand(6, 6).index_fill(0, torch.tensor(2), large)
     cost = cost.T if transposed else cost
     solution = solve(cost, reg=0.1, engine=engine, check="ignore")
-    assert solution.converged == (large == 1e9)
+    has_float64 = solution._result.f.dtype == torch.float64
+    assert solution.converged == (large == 1e9 and has_float64)
+    if large == LARGEST and not has_float64:  # a potential may overflow, and the sample be NaN
+        return
     exactly_close(solution.plan.sum(-1), torch.full((6,), 1 / 6), 1e-6)
     exactly_close(solution.linear, (solution.plan.double() * cost).sum(), 0, 1e-5)
     if solution.converged or not transposed:
@@ -134,6 +138,7 @@ def test_unconverged_losses_are_those_of_the_returned_plan(engine, n_iter, large
 
 
 @beyond_kernels
+@needs_float64
 def test_a_large_rho_with_unequal_masses(fast_engine):
     a, b = torch.full((60,), 1 / 60), torch.full((3,), 1000 / 3)
     cost = rand(60, 3)
@@ -167,6 +172,7 @@ def test_unbalanced_outliers_are_destroyed_at_any_distance(engine, far):
 @pytest.mark.parametrize("far", [1e6, 1e30])
 @pytest.mark.parametrize(("metric", "reg"), [("sqeuclidean", 0.01), ("euclidean", 0.05)])
 @pytest.mark.sampled(1 / 3)
+@needs_float64
 def test_twin_outliers_spoil_no_other_point_in_any_order(engine, streamed, far, metric, reg):
     x, y = rand(2, 60, 2)
     x[0] = y[0] = far
@@ -187,6 +193,7 @@ def test_twin_outliers_spoil_no_other_point_in_any_order(engine, streamed, far, 
 
 @beyond_kernels
 @pytest.mark.parametrize("side", [0, 1])
+@needs_float64
 def test_one_outlier_spoils_no_other_points_gradient(engine, side):
     clouds = rand(2, 8, 2)
     clouds[side, 0] = 100
@@ -258,6 +265,7 @@ def causal():
 
 
 @pytest.mark.parametrize("make_cost", [two_unequal_clusters, causal])
+@needs_float64
 def test_a_solution_with_wide_potentials_is_kept_as_a_warm_start(fast_engine, make_cost):
     cost = make_cost()
     cold = solve(cost, reg=0.05, engine="torch")
@@ -266,6 +274,7 @@ def test_a_solution_with_wide_potentials_is_kept_as_a_warm_start(fast_engine, ma
     close(warm.linear, cold.linear, 1e-6)
 
 
+@needs_float64
 def test_a_warm_start_from_paid_blocks_does_not_make_balanced_ones_pay(fast_engine):
     a, b, unequal = torch.tensor([[0.1, 0.2, 0.7], [0.15, 0.15, 0.7], [0.3, 0.3, 0.4]])
     for weights in ((a, unequal), (unequal, b)):
