@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from otbatch.core.problem import Result
-from otbatch.kernels.triton import backward, distances, forward, jit, streamed, tiles
+from otbatch.kernels.triton import backward, distances, forward, jit, streamed, tiles, unrolled
 
 from .measure import print_table
 
@@ -20,8 +20,8 @@ ARCHITECTURES = (80, 90)
 # The pointers that are not to float32. The other arguments' annotations give their types.
 _POINTERS = {
     **dict.fromkeys(("regs", "inits", "potentials_f", "potentials_g", "residuals"), "*fp64"),
-    **dict.fromkeys(("rights", "solutions"), "*fp64"),
-    "declined": "*i1",
+    **dict.fromkeys(("rights", "solutions", "in_regs"), "*fp64"),
+    **dict.fromkeys(("declined", "is_tuned"), "*i1"),
     "results": Result("*fp64", "*fp64", "*fp64", "*fp64", "*fp64", "*i32", "*i32", "*i1"),
 }
 
@@ -29,9 +29,20 @@ _POINTERS = {
 def variants(sizes: tuple[int, ...]) -> Iterator[tuple[str, Any, dict[str, Any]]]:
     """Between them, these take every compile-time branch."""
     for size in sizes:
-        tile = tiles.sample_tile(size, size)
+        tile = {**tiles.sample_tile(size, size), "SOFT": False}
         yield f"forward, {size} x {size}", forward.solve_samples, tile
         yield f"backward, {size} x {size}", backward.pull_back_samples, tile
+    for size in sizes[:3]:
+        tile = {**tiles.sample_tile(size, size), "SOFT": True}
+        yield f"unbalanced forward, {size} x {size}", forward.solve_samples, tile
+        yield f"unbalanced backward, {size} x {size}", backward.pull_back_samples, tile
+    for size, field in ((4, "plan"), (32, "log_plan"), (64, "linear"), (128, "plan")):
+        tile, shape = tiles.unrolled_tile(size, size), f"{size} x {size}"
+        kernel = unrolled.unroll_tiles if field == "linear" else unrolled.normalize_tiles
+        yield f"unrolled {field}, {shape}", kernel, tile
+        yield f"its gradient, {shape}", unrolled.pull_back_tiles, {**tile, "FIELD": field}
+    options = {**tiles.unrolled_tile(64, 64), "FIELD": "regularized"}
+    yield "gradient of unrolled regularized, 64 x 64", unrolled.pull_back_tiles, options
     yield "adjoint system, 64 x 64", backward.solve_systems, tiles.sample_tile(64, 64)
     for metric in ("sqeuclidean", "euclidean", "cityblock"):
         yield f"{metric} costs", distances.pair_costs, {"METRIC": metric, **tiles.PAIR_TILE}

@@ -111,7 +111,8 @@ def _unroll(batch: Batch, start: Tensor | None) -> Result:
     if engine is None or start is not None:
         return unrolled.solve(batch, start)
     result, declined = engine.solve(batch, None, batch.settings.n_iter)
-    _solve_on_torch(batch, None, result, declined.nonzero()[:, 0])
+    if batch.may_route():
+        _solve_on_torch(batch, None, result, declined.nonzero()[:, 0])
     return result
 
 
@@ -124,7 +125,7 @@ def normalize(batch: Batch, field: str, out: Tensor, is_tuned: Tensor) -> None:
         unrolled.write_plan(batch, field, out)
         return
     torch.logical_not(declined, out=is_tuned)
-    if declined.any():
+    if batch.may_route() and declined.any():
         samples = declined.nonzero()[:, 0]
         own = out.new_empty(len(samples), *out.shape[1:])
         unrolled.write_plan(batch.select(samples), field, own)
@@ -159,8 +160,8 @@ def _resume(batch: Batch, result: Result, sweeps: int, accelerator: type[Acceler
 
 def transport_cost(batch: Batch, optimum: Optimum, linear: Tensor) -> None:
     """Compute ``linear`` in place, for the samples that the torch engine solved."""
-    f, g, is_tuned, _ = optimum
-    if engine_for(batch) is None:  # the torch engine leaves it out for every sample
+    f, g, is_tuned, start = optimum
+    if engine_for(batch) is None or start is not None:  # then it is left out for every sample
         samples = torch.arange(len(batch), device=f.device)
     elif batch.may_route() and not is_tuned.all():  # the others were handed on to it
         samples = (~is_tuned).nonzero()[:, 0]
@@ -177,8 +178,12 @@ def complete(batch: Batch, optimum: Optimum, exact: bool) -> tuple[Tensor, Tenso
     f, g, is_tuned, _ = optimum
     new_f, new_g = (t.clone(memory_format=torch.contiguous_format) for t in (f, g))
     if batch.settings.unroll:  # g follows the f before the last, and only torch's sweeps keep it
+        if engine_for(batch) is None or optimum.start is not None:
+            return new_f, new_g
+        if not batch.may_route():
+            return unrolled.solve(batch, None)[:2]
         lacking = is_tuned & (f.isinf().any(-1) | g.isinf().any(-1))
-        if engine_for(batch) and len(samples := lacking.nonzero()[:, 0]):
+        if len(samples := lacking.nonzero()[:, 0]):
             new_f[samples], new_g[samples], *_ = unrolled.solve(batch.select(samples), None)
         return new_f, new_g
     engine = engine_for(batch, is_tuned) if batch.may_route() and not exact else None

@@ -46,14 +46,19 @@ def use(request, device):
         pytest.skip("numba runs on the CPU")
 
     kernels, kept = engines.load(name), []
-    real_solve = kernels.solve
+    real_solve, real_normalize = kernels.solve, kernels.normalize
 
     def solve(*arguments):
         attempt = real_solve(*arguments)
         kept.append(not attempt.declined.all())
         return attempt
 
-    with mock.patch.object(kernels, "solve", solve), warnings.catch_warnings():
+    def normalize(*arguments):
+        declined = real_normalize(*arguments)
+        kept.append(not declined.all())
+        return declined
+
+    with mock.patch.multiple(kernels, solve=solve, normalize=normalize), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # Triton's interpreter, on masked lanes
         yield name
     if not any(name in mark.args for mark in request.node.iter_markers("beyond")):

@@ -10,7 +10,7 @@ import otbatch
 from otbatch import PointCloud, Status, divergence, solve
 
 from ..helpers import reported, swap_cost
-from .helpers import beyond_kernels, close, in_float32, needs_float64
+from .helpers import close, in_float32, needs_float64
 
 L, R, DIGITS = 1 / (1 + math.e**2), 0.283110, 1e-6
 
@@ -142,7 +142,6 @@ def test_divergence_of_two_points(engine):
     close(from_x(line(0, 2)), 0.522741, DIGITS)
 
 
-@beyond_kernels
 def test_unbalanced_single_bins(engine):
     a, b = torch.tensor([[2.0], [3.0]])
     solution = solve(torch.ones(1, 1), a, b, reg=0.5, unbalanced=1.0, engine=engine)

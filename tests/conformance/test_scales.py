@@ -137,7 +137,6 @@ def test_unconverged_losses_are_those_of_the_returned_plan(engine, n_iter, large
     exactly_close((solution.linear, solution.regularized), expected, 1e-6, 1e-4)
 
 
-@beyond_kernels
 @needs_float64
 def test_a_large_rho_with_unequal_masses(fast_engine):
     a, b = torch.full((60,), 1 / 60), torch.full((3,), 1000 / 3)
@@ -217,7 +216,6 @@ def test_twin_outliers_add_nothing_to_a_divergence(engine):
     close(divergence(PointCloud(x, y), **options) * 20, expected * 19, 1e-6)
 
 
-@beyond_kernels
 def test_a_wild_warm_start_of_an_unbalanced_problem_is_dropped(engine):
     cost, wild = rand(100, 100), 1e18 * torch.randn(100)
     solution = solve(cost, reg=0.01, unbalanced=1.0, init=(wild, wild), engine=engine, tol=1e-4)

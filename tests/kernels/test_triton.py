@@ -1,5 +1,6 @@
 """The GPU kernels against the reference engine. Without a GPU, Triton's interpreter runs them."""
 
+import functools
 import math
 import os
 import re
@@ -13,10 +14,13 @@ import torch
 
 import otbatch
 from otbatch import Grid, PointCloud, Status
-from otbatch.algorithm import potentials
-from otbatch.routing import engines
+from otbatch.algorithm import potentials, unrolled
+from otbatch.core.problem import Settings
+from otbatch.routing import backward, engines
 
 from ..helpers import (
+    READS,
+    Operations,
     close,
     nan_for_uninitialised,
     read,
@@ -27,8 +31,6 @@ from ..helpers import (
     with_gradients,
 )
 
-kernels = pytest.importorskip("otbatch.kernels.triton")
-inputs = pytest.importorskip("otbatch.kernels.triton.inputs")
 jit = pytest.importorskip("otbatch.kernels.triton.jit")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on masked-out lanes
 
@@ -42,7 +44,7 @@ def launches():
         names.append(kernel.__name__)
         launch(kernel, *arguments, **options)
 
-    with mock.patch.object(kernels, "launch", record), mock.patch.object(inputs, "launch", record):
+    with mock.patch.object(jit, "launch", record):
         yield names
 
 
@@ -82,11 +84,11 @@ def test_a_batch_is_one_launch_each_way(launches, field, n, m, shared):
     assert launches == ["solve_samples", "pull_back_samples"]
 
 
-@pytest.mark.parametrize("case", ["too wide", "too many pairs", "float64", "unbalanced"])
+@pytest.mark.parametrize("case", ["too wide", "too many pairs", "float64", "huge rho"])
 def test_anything_else_falls_to_torch(launches, case):
     shape = {"too wide": (3, 1025), "too many pairs": (2049, 1024)}.get(case, (3, 3))
     cost = torch.rand(shape, dtype=None if case == "float64" else torch.float32)
-    function = loss("regularized", unbalanced=1.0 if case == "unbalanced" else None)
+    function = loss("regularized", unbalanced=1e31 if case == "huge rho" else None)
     close(function("triton", cost), function("torch", cost), 0.0)
     assert not launches
 
@@ -213,6 +215,106 @@ def test_divergence():
     assert not compare(
         lambda engine, *t: otbatch.divergence(*t, reg=0.03, engine=engine), *tensors
     ).called
+
+
+@pytest.mark.parametrize("field", ["linear", "regularized"])
+@pytest.mark.parametrize("rho", [0.02, 1.0, 300.0, (0.5, math.inf), (math.inf, 0.5)], ids=str)
+@pytest.mark.parametrize(("n", "m"), [(7, 19), (70, 5)])
+@pytest.mark.sampled(1 / 2)
+def test_an_unbalanced_batch_is_one_launch_each_way(launches, field, rho, n, m):
+    a, b = 2 * simplex(2, n, zeros=0.2), 3 * simplex(2, m, zeros=0.2)
+
+    def run(engine, cost):
+        name = "torch" if engine == "reference" else engine  # which is slow at a large rho
+        return loss(field, unbalanced=rho)(name, cost, a.to(cost), b.to(cost))
+
+    with spy(backward, "_hand_on") as handed:
+        fallback = compare(run, torch.rand(2, n, m), atol=1e-2 if rho == 300 else 5e-4)
+    assert torch.float32 not in [call.args[0].settings.dtype for call in fallback.call_args_list]
+    assert not handed.call_args.args[3].any()
+    assert launches == ["solve_samples", "pull_back_samples"]
+
+
+def test_an_unbalanced_divergence_between_clouds_with_outliers(launches):
+    def run(engine, x, y, a):
+        return otbatch.divergence(PointCloud(x, y), a, reg=0.05, unbalanced=0.3, engine=engine)
+
+    x, y = torch.rand(2, 12, 2)
+    x[0], y[3] = 6.0, -5.0
+    assert not compare(run, x, y, 2 * simplex(12)).called
+    assert launches.count("pull_back_samples") == 3
+
+
+def test_unbalanced_samples_beyond_the_kernel_are_handed_to_torch():
+    cost, a, b = torch.rand(6, 4, 5), simplex(6, 4), simplex(6, 5)
+    cost[1, 0] = math.inf
+    a[2, 1], b[3], cost[4, 0, 0] = 1e-25, 0, math.nan
+    cost[5] -= 200
+
+    def run(engine, cost):
+        value = loss("linear", unbalanced=1.0)(engine, cost, a.to(cost), b.to(cost))
+        return value[:5]
+
+    fallback = compare(run, cost)
+    assert [len(call.args[0]) for call in fallback.call_args_list] == [4]
+
+
+@pytest.mark.parametrize(
+    ("shape", "programs"), [((70, 4, 4), 3), ((3, 1, 1), 1), ((2, 128, 128), 2), ((1, 3, 4096), 1)]
+)
+def test_normalize_is_one_launch_each_way_with_many_tiny_samples_to_a_program(shape, programs):
+    def run(engine, scores, temperature):
+        return otbatch.normalize(scores, temperature=temperature, n_iter=3, engine=engine)
+
+    with spy(jit, "launch") as launch, spy(unrolled, "Sweeps") as on_torch:
+        compare(run, 3 * torch.randn(shape), torch.rand(shape[0]) + 1, atol=5e-4)
+    assert [call.args[1] for call in launch.call_args_list] == [(programs,)] * 2
+    assert not on_torch.called
+
+
+@pytest.mark.parametrize("case", ["too large", "unbalanced", "warm start"])
+def test_other_unrolled_problems_fall_to_torch(launches, case):
+    cost = torch.rand((129, 128) if case == "too large" else (3, 3), dtype=torch.float32)
+    options = {"unbalanced": {"unbalanced": 1.0}, "warm start": {"init": (cost[0], cost[1])}}
+    function = loss("linear", unroll=True, n_iter=2, **options.get(case, {}))
+    results = (
+        with_gradients(functools.partial(function, own), cost) for own in ("triton", "torch")
+    )
+    close(*results, 0.0)
+    assert not launches
+
+
+@pytest.mark.parametrize(("offset", "declined"), [(90.0, False), (1e5, True)])
+def test_an_unrolled_loss_with_a_dear_column_has_its_gradient_from_torch(offset, declined):
+    cost = torch.randint(8, (2, 4, 5)) / 8
+    cost[1, :, 0] += offset
+
+    def run(engine, cost):
+        return loss("linear", unroll=True, n_iter=30)(engine, cost) / torch.tensor([1, offset])
+
+    with spy(unrolled, "Reversal") as on_torch:
+        compare(run, cost, atol=1e-5)
+    assert [len(call.args[0].a) for call in on_torch.call_args_list] == [1] * declined
+
+
+@pytest.mark.parametrize("field", ["linear", "plan", "f"])
+@pytest.mark.parametrize("warm", [False, True])
+def test_unrolled_sweeps_read_nothing_where_they_may_not(field, warm):
+    """As on a GPU. The interpreter itself works on NumPy arrays, and so shows no read."""
+    cost, mask = torch.rand(2, 4, 5), torch.tensor([True, True, False, True])
+    options = {"unroll": True, "n_iter": 3, "init": (cost[0, :, 0], cost[0, 0]) if warm else None}
+
+    def run(engine, cost):
+        return (
+            loss(field, **options)(engine, cost, mask)
+            + otbatch.normalize(cost, engine=engine).sum()
+        )
+
+    with mock.patch.object(Settings, "may_route", return_value=False):
+        compare(run, cost)
+        with Operations() as seen:
+            with_gradients(functools.partial(run, "triton"), cost.float())
+    assert not READS & set(seen.names)
 
 
 @pytest.mark.parametrize(

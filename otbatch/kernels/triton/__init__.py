@@ -1,36 +1,41 @@
 """Float32 GPU kernels. This module is a ``kernels.base.Engine``.
 
-A balanced problem of up to 1024 columns is solved by one program from start to end, so a batch
-takes one launch forward and one backward. Large squared-Euclidean clouds get a fused pass under the
-torch engine's loop.
+A problem of up to 1024 columns is solved by one program from start to end, so a batch takes one
+launch forward and one backward. Under ``unroll`` a program holds whole samples, up to 128 x 128.
+Large squared-Euclidean clouds get a fused pass under the torch engine's loop.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
 from ...algorithm.batch import Batch, Targets
-from ...algorithm.derivatives import LOSSES, Gradients, Needs
+from ...algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs
+from ...algorithm.marginals import marginals
 from ...algorithm.schedule import loss_tolerance, stage_patience, trial_patience
-from ...core.precision import TIGHTEST_TOL
+from ...core.precision import TIGHTEST_TOL, divide
 from ...core.problem import Result, Settings
 from ...costs.base import Passes, working_set
 from ..base import SYSTEM_ACCURACY, Attempt, Output, PulledBack, lacks_potentials
+from . import jit, unrolled
 from .backward import pull_back_samples, solve_systems
 from .forward import solve_samples
-from .inputs import Inputs, parts, strided
-from .jit import launch
+from .inputs import MATRIX_KINDS, Inputs, parts, strided
 from .streamed import reduce_pairs
 from .tiles import WIDEST, sample_tile, streamed_tile
 
-_KINDS = ("dense", "grid", "sqeuclidean", "euclidean", "cityblock", "cosine")
+_KINDS = (*MATRIX_KINDS, "grid", "sqeuclidean", "euclidean", "cityblock", "cosine")
 
 _MOST_PAIRS = 2**21  # of a sample: an estimate of where torch, on the whole GPU, overtakes it
 # Where nothing may be read, a declined sample cannot be handed on, and stays NaN. That is part of
 # the contract only for dense costs with this many rows and columns at most.
 _LARGEST_UNREAD = 128
+_LARGEST_RHO = 1e30  # the kernels get 1 / rho in float32
 _UNINTERRUPTED = 2**34  # pairs visited by one program, which Ctrl-C cannot stop: meant as a second
 _MOST_SWEEPS = 10**5  # the same for a small sample, whose sweep takes microseconds whatever it is
 
@@ -54,7 +59,7 @@ def _reduce(
     _, channels, m = values.shape
     peak, sums = x.new_empty(samples, n), x.new_empty(samples, channels, n)
     tile = streamed_tile(channels)
-    launch(
+    jit.launch(
         reduce_pairs,
         (samples * triton.cdiv(n, tile["ROWS"]), triton.cdiv(channels, tile["CHANNELS"])),
         x.device,
@@ -79,16 +84,25 @@ def _reduce(
 
 def capacity(batch: Batch) -> int:
     settings, n, m = batch.settings, batch.a.shape[1], batch.b.shape[1]
-    if batch.may_route():
+    may_decline = batch.may_route()
+    kinds = _KINDS if may_decline else MATRIX_KINDS
+    if settings.kind not in kinds or settings.dtype != torch.float32:
+        return 0
+    if settings.unroll:
+        return settings.n_iter if unrolled.suits(batch) else 0
+    if may_decline:
         fits = m <= WIDEST and batch.pairs <= min(_MOST_PAIRS, working_set(batch.a))
     else:
-        fits = settings.kind == "dense" and max(n, m) <= _LARGEST_UNREAD
-    suits = settings.kind in _KINDS and settings.dtype == torch.float32 and settings.balanced()
-    return (
-        min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs)
-        if fits and suits and not settings.unroll
-        else 0
-    )
+        fits = settings.balanced() and max(n, m) <= _LARGEST_UNREAD
+    rhos = [rho for rho in (settings.rho_a, settings.rho_b) if rho < math.inf]
+    holds_rhos = all(1 / _LARGEST_RHO < rho < _LARGEST_RHO for rho in rhos)
+    return min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs) if fits and holds_rhos else 0
+
+
+def _marginal_arguments(settings: Settings) -> dict[str, Any]:
+    rows, columns = marginals(settings)
+    is_soft = not settings.balanced()
+    return {"softness_a": rows.softness, "softness_b": columns.softness, "SOFT": is_soft}
 
 
 def _joined(pieces: Sequence[Tensor]) -> Tensor:
@@ -98,14 +112,14 @@ def _joined(pieces: Sequence[Tensor]) -> Tensor:
 def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
     attempts = [
         _solve(part, None if init is None else init[samples], budget)
-        for samples, part in parts(batch, matrices=0)
+        for samples, part in parts(batch)
     ]
     results, declined = zip(*attempts, strict=True)
     return Attempt(Result(*map(_joined, zip(*results, strict=True))), _joined(declined))
 
 
 def _solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
-    settings, samples, inputs = batch.settings, len(batch), Inputs(batch)
+    settings, samples = batch.settings, len(batch)
     result = Result(
         f=batch.a.new_empty(batch.a.shape, dtype=torch.float64),
         g=batch.a.new_empty(batch.b.shape, dtype=torch.float64),
@@ -117,11 +131,16 @@ def _solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
         is_tuned=batch.a.new_empty(samples, dtype=torch.bool),
     )
     declined = torch.empty_like(result.is_tuned)
-    launch(
+    if settings.unroll:
+        unrolled.solve(batch, result, declined)
+        return Attempt(result, declined)
+    inputs = Inputs(batch)
+    jit.launch(
         solve_samples,
         (samples,),
         batch.a.device,
         **inputs.arguments(),
+        largest_shift=inputs.largest_shift,
         cost_rounding=inputs.cost_rounding,
         inits=result.g if init is None else init.contiguous(),  # unread without has_init
         has_init=int(init is not None),
@@ -135,6 +154,7 @@ def _solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
         loss_tol=loss_tolerance(settings.tol),
         mass_rtol=settings.mass_rtol,
         symmetric=int(settings.symmetric()),
+        **_marginal_arguments(settings),
         **sample_tile(batch.a.shape[1], batch.b.shape[1]),
     )
     return Attempt(result, declined)
@@ -146,8 +166,10 @@ def evaluate(
     """It has no kernel for this."""
 
 
-def normalize(batch: Batch, field: str, out: Tensor) -> None:
-    """As ``evaluate``."""
+def normalize(batch: Batch, field: str, out: Tensor) -> Tensor:
+    for samples, part in parts(batch):
+        unrolled.normalize(part, field, out[samples])
+    return out.new_zeros(len(batch), dtype=torch.bool)
 
 
 def extend(batch: Batch, f: Tensor, g: Tensor) -> None:
@@ -156,12 +178,14 @@ def extend(batch: Batch, f: Tensor, g: Tensor) -> None:
 
 def solve_system(batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Tensor:
     solutions = g.new_empty(g.shape)
-    for samples, part in parts(batch, matrices=0):
-        launch(
+    for samples, part in parts(batch):
+        inputs = Inputs(part)
+        jit.launch(
             solve_systems,
             (len(part),),
             g.device,
-            **Inputs(part).arguments(),
+            **inputs.arguments(),
+            largest_shift=inputs.largest_shift,
             potentials_g=g[samples].contiguous(),
             rights=right[samples].contiguous(),
             solutions=solutions[samples],
@@ -177,36 +201,93 @@ def _adjoint_budget(batch: Batch) -> int:
 
 
 def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
-    can_find_empty_bins = batch.may_route() or not (needs.a or needs.b)
-    if output.field not in LOSSES or needs.reg or not can_find_empty_bins:
+    needs_weights = needs.a or needs.b
+    if needs_weights and not batch.may_route():  # the empty bins could not be found
         return None
-    in_place = batch.settings.kind == "dense" and (targets[0] is None or targets[0].is_whole)
-    f, g, (seed,), of_linear = output.f, output.g, output.seeds, output.field == "linear"
-    pieces = []
-    for samples, part in parts(batch, matrices=0 if in_place else 1):
-        own = [target and target.select(samples) for target in targets]
-        pieces.append(_pull_back(part, f[samples], g[samples], seed[samples], of_linear, own))
-    in_a, in_b, residual, declined = map(_joined, zip(*pieces, strict=True))
+    is_in_place = batch.settings.kind in MATRIX_KINDS and (not targets[0] or targets[0].is_whole)
+    room = 0 if is_in_place else batch.pairs
+    if batch.settings.unroll:
+        return _pull_back_unrolled(batch, output, needs, targets, room)
+    if output.field not in LOSSES or needs.reg:
+        return None
+    if batch.settings.balanced():
+        return _pull_back_loss(batch, output, needs, targets, room)
+    if not any(targets) or (needs_weights and output.field == "linear"):
+        return None
+    return _pull_back_unbalanced(batch, output, needs, targets, room)
+
+
+def _in_parts(
+    pull: Callable[[Batch, Output, Targets], tuple[Tensor, ...]],
+    batch: Batch,
+    output: Output,
+    targets: Targets,
+    room: int,
+) -> list[Tensor]:
+    """Call ``pull`` on parts that hold ``room`` more numbers a sample, and join its results."""
+    pieces = [
+        pull(
+            part, output.select(samples), [target and target.select(samples) for target in targets]
+        )
+        for samples, part in parts(batch, room)
+    ]
+    return [_joined(results) for results in zip(*pieces, strict=True)]
+
+
+def _pull_back_unrolled(
+    batch: Batch, output: Output, needs: Needs, targets: Targets, room: int
+) -> PulledBack | None:
+    fields = MATRICES + LOSSES if batch.may_route() else MATRICES  # a loss may be declined
+    if output.field not in fields or output.start is not None:
+        return None
+    room += unrolled.tape_size(batch)
+    in_a, in_b, in_reg, declined = _in_parts(unrolled.pull_back, batch, output, targets, room)
+    incomplete = None
+    if needs.a or needs.b:
+        incomplete = ((batch.a == 0).any(-1) & needs.a) | ((batch.b == 0).any(-1) & needs.b)
+    gradients = Gradients(a=in_a, b=in_b, reg=in_reg)
+    return PulledBack(gradients, torch.zeros_like(in_reg), declined, incomplete)
+
+
+def _pull_back_loss(
+    batch: Batch, output: Output, needs: Needs, targets: Targets, room: int
+) -> PulledBack:
+    in_a, in_b, residual, declined = _in_parts(_pull_back, batch, output, targets, room)
     gradients = Gradients(a=in_a if needs.a else None, b=in_b if needs.b else None)
     return PulledBack(gradients, residual, declined, lacks_potentials(output, needs))
 
 
-def _pull_back(
-    batch: Batch, f: Tensor, g: Tensor, seed: Tensor, of_linear: bool, targets: Targets
-) -> tuple[Tensor, ...]:
+def _pull_back_unbalanced(
+    batch: Batch, output: Output, needs: Needs, targets: Targets, room: int
+) -> PulledBack:
+    """The kernel gives the gradient in the cost. The slopes of ``regularized`` need no kernel."""
+    rows, _ = marginals(batch.settings)
+    row_sums = rows.sums(batch.settings.widen(batch.a), output.f)
+    moved = row_sums.sum(-1)
+    g = output.g.where(output.is_tuned[:, None], math.inf)  # the kernel then skips the others
+    at_unit_mass = replace(batch, a=divide(row_sums, moved[:, None]))
+    own = output._replace(g=g, seeds=[output.seeds[0] * moved])
+    *_, residual, declined = _in_parts(_pull_back, at_unit_mass, own, targets, room)
+    incomplete = torch.ones_like(declined) if needs.a or needs.b else None
+    return PulledBack(Gradients(), residual, declined | ~output.is_tuned, incomplete)
+
+
+def _pull_back(batch: Batch, output: Output, targets: Targets) -> tuple[Tensor, ...]:
     """The gradients in ``a`` and ``b``, the residuals, and the declined samples."""
-    settings, inputs, seeds = batch.settings, Inputs(batch), strided(seed)
+    settings, inputs, seeds = batch.settings, Inputs(batch), strided(output.seeds[0])
+    f, g = output.f, output.g
     in_a = f.new_empty(f.shape, dtype=torch.float32)
     in_b = g.new_empty(g.shape, dtype=torch.float32)
     residual = f.new_empty(len(batch))
     declined = f.new_empty(len(batch), dtype=torch.bool)
     wants_cost = any(targets)
     in_costs = inputs.new_cost_gradient(targets) if wants_cost else in_a  # which is then unused
-    launch(
+    jit.launch(
         pull_back_samples,
         (len(batch),),
         f.device,
         **inputs.arguments(),
+        largest_shift=inputs.largest_shift,
         potentials_f=f.contiguous(),
         potentials_g=g.contiguous(),
         seeds=seeds.tensor,
@@ -220,7 +301,8 @@ def _pull_back(
         budget=_adjoint_budget(batch),
         tol=max(settings.tol, TIGHTEST_TOL[torch.float32]),
         must_converge=int(settings.tol > 0),
-        of_linear=int(of_linear),
+        of_linear=int(output.field == "linear"),
+        **_marginal_arguments(settings),
         **sample_tile(f.shape[1], g.shape[1]),
     )
     if wants_cost:

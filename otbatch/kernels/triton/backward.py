@@ -1,6 +1,7 @@
-"""The adjoint system of a balanced problem, and the whole rule for its two losses.
+"""The adjoint system, and the whole rule for the two losses.
 
-``sample`` defines the terms. A row's *shares* are its entries of the plan, over their sum.
+``sample`` and ``soft`` define the terms. A row's *shares* are its entries of the plan, over their
+sum. An unbalanced sample comes with the plan's row sums in place of ``a``.
 """
 
 from typing import NamedTuple
@@ -17,14 +18,17 @@ from .sample import (
     are_exact,
     centred,
     column_sums,
+    less_mean,
     load_rows,
     load_sample,
+    row_potentials,
     row_sums,
     scale_fits,
     split,
     tile_offsets,
     zero_tile,
 )
+from .soft import Rates, rates_at
 
 
 class Plan(NamedTuple):
@@ -35,6 +39,19 @@ class Plan(NamedTuple):
     """As a plain vector."""
     log_offsets: tl.tensor
     """What each column adds to the kernel's exponent, in ``log2 K``."""
+    x: tl.tensor
+    """``g * scale``, less a constant."""
+
+
+class Penalties(NamedTuple):
+    """What soft constraints change in the system of ``linear``.
+
+    The cost is ``reg * (F + x - log K)``. Here ``x`` has its mean under the plan taken off, and F
+    has that added.
+    """
+
+    rates: Rates
+    mean_x: tl.tensor
 
 
 @triton.jit
@@ -48,11 +65,13 @@ def _shares_and_logs(rows: Rows, plan: Plan) -> tuple:
 @triton.jit
 def _load_plan(sample: Sample, g: tl.tensor, largest_shift: tl.tensor) -> tuple:
     """The plan of ``g``, its column sums, and whether float32 holds it."""
-    psi, fraction, v = split(sample, centred(sample, g * sample.final + sample.log_b))
+    scaling = centred(sample, g * sample.final + sample.log_b)
+    psi, fraction, v = split(sample, scaling)
     plan = Plan(
         columns=Columns(across_tile(sample, psi), across_tile(sample, v), sample.final),
         v=v,
         log_offsets=across_tile(sample, fraction - sample.log_b),
+        x=scaling - sample.log_b,
     )
     received = zero_tile(sample)
     largest_phi = tl.zeros(sample.tile_rows.shape, tl.float32)
@@ -87,6 +106,37 @@ def _right_hand_side(sample: Sample, plan: Plan) -> tl.tensor:
 
 
 @triton.jit
+def _row_adjoint(rows: Rows, penalties: Penalties, means: tl.tensor) -> tl.tensor:
+    """The rows' unknowns, from each row's mean of ``log K`` plus the columns' unknowns."""
+    rates = penalties.rates
+    destroyed = rates.rate * (row_potentials(rows) + penalties.mean_x) / c.LOG2_E
+    return -(rates.damping_a * means + destroyed).to(tl.float32)
+
+
+@triton.jit
+def _soft_right_hand_side(
+    sample: Sample, plan: Plan, marginal: tl.tensor, penalties: Penalties
+) -> tuple:
+    """As ``_right_hand_side``. Also the constant in the unknowns' sum, which is solved for apart."""
+    rates = penalties.rates
+    total = zero_tile(sample)
+    costs = tl.zeros(sample.tile_rows.shape, tl.float64)
+    start = sample.n * 0
+    while start < sample.n:
+        rows = load_rows(sample, start, plan.columns)
+        shares, logs = _shares_and_logs(rows, plan)
+        mean_logs = row_sums(shares * logs)
+        known = _row_adjoint(rows, penalties, mean_logs)
+        total -= rows.a[None, :, None] * shares * (known[None, :, None] + logs)
+        costs += rows.a * ((row_potentials(rows) + penalties.mean_x) / c.LOG2_E - mean_logs)
+        start += sample.tile_rows.shape[0]
+    destroyed = (rates.softness_b / c.LOG2_E).to(tl.float32) * less_mean(marginal, plan.x)
+    right = (column_sums(sample, total) - destroyed * marginal) * rates.damping_b.to(tl.float32)
+    constant = rates.rate * rates.rate * tl.sum(costs) / (rates.rate + rates.softness_b)
+    return right, constant.to(tl.float32)
+
+
+@triton.jit
 def _through_rows(sample: Sample, plan: Plan, vector: tl.tensor) -> tl.tensor:
     """``P' diag(1 / a) P vector``."""
     weighted = across_tile(sample, vector * plan.v)
@@ -106,18 +156,22 @@ def _conjugate_gradients(
     plan: Plan,
     marginal: tl.tensor,
     right: tl.tensor,
+    coupling: tl.tensor,
     budget: tl.tensor,
     tol: tl.tensor,
 ) -> tuple:
-    """The columns' unknowns of the adjoint system, and the L1 norm of its residual."""
-    residual = right - marginal * tl.sum(right)  # rounding, along the singular direction
+    """The columns' unknowns of the adjoint system, and the L1 norm of its residual.
+
+    Both are without their constants. ``coupling`` is the product of the two sides' dampings.
+    """
+    residual = right - marginal * tl.sum(right)
     adjoint = tl.zeros(marginal.shape, tl.float32)
     direction = residual / marginal
     energy = tl.sum(residual * direction)
     norm = tl.sum(tl.abs(residual))
     count = tl.full((), 0, tl.int32)
     while (norm > tol) & (count < budget):
-        image = marginal * direction - _through_rows(sample, plan, direction)
+        image = marginal * direction - coupling * _through_rows(sample, plan, direction)
         curvature = tl.sum(direction * image)
         length = tl.where(curvature > 0, energy / curvature, 0.0)
         adjoint += length * direction
@@ -129,7 +183,8 @@ def _conjugate_gradients(
         norm = tl.sum(tl.abs(residual))
         count = tl.where(curvature > 0, count + 1, budget)
     # A last plain step settles the columns that are too light to count in the norm.
-    return tl.where(sample.b > 0, adjoint + residual / marginal, 0.0), norm
+    adjoint = tl.where(sample.b > 0, adjoint + residual / marginal, 0.0)
+    return adjoint - tl.sum(marginal * adjoint), norm
 
 
 @triton.jit(do_not_specialize=c.PLAIN_INTEGERS)
@@ -163,6 +218,8 @@ def solve_systems(
         regs + index * reg_stride,
         n,
         m,
+        0.0,
+        0.0,
         GROUPS,
         ROWS,
         LANES,
@@ -173,7 +230,7 @@ def solve_systems(
     solution = tl.zeros(marginal.shape, tl.float32)
     if _is_solved(g) & is_exact:
         right = tl.load(rights + index * m + columns, sample.b > 0, 0.0).to(tl.float32)
-        adjoint, residual = _conjugate_gradients(sample, plan, marginal, right, budget, tol)
+        adjoint, residual = _conjugate_gradients(sample, plan, marginal, right, 1.0, budget, tol)
         solution = tl.where(residual <= tol, adjoint, 0.0)
     tl.store(solutions + index * m + columns, solution, columns < m)
 
@@ -190,6 +247,8 @@ def pull_back_samples(
     reg_stride: tl.int64,
     n: tl.int32,
     m: tl.int32,
+    softness_a: tl.float32,
+    softness_b: tl.float32,
     largest_shift: tl.float32,
     potentials_f: tl.tensor,
     potentials_g: tl.tensor,
@@ -205,6 +264,7 @@ def pull_back_samples(
     tol: tl.float32,
     must_converge: tl.int32,
     of_linear: tl.int32,
+    SOFT: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
@@ -214,6 +274,7 @@ def pull_back_samples(
     Args:
         must_converge: Whether to decline a sample whose residual stays above ``tol``.
         of_linear: Whether the loss is ``linear``, and not ``regularized``.
+        SOFT: Whether the samples are unbalanced. Their ``in_a`` and ``in_b`` then mean nothing.
     """
     index = tl.program_id(0).to(tl.int64)
     sample = load_sample(
@@ -223,6 +284,8 @@ def pull_back_samples(
         regs + index * reg_stride,
         n,
         m,
+        softness_a,
+        softness_b,
         GROUPS,
         ROWS,
         LANES,
@@ -235,9 +298,23 @@ def pull_back_samples(
     usable = solved & is_exact
     adjoint = tl.zeros(marginal.shape, tl.float32)
     residual = tl.full((), 0, tl.float32)
+    rates = rates_at(sample, sample.final)
+    penalties = Penalties(rates, tl.sum(marginal * plan.x) / tl.sum(marginal.to(tl.float64)))
+    constant = tl.full((), 0, tl.float32)
     if usable & (of_linear != 0):
-        right = _right_hand_side(sample, plan)
-        adjoint, residual = _conjugate_gradients(sample, plan, marginal, right, budget, tol)
+        if SOFT:
+            right, constant = _soft_right_hand_side(sample, plan, marginal, penalties)
+            coupling = (rates.damping_a * rates.damping_b).to(tl.float32)
+            aim = tol * rates.damping_b.to(tl.float32)
+            adjoint, residual = _conjugate_gradients(
+                sample, plan, marginal, right, coupling, budget, aim
+            )
+            residual /= rates.damping_b.to(tl.float32)
+        else:
+            right = _right_hand_side(sample, plan)
+            adjoint, residual = _conjugate_gradients(
+                sample, plan, marginal, right, 1.0, budget, tol
+            )
         usable = (residual <= tol) | ((must_converge == 0) & (residual < c.INF))
     tl.store(residuals + index, tl.where(usable, residual, 0.0))
     tl.store(declined + index, solved & ~usable)
@@ -257,7 +334,8 @@ def pull_back_samples(
         gradient, logs = _shares_and_logs(rows, plan)
         row_adjoint = tl.zeros((ROWS,), tl.float32)
         if of_linear != 0:
-            row_adjoint = -row_sums(gradient * (logs + tile_adjoint))
+            means = row_sums(gradient * (logs + tile_adjoint))
+            row_adjoint = _row_adjoint(rows, penalties, means) + constant if SOFT else -means
             gradient *= 1 + row_adjoint[None, :, None] + tile_adjoint + logs
 
         inside = rows.indices < n

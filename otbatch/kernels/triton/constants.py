@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 
 from ...algorithm import schedule
-from ...core import status
+from ...core import precision, status
 
 _SINGLE = torch.finfo(torch.float32)
 
@@ -14,7 +14,7 @@ _SINGLE = torch.finfo(torch.float32)
 PLAIN_INTEGERS = (
     *("n", "m", "budget", "patience", "trial_patience"),
     *("cost_stride", "a_stride", "b_stride", "reg_stride", "seed_stride"),
-    *("has_init", "symmetric", "wants_cost", "must_converge", "of_linear"),
+    *("has_init", "symmetric", "wants_cost", "must_converge", "of_linear", "of_log", "count"),
 )
 
 LOG2_E = tl.constexpr(1 / math.log(2))
@@ -26,6 +26,12 @@ LIGHTEST = tl.constexpr(math.sqrt(_SINGLE.tiny))  # a lighter column would under
 FAR = tl.constexpr(1e30)  # stands for infinity where a difference must not be NaN
 EXACT = tl.constexpr(0.25 / _SINGLE.eps)  # sums of integers up to this do not round
 LARGEST_LOG = tl.constexpr(1e18)  # beyond any C / reg that a plan resolves, yet finite if squared
+LARGEST_BITS = tl.constexpr(100.0)  # of a mass or a ratio of masses, which float32 then holds
+LEAST_SOFTNESS = tl.constexpr(1e-10)  # reg / rho. A logarithm's rounding is divided by it.
+WIDEST_PRICES = tl.constexpr(1e3)  # in reg: the rounding of terms this large is 1e-4 of a gradient
+EPSILON = tl.constexpr(_SINGLE.eps)
+RESOLVABLE = tl.constexpr(precision.LIMITS[torch.float64].resolvable)
+FLOAT32_DISTANCES = tl.constexpr(precision.FLOAT32_DISTANCES)
 SLOTS = tl.constexpr(8)  # HISTORY, up to a power of two
 ROUNDING = tl.constexpr(schedule.NOISE * _SINGLE.eps)  # in a marginal
 SLACK = tl.constexpr(4 * schedule.NOISE * _SINGLE.eps)
@@ -55,6 +61,9 @@ WARM_WINDOW = tl.constexpr(schedule.WARM_WINDOW)
 WARM_RESERVE = tl.constexpr(schedule.WARM_RESERVE)
 WARM_PROGRESS = tl.constexpr(schedule.WARM_PROGRESS)
 FAR_RESERVE = tl.constexpr(schedule.FAR_RESERVE)
+SOFT_RANGE = tl.constexpr(schedule.SOFT_RANGE)
+SOFT_AIM = tl.constexpr(schedule.SOFT_AIM)
+LEAST_SOFT_AIM = tl.constexpr(schedule.LEAST_SOFT_AIM)
 HISTORY = tl.constexpr(schedule.HISTORY)
 RIDGE = tl.constexpr(schedule.RIDGE)
 PLATEAU_BIAS = tl.constexpr(schedule.PLATEAU_BIAS)

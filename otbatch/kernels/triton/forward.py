@@ -7,47 +7,37 @@ import triton.language as tl
 
 from ...core.problem import Result
 from . import constants as c
+from . import soft
 from .anderson import accept, extrapolate, new_history, reject, restart
 from .annealing import Survey, advance, begin, near_spread, survey
 from .sample import (
     Columns,
     Options,
+    Outcome,
+    Point,
     Sample,
     across_tile,
     are_exact,
     centred,
     column_sums,
+    less_mean,
     load_rows,
     load_sample,
+    mean_costs,
     row_potentials,
-    row_sums,
     scale_fits,
     split,
     zero_tile,
 )
 
 
-class Point(NamedTuple):
-    """What a sweep finds at an iterate."""
-
-    marginal: tl.tensor
-    """The plan's column sums."""
-    error: tl.tensor
-    value: tl.tensor
-    """The dual objective, which a plain step never lowers."""
-    exact: tl.tensor
-    """Whether float32 could hold the exponents. If not, the rest means nothing."""
-
-
-class Outcome(NamedTuple):
-    """How a sample's iteration ended."""
-
-    declined: tl.tensor
-    scaling: tl.tensor
-    error: tl.tensor
-    sweeps: tl.tensor
-    converged: tl.tensor
-    duality_gap: tl.tensor
+class Gap(NamedTuple):
+    duality: tl.tensor
+    """The plan's objective less the dual one."""
+    excess: tl.tensor
+    """The losses' error over what is allowed. It is in proportion to the marginals' error."""
+    rounding: tl.tensor
+    """What the rounding of the costs may add to that."""
 
 
 @triton.jit
@@ -71,43 +61,54 @@ def _sweep(
             tl.store(potentials + rows.indices, f, rows.indices < sample.n)
         start += sample.tile_rows.shape[0]
     marginal = tl.maximum(column_sums(sample, received) * v, c.TINY)
+    value = tl.sum(worth) + tl.sum(sample.b * (scaling - sample.log_b))
     return Point(
         marginal=marginal,
+        target=sample.b,
+        step=tl.where(sample.b > 0, tl.log2(sample.b / marginal), 0.0),
         error=tl.sum(tl.abs(marginal - sample.b)),
-        value=tl.sum(worth) + tl.sum(sample.b * (scaling - sample.log_b)),
+        noise=tl.full((), 0, tl.float32),
+        value=value,
+        loss=value,
+        level=tl.full((), 0, tl.float64),
         exact=are_exact(largest_phi, psi, options.largest_shift),
     )
 
 
 @triton.jit
-def _less_mean(sample: Sample, vector: tl.tensor) -> tl.tensor:
-    """A float64 vector less its mean under ``b``, in float32."""
-    b = sample.b.to(tl.float64)
-    return tl.where(b > 0, vector - tl.sum(b * vector) / tl.sum(b), 0.0).to(tl.float32)
-
-
-@triton.jit
 def _loss_size(point: Point) -> tl.tensor:
-    return tl.abs(point.value).to(tl.float32) + c.LOG2_E
+    return tl.abs(point.loss).to(tl.float32) + c.LOG2_E
 
 
 @triton.jit
-def _measure_gap(sample: Sample, options: Options, scaling: tl.tensor, point: Point) -> tuple:
-    """The plan's objective less the dual one, and what the costs' rounding may add to that."""
-    g = _less_mean(sample, scaling - sample.log_b)
-    gap = tl.sum((point.marginal - sample.b) * g)
+def _measure_gap(
+    sample: Sample, options: Options, scaling: tl.tensor, point: Point, SOFT: tl.constexpr
+) -> Gap:
+    g = less_mean(point.target, scaling - sample.log_b)
+    duality = tl.sum((point.marginal - point.target) * g)
+    size = tl.abs(duality)
+    allowed = _loss_size(point) * options.loss_tol
+    if SOFT:  # noqa: SIM102 (this one is decided at compile time)
+        if sample.softness_b > 0:
+            duality = soft.penalty(sample, point)
+            size = tl.maximum(size, tl.sqrt(duality * allowed))
     # A column pays about |g| + the loss, and the rounding of that misplaces a share of its mass.
-    misplaced = sample.b * (tl.abs(g) + _loss_size(point)) * options.cost_rounding
-    return gap, tl.sqrt(tl.sum((misplaced * g) * (misplaced * g)))
+    misplaced = point.target * (tl.abs(g) + _loss_size(point)) * options.cost_rounding
+    rounding = tl.sqrt(tl.sum((misplaced * g) * (misplaced * g)))
+    return Gap(duality, size / allowed, rounding / allowed)
 
 
 @triton.jit
-def _averaging_step(sample: Sample, scaling: tl.tensor, potentials: tl.tensor) -> tl.tensor:
+def _averaging_step(
+    sample: Sample, scaling: tl.tensor, potentials: tl.tensor, SOFT: tl.constexpr
+) -> tl.tensor:
     """Half of ``f - g``, less a constant. On a self term it converges in a few sweeps."""
     tl.debug_barrier()  # other threads wrote f
     f = tl.load(potentials + tl.arange(0, sample.b.shape[0]), sample.b > 0, 0.0)
     tl.debug_barrier()  # and will write it again
-    return _less_mean(sample, f - (scaling - sample.log_b)) / 2
+    if SOFT:
+        f *= soft.rates_at(sample, sample.final).damping_a
+    return less_mean(sample.b, f - (scaling - sample.log_b)) / 2
 
 
 @triton.jit
@@ -131,6 +132,7 @@ def _iterate(
     init: tl.tensor,
     has_init: tl.tensor,
     potentials: tl.tensor,
+    SOFT: tl.constexpr,
 ) -> Outcome:
     whole = costs.largest - costs.least
     near = near_spread(sample, costs)
@@ -145,36 +147,43 @@ def _iterate(
     count = tl.full((), 0, tl.int32)
     error = tl.full((), 0, tl.float32)
     gap = tl.full((), 0, tl.float32)
-    target = options.tol
+    target = soft.first_target(sample, options.tol, near) if SOFT else options.tol
+    level = tl.full((), 0, tl.float64)
     value_to_reach = tl.full((), -c.INF, tl.float64)  # a sweep below this undoes its step
     closing = tl.full((), 0, tl.int1)  # within the target, with one plain step to go
     converged = tl.full((), 0, tl.int1)
     declined = tl.full((), 0, tl.int1)
     running = tl.full((), 1, tl.int1)
     while running:
-        point = _sweep(sample, options, scaling, stage.scale, potentials)
+        if SOFT:
+            point = soft.sweep(sample, options, scaling, stage.scale, potentials, level)
+            level = point.level
+        else:
+            point = _sweep(sample, options, scaling, stage.scale, potentials)
         count += 1
         error = point.error
         accepted = point.value >= value_to_reach
-        close = (stage.scale == sample.final) & (error <= target) & (options.tol > 0)
+        is_within = error <= tl.maximum(target, point.noise)
+        close = (stage.scale == sample.final) & is_within & (options.tol > 0)
         declined = ~point.exact
         if (count == options.budget) | (close & closing):
-            gap, rounding = _measure_gap(sample, options, scaling, point)
-            allowed = _loss_size(point) * options.loss_tol
-            declined |= rounding > allowed
-            converged = (error <= options.tol) & (tl.abs(gap) <= allowed)
+            measured = _measure_gap(sample, options, scaling, point, SOFT)
+            gap = measured.duality
+            declined |= measured.rounding > 1
+            converged = (error <= options.tol) & (measured.excess <= 1)
             # Aim at the error that the loss needs. One that is all rounding is left to torch.
-            target = error * allowed / tl.abs(gap) * 0.5
-            running = ~converged & (count < options.budget) & (target > c.ROUNDING)
+            target = tl.minimum(error / measured.excess * 0.5, options.tol)
+            is_in_reach = target > tl.maximum(point.noise, c.ROUNDING)
+            running = ~converged & (count < options.budget) & is_in_reach
             close = tl.full((), 0, tl.int1)
         closing = close & accepted
         running &= ~declined
 
         if running:
             if accepted:
-                step = tl.where(sample.b > 0, tl.log2(sample.b / point.marginal), 0.0)
+                step = point.step
                 if options.symmetric & ~closing:
-                    step = _averaging_step(sample, scaling, potentials)
+                    step = _averaging_step(sample, scaling, potentials, SOFT)
                 history = accept(history, scaling + step, step * tl.sqrt(sample.b))
             else:
                 history = reject(history)
@@ -225,8 +234,7 @@ def _write_solution(sample: Sample, outcome: Outcome, out: Result) -> None:
     while start < sample.n:
         rows = load_rows(sample, start, columns)
         inside = rows.indices < sample.n
-        paid = row_sums(tl.where(rows.cost < c.INF, rows.kernel * columns.v * rows.cost, 0.0))
-        linear += rows.a.to(tl.float64) * (paid / rows.sums)
+        linear += rows.a.to(tl.float64) * mean_costs(rows, columns)
         f = row_potentials(rows) * unit - offset
         worth += f * tl.load(sample.a_pointer + rows.indices, inside, 0.0)
         tl.store(out.f + rows.indices, tl.where(rows.a > 0, f, c.INF), inside)
@@ -270,6 +278,8 @@ def solve_samples(
     reg_stride: tl.int64,
     n: tl.int32,
     m: tl.int32,
+    softness_a: tl.float32,
+    softness_b: tl.float32,
     largest_shift: tl.float32,
     cost_rounding: tl.float32,
     inits: tl.tensor,
@@ -284,11 +294,16 @@ def solve_samples(
     loss_tol: tl.float32,
     mass_rtol: tl.float32,
     symmetric: tl.int32,
+    SOFT: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Solve one sample in each program. A stride leads from one sample's input to the next's."""
+    """Solve one sample in each program. A stride leads from one sample's input to the next's.
+
+    Args:
+        SOFT: Whether the samples are unbalanced.
+    """
     index = tl.program_id(0).to(tl.int64)
     sample = load_sample(
         costs + index * cost_stride,
@@ -297,6 +312,8 @@ def solve_samples(
         regs + index * reg_stride,
         n,
         m,
+        softness_a,
+        softness_b,
         GROUPS,
         ROWS,
         LANES,
@@ -325,17 +342,26 @@ def solve_samples(
     own_costs = survey(sample)
     status = _screen(sample, own_costs, mass_rtol)
     solvable = (status == 0) | (status == c.MASS_MISMATCH)
+    fits = solvable & scale_fits(sample)
+    if SOFT:  # a sample with mass that has nowhere to go is declined
+        fits &= soft.is_in_range(sample)
+        solvable = status != c.INVALID
+        status &= c.INVALID
 
     sweeps = tl.full((), 0, tl.int32)
     solved = tl.full((), 0, tl.int1)
     converged = tl.full((), 0, tl.int1)
-    if solvable & scale_fits(sample):
-        outcome = _iterate(sample, options, own_costs, inits + index * m, has_init != 0, out.f)
+    if fits:
+        init = inits + index * m
+        outcome = _iterate(sample, options, own_costs, init, has_init != 0, out.f, SOFT)
         solved = ~outcome.declined
         if solved:
-            _write_solution(sample, outcome, out)
+            if SOFT:
+                solved = soft.write_solution(sample, outcome, out)
+            else:
+                _write_solution(sample, outcome, out)
             sweeps = outcome.sweeps
-            converged = outcome.converged
+            converged = outcome.converged & solved
     if ~solved:
         _write_unsolved(sample, status == c.EMPTY, out)
     tl.store(declined + index, solvable & ~solved)

@@ -14,9 +14,11 @@ from ...costs import general_form
 from ...costs.base import working_set
 from ...costs.sphere import measured_as, off_sphere, on_sphere
 from . import constants as c
+from . import jit
 from .distances import pair_costs, pull_points
-from .jit import launch
 from .tiles import PAIR_TILE, PULL_TILE
+
+MATRIX_KINDS = ("dense", "scores")
 
 _ROUNDING = torch.finfo(torch.float32).eps / 2
 
@@ -35,9 +37,9 @@ def strided(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Strided:
     return Strided(tensor, 0 if is_shared else tensor.stride(0))
 
 
-def parts(batch: Batch, matrices: int) -> Iterator[tuple[slice, Batch]]:
-    """Cut the batch so that its inputs, and this many more matrices a sample, fit a working set."""
-    footprint = matrices * batch.pairs
+def parts(batch: Batch, extra: int = 0) -> Iterator[tuple[slice, Batch]]:
+    """Cut the batch so that its inputs, and this many more numbers a sample, fit a working set."""
+    footprint = extra
     if batch.x and batch.y:  # points, whose costs are stored for each sample
         points = math.prod(batch.x.entries.shape[1:]) + math.prod(batch.y.entries.shape[1:])
         footprint += batch.pairs + 2 * points
@@ -63,7 +65,7 @@ class Inputs:
         problem = batch.gather()
         if batch.settings.kind == "grid":
             self._costs = strided(general_form(problem).matrix().clamp_max(c.LARGEST.value)[None])
-        elif batch.settings.kind == "dense":
+        elif batch.settings.kind in MATRIX_KINDS:
             assert problem.x is not None
             self._costs = strided(problem.x)
         else:
@@ -77,12 +79,16 @@ class Inputs:
     @property
     def cost_rounding(self) -> float:
         """The relative error of the costs. A user's matrix is exact by definition."""
-        return 0.0 if self._batch.settings.kind == "dense" else _ROUNDING
+        return 0.0 if self._batch.settings.kind in MATRIX_KINDS else _ROUNDING
+
+    @property
+    def largest_shift(self) -> float:
+        """As in ``sample.Options``."""
+        return FLOAT32_DISTANCES * c.LOG2_E.value if self.cost_rounding else c.EXACT.value
 
     def arguments(self) -> dict[str, Any]:
-        """Those that ``solve_samples`` and ``pull_back_samples`` have in common."""
+        """Those that all the kernels on samples have in common."""
         reg = strided(self._batch.reg, torch.float64)
-        rounded = self.cost_rounding > 0
         return {
             "costs": self._costs.tensor,
             "cost_stride": self._costs.stride,
@@ -94,7 +100,6 @@ class Inputs:
             "reg_stride": reg.stride,
             "n": self._batch.a.shape[1],
             "m": self._batch.b.shape[1],
-            "largest_shift": FLOAT32_DISTANCES * c.LOG2_E.value if rounded else c.EXACT.value,
         }
 
     def _measure(self, x: Strided, y: Strided) -> tuple[Strided, Strided, Strided]:
@@ -103,7 +108,7 @@ class Inputs:
         costs = x.tensor.new_empty(samples, n, m)
         a, b = x.tensor.new_empty(samples, n), x.tensor.new_empty(samples, m)
         tiles = triton.cdiv(n, PAIR_TILE["ROWS"]) * triton.cdiv(m, PAIR_TILE["COLUMNS"])
-        launch(
+        jit.launch(
             pair_costs,
             (samples * tiles,),
             costs.device,
@@ -146,7 +151,7 @@ class Inputs:
                 continue
             samples, (count, d) = len(in_costs), own.tensor.shape[1:]
             in_own = _room(None if is_on_sphere else target, (samples, count, d), in_costs)
-            launch(
+            jit.launch(
                 pull_points,
                 (samples * triton.cdiv(count, PULL_TILE["OWN"]) * d,),
                 in_costs.device,

@@ -33,6 +33,9 @@ class Sample(NamedTuple):
     reg: tl.tensor
     final: tl.tensor
     """The scale of ``reg``."""
+    softness_a: tl.tensor
+    """``1 / rho``, as is ``softness_b``."""
+    softness_b: tl.tensor
     tile_rows: tl.tensor
     """The indices (rows,) of the first tile."""
     tile_columns: tl.tensor
@@ -77,6 +80,39 @@ class Rows(NamedTuple):
     """Of ``kernel * v``; 1 on the rows without mass."""
 
 
+class Point(NamedTuple):
+    """What a sweep finds at an iterate."""
+
+    marginal: tl.tensor
+    """The plan's column sums, at unit mass."""
+    target: tl.tensor
+    """What they are to be."""
+    step: tl.tensor
+    """The plain one."""
+    error: tl.tensor
+    noise: tl.tensor
+    """The rounding in ``error``, if it may be more than the usual."""
+    value: tl.tensor
+    """It rises with the dual objective, which a plain step never lowers."""
+    loss: tl.tensor
+    """The mean of ``f + g`` under the plan."""
+    level: tl.tensor
+    """If unbalanced, the logarithm of the rows' mass before it was brought to 1."""
+    exact: tl.tensor
+    """Whether float32 could hold the exponents. If not, the rest means nothing."""
+
+
+class Outcome(NamedTuple):
+    """How a sample's iteration ended."""
+
+    declined: tl.tensor
+    scaling: tl.tensor
+    error: tl.tensor
+    sweeps: tl.tensor
+    converged: tl.tensor
+    duality_gap: tl.tensor
+
+
 @triton.jit
 def _unit_weights(given: tl.tensor, mass: tl.tensor) -> tl.tensor:
     unit = (given.to(tl.float64) * (1 / mass)).to(tl.float32)
@@ -96,6 +132,8 @@ def load_sample(
     reg_pointer: tl.tensor,
     n: tl.tensor,
     m: tl.tensor,
+    softness_a: tl.tensor,
+    softness_b: tl.tensor,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
@@ -128,6 +166,8 @@ def load_sample(
         log_b=tl.log2(tl.maximum(b, c.TINY)),
         reg=reg,
         final=(1 / reg * c.LOG2_E).to(tl.float32),
+        softness_a=tl.full((), softness_a, tl.float32),
+        softness_b=tl.full((), softness_b, tl.float32),
         tile_rows=tile_rows,
         tile_columns=tile_columns,
     )
@@ -173,6 +213,11 @@ def row_peaks(tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def column_sums(sample: Sample, tile: tl.tensor) -> tl.tensor:
     return _dealt_afresh(tl.reshape(tl.sum(tile, 1), sample.b.shape))
+
+
+@triton.jit
+def column_peaks(sample: Sample, tile: tl.tensor) -> tl.tensor:
+    return _dealt_afresh(tl.reshape(tl.max(tile, 1), sample.b.shape))
 
 
 @triton.jit
@@ -229,6 +274,20 @@ def load_rows(sample: Sample, start: tl.tensor, columns: Columns) -> Rows:
 def row_potentials(rows: Rows) -> tl.tensor:
     """``f * scale``, in float64."""
     return rows.phi.to(tl.float64) - tl.log2(rows.sums)
+
+
+@triton.jit
+def mean_costs(rows: Rows, columns: Columns) -> tl.tensor:
+    """Of each row, under the plan."""
+    paid = tl.where(rows.cost < c.INF, rows.kernel * columns.v * rows.cost, 0.0)
+    return row_sums(paid) / rows.sums
+
+
+@triton.jit
+def less_mean(weights: tl.tensor, vector: tl.tensor) -> tl.tensor:
+    """A float64 vector less its mean under the weights, in float32. It is 0 where they are."""
+    wide = weights.to(tl.float64)
+    return tl.where(wide > 0, vector - tl.sum(wide * vector) / tl.sum(wide), 0.0).to(tl.float32)
 
 
 @triton.jit
