@@ -12,13 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import otbatch
 
 FIELDS = ("linear", "regularized", "plan", "log_plan", "f", "g", "apply", "apply_transposed")
-READS = {
-    "aten::_local_scalar_dense",
-    "aten::nonzero",
-    "aten::is_nonzero",
-    "aten::equal",
-    "aten::item",
-}
 
 
 def python(code, **env):

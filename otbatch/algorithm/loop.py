@@ -32,6 +32,11 @@ from .sweep import Point, Sweep
 _EPOCH = 3  # sweeps between chances to change stage: each change rebuilds the chunk's kernels
 _RANGE_PERIOD = 40  # sweeps between looks at whether narrow products still serve each sample
 
+# A narrow kernel's range can cut a long step short, and a light column would not show that in the
+# error. So a sample stops only after a short plain step, or if what is left of it is negligible.
+_SHORT_STEP = 3.0
+_NEGLIGIBLE_STEP = 0.01
+
 # Large potentials round, and so does the error that is computed from them. That may excuse an error
 # up to this, and no more: beyond it the plan itself is noise. The tuned engines excuse nothing:
 # they hand a sample that misses tol to this loop, which has the last word.
@@ -107,16 +112,23 @@ class Loop:
         self._count = 0
         self._n_iter = torch.zeros_like(reg, dtype=torch.int32)
         self._running = sweep.share.sum(-1, keepdim=True) > 0
-        self._is_done = self._tol > 0 and not self._running.any()
         self._closing = torch.zeros_like(self._running)  # within tol, with one plain step to go
         self._may_over_relax = self._running
         self._last_plain_step = self._x  # from the last accepted iterate
         self._unguarded = torch.full_like(reg, -math.inf)
         self._value_to_reach = self._unguarded  # a sweep below this undoes its step
         self._must_absorb = True
-        may_decline = sweep.cost.product_dtype is not None and settings.may_read()
-        self._declined = torch.zeros_like(self._running) if may_decline else None
+
         self._solvable, self._last_range_check = self._running, 0
+        self._takes_short_step = self._closing
+        self._declined: Tensor | None = None
+        self._watches_light_columns = False
+        if sweep.cost.product_dtype is not None and settings.may_read():
+            self._declined = torch.zeros_like(self._running)
+            self._watches_light_columns = sweep.has_light_columns()
+        if self._watches_light_columns:
+            self._declined = _unless(self._solvable, sweep.has_faithful_weights())
+        self._freeze(self._closing if self._declined is None else self._declined)
 
     def _start(self, init: Tensor | None, spread: Spread) -> tuple[Tensor, Start]:
         """The first iterate. An entry that ``init`` leaves unknown starts lowest."""
@@ -151,6 +163,8 @@ class Loop:
             following = self._step(point, accepted)
             if self._is_time_to_anneal(relaxed):
                 following = self._anneal(point, accepted, following)
+            elif gap and self._watches_light_columns:  # a closing step must not be clamped
+                self._must_absorb = self._has_drifted(following)
             # A frozen sample keeps its iterate, so every later sweep finds the same point there.
             self._x = following.where(self._running, self._x)
 
@@ -217,9 +231,13 @@ class Loop:
             gap = self._sweep.gap(point)
             close = close & (gap.relative <= loss_tolerance(self._tol))
         elif is_patient:
-            self._closing = close
+            self._closing = self._takes_short_step = close
             return None
         finished = close & self._closing
+        if self._watches_light_columns:
+            longest = point.excess.abs().amax(-1, keepdim=True)
+            finished = finished & (self._takes_short_step | (longest < _NEGLIGIBLE_STEP))
+            self._takes_short_step = close & accepted & (longest < _SHORT_STEP)
         if not is_patient:
             finished = finished | (self._at_reg & accepted & ~close)
         self._freeze(finished)
@@ -228,15 +246,18 @@ class Loop:
 
     def _freeze(self, samples: Tensor) -> None:
         self._running = _unless(self._running, samples)
-        self._is_done = not self._running.any()
+        self._is_done = self._tol > 0 and not self._running.any()
 
     def _decline(self, point: Point) -> None:
         """Stop the samples that narrow products do not serve, since they might never converge."""
         self._last_range_check = self._count
-        if self._declined is not None:
-            self._declined |= _unless(self._solvable, self._sweep.is_in_range(point))
-            if self._tol > 0:
-                self._freeze(self._declined)
+        if self._declined is None:
+            return
+        self._declined |= _unless(self._solvable, self._sweep.is_in_range(point))
+        if self._watches_light_columns:
+            is_unsettled = point.excess.abs().amax(-1, keepdim=True) > _SHORT_STEP
+            self._declined |= self._running & (point.error <= self._tol) & is_unsettled
+        self._freeze(self._declined)
 
     def _step(self, point: Point, accepted: Tensor) -> Tensor:
         """The accelerator's proposal, or the plain step after a rejection and to close."""

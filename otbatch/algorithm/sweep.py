@@ -21,6 +21,8 @@ _ROUNDINGS = 2  # of an entry of the iterate, in one sweep
 # The logarithm of the mass that narrow products carry. It keeps light bins within float32's range,
 # and leaves room for the lifts of `costs.float32`.
 _NARROW_LOG_MASS = 17.0
+# Narrow products raise weights to 1e-16 of the mass. Only bins lighter than this would notice.
+_LIGHT_SHARE = 1e-10
 
 
 class Point(NamedTuple):
@@ -99,6 +101,18 @@ class Sweep:
         size += vecdot(plan.columns.minimum(plan.b), point.g.abs())[:, None]
         in_logs = NOISE * torch.finfo(size.dtype).eps * (size + LIMITS[size.dtype].reach)
         return in_logs.clamp_min_(NOISE * torch.finfo(self._dtype).eps)
+
+    def has_light_columns(self) -> bool:
+        """Whether any could receive nothing, and the error still be about ``tol``."""
+        return float(self.share.masked_fill(self.empty_b, 1).min()) < 2 * self.settings.trial_tol()
+
+    def has_faithful_weights(self) -> Tensor:
+        """False if narrow products may raise a weight to rival a bin on the other side."""
+        light_a, light_b = (
+            ((shares > 0) & (shares < _LIGHT_SHARE)).any(-1, keepdim=True)
+            for shares in (self._a, self._b)
+        )
+        return ~(light_a & light_b)
 
     def is_in_range(self, point: Point) -> Tensor:
         """Whether narrow products are accurate enough at this point."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -142,19 +143,42 @@ def test_a_shared_kernel_is_right_across_the_end_of_its_range(ratio):
     assert tried.called
 
 
-def test_a_slow_adjoint_system_is_solved_again_in_float64():
-    cost = torch.rand(2, 30, 30)
-    with spy(backward, "_pull_back") as pulled:
-        against_float64(loss(reg=1e-3), cost, tolerance=1e-2)
+def test_an_adjoint_system_that_float32_leaves_unsolved_is_solved_again():
+    with (
+        mock.patch("otbatch.algorithm.adjoint.direct_after", return_value=2),
+        spy(backward, "_pull_back") as pulled,
+    ):
+        against_float64(loss(reg=0.02), torch.rand(2, 30, 30))
     dtypes = [call.args[0].cost.product_dtype for call in pulled.call_args_list]
-    assert dtypes[0] == torch.float32
+    assert dtypes[:2] == [torch.float32, None]
+
+
+@pytest.mark.parametrize("unbalanced", [None, (math.inf, 1e3)])
+def test_light_columns_far_from_the_start_are_settled(unbalanced):
+    cost, b = torch.rand(40, 3, 6), simplex(40, 6)
+    cost[:, :, 3:] *= 3
+    b[:, 3:] = torch.tensor([1e-30, 1e-15, 1e-8])
+    b /= b.sum(-1, keepdim=True)
+    single, double = (
+        loss("g", reg=0.05, unbalanced=unbalanced)(cost.to(dtype), None, b.to(dtype))
+        for dtype in (torch.float32, torch.float64)
+    )
+    close(single - single[:, :1], double - double[:, :1], 2e-3)
+
+
+@pytest.mark.parametrize(("share", "is_wide"), [(1e-9, False), (1e-11, True)])
+def test_light_bins_on_both_sides_get_float64(share, is_wide):
+    a, b = torch.tensor([[0.5, 0.5, 1e-30], [0.5, 0.5, share]])
+    with spy(potentials, "solve") as solves:
+        against_float64(loss(reg=0.1), torch.rand(2, 3, 3), a, b)
+    assert solves.call_count == 2 + is_wide  # one is the truth's
 
 
 @pytest.mark.parametrize("mass", [1e-30, 1e15])
 @pytest.mark.parametrize("samples", [1, 2], ids=["shared", "stored"])
 def test_any_mass_and_very_light_bins(samples, mass):
     cost, a, b = torch.rand(samples, 9, 8), simplex(2, 9), simplex(2, 8)
-    a[:, 0] = b[:, 1] = 1e-7 if mass < 1 else 1e-40
+    b[:, 1] = 1e-7 if mass < 1 else 1e-40
     a, b = (mass * t / t.sum(-1, keepdim=True) for t in (a, b))
     assert against_float64(loss(reg=0.05, check="ignore"), cost, a, b) > 0
 
