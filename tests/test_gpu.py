@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from otbatch import Grid, PointCloud, SinkhornLoss, divergence, solve
+from otbatch import Grid, PointCloud, SinkhornLoss, divergence, normalize, solve
 from otbatch.algorithm import potentials
 from otbatch.routing import forward
 
@@ -66,6 +66,28 @@ def test_a_plan_with_a_scalar_reg_from_the_cpu_can_be_captured(gpu_engine, sampl
         return solve(x[0] @ x[1].T + noise, reg=reg, engine=gpu_engine, **CAPTURABLE).plan
 
     assert_replays(lambda x, _: with_gradients(plan, x))
+
+
+def test_normalize_can_be_captured(gpu_engine):
+    assert_replays(lambda x, _: with_gradients(lambda x: normalize(x, engine=gpu_engine), x))
+
+
+@pytest.mark.parametrize(
+    "shape", [(999, 4, 4), (50, 3, 17), (9, 64, 50), (3, 128, 128), (2, 4000, 3)]
+)
+def test_every_shape_of_unrolled_tile(shape):
+    pytest.importorskip("triton")
+    tensors = 4 * torch.randn(shape), torch.rand(shape[0]) + 0.5
+
+    def run(engine, dtype):
+        return with_gradients(
+            lambda scores, temperature: normalize(scores, temperature=temperature, engine=engine),
+            *(t.float().to(dtype) for t in tensors),
+        )
+
+    actual = run("triton", torch.float32)
+    close(actual, run("triton", torch.float32), 0.0)
+    assert max(map(relative_error, actual, run("torch", torch.float64))) < 1e-3
 
 
 @pytest.mark.parametrize("options", [{}, CAPTURABLE], ids=["reading", "capturable"])

@@ -19,7 +19,6 @@ from otbatch.core.problem import Settings
 from otbatch.routing import backward, engines
 
 from ..helpers import (
-    READS,
     Operations,
     close,
     nan_for_uninitialised,
@@ -300,21 +299,20 @@ def test_an_unrolled_loss_with_a_dear_column_has_its_gradient_from_torch(offset,
 @pytest.mark.parametrize("field", ["linear", "plan", "f"])
 @pytest.mark.parametrize("warm", [False, True])
 def test_unrolled_sweeps_read_nothing_where_they_may_not(field, warm):
-    """As on a GPU. The interpreter itself works on NumPy arrays, and so shows no read."""
-    cost, mask = torch.rand(2, 4, 5), torch.tensor([True, True, False, True])
-    options = {"unroll": True, "n_iter": 3, "init": (cost[0, :, 0], cost[0, 0]) if warm else None}
+    """As on a GPU. The values are checked on the CPU, and meta tensors refuse any read."""
 
     def run(engine, cost):
-        return (
-            loss(field, **options)(engine, cost, mask)
-            + otbatch.normalize(cost, engine=engine).sum()
-        )
+        mask = torch.arange(4, device=cost.device) != 2
+        init = (cost[0, :, 0].detach(), cost[0, 0].detach()) if warm else None
+        value = loss(field, unroll=True, n_iter=3, init=init)(engine, cost, mask)
+        return value + otbatch.normalize(cost, engine=engine)[0, 0, 0]
 
     with mock.patch.object(Settings, "may_route", return_value=False):
-        compare(run, cost)
-        with Operations() as seen:
-            with_gradients(functools.partial(run, "triton"), cost.float())
-    assert not READS & set(seen.names)
+        compare(run, torch.rand(2, 4, 5))
+    cost = torch.empty(2, 4, 5, dtype=torch.float32, device="meta", requires_grad=True)
+    with mock.patch.object(jit, "launch") as launch, Operations():
+        run("triton", cost).sum().backward()
+    assert launch.call_count >= 2
 
 
 @pytest.mark.parametrize(
@@ -361,6 +359,6 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_and_the_small_ones_spill_noth
         command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count(" / ") == 2 + 17 * 2 * 2  # the title, then 17 kernels on each
-    small = [line for line in done.stdout.splitlines() if re.search("32 x 32|64 x 64", line)]
-    assert re.findall(r"/ (\d+) /", "".join(small)) == ["0"] * 5 * 2
+    assert done.stdout.count(" / ") == 2 + 32 * 2 * 2  # the title, then 32 kernels on each
+    small = [line for line in done.stdout.splitlines() if re.search(" (4|32|64) x ", line)]
+    assert re.findall(r"/ (\d+) /", "".join(small)) == ["0"] * 16 * 2

@@ -12,7 +12,6 @@ from otbatch.algorithm.sweep import Sweep
 from otbatch.costs.dense import SharedDense
 
 from ..helpers import (
-    READS,
     Operations,
     close,
     nan_for_uninitialised,
@@ -185,6 +184,13 @@ def test_threads_change_nothing(numba, kind):
     close(three, again, 0.0)
 
 
+READS = {
+    "aten::_local_scalar_dense",
+    "aten::nonzero",
+    "aten::is_nonzero",
+    "aten::equal",
+    "aten::item",
+}
 CASES = {
     "dense": lambda x: x @ x.mT,
     "shared": lambda x: x[0] @ x[0].T,

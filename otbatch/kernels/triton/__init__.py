@@ -267,9 +267,9 @@ def _pull_back_unbalanced(
     g = output.g.where(output.is_tuned[:, None], math.inf)  # the kernel then skips the others
     at_unit_mass = replace(batch, a=divide(row_sums, moved[:, None]))
     own = output._replace(g=g, seeds=[output.seeds[0] * moved])
-    *_, residual, declined = _in_parts(_pull_back, at_unit_mass, own, targets, room)
+    in_a, in_b, residual, declined = _in_parts(_pull_back, at_unit_mass, own, targets, room)
     incomplete = torch.ones_like(declined) if needs.a or needs.b else None
-    return PulledBack(Gradients(), residual, declined | ~output.is_tuned, incomplete)
+    return PulledBack(Gradients(a=in_a, b=in_b), residual, declined | ~output.is_tuned, incomplete)
 
 
 def _pull_back(batch: Batch, output: Output, targets: Targets) -> tuple[Tensor, ...]:

@@ -117,7 +117,7 @@ def _row_adjoint(rows: Rows, penalties: Penalties, means: tl.tensor) -> tl.tenso
 def _soft_right_hand_side(
     sample: Sample, plan: Plan, marginal: tl.tensor, penalties: Penalties
 ) -> tuple:
-    """As ``_right_hand_side``. Also the constant in the unknowns' sum, which is solved for apart."""
+    """As ``_right_hand_side``, and then the constant in the unknowns' sum."""
     rates = penalties.rates
     total = zero_tile(sample)
     costs = tl.zeros(sample.tile_rows.shape, tl.float64)

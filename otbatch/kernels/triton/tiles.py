@@ -9,7 +9,7 @@ MOST_UNROLLED_PAIRS = 2**14  # of a sample, with each side rounded up to a power
 
 _WARP = 32  # threads
 _ENTRIES_PER_THREAD = 16  # of a tile, unless a single row has more
-_UNROLLED_ENTRIES_PER_THREAD = 8  # until there are 16 warps
+_UNROLLED_ENTRIES_PER_THREAD = 8  # unless that takes too many warps
 _LEAST_UNROLLED_TILE = 512  # entries
 _PAIRS_PER_WARP = 1024
 _THREAD_REGISTERS = 255  # the hardware's limits
@@ -51,7 +51,9 @@ def unrolled_tile(n: int, m: int) -> dict[str, int]:
     """The options of the kernels that hold whole samples: many tiny ones, or one small one."""
     rows, columns = (max(2, triton.next_power_of_2(size)) for size in (n, m))
     samples = max(1, _LEAST_UNROLLED_TILE // (rows * columns))
-    warps = min(16, samples * rows * columns // (_WARP * _UNROLLED_ENTRIES_PER_THREAD))
+    entries = samples * rows * columns
+    most_warps = 16 if entries == MOST_UNROLLED_PAIRS else 8  # which leaves each every register
+    warps = min(most_warps, entries // (_WARP * _UNROLLED_ENTRIES_PER_THREAD))
     return {
         "SAMPLES": samples,
         "ROWS": rows,

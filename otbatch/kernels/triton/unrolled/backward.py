@@ -39,7 +39,7 @@ class Tape(NamedTuple):
 
 
 class Direct(NamedTuple):
-    """The gradients of a field at fixed scalings, apart from the one through the log of the plan."""
+    """The gradients of a field that do not pass through the plan."""
 
     in_a: tl.tensor
     in_b: tl.tensor
