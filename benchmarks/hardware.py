@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from . import contenders
+from . import contenders, unrolled
 from .measure import best_times, describe, milliseconds, print_header, print_row, timed
 from .race import attempts
 from .workloads import Workload, errors
@@ -31,6 +31,7 @@ _PATIENCE = 1.0  # seconds: a hand-written loop that needs a longer step is not 
 def run_tests(device: torch.device) -> bool:
     """Conformance, then graph capture, TF32 and the kernels' own tests. True if all pass."""
     paths = ["tests/conformance", "tests/test_gpu.py", "tests/kernels/test_triton.py"]
+    paths += ["tests/costs/test_float32.py", "-k", "not apple"]
     if device.type == "cpu":
         paths = ["tests/conformance/test_known_answers.py", "-k", "two_bins", "tests/test_gpu.py"]
     command = [sys.executable, "-m", "pytest", "--device", str(device), "--tb=short", *paths]
@@ -113,6 +114,45 @@ def run_speed(device: torch.device) -> None:
         print_row([work.name, *cells, milliseconds(loop), *ratios])
 
 
+def run_unbalanced(device: torch.device) -> None:
+    header = ["Workload", "triton", "torch", "torch over triton", "Loss error", "Gradient error"]
+    print_header("Milliseconds for `linear` and its gradient at `unbalanced=1`", header)
+    torch.manual_seed(0)
+    on_gpu = [_costs(1024, 32, 32), _clouds(32, 256, 3)]
+    for work in on_gpu if device.type == "cuda" else [_costs(2, 8, 8)]:
+        step = functools.partial(work.to(device).solve, "linear", unbalanced=1.0)
+        truth = work.to(device).to(torch.float64).solve("linear", unbalanced=1.0, engine="torch")
+        result = step(engine="triton")  # compiles
+        steps = (functools.partial(step, engine=engine) for engine in ("triton", "torch"))
+        triton, plain = best_times(*steps, seconds=_SECONDS, least=2)
+        cells = milliseconds(triton), milliseconds(plain), f"{plain / triton:.1f}"
+        print_row([work.name, *cells, *(f"{error:.0e}" for error in errors(result, truth))])
+
+
+def run_fixed_sweeps(device: torch.device) -> None:
+    header = ["Use", "triton", "torch", "Best eager loop", "That over triton", "Largest error"]
+    print_header("Milliseconds for `normalize` and its gradient", header)
+    loops = (
+        unrolled.with_engine("triton"),
+        unrolled.with_engine("torch"),
+        unrolled.by_division,
+        unrolled.by_scalings,
+    )
+    for use in (use for use in unrolled.USES if use.trains):
+        if device.type == "cpu":
+            use = use._replace(shape=(2, *(min(size, 8) for size in use.shape[1:])), sweeps=2)
+        scores = unrolled.scores_for(use, device)
+        seed = torch.randn_like(scores)
+        steps = [functools.partial(unrolled.step, loop, use, scores, seed) for loop in loops]
+        wide = scores.detach().double().requires_grad_()
+        truth = unrolled.step(unrolled.by_logsumexp, use, wide, seed.double())
+        pairs = zip(steps[0](), truth, strict=True)
+        error = max(((own - true).abs().max() / true.abs().max()).item() for own, true in pairs)
+        triton, plain, *by_hand = best_times(*steps, seconds=_SECONDS, least=2)
+        cells = map(milliseconds, (triton, plain, min(by_hand)))
+        print_row([use.name, *cells, f"{min(by_hand) / triton:.1f}", f"{error:.0e}"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hardware", description=__doc__)
     parser.add_argument("--only", choices=STEPS, help="one step; both by default")
@@ -124,6 +164,8 @@ def main() -> None:
     print(describe(device), flush=True)
     passed = only == "speed" or run_tests(device)
     if only != "tests":
+        run_fixed_sweeps(device)
+        run_unbalanced(device)
         run_speed(device)
     sys.exit(0 if passed else "Some tests failed; see above.")
 

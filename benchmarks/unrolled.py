@@ -75,13 +75,13 @@ def by_logsumexp(scores: Tensor, sweeps: int) -> Tensor:
     return scores.exp()
 
 
-def _ours(engine: str) -> Loop:
+def with_engine(engine: str) -> Loop:
     return lambda scores, sweeps: otbatch.normalize(scores, n_iter=sweeps, engine=engine)
 
 
 LOOPS: dict[str, Loop] = {
-    "auto": _ours("auto"),
-    "torch": _ours("torch"),
+    "auto": with_engine("auto"),
+    "torch": with_engine("torch"),
     "division": by_division,
     "scalings": by_scalings,
     "logsumexp": by_logsumexp,
@@ -89,12 +89,12 @@ LOOPS: dict[str, Loop] = {
 _EAGER = ("division", "scalings", "logsumexp")
 
 
-def _scores(use: Use, device: torch.device | str) -> Tensor:
+def scores_for(use: Use, device: torch.device | str) -> Tensor:
     torch.manual_seed(0)
     return torch.empty(use.shape, device=device).normal_(0, use.spread).requires_grad_(use.trains)
 
 
-def _step(loop: Loop, use: Use, scores: Tensor, seed: Tensor) -> list[Tensor]:
+def step(loop: Loop, use: Use, scores: Tensor, seed: Tensor) -> list[Tensor]:
     matrix = loop(scores, use.sweeps)
     return [matrix, *torch.autograd.grad(matrix, scores, seed)] if use.trains else [matrix]
 
@@ -116,7 +116,7 @@ def _saved_megabytes(loop: Loop, use: Use, scores: Tensor) -> float:
 def _peak_megabytes(name: str, loop: str) -> float:
     """The rise of a new process's peak in one step, once the kernels are loaded."""
     use = next(use for use in USES if use.name == name)
-    scores = _scores(use, "cpu")
+    scores = scores_for(use, "cpu")
     LOOPS[loop](scores[..., :64, :8192], use.sweeps)
     before = resident("VmRSS")
     LOOPS[loop](scores, use.sweeps)
@@ -125,18 +125,18 @@ def _peak_megabytes(name: str, loop: str) -> float:
 
 def _race(use: Use, device: torch.device) -> list[str]:
     progress(f"-- unrolled: {use.name}")
-    scores, loops = _scores(use, device), dict(LOOPS)
+    scores, loops = scores_for(use, device), dict(LOOPS)
     seed = torch.randn_like(scores)
     if use.trains:
         torch.compiler.reset()
         for name in ("division", "scalings"):
             loops[f"compiled {name}"] = torch.compile(LOOPS[name], dynamic=False)
-    truth = _step(
+    truth = step(
         by_logsumexp, use, scores.detach().double().requires_grad_(use.trains), seed.double()
     )
     steps: dict[str, Callable[[], Any]] = {}
     for name, loop in loops.items():
-        steps[name] = functools.partial(_step, loop, use, scores, seed)
+        steps[name] = functools.partial(step, loop, use, scores, seed)
         for own, true in zip(steps[name](), truth, strict=True):
             if not (own - true).abs().max() <= _LARGEST_ERROR * true.abs().max():
                 raise AssertionError(f"{name} is not accurate on {use.name}")
