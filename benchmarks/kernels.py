@@ -56,7 +56,8 @@ def run(device: torch.device) -> None:
                 pairs = work.sizes[0] * work.sizes[1]
                 recomputed = pairs - working_set(work.leaf) if engine == "numba" else 2 * pairs
                 flops += 3 * work.leaf.shape[2] * recomputed
-            peak = peaks[torch.float64 if engine == "torch" or work.as_grid else torch.float32]
+            is_wide = work.as_grid or (streamed and engine == "torch")
+            peak = peaks[torch.float64 if is_wide else torch.float32]
             name = "5000 points, streamed" if streamed else work.name
             rate = flops / seconds
             rows.append(
