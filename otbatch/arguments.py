@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,17 @@ Unbalanced = float | tuple[float, float] | None
 CHECKS = ("warn", "raise", "ignore")
 
 _REAL = (int, float, numbers.Real)
+
+
+class Options(NamedTuple):
+    """The arguments of ``make_problem`` that follow ``reg``."""
+
+    n_iter: int
+    tol: float | None
+    unbalanced: Unbalanced
+    engine: str
+    check: str
+    unroll: bool
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .arguments import AnyCost, check_choice, check_options, check_reg, ground_cost
 from .core.precision import divide
+from .core.ranks import ALONE, GroupRanks, Ranks
 from .costs import Grid, PointCloud
 from .costs.point_cloud import Metric, check_metric
 from .ops.private import CastAwareModule
+from .sharding import Group, HeldGroup, agree, checked_group, eagerly, together
 from .solver import divergence, solve
 
 _OBJECTIVES = ("linear", "regularized", "divergence")
@@ -23,6 +26,7 @@ class _Loss(CastAwareModule):
     """A tensor ``reg`` is in the ``state_dict`` as "reg"; a number is an option like the others."""
 
     reg: float | Tensor
+    _group: HeldGroup | None = None  # a pickle of format 1 lacks it
 
     def __init__(
         self, reg: float | Tensor, objective: str, reduction: str, options: dict[str, Any]
@@ -31,10 +35,11 @@ class _Loss(CastAwareModule):
         check_reg(reg)
         check_choice("objective", objective, _OBJECTIVES)
         check_choice("reduction", reduction, _REDUCTIONS)
+        self.group = options.pop("group", None)
         for name in options:
             if name not in (*_OPTIONS, "init"):
                 raise TypeError(
-                    f"{name} is not an option. Pass any of {', '.join(_OPTIONS)}, init."
+                    f"{name} is not an option. Pass any of {', '.join(_OPTIONS)}, init, group."
                 )
         rhos = check_options(**{name: options[name] for name in _OPTIONS if name in options})
         self._balanced = rhos == (math.inf, math.inf)
@@ -45,6 +50,16 @@ class _Loss(CastAwareModule):
             )
         self.objective, self.reduction, self._options = objective, reduction, options
         self._store("reg", reg)
+
+    @property
+    def group(self) -> Group:
+        """The process group among which the rows are divided, if any. It may be set."""
+        return None if self._group is None else self._group.get()
+
+    @group.setter
+    def group(self, group: Group) -> None:
+        checked_group(group)
+        self._group = None if group is None else HeldGroup(group, group is dist.group.WORLD)
 
     def _store(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
@@ -67,8 +82,8 @@ class _Loss(CastAwareModule):
 
     def _losses(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
         if self.objective == "divergence":
-            return divergence(cost, a, b, reg=self.reg, **self._options)
-        solution = solve(cost, a, b, reg=self.reg, **self._options)
+            return divergence(cost, a, b, reg=self.reg, group=self.group, **self._options)
+        solution = solve(cost, a, b, reg=self.reg, group=self.group, **self._options)
         return solution.linear if self.objective == "linear" else solution.regularized
 
     def _reduce(self, losses: Tensor) -> Tensor:
@@ -133,23 +148,31 @@ class SinkhornLoss(_Loss):
 
         On a grid the bins are (..., *shape), and a class index is a cell in row-major order.
         """
+        if self._group is None:
+            return self._loss(input, target, None)
+        return eagerly(self._loss, input, target, checked_group(self.group))
+
+    def _loss(self, input: Tensor, target: Tensor, group: Group) -> Tensor:
         cost = PointCloud(self.x, self.y, self.metric) if self._on_points else self.cost
         bins_a, bins_b = ground_cost(cost).bins()
-        _check_bins("input", input, bins_a)
+        together(group, _check_sides, input, target, bins_a, bins_b)
+        ranks = ALONE
+        if group is not None:
+            form = tuple(input.shape[: -len(bins_a)]), input.dtype, input.requires_grad
+            options = self.from_logits, self.normalize, self.ignore_index
+            facts = {"the call": "SinkhornLoss", "input": form, "the options": options}
+            agree(group, lambda: (None, facts))
+            ranks = GroupRanks(group, shards=())  # which sums do not need
+
         if self.from_logits:
-            input = _softmax(input.flatten(-len(bins_a))).view(input.shape)
+            input = _softmax(input.flatten(-len(bins_a)), ranks).view(input.shape)
         counted = None
-        if (
-            isinstance(target, Tensor)
-            and not target.is_floating_point()
-            and target.dtype != torch.bool
-        ):
+        if _holds_classes(target):
             counted = target != self.ignore_index
-            target = self._one_hot(target, input, bins_a, bins_b)
+            target = self._one_hot(target, input, bins_b)
             input = input.masked_fill(~counted[(..., *[None] * len(bins_a))], 0)
-        _check_bins("target", target, bins_b)
         if self.normalize:
-            input, target = _normalized(input, bins_a), _normalized(target, bins_b)
+            input, target = _normalized(input, bins_a, ranks), _normalized(target, bins_b, ALONE)
             if self._balanced:  # with both sides empty there is nothing to report
                 filled = target.flatten(-len(bins_b)).any(-1)
                 input = input * filled[(..., *[None] * len(bins_a))]
@@ -158,15 +181,8 @@ class SinkhornLoss(_Loss):
             return self._reduce(losses)
         return losses.sum() / counted.expand(losses.shape).sum().clamp_min(1)
 
-    def _one_hot(
-        self, target: Tensor, input: Tensor, bins_a: tuple[int, ...], bins_b: tuple[int, ...]
-    ) -> Tensor:
+    def _one_hot(self, target: Tensor, input: Tensor, bins_b: tuple[int, ...]) -> Tensor:
         """Empty for an ignored sample, and NaN, hence ``INVALID``, for an index out of range."""
-        if target.shape != input.shape[: -len(bins_a)]:
-            raise ValueError(
-                f"target holds integers and has shape {tuple(target.shape)}. Pass class indices of "
-                f"shape {tuple(input.shape[: -len(bins_a)])}, or target.float() for counts."
-            )
         index = target[..., None].long()
         counted = index != self.ignore_index
         hot = (index == torch.arange(math.prod(bins_b), device=index.device)) & counted
@@ -178,6 +194,24 @@ class SinkhornLoss(_Loss):
     def extra_repr(self) -> str:
         names = ("x", "y") if self._on_points else ("cost",)
         return self._describe(**{k: getattr(self, k) for k in (*names, "from_logits", "normalize")})
+
+
+def _holds_classes(target: Any) -> bool:
+    is_whole = isinstance(target, Tensor) and not target.is_floating_point()
+    return is_whole and target.dtype != torch.bool
+
+
+def _check_sides(
+    input: Tensor, target: Tensor, bins_a: tuple[int, ...], bins_b: tuple[int, ...]
+) -> None:
+    _check_bins("input", input, bins_a)
+    if not _holds_classes(target):
+        _check_bins("target", target, bins_b)
+    elif target.shape != input.shape[: -len(bins_a)]:
+        raise ValueError(
+            f"target holds integers and has shape {tuple(target.shape)}. Pass class indices of "
+            f"shape {tuple(input.shape[: -len(bins_a)])}, or target.float() for counts."
+        )
 
 
 def _check_bins(name: str, value: Any, bins: tuple[int, ...]) -> None:
@@ -194,21 +228,26 @@ def _at_least_single(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _softmax(logits: Tensor) -> Tensor:
-    """A softmax whose NaN samples pass no gradient."""
-    broken = ~logits.detach().amax(-1, keepdim=True).isfinite()
-    return _at_least_single(logits).masked_fill(broken, 0).softmax(-1).masked_fill(broken, math.nan)
+def _softmax(logits: Tensor, ranks: Ranks) -> Tensor:
+    """A softmax over all the ranks' bins, whose NaN samples pass no gradient."""
+    logits = _at_least_single(logits)
+    if ranks is ALONE:
+        broken = ~logits.detach().amax(-1, keepdim=True).isfinite()
+        return logits.masked_fill(broken, 0).softmax(-1).masked_fill(broken, math.nan)
+    padded = nn.functional.pad(logits.detach(), (0, 1), value=-math.inf)  # a rank may have no bins
+    peak = ranks.maximum(padded.amax(-1, keepdim=True))
+    terms = (logits - peak).masked_fill(~peak.isfinite(), 0).exp()
+    return (terms / ranks.sum(terms.sum(-1, keepdim=True))).masked_fill(~peak.isfinite(), math.nan)
 
 
-def _normalized(weights: Tensor, bins: tuple[int, ...]) -> Tensor:
+def _normalized(weights: Tensor, bins: tuple[int, ...], ranks: Ranks) -> Tensor:
     if not weights.is_floating_point():
         return weights
     flat = _at_least_single(weights).flatten(-len(bins))
-    broken = ~flat.detach().sum(-1, keepdim=True).isfinite()
+    broken = ~ranks.sum(flat.detach().sum(-1, keepdim=True)).isfinite()
     flat = flat.masked_fill(broken, 0)
-    return (
-        divide(flat, flat.sum(-1, keepdim=True)).masked_fill(broken, math.nan).unflatten(-1, bins)
-    )
+    shares = divide(flat, ranks.sum(flat.sum(-1, keepdim=True)))
+    return shares.masked_fill(broken, math.nan).unflatten(-1, bins)
 
 
 class PointCloudLoss(_Loss):
@@ -250,8 +289,16 @@ class PointCloudLoss(_Loss):
 
         Either side may instead be a list of clouds of different sizes, with a list of weights.
         """
+        if self._group is None:
+            return self._reduce(self._losses(*self._checked(x, y, a, b)))
+        checked = eagerly(together, self.group, self._checked, x, y, a, b)
+        return self._reduce(self._losses(*checked))
+
+    def _checked(
+        self, x: Any, y: Any, a: Any, b: Any
+    ) -> tuple[PointCloud, Tensor | None, Tensor | None]:
         (x, a), (y, b) = _stacked("x", x, "a", a), _stacked("y", y, "b", b)
-        return self._reduce(self._losses(PointCloud(x, y, self.metric), a, b))
+        return PointCloud(x, y, self.metric), a, b
 
     def extra_repr(self) -> str:
         own = {} if isinstance(self.metric, nn.Module) else {"metric": self.metric}

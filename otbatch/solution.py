@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import sharding
 from .algorithm import reference
+from .algorithm.over_rows import OverRows
 from .algorithm.plan import usable_with
 from .arguments import broadcast_batches, with_batch_ndim
 from .core.precision import divide, zero_nonfinite
 from .core.problem import Optimum, Problem, Result
+from .core.ranks import group_of, ranks_of
 from .core.status import FAILED, NOT_CONVERGED
 from .costs.description import Bins
 from .ops import operators, private
@@ -66,12 +69,12 @@ class Solution:
     @property
     def f(self) -> Tensor:
         """The potential of ``a``, of its shape. When balanced, ``<a, f> = <b, g>``."""
-        return self._read("centred", self._centred)[0]
+        return self._read("f and g", self._centred)[0]
 
     @property
     def g(self) -> Tensor:
         """The potential of ``b``, of its shape."""
-        return self._read("centred", self._centred)[1]
+        return self._read("f and g", self._centred)[1]
 
     @property
     def error(self) -> Tensor:
@@ -99,7 +102,37 @@ class Solution:
         Args:
             values: A vector (m,) or matrices (..., m, k); with ``transpose``, n in place of m.
         """
-        size, size_out = (math.prod(bins) for bins in self._bins[:: 1 if transpose else -1])
+        if self._problem.settings.group:
+            sharding.eagerly(self._agree_on_values, values, transpose)
+        else:
+            self._check_values(values, transpose)
+        size_out = math.prod(self._bins[1 if transpose else 0])
+        if values.ndim == 1:
+            return self._evaluate(
+                lambda: self._product(values[:, None], transpose)[..., :size_out, 0]
+            )
+        return self._evaluate(lambda: self._product(values, transpose)[..., :size_out, :])
+
+    def _agree_on_values(self, values: Tensor, transpose: bool) -> None:
+        """Each rank passes those of its own rows, or else the same ones for the columns."""
+
+        def prepare() -> tuple[None, sharding.Facts]:
+            self._check_values(values, transpose)
+            matrices = values if values.ndim > 1 else values[:, None]
+            shapes = {"the solution": self.status.shape, "values": matrices.shape[:-2]}
+            broadcast_batches(dict(shapes))
+            return None, {
+                "the call": "apply",
+                "transpose": transpose,
+                "the shape of values": (*matrices.shape[:-2], matrices.shape[-1]),
+                "whether values requires grad": values.requires_grad,
+                "values": None if transpose else sharding.of_columns(matrices, self._problem.b),
+            }
+
+        sharding.agree(group_of(self._problem.settings), prepare)
+
+    def _check_values(self, values: Tensor, transpose: bool) -> None:
+        size = math.prod(self._bins[0 if transpose else 1])
         if not isinstance(values, Tensor) or values.is_complex():
             raise TypeError(
                 f"values is a {getattr(values, 'dtype', type(values))}. Pass a real tensor."
@@ -111,11 +144,6 @@ class Solution:
             )
         if values.device != self.status.device:
             raise ValueError(f"values is on {values.device}. Move it to {self.status.device}.")
-        if values.ndim == 1:
-            return self._evaluate(
-                lambda: self._product(values[:, None], transpose)[..., :size_out, 0]
-            )
-        return self._evaluate(lambda: self._product(values, transpose)[..., :size_out, :])
 
     def __copy__(self) -> "Solution":
         twin = object.__new__(Solution)
@@ -165,6 +193,8 @@ class Solution:
 
     def _evaluate(self, compute: Callable[[], Any]) -> Any:
         """Compute something as of the ``solve`` call: on its inputs, in its grad mode."""
+        if self._problem.settings.group and torch.compiler.is_compiling():
+            return sharding.eagerly(self._evaluate, compute)
         if not self._is_current():
             raise RuntimeError(
                 "An input of solve was changed in place, so this Solution no longer matches it. "
@@ -179,8 +209,16 @@ class Solution:
 
     def _read(self, name: str, compute: Callable[[], Any]) -> Any:
         cache = self._cache
-        cache[name] = self._evaluate(lambda: cache[name] if name in cache else compute())
+        cache[name] = self._evaluate(
+            lambda: cache[name] if name in cache else self._first_read(name, compute)
+        )
         return cache[name]
+
+    def _first_read(self, name: str, compute: Callable[[], Any]) -> Any:
+        settings = self._problem.settings
+        if settings.group and name != "regularized":  # which alone needs no other rank
+            sharding.agree(group_of(settings), lambda: (None, {"the call": f"reading {name}"}))
+        return compute()
 
     def _loss(self, field: str, dtype: torch.dtype) -> Tensor:
         problem, optimum, value = self._problem, self._optimum(), getattr(self._result, field)
@@ -206,8 +244,9 @@ class Solution:
         a, b, _ = usable_with(self._problem, f, g, failed)
         shift = torch.zeros_like(f[..., :1])
         if self._problem.settings.balanced():
-            gap = (a * zero_nonfinite(f)).sum(-1) - (b * zero_nonfinite(g)).sum(-1)
-            shift = divide(gap, 2 * a.sum(-1))[..., None]
+            over_rows = OverRows(self._problem.settings)
+            gap = over_rows.total(a * zero_nonfinite(f)) - (b * zero_nonfinite(g)).sum(-1, True)
+            shift = divide(gap, 2 * over_rows.total(a))
         sides = []
         for potential, weights, bins in zip(
             (f - shift, g + shift), (a, b), self._bins, strict=True
@@ -229,7 +268,8 @@ class Solution:
     def _check_size(self) -> None:
         """Refuse a plan that is huge though its cost is not stored."""
         n, m = (math.prod(bins) for bins in self._bins)
-        entries = private.unmapped(self.status).numel() * n * m
+        rows = ranks_of(self._problem.settings).most_rows(n)
+        entries = private.unmapped(self.status).numel() * rows * m
         if self._problem.settings.kind != "dense" and entries > LARGEST_PLAN:
             raise ValueError(
                 f"The plan has {entries} entries, more than 2^31. Use Solution.apply, which "

@@ -1,6 +1,7 @@
 """The general calls."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,18 +10,19 @@ from .algorithm import reference
 from .algorithm.plan import usable_inputs
 from .arguments import (
     AnyCost,
+    Options,
     Unbalanced,
     broadcast_batches,
-    ground_cost,
-    make_problem,
     with_batch_ndim,
 )
 from .core.precision import divide
-from .core.problem import Problem, Result
+from .core.problem import Problem, Result, Settings
+from .core.ranks import divided_like, ranks_of
 from .core.status import EMPTY, FAILED
 from .costs import GroundCost
 from .costs.description import Bins
 from .ops import operators
+from .sharding import Facts, Group, eager_with_a_group, fingerprint, pose
 from .solution import Solution
 
 _ROUNDINGS = 8  # in the three terms of a divergence
@@ -28,6 +30,7 @@ _ROUNDINGS = 8  # in the three terms of a divergence
 Init = Solution | tuple[Tensor, Tensor] | None
 
 
+@eager_with_a_group
 def solve(
     cost: AnyCost,
     a: Tensor | None = None,
@@ -41,6 +44,7 @@ def solve(
     engine: str = "auto",
     check: str = "warn",
     unroll: bool = False,
+    group: Group = None,
 ) -> Solution:
     """Solve entropic optimal transport: minimise ``<P, C> + reg KL(P, a x b)`` over plans.
 
@@ -61,16 +65,19 @@ def solve(
         check: How a sample's ``Status`` is reported: "warn", "raise" or "ignore".
         unroll: Run exactly ``n_iter`` textbook sweeps, and differentiate those. ``tol`` then only
             decides ``converged``, and there is no report of ``NOT_CONVERGED``.
+        group: A ``torch.distributed`` process group. Each rank then passes its own rows of one
+            problem, and the same columns.
 
     >>> cost = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
     >>> solve(cost, reg=0.5).linear
     tensor(0.1192)
     """
-    cost = ground_cost(cost)
-    problem = make_problem(cost, a, b, reg, n_iter, tol, unbalanced, engine, check, unroll)
+    options = Options(n_iter, tol, unbalanced, engine, check, unroll)
+    cost, problem = pose(group, cost, a, b, reg, options, partial(_facts, "solve", init))
     return solve_problem(problem, cost.bins(), init, (*cost.tensors().values(), a, b, reg))
 
 
+@eager_with_a_group
 def divergence(
     cost: AnyCost,
     a: Tensor | None = None,
@@ -84,6 +91,7 @@ def divergence(
     engine: str = "auto",
     check: str = "warn",
     unroll: bool = False,
+    group: Group = None,
 ) -> Tensor:
     """The Sinkhorn divergence ``R(a, b) - R(a, a) / 2 - R(b, b) / 2``, with R ``regularized``.
 
@@ -96,15 +104,11 @@ def divergence(
     >>> divergence(PointCloud(x, 2 * x), reg=0.5)
     tensor(0.5227)
     """
-    ground = ground_cost(cost)
-    bins = ground.bins()
-    if isinstance(cost, Tensor) and bins[0] != bins[1]:
-        raise ValueError(
-            f"cost has shape {tuple(cost.shape)}, but a divergence compares each side with itself "
-            "too. Pass a square, symmetric cost, or a PointCloud."
-        )
-    problem = make_problem(ground, a, b, reg, n_iter, tol, unbalanced, engine, check, unroll)
-    settings = problem.settings
+    options = Options(n_iter, tol, unbalanced, engine, check, unroll)
+    ground, problem = pose(group, cost, a, b, reg, options, partial(_facts, "divergence", init))
+    bins, settings = ground.bins(), problem.settings
+    if isinstance(cost, Tensor):
+        _check_square(cost, settings)
     role = "cross" if isinstance(cost, Tensor) else "alone"
     cross = solve_problem(Problem(*problem.tensors(), settings.in_role(role)), bins, init)
     self_a = solve_problem(_against_itself(ground, problem, 0), bins, None)
@@ -117,7 +121,7 @@ def divergence(
     a, b, reg = usable_inputs(problem.a, problem.b, problem.reg, skipped, settings)
     value = value.where(~skipped, 0)
     own = ((own_a + own_b) / 2).where(~skipped, 0)
-    mass = a.sum(-1)
+    mass = ranks_of(settings).sum(a.sum(-1))
     if settings.balanced():  # R(M a, M b) = M R(a, b) + reg (M^2 - M - M log M)
         own = mass * (own + reg * (mass - 1 - mass.where(mass > 0, 1).log()))
     else:
@@ -132,15 +136,38 @@ def divergence(
     return difference.masked_fill(failed, math.nan).to(settings.dtype)
 
 
+def _check_square(cost: Tensor, settings: Settings) -> None:
+    *batch, rows, columns = cost.shape
+    rows = sum(settings.shards) if settings.group else rows
+    if rows != columns:
+        raise ValueError(
+            f"cost has shape {(*batch, rows, columns)}, but a divergence compares each side with "
+            "itself too. Pass a square, symmetric cost, or a PointCloud."
+        )
+
+
+def _facts(call: str, init: Init, cost: GroundCost, problem: Problem) -> Facts:
+    """What the ranks of a group must agree on, besides the problem."""
+    facts: Facts = {"the call": call, "init": None}
+    if init is not None:
+        f, g = _start(problem, cost.bins(), init)
+        facts["init"] = tuple(f.shape[:-1]), tuple(g.shape), fingerprint(g)
+    return facts
+
+
 def _against_itself(cost: GroundCost, problem: Problem, side: int) -> Problem:
     """A self term. Its mass does not depend on the other side, so all pairs can share it."""
     settings = problem.settings
-    weights = settings.widen((problem.a, problem.b)[side])
-    x, y = cost.against_itself(problem, side, weights)
+    if settings.group and side == 1:  # the ranks divide the columns' work too
+        shards = divided_like(settings.shards, problem.b.shape[-1])
+        settings = settings._replace(shards=shards)
+    ranks = ranks_of(settings)
+    weights = ranks.gather(settings.widen(problem.a)) if side == 0 else settings.widen(problem.b)
+    x, y = cost.against_itself(problem, side, weights, ranks)
     if settings.balanced():  # weights with no finite mass become zeros, which pass no gradient
         weights = weights.where(weights.sum(-1, keepdim=True).isfinite(), 0)
         weights = divide(weights, weights.sum(-1, keepdim=True))
-    return Problem(x, y, weights, weights, problem.reg, settings.in_role("self"))
+    return Problem(x, y, ranks.own(weights), weights, problem.reg, settings.in_role("self"))
 
 
 def solve_problem(

@@ -8,7 +8,6 @@ from torch.linalg import vecdot
 
 from ..core.precision import divide, solve_linear, zero_nonfinite
 from ..costs.base import Kernel
-from . import over_rows
 from .adjoint import System
 from .cells import CellSystem
 from .schedule import (
@@ -169,7 +168,7 @@ class Newton:
         return x - point.correction, x + step * (self._LONGEST_STEP / size).clamp_max(1)
 
     def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
-        sweep = self._sweep
+        sweep, over_rows = self._sweep, self._sweep.over_rows
         scaled = sweep.cost.matrix() / sweep.eps[..., None]
         scaled.nan_to_num_(torch.inf, torch.inf, torch.inf)
         rows = zero_nonfinite(((x + sweep.log_b)[:, None] - scaled).softmax(-1))

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..core.precision import LIMITS, positive
 from ..core.problem import Settings
-from . import over_rows
 from .marginals import Marginal, marginals
+from .over_rows import OverRows
 
 
 class Plan(NamedTuple):
@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     marginal_a: Marginal
     """In units of ``reg``."""
     marginal_b: Marginal
+    over_rows: OverRows
 
     @staticmethod
     def of(
@@ -34,7 +35,7 @@ class Plan(NamedTuple):
     ) -> "Plan":
         marginal_a, marginal_b = (marginal.in_units_of(reg) for marginal in marginals(settings))
         rows, columns = marginal_a.sums(a, -minus_f), marginal_b.sums(b, g)
-        return Plan(a, b, minus_f, g, rows, columns, marginal_a, marginal_b)
+        return Plan(a, b, minus_f, g, rows, columns, marginal_a, marginal_b, OverRows(settings))
 
 
 class Gap(NamedTuple):
@@ -56,7 +57,7 @@ def measure_gap(plan: Plan, log_ratio: Tensor) -> Gap:
     """
     log_ratio = log_ratio.clamp_max(LIMITS[log_ratio.dtype].depth)
     moved = positive(_total(plan.columns))
-    transport_a = -over_rows.dot(plan.rows, plan.minus_f)
+    transport_a = -plan.over_rows.dot(plan.rows, plan.minus_f)
     transport_b = _total(plan.columns * plan.g)
     surplus = log_ratio.exp().sub_(1) * plan.columns
     first_order = _total(surplus * (plan.g - transport_b / moved))
@@ -66,7 +67,9 @@ def measure_gap(plan: Plan, log_ratio: Tensor) -> Gap:
 
     divergence = _total(plan.columns * (log_ratio * log_ratio.exp() - log_ratio.expm1()))
     penalty = divergence / plan.marginal_b.softness
-    dual_a = over_rows.dot(plan.a, plan.marginal_a.dual_term(-plan.minus_f).where(plan.a > 0, 0))
+    dual_a = plan.over_rows.dot(
+        plan.a, plan.marginal_a.dual_term(-plan.minus_f).where(plan.a > 0, 0)
+    )
     dual_b = _total(plan.b * plan.marginal_b.dual_term(plan.g).where(plan.b > 0, 0))
     return Gap(penalty, linear_error.maximum(penalty / ((dual_a + dual_b).abs() + moved)))
 
@@ -74,6 +77,6 @@ def measure_gap(plan: Plan, log_ratio: Tensor) -> Gap:
 def is_resolved(plan: Plan) -> Tensor:
     """Whether every bin that moves mass has a potential small enough to define the plan."""
     limit = LIMITS[plan.g.dtype].resolvable
-    largest_f = (plan.minus_f * plan.rows.sign()).abs_().amax(-1, keepdim=True)
+    largest_f = plan.over_rows.largest((plan.minus_f * plan.rows.sign()).abs_())
     largest_g = (plan.g * plan.columns.sign()).abs_().amax(-1, keepdim=True)
     return largest_f.maximum(largest_g) <= limit

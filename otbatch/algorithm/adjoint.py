@@ -20,9 +20,9 @@ from torch import Tensor
 from ..core.precision import divide, positive
 from ..core.problem import Settings
 from ..costs.base import Kernel, working_set
-from . import over_rows
 from .cells import CellSystem
 from .marginals import marginals
+from .over_rows import OverRows
 from .schedule import direct_after
 
 # A plan that splits into blocks leaves a constant free on each. The ridge picks one, while it
@@ -83,19 +83,19 @@ class System:
         ridge: Tensor | None = None,
     ) -> None:
         self._kernel, self._a, self._b, self._settings = kernel, a, b, settings
-        self._ridge = ridge
+        self._ridge, self._over_rows = ridge, OverRows(settings)
         rows, columns = marginals(settings)
         self._softness_a = rows.in_units_of(reg).softness
         self._softness_b = columns.in_units_of(reg).softness
         self.diagonal_a = kernel.product(b) * (1 + self._softness_a)
-        self.diagonal_b = over_rows.kernel_product(kernel, a) * (1 + self._softness_b)
+        self.diagonal_b = self._over_rows.kernel_product(kernel, a) * (1 + self._softness_b)
         self._weights = b * self.diagonal_b
         self._share = divide(self._weights, _total(self._weights))
         self._relay, self._divisor = divide(a, self.diagonal_a), positive(self.diagonal_b)
 
     def _less_across(self, columns: Tensor, rows: Tensor) -> Tensor:
         """``columns``, less each column's mean of ``rows / D_a``."""
-        received = over_rows.kernel_product(self._kernel, self._relay * rows)
+        received = self._over_rows.kernel_product(self._kernel, self._relay * rows)
         return columns.addcdiv(received, self._divisor, value=-1)
 
     def _apply(self, v: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class System:
         """Add the constant to a centred ``v``, and find u."""
         if not self._settings.balanced():
             soft_a, soft_b = self._softness_a, self._softness_b
-            rows = over_rows.total(self._a * equations.s)
+            rows = self._over_rows.total(self._a * equations.s)
             mean = divide(equations.imbalance * (1 + soft_a) + soft_a * rows, _total(self._weights))
             v = v + mean * (1 + soft_b) / (soft_a + soft_b + soft_a * soft_b)
         u = divide(equations.s - self._kernel.product(self._b * v), self.diagonal_a)
@@ -144,7 +144,8 @@ class System:
         settings, right = self._settings, self._reduce(equations)
         columns = right.shape[-1]
         patience = direct_after(columns)
-        fits = right.numel() * max(columns, equations.s.shape[-1]) <= 2 * working_set(right)
+        rows = self._over_rows.ranks.most_rows(equations.s.shape[-1])
+        fits = right.numel() * max(columns, rows) <= 2 * working_set(right)
         direct = patience is not None and patience < settings.n_iter and fits and settings.tol > 0
         budget = patience if direct and patience else settings.n_iter
 

@@ -14,6 +14,7 @@ from ..core.problem import Settings
 from ..costs import Cost
 from . import schedule
 from .marginals import marginals
+from .over_rows import OverRows
 from .schedule import COOLING, FAR_GAP, FIRST_RATIO, HOTTEST
 from .sweep import Point
 
@@ -42,17 +43,20 @@ def find_spread(
         return Spread(whole, whole)
     if may_read and (whole <= FAR_GAP * lowest_rung).all():
         return Spread(whole, whole)
-    scales = cost.scales(a > 0, b > 0, reg[:, 0])
+    over_rows = OverRows(settings)
+    scales = over_rows.scales(cost, a > 0, b > 0, reg[:, 0])
 
     # Each bin pays its least cost, unless that is so far above rho that its mass is destroyed.
     near = torch.zeros_like(reg)
     for least, marginal in zip((scales.rows, scales.columns), marginals(settings), strict=True):
         paid = least.where(least * marginal.softness < FIRST_RATIO, 0)
         near = near.maximum(paid.amax(-1, keepdim=True))
+    near = over_rows.ranks.maximum(near)
     for _ in range(schedule.RUNGS):
         ceiling = FAR_GAP * near.maximum(lowest_rung)
         below = scales.costs.where(scales.costs <= ceiling[..., None], 0)
-        higher = below.amax((-2, -1))[:, None].maximum(near).where(ceiling < whole, whole)
+        highest = over_rows.ranks.maximum(below.amax((-2, -1))[:, None])
+        higher = highest.maximum(near).where(ceiling < whole, whole)
         near, before = higher, near
         if may_read and not ((near > before) & (near < whole)).any():
             break

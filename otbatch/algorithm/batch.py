@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..core.problem import Problem, Settings
+from ..core.ranks import ranks_of
 from ..costs import Cost
 from ..costs.base import NO_PASSES, Passes, working_set
 from ..costs.description import Request, cost_class
@@ -137,8 +138,8 @@ class Batch:
 
     @property
     def pairs(self) -> int:
-        """The size of one sample's cost."""
-        return self.a.shape[1] * self.b.shape[1]
+        """The size of one sample's cost, on the rank that has the most of it."""
+        return ranks_of(self.settings).most_rows(self.a.shape[1]) * self.b.shape[1]
 
     def may_route(self) -> bool:
         return self.settings.may_route(self.a.device)
@@ -164,6 +165,7 @@ class Batch:
             extra: How many more numbers the caller holds for each sample.
         """
         forms, widen = cost_class(self.settings), self.settings.widen
+        ranks, device = ranks_of(self.settings), self.a.device  # all must cut and choose alike
 
         def request(part: Batch) -> Request:
             return Request(part.gather(), stored, self.passes)
@@ -178,9 +180,12 @@ class Batch:
         shares_cost = all(len(table.entries) == 1 for table in (self.x, self.y) if table)
         may_share = shares_cost and not stored and not apart
         shared = forms.shared_form(request(self)) if may_share else None
+        if not ranks.holds(shared is not None, device):
+            shared = None
         footprint = _VECTORS * (self.a.shape[1] + self.b.shape[1]) + extra
         if len(self) > 1:  # a single sample is a chunk at any size, and its form may be dear
             footprint += chunk_of(self.select(slice(1))).cost.footprint()
+            footprint = ranks.greatest(footprint, device)
         count = math.ceil(len(self) / max(1, working_set(self.a) // footprint))
         size = math.ceil(len(self) / count)
         for start in range(0, len(self), size):

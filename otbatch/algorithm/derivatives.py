@@ -20,9 +20,9 @@ from ..core.problem import Problem, Settings
 from ..costs.base import Kernel, Term
 from ..costs.description import cost_class
 from ..costs.stored import StoredKernel, log_kernel
-from . import over_rows
 from .adjoint import Adjoint, Equations, System
 from .marginals import Marginal, marginals
+from .over_rows import OverRows
 from .plan import deepest_log, plan_reg, usable_inputs
 
 LOSSES = ("linear", "regularized")
@@ -125,7 +125,7 @@ class Rule:
         marginal_a, marginal_b = marginals(settings)
         self._rows, self._columns = _Side(a, f, marginal_a), _Side(b, g, marginal_b)
         self._a, self._b, self._reg = a[..., None, :], b[..., None, :], reg[..., None, None]
-        self._settings, self._needs = settings, needs
+        self._settings, self._needs, self._over_rows = settings, needs, OverRows(settings)
         self._make_kernel, self._solver = make_kernel, solver
         self.residual: Tensor | None = None
         """Of the linear system, relative to its size, if one was solved."""
@@ -142,7 +142,7 @@ class Rule:
     def _solve(self, equations: Equations, size: Tensor | None = None) -> tuple[Tensor, Tensor]:
         assert self._solver
         if size is None:
-            size = over_rows.total(self._a * equations.s.abs())
+            size = self._over_rows.total(self._a * equations.s.abs())
             size = size + _total(self._b * equations.t.abs())
         u, v, residual = self._solver(self._system, equations, size)
         self.residual = divide(residual, size)[..., 0, 0]
@@ -169,7 +169,7 @@ class Rule:
     def regularized(self, seed: Tensor) -> Gradients:
         """By the envelope theorem, with no linear system."""
         w, a, b, reg, needs = self._scalar(seed), self._a, self._b, self._reg, self._needs
-        mass_a, mass_b = over_rows.total(a), _total(b)
+        mass_a, mass_b = self._over_rows.total(a), _total(b)
         in_a, in_b = self._weight_slopes(
             lambda: w * self._rows.regularized_slope(mass_b, reg),
             lambda: w * self._columns.regularized_slope(mass_a, reg),
@@ -177,14 +177,14 @@ class Rule:
         terms = [Term(0, w * a, b)] if needs.x or needs.y or needs.reg else []
         in_reg = None
         if needs.reg:
-            in_reg = w * (mass_a * mass_b - over_rows.total(a * self._rows.ratio))
+            in_reg = w * (mass_a * mass_b - self._over_rows.total(a * self._rows.ratio))
         return self._assemble(terms, in_a, in_b, in_reg)
 
     def linear(self, seed: Tensor) -> Gradients:
         """Through ``C = f + g - reg log K``: only ``log K``, which is of order 1, is solved for."""
         w, a, b, rows, columns = self._scalar(seed), self._a, self._b, self._rows, self._columns
         entropy_a = self._kernel.product(b, power=1)
-        entropy_b = over_rows.kernel_product(self._kernel, a, power=1)
+        entropy_b = self._over_rows.kernel_product(self._kernel, a, power=1)
         part_a, part_b = rows.potential, columns.potential
         gain_a, gain_b = rows.known, columns.known
         equations = Equations(-entropy_a, -entropy_b, 0.0)
@@ -192,21 +192,21 @@ class Rule:
             # At a large rho the potentials hold opposite constants, which are no part of the cost.
             potentials = torch.cat([-part_a, part_b], -1)
             moves_mass = torch.cat([a * rows.ratio, b * columns.ratio], -1) > 0
-            shift = nearest_to_zero(potentials, moves_mass, dim=-1)
+            shift = nearest_to_zero(potentials, moves_mass, -1, self._over_rows.ranks)
             part_a, part_b = part_a + shift, part_b - shift
             # The plan's own marginals make the split of C exact, whatever is left in the parts.
             gain_a, gain_b = self._system.diagonal_a, self._system.diagonal_b
             loss_a = gain_a * part_a * rows.marginal.softness * self._damping(rows)
             loss_b = gain_b * part_b * columns.marginal.softness * self._damping(columns)
-            imbalance = over_rows.total(a * loss_a) - _total(b * loss_b)
+            imbalance = self._over_rows.total(a * loss_a) - _total(b * loss_b)
             equations = Equations(-entropy_a - loss_a, -entropy_b - loss_b, imbalance)
-        u, v = self._solve(equations, size=over_rows.total(a * rows.ratio))
+        u, v = self._solve(equations, size=self._over_rows.total(a * rows.ratio))
         terms = [self._pairs(w * a * (1 + u), w * a, b * v), Term(1, w * a, b)]
         in_a, in_b = self._weight_slopes(
             lambda: w * gain_a * (part_a + self._reg * u.where(rows.known, 0)),
             lambda: w * gain_b * (part_b + self._reg * v.where(columns.known, 0)),
         )
-        return self._assemble(terms, in_a, in_b, -w * over_rows.total(a * entropy_a))
+        return self._assemble(terms, in_a, in_b, -w * self._over_rows.total(a * entropy_a))
 
     def potentials(self, seed_f: Tensor, seed_g: Tensor) -> Gradients:
         """Up to the constant that a balanced ``f`` and ``g`` can trade."""
@@ -219,8 +219,8 @@ class Rule:
         p = _over_diagonal(seed_f.where(self._rows.known, 0), diagonal_a)
         q = _over_diagonal(seed_g.where(self._columns.known, 0), diagonal_b)
         s = -self._kernel.product(q)
-        t = -over_rows.kernel_product(self._kernel, p)
-        total_f = over_rows.total(p * diagonal_a) * self._damping(self._rows)
+        t = -self._over_rows.kernel_product(self._kernel, p)
+        total_f = self._over_rows.total(p * diagonal_a) * self._damping(self._rows)
         total_g = _total(q * diagonal_b) * self._damping(self._columns)
         u, v = self._solve(Equations(s, t, total_g - total_f))
         return self._pairs(p + self._a * u, self._a, q + self._b * v), u, v
@@ -232,7 +232,7 @@ class Rule:
         slack = self._rows.potential.mT + self._columns.potential - kernel.cost.matrix()
         rows, columns = (a > 0) & self._rows.known, (b > 0) & self._columns.known
         seed = self._settings.widen(seed).where(rows.mT & columns & slack.isfinite(), 0)
-        seed_a, seed_b = seed.sum(-1)[..., None, :], over_rows.total(seed.mT).mT
+        seed_a, seed_b = seed.sum(-1)[..., None, :], self._over_rows.total(seed.mT).mT
         term, u, v = self._through_potentials(seed_a / reg, seed_b / reg)
         in_a, in_b = self._weight_slopes(
             lambda: reg * self._system.diagonal_a * u + divide(seed_a, a),
@@ -257,7 +257,7 @@ class Rule:
         counts = (kernel.matrix > 0) & (moves_mass | seed.isfinite())
         direct = self._settings.widen(seed).where(counts, 0) / self._reg
         weighted = kernel.matrix * direct
-        u, v = self._solve(Equations(b @ weighted.mT, over_rows.matmul(a, weighted), 0.0))
+        u, v = self._solve(Equations(b @ weighted.mT, self._over_rows.matmul(a, weighted), 0.0))
         in_a, in_b = self._slopes(u, v)
 
         needs = self._needs
@@ -273,7 +273,7 @@ class Rule:
         """As ``_assemble``, from the gradient in C as a matrix, and ``log K`` if reg needs it."""
         assert isinstance(self._kernel, StoredKernel)
         wanted = self._needs.x, self._needs.y
-        in_reg = None if logs is None else over_rows.total((in_cost * logs).sum(-1))[..., 0]
+        in_reg = None if logs is None else self._over_rows.total((in_cost * logs).sum(-1))[..., 0]
         in_x, in_y = self._kernel.cost.pullback(in_cost, wanted) if any(wanted) else (None, None)
         return Gradients(in_x, in_y, _as_weights(in_a), _as_weights(in_b), in_reg)
 
@@ -284,7 +284,7 @@ class Rule:
         left = widen(left).where(self._rows.known & ((a > 0) | left.isfinite()), 0)
         right = widen(right).where(self._columns.known & ((b > 0) | right.isfinite()), 0)
         to_rows = self._kernel.product(b * right)
-        to_columns = over_rows.kernel_product(self._kernel, a * left)
+        to_columns = self._over_rows.kernel_product(self._kernel, a * left)
         s = (left * to_rows).sum(-2, keepdim=True) / reg
         t = (right * to_columns).sum(-2, keepdim=True) / reg
         u, v = self._solve(Equations(s, t, 0.0))
@@ -316,7 +316,7 @@ class Rule:
         needs = self._needs
         if not self._settings.balanced() or not (needs.a or needs.b):
             return in_a() if needs.a else None, in_b() if needs.b else None
-        slope_b, mass = in_b(), over_rows.total(self._a)
+        slope_b, mass = in_b(), self._over_rows.total(self._a)
         mean = divide(_total(self._b * slope_b), mass)
         slope_a = (in_a() + mean) * self._rows.known if needs.a else None
         if not needs.b:
@@ -332,7 +332,7 @@ class Rule:
         needs = self._needs
         if needs.reg:
             first, *rest = (
-                over_rows.total((left * self._kernel.product(right, power + 1)).sum(-2, True))
+                self._over_rows.total((left * self._kernel.product(right, power + 1)).sum(-2, True))
                 for power, left, right in terms
             )
             in_reg = sum(rest, first if in_reg is None else first + in_reg)[..., 0, 0]

@@ -9,9 +9,9 @@ from ..core.problem import Problem
 from ..costs.base import HalfSweep
 from ..costs.description import cost_class
 from ..costs.stored import exponents
-from . import over_rows
 from .batch import Chunk
 from .marginals import marginals
+from .over_rows import OverRows
 from .plan import Usable, exact_slack, log_plan_entries, plan_entries, plan_reg, usable_inputs
 
 
@@ -28,7 +28,7 @@ def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
     rows, _ = marginals(chunk.settings)
     mean_costs = chunk.cost.mean_costs(g.where(is_finite(g) & (b > 0), -math.inf), b, reg)
     sums = rows.sums(a, f).where(is_finite(f), 0)
-    linear = over_rows.dot(sums, mean_costs.where(sums > 0, 0))[:, 0]
+    linear = OverRows(chunk.settings).dot(sums, mean_costs.where(sums > 0, 0))[:, 0]
     return saturate(linear, chunk.settings.dtype).masked_fill(failed, math.nan)
 
 
@@ -53,7 +53,7 @@ def apply_plan(chunk: Chunk, f: Tensor, g: Tensor, values: Tensor, transpose: bo
     kernel, vectors = chunk.cost.kernel(f, g, reg), chunk.settings.widen(values).mT
     a, b = a[:, None], b[:, None]
     if transpose:
-        product = b * over_rows.kernel_product(kernel, (a * vectors).where(a > 0, 0))
+        product = b * OverRows(chunk.settings).kernel_product(kernel, (a * vectors).where(a > 0, 0))
     else:
         product = a * kernel.product((b * vectors).where(b > 0, 0))
     return product.mT.masked_fill(failed[:, None, None], math.nan)
@@ -66,7 +66,7 @@ def is_resolved(chunk: Chunk, f: Tensor, g: Tensor) -> bool:
     (a, b, reg), _ = _usable(chunk, f, g)
     rows, columns = (exponents(potential, reg)[:, 0] for potential in (f, g))
     halves = [HalfSweep(columns + b.log(), -rows), HalfSweep(rows + a.log(), -columns)]
-    return bool(chunk.cost.resolves(halves, reg).all())
+    return bool(OverRows(chunk.settings).ranks.all(chunk.cost.resolves(halves, reg).all()))
 
 
 def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +76,9 @@ def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     rows, columns = (marginal.in_units_of(eps) for marginal in marginals(chunk.settings))
     known_a, known_b = is_finite(f) & (a > 0), is_finite(g) & (b > 0)
     solved = known_b.any(-1, keepdim=True)
-    survey, logsumexp = chunk.cost.survey(known_a, known_b, may_read), chunk.cost.logsumexp(reg)
+    over_rows = OverRows(chunk.settings)
+    survey = over_rows.survey(chunk.cost, known_a, known_b, may_read)
+    logsumexp = chunk.cost.logsumexp(reg)
 
     from_columns = logsumexp((g / eps + b.log()).where(known_b, -math.inf))
     new_f = (-eps * rows.damping() * from_columns).where(solved & survey.rows.isfinite(), f)

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..core.precision import LIMITS, divide, is_finite, zero_nonfinite
 from ..core.problem import Problem, Settings
 from ..costs.stored import log_kernel, thresholded_exp
-from . import over_rows
 from .marginals import marginals
+from .over_rows import OverRows
 
 
 class Usable(NamedTuple):
@@ -26,7 +26,7 @@ def usable_inputs(a: Tensor, b: Tensor, reg: Tensor, failed: Tensor, settings: S
     a = settings.widen(a).masked_fill(failed[..., None], 0)
     b = settings.widen(b).masked_fill(failed[..., None], 0)
     if settings.balanced():
-        b = b * divide(over_rows.total(a), b.sum(-1, keepdim=True))
+        b = b * divide(OverRows(settings).total(a), b.sum(-1, keepdim=True))
     return Usable(a, b, settings.widen(reg).masked_fill(failed, 1))
 
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from ..core.precision import is_finite, saturate
 from ..core.problem import Result, Settings
 from ..core.status import EMPTY, FAILED, NOT_CONVERGED
-from . import over_rows
 from .accelerators import Accelerator, Anderson
 from .annealing import find_spread
 from .batch import Batch, Chunk
 from .loop import Leg, Loop
 from .marginals import marginals
+from .over_rows import OverRows
 from .plan import Usable, usable_inputs
 from .screening import screen
 from .sweep import Sweep
@@ -65,7 +65,8 @@ def _solve(
     regularized = regularized.masked_fill((screening.status & EMPTY) != 0, 0)
     regularized = saturate(regularized, settings.dtype).where(unfinished, regularized)
 
-    failed = failed | (f.amax(-1) + g.amax(-1)).isnan()  # an unbalanced plan can overflow
+    overflows = (f.amax(-1) + g.amax(-1)).isnan()  # as an unbalanced plan can
+    failed = failed | sweep.over_rows.ranks.any(overflows)
     result = Result(
         f=f.masked_fill(failed[:, None], math.nan),
         g=g.masked_fill(failed[:, None], math.nan),
@@ -82,6 +83,7 @@ def _solve(
 def _dual_objective(f: Tensor, g: Tensor, usable: Usable, settings: Settings) -> Tensor:
     """At potentials whose row sums are exact, as they are after every sweep."""
     (a, b, reg), (rows, columns) = usable, marginals(settings)
+    over_rows = OverRows(settings)
     from_rows = over_rows.dot(a, rows.dual_term(f).where(a > 0, 0))[:, 0]
     from_columns = (b * columns.dual_term(g).where(b > 0, 0)).sum(-1)
     moved = over_rows.total(rows.sums(a, f).where(is_finite(f), 0))[:, 0]

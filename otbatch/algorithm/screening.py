@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.precision import TIGHTEST_TOL, is_finite
 from ..core.problem import Problem, Result, Settings
+from ..core.ranks import ranks_of
 from ..core.status import (
     ADJOINT_CAUSE,
     CAUSES,
@@ -20,9 +21,9 @@ from ..core.status import (
     report,
 )
 from ..costs import Cost
-from ..costs.dense import is_asymmetric
-from . import over_rows
+from ..costs.dense import is_asymmetric, is_asymmetric_across
 from .marginals import marginals
+from .over_rows import OverRows
 
 # A system is aimed at the tightest tol, but this much more is still rounding, and not a failure.
 _ROUNDING_MARGIN = 1e3
@@ -53,8 +54,9 @@ def screen(
     """
     a, b = settings.widen(a.detach()), settings.widen(b.detach())
     live_a, live_b = a > 0, b > 0
+    over_rows = OverRows(settings)
     mass_a, mass_b = over_rows.total(a)[..., 0], b.sum(-1)
-    survey = cost.survey(live_a, live_b, may_read)
+    survey, ranks = over_rows.survey(cost, live_a, live_b, may_read), over_rows.ranks
     active_a = is_finite(survey.rows) & (mass_b > 0)[..., None]
     active_b = is_finite(survey.columns) & (mass_a > 0)[..., None]
 
@@ -63,7 +65,7 @@ def screen(
     valid = valid if rejected is None else valid & ~rejected
     unequal = (mass_a - mass_b).abs() > settings.mass_rtol * mass_a
     is_plain = valid & ~unequal if settings.balanced() else valid
-    if may_read and (is_plain & active_a.all(-1) & active_b.all(-1)).all():
+    if may_read and ranks.all((is_plain & active_a.all(-1) & active_b.all(-1)).all()):
         status = torch.zeros_like(is_plain, dtype=torch.int32)
         return Screening(status, active_a, active_b, survey.spread)
 
@@ -80,6 +82,7 @@ def screen(
         if marginal.is_hard:
             stranded = stranded | (live & ~active).any(-1)
 
+    valid, stranded = ranks.all(valid), ranks.any(stranded)
     status = stranded * INFEASIBLE
     if settings.balanced():
         status = torch.where((mass_a == 0) | (mass_b == 0), EMPTY, status + unequal * MASS_MISMATCH)
@@ -93,8 +96,11 @@ def asymmetric_samples(problem: Problem) -> Tensor | None:
     if problem.settings.role != "cross":
         return None
     assert problem.x is not None
-    live = (problem.a > 0) | (problem.b > 0)
-    return is_asymmetric(problem.x, live, problem.settings.working_dtype)
+    ranks, dtype = ranks_of(problem.settings), problem.settings.working_dtype
+    live = (ranks.gather(problem.a) > 0) | (problem.b > 0)
+    if problem.settings.group:
+        return is_asymmetric_across(ranks, problem.x, live, dtype)
+    return is_asymmetric(problem.x, live, dtype)
 
 
 def invalidated(result: Result, samples: Tensor) -> Result:
@@ -117,7 +123,8 @@ def report_result(problem: Problem, result: Result) -> None:
     flags = result.status & ~NOT_CONVERGED if settings.unroll else result.status
     if settings.check == "ignore" or not flags.any():
         return
-    mass_a, mass_b = settings.widen(problem.a).sum(-1), settings.widen(problem.b).sum(-1)
+    mass_a = OverRows(settings).total(settings.widen(problem.a))[..., 0]
+    mass_b = settings.widen(problem.b).sum(-1)
     masses = {"mass of a": mass_a, "mass of b": mass_b}
     for cause in CAUSES:
         affected, figures = (flags & cause.value) != 0, masses

@@ -11,9 +11,9 @@ from ..core.precision import LIMITS, divide, positive
 from ..core.problem import Settings
 from ..costs import Cost
 from ..costs.base import HalfSweep, Product
-from . import over_rows
 from .accuracy import Gap, Plan, measure_gap
 from .marginals import marginals
+from .over_rows import OverRows
 from .schedule import NOISE, RELAXATIONS, WIDEST_RATIO, loss_tolerance
 
 _RELAXED_FOOTPRINT = 2**21  # beyond it the products are all of a sweep's time
@@ -41,12 +41,25 @@ class Point(NamedTuple):
     """The dual objective, which a plain step never lowers."""
 
 
+class _Trip(NamedTuple):
+    """The first three fields of ``Point``, and what ``Sweep._row_terms`` adds up to."""
+
+    minus_f: Tensor
+    g: Tensor
+    excess: Tensor
+    from_rows: Tensor
+    whole_minus_f: Tensor | None = None
+    """Of all the ranks' rows, if the problem is symmetric."""
+
+
 class Sweep:
     """The sweep of a chunk whose weights (B, n) and (B, m) are zero on every inactive bin."""
 
     def __init__(self, cost: Cost, a: Tensor, b: Tensor, settings: Settings) -> None:
-        self.cost, self.settings = cost, settings
-        mass_a, mass_b = over_rows.total(a), b.sum(-1, keepdim=True)
+        self.cost, self.settings, self.over_rows = cost, settings, OverRows(settings)
+        self._ranks = self.over_rows.ranks
+        self._is_small = self._ranks.holds(cost.footprint() < _RELAXED_FOOTPRINT, a.device)
+        mass_a, mass_b = self.over_rows.total(a), b.sum(-1, keepdim=True)
         self.share, self.empty_b = divide(b, mass_b), b == 0
         self._minus_share = -self.share
         mass = positive(mass_a.maximum(mass_b))
@@ -97,7 +110,7 @@ class Sweep:
     def noise(self, point: Point) -> Tensor:
         """The rounding in ``error``, at any point within reach of this one."""
         plan = self.plan(point)
-        size = over_rows.dot(plan.rows.minimum(plan.a), point.minus_f.abs())
+        size = self.over_rows.dot(plan.rows.minimum(plan.a), point.minus_f.abs())
         size += vecdot(plan.columns.minimum(plan.b), point.g.abs())[:, None]
         in_logs = NOISE * torch.finfo(size.dtype).eps * (size + LIMITS[size.dtype].reach)
         return in_logs.clamp_min_(NOISE * torch.finfo(self._dtype).eps)
@@ -112,7 +125,7 @@ class Sweep:
             ((shares > 0) & (shares < _LIGHT_SHARE)).any(-1, keepdim=True)
             for shares in (self._a, self._b)
         )
-        return ~(light_a & light_b)
+        return ~(self._ranks.any(light_a) & light_b)
 
     def is_in_range(self, point: Point) -> Tensor:
         """Whether narrow products are accurate enough at this point."""
@@ -131,45 +144,53 @@ class Sweep:
             HalfSweep(point.g + self.log_b, rows.masked_fill(self._a == 0, math.inf)),
             HalfSweep(self.log_a - point.minus_f, columns.masked_fill(self.empty_b, math.inf)),
         ]
-        return in_range & self.cost.resolves(halves, self.eps[:, 0])[:, None]
+        return in_range & self._ranks.all(self.cost.resolves(halves, self.eps[:, 0]))[:, None]
 
     def __call__(self, x: Tensor) -> Point:
         if self.settings.balanced():
-            g = x
-            minus_f, excess = self._round_trip(x)
-            value = vecdot(self._b, g)[:, None].sub_(over_rows.dot(self._a, minus_f))
-        else:
-            minus_f, g, excess = self._damped_round_trip(x)
-            value = self._soft_value(minus_f, g)
+            minus_f, g, excess, from_rows, whole_minus_f = self._round_trip(x)
+            value = vecdot(self._b, g)[:, None].sub_(from_rows)
+        else:  # the dual objective, up to a constant
+            minus_f, g, excess, from_rows, whole_minus_f = self._damped_round_trip(x)
+            gain_b = self.columns.dual_term(g)
+            value = from_rows + vecdot(self._b, gain_b.where(self._b > 0, 0))[:, None]
         correction = excess.masked_fill_(self.empty_b, 0)
         surplus = self._minus_share.addcmul(excess.exp(), self.share)
         error = surplus.abs().sum(-1, keepdim=True)
-        if self.settings.symmetric():
+        if whole_minus_f is not None:
             # Averaging f and g converges in a few sweeps. The last step is the usual one, which
             # also settles the lightest bins.
-            half = ((g + minus_f) / 2).masked_fill_(self.empty_b, 0)
+            half = ((g + whole_minus_f) / 2).masked_fill_(self.empty_b, 0)
             half = (half - vecdot(half, self.share)[:, None]).masked_fill_(self.empty_b, 0)
             correction = half.where(error > self.settings.tol, excess)
         return Point(minus_f, g, excess, correction, surplus, error, value)
 
-    def _round_trip(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-sum-exps of the rows, and the excess of the columns."""
-        product, h = self.logsumexp, x + self.log_b
+    def _row_terms(self, gains: Tensor, minus_f: Tensor) -> list[Tensor]:
+        """What else a sweep sums over the rows. Between ranks it travels with the columns' sums."""
+        terms = [vecdot(self._a, gains)[:, None]]
+        return [*terms, self._ranks.placed(minus_f)] if self.settings.symmetric() else terms
+
+    def _round_trip(self, x: Tensor) -> _Trip:
+        product, h, ranks = self.logsumexp, x + self.log_b, self._ranks
         if not isinstance(product, Product):
-            rows = product(h)
-            return rows, over_rows.half_sweep(product, self.log_a - rows).add_(x)
+            minus_f = product(h)
+            logs = product(self.log_a - minus_f, transpose=True)
+            terms = self._row_terms(minus_f, minus_f)
+            columns, *totals = ranks.logsumexp(logs, ranks.maximum(logs), *terms)
+            return _Trip(minus_f, x, columns.add_(x), *totals)
         v, after = product.scalings(h)
         sums = product.multiply(v)
-        received = over_rows.multiply(product, self._carried_a / sums)
+        received = product.multiply(self._carried_a / sums, transpose=True)
+        minus_f = sums.to(h.dtype).log_().add_(after)
+        received, *totals = ranks.sums(received, *self._row_terms(minus_f, minus_f))
         # The large terms in h have already cancelled, so the columns' errors add up to zero.
         excess = h.add_(received.maximum(self._least_sum).log_()).sub_(self._log_carried_b)
-        return sums.to(h.dtype).log_().add_(after), excess
+        return _Trip(minus_f, x, excess, *totals)
 
     def can_relax(self) -> bool:
         """Whether sweeps can stay out of the log domain, and are then far cheaper."""
         plain = self.settings.balanced() and not self.settings.symmetric()
-        small = self.cost.footprint() < _RELAXED_FOOTPRINT
-        return plain and small and isinstance(self.logsumexp, Product)
+        return plain and self._is_small and isinstance(self.logsumexp, Product)
 
     def relax(self, x: Tensor, may_over_relax: Tensor) -> tuple[Tensor, Tensor]:
         """A sweep for each of ``RELAXATIONS``. Return the whole step, and who was within ``tol``.
@@ -183,7 +204,7 @@ class Sweep:
         widest = self._widest_ratio.where(may_over_relax, self._no_ratio)
         narrowest = widest.reciprocal()
         for multiple in RELAXATIONS:
-            received = over_rows.multiply(product, self._carried_a / product.multiply(v))
+            received = self.over_rows.multiply(product, self._carried_a / product.multiply(v))
             plain = self._carried_b / received
             if multiple > 1:
                 ratio = (plain / v).nan_to_num_(1.0).clamp_(narrowest, widest)
@@ -192,8 +213,8 @@ class Sweep:
         step = plain.div_(first).masked_fill_(self.empty_b, 1).log_()
         return step.nan_to_num_(0.0, 0.0, 0.0), error <= self.settings.tol * self._carried_mass
 
-    def _damped_round_trip(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """``minus_f``, ``g`` and the excess, after the shift of ``g`` that is best for the dual.
+    def _damped_round_trip(self, x: Tensor) -> _Trip:
+        """A sweep, with the shift of ``g`` that is best for the dual.
 
         The shift makes the two target marginals weigh the same. Without it the iteration slows
         down in proportion to ``rho / reg`` (Sejourne, Vialard and Peyre, 2022).
@@ -202,20 +223,17 @@ class Sweep:
         # The rates at which a shift raises the rows' log-mass, and lowers the columns'.
         rate_a, rate_b = self.rows.softness * damping_a, self.columns.softness
         rows = self.logsumexp(x + self.log_b)
-        log_mass_a = over_rows.logsumexp(self.log_a + rate_a * rows)
+        logs = self.logsumexp(self.log_a - damping_a * rows, transpose=True)
+        own_log_mass = (self.log_a + rate_a * rows).logsumexp(-1, keepdim=True)
+        peaks, log_mass_a = self._ranks.peaks(logs, own_log_mass)
         log_mass_b = (self.log_b - rate_b * x).logsumexp(-1, keepdim=True)
         shift = (log_mass_b - log_mass_a) / (rate_a + rate_b)
 
-        g = x + shift
-        columns = over_rows.half_sweep(self.logsumexp, self.log_a - damping_a * rows)
+        minus_f, g = damping_a * (rows + shift), x + shift
+        gain_a = self.rows.dual_term(-minus_f) / damping_a  # with the term in the plan's mass
+        terms = self._row_terms(gain_a.where(self._a > 0, 0), minus_f)
+        columns, *totals = self._ranks.logsumexp(logs, peaks, *terms)
         excess = damping_b * (columns - damping_a * shift) + g
         # A far column whose mass is destroyed has a huge x, and an excess that is only rounding.
         excess.masked_fill_(excess.abs() < _ROUNDINGS * torch.finfo(x.dtype).eps * x.abs(), 0)
-        return damping_a * (rows + shift), g, excess
-
-    def _soft_value(self, minus_f: Tensor, g: Tensor) -> Tensor:
-        """The dual objective up to a constant. Its term in the plan's mass joins the rows'."""
-        gain_a = self.rows.dual_term(-minus_f) / self.damping_a
-        gain_b = self.columns.dual_term(g)
-        from_rows = over_rows.dot(self._a, gain_a.where(self._a > 0, 0))
-        return from_rows + vecdot(self._b, gain_b.where(self._b > 0, 0))[:, None]
+        return _Trip(minus_f, g, excess, *totals)

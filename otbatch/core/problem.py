@@ -43,11 +43,14 @@ class Settings(NamedTuple):
     weights: str = "any"
     """What is known of them without a read: "uniform" if none were given, "masks" if each side is
     uniform on the bins that have mass, and otherwise "any"."""
+    group: str = ""
+    """The key of the process group among which the rows are divided, if any; see ``ranks``."""
+    shards: tuple[int, ...] = ()
+    """How many rows each of its ranks has."""
 
     def in_role(self, role: str) -> "Settings":
         """As ``_replace``, which older compilers cannot trace."""
-        *others, _, reported_error, working_dtype, unroll, weights = self
-        return Settings(*others, role, reported_error, working_dtype, unroll, weights)  # type: ignore[call-arg, arg-type]
+        return Settings(*self[:_ROLE], role, *self[_ROLE + 1 :])  # type: ignore[call-arg, arg-type]
 
     def widen(self, tensor: Tensor) -> Tensor:
         """Cast to the working dtype."""
@@ -74,11 +77,14 @@ class Settings(NamedTuple):
 
     def may_read(self) -> bool:
         """Whether values may be read on the host, which CUDA graphs forbid."""
-        return self.stopping_tol() > 0 or self.check != "ignore"
+        return self.stopping_tol() > 0 or self.check != "ignore" or self.group != ""
 
     def may_route(self, device: torch.device) -> bool:
         """Whether values may be read in order to use a tuned engine. On a CPU that is harmless."""
         return self.may_read() or device.type == "cpu"
+
+
+_ROLE = Settings._fields.index("role")
 
 
 class Problem(NamedTuple):

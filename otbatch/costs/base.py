@@ -42,11 +42,13 @@ class Survey(NamedTuple):
     """(..., m). The same for the other side."""
     spread: Tensor
     """(...). About the range of the finite costs."""
+    least: Tensor | float = 0.0
+    """Where that range begins."""
 
     @staticmethod
-    def all_finite(spread: Tensor) -> "Survey":
+    def all_finite(spread: Tensor, least: Tensor | float = 0.0) -> "Survey":
         """One entry stands for every point, which spares the screening most of its work."""
-        return Survey(spread.new_zeros(1), spread.new_zeros(1), spread)
+        return Survey(spread.new_zeros(1), spread.new_zeros(1), spread, least)
 
 
 class Scales(NamedTuple):
@@ -58,12 +60,15 @@ class Scales(NamedTuple):
     """(..., m). The same for the columns."""
     costs: Tensor
     """(..., k, m). All the rows of the cost, or a selection. Unused entries are +inf or NaN."""
+    origin: Tensor | float = 0.0
+    """(..., 1). The cost from which they are measured."""
 
     @staticmethod
     def of(matrix: Tensor, live_a: Tensor, live_b: Tensor) -> "Scales":
         costs = matrix.where(live_a[..., :, None] & live_b[..., None, :], math.inf)
-        costs.sub_(costs.amin((-2, -1), keepdim=True))
-        return Scales(costs.amin(-1), costs.amin(-2), costs)
+        origin = costs.amin((-2, -1), keepdim=True)
+        costs.sub_(origin)
+        return Scales(costs.amin(-1), costs.amin(-2), costs, origin[..., 0])
 
     @staticmethod
     def sampled(

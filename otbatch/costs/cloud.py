@@ -144,7 +144,7 @@ class Cloud(Cost):
         return StoredKernel(self, f, g, reg)
 
     def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> Cost:
-        return Float32Stored(self, a, b, self._rounded(reg, settings))
+        return Float32Stored(self, a, b, settings, self._rounded(reg, settings))
 
     def _rounded(self, reg: Tensor, settings: Settings) -> "Cloud | None":
         """The clouds in float32, about their centre, if all their points are near enough to it.

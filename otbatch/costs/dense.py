@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.precision import LIMITS, zero_nonfinite
 from ..core.problem import Problem, Settings
+from ..core.ranks import Ranks
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .description import Bins, CostTensors, Description, Given, GroundCost, Request
 from .factored import Gibbs, Multiply, SharedKernel
@@ -18,6 +19,7 @@ from .stored import Absorbed, StoredKernel, scaled_weights
 # A row is asymmetric if its differences from its column, beyond rounding, add up to this share of
 # its mean entry. Distances from a float32 matrix product stay far below it.
 _ASYMMETRY = 1e-3
+_PROBES = 8  # vectors that test for it across ranks: some of them meets any one pair in full
 
 
 class Matrix(GroundCost):
@@ -40,7 +42,9 @@ class Matrix(GroundCost):
     def describe(self, given: Given) -> Description:
         return Description(self.kinds[0], given.tensors[0])
 
-    def against_itself(self, problem: Problem, side: int, weights: Tensor) -> CostTensors:
+    def against_itself(
+        self, problem: Problem, side: int, weights: Tensor, ranks: Ranks
+    ) -> CostTensors:
         return problem.x, None
 
     @classmethod
@@ -100,15 +104,17 @@ class Dense(Cost):
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         matrix = self.matrix().detach()
         if may_read and live_a.all() and live_b.all():
-            spread = matrix.amax((-2, -1)) - matrix.amin((-2, -1))
+            least = matrix.amin((-2, -1))
+            spread = matrix.amax((-2, -1)) - least
             if spread.isfinite().all():
                 self._defined = matrix
-                return Survey.all_finite(spread)
+                return Survey.all_finite(spread, least)
         reachable = matrix.where(live_b[..., None, :], math.inf)
         rows, columns = reachable.amin(-1), matrix.where(live_a[..., None], math.inf).amin(-2)
         highs = reachable.nan_to_num(-math.inf, -math.inf, -math.inf).amax(-1)
-        spread = highs.where(live_a, -math.inf).amax(-1) - rows.where(live_a, math.inf).amin(-1)
-        return Survey(rows, columns, spread.nan_to_num(0.0, neginf=0.0))
+        least = rows.where(live_a, math.inf).amin(-1)
+        spread = highs.where(live_a, -math.inf).amax(-1) - least
+        return Survey(rows, columns, spread.nan_to_num(0.0, neginf=0.0), least)
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
         if self._defined is None:
@@ -123,7 +129,7 @@ class Dense(Cost):
         if settings.may_read():
             sizes = matrix.amax((-2, -1)).maximum(-matrix.amin((-2, -1)))
             rounded = _Rounded(self) if fits_float32(sizes, reg, settings) else None
-        return Float32Stored(self, a, b, rounded)
+        return Float32Stored(self, a, b, settings, rounded)
 
     def footprint(self) -> int:
         return 2 * math.prod(self.matrix().shape[-2:])
@@ -166,7 +172,7 @@ class SharedDense(Dense):
         return bool(least_reg == largest_reg and high - low < LIMITS[reg.dtype].span * least_reg)
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        return Survey.all_finite(self._matrix.max() - self._least)
+        return Survey.all_finite(self._matrix.max() - self._least, self._least)
 
     def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
         return Gibbs(_product_with(self._gibbs), self._least / reg[..., None])
@@ -192,9 +198,13 @@ def _product_with(matrix: Tensor) -> Multiply:
     return lambda values, transpose: values @ (matrix if transpose else matrix.T)
 
 
+def _rounding(matrix: Tensor) -> float:
+    return 4 * torch.finfo(matrix.dtype).eps if matrix.is_floating_point() else 0
+
+
 def is_asymmetric(matrix: Tensor, live: Tensor, working_dtype: torch.dtype) -> Tensor:
     """Whether a square matrix differs from its transpose among the ``live`` points (..., n)."""
-    rounding = 4 * torch.finfo(matrix.dtype).eps if matrix.is_floating_point() else 0
+    rounding = _rounding(matrix)
     matrix = matrix.detach().to(working_dtype)
     size = zero_nonfinite(matrix).abs()
     huge = math.sqrt(torch.finfo(matrix.dtype).max)
@@ -202,3 +212,24 @@ def is_asymmetric(matrix: Tensor, live: Tensor, working_dtype: torch.dtype) -> T
     weights = live.to(matrix.dtype)
     excess, size = (torch.einsum("...ij,...j->...i", t, weights) for t in (excess, size))
     return (live & (excess * weights.sum(-1, keepdim=True) > _ASYMMETRY * size)).any(-1)
+
+
+def is_asymmetric_across(
+    ranks: Ranks, own_rows: Tensor, live: Tensor, working_dtype: torch.dtype
+) -> Tensor:
+    """The same without moving the matrix: its products with a few vectors stand in for it."""
+    rounding, own_rows = _rounding(own_rows), own_rows.detach().to(working_dtype)
+    weights = live.to(working_dtype)[..., None, :]
+    places = torch.arange(1, live.shape[-1] + 1, dtype=working_dtype, device=live.device)
+    turns = torch.arange(_PROBES, dtype=working_dtype, device=live.device)[:, None]
+    probes = weights * (turns * places**2).cos()  # any irregular vectors will do
+
+    def differences(part: Tensor) -> Tensor:
+        return ranks.sum(ranks.placed(probes @ part.mT) - ranks.own(probes) @ part).abs()
+
+    finite = zero_nonfinite(own_rows)
+    size = ranks.gather(weights @ finite.abs().mT)
+    allowed = size * (rounding + _ASYMMETRY / weights.sum(-1, keepdim=True))
+    differs = differences(finite) > allowed
+    differs |= differences(own_rows.isposinf().to(working_dtype)) > _ASYMMETRY
+    return (live & differs.any(-2)).any(-1)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.problem import Problem, Settings
+from ..core.ranks import Ranks
 from .base import Cost, CostGradients, Passes, Truncate
 from .coarse import Coarser
 
@@ -88,10 +89,18 @@ class GroundCost:
         x, y = given.tensors
         return Description(self.kinds[0], x, y)
 
-    def against_itself(self, problem: Problem, side: int, weights: Tensor) -> CostTensors:
-        """The tensors of the cost from the rows (side 0) or the columns to themselves."""
+    def against_itself(
+        self, problem: Problem, side: int, weights: Tensor, ranks: Ranks
+    ) -> CostTensors:
+        """The tensors of the cost from the rows (side 0) or the columns to themselves.
+
+        ``weights`` are those of the whole side, which ``ranks`` divide among them.
+        """
         points = (problem.x, problem.y)[side]
-        return points, points
+        if points is None:
+            return None, None
+        points = ranks.gather(points, -2) if side == 0 else points
+        return ranks.own(points, -2), points
 
     @classmethod
     def general_form(cls, problem: Problem) -> Cost:

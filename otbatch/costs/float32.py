@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core.precision import LIMITS, divide, positive, zero_nonfinite
 from ..core.problem import Settings
+from ..core.ranks import ranks_of
 from .base import Cost, CostGradients, HalfSweep, Kernel, LogSumExp, Scales, Survey, Term, Wanted
 from .factored import Gibbs, MomentKernel, Multiply, traded_exponents
 from .stored import Absorbed, StoredKernel, exponents, row_peaks
@@ -33,7 +34,8 @@ def fits_float32(sizes: Tensor, reg: Tensor, settings: Settings) -> bool:
     """Whether costs up to ``sizes`` (B,) have float32 exponents that are right within ``tol``."""
     largest_ratio = settings.trial_tol() / (_ROUNDINGS * torch.finfo(torch.float32).eps)
     least, greatest = _SIZES
-    return bool((sizes.clamp_min(least) <= (largest_ratio * reg).clamp_max_(greatest)).all())
+    fits = (sizes.clamp_min(least) <= (largest_ratio * reg).clamp_max_(greatest)).all()
+    return bool(ranks_of(settings).all(fits))
 
 
 def lifted(scaled: Tensor, lift: float) -> Tensor:
@@ -81,8 +83,11 @@ class Float32Stored(Float32Form):
             each exponent is formed in float64, and rounded once its large terms have cancelled.
     """
 
-    def __init__(self, wide: Cost, a: Tensor, b: Tensor, rounded: Cost | None) -> None:
+    def __init__(
+        self, wide: Cost, a: Tensor, b: Tensor, settings: Settings, rounded: Cost | None
+    ) -> None:
         super().__init__(wide, a, b)
+        self._longest_sum = max(ranks_of(settings).all_rows(a.shape[1]), b.shape[1])
         self._source, self._is_rounded = rounded or wide, rounded is not None
 
     def footprint(self) -> int:
@@ -104,8 +109,7 @@ class Float32Stored(Float32Form):
         """Within it, the entries that were clamped add a negligible share to the lightest bin."""
         shares = self._b / self._b.sum(-1, keepdim=True)
         least = shares.where(shares > 0, 1).amin(-1, keepdim=True)
-        terms = max(self._a.shape[1], self._b.shape[1])
-        least.clamp_(math.exp(-LIMITS[torch.float32].lightest), 1 / terms)
+        least.clamp_(math.exp(-LIMITS[torch.float32].lightest), 1 / self._longest_sum)
         return least.log_().add_(_DEPTH - _MARGIN).div_(2)
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from .base import Cost
 from .cloud import Cloud
 from .coarse import Coarser, coarser_grid, fine_grids, may_be_fine
 from .dense import Dense
-from .description import Bins, CostTensors, Description, Given, GroundCost, Request
+from .description import Bins, Description, Given, GroundCost, Request
 from .separable import Separable
 from .sparse import MOST_AXES, Sparse
 
@@ -57,9 +57,6 @@ class Grid(GroundCost):
 
     def describe(self, given: Given) -> Description:
         return Description("grid", integers=self.shape, floats=self.spacing)
-
-    def against_itself(self, problem: Problem, side: int, weights: Tensor) -> CostTensors:
-        return None, None
 
     @classmethod
     def general_form(cls, problem: Problem) -> Cost:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.precision import FLOAT32_OUTLIERS
 from ..core.problem import Problem
+from ..core.ranks import Ranks, ranks_of
 from .base import Cost, CostGradients, working_set
 from .cloud import Cloud
 from .coarse import Coarser, coarser_cloud, fine_clouds, may_be_fine
@@ -75,14 +76,18 @@ class PointCloud(GroundCost):
             return Description("dense", evaluate_metric(self.metric, x, y, given.a, given.b))
         return Description(self.metric, x, y)
 
-    def against_itself(self, problem: Problem, side: int, weights: Tensor) -> CostTensors:
+    def against_itself(
+        self, problem: Problem, side: int, weights: Tensor, ranks: Ranks
+    ) -> CostTensors:
         if isinstance(self.metric, str):
-            return GroundCost.against_itself(self, problem, side, weights)
+            return GroundCost.against_itself(self, problem, side, weights, ranks)
         # The problem holds only the metric's matrix, so the points are aligned and padded again.
         points = _as_floats((self.x, self.y)[side], problem.settings.dtype)
         points = points[(None,) * (weights.ndim + 1 - points.ndim)]
+        points = ranks.gather(points, -2) if side == 0 else points
         points = torch.nn.functional.pad(points, (0, 0, 0, weights.shape[-1] - points.shape[-2]))
-        return evaluate_metric(self.metric, points, points, weights, weights), None
+        own_points, own_weights = ranks.own(points, -2), ranks.own(weights)
+        return evaluate_metric(self.metric, own_points, points, own_weights, weights), None
 
     @classmethod
     def general_form(cls, problem: Problem) -> Cloud:
@@ -113,7 +118,8 @@ class PointCloud(GroundCost):
             return Sparse(cloud, request.problem, truncate)
         if settings.may_read():
             cloud.by_product = cloud.product_is_exact(a, b, reg, settings.dtype)
-        if request.stored or a.shape[1] * b.shape[1] <= working_set(a):
+        pairs = ranks_of(settings).most_rows(a.shape[1]) * b.shape[1]
+        if request.stored or pairs <= working_set(a):
             return cloud
         if not request.passes.reducers:
             return Streamed(cloud)
@@ -125,7 +131,7 @@ class PointCloud(GroundCost):
     def fine_samples(cls, problem: Problem) -> Tensor | None:
         assert problem.x is not None
         has_cells = problem.settings.kind == "sqeuclidean" and problem.x.shape[-1] <= MOST_AXES
-        if not (has_cells and may_be_fine(problem)):
+        if problem.settings.group or not (has_cells and may_be_fine(problem)):
             return None
         return fine_clouds(cls.general_form(problem), problem)
 

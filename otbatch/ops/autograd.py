@@ -264,6 +264,8 @@ torch.library.register_autograd(
 
 def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
     """The needed outputs of ``_Pullback``, in operations that autograd can differentiate."""
+    if spec.settings.group:
+        raise NotImplementedError("group has only first derivatives. Gather the rows for more.")
     arguments = _Arguments.of(flat)
     problem, values = arguments.problem_and_values(spec.settings)
     samples = private.unmapped(arguments.optimum.is_tuned).numel()

@@ -1,11 +1,23 @@
-"""Keep Dynamo out of the ``autograd.Function``s, whose ``jvp`` and ``vmap`` it cannot trace.
+"""Keep Dynamo out of the ``autograd.Function``s, whose ``jvp`` and ``vmap`` it cannot trace, and
+out of the calls that have a group.
 
 Registering loads the compiler, which takes seconds. So this module is imported only from code that
 is being traced.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from .autograd import attach_flat
 
 torch.compiler.allow_in_graph(attach_flat)
+
+
+@torch.compiler.disable
+def group_needs_a_graph_break(
+    function: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> Any:
+    """Under ``fullgraph=True``, the compiler's error quotes this name."""
+    return function(*arguments, **keywords)

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from ..algorithm.batch import Table, collapse, flatten
+from ..algorithm.derivatives import LOSSES
 from ..algorithm.screening import asymmetric_samples, report_residuals, report_result
 from ..core.problem import Optimum, Problem, Result
+from ..core.ranks import ranks_of
 from ..kernels.base import Output
 from ..routing import backward, forward
 from .registry import Outputs, Shape, operator
@@ -56,8 +58,9 @@ def _allocate_result(problem: Problem, shape: Shape, init: Tensor | None) -> Out
 def solve(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
     """The fields of ``Result``. The report is part of the call, so a compiler cannot drop it."""
     # Samples that only repeat along an expanded dimension are solved once.
-    given = (*problem.tensors(), init)
-    tensors: list[Any] = [None if t is None else collapse(t, len(shape)) for t in given]
+    # Ranks might differ on which those are, so a group solves them all.
+    given, dims = (*problem.tensors(), init), 0 if problem.settings.group else len(shape)
+    tensors: list[Any] = [None if t is None else collapse(t, dims) for t in given]
     x, y, a, b, reg, init = tensors
     problem = Problem(x, y, a, b, reg, problem.settings)
     present = [t for t in tensors if t is not None]
@@ -172,6 +175,11 @@ def pullback(
 ) -> Outputs:
     """The gradients of ``sum(seeds * field)``, each of its input's shape, or else empty."""
     settings, inputs = problem.settings, (*problem.tensors(), values)
+    ranks, (seed, second_seed) = ranks_of(settings), seeds
+    # What every rank has in full gets the sum of their seeds.
+    if field in (*LOSSES, "apply_transposed") and seed is not None:
+        seed = ranks.sum(seed)
+    seeds = seed, None if second_seed is None else ranks.sum(second_seed)
     gradients = [
         _new_target(t, shape, settings.dtype) if needed and t is not None else None
         for t, needed in zip(inputs, needs, strict=True)
@@ -187,6 +195,10 @@ def pullback(
     )
     tables = backward.Destinations(*(None if t is None else Table.of(t, shape) for t in gradients))
     residual = backward.accumulate(forward.make_batch(problem, shape), output, tables)
+    if settings.group:  # each rank has found these in full, and its copy is to get a share
+        for table in (tables.b, tables.reg, tables.values if field == "apply" else None):
+            if table is not None:
+                table.entries.div_(ranks.size)
     if residual is not None:
         report_residuals(settings, _unflatten(residual, shape))
     in_x, in_y, in_a, in_b, in_reg, in_values = (

@@ -91,10 +91,14 @@ def may_be_transformed() -> bool:
     return not _SEES_TRANSFORMS or torch._C._are_functorch_transforms_active()
 
 
+def has_tangents() -> bool:
+    """False only if forward mode is off."""
+    return not _SEES_FORWARD_MODE or forward_ad._current_level >= 0
+
+
 def may_be_differentiated() -> bool:
     """False only if nothing is watching for a derivative of what is computed now."""
-    has_tangents = not _SEES_FORWARD_MODE or forward_ad._current_level >= 0
-    return torch.is_grad_enabled() or has_tangents or may_be_transformed()
+    return torch.is_grad_enabled() or has_tangents() or may_be_transformed()
 
 
 # What has no public counterpart

@@ -19,6 +19,7 @@ from ..algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs, Rule
 from ..algorithm.marginals import greatest_softness
 from ..algorithm.schedule import SLOW_MODE, system_tolerance
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
+from ..core.ranks import ranks_of
 from ..costs.dense import SharedDense
 from ..costs.sparse import Sparse
 from ..kernels.base import Output, lacks_potentials
@@ -98,10 +99,10 @@ def _must_complete(batch: Batch, output: Output, needs: Needs) -> bool:
     if output.field not in LOSSES and has_rounded_f(batch):
         return True
     wants_slopes = output.field != "potentials" and (needs.a or needs.b)  # those come completed
-    may_lack_potentials = (
-        not batch.settings.may_read() or lacks_potentials(output, needs) is not None
-    )
-    return wants_slopes and may_lack_potentials
+    if not (wants_slopes and batch.settings.may_read()):
+        return wants_slopes
+    is_complete = lacks_potentials(output, needs) is None
+    return not ranks_of(batch.settings).holds(is_complete, batch.a.device)
 
 
 def _chunks(

@@ -73,6 +73,8 @@ def tuned_engine(settings: Settings, device: torch.device) -> Engine | None:
 
 def engine_for(batch: Batch, is_tuned: Tensor | None = None) -> Engine | None:
     """The tuned engine, if it supports this batch. Given ``is_tuned``, it must have solved some."""
+    if batch.settings.group:  # its kernels run whole solves, so only its passes can serve
+        return None
     engine = tuned_engine(batch.settings, batch.a.device)
     if engine and is_tuned is not None and is_tuned.is_cpu and not is_tuned.any():
         return None
@@ -104,7 +106,7 @@ def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:
         try:
             return operator(problem, *rest)
         except KernelError as error:
-            if problem.settings.engine != "auto":
+            if problem.settings.engine != "auto" or problem.settings.group:  # the others go on
                 raise
             _failures.append(str(error))
         if len(_failures) == 1:

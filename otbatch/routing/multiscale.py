@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..algorithm import over_rows, potentials
+from ..algorithm import potentials
 from ..algorithm.accelerators import TwoLevel
 from ..algorithm.batch import Batch
 from ..algorithm.loop import Leg
@@ -56,7 +56,7 @@ def _coarse_start(batch: Batch, solve_coarser: Solve) -> Tensor:
     for samples, chunk in as_batch(bridge).chunks():
         eps = chunk.reg[:, None]
         logs = (f[samples] / eps + chunk.a.log()).nan_to_num(-math.inf, -math.inf, -math.inf)
-        sums = over_rows.half_sweep(chunk.cost.logsumexp(chunk.reg), logs)
+        sums = chunk.cost.logsumexp(chunk.reg)(logs, transpose=True)
         parts.append(-eps * columns.in_units_of(eps).damping() * sums)
     has_failed = f[:, :1].isnan()
     return torch.cat(parts).masked_fill(has_failed, math.nan)

@@ -15,6 +15,7 @@ from ...costs import general_form
 from ...costs.stored import log_kernel, thresholded_exp
 from ..derivatives import LOSSES
 from ..marginals import marginals
+from ..over_rows import OverRows
 from ..plan import Usable, exact_slack, log_plan_entries, plan_entries, usable_inputs, usable_with
 from ..schedule import is_plausible_start
 from ..screening import asymmetric_samples, report_result, screen
@@ -122,10 +123,10 @@ def first_iterate(
     """
     if init is None:
         return torch.zeros_like(a), torch.zeros_like(a[..., :1], dtype=torch.bool)
-    known = init.isfinite() & (a > 0)
-    lowest = zero_nonfinite(init.where(known, math.inf).amin(-1, keepdim=True))
+    known, over_rows = init.isfinite() & (a > 0), OverRows(settings)
+    lowest = zero_nonfinite(over_rows.smallest(init.where(known, math.inf)))
     above = (init - lowest).where(known, 0)
-    warm = is_plausible_start(above.amax(-1, keepdim=True), spread[..., None], reg, loss=0)
+    warm = is_plausible_start(over_rows.largest(above), spread[..., None], reg, loss=0)
     if settings.balanced():  # a constant moves no plan
         return above.where(warm, 0), warm
     warm = warm & (lowest.abs() <= LIMITS[a.dtype].resolvable * reg)

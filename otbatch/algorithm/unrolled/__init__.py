@@ -9,7 +9,6 @@ from ...core.precision import LIMITS, divide, saturate, zero_nonfinite
 from ...core.problem import Result
 from ...core.status import EMPTY, NOT_CONVERGED
 from ...costs.stored import StoredKernel
-from .. import over_rows
 from ..batch import Batch, Chunk
 from ..plan import extent
 from .reversal import Reversal
@@ -69,8 +68,8 @@ def _objective(sweeps: Sweeps, soft_minima: Tensor) -> Tensor:
     f, g = sweeps.in_cost_units(rows) - reg, sweeps.in_cost_units(columns)
     from_rows = rows.given * per_weight(ratio_a, f, rows.marginal.penalty(ratio_a))
     from_columns = columns.given * per_weight(ratio_b, g, columns.marginal.penalty(ratio_b))
-    masses = over_rows.total(rows.given) * columns.given.sum(-1, keepdim=True)
-    return over_rows.total(from_rows) + from_columns.sum(-1, keepdim=True) + reg * masses
+    masses = sweeps.over_rows.total(rows.given) * columns.given.sum(-1, keepdim=True)
+    return sweeps.over_rows.total(from_rows) + from_columns.sum(-1, keepdim=True) + reg * masses
 
 
 def write_plan(batch: Batch, field: str, out: Tensor) -> None:

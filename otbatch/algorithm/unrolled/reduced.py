@@ -7,7 +7,7 @@ from torch import Tensor
 from ...core.precision import zero_nonfinite
 from ...costs.base import Cost, CostGradients, Survey, Wanted
 from ...costs.dense import Dense
-from .. import over_rows
+from ..over_rows import OverRows
 
 
 class Reduced(Dense):
@@ -20,7 +20,9 @@ class Reduced(Dense):
         live_a, live_b: Which bins have mass, or None if all do.
     """
 
-    def __init__(self, cost: Cost, live_a: Tensor | None, live_b: Tensor | None) -> None:
+    def __init__(
+        self, cost: Cost, live_a: Tensor | None, live_b: Tensor | None, over_rows: OverRows
+    ) -> None:
         def among(matrix: Tensor, live: Tensor | None, dim: int) -> Tensor:
             return matrix if live is None else matrix.where(live.unsqueeze(dim), math.inf)
 

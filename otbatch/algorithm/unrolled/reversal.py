@@ -12,7 +12,6 @@ from torch import Tensor
 from ...core.precision import divide, zero_nonfinite
 from ...costs.base import CostGradients, Term
 from ...costs.stored import StoredKernel
-from .. import over_rows
 from ..batch import Chunk
 from ..derivatives import Gradients, Needs
 from ..reference import has_slope
@@ -33,7 +32,7 @@ class Reversal:
         self._chunk, self._settings, self._needs = chunk, chunk.settings, needs
         self._sweeps = sweeps = Sweeps(chunk, start, records=True)
         self._rows, self._columns, self._reg = sweeps.rows, sweeps.columns, sweeps.reg
-        self._last = sweeps.stages[-1]
+        self._last, self._over_rows = sweeps.stages[-1], sweeps.over_rows
         sides = self._rows, self._columns
         self._in_potential = {side: torch.zeros_like(side.weights) for side in sides}
         self._in_weights = {side: torch.zeros_like(side.weights) for side in sides}
@@ -56,7 +55,7 @@ class Reversal:
 
         # The first f is a constant in the cost's units.
         self._in_reg -= (
-            over_rows.dot(self._in_potential[self._rows], self._sweeps.first_f) / self._reg
+            self._over_rows.dot(self._in_potential[self._rows], self._sweeps.first_f) / self._reg
         )
         in_a, in_b = self._weight_slopes() if self._needs.a or self._needs.b else (None, None)
         return Gradients(*self._in_cost, in_a, in_b, self._in_reg[:, 0, 0], in_values)
@@ -121,12 +120,12 @@ class Reversal:
         self._terms.append(self._plan_term(seed * reg))
 
         # At a fixed plan
-        mass_a, mass_b = over_rows.total(rows.given), columns.given.sum(-1, keepdim=True)
+        mass_a, mass_b = self._over_rows.total(rows.given), columns.given.sum(-1, keepdim=True)
         ratio_a, ratio_b = sweeps.row_ratios(), sweeps.column_ratios(soft_minima)
         for side, ratio, other_mass in ((rows, ratio_a, mass_b), (columns, ratio_b, mass_a)):
             penalty = 0 if side.marginal.is_hard else (1 - ratio) / side.marginal.softness
             self._in_weights[side] += seed * (reg * (other_mass - ratio) + penalty)
-        entropy = over_rows.dot(rows.weights * ratio_a, rows.potential - 1)
+        entropy = self._over_rows.dot(rows.weights * ratio_a, rows.potential - 1)
         entropy = entropy + (columns.weights * ratio_b * columns.potential).sum(-1, keepdim=True)
         self._in_reg += seed * (entropy + mass_a * mass_b)
 
@@ -134,7 +133,7 @@ class Reversal:
         seed_f = seed_f[:, None].where(self._rows.active, 0)
         seed_g = seed_g[:, None].where(self._columns.active, 0)
         self._in_potential = {self._rows: self._reg * seed_f, self._columns: self._reg * seed_g}
-        self._in_reg += over_rows.dot(seed_f, self._rows.potential)
+        self._in_reg += self._over_rows.dot(seed_f, self._rows.potential)
         self._in_reg += (seed_g * self._columns.potential).sum(-1, keepdim=True)
 
     def _plan(self, seed: Tensor) -> None:
@@ -147,7 +146,7 @@ class Reversal:
         weighted = seed.where(counts, 0).mul_(kernel.matrix)
         _, left, right = self._plan_term(torch.ones_like(self._reg))
         self._add_slopes(rows, rows.scaling * (right @ weighted.mT))
-        self._add_slopes(columns, columns.scaling * over_rows.matmul(left, weighted))
+        self._add_slopes(columns, columns.scaling * self._over_rows.matmul(left, weighted))
         self._matrix = weighted.mul_(right).mul_(-left.mT)
 
     def _log_plan(self, seed: Tensor) -> None:
@@ -157,7 +156,7 @@ class Reversal:
         )
         seed = seed.where(counts, 0)
         self._add_slopes(rows, divide(seed.sum(-1)[:, None], rows.weights))
-        self._add_slopes(columns, divide(over_rows.total(seed.mT).mT, columns.weights))
+        self._add_slopes(columns, divide(self._over_rows.total(seed.mT).mT, columns.weights))
         self._matrix = seed.neg_()
 
     def _apply(self, seed: Tensor, values: Tensor, transposed: bool) -> Tensor:
@@ -180,7 +179,7 @@ class Reversal:
             if not side.marginal.is_hard:  # then the stage is this step, whose damping feels reg
                 adjoint = adjoint * side.damping
                 anchor = stage.g if side.is_columns else stage.f
-                in_log_damping = (adjoint * anchor).sum(-1, keepdim=True)
+                in_log_damping = side.total(adjoint * anchor)
                 self._in_reg -= in_log_damping * side.damping * side.marginal.softness
             factors = adjoint * step.result
             response = other.product(kernel, factors)
@@ -198,7 +197,9 @@ class Reversal:
         """The sum of the terms times ``C / reg``."""
         kernel, total = self._sweeps.kernel_of(stage), torch.zeros_like(self._reg)
         for power, left, right in (part for term in terms for part in _times_cost(term, stage)):
-            total += over_rows.total((left * kernel.product(right, power)).sum(-2, keepdim=True))
+            total += self._over_rows.total(
+                (left * kernel.product(right, power)).sum(-2, keepdim=True)
+            )
         return total
 
     def _deliver(self, stage: Stage, term: Term) -> None:
@@ -210,7 +211,7 @@ class Reversal:
             self._in_reg -= self._against_cost(terms, stage) / reg
         if needs.reg and matrix is not None:
             row_sums = (matrix * zero_nonfinite(cost.matrix())).sum(-1)
-            self._in_reg -= over_rows.total(row_sums)[:, None] / reg**2
+            self._in_reg -= self._over_rows.total(row_sums)[:, None] / reg**2
         if not (needs.x or needs.y):
             return
         kernel, wanted = self._sweeps.kernel_of(stage), (needs.x, needs.y)
@@ -235,10 +236,10 @@ class Reversal:
         if not self._settings.balanced():
             solved = ~self._sweeps.failed[:, None]
             counts_a = solved & has_slope(chunk.a, active_a, chunk.b)
-            counts_b = solved & has_slope(chunk.b, active_b, chunk.a)
+            counts_b = solved & has_slope(chunk.b, active_b, self._over_rows.total(chunk.a))
             return in_a.where(counts_a, 0), in_b.where(counts_b, 0)
         # Through the rescaling of b
-        b, mass = columns.weights[:, 0], over_rows.total(rows.weights[:, 0])
+        b, mass = columns.weights[:, 0], self._over_rows.total(rows.weights[:, 0])
         mean = divide((b * in_b).where(b > 0, 0).sum(-1, keepdim=True), mass)
         in_b = (in_b - mean) * divide(mass, chunk.b.sum(-1, keepdim=True))
         return (in_a + mean).where(active_a, 0), in_b.where(active_b, 0)

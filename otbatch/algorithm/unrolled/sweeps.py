@@ -16,9 +16,9 @@ from torch import Tensor
 from ...core.precision import LIMITS, zero_nonfinite
 from ...core.status import FAILED
 from ...costs.base import Kernel
-from .. import over_rows
 from ..batch import Chunk
 from ..marginals import Marginal, marginals
+from ..over_rows import OverRows
 from ..plan import usable_inputs
 from ..reference import first_iterate
 from ..screening import screen
@@ -33,9 +33,15 @@ class Side:
     """The rows or the columns, and their iterate."""
 
     def __init__(
-        self, is_columns: bool, given: Tensor, active: Tensor, marginal: Marginal, reg: Tensor
+        self,
+        is_columns: bool,
+        given: Tensor,
+        active: Tensor,
+        marginal: Marginal,
+        reg: Tensor,
+        over_rows: OverRows,
     ) -> None:
-        self.is_columns, self.marginal = is_columns, marginal
+        self.is_columns, self.marginal, self._over_rows = is_columns, marginal, over_rows
         self.given, self.active = given[:, None], active.expand_as(given)[:, None]
         self.weights = self.given * self.active
         """Those of the bins that take part."""
@@ -49,10 +55,13 @@ class Side:
     def log_masses(self) -> Tensor:
         return self.potential + self.weights.log()
 
+    def total(self, values: Tensor) -> Tensor:
+        return values.sum(-1, keepdim=True) if self.is_columns else self._over_rows.total(values)
+
     def product(self, kernel: Kernel, values: Tensor, power: int = 0) -> Tensor:
         """The kernel's product with values on the other side."""
         if self.is_columns:
-            return over_rows.kernel_product(kernel, values, power)
+            return self._over_rows.kernel_product(kernel, values, power)
         return kernel.product(values, power)
 
 
@@ -82,18 +91,19 @@ class Sweeps:
     def __init__(self, chunk: Chunk, start: Tensor | None, records: bool = False) -> None:
         self.cost, settings = chunk.cost, chunk.settings
         self._settings, self._records = settings, records
+        self.over_rows = over_rows = OverRows(settings)
         self._has_drift_bound = chunk.cost.is_stored and settings.balanced()
         if self._has_drift_bound and start is None:
             all_live = settings.weights == "uniform"
             live_a, live_b = (None, None) if all_live else (chunk.a > 0, chunk.b > 0)
-            self.cost = Reduced(chunk.cost, live_a, live_b)
+            self.cost = Reduced(chunk.cost, live_a, live_b, over_rows)
         screening = screen(self.cost, chunk.a, chunk.b, chunk.reg, settings, settings.may_read())
         self.status, self.failed = screening.status, (screening.status & FAILED) != 0
         a, b, reg = usable_inputs(chunk.a, chunk.b, chunk.reg, self.failed, settings)
         self.reg, self._depth = reg[:, None, None], LIMITS[reg.dtype].depth
         marginal_a, marginal_b = marginals(settings)
-        self.rows = rows = Side(False, a, screening.active_a, marginal_a, self.reg)
-        self.columns = Side(True, b, screening.active_b, marginal_b, self.reg)
+        self.rows = rows = Side(False, a, screening.active_a, marginal_a, self.reg, over_rows)
+        self.columns = Side(True, b, screening.active_b, marginal_b, self.reg, over_rows)
         if isinstance(self.cost, Reduced):
             rows.offsets, self.columns.offsets = self.cost.row_offsets, self.cost.column_offsets
         longest = self._longest_stage()
@@ -128,7 +138,7 @@ class Sweeps:
         """The side's next potential before damping, from the log domain."""
         other, logsumexp = self.other(side), self.cost.logsumexp(self.reg[:, 0, 0])
         logs = (other.potential + (other.weights if weights is None else weights).log())[:, 0]
-        sums = over_rows.half_sweep(logsumexp, logs) if side.is_columns else logsumexp(logs)
+        sums = self.over_rows.half_sweep(logsumexp, logs) if side.is_columns else logsumexp(logs)
         return zero_nonfinite(-sums[:, None]).where(side.active, 0)
 
     def row_ratios(self) -> Tensor:
@@ -151,11 +161,13 @@ class Sweeps:
         settings, sides = self._settings, (self.rows, self.columns)
         if not self._has_drift_bound or (settings.n_iter == 1 and settings.weights != "uniform"):
             return 0  # after one sweep, an empty column's potential can be out of any range
-        drift = sum(math.log(side.weights.shape[-1]) for side in sides)
+        ranks, (n, m) = self.over_rows.ranks, (side.weights.shape[-1] for side in sides)
+        drift = math.log(ranks.all_rows(n) * m)
         drift += 1  # a margin, which also keeps it positive for a single pair
         if settings.weights == "any" and settings.may_read():
             logs = (side.weights.where(side.weights > 0, 1).log() for side in sides)
-            drift += sum(float(own.max().clamp_min(0) - own.min().clamp_max(0)) for own in logs)
+            extremes = torch.stack([end for own in logs for end in (own.max(), -own.min())])
+            drift += float(ranks.maximum(extremes).clamp_min(0).sum())
         elif settings.weights == "any" and settings.dtype == torch.float32:
             drift -= 2 * math.log(_LIGHTEST_SHARE)
             for side in sides:
