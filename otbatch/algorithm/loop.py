@@ -123,7 +123,7 @@ class Loop:
         self._takes_short_step = self._closing
         self._declined: Tensor | None = None
         self._watches_light_columns = False
-        if sweep.cost.product_dtype is not None and settings.may_read():
+        if sweep.cost.product_dtype is not None:
             self._declined = torch.zeros_like(self._running)
             self._watches_light_columns = sweep.has_light_columns()
         if self._watches_light_columns:

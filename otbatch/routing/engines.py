@@ -82,11 +82,14 @@ def engine_for(batch: Batch, is_tuned: Tensor | None = None) -> Engine | None:
 
 
 def takes_float32_products(batch: Batch) -> bool:
-    """Whether the torch engine is to try them. What a tuned engine leaves is beyond float32."""
+    """Whether the torch engine is to try them. What a tuned engine leaves is beyond float32.
+
+    Their range has to be checked, which takes reads.
+    """
     settings = batch.settings
     is_narrower = settings.dtype == torch.float32 and settings.working_dtype == torch.float64
     is_too_tight = 0 < settings.tol < FLOAT32_PRODUCTS_TOL
-    if not is_narrower or is_too_tight or settings.unroll:
+    if not is_narrower or is_too_tight or settings.unroll or not settings.may_read():
         return False
     return has_exact_float32_products() and engine_for(batch) is None
 

@@ -55,6 +55,7 @@ def test_scores_of_any_spread_with_masks_and_forbidden_pairs(engine, spread, n_i
 
     scores, rows = spread * torch.randn(9, 5, 6), torch.arange(5) != 2
     scores[:, 2], scores[1, 0, :3], scores[2, 1, 1] = math.nan, -math.inf, LOWEST
+    scores[2, 1, 1] /= 1 + log  # Numba's logarithm is -inf from 0.69 LOWEST on, as the docs say
     scores[3, 0], scores[4, :, 0] = -1e6, -1e6
     check(function, engine, scores)
 
@@ -89,3 +90,12 @@ def test_the_error_is_that_of_the_plan(engine):
     close(solution.error, (solution.plan.sum(-2) - b).abs().sum(-1), 1e-5)
     assert solution.n_iter.tolist() == [2] * 3
     assert not solution.converged.any()
+
+
+def test_the_slopes_of_weights_that_are_large_counts(engine):
+    def function(engine, cost, b):
+        options = {"n_iter": 4, "unroll": True, "engine": engine}
+        return solve(cost, a.to(cost), b, reg=0.1, **options).regularized
+
+    a = 1e6 * simplex(20)
+    check(function, engine, torch.rand(20, 24), 1e6 * simplex(24), tolerance=1e-3)

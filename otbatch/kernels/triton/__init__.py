@@ -94,8 +94,8 @@ def capacity(batch: Batch) -> int:
         fits = m <= WIDEST and batch.pairs <= min(_MOST_PAIRS, working_set(batch.a))
     else:
         fits = settings.balanced() and max(n, m) <= _LARGEST_UNREAD
-    rhos = [rho for rho in (settings.rho_a, settings.rho_b) if rho < math.inf]
-    holds_rhos = all(1 / _LARGEST_RHO < rho < _LARGEST_RHO for rho in rhos)
+    soft = [marginal for marginal in marginals(settings) if not marginal.is_hard]
+    holds_rhos = all(1 / _LARGEST_RHO < marginal.softness < _LARGEST_RHO for marginal in soft)
     return min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs) if fits and holds_rhos else 0
 
 

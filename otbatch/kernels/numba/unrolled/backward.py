@@ -136,14 +136,19 @@ def _seed_potentials(work: Work, system: System, reg: float, f: Pointer, g: Poin
 
 @routine
 def _seed_regularized(work: Work, system: System, seed: Seed, mass: float) -> float:
-    """What the weights get at a fixed plan, and ``a`` for ``f``. Return what reg gets."""
+    """What the weights get at a fixed plan, and ``a`` for ``f``. Return what reg gets.
+
+    Every column's slope holds ``reg * mass``, which the rescaling of b hands to the rows. It is put
+    there at once, since it would round the rest of those slopes away.
+    """
     entropy = 0.0
     for i in range(work.n):
-        work.row_unknowns[i] = seed.factor * seed.reg * work.a[i] * (work.row_means[i] + mass - 1)
+        slope = work.row_means[i] + 2 * mass - 1
+        work.row_unknowns[i] = seed.factor * seed.reg * work.a[i] * slope
         entropy += 1.0 * work.a[i] * work.row_means[i]
     for j in range(work.m):
         received = 1.0 * work.marginal[j] * work.v[j]
-        system.residual[j] = seed.factor * seed.reg * (mass * work.b[j] - received)
+        system.residual[j] = -seed.factor * seed.reg * received
         entropy += received * work.log_v[j]
     return seed.factor * (entropy + mass - 1)
 

@@ -159,8 +159,9 @@ def _write_slopes(
     in_b: tl.tensor,
 ) -> None:
     """Through the rescaling of ``b``, to the pointers ``in_a`` and ``in_b``."""
-    b = tl.exp(tile.columns.log_weights.to(tl.float64))
-    mean = over_columns(tl.where(tile.columns.live, b * slope_b, 0.0)) / tile.rows.mass
+    b = tl.where(tile.columns.live, tl.exp(tile.columns.log_weights.to(tl.float64)), 0.0)
+    # Over the sum of these rounded weights, so that a large constant in the slopes cancels.
+    mean = over_columns(tl.where(tile.columns.live, b * slope_b, 0.0)) / over_columns(b)
     slope_a = tl.where(tile.rows.live & usable, slope_a + mean, 0.0)
     slope_b = (slope_b - mean) * (tile.rows.mass / tile.columns.mass)
     slope_b = tl.where(tile.columns.live & usable, slope_b, 0.0)
