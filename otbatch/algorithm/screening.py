@@ -21,7 +21,7 @@ from ..core.status import (
     report,
 )
 from ..costs import Cost
-from ..costs.dense import is_asymmetric, is_asymmetric_across
+from ..costs.symmetry import is_asymmetric, is_asymmetric_across
 from .marginals import marginals
 from .over_rows import OverRows
 

@@ -24,12 +24,20 @@ Wanted = tuple[bool, bool]
 # 32 MB keeps a CPU near its last cache. A GPU needs more work per launch.
 WORKING_SET = {"cpu": 2**22, "other": 2**26}
 
+TILE_COPIES = 16  # a tile's temporaries, and room for the allocator to lag behind
+
 SAMPLED_ROWS = 32  # of a large cost: they show annealing its sizes, for a small part of one pass
 
 
 def working_set(tensor: Tensor) -> int:
     """How many numbers one chunk of a batch may hold on this tensor's device."""
     return WORKING_SET["cpu" if tensor.is_cpu else "other"]
+
+
+def row_tiles(rows: int, row: Tensor) -> list[slice]:
+    """Cut up a large cost, of which ``row`` is as large as one row of all the samples."""
+    height = max(1, working_set(row) // (TILE_COPIES * row.numel()))
+    return [slice(start, start + height) for start in range(0, rows, height)]
 
 
 class Survey(NamedTuple):
@@ -281,10 +289,7 @@ class Cost(ABC):
         """The vector-Jacobian product of ``matrix``."""
 
     def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> "Cost":
-        """This form with float32 products, for these samples; or else itself.
-
-        Unless values may be read, every sample must be in its range.
-        """
+        """This form with float32 products, for these samples; or else itself."""
         return self
 
     def resolves(self, halves: Sequence[HalfSweep], reg: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.precision import DEFAULT_TOL, LIMITS, divide, nearest_to_zero
 from ..core.problem import Settings
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
-from .float32 import Float32Stored, fits_float32
+from .float32 import Float32Stored, fits_float32, is_too_flat
 from .stored import Absorbed, StoredKernel
 
 _ROUNDINGS = 32  # in a squared distance from a matrix product, relative to the squared norms
@@ -144,6 +144,8 @@ class Cloud(Cost):
         return StoredKernel(self, f, g, reg)
 
     def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> Cost:
+        if is_too_flat(self.survey(a > 0, b > 0, may_read=True).spread, reg, settings):
+            return self
         return Float32Stored(self, a, b, settings, self._rounded(reg, settings))
 
     def _rounded(self, reg: Tensor, settings: Settings) -> "Cloud | None":
@@ -151,7 +153,7 @@ class Cloud(Cost):
 
         The other metrics have kinks, which rounding the points could cross.
         """
-        if self.metric != "sqeuclidean" or not settings.may_read():
+        if self.metric != "sqeuclidean":
             return None
         centre = self.y.mean(-2, keepdim=True)
         x, y = (self.x - centre).float(), (self.y - centre).float()

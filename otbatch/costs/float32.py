@@ -21,6 +21,8 @@ _BIT = math.log(2)
 _DEPTH = LIMITS[torch.float32].depth
 _MARGIN = 13.0  # the logarithm of a sum over all that its kernel has lost, which is then 2e-6
 _ROUNDINGS = 2  # of the size of the largest cost, in a float32 exponent
+# Over reg. The gradient in reg goes with its square, and is then 1000 times float32's noise.
+_LEAST_SPREAD = 0.03
 _SIZES = 1e-20, 1e20  # of the largest cost. Within these, it and 1 / reg stay far from overflow.
 
 # A kernel that samples share has no potentials in it, so it needs all of float32's range, which is
@@ -38,6 +40,11 @@ def fits_float32(sizes: Tensor, reg: Tensor, settings: Settings) -> bool:
     return bool(ranks_of(settings).all(fits))
 
 
+def is_too_flat(spreads: Tensor, reg: Tensor, settings: Settings) -> bool:
+    """Whether the costs of any sample vary by too little for a float32 kernel to show it."""
+    return bool(ranks_of(settings).all(spreads < _LEAST_SPREAD * reg).any())
+
+
 def lifted(scaled: Tensor, lift: float) -> Tensor:
     """``exp(lift - scaled)``, rounded to float32. What would underflow is 0."""
     kernel = (lift - scaled).clamp_min_(_LEAST_ENTRY - 1).div_(_BIT).exp2_().float()
@@ -45,9 +52,10 @@ def lifted(scaled: Tensor, lift: float) -> Tensor:
 
 
 class Float32Form(Cost):
-    """Its ``kernel`` is for the rule of a balanced loss.
+    """The form ``wide``, with its products in float32.
 
-    That multiplies only the weights ``a`` and ``b`` (B, size), times numbers of order 1.
+    Its ``kernel`` serves only the derivative of a balanced loss, whose vectors are the weights
+    ``a`` and ``b`` (B, size) times numbers of order 1.
     """
 
     product_dtype = torch.float32
@@ -159,6 +167,9 @@ class _StoredKernel(StoredKernel):
     @functools.cached_property
     def log(self) -> Tensor:
         return self._bits.mul_(_BIT).sub_(self._mass.log().float())
+
+    def keep_only_matrix(self) -> None:
+        del self.cost, self._bits
 
     def _over_mass(self, values: Tensor) -> Tensor:
         return torch.div(values, self._mass, out=self.matrix.new_empty(0))

@@ -12,7 +12,7 @@ from ..core.precision import LIMITS
 from ..core.problem import Settings
 from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
 from .factored import Gibbs, MomentKernel, Multiply, scalings, traded_exponents
-from .float32 import KERNEL_LIFT, Float32Factored, lifted
+from .float32 import KERNEL_LIFT, Float32Factored, is_too_flat, lifted
 from .stored import scaled_exp_, scaled_weights
 
 WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
@@ -109,7 +109,9 @@ class Separable(Cost):
         return self.blocked(reg)
 
     def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> Cost:
-        if not (self.is_narrow and settings.may_read() and sum(self.shape) >= _LEAST_FLOAT32_WORK):
+        if not (self.is_narrow and sum(self.shape) >= _LEAST_FLOAT32_WORK):
+            return self
+        if is_too_flat(self.survey(a > 0, b > 0, may_read=True).spread, reg, settings):
             return self
         return Float32Factored(self, a, b, self._lifted_multiplier, factors=len(self.shape))
 

@@ -82,6 +82,10 @@ class StoredKernel(Kernel):
     def _entropies(self) -> Tensor:
         return self.matrix * self.log
 
+    def keep_only_matrix(self) -> None:
+        """Free all that products of power 0 do not need."""
+        del self.cost
+
     def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
         matrix = self._entropies if power else self.matrix
         for _ in range(1, power):
@@ -129,13 +133,13 @@ class Absorbed(Product):
             a mass that does not underflow, as it does in a balanced problem.
     """
 
-    def __init__(self, matrix: Tensor, reg: Tensor, shared: bool) -> None:
-        self.dtype, self.reach = matrix.dtype, LIMITS[matrix.dtype].reach
-        self._cost, self._scale, self._shared = (
-            matrix,
-            (-1 / reg[..., None, None]).to(matrix.dtype),
-            shared,
-        )
+    def __init__(
+        self, matrix: Tensor, reg: Tensor, shared: bool, exponent_dtype: torch.dtype | None = None
+    ) -> None:
+        self.dtype = exponent_dtype or matrix.dtype
+        self.reach = LIMITS[self.dtype].reach
+        self._cost, self._shared = matrix, shared
+        self._scale = (-1 / reg[..., None, None]).to(self.dtype)
         self._factors: dict[bool, tuple[Tensor, Tensor, Tensor]] = {}
 
     def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
@@ -151,14 +155,18 @@ class Absorbed(Product):
         cost = self._cost.mT if transpose else self._cost
         level: Tensor | float = 0.0
         anchor = h
-        if cost.dtype != h.dtype:  # then the costs are small, and the anchor must be too
+        if self._scale.dtype != h.dtype:  # then the costs are small, and the anchor must be too
             level = row_peaks(h)
-            anchor = (h - level).to(cost.dtype)
-        exponent = torch.addcmul(anchor[..., None, :], cost, self._scale)
-        peak = row_peaks(exponent)
-        matrix = exponent.sub_(peak).to(self.dtype).clamp_min_(-LIMITS[self.dtype].depth)
-        matrix.mul_(1 / math.log(2)).exp2_()  # as in `StoredKernel`
-        before, after = -zero_nonfinite(level + anchor), level + peak[..., 0]
+            anchor = (h - level).to(self._scale.dtype)
+        matrix, peaks = self._exponentials(anchor, cost)
+        before, after = -zero_nonfinite(level + anchor), level + peaks
         self._factors[transpose] = before, matrix.mT, after
         if self._shared:
             self._factors[not transpose] = after, matrix, before
+
+    def _exponentials(self, anchor: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
+        """``exp(anchor - cost / reg - peak)``, and each row's peak."""
+        exponent = torch.addcmul(anchor[..., None, :], cost, self._scale)
+        peak = row_peaks(exponent)
+        matrix = exponent.sub_(peak).to(self.dtype).clamp_min_(-LIMITS[self.dtype].depth)
+        return matrix.mul_(1 / math.log(2)).exp2_(), peak[..., 0]  # as in `StoredKernel`

@@ -20,12 +20,10 @@ from .base import (
     Survey,
     Term,
     Wanted,
-    working_set,
+    row_tiles,
 )
 from .cloud import Cloud
 from .stored import exponents, scaled_exp_
-
-_TILE_COPIES = 16  # a tile's temporaries, and room for the allocator to lag behind
 
 
 class Streamed(Cost):
@@ -65,9 +63,7 @@ class Streamed(Cost):
 
 
 def _tiles(cloud: Cloud) -> Iterator[tuple[slice, Cloud]]:
-    height = max(1, working_set(cloud.x) // (_TILE_COPIES * cloud.y[..., 0].numel()))
-    for start in range(0, cloud.x.shape[1], height):
-        rows = slice(start, start + height)
+    for rows in row_tiles(cloud.x.shape[1], cloud.y[..., 0]):
         yield rows, cloud.tile(rows)
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..arguments import Options, check_flag, check_real
 from ..core.problem import Optimum, Problem
 from ..core.ranks import ranks_of
-from ..costs.dense import Scores
+from ..costs.matrix import Scores
 from ..ops import operators
 from ..ops.autograd import attach
 from ..sharding import Group, eager_with_a_group, pose, together

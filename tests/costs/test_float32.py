@@ -99,6 +99,29 @@ def test_a_tight_tol_gets_float64(tol, narrow):
     assert (share > 0) == narrow
 
 
+def test_a_call_that_may_not_read_gets_float64():
+    unread = loss(reg=0.05, tol=0, n_iter=50, check="ignore")
+    assert against_float64(unread, torch.rand(3, 20, 30)) == 0
+
+
+@pytest.mark.parametrize(("reg", "narrow"), [(25.0, True), (1e3, False), (1e6, False)])
+@pytest.mark.parametrize("kind", ["dense", "shared", "cloud", "grid"])
+def test_a_reg_far_above_the_costs_gets_float64(kind, reg, narrow):
+    x = torch.linspace(0, 1, 128)[:, None]
+
+    def run(a, b, reg):
+        cost = {
+            "dense": lambda: torch.stack([line(128), line(128).flip(0)]).to(a),
+            "shared": lambda: line(128).to(a),
+            "cloud": lambda: PointCloud(x.to(a), x.to(a)),
+            "grid": lambda: Grid(128, 1 / 127),
+        }[kind]()
+        return loss("regularized", reg=reg)(cost, a.softmax(-1), b.softmax(-1))
+
+    tensors = *torch.randn(2, 2, 128), torch.tensor(reg)
+    assert (against_float64(run, *tensors, tolerance=1e-2 if reg < 1e6 else 0.1) > 0) == narrow
+
+
 @pytest.mark.parametrize(("ratio", "rounded"), [(410, True), (430, False), (1e4, False)])
 @pytest.mark.parametrize("kind", ["dense", "cloud"])
 def test_exponents_are_float32_only_for_small_costs(kind, ratio, rounded):

@@ -4,7 +4,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import otbatch
 from otbatch.arguments import make_problem
-from otbatch.costs.dense import Scores
+from otbatch.costs.matrix import Scores
 
 from ..helpers import FIELDS, Operations, simplex
 
