@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from . import cliffs, fine, kernels, large, memory, overheads, plots, race, scan, unrolled
+from . import cliffs, fine, kernels, large, memory, overheads, plots, race, ranks, scan, unrolled
 from .measure import describe, keep_freed_memory
 from .workloads import WORKLOADS
 
@@ -18,6 +18,7 @@ SECTIONS = (
     "overheads",
     "large",
     "memory",
+    "ranks",
     "kernels",
     "plots",
 )
@@ -44,6 +45,7 @@ def main() -> None:
         "overheads": lambda: overheads.run(device),
         "large": lambda: large.run(device),
         "memory": lambda: memory.run(device),
+        "ranks": lambda: ranks.run(device),
         "kernels": lambda: kernels.run(device),
         "plots": lambda: plots.run(device, options.plots),
     }

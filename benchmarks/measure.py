@@ -31,7 +31,7 @@ def describe(device: torch.device) -> str:
     return f"{hardware}, {threads} threads. Python {python}, {listed}."
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(heap: int = _HEAP) -> None:
     """Have glibc take a large heap now and never hand it back, for every contender alike.
 
     Otherwise a solver with large temporaries spends up to nine tenths of its time on page faults,
@@ -42,7 +42,7 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, -1)  # never
         ctypes.CDLL(None).mallopt(most_mappings, 0)
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        torch.ones(min(_HEAP, installed // 3), dtype=torch.uint8)
+        torch.ones(min(heap, installed // 3), dtype=torch.uint8)
 
 
 def timed(step: Callable[[], Any]) -> tuple[float, Any]:

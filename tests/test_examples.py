@@ -73,20 +73,30 @@ def test_sorting_digits():
     assert Path("sorting_digits.png").exists()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
-def test_two_processes_get_the_gradients_of_one():
-    accuracy = run("data_parallel", gradients_file="one.pt")
+def on_two_processes(name, *arguments):
+    """What the example prints under torchrun."""
+    if sys.platform != "linux":
+        pytest.skip("names the loopback interface")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = (
         f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     )
-    script = EXAMPLES / "data_parallel.py", "--quick", "--gradients-file", "two.pt"
+    command = [sys.executable, *launcher.split(), EXAMPLES / f"{name}.py", "--quick", *arguments]
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    output = subprocess.check_output(
-        [sys.executable, *launcher.split(), *script], env=env, text=True, timeout=300
-    )
+    return subprocess.check_output(command, env=env, text=True, timeout=300)
+
+
+def test_two_processes_find_the_clusters_of_one():
+    alone, together = map(float, re.findall(r"([\d.]+)%", on_two_processes("balanced_clusters")))
+    assert together == pytest.approx(100 * run("balanced_clusters"), abs=0.5)
+    assert together > 70 > alone
+
+
+def test_two_processes_get_the_gradients_of_one():
+    accuracy = run("data_parallel", gradients_file="one.pt")
+    output = on_two_processes("data_parallel", "--gradients-file", "two.pt")
     one, two = torch.load("one.pt"), torch.load("two.pt")
     assert one["criterion.cost"].abs().max() > 1e-3
     close(two, one, 1e-6)
