@@ -14,6 +14,7 @@ from .core.ranks import ALONE, GroupRanks, Ranks
 from .costs import Grid, PointCloud
 from .costs.point_cloud import Metric, check_metric
 from .ops.private import CastAwareModule
+from .partial import check_partial
 from .sharding import Group, HeldGroup, agree, checked_group, eagerly, together
 from .solver import divergence, solve
 
@@ -23,10 +24,12 @@ _OPTIONS = ("n_iter", "tol", "unbalanced", "engine", "check", "unroll")
 
 
 class _Loss(CastAwareModule):
-    """A tensor ``reg`` is in the ``state_dict`` as "reg"; a number is an option like the others."""
+    """A tensor ``reg`` or ``partial`` is in the ``state_dict``; a number is like any option."""
 
     reg: float | Tensor
-    _group: HeldGroup | None = None  # a pickle of format 1 lacks it
+    partial: float | Tensor
+    _group: HeldGroup | None = None  # a pickle of format 1 lacks these two
+    _is_partial = False
 
     def __init__(
         self, reg: float | Tensor, objective: str, reduction: str, options: dict[str, Any]
@@ -36,10 +39,21 @@ class _Loss(CastAwareModule):
         check_choice("objective", objective, _OBJECTIVES)
         check_choice("reduction", reduction, _REDUCTIONS)
         self.group = options.pop("group", None)
+        partial = options.pop("partial", None)
+        if partial is not None:
+            check_partial(partial, options.get("unbalanced"), checked_group(self.group))
+            if objective == "divergence":
+                raise ValueError(
+                    "objective is 'divergence', which has no partial form. Pass "
+                    "objective='regularized' or 'linear'."
+                )
+            self._is_partial = True
+            self._store("partial", partial)
         for name in options:
             if name not in (*_OPTIONS, "init"):
                 raise TypeError(
-                    f"{name} is not an option. Pass any of {', '.join(_OPTIONS)}, init, group."
+                    f"{name} is not an option. Pass any of {', '.join(_OPTIONS)}, init, "
+                    "partial, group."
                 )
         rhos = check_options(**{name: options[name] for name in _OPTIONS if name in options})
         self._balanced = rhos == (math.inf, math.inf)
@@ -77,13 +91,16 @@ class _Loss(CastAwareModule):
         for name, before in buffers_before.items():
             after = getattr(self, name)
             narrowed = after.dtype != before.dtype and after.dtype.itemsize < 4
-            if narrowed and (name == "reg" or not learns_metric):
+            if narrowed and (name in ("reg", "partial") or not learns_metric):
                 setattr(self, name, before.to(after.device, torch.float32))
 
     def _losses(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
         if self.objective == "divergence":
             return divergence(cost, a, b, reg=self.reg, group=self.group, **self._options)
-        solution = solve(cost, a, b, reg=self.reg, group=self.group, **self._options)
+        partial = self.partial if self._is_partial else None
+        solution = solve(
+            cost, a, b, reg=self.reg, partial=partial, group=self.group, **self._options
+        )
         return solution.linear if self.objective == "linear" else solution.regularized
 
     def _reduce(self, losses: Tensor) -> Tensor:
@@ -92,6 +109,8 @@ class _Loss(CastAwareModule):
         return losses.mean() if self.reduction == "mean" else losses.sum()
 
     def _describe(self, **own: Any) -> str:
+        if self._is_partial:
+            own["partial"] = self.partial
         shown = {**own, "reg": self.reg, "objective": self.objective, "reduction": self.reduction}
         return ", ".join(
             f"{name}={type(value).__name__}{list(value.shape)}"
@@ -173,7 +192,9 @@ class SinkhornLoss(_Loss):
             input = input.masked_fill(~counted[(..., *[None] * len(bins_a))], 0)
         if self.normalize:
             input, target = _normalized(input, bins_a, ranks), _normalized(target, bins_b, ALONE)
-            if self._balanced:  # with both sides empty there is nothing to report
+            if (
+                self._balanced and not self._is_partial
+            ):  # with both sides empty there is nothing to report
                 filled = target.flatten(-len(bins_b)).any(-1)
                 input = input * filled[(..., *[None] * len(bins_a))]
         losses = self._losses(cost, input, target)

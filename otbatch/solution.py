@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import sharding
+from . import partial, sharding
 from .algorithm import reference
 from .algorithm.over_rows import OverRows
 from .algorithm.plan import usable_with
@@ -30,6 +30,7 @@ class Solution:
     """
 
     _start: Tensor | None = None  # as in `Optimum`. A pickle of format 1 lacks it.
+    _masses: partial.Masses | None = None  # in partial transport
 
     def __init__(
         self,
@@ -39,7 +40,9 @@ class Solution:
         bins: Bins,
         grad_enabled: bool,
         watched: Any = (),
+        masses: partial.Masses | None = None,
     ) -> None:
+        self._masses = masses
         self._problem, self._result, self._start, self._bins = problem, result, start, bins
         self._grad_enabled = grad_enabled
         self._watched = watched or problem.tensors()  # the user's tensors, if they are known
@@ -157,6 +160,7 @@ class Solution:
             **vars(self),
             "_problem": problem,
             "_result": Result(*(t.detach() for t in self._result)),
+            "_masses": self._masses and partial.Masses(*(t.detach() for t in self._masses)),
             "_watched": problem.tensors(),
             "_versions": [] if is_current else None,
             "_cache": {},
@@ -221,6 +225,20 @@ class Solution:
         return compute()
 
     def _loss(self, field: str, dtype: torch.dtype) -> Tensor:
+        if self._masses is None:
+            return self._solved_loss(field, dtype)
+        value = self._solved_loss(field, self._problem.settings.working_dtype)
+        if field == "linear":
+            return self._times_mass(value).to(dtype)
+        return partial.regularized(value, self._problem.reg, self._masses, self._failed()).to(dtype)
+
+    def _times_mass(self, values: Tensor, extra_dims: int = 0) -> Tensor:
+        """From the engines' field to the user's. It may have more batch dimensions."""
+        if self._masses is None:
+            return values
+        return partial.times_mass(values, self._masses.moved, self._failed()[(None,) * extra_dims])
+
+    def _solved_loss(self, field: str, dtype: torch.dtype) -> Tensor:
         problem, optimum, value = self._problem, self._optimum(), getattr(self._result, field)
         if problem.settings.is_reference():
             return value.to(dtype)
@@ -241,7 +259,9 @@ class Solution:
     def _centred(self) -> tuple[Tensor, ...]:
         f, g = self._potentials()
         failed = self._failed()
-        a, b, _ = usable_with(self._problem, f, g, failed)
+        a, b, _ = usable = usable_with(self._problem, f, g, failed)
+        if self._masses is not None:
+            f, g = partial.centred(f, g, usable, self._masses.moved)
         shift = torch.zeros_like(f[..., :1])
         if self._problem.settings.balanced():
             over_rows = OverRows(self._problem.settings)
@@ -261,9 +281,16 @@ class Solution:
         self._check_size()
         problem, optimum = self._problem, self._optimum()
         if problem.settings.is_reference():
-            return self._without_padding(reference.matrix_of(problem, self._result, field))
-        matrix = operators.evaluate(problem.detached(), field, None, *optimum)
-        return self._without_padding(attach(field, problem, None, optimum, matrix)[0])
+            matrix = reference.matrix_of(problem, self._result, field)
+        else:
+            matrix = operators.evaluate(problem.detached(), field, None, *optimum)
+            (matrix,) = attach(field, problem, None, optimum, matrix)
+        if field == "plan":
+            matrix = self._times_mass(matrix)
+        elif self._masses is not None:
+            log_mass = partial.log_of(self._masses.moved)[..., None, None].to(matrix.dtype)
+            matrix = (matrix + log_mass).where(matrix.isfinite(), matrix)
+        return self._without_padding(matrix)
 
     def _check_size(self) -> None:
         """Refuse a plan that is huge though its cost is not stored."""
@@ -288,19 +315,22 @@ class Solution:
         if values.shape[-2] == 0:
             values = torch.nn.functional.pad(values, (0, 0, 0, 1))
         if self._problem.settings.is_reference():
-            return reference.product_of(self._problem, self._result, values, transpose)
+            product = reference.product_of(self._problem, self._result, values, transpose)
+            return self._times_mass(product, ndim - self.status.ndim)
         problem = with_batch_ndim(self._problem, ndim)
         lead = (None,) * (ndim - self.status.ndim)
         optimum = Optimum(*[t if t is None else t[lead] for t in self._optimum()])  # type: ignore[arg-type]
         field = "apply_transposed" if transpose else "apply"
         product = operators.evaluate(problem.detached(), field, values.detach(), *optimum)
-        return attach(field, problem, values, optimum, product)[0]
+        return self._times_mass(attach(field, problem, values, optimum, product)[0], len(lead))
 
 
 def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:
     """Every leaf has the whole batch shape, so that ``vmap`` can take a solution apart."""
     problem, status = solution._problem, solution.status
-    inputs = [t for t in (*problem.tensors(), solution._start) if t is not None]
+    inputs = [
+        t for t in (*problem.tensors(), solution._start, *(solution._masses or ())) if t is not None
+    ]
     if isinstance(status, Tensor):  # vmap also fills solutions with its dimensions
         inputs = [t.expand(status.shape + t.shape[status.ndim :]) for t in inputs]
     context = problem.settings, solution._bins, solution._grad_enabled, solution._start is not None
@@ -310,11 +340,15 @@ def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:
 def _unflatten(leaves: Any, context: Any) -> Solution:
     settings, bins, grad_enabled, has_start = context
     leaves, count = list(leaves), len(Result._fields)
+    masses = None
+    if settings.partial:
+        *leaves, moved, product = leaves
+        masses = partial.Masses(moved, product)
     start = leaves.pop() if has_start else None
     *of_cost, a, b, reg = leaves[count:]
     x, y = (*of_cost, None, None)[:2]
     problem = Problem(x, y, a, b, reg, settings)
-    return Solution(problem, Result(*leaves[:count]), start, bins, grad_enabled)
+    return Solution(problem, Result(*leaves[:count]), start, bins, grad_enabled, masses=masses)
 
 
 private.register_container(Solution, _flatten, _unflatten, "otbatch.Solution")

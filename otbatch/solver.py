@@ -1,7 +1,7 @@
 """The general calls."""
 
+import functools
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ from .core.status import EMPTY, FAILED
 from .costs import GroundCost
 from .costs.description import Bins
 from .ops import operators
-from .sharding import Facts, Group, eager_with_a_group, fingerprint, pose
+from .partial import Masses, at_unit_mass, check_partial
+from .sharding import Facts, Group, checked_group, eager_with_a_group, fingerprint, pose, together
 from .solution import Solution
 
 _ROUNDINGS = 8  # in the three terms of a divergence
@@ -44,6 +45,7 @@ def solve(
     engine: str = "auto",
     check: str = "warn",
     unroll: bool = False,
+    partial: float | Tensor | None = None,
     group: Group = None,
 ) -> Solution:
     """Solve entropic optimal transport: minimise ``<P, C> + reg KL(P, a x b)`` over plans.
@@ -65,6 +67,7 @@ def solve(
         check: How a sample's ``Status`` is reported: "warn", "raise" or "ignore".
         unroll: Run exactly ``n_iter`` textbook sweeps, and differentiate those. ``tol`` then only
             decides ``converged``, and there is no report of ``NOT_CONVERGED``.
+        partial: Move only this much mass, a number or a tensor (...), and at most each weight.
         group: A ``torch.distributed`` process group. Each rank then passes its own rows of one
             problem, and the same columns.
 
@@ -73,8 +76,12 @@ def solve(
     tensor(0.1192)
     """
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)
-    cost, problem = pose(group, cost, a, b, reg, options, partial(_facts, "solve", init))
-    return solve_problem(problem, cost.bins(), init, (*cost.tensors().values(), a, b, reg))
+    if partial is not None:
+        together(group, check_partial, partial, unbalanced, checked_group(group))
+    cost, problem = pose(group, cost, a, b, reg, options, functools.partial(_facts, "solve", init))
+    problem, masses = (problem, None) if partial is None else at_unit_mass(problem, partial)
+    inputs = *cost.tensors().values(), a, b, reg, partial
+    return solve_problem(problem, cost.bins(), init, inputs, masses)
 
 
 @eager_with_a_group
@@ -105,7 +112,9 @@ def divergence(
     tensor(0.5227)
     """
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)
-    ground, problem = pose(group, cost, a, b, reg, options, partial(_facts, "divergence", init))
+    ground, problem = pose(
+        group, cost, a, b, reg, options, functools.partial(_facts, "divergence", init)
+    )
     bins, settings = ground.bins(), problem.settings
     if isinstance(cost, Tensor):
         _check_square(cost, settings)
@@ -171,7 +180,11 @@ def _against_itself(cost: GroundCost, problem: Problem, side: int) -> Problem:
 
 
 def solve_problem(
-    problem: Problem, bins: Bins, init: Init, inputs: tuple[object, ...] = ()
+    problem: Problem,
+    bins: Bins,
+    init: Init,
+    inputs: tuple[object, ...] = (),
+    masses: Masses | None = None,
 ) -> Solution:
     """Solve a checked problem. ``inputs`` are the user's tensors, to watch for changes."""
     settings, start = problem.settings, None
@@ -185,7 +198,7 @@ def solve_problem(
     else:
         result = Result(*operators.solve(problem.detached(), start))
     kept = start if settings.unroll else None
-    return Solution(problem, result, kept, bins, torch.is_grad_enabled(), inputs)
+    return Solution(problem, result, kept, bins, torch.is_grad_enabled(), inputs, masses)
 
 
 def _start(problem: Problem, bins: Bins, init: Init) -> list[Tensor]:

@@ -20,6 +20,7 @@ from .schedule import (
     SHRINKAGE,
     newton_products,
 )
+from .spare import is_spare
 from .sweep import Point, Sweep
 
 _LEAST_RIDGE = 1e-13  # a balanced system without one is singular
@@ -176,10 +177,21 @@ class Newton:
         # Taking out the peak first keeps the digits of the sum, however large the potentials are.
         terms = logs.sub_(over_rows.largest(logs)).exp_()
         columns = zero_nonfinite(terms.div_(over_rows.total(terms)))
+        if point.log_sums is not None:
+            log_rows, log_columns = point.log_sums
+            rows = _pooled(rows, -point.minus_f, log_rows)
+            columns = _pooled(columns, x - point.correction, log_columns)
         coupling = sweep.damping_a * sweep.damping_b * torch.ones_like(sweep.eps)
         system = over_rows.matmul(columns, rows) * -coupling[..., None]
         system.diagonal(dim1=-2, dim2=-1).add_(1 + self._ridge)
         return solve_linear(system, gradient)
+
+
+def _pooled(jacobian: Tensor, potential: Tensor, log_sums: Tensor) -> Tensor:
+    """From that of a side's soft minima to that of its capped potentials."""
+    spare = is_spare(potential, log_sums > -torch.inf, 1.0)
+    shares = zero_nonfinite(log_sums.where(spare, -torch.inf).softmax(-1))
+    return (shares[:, None] @ jacobian).where(spare[..., None], jacobian)
 
 
 class IterativeNewton(Newton):
@@ -194,6 +206,11 @@ class IterativeNewton(Newton):
         sweep, eps = self._sweep, self._sweep.eps
         a, b = sweep.log_a.exp(), sweep.log_b.exp()
         ridge = self._ridge * (point.error / self._LINEAR_ERROR).clamp_max(1)
+        spare = None
+        if sweep.settings.partial:
+            sides = (-point.minus_f, a), (x - point.correction, b)
+            rows, columns = (is_spare(potential, own, 1.0)[:, None] for potential, own in sides)
+            spare = rows, columns
         system = System(
             _kernel_at(sweep, point),
             a[:, None],
@@ -201,6 +218,7 @@ class IterativeNewton(Newton):
             eps[:, None],
             sweep.settings,
             ridge[:, None],
+            spare,
         )
         budget = newton_products(sweep.settings.n_iter)
         return system.solve_roughly(gradient[:, None], self._ACCURACY, budget)[:, 0]

@@ -62,15 +62,13 @@ def measure_gap(plan: Plan, log_ratio: Tensor) -> Gap:
     surplus = log_ratio.exp().sub_(1) * plan.columns
     first_order = _total(surplus * (plan.g - transport_b / moved))
     linear_error = first_order.abs() / ((transport_a + transport_b).abs() + moved)
-    if plan.marginal_b.is_hard:
+    if not plan.marginal_b.is_penalised:
         return Gap(first_order, linear_error)
 
     divergence = _total(plan.columns * (log_ratio * log_ratio.exp() - log_ratio.expm1()))
     penalty = divergence / plan.marginal_b.softness
-    dual_a = plan.over_rows.dot(
-        plan.a, plan.marginal_a.dual_term(-plan.minus_f).where(plan.a > 0, 0)
-    )
-    dual_b = _total(plan.b * plan.marginal_b.dual_term(plan.g).where(plan.b > 0, 0))
+    dual_a = plan.over_rows.ranks.sum(plan.marginal_a.dual(plan.a, -plan.minus_f))
+    dual_b = plan.marginal_b.dual(plan.b, plan.g)
     return Gap(penalty, linear_error.maximum(penalty / ((dual_a + dual_b).abs() + moved)))
 
 

@@ -21,9 +21,10 @@ from ..core.precision import divide, positive
 from ..core.problem import Settings
 from ..costs.base import Kernel, working_set
 from .cells import CellSystem
-from .marginals import marginals
+from .marginals import greatest_softness, marginals
 from .over_rows import OverRows
 from .schedule import direct_after
+from .spare import Pool
 
 # A plan that splits into blocks leaves a constant free on each. The ridge picks one, while it
 # moves a regular solution by less than the default float64 tol.
@@ -71,6 +72,8 @@ class System:
 
     Args:
         ridge: Added to the diagonal of the system in v, which is otherwise at most 1.
+        spare: In partial transport, those rows and columns. Each side's share one unknown, and
+            their equations are added up.
     """
 
     def __init__(
@@ -81,6 +84,7 @@ class System:
         reg: Tensor,
         settings: Settings,
         ridge: Tensor | None = None,
+        spare: tuple[Tensor, Tensor] | None = None,
     ) -> None:
         self._kernel, self._a, self._b, self._settings = kernel, a, b, settings
         self._ridge, self._over_rows = ridge, OverRows(settings)
@@ -92,9 +96,21 @@ class System:
         self._weights = b * self.diagonal_b
         self._share = divide(self._weights, _total(self._weights))
         self._relay, self._divisor = divide(a, self.diagonal_a), positive(self.diagonal_b)
+        self.pools = spare and (
+            Pool(spare[0], a, self.diagonal_a),
+            Pool(spare[1], b, self.diagonal_b),
+        )
+
+    def _over_diagonal(self, side: int, values: Tensor) -> Tensor:
+        if self.pools:
+            return self.pools[side].over_ratios(values)
+        return values / self._divisor if side else divide(values, self.diagonal_a)
 
     def _less_across(self, columns: Tensor, rows: Tensor) -> Tensor:
         """``columns``, less each column's mean of ``rows / D_a``."""
+        if self.pools:
+            means = self._a * self._over_diagonal(0, rows)
+            return columns - self._over_diagonal(1, self._kernel.product(means, transpose=True))
         received = self._over_rows.kernel_product(self._kernel, self._relay * rows)
         return columns.addcdiv(received, self._divisor, value=-1)
 
@@ -109,16 +125,16 @@ class System:
         return _total(self._weights * residual.abs())
 
     def _reduce(self, equations: Equations) -> Tensor:
-        return self._centre(self._less_across(equations.t / self._divisor, equations.s))
+        return self._centre(self._less_across(self._over_diagonal(1, equations.t), equations.s))
 
     def _finish(self, equations: Equations, v: Tensor, residual: Tensor) -> Adjoint:
         """Add the constant to a centred ``v``, and find u."""
-        if not self._settings.balanced():
+        if greatest_softness(self._settings):
             soft_a, soft_b = self._softness_a, self._softness_b
             rows = self._over_rows.total(self._a * equations.s)
             mean = divide(equations.imbalance * (1 + soft_a) + soft_a * rows, _total(self._weights))
             v = v + mean * (1 + soft_b) / (soft_a + soft_b + soft_a * soft_b)
-        u = divide(equations.s - self._kernel.product(self._b * v), self.diagonal_a)
+        u = self._over_diagonal(0, equations.s - self._kernel.product(self._b * v))
         return Adjoint(u, v, self._norm(residual))
 
     def _factorise(self, right: Tensor) -> Tensor:
@@ -192,6 +208,12 @@ class System:
 
     def solve_roughly(self, right: Tensor, accuracy: float, budget: int) -> Tensor:
         """Solve the system in v alone, until its residual has shrunk by the factor ``accuracy``."""
+        if self.pools:  # what sets the spare columns apart from each other is its own solution
+            pooled = self._over_diagonal(1, self.diagonal_b * right)
+            return right - pooled + self._solve_roughly(pooled, accuracy, budget)
+        return self._solve_roughly(right, accuracy, budget)
+
+    def _solve_roughly(self, right: Tensor, accuracy: float, budget: int) -> Tensor:
         right = self._centre(right)
         target = accuracy * self._norm(right)
         v, residual, _ = self._conjugate_gradients(torch.zeros_like(right), right, target, budget)

@@ -48,8 +48,9 @@ def find_spread(
 
     # Each bin pays its least cost, unless that is so far above rho that its mass is destroyed.
     near = torch.zeros_like(reg)
-    for least, marginal in zip((scales.rows, scales.columns), marginals(settings), strict=True):
-        paid = least.where(least * marginal.softness < FIRST_RATIO, 0)
+    sides = zip((scales.rows, scales.columns), (a, b), marginals(settings), strict=True)
+    for least, weights, marginal in sides:
+        paid = least.where(marginal.paid(least, weights, FIRST_RATIO), 0)
         near = near.maximum(paid.amax(-1, keepdim=True))
     near = over_rows.ranks.maximum(near)
     for _ in range(schedule.RUNGS):

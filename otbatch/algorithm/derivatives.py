@@ -71,11 +71,6 @@ def _as_weights(slopes: Tensor | None) -> Tensor | None:
     return None if slopes is None else slopes[..., 0, :]
 
 
-def _over_diagonal(seed: Tensor, diagonal: Tensor) -> Tensor:
-    """``seed / diagonal``, in which a zero seed stays zero even if the diagonal is zero."""
-    return seed / diagonal.where((seed != 0) | (diagonal > 0), 1)
-
-
 class _Side:
     """The weights and the potential of one side."""
 
@@ -216,14 +211,19 @@ class Rule:
     def _through_potentials(self, seed_f: Tensor, seed_g: Tensor) -> tuple[Term, Tensor, Tensor]:
         """The gradient in the cost, and the system's solution."""
         diagonal_a, diagonal_b = self._system.diagonal_a, self._system.diagonal_b
-        p = _over_diagonal(seed_f.where(self._rows.known, 0), diagonal_a)
-        q = _over_diagonal(seed_g.where(self._columns.known, 0), diagonal_b)
+        p = self._over_diagonal(0, seed_f.where(self._rows.known, 0))
+        q = self._over_diagonal(1, seed_g.where(self._columns.known, 0))
         s = -self._kernel.product(q)
         t = -self._over_rows.kernel_product(self._kernel, p)
         total_f = self._over_rows.total(p * diagonal_a) * self._damping(self._rows)
         total_g = _total(q * diagonal_b) * self._damping(self._columns)
         u, v = self._solve(Equations(s, t, total_g - total_f))
         return self._pairs(p + self._a * u, self._a, q + self._b * v), u, v
+
+    def _over_diagonal(self, side: int, seed: Tensor) -> Tensor:
+        """A zero seed stays zero even if the diagonal is zero."""
+        diagonal = self._system.diagonal_b if side else self._system.diagonal_a
+        return seed / diagonal.where((seed != 0) | (diagonal > 0), 1)
 
     def log_plan(self, seed: Tensor) -> Gradients:
         """Of ``log P = log a + log b + (f + g - C) / reg``, wherever that is finite."""
@@ -235,8 +235,8 @@ class Rule:
         seed_a, seed_b = seed.sum(-1)[..., None, :], self._over_rows.total(seed.mT).mT
         term, u, v = self._through_potentials(seed_a / reg, seed_b / reg)
         in_a, in_b = self._weight_slopes(
-            lambda: reg * self._system.diagonal_a * u + divide(seed_a, a),
-            lambda: reg * self._system.diagonal_b * v + divide(seed_b, b),
+            lambda: reg * self._reaction(0, u, v) + divide(seed_a, a),
+            lambda: reg * self._reaction(1, u, v) + divide(seed_b, b),
         )
         if not (needs.x or needs.y or needs.reg):
             return Gradients(a=_as_weights(in_a), b=_as_weights(in_b))
@@ -297,9 +297,13 @@ class Rule:
 
     def _slopes(self, u: Tensor, v: Tensor) -> tuple[Tensor | None, Tensor | None]:
         return self._weight_slopes(
-            lambda: self._reg * self._system.diagonal_a * u,
-            lambda: self._reg * self._system.diagonal_b * v,
+            lambda: self._reg * self._reaction(0, u, v),
+            lambda: self._reg * self._reaction(1, u, v),
         )
+
+    def _reaction(self, side: int, u: Tensor, v: Tensor) -> Tensor:
+        """The slopes over ``reg`` of the rows (side 0) or the columns, from the last system."""
+        return self._system.diagonal_b * v if side else self._system.diagonal_a * u
 
     def _pairs(self, against_b: Tensor, left: Tensor, right: Tensor) -> Term:
         """``K * (against_b b' + left right')``."""

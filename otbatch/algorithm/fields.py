@@ -13,6 +13,7 @@ from .batch import Chunk
 from .marginals import marginals
 from .over_rows import OverRows
 from .plan import Usable, exact_slack, log_plan_entries, plan_entries, plan_reg, usable_inputs
+from .spare import level_of
 
 
 def _usable(chunk: Chunk | Problem, f: Tensor, g: Tensor) -> tuple[Usable, Tensor]:
@@ -27,7 +28,10 @@ def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
     (a, b, reg), failed = _usable(chunk, f, g)
     rows, _ = marginals(chunk.settings)
     mean_costs = chunk.cost.mean_costs(g.where(is_finite(g) & (b > 0), -math.inf), b, reg)
-    sums = rows.sums(a, f).where(is_finite(f), 0)
+    if chunk.settings.partial:
+        sums = a * chunk.cost.kernel(f, g, reg).product(b[:, None])[:, 0]
+    else:
+        sums = rows.sums(a, f).where(is_finite(f), 0)
     linear = OverRows(chunk.settings).dot(sums, mean_costs.where(sums > 0, 0))[:, 0]
     return saturate(linear, chunk.settings.dtype).masked_fill(failed, math.nan)
 
@@ -82,8 +86,17 @@ def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
 
     from_columns = logsumexp((g / eps + b.log()).where(known_b, -math.inf))
     new_f = (-eps * rows.damping() * from_columns).where(solved & survey.rows.isfinite(), f)
+    if chunk.settings.partial:
+        new_f = _capped(new_f, f, a)
     if may_read and known_b.all():
         return new_f, g
     from_rows = over_rows.half_sweep(logsumexp, (f / eps + a.log()).where(known_a, -math.inf))
     is_new = solved & survey.columns.isfinite() & ~known_b
-    return new_f, (-eps * columns.damping() * from_rows).where(is_new, g)
+    new_g = (-eps * columns.damping() * from_rows).where(is_new, g)
+    return new_f, _capped(new_g, g, b) if chunk.settings.partial else new_g
+
+
+def _capped(soft_minima: Tensor, potential: Tensor, weights: Tensor) -> Tensor:
+    """The potential, extended by the soft minima up to its level."""
+    is_new = is_finite(soft_minima) & ~is_finite(potential)
+    return soft_minima.minimum(level_of(potential, weights)).where(is_new, potential)

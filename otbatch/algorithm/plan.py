@@ -63,6 +63,8 @@ def exact_slack(matrix: Tensor, f: Tensor, g: Tensor, usable: Usable, settings: 
     A row of huge costs has an ``f`` that rounds by far more than ``reg``. In exact arithmetic the
     correction is zero, so it has no derivative.
     """
+    if settings.partial:  # its row sums are not known beforehand
+        return (g[..., None, :] - matrix + f[..., None]).nan_to_num(*[-math.inf] * 3)
     rows, _ = marginals(settings)
     weights, reg = usable.b.detach()[..., None, :], usable.reg.detach()[..., None, None]
     gains = (g[..., None, :] - matrix).nan_to_num(-math.inf, -math.inf, -math.inf)

@@ -84,7 +84,8 @@ def _dual_objective(f: Tensor, g: Tensor, usable: Usable, settings: Settings) ->
     """At potentials whose row sums are exact, as they are after every sweep."""
     (a, b, reg), (rows, columns) = usable, marginals(settings)
     over_rows = OverRows(settings)
-    from_rows = over_rows.dot(a, rows.dual_term(f).where(a > 0, 0))[:, 0]
-    from_columns = (b * columns.dual_term(g).where(b > 0, 0)).sum(-1)
+    from_rows, from_columns = over_rows.ranks.sum(rows.dual(a, f))[:, 0], columns.dual(b, g)[:, 0]
+    if settings.partial:
+        return from_rows + from_columns - reg
     moved = over_rows.total(rows.sums(a, f).where(is_finite(f), 0))[:, 0]
     return from_rows + from_columns + reg * (over_rows.total(a)[:, 0] * b.sum(-1) - moved)

@@ -1,6 +1,7 @@
 """The statuses: which samples cannot be solved as given, and how a result is reported."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -65,6 +66,10 @@ def screen(
     valid = valid if rejected is None else valid & ~rejected
     unequal = (mass_a - mass_b).abs() > settings.mass_rtol * mass_a
     is_plain = valid & ~unequal if settings.balanced() else valid
+    if settings.partial:
+        movable = (a * active_a).sum(-1).minimum((b * active_b).sum(-1))
+        falls_short = movable < 1 - _ROUNDING_MARGIN * torch.finfo(a.dtype).eps
+        is_plain = is_plain & ~falls_short
     if may_read and ranks.all((is_plain & active_a.all(-1) & active_b.all(-1)).all()):
         status = torch.zeros_like(is_plain, dtype=torch.int32)
         return Screening(status, active_a, active_b, survey.spread)
@@ -86,6 +91,8 @@ def screen(
     status = stranded * INFEASIBLE
     if settings.balanced():
         status = torch.where((mass_a == 0) | (mass_b == 0), EMPTY, status + unequal * MASS_MISMATCH)
+    elif settings.partial:
+        status = torch.where(mass_a + mass_b == 0, EMPTY, falls_short * INFEASIBLE)
     status = torch.where(valid, status, INVALID).int()
     solvable = ((status & ~MASS_MISMATCH) == 0)[..., None]
     return Screening(status, active_a & solvable, active_b & solvable, survey.spread)
@@ -117,26 +124,28 @@ def invalidated(result: Result, samples: Tensor) -> Result:
     )
 
 
-def report_result(problem: Problem, result: Result) -> None:
-    """Warn or raise about the statuses, as ``check`` says."""
+def report_statuses(
+    problem: Problem, status: Tensor, error: Tensor, causes: Mapping[Status, str] = CAUSES
+) -> None:
+    """Warn or raise, as ``check`` says."""
     settings = problem.settings
-    flags = result.status & ~NOT_CONVERGED if settings.unroll else result.status
+    flags = status & ~NOT_CONVERGED if settings.unroll else status
     if settings.check == "ignore" or not flags.any():
         return
     mass_a = OverRows(settings).total(settings.widen(problem.a))[..., 0]
     mass_b = settings.widen(problem.b).sum(-1)
     masses = {"mass of a": mass_a, "mass of b": mass_b}
-    for cause in CAUSES:
+    for cause, text in causes.items():
         affected, figures = (flags & cause.value) != 0, masses
         if cause is Status.EMPTY:
             affected = affected & (mass_a + mass_b > 0)
         elif cause is Status.NOT_CONVERGED:
-            figures = {"error": result.error}
+            figures = {"error": error}
             if settings.tol == 0:
-                affected = affected & (result.error > settings.reported_error)
+                affected = affected & (error > settings.reported_error)
         elif cause is Status.INVALID:
             figures = {**masses, "reg": problem.reg}
-        report(settings.check, cause, affected, figures)
+        report(settings.check, cause, affected, figures, text)
 
 
 def report_residuals(settings: Settings, residual: Tensor) -> None:

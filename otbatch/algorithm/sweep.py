@@ -15,6 +15,7 @@ from .accuracy import Gap, Plan, measure_gap
 from .marginals import marginals
 from .over_rows import OverRows
 from .schedule import NOISE, RELAXATIONS, WIDEST_RATIO, loss_tolerance
+from .spare import filling_level
 
 _RELAXED_FOOTPRINT = 2**21  # beyond it the products are all of a sweep's time
 _ROUNDINGS = 2  # of an entry of the iterate, in one sweep
@@ -39,6 +40,8 @@ class Point(NamedTuple):
     error: Tensor
     value: Tensor
     """The dual objective, which a plain step never lowers."""
+    log_sums: tuple[Tensor, Tensor] | None = None
+    """In partial transport, those of the rows, and those that the columns should have."""
 
 
 class _Trip(NamedTuple):
@@ -62,7 +65,7 @@ class Sweep:
         mass_a, mass_b = self.over_rows.total(a), b.sum(-1, keepdim=True)
         self.share, self.empty_b = divide(b, mass_b), b == 0
         self._minus_share = -self.share
-        mass = positive(mass_a.maximum(mass_b))
+        mass = torch.ones_like(mass_a) if settings.partial else positive(mass_a.maximum(mass_b))
         self.mass, self._dtype = mass, cost.product_dtype or a.dtype
         self._a, self.log_a = self._floored(a, mass_a, mass)
         self._b, self.log_b = self._floored(b, mass_b, mass)
@@ -96,7 +99,11 @@ class Sweep:
 
     def plan(self, point: Point) -> Plan:
         """The plan at this point, over ``mass``."""
-        return Plan.of(self._a, self._b, point.minus_f, point.g, self.eps, self.settings)
+        plan = Plan.of(self._a, self._b, point.minus_f, point.g, self.eps, self.settings)
+        if point.log_sums is None:
+            return plan
+        log_rows, log_columns = point.log_sums
+        return plan._replace(rows=log_rows.exp(), columns=log_columns.exp())
 
     def gap(self, point: Point) -> Gap:
         """The gap of ``plan``."""
@@ -147,6 +154,8 @@ class Sweep:
         return in_range & self._ranks.all(self.cost.resolves(halves, self.eps[:, 0]))[:, None]
 
     def __call__(self, x: Tensor) -> Point:
+        if self.settings.partial:
+            return self._capped_sweep(x)
         if self.settings.balanced():
             minus_f, g, excess, from_rows, whole_minus_f = self._round_trip(x)
             value = vecdot(self._b, g)[:, None].sub_(from_rows)
@@ -164,6 +173,20 @@ class Sweep:
             half = (half - vecdot(half, self.share)[:, None]).masked_fill_(self.empty_b, 0)
             correction = half.where(error > self.settings.tol, excess)
         return Point(minus_f, g, excess, correction, surplus, error, value)
+
+    def _capped_sweep(self, x: Tensor) -> Point:
+        """Each half caps its soft minima at the level that moves a unit mass."""
+        rows = self.logsumexp(x + self.log_b)
+        f = filling_level(-rows, self._a).minimum(-rows)
+        columns = self.logsumexp(self.log_a + f, transpose=True)
+        plain = filling_level(-columns, self._b).minimum(-columns)
+        excess = (x - plain).masked_fill_(self.empty_b, 0)
+        received = self.log_b + columns
+        log_sums = self.log_a + (f + rows), received + plain
+        surplus = (received + x).exp_().sub_(log_sums[1].exp())
+        error = surplus.abs().sum(-1, keepdim=True)
+        value = self.rows.dual(self._a, f) + self.columns.dual(self._b, x)
+        return Point(-f, x, excess, excess, surplus, error, value, log_sums)
 
     def _row_terms(self, gains: Tensor, minus_f: Tensor) -> list[Tensor]:
         """What else a sweep sums over the rows. Between ranks it travels with the columns' sums."""

@@ -47,17 +47,25 @@ class Settings(NamedTuple):
     """The key of the process group among which the rows are divided, if any; see ``ranks``."""
     shards: tuple[int, ...] = ()
     """How many rows each of its ranks has."""
+    partial: bool = False
+    """Whether the plan moves a mass of 1, and at most each weight. ``regularized`` then lacks the
+    term ``reg sum(a) sum(b)``; see ``otbatch.partial``."""
 
     def in_role(self, role: str) -> "Settings":
         """As ``_replace``, which older compilers cannot trace."""
         return Settings(*self[:_ROLE], role, *self[_ROLE + 1 :])  # type: ignore[call-arg, arg-type]
+
+    def as_partial(self) -> "Settings":
+        """Its unrolled sweeps are the reference engine's."""
+        engine = "reference" if self.unroll else self.engine
+        return Settings(*self[:_ENGINE], engine, *self[_ENGINE + 1 : _PARTIAL], True)  # type: ignore[call-arg, arg-type]
 
     def widen(self, tensor: Tensor) -> Tensor:
         """Cast to the working dtype."""
         return tensor.to(self.working_dtype)
 
     def balanced(self) -> bool:
-        return self.rho_a == math.inf and self.rho_b == math.inf
+        return self.rho_a == math.inf and self.rho_b == math.inf and not self.partial
 
     def symmetric(self) -> bool:
         """Whether both sides are the same, so that ``f = g`` is a solution."""
@@ -84,7 +92,7 @@ class Settings(NamedTuple):
         return self.may_read() or device.type == "cpu"
 
 
-_ROLE = Settings._fields.index("role")
+_ENGINE, _ROLE, _PARTIAL = map(Settings._fields.index, ("engine", "role", "partial"))
 
 
 class Problem(NamedTuple):

@@ -62,8 +62,9 @@ CAUSES = {
         "gradient. Correct the input, or mask those points."
     ),
     Status.INFEASIBLE: (
-        "INFEASIBLE: a point with mass has no partner at a finite cost. That sample's loss is NaN "
-        "and it adds no gradient. Allow a pair, or pass unbalanced=."
+        "INFEASIBLE: a point with mass has no partner at a finite cost, or partial is more than a "
+        "side can move. That sample's loss is NaN and it adds no gradient. Allow a pair, lower "
+        "partial, or pass unbalanced=."
     ),
     Status.EMPTY: (
         "EMPTY: one side of a sample has no mass. Its loss and gradient are 0. Pass unbalanced= "
@@ -80,6 +81,18 @@ CAUSES = {
         "arithmetic to resolve: raise reg or lower those costs."
     ),
 }
+GROMOV_CAUSES = {
+    **CAUSES,
+    Status.INVALID: (
+        "INVALID: a sample has an asymmetric or non-finite cost_x or cost_y, a NaN or -inf in "
+        "cross, a non-finite or negative weight, or reg <= 0. Its loss is NaN and it adds no "
+        "gradient. Correct the input, or mask those points."
+    ),
+    Status.NOT_CONVERGED: (
+        "NOT_CONVERGED: a sample's plan was still changing after n_iter rounds, or its last linear "
+        "problem was not solved, so its loss is approximate. Raise n_iter, reg or tol."
+    ),
+}
 ADJOINT_CAUSE = (
     "NOT_CONVERGED: the linear system of a sample's derivative did not reach tol within n_iter "
     "sweeps, so its gradient is approximate. Raise n_iter, reg or tol."
@@ -89,12 +102,11 @@ _SHOWN = 5  # samples quoted in an error's text
 
 
 def report(
-    check: str, cause: Status, affected: Tensor, figures: Mapping[str, Tensor], text: str = ""
+    check: str, cause: Status, affected: Tensor, figures: Mapping[str, Tensor], text: str
 ) -> None:
     """Warn or raise if any sample is ``affected``. Figures broadcast against that mask."""
     if not affected.any():
         return
-    text = text or CAUSES[cause]
     samples = [tuple(index) for index in affected.nonzero().tolist()]
     numbers = {name: t.expand(affected.shape)[affected].tolist() for name, t in figures.items()}
     if check == "warn":

@@ -43,6 +43,8 @@ def _near_share(points: Tensor, weights: Tensor, reg: Tensor) -> Tensor:
 def may_be_fine(problem: Problem) -> bool:
     """It must be large, and its values must be read."""
     settings, a = problem.settings, problem.a
+    if settings.group or settings.partial:  # the cells know of neither
+        return False
     may_read = settings.may_read() if settings.engine == "torch" else settings.may_route(a.device)
     return may_read and a.shape[1] * problem.b.shape[1] > working_set(a)
 

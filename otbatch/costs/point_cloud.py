@@ -131,7 +131,7 @@ class PointCloud(GroundCost):
     def fine_samples(cls, problem: Problem) -> Tensor | None:
         assert problem.x is not None
         has_cells = problem.settings.kind == "sqeuclidean" and problem.x.shape[-1] <= MOST_AXES
-        if problem.settings.group or not (has_cells and may_be_fine(problem)):
+        if not (has_cells and may_be_fine(problem)):
             return None
         return fine_clouds(cls.general_form(problem), problem)
 

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..algorithm import reference
-from ..algorithm.derivatives import LOSSES, MATRICES, Needs, Rule
+from ..algorithm.derivatives import LOSSES, MATRICES, Needs
+from ..algorithm.partial_rule import rule_for
 from ..core.problem import Optimum, Problem, Settings
 from ..costs import general_form
 from ..costs.stored import DifferentiableKernel
@@ -281,7 +282,7 @@ def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
 
     # The rule's inputs depend on the problem through the rule again, which gives every order.
     f, g = differentiable_potentials(problem, arguments.optimum, exact=True)
-    rule = Rule(
+    rule = rule_for(spec.settings)(
         a=problem.a,
         b=problem.b,
         reg=problem.reg,

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from .autograd import attach_flat
+from .first_order import pass_once
 
-torch.compiler.allow_in_graph(attach_flat)
+torch.compiler.allow_in_graph([attach_flat, pass_once])
 
 
 @torch.compiler.disable

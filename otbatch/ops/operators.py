@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..algorithm.batch import Table, collapse, flatten
 from ..algorithm.derivatives import LOSSES
-from ..algorithm.screening import asymmetric_samples, report_residuals, report_result
+from ..algorithm.screening import asymmetric_samples, report_residuals, report_statuses
 from ..core.problem import Optimum, Problem, Result
 from ..core.ranks import ranks_of
 from ..kernels.base import Output
@@ -28,7 +28,7 @@ def _flat_optimum(shape: Shape, *fields: Any) -> Optimum:
     return Optimum(*flat)
 
 
-def _unflatten(tensor: Tensor, shape: Shape) -> Tensor:
+def unflatten(tensor: Tensor, shape: Shape) -> Tensor:
     if not shape:
         return tensor.squeeze(0)
     return tensor if len(shape) == 1 else tensor.view(shape + tensor.shape[1:])
@@ -72,10 +72,11 @@ def solve(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
         None if init is None else flatten(init, distinct),
         None if rejected is None else flatten(rejected, distinct),
     )
-    fields = [_unflatten(t, distinct) for t in flat]
+    fields = [unflatten(t, distinct) for t in flat]
     if distinct != shape:
         fields = [t.expand(shape + t.shape[len(shape) :]).contiguous() for t in fields]
-    report_result(problem, Result(*fields))
+    result = Result(*fields)
+    report_statuses(problem, result.status, result.error)
     return tuple(fields)
 
 
@@ -100,7 +101,7 @@ def complete(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     *optimum, exact = arguments
     batch = forward.make_batch(problem, shape)
     f, g = forward.complete(batch, _flat_optimum(shape, *optimum), exact)
-    return _unflatten(f, shape), _unflatten(g, shape)
+    return unflatten(f, shape), unflatten(g, shape)
 
 
 def _allocate_field(
@@ -120,7 +121,7 @@ def evaluate(
     batch = forward.make_batch(problem, shape)
     values = None if values is None else flatten(values, shape)
     forward.evaluate(batch, field, _flat_optimum(shape, *optimum), values, result)
-    return (_unflatten(result, shape),)
+    return (unflatten(result, shape),)
 
 
 def _allocate_normalized(problem: Problem, shape: Shape, field: str) -> Outputs:
@@ -200,7 +201,7 @@ def pullback(
             if table is not None:
                 table.entries.div_(ranks.size)
     if residual is not None:
-        report_residuals(settings, _unflatten(residual, shape))
+        report_residuals(settings, unflatten(residual, shape))
     in_x, in_y, in_a, in_b, in_reg, in_values = (
         None if gradient is None or t is None else gradient.to(t.dtype)
         for t, gradient in zip(inputs, gradients, strict=True)

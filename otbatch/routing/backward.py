@@ -17,6 +17,7 @@ from ..algorithm.adjoint import Adjoint, EngineSolver, Equations, System
 from ..algorithm.batch import Batch, Chunk, Samples, Table
 from ..algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs, Rule
 from ..algorithm.marginals import greatest_softness
+from ..algorithm.partial_rule import rule_for
 from ..algorithm.schedule import SLOW_MODE, system_tolerance
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.ranks import ranks_of
@@ -130,9 +131,10 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
         _through_sweeps(batch, output, destinations)
         return None
     must_complete = _must_complete(batch, output, needs)
-    if output.field == "regularized" and not (needs.x or needs.y or needs.reg or must_complete):
+    needs_cost = needs.x or needs.y or needs.reg or must_complete or settings.partial
+    if output.field == "regularized" and not needs_cost:
         rule = Rule(batch.a, batch.b, batch.reg, output.f, output.g, settings, needs)
-        destinations.add(rule.regularized(*output.seeds))  # which needs no cost
+        destinations.add(rule.regularized(*output.seeds))
         return None
 
     engine = engine_for(batch) if settings.may_read() and settings.balanced() else None
@@ -177,7 +179,7 @@ def _tolerance(field: str, chunk: Chunk, needs: Needs) -> Tensor | float:
     settings, reg = chunk.settings, chunk.reg
     tol = system_tolerance(field, settings.tol)
     tightest = TIGHTEST_TOL[chunk.cost.product_dtype or reg.dtype]
-    if settings.balanced() or not (needs.a or needs.b):
+    if not (greatest_softness(settings) and (needs.a or needs.b)):
         return max(tol, tightest)
     slowest = zero_nonfinite(reg[:, None, None]) * greatest_softness(settings)
     return (SLOW_MODE * slowest).clamp(tightest, max(tol, tightest))
@@ -190,7 +192,7 @@ def _pull_back(chunk: Chunk, output: Output, needs: Needs, engine: EngineSolver 
     def solve(system: System, equations: Equations, size: Tensor) -> Adjoint:
         return system.solve(equations, tol * size, engine, may_factorise)
 
-    rule = Rule(
+    rule = rule_for(chunk.settings)(
         a=chunk.a,
         b=chunk.b,
         reg=chunk.reg,

@@ -73,7 +73,7 @@ def tuned_engine(settings: Settings, device: torch.device) -> Engine | None:
 
 def engine_for(batch: Batch, is_tuned: Tensor | None = None) -> Engine | None:
     """The tuned engine, if it supports this batch. Given ``is_tuned``, it must have solved some."""
-    if batch.settings.group:  # its kernels run whole solves, so only its passes can serve
+    if batch.settings.group or batch.settings.partial:  # of these it can serve only the passes
         return None
     engine = tuned_engine(batch.settings, batch.a.device)
     if engine and is_tuned is not None and is_tuned.is_cpu and not is_tuned.any():
@@ -89,7 +89,8 @@ def takes_float32_products(batch: Batch) -> bool:
     settings = batch.settings
     is_narrower = settings.dtype == torch.float32 and settings.working_dtype == torch.float64
     is_too_tight = 0 < settings.tol < FLOAT32_PRODUCTS_TOL
-    if not is_narrower or is_too_tight or settings.unroll or not settings.may_read():
+    has_forms = settings.may_read() and not (settings.unroll or settings.partial)
+    if not is_narrower or is_too_tight or not has_forms:
         return False
     return has_exact_float32_products() and engine_for(batch) is None
 

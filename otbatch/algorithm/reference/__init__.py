@@ -18,7 +18,7 @@ from ..marginals import marginals
 from ..over_rows import OverRows
 from ..plan import Usable, exact_slack, log_plan_entries, plan_entries, usable_inputs, usable_with
 from ..schedule import is_plausible_start
-from ..screening import asymmetric_samples, report_result, screen
+from ..screening import asymmetric_samples, report_statuses, screen
 from .loop import Side, sinkhorn
 from .stopping import Stopping, read_flag
 
@@ -27,7 +27,7 @@ def solve(problem: Problem, init: Tensor | None) -> Result:
     """Solve from ``f = init``, and report the statuses if they can be read."""
     result = _solve(problem, init)
     if problem.settings.check != "ignore" and read_flag(result.status.any()):
-        report_result(problem, result)
+        report_statuses(problem, result.status, result.error)
     return result
 
 
@@ -80,8 +80,8 @@ def _solve(problem: Problem, init: Tensor | None) -> Result:
     matrix = cost.matrix().where(allowed, 0)
     marginal_a, marginal_b = marginals(settings)
     reg = usable.reg
-    rows = Side(matrix, allowed, reg, marginal_a.in_units_of(reg[..., None]).damping())
-    columns = Side(matrix.mT, allowed.mT, reg, marginal_b.in_units_of(reg[..., None]).damping())
+    rows = Side(matrix, allowed, reg, marginal_a.in_units_of(reg[..., None]), moving.a)
+    columns = Side(matrix.mT, allowed.mT, reg, marginal_b.in_units_of(reg[..., None]), moving.b)
     first_f, is_warm = first_iterate(init, moving.a, reg[..., None], spread, settings)
     first_weights = moving.a.where(is_warm, (moving.a > 0).to(moving.a.dtype))
     stopping = Stopping(moving, active_b, settings)
@@ -141,14 +141,16 @@ def _losses(
     kernel = thresholded_exp(log)
     plan = moving.a[..., :, None] * (kernel * moving.b[..., None, :])
     linear = (plan * matrix).sum((-2, -1))
-    divergence = (plan * (log - 1)).sum((-2, -1)) + usable.a.sum(-1) * usable.b.sum(-1)
+    divergence = (plan * (log - 1)).sum((-2, -1))
+    if not settings.partial:
+        divergence = divergence + usable.a.sum(-1) * usable.b.sum(-1)
     regularized = linear + moving.reg * divergence
 
     rows, columns = marginals(settings)
-    if not rows.is_hard:
+    if rows.is_penalised:
         ratio = (kernel * usable.b[..., None, :]).sum(-1)
         regularized = regularized + (usable.a * rows.penalty(ratio)).sum(-1)
-    if not columns.is_hard:
+    if columns.is_penalised:
         ratio = (kernel * usable.a[..., :, None]).sum(-2)
         regularized = regularized + (usable.b * columns.penalty(ratio)).sum(-1)
     return linear, regularized

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...core.precision import LIMITS, zero_nonfinite
 from ...costs.stored import log_kernel
+from ..marginals import Marginal
 from .stopping import Stopping, Update
 
 
@@ -17,8 +18,9 @@ class Side(NamedTuple):
     allowed: Tensor
     """Which pairs may carry mass. The cost is 0 on the others."""
     reg: Tensor
-    damping: Tensor | float
-    """1 under a hard constraint."""
+    marginal: Marginal
+    """In units of ``reg``."""
+    weights: Tensor
 
 
 def sinkhorn(
@@ -46,7 +48,7 @@ def sinkhorn(
 
 
 def update(side: Side, other: Tensor, weights: Tensor) -> Update:
-    """``-reg log sum_j weights_j exp((other_j - C_ij) / reg)``, damped.
+    """``-reg log sum_j weights_j exp((other_j - C_ij) / reg)``, as the marginal takes it.
 
     The weights multiply rather than enter as logarithms, so a zero weight has a finite slope.
     """
@@ -58,4 +60,5 @@ def update(side: Side, other: Tensor, weights: Tensor) -> Update:
     total = terms.sum(-1, keepdim=True)
     total = total.where(total > 0, 1)
     softmin = -peak[..., 0] - side.reg[..., None] * total.log()[..., 0]
-    return Update(side.damping * softmin, (terms / total).detach())
+    potential = side.marginal.update(softmin, side.weights, side.reg[..., None])
+    return Update(potential, (terms / total).detach())

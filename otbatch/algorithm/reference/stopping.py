@@ -9,7 +9,7 @@ from torch import Tensor
 from ...core.precision import divide
 from ...core.problem import Settings
 from ..accuracy import Plan, is_resolved, measure_gap
-from ..marginals import marginals
+from ..marginals import greatest_softness, marginals
 from ..plan import Usable, extent
 from ..schedule import loss_tolerance
 
@@ -93,7 +93,7 @@ class Stopping:
         swept = (columns.shares @ (rows.shares @ self._probe[..., None]))[..., 0]
         for marginal in marginals(self._settings):
             swept = swept * marginal.in_units_of(self._reg).damping()
-        if self._settings.balanced():  # a constant moves no plan
+        if not greatest_softness(self._settings):  # a constant moves no plan
             swept = swept - (self._share * swept).sum(-1, keepdim=True)
         return swept
 

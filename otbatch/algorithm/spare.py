@@ -1,0 +1,71 @@
+"""The bins that partial transport does not fill.
+
+They share the highest potential, the *level*, and only their total is constrained. So to a
+derivative they act as one bin of a balanced problem.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..core.precision import divide, zero_nonfinite
+
+_ROUNDINGS = 64  # of the level, by which a potential at it may have moved
+
+
+def filling_level(soft_minima: Tensor, weights: Tensor) -> Tensor:
+    """The level (..., 1) at which ``weights * min(1, exp(level - soft_minima))`` adds up to 1.
+
+    With any set of bins taken as full, the others would need at most that level. They need just
+    that for the right set, which is that of the lowest few soft minima.
+    """
+    ranked, order = soft_minima.sort(-1)
+    weights = weights.expand_as(ranked).gather(-1, order)
+    left = 1 - (weights.cumsum(-1) - weights)
+    tails = (weights.log() - ranked).flip(-1).logcumsumexp(-1).flip(-1)
+    levels = (left.log() - tails).nan_to_num(-math.inf, -math.inf, -math.inf)
+    return zero_nonfinite(levels.amax(-1, keepdim=True))
+
+
+def level_of(potential: Tensor, weights: Tensor) -> Tensor:
+    """The highest finite potential of a bin with mass, (..., 1); 0 if there is none."""
+    counts = (weights > 0) & potential.isfinite()
+    return zero_nonfinite(potential.where(counts, -math.inf).amax(-1, keepdim=True))
+
+
+def is_spare(potential: Tensor, weights: Tensor, reg: Tensor | float) -> Tensor:
+    level, eps = level_of(potential.detach(), weights), torch.finfo(potential.dtype).eps
+    margin = _ROUNDINGS * eps * level.abs() + eps**0.6 * reg
+    return potential.isfinite() & (potential >= level - margin)
+
+
+def shared_level(potential: Tensor, spare: Tensor) -> Tensor:
+    """``level_of``, in a form that autograd can follow through the ties."""
+    return divide(potential.where(spare, 0).sum(-1, keepdim=True), spare.sum(-1, keepdim=True))
+
+
+class Pool:
+    """One side's spare bins, as that one bin. Vectors are (..., k, size).
+
+    Args:
+        ratios: The plan's sums over the weights.
+    """
+
+    def __init__(self, spare: Tensor, weights: Tensor, ratios: Tensor) -> None:
+        self.spare, self._weights = spare, weights.where(spare, 0)
+        self._own_ratios = ratios.where(~spare, 1)
+        self.mass = (self._weights * ratios).sum(-1, keepdim=True)
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The pooled ``values / ratios``."""
+        return divide((self._weights * values).sum(-1, keepdim=True), self.mass)
+
+    def over_ratios(self, values: Tensor) -> Tensor:
+        """``values / ratios``, with the ``mean`` on the spare bins."""
+        return self.mean(values).where(self.spare, divide(values, self._own_ratios))
+
+    def spread(self, seed: Tensor) -> tuple[Tensor, Tensor]:
+        """A seed on the potentials over the ratios, and the pool's share of it per unit weight."""
+        pooled = divide(seed.where(self.spare, 0).sum(-1, keepdim=True), self.mass)
+        return (pooled * self._weights).where(self.spare, divide(seed, self._own_ratios)), pooled

@@ -1,0 +1,58 @@
+"""For results whose formula is right only to first order: a higher derivative raises."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .registry import Outputs
+
+
+def once(values: Tensor) -> Tensor:
+    """``values``, through which a derivative passes but cannot be differentiated again."""
+    if torch.compiler.is_compiling():
+        from . import compiler  # noqa: F401 (importing it is what registers the call below)
+    return pass_once(values) if values.is_floating_point() else values
+
+
+def pass_once(values: Tensor) -> Tensor:
+    return _Once.apply(values)
+
+
+class _Once(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Outputs, output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, seed: Tensor) -> Tensor:
+        return _Final.apply(seed, *ctx.saved_tensors)
+
+    jvp = backward
+
+
+class _Final(torch.autograd.Function):
+    """A first derivative, which counts as a function of the point where it was taken."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(derivative: Tensor, point: Tensor) -> Tensor:
+        return derivative.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Outputs, output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor) -> Tensor:
+        raise NotImplementedError("gromov and barycenter have only first derivatives.")
+
+    jvp = backward
