@@ -62,7 +62,7 @@ def eager_with_a_group(function: Callable[_Arguments, _Result]) -> Callable[_Arg
 
 def fingerprint(values: Tensor) -> int:
     """Equal for equal bits."""
-    return zlib.crc32(values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return zlib.crc32(values.detach().cpu().double().numpy().tobytes())
 
 
 def of_columns(values: Tensor, b: Tensor) -> int:
@@ -189,6 +189,7 @@ def _facts(cost: GroundCost, a: Tensor | None, problem: Problem) -> Facts:
         facts[f"whether {name} requires grad"] = tensor.requires_grad
     facts["the values of b"] = fingerprint(problem.b)
     if isinstance(cost, PointCloud):
+        facts["the number of coordinates"] = cost.x.shape[-1]
         facts["the values of y"] = of_columns(cost.y, problem.b)
     return facts
 

@@ -120,6 +120,7 @@ class Solution:
         """Each rank passes those of its own rows, or else the same ones for the columns."""
 
         def prepare() -> tuple[None, sharding.Facts]:
+            self._check_current()
             self._check_values(values, transpose)
             matrices = values if values.ndim > 1 else values[:, None]
             shapes = {"the solution": self.status.shape, "values": matrices.shape[:-2]}
@@ -195,15 +196,18 @@ class Solution:
     def _is_current(self) -> bool:
         return private.versions(self._watched) == self._versions
 
-    def _evaluate(self, compute: Callable[[], Any]) -> Any:
-        """Compute something as of the ``solve`` call: on its inputs, in its grad mode."""
-        if self._problem.settings.group and torch.compiler.is_compiling():
-            return sharding.eagerly(self._evaluate, compute)
+    def _check_current(self) -> None:
         if not self._is_current():
             raise RuntimeError(
                 "An input of solve was changed in place, so this Solution no longer matches it. "
                 "Read its fields before the change, or pass a clone."
             )
+
+    def _evaluate(self, compute: Callable[[], Any]) -> Any:
+        """Compute something as of the ``solve`` call: on its inputs, in its grad mode."""
+        if self._problem.settings.group and torch.compiler.is_compiling():
+            return sharding.eagerly(self._evaluate, compute)
+        self._check_current()
         eager = not torch.compiler.is_compiling()
         if self._grad_enabled and eager and torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
@@ -213,16 +217,15 @@ class Solution:
 
     def _read(self, name: str, compute: Callable[[], Any]) -> Any:
         cache = self._cache
-        cache[name] = self._evaluate(
-            lambda: cache[name] if name in cache else self._first_read(name, compute)
-        )
+        if self._problem.settings.group and name not in cache and name != "regularized":
+            sharding.eagerly(self._agree_on_reading, name)
+        cache[name] = self._evaluate(lambda: cache[name] if name in cache else compute())
         return cache[name]
 
-    def _first_read(self, name: str, compute: Callable[[], Any]) -> Any:
-        settings = self._problem.settings
-        if settings.group and name != "regularized":  # which alone needs no other rank
-            sharding.agree(group_of(settings), lambda: (None, {"the call": f"reading {name}"}))
-        return compute()
+    def _agree_on_reading(self, name: str) -> None:
+        group = group_of(self._problem.settings)
+        sharding.together(group, self._check_current)
+        sharding.agree(group, lambda: (None, {"the call": f"reading {name}"}))
 
     def _loss(self, field: str, dtype: torch.dtype) -> Tensor:
         if self._masses is None:

@@ -81,7 +81,10 @@ def solve(
     cost, problem = pose(group, cost, a, b, reg, options, functools.partial(_facts, "solve", init))
     problem, masses = (problem, None) if partial is None else at_unit_mass(problem, partial)
     inputs = *cost.tensors().values(), a, b, reg, partial
-    return solve_problem(problem, cost.bins(), init, inputs, masses)
+    solution = solve_problem(problem, cost.bins(), init, inputs, masses)
+    if problem.settings.group:  # backward's order follows that of the first reads, on every rank
+        _ = solution.regularized
+    return solution
 
 
 @eager_with_a_group

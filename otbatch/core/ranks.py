@@ -21,7 +21,7 @@ _GROUPS: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakVal
 
 
 class Ranks:
-    """One process that holds all the rows. Each method then returns what it is given."""
+    """What the ranks compute together. This base class is a lone process, with nothing to add."""
 
     size = 1
 
@@ -48,10 +48,11 @@ class Ranks:
         return flags
 
     def holds(self, condition: bool, device: torch.device) -> bool:
-        """Whether it is true on every rank."""
+        """``all`` for a condition on the host."""
         return condition
 
     def greatest(self, number: int, device: torch.device) -> int:
+        """``maximum`` for a number on the host."""
         return number
 
     def peaks(self, logs: Tensor, log_total: Tensor) -> tuple[Tensor, Tensor]:

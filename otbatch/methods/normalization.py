@@ -49,7 +49,7 @@ def normalize(
     cost = Scores(scores.float() if engine == "reference" and scores.itemsize < 4 else scores)
     sweeps = 1 if n_iter is None else n_iter
     options = Options(sweeps, tol=None, unbalanced=None, engine=engine, check="ignore", unroll=True)
-    facts = {"the call": "normalize", "n_iter": n_iter, "log": log}
+    facts = {"the call": "normalize", "n_iter": n_iter, "log": log, "b": _holds_sums(b)}
     _, problem = pose(group, cost, a, b, temperature, options, lambda *_: facts)
     if not _holds_sums(a):  # each row that is not masked sums to 1, not to its share of the mass
         ones = problem.a.sign()
@@ -80,7 +80,7 @@ def _checked(scores: Tensor, log: bool) -> Tensor:
 
 
 def _holds_sums(weights: Tensor | None) -> bool:
-    return weights is not None and weights.is_floating_point()
+    return isinstance(weights, Tensor) and weights.is_floating_point()
 
 
 def _converged(problem: Problem, has_column_sums: bool, field: str, group: Group) -> Tensor:

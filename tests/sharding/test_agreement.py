@@ -132,6 +132,13 @@ def check_disagreements():
     with pytest.raises(ValueError, match="values"):
         solution.apply(y + is_last())
     assert solution.linear.isfinite()
+    if is_last():
+        cost.add_(1)
+    with pytest.raises((RuntimeError, ValueError), match="changed in place"):
+        _ = solution.plan
+    with pytest.raises(ValueError, match="disagree on b"):
+        across(normalize, cost, b=torch.full((6,), 1 / 6) if is_last() else None, n_iter=None)
+    assert across(solve, cost, reg=torch.tensor(0.1).expand(1)).converged
 
     # Padding may hold anything.
     y[0] = dist.get_rank()
@@ -232,3 +239,18 @@ def check_messages(kind, options, per_sweep):
 )
 def test_a_sweep_sends_one_or_two_vectors_of_the_columns_size(world, kind, options, per_sweep):
     world(check_messages, kind, options, per_sweep)
+
+
+def check_logging():
+    x, first, second = torch.rand(5, 2, requires_grad=True), *torch.rand(2, 4, 2)
+    gradients = []
+    for logs in (False, True):
+        one, two = (across(solve, PointCloud(x, y), reg=0.1) for y in (first, second))
+        if logs and is_last():
+            assert two.regularized.item() > 0
+        gradients += torch.autograd.grad(one.regularized + 0.1 * two.regularized, x)
+    close(*gradients)
+
+
+def test_one_rank_alone_may_log_regularized(pair):
+    pair(check_logging)
