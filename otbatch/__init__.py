@@ -6,6 +6,7 @@ The names in ``__all__`` are the public interface. Every submodule is private.
 from .compat.pot import sinkhorn, sinkhorn2
 from .core.status import OTError, OTWarning, Status
 from .costs import Grid, PointCloud
+from .methods.barycenters import barycenter
 from .methods.gromov_wasserstein import gromov
 from .methods.normalization import normalize
 from .nn import PointCloudLoss, SinkhornLoss
@@ -23,6 +24,7 @@ __all__ = [
     "SinkhornLoss",
     "Solution",
     "Status",
+    "barycenter",
     "divergence",
     "gromov",
     "normalize",

@@ -41,19 +41,13 @@ class Accelerator(Protocol):
         """These samples (B, 1) start a new stage."""
 
 
-class Anderson:
-    """Mix the last few plain steps so that their residuals cancel, within a trust region."""
+class History:
+    """The last few plain steps of iterates ``like`` this (B, size), to extrapolate from."""
 
-    leaps = False
-    needs_matrix = False
-
-    def __init__(self, sweep: Sweep) -> None:
-        samples, columns = sweep.share.shape
-        zeros = sweep.share.new_zeros
-        self._root = sweep.share.sqrt()
-        self._ends, self._residuals = sweep.share.new_empty(2, HISTORY, samples, columns)
+    def __init__(self, like: Tensor) -> None:
+        samples, zeros = len(like), like.new_zeros
+        self._ends, self._residuals = like.new_empty(2, HISTORY, *like.shape)
         self._gram = zeros(samples, HISTORY, HISTORY)
-        self._radius, self._taken = zeros(samples, 1) + FIRST_RADIUS, zeros(samples, 1)
         self._count = 0
         # A slot that is out of use has so large a diagonal that it gets no weight.
         self._unused = torch.finfo(self._gram.dtype).max ** 0.25
@@ -65,25 +59,51 @@ class Anderson:
     def forget(self, samples: Tensor) -> None:
         self._penalty.masked_fill_(samples, self._unused)
 
-    def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
+    def record(
+        self, x: Tensor, correction: Tensor, root: Tensor, accepted: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The end of this plain step, and the mixture (B, 1, k) in which the residuals cancel.
+
+        ``root`` weighs their entries. The first step has nothing to mix with.
+        """
         slot, self._count = self._count % HISTORY, self._count + 1
         used = min(self._count, HISTORY)
         ends, residuals = self._ends[:used], self._residuals[:used]
         gram = self._gram[:, :used, :used]
-        end = torch.sub(x, point.correction, out=ends[slot])
-        residual = torch.mul(point.correction, self._root, out=residuals[slot])
+        end = torch.sub(x, correction, out=ends[slot])
+        residual = torch.mul(correction, root, out=residuals[slot])
         overlaps = (residual[:, None] @ residuals.permute(1, 2, 0))[:, 0]
         gram[:, slot], gram[:, :, slot] = overlaps, overlaps
         self._penalty[:, slot].fill_(1 / self._unused)  # not 0, lest a zero residual be singular
         self.forget(~accepted)
-        if used == 1:  # nothing to mix
-            return end, end
+        if used == 1:
+            return end, None
 
         system = gram * self._ridge[:used, :used]
         system.diagonal(dim1=1, dim2=2).add_(self._penalty[:, :used])
         constraint = self._constraints[slot, :used].expand_as(overlaps)
         mixture = solve_linear(system, constraint)[:, None]
-        mixture = mixture / mixture.sum(-1, keepdim=True)
+        return end, mixture / mixture.sum(-1, keepdim=True)
+
+    def mixed_end(self, mixture: Tensor) -> Tensor:
+        return _mix(mixture, self._ends)
+
+
+class Anderson(History):
+    """Mix the last few plain steps so that their residuals cancel, within a trust region."""
+
+    leaps = False
+    needs_matrix = False
+
+    def __init__(self, sweep: Sweep) -> None:
+        super().__init__(sweep.share)
+        self._root, self._taken = sweep.share.sqrt(), torch.zeros_like(sweep.share[:, :1])
+        self._radius = self._taken + FIRST_RADIUS
+
+    def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
+        end, mixture = self.record(x, point.correction, self._root, accepted)
+        if mixture is None:
+            return end, end
         grown = self._radius.maximum(GROWTH * self._taken)
         self._radius = grown.where(accepted, self._taken.div_(SHRINKAGE).add_(LEAST_RADIUS))
 
@@ -93,7 +113,7 @@ class Anderson:
         return end, end.addcmul(step, self._radius / size.maximum(self._radius))
 
     def _mixed_end(self, mixture: Tensor, point: Point) -> Tensor:
-        return _mix(mixture, self._ends)
+        return self.mixed_end(mixture)
 
 
 def _mix(mixture: Tensor, history: Tensor) -> Tensor:

@@ -87,6 +87,9 @@ WIDEST_RATIO = 2.0  # only so much of a marginal's ratio to its target is amplif
 DRIFT = 1 / 8
 LONGEST_STEP = 1 / 5
 
+NEWTON_STEPS = 100  # or a tenth of a larger budget; most samples need under 30
+NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are slow
+
 # Adjoint systems. The gradient of a plan or a potential is a difference of terms that are
 # range(C) / reg times larger than itself, so their systems are solved this much further than tol.
 CANCELLATION = 1e-4

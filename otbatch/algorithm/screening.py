@@ -125,16 +125,20 @@ def invalidated(result: Result, samples: Tensor) -> Result:
 
 
 def report_statuses(
-    problem: Problem, status: Tensor, error: Tensor, causes: Mapping[Status, str] = CAUSES
+    problem: Problem,
+    status: Tensor,
+    error: Tensor,
+    causes: Mapping[Status, str] = CAUSES,
+    masses: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """Warn or raise, as ``check`` says."""
+    """Warn or raise, as ``check`` says. ``masses`` are figures to quote in place of the sides'."""
     settings = problem.settings
     flags = status & ~NOT_CONVERGED if settings.unroll else status
     if settings.check == "ignore" or not flags.any():
         return
     mass_a = OverRows(settings).total(settings.widen(problem.a))[..., 0]
     mass_b = settings.widen(problem.b).sum(-1)
-    masses = {"mass of a": mass_a, "mass of b": mass_b}
+    masses = masses or {"mass of a": mass_a, "mass of b": mass_b}
     for cause, text in causes.items():
         affected, figures = (flags & cause.value) != 0, masses
         if cause is Status.EMPTY:

@@ -19,6 +19,11 @@ def pass_once(values: Tensor) -> Tensor:
     return _Once.apply(values)
 
 
+def final(derivative: Tensor, *points: Tensor) -> Tensor:
+    """A first derivative, as a function of ``points`` that raises if it is differentiated."""
+    return _Final.apply(derivative, *points)
+
+
 class _Once(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -33,18 +38,16 @@ class _Once(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, seed: Tensor) -> Tensor:
-        return _Final.apply(seed, *ctx.saved_tensors)
+        return final(seed, *ctx.saved_tensors)
 
     jvp = backward
 
 
 class _Final(torch.autograd.Function):
-    """A first derivative, which counts as a function of the point where it was taken."""
-
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(derivative: Tensor, point: Tensor) -> Tensor:
+    def forward(derivative: Tensor, *points: Tensor) -> Tensor:
         return derivative.clone()
 
     @staticmethod

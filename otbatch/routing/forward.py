@@ -11,7 +11,7 @@ from ..algorithm import fields, potentials, unrolled
 from ..algorithm.accelerators import Accelerator, Anderson, IterativeNewton, Newton
 from ..algorithm.batch import Batch, Samples
 from ..algorithm.loop import Leg
-from ..algorithm.schedule import direct_after
+from ..algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, direct_after
 from ..algorithm.screening import invalidated
 from ..core.problem import Optimum, Problem, Result
 from ..core.status import NOT_CONVERGED
@@ -19,10 +19,8 @@ from ..costs.base import working_set
 from . import multiscale
 from .engines import engine_for, has_rounded_f, takes_float32_products, tuned_engine
 
-_NEWTON_STEPS = 100  # or a tenth of a larger budget; most samples need under 30
 _ITERATIVE_NEWTON_STEPS = 10  # each may cost half of the budget; most samples need under 6
 _NEWTON_PAIRS = 2**22  # each step holds a few matrices of this size
-_NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are slow
 
 _PLAN_TEMPORARIES = 16  # of a tile of the plan, and room for the allocator to lag behind
 
@@ -55,12 +53,12 @@ class _NewtonLeg(NamedTuple):
 
 def _newton_leg(batch: Batch) -> _NewtonLeg | None:
     settings = batch.settings
-    if settings.tol == 0 or settings.n_iter < _NEWTON_BUDGET:
+    if settings.tol == 0 or settings.n_iter < NEWTON_BUDGET:
         return None
     patience = direct_after(batch.b.shape[1])
     can_factorise = patience is not None and batch.pairs <= _NEWTON_PAIRS
     if can_factorise:
-        return _NewtonLeg(Newton, max(_NEWTON_STEPS, settings.n_iter // 10), patience)
+        return _NewtonLeg(Newton, max(NEWTON_STEPS, settings.n_iter // 10), patience)
     return _NewtonLeg(IterativeNewton, _ITERATIVE_NEWTON_STEPS, None)
 
 

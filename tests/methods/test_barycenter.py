@@ -1,0 +1,228 @@
+"""``barycenter``: against POT, its optimality condition and finite differences."""
+
+import math
+
+import pytest
+import torch
+from torch.func import grad, jacfwd, jacrev, vmap
+
+import otbatch
+from otbatch import Grid, Status, barycenter, solve
+from otbatch.algorithm.barycentric import loop
+from otbatch.algorithm.barycentric.sweep import Jacobian
+
+from ..helpers import close, reported, simplex, small_working_set, spy, with_gradients
+
+both = pytest.mark.parametrize("debias", [False, True])
+
+
+def plane(height, width):
+    cells = torch.cartesian_prod(torch.arange(float(height)), torch.arange(float(width)))
+    return (cells[:, None] - cells).square().sum(-1)
+
+
+@pytest.mark.cpu
+@both
+@pytest.mark.parametrize("kind", ["dense", "grid"])
+def test_the_barycenter_of_pot(kind, debias):
+    ot = pytest.importorskip("ot")
+    histograms, weights = simplex(3, 12), simplex(3)
+    function = ot.bregman.barycenter_debiased if debias else ot.bregman.barycenter
+    arrays = histograms.T.numpy(), plane(3, 4).numpy()
+    expected = function(*arrays, 0.7, weights.numpy(), method="sinkhorn_log", stopThr=1e-11)
+    cost, bins = (plane(3, 4), (12,)) if kind == "dense" else (Grid((3, 4)), (3, 4))
+    actual = barycenter(cost, histograms.view(3, *bins), weights, reg=0.7, debias=debias)
+    close(actual, torch.from_numpy(expected).view(bins), 1e-8)
+
+
+def objective(cost, histograms, weights, candidates, reg, debias):
+    options = {"reg": reg, "engine": "torch", "n_iter": 3000}
+    value = solve(cost, histograms, candidates[..., None, :], **options).regularized @ weights
+    if debias:
+        return value - solve(cost, candidates, candidates, **options).regularized / 2
+    return value + reg * torch.xlogy(candidates, candidates).sum(-1)
+
+
+@both
+@pytest.mark.parametrize("ratio", [100, 1e3, 1e4])
+@pytest.mark.parametrize("kind", ["dense", "grid"])
+@pytest.mark.sampled(0.5)
+def test_no_histogram_nearby_is_better_down_to_a_small_reg(kind, ratio, debias):
+    dense, histograms, weights = plane(1, 12), simplex(3, 12, zeros=0.4), simplex(3)
+    reg = float(dense.max()) / ratio
+    cost = dense if kind == "dense" else Grid(12)
+    result = barycenter(cost, histograms, weights, reg=reg, debias=debias, tol=1e-8)
+    close(result.sum(), 1.0)
+    towards = torch.cat([torch.eye(12), histograms])
+    candidates = torch.cat([result[None], result.lerp(towards, 1e-3)])
+    with reported():  # the truth's own solves are near a kink
+        values = objective(dense, histograms, weights, candidates, reg, debias)
+    assert (values[1:] - values[0]).min() > -1e-7
+
+
+@pytest.mark.parametrize("reg", [0.02, 0.5])
+def test_the_debiased_mean_of_one_histogram_is_itself(reg):
+    histogram = simplex(30, zeros=0.5)
+    close(barycenter(Grid(30), histogram.expand(2, 30), reg=reg, tol=1e-8), histogram, 1e-4)
+
+
+def test_slow_samples_get_newtons_steps():
+    points = torch.rand(20, 2)
+    cost, histograms = torch.cdist(points, points) ** 2 / 2, simplex(2, 3, 20)
+    with spy(loop, "by_newton") as newton:
+        barycenter(cost, histograms, reg=1e-4, debias=False)
+        assert newton.call_count == 1
+        with reported() as causes:
+            barycenter(cost, histograms, reg=1e-4, debias=False, n_iter=499)
+    assert newton.call_count == 1 and causes == [Status.NOT_CONVERGED]
+
+
+@both
+@pytest.mark.parametrize("cost", [plane(1, 6), Grid(6)], ids=["dense", "grid"])
+def test_first_derivatives(cost, debias):
+    def function(logits, weights, mass):
+        histograms = mass * logits.softmax(-1)
+        return barycenter(cost, histograms, weights, reg=0.6, debias=debias, tol=1e-13)
+
+    leaves = torch.randn(2, 3, 6), torch.rand(3) + 0.1, torch.tensor(2.0)
+    assert torch.autograd.gradcheck(function, [t.requires_grad_() for t in leaves], fast_mode=True)
+
+
+@both
+def test_one_sided_slopes_at_an_empty_bin_and_a_zero_weight(debias):
+    def function(histograms, weights):
+        options = {"reg": 0.8, "debias": debias, "tol": 1e-13, "check": "ignore"}
+        return (barycenter(plane(1, 6), histograms, weights, **options) * seed).sum()
+
+    point, seed = (simplex(3, 6), torch.tensor([0.6, 0.4, 0])), torch.randn(6)
+    point[0][0] = torch.tensor([0.2, 0.1, 0, 0.3, 0.2, 0.2])
+    slopes = grad(function, (0, 1))(*point)
+    for k, place in enumerate([(0, 2), 2]):
+        moved = [t.clone() for t in point]
+        moved[k][place] += 1e-7
+        close(slopes[k][place], (function(*moved) - function(*point)) / 1e-7, 1e-4)
+
+
+@both
+def test_a_factorisation_gives_the_gradient_of_the_sweeps(debias, monkeypatch):
+    def run():
+        function = lambda *t: barycenter(Grid(9), *t, reg=0.5, debias=debias)  # noqa: E731
+        return with_gradients(function, *arguments)
+
+    arguments = simplex(2, 3, 9), simplex(3)
+    expected = run()
+    monkeypatch.setattr("otbatch.algorithm.barycentric.direct_after", lambda _: 2)
+    with spy(Jacobian, "solve") as factorised:
+        close(run(), expected, 1e-6)
+    assert factorised.called
+
+
+def test_backward_keeps_nothing_for_each_sweep():
+    def saved(n_iter):
+        sizes, histograms = [], simplex(2, 3, 9).requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):
+            barycenter(Grid(9), histograms, reg=0.5, n_iter=n_iter, tol=0)
+        return sum(sizes)
+
+    assert 0 < saved(2) == saved(50)
+
+
+def test_batch_chunks_vmap_compile_and_loop_agree():
+    costs, histograms, weights = (
+        plane(2, 3) * (1 + torch.rand(4, 1, 1)),
+        simplex(2, 6),
+        simplex(4, 2),
+    )
+    regs = torch.tensor([0.5, 0.01, 0.2, 0.5])
+
+    def mixed(cost, weights, reg):
+        return barycenter(cost, histograms, weights, reg=reg)
+
+    def loss(*arguments):
+        return mixed(*arguments).square().sum()
+
+    arguments = costs, weights, regs
+    expected = torch.stack([mixed(*own) for own in zip(*arguments, strict=True)])
+    close(mixed(*arguments), expected)
+    close(vmap(mixed)(*arguments), expected)
+    with small_working_set(100):
+        close(mixed(*arguments), expected)
+    compiled = torch.compile(vmap(grad(loss, 1)), fullgraph=True, backend="aot_eager")
+    close(compiled(*arguments), grad(loss, 1)(*arguments), 1e-6)
+    assert mixed(costs[:0], weights[:0], 0.5).shape == (0, 6)
+
+
+def test_nothing_is_read_without_a_tol_or_a_check():
+    histograms = torch.empty(2, 3, 4, 5, device="meta", requires_grad=True)
+    barycenter(Grid((4, 5)), histograms, reg=0.01, n_iter=4, tol=0, check="ignore").sum().backward()
+    assert histograms.grad.shape == histograms.shape
+
+
+@pytest.mark.parametrize("options", [{}, {"tol": 0, "n_iter": 100, "check": "ignore"}], ids=str)
+def test_a_bad_sample_harms_no_other(options):
+    costs, histograms, weights = plane(1, 5).repeat(8, 1, 1), simplex(8, 3, 5), simplex(8, 3)
+    histograms[1, 0, 0], weights[2, 0], costs[3, 0, 1], costs[4, 2, 2] = math.nan, -1, 9, math.nan
+    histograms[5, 1], weights[6, 2], histograms[6, 2] = 0, 0, math.nan
+    histograms[7, 0] *= 3
+
+    def mixed(histograms, weights, cost=costs):
+        return barycenter(cost, histograms, weights, reg=0.5, **options)
+
+    with reported() as causes:
+        results, *gradients = with_gradients(mixed, histograms, weights)
+    flags = {Status.INVALID, Status.EMPTY, Status.MASS_MISMATCH}
+    assert set(causes) == (set() if options else flags)
+    assert results[1:5].isnan().all() and not results[5].any()
+    assert all(own.isfinite().all() and not own[1:6].any() for own in gradients)
+    close(results[0], mixed(histograms[0], weights[0], costs[0]))
+    close(results[6], mixed(histograms[6, :2], weights[6, :2], costs[0]))
+    close(results[7].sum(), 1 + 2 * weights[7, 0])
+
+
+@both
+@pytest.mark.parametrize("far", [1e9, math.inf])
+def test_forbidden_pairs_keep_blocks_apart(far, debias):
+    cost, halves = plane(1, 8), simplex(2, 3, 4)
+    cost[:4, 4:] = cost[4:, :4] = far
+    options = {"reg": 0.5, "debias": debias}
+    actual = barycenter(cost, torch.cat(list(halves), -1), **options)
+    close(actual, barycenter(plane(1, 4), halves, **options).flatten(), 1e-6)
+
+
+def test_half_precision_and_masks():
+    masks = torch.tensor([[1, 1, 0, 0, 0], [0, 0, 0, 1, 1]]).bool()
+    expected = barycenter(Grid(5), masks / 2, reg=0.5, debias=False)
+    close(barycenter(Grid(5), masks, reg=0.5, debias=False), expected)
+    half = barycenter(Grid(5), masks.half() / 2, reg=0.5, debias=False)
+    assert half.dtype == torch.float32
+    close(half, expected, 1e-4)
+
+
+def test_other_derivatives_are_refused():
+    histograms, cost = simplex(2, 4), plane(1, 4)
+
+    def function(weights):
+        return barycenter(cost, histograms, weights, reg=0.5)[0]
+
+    for transform, words in ((jacfwd, "forward mode"), (lambda f: jacrev(jacrev(f)), "only first")):
+        with pytest.raises(NotImplementedError, match=words):
+            transform(function)(simplex(2))
+    with pytest.raises(NotImplementedError, match="no gradient in cost"):
+        barycenter(cost.requires_grad_(), histograms, reg=0.5)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"cost": torch.rand(3, 4)},
+        {"cost": otbatch.PointCloud(torch.rand(4, 1), torch.rand(4, 1))},
+        {"histograms": torch.rand(4)},
+        {"histograms": torch.ones(2, 4, dtype=torch.long)},
+        {"weights": torch.rand(3)},
+        {"debias": 1},
+    ],
+    ids=lambda wrong: next(iter(wrong)),
+)
+def test_a_wrong_argument_is_named(wrong):
+    with pytest.raises((TypeError, ValueError), match=f"^{next(iter(wrong))} "):
+        barycenter(**{"cost": Grid(4), "histograms": simplex(2, 4), "reg": 0.5, **wrong})
