@@ -5,13 +5,27 @@ from pathlib import Path
 
 import torch
 
-from . import cliffs, fine, kernels, large, memory, overheads, plots, race, ranks, scan, unrolled
+from . import (
+    cliffs,
+    family,
+    fine,
+    kernels,
+    large,
+    memory,
+    overheads,
+    plots,
+    race,
+    ranks,
+    scan,
+    unrolled,
+)
 from .measure import describe, keep_freed_memory
 from .workloads import WORKLOADS
 
 SECTIONS = (
     "race",
     "unrolled",
+    "family",
     "fine",
     "cliffs",
     "scan",
@@ -39,6 +53,7 @@ def main() -> None:
     sections = {
         "race": lambda: race.run(list(names), device, options.quick, not options.no_peers),
         "unrolled": lambda: unrolled.run(device),
+        "family": lambda: family.run(device),
         "fine": lambda: fine.run(device),
         "cliffs": lambda: cliffs.run(device),
         "scan": lambda: scan.run(device),

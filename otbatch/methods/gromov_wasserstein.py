@@ -15,6 +15,7 @@ from ..core.status import FAILED, NOT_CONVERGED
 from ..costs.description import Bins, Description, Given, GroundCost
 from ..ops import family
 from ..ops.first_order import once
+from ..routing.alternation import FIXED_SWEEPS
 from ..solver import solve
 
 
@@ -26,7 +27,7 @@ class GromovSolution(NamedTuple):
     converged: Tensor
     status: Tensor
     n_iter: Tensor
-    """The linear problems that each sample solved."""
+    """The rounds that each sample took."""
 
 
 class _Spaces(GroundCost):
@@ -75,7 +76,7 @@ def gromov(
         a, b, reg, engine, check: As in ``solve``. A mask pads a batch of graphs.
         cross: Costs (..., n, m) between the spaces. ``(1 - alpha) <P, cross>`` is then added, and
             the quadratic term is weighted by ``alpha``.
-        n_iter: The most linear problems that a sample gets.
+        n_iter: The most rounds that a sample gets. Each solves a linear problem.
         tol: The L1 change of the plan, over its mass, at which a sample stops.
 
     >>> line = torch.tensor([[0.0], [1.0], [3.0]])
@@ -128,7 +129,7 @@ def _objective(
         b,
         reg=reg,
         tol=settings.tol,
-        n_iter=1000 if settings.tol else settings.n_iter,
+        n_iter=1000 if settings.tol else FIXED_SWEEPS,
         init=(torch.zeros_like(plan[..., 0]), g),
         engine=settings.engine,
         check="ignore",

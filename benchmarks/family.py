@@ -1,0 +1,134 @@
+"""Partial transport, barycenters and Gromov-Wasserstein, against POT's loop over torch tensors."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from sklearn.datasets import load_digits
+from torch import Tensor
+
+import otbatch
+
+from .contenders import installed
+from .measure import against, best_times, milliseconds, print_table, progress
+
+SAMPLES = 64
+ACCURACY = 1e-2  # the L1 error of every sample's plan or barycenter, over its mass
+TOLS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7)
+
+Solver = Callable[[float, torch.dtype], Tensor]
+"""From a tolerance and a dtype to each sample's result."""
+
+
+class Contest(NamedTuple):
+    name: str
+    target: float
+    ours: Solver
+    theirs: Sequence[Solver]
+    """POT's variants."""
+
+
+def _digits(count: int) -> Tensor:
+    return torch.tensor(load_digits().data[:count])
+
+
+def _partial(ot: Any) -> Contest:
+    """Between sets of 32 digits, by their cosines."""
+    digits = torch.nn.functional.normalize(_digits(1797) - _digits(1797).mean(0))
+    sets = digits[torch.randint(1797, (2, SAMPLES, 32), generator=torch.Generator().manual_seed(0))]
+    costs = 1 - sets[0] @ sets[1].mT
+
+    def ours(tol: float, dtype: torch.dtype) -> Tensor:
+        return otbatch.solve(costs.to(dtype), reg=0.05, partial=0.8, tol=tol).plan
+
+    def theirs(tol: float, dtype: torch.dtype) -> Tensor:
+        a, solve = torch.full((32,), 1 / 32, dtype=dtype), ot.partial.entropic_partial_wasserstein
+        return torch.stack([solve(a, a, cost, 0.05, 0.8, stopThr=tol) for cost in costs.to(dtype)])
+
+    return Contest("partial, 32 x 32", 30, ours, [theirs])
+
+
+def _barycenter(ot: Any, debias: bool) -> Contest:
+    """Of three digits, with unequal weights, at a blur of one pixel."""
+    images = _digits(3 * SAMPLES).view(SAMPLES, 3, 64)
+    images, weights = images / images.sum(-1, keepdim=True), torch.tensor([0.2, 0.3, 0.5]).double()
+    pixels = torch.cartesian_prod(*[torch.arange(8.0).double()] * 2)
+    cost = torch.cdist(pixels, pixels) ** 2
+
+    def ours(tol: float, dtype: torch.dtype) -> Tensor:
+        inputs = (t.to(dtype) for t in (cost, images, weights))
+        return otbatch.barycenter(*inputs, reg=1.0, debias=debias, tol=tol)
+
+    def theirs(method: str) -> Solver:
+        solve = ot.bregman.barycenter_debiased if debias else ot.bregman.barycenter
+
+        def run(tol: float, dtype: torch.dtype) -> Tensor:
+            others = cost.to(dtype), 1.0, weights.to(dtype), method
+            return torch.stack([solve(own.T, *others, stopThr=tol) for own in images.to(dtype)])
+
+        return run
+
+    name = f"{'debiased ' * debias}barycenter, 3 x 64 bins"
+    return Contest(name, 30, ours, [theirs("sinkhorn"), theirs("sinkhorn_log")])
+
+
+def _gromov(ot: Any) -> Contest:
+    """Between sets of 32 digits, by their distances."""
+    chosen = torch.randint(1797, (2, SAMPLES, 32), generator=torch.Generator().manual_seed(0))
+    sets = _digits(1797)[chosen]
+    distances = torch.cdist(sets, sets, compute_mode="donot_use_mm_for_euclid_dist")
+    distances = distances / distances.amax((-2, -1), keepdim=True)
+
+    def ours(tol: float, dtype: torch.dtype) -> Tensor:
+        return otbatch.gromov(*distances.to(dtype), reg=0.005, tol=tol).plan
+
+    def theirs(warm: bool) -> Solver:
+        def run(tol: float, dtype: torch.dtype) -> Tensor:
+            options = {"epsilon": 0.005, "tol": tol, "stopThr": tol / 10, "warmstart": warm}
+            pairs = zip(*distances.to(dtype), strict=True)
+            return torch.stack(
+                [ot.gromov.entropic_gromov_wasserstein(*p, **options) for p in pairs]
+            )
+
+        return run
+
+    return Contest("Gromov-Wasserstein, 32 x 32", 100, ours, [theirs(False), theirs(True)])
+
+
+def _fastest(solver: Solver, truth: Tensor) -> tuple[float, float] | None:
+    """The seconds and the error at the loosest accurate setting, in float32 or else float64."""
+    for dtype in (torch.float32, torch.float64):
+        last = None
+        for tol in TOLS:
+            differences = (solver(tol, dtype) - truth).flatten(1).abs().sum(-1)
+            error = float((differences / truth.flatten(1).sum(-1)).max())
+            progress(f"{dtype}, {tol:g}: {error:.1e}")
+            if error <= ACCURACY:
+                return best_times(lambda: solver(tol, dtype), seconds=3)[0], error  # noqa: B023
+            if not error < 10 or (tol < 1e-4 and last and error > 0.99 * last):
+                break  # it has failed, or has settled on another answer
+            last = error
+    return None
+
+
+def run(device: torch.device) -> None:
+    if device.type != "cpu" or not installed("ot"):
+        progress("family is skipped: it needs POT, and runs on the CPU")
+        return
+    import ot
+
+    rows = []
+    for contest in (_partial(ot), _barycenter(ot, False), _barycenter(ot, True), _gromov(ot)):
+        progress(f"-- family: {contest.name}")
+        truth = contest.ours(1e-8, torch.float64)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ours, *variants = (_fastest(own, truth) for own in (contest.ours, *contest.theirs))
+        theirs = min(filter(None, variants), default=None)
+        cells = [f"{milliseconds(own[0])} ({own[1]:.0e})" if own else "-" for own in (ours, theirs)]
+        ratio = against(theirs[0] / ours[0], contest.target) if ours and theirs else "-"
+        rows.append([contest.name, *cells, ratio])
+        progress(" ".join(rows[-1]))
+    header = ["Problem", "otbatch, ms (error)", "POT loop, ms (error)", "Speed-up (target)"]
+    print_table(f"The family, on a batch of {SAMPLES}", header, rows)
