@@ -1,21 +1,23 @@
 """Partial transport, barycenters and Gromov-Wasserstein, against POT's loop over torch tensors."""
 
+import functools
+import importlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from sklearn.datasets import load_digits
 from torch import Tensor
 
 import otbatch
 
 from .contenders import installed
-from .measure import against, best_times, milliseconds, print_table, progress
+from .measure import against, best_times, milliseconds, print_table, progress, timed
 
 SAMPLES = 64
 ACCURACY = 1e-2  # the L1 error of every sample's plan or barycenter, over its mass
 TOLS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7)
+_LONG = 20  # seconds: such a run is timed only once
 
 Solver = Callable[[float, torch.dtype], Tensor]
 """From a tolerance and a dtype to each sample's result."""
@@ -30,7 +32,7 @@ class Contest(NamedTuple):
 
 
 def _digits(count: int) -> Tensor:
-    return torch.tensor(load_digits().data[:count])
+    return torch.tensor(importlib.import_module("sklearn.datasets").load_digits().data[:count])
 
 
 def _partial(ot: Any) -> Contest:
@@ -81,11 +83,11 @@ def _gromov(ot: Any) -> Contest:
     distances = distances / distances.amax((-2, -1), keepdim=True)
 
     def ours(tol: float, dtype: torch.dtype) -> Tensor:
-        return otbatch.gromov(*distances.to(dtype), reg=0.005, tol=tol).plan
+        return otbatch.gromov(*distances.to(dtype), reg=0.02, tol=tol).plan
 
     def theirs(warm: bool) -> Solver:
         def run(tol: float, dtype: torch.dtype) -> Tensor:
-            options = {"epsilon": 0.005, "tol": tol, "stopThr": tol / 10, "warmstart": warm}
+            options = {"epsilon": 0.02, "tol": tol, "stopThr": tol / 10, "warmstart": warm}
             pairs = zip(*distances.to(dtype), strict=True)
             return torch.stack(
                 [ot.gromov.entropic_gromov_wasserstein(*p, **options) for p in pairs]
@@ -101,12 +103,14 @@ def _fastest(solver: Solver, truth: Tensor) -> tuple[float, float] | None:
     for dtype in (torch.float32, torch.float64):
         last = None
         for tol in TOLS:
-            differences = (solver(tol, dtype) - truth).flatten(1).abs().sum(-1)
+            seconds, result = timed(functools.partial(solver, tol, dtype))
+            differences = (result - truth).flatten(1).abs().sum(-1)
             error = float((differences / truth.flatten(1).sum(-1)).max())
-            progress(f"{dtype}, {tol:g}: {error:.1e}")
+            progress(f"{dtype}, {tol:g}: {error:.1e} in {seconds:.2f} s")
             if error <= ACCURACY:
-                return best_times(lambda: solver(tol, dtype), seconds=3)[0], error  # noqa: B023
-            if not error < 10 or (tol < 1e-4 and last and error > 0.99 * last):
+                again = functools.partial(solver, tol, dtype)
+                return (best_times(again, seconds=3)[0] if seconds < _LONG else seconds), error
+            if not error < 10 or (tol < 3e-5 and last and error > 0.99 * last):
                 break  # it has failed, or has settled on another answer
             last = error
     return None

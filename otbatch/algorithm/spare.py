@@ -8,6 +8,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from ..core.precision import divide, zero_nonfinite
 
@@ -20,12 +21,20 @@ def filling_level(soft_minima: Tensor, weights: Tensor) -> Tensor:
     With any set of bins taken as full, the others would need at most that level. They need just
     that for the right set, which is that of the lowest few soft minima.
     """
-    ranked, order = soft_minima.sort(-1)
+    ranked, order = soft_minima.sort(-1, descending=True)
     weights = weights.expand_as(ranked).gather(-1, order)
-    left = 1 - (weights.cumsum(-1) - weights)
-    tails = (weights.log() - ranked).flip(-1).logcumsumexp(-1).flip(-1)
-    levels = (left.log() - tails).nan_to_num(-math.inf, -math.inf, -math.inf)
+    spare = weights.cumsum(-1)
+    left = 1 - (spare[..., -1:] - spare)
+    levels = left.log() - (weights.log() - ranked).logcumsumexp(-1)
+    levels = levels.nan_to_num(-math.inf, -math.inf, -math.inf)
     return zero_nonfinite(levels.amax(-1, keepdim=True))
+
+
+def capped(soft_minima: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The best potential, and its term of the dual objective."""
+    level = filling_level(soft_minima, weights)
+    potential = level.minimum(soft_minima)
+    return potential, vecdot(weights, potential - level)[..., None].add_(level)
 
 
 def level_of(potential: Tensor, weights: Tensor) -> Tensor:

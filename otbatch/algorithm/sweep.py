@@ -15,7 +15,7 @@ from .accuracy import Gap, Plan, measure_gap
 from .marginals import marginals
 from .over_rows import OverRows
 from .schedule import NOISE, RELAXATIONS, WIDEST_RATIO, loss_tolerance
-from .spare import filling_level
+from .spare import capped
 
 _RELAXED_FOOTPRINT = 2**21  # beyond it the products are all of a sweep's time
 _ROUNDINGS = 2  # of an entry of the iterate, in one sweep
@@ -177,15 +177,16 @@ class Sweep:
     def _capped_sweep(self, x: Tensor) -> Point:
         """Each half caps its soft minima at the level that moves a unit mass."""
         rows = self.logsumexp(x + self.log_b)
-        f = filling_level(-rows, self._a).minimum(-rows)
+        f, from_rows = capped(-rows, self._a)
         columns = self.logsumexp(self.log_a + f, transpose=True)
-        plain = filling_level(-columns, self._b).minimum(-columns)
+        plain, from_columns = capped(-columns, self._b)
         excess = (x - plain).masked_fill_(self.empty_b, 0)
         received = self.log_b + columns
         log_sums = self.log_a + (f + rows), received + plain
         surplus = (received + x).exp_().sub_(log_sums[1].exp())
         error = surplus.abs().sum(-1, keepdim=True)
-        value = self.rows.dual(self._a, f) + self.columns.dual(self._b, x)
+        # At x itself, the objective would punish every extrapolation that breaks a tie.
+        value = from_rows + from_columns
         return Point(-f, x, excess, excess, surplus, error, value, log_sums)
 
     def _row_terms(self, gains: Tensor, minus_f: Tensor) -> list[Tensor]:

@@ -22,7 +22,7 @@ _WHOLE_STEPS, _PERIOD = 50, 5
 _SHORTEST = 1e-7
 # Shares of tol for the linear solves, so that their error does not pass for a change of the plan.
 # Where steps must be short, a whole one magnifies it.
-_INNER_TOL, _SHORT_STEP_TOL = 0.1, 1e-5
+_INNER_TOL, _SHORT_STEP_TOL = 0.5, 1e-5
 _ROUNDINGS = 4  # times the tightest tol, which is itself not always reached
 
 
@@ -126,7 +126,9 @@ def _short_step(
     """
     change = state.length * zero_nonfinite(gradient - state.cost)
     cost = state.cost + change
-    solved, plan = _linear_plan(structures, cost, g, _SHORT_STEP_TOL, settings)
+    is_short = bool(settings.tol > 0 and (state.length < 1).any())
+    share_of_tol = _SHORT_STEP_TOL if is_short else _INNER_TOL
+    solved, plan = _linear_plan(structures, cost, g, share_of_tol, settings)
     step = plan - state.plan
     of_entropy = -(change * step).sum((-2, -1), keepdim=True)
     of_quadratic = -4 * (structures.cost_x @ step @ structures.cost_y * step).sum((-2, -1), True)
