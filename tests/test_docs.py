@@ -35,7 +35,16 @@ def test_page(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["solver", "compat.pot", "nn", "costs.grid", "methods.normalization"]
+    "name",
+    [
+        "solver",
+        "compat.pot",
+        "nn",
+        "costs.grid",
+        "methods.normalization",
+        "methods.barycenters",
+        "methods.gromov_wasserstein",
+    ],
 )
 def test_docstrings(name):
     failed, tried = doctest.testmod(importlib.import_module(f"otbatch.{name}"))

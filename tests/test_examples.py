@@ -73,6 +73,17 @@ def test_sorting_digits():
     assert Path("sorting_digits.png").exists()
 
 
+def test_interpolate_digits():
+    spread = run("interpolate_digits")
+    assert spread["Barycenters"] < 1.05 * spread["ends"] < 0.7 * spread["Blends"]
+    assert Path("interpolate_digits.png").exists()
+
+
+def test_match_shapes():
+    assert run("match_shapes") < 0.03
+    assert Path("match_shapes.png").exists()
+
+
 def on_two_processes(name, *arguments):
     """What the example prints under torchrun."""
     if sys.platform != "linux":
