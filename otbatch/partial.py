@@ -57,7 +57,8 @@ def at_unit_mass(problem: Problem, mass: float | Tensor) -> tuple[Problem, Masse
     is_rounded_up = (mass > held) & (mass <= held * (1 + settings.mass_rtol))
     mass = mass + (held - mass.detach()).where(is_rounded_up, 0)
     is_valid = (mass >= 0) & mass.isfinite()
-    mass = mass.where(is_valid, 0)
+    has_points = (a != 0).any(-1) | (b != 0).any(-1)  # without any, a sample is all padding
+    mass = mass.where(is_valid & has_points, 0)
     scale = divide((mass > 0).to(mass.dtype), mass)[..., None]
 
     def scaled(weights: Tensor) -> Tensor:

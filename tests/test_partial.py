@@ -197,6 +197,14 @@ def test_moving_nothing_costs_only_the_entropy():
     close([solution.linear, solution.regularized], [torch.tensor(0.0), torch.tensor(0.2)])
 
 
+def test_a_sample_that_is_all_padding_costs_nothing():
+    mass, reg = torch.tensor([0.5, 0.1], requires_grad=True)
+    nothing = torch.zeros(3, dtype=torch.bool)
+    solution = solve(torch.rand(3, 3), nothing, nothing, reg=reg, partial=mass)
+    assert (solution.status, solution.regularized) == (Status.EMPTY, 0)
+    assert torch.autograd.grad(solution.regularized, (mass, reg)) == (0, 0)
+
+
 def test_wrong_arguments():
     cost = torch.rand(3, 4)
     for error, options in (

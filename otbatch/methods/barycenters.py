@@ -66,7 +66,8 @@ def barycenter(
     shares, is_solved = differentiable_barycenter(problem, histograms, weights, debias)
 
     weights = zero_nonfinite(weights).where(is_solved[..., None], 0)
-    mass = divide((weights * zero_nonfinite(histograms).sum(-1)).sum(-1), weights.sum(-1))
+    masses = zero_nonfinite(histograms.sum(-1))  # padding may hold anything
+    mass = divide((weights * masses).sum(-1), weights.sum(-1))
     result = (mass[..., None] * zero_nonfinite(shares)).masked_fill(shares.isnan(), math.nan)
     return result.unflatten(-1, bins).to(settings.dtype)
 

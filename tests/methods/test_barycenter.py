@@ -189,6 +189,20 @@ def test_forbidden_pairs_keep_blocks_apart(far, debias):
     close(actual, barycenter(plane(1, 4), halves, **options).flatten(), 1e-6)
 
 
+@both
+@pytest.mark.parametrize("far", [math.inf, 3e38])
+def test_histograms_that_cannot_meet_are_reported(far, debias):
+    cost = plane(1, 8).masked_fill(plane(1, 8) > 2, far)
+    with pytest.warns(otbatch.OTWarning, match="NOT_CONVERGED"):
+        barycenter(cost, torch.eye(8)[[0, 7]], reg=0.5, debias=debias, n_iter=500)
+
+
+def test_a_histogram_without_weight_may_overflow():
+    histograms = simplex(2, 5)
+    histograms[1] = torch.finfo(histograms.dtype).max
+    close(barycenter(Grid(5), histograms, torch.tensor([1.0, 0.0]), reg=0.2), histograms[0], 1e-7)
+
+
 def test_half_precision_and_masks():
     masks = torch.tensor([[1, 1, 0, 0, 0], [0, 0, 0, 1, 1]]).bool()
     expected = barycenter(Grid(5), masks / 2, reg=0.5, debias=False)

@@ -67,6 +67,8 @@ class Sweep:
         mean = (mixture.weights * received).sum(1, keepdim=True)
         barycenter = (mean + d).exp_()
         error = (g + received).exp_().sub_(barycenter).abs_().sum(-1, keepdim=True).mean(1, True)
+        # Each plan has unit mass, unless the costs leave it none. Then all sums agree, at 0.
+        error = error.maximum((barycenter.sum(-1, keepdim=True) - 1).abs_())
         change = torch.zeros_like(d)
         if mixture.debias:
             to_itself = _logsumexp(self._itself, d.clone())
