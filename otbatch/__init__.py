@@ -3,7 +3,9 @@
 The names in ``__all__`` are the public interface. Every submodule is private.
 """
 
+from .compat.geomloss import SamplesLoss
 from .compat.pot import sinkhorn, sinkhorn2
+from .compat.pot_unbalanced import sinkhorn_unbalanced, sinkhorn_unbalanced2
 from .core.status import OTError, OTWarning, Status
 from .costs import Grid, PointCloud
 from .methods.barycenters import barycenter
@@ -13,7 +15,7 @@ from .nn import PointCloudLoss, SinkhornLoss
 from .solution import Solution
 from .solver import divergence, solve
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Grid",
@@ -21,6 +23,7 @@ __all__ = [
     "OTWarning",
     "PointCloud",
     "PointCloudLoss",
+    "SamplesLoss",
     "SinkhornLoss",
     "Solution",
     "Status",
@@ -30,5 +33,7 @@ __all__ = [
     "normalize",
     "sinkhorn",
     "sinkhorn2",
+    "sinkhorn_unbalanced",
+    "sinkhorn_unbalanced2",
     "solve",
 ]

@@ -1,0 +1,189 @@
+"""``SamplesLoss``: GeomLoss's conventions on top of ``solve``, and nothing else."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..algorithm.plan import usable_inputs
+from ..arguments import check_options, check_reg
+from ..core.status import EMPTY, FAILED
+from ..costs import PointCloud
+from ..costs.point_cloud import Metric
+from ..solver import divergence, solve
+
+
+class _Translation(NamedTuple):
+    metric: Metric
+    factor: float
+    """Our cost over GeomLoss's, and so are ``reg``, ``rho``, the loss and the potentials."""
+    options: dict[str, Any]
+    """For ``solve``."""
+
+
+class SamplesLoss(nn.Module):
+    """GeomLoss's ``SamplesLoss("sinkhorn")``, solved to convergence.
+
+    Call it on ``(x, y)`` or ``(a, x, b, y)``, with points (n, d) or (B, n, d). The arguments are
+    attributes, and may be changed between calls.
+
+    Args:
+        loss: Only "sinkhorn".
+        p: The cost is the distance for 1, and half of its square for 2.
+        blur: ``reg`` is ``blur ** p``.
+        reach: If given, the problem is unbalanced, with ``rho = reach ** p``.
+        cost: A callable from points (B, n, d) and (B, m, d) to symmetric costs (B, n, m).
+        debias: Give the Sinkhorn divergence.
+        potentials: Return the two potentials in place of the loss.
+        diameter, scaling, truncate, kernel, cluster_scale, verbose, backend: These change nothing.
+        n_iter, tol, engine, check: As in ``solve``.
+
+    >>> x = torch.tensor([[0.0], [1.0]])
+    >>> SamplesLoss(blur=0.5)(x, x + 1)
+    tensor(0.5000)
+    """
+
+    def __init__(
+        self,
+        loss: str = "sinkhorn",
+        p: float = 2,
+        blur: float | Tensor = 0.05,
+        reach: float | None = None,
+        diameter: float | None = None,
+        scaling: float = 0.5,
+        truncate: float | None = 5,
+        cost: Any = None,
+        kernel: Any = None,
+        cluster_scale: float | None = None,
+        debias: bool = True,
+        potentials: bool = False,
+        verbose: bool = False,
+        backend: str = "auto",
+        *,
+        n_iter: int = 1000,
+        tol: float | None = None,
+        engine: str = "auto",
+        check: str = "warn",
+    ) -> None:
+        super().__init__()
+        self.loss, self.p, self.blur, self.reach, self.cost = loss, p, blur, reach, cost
+        self.debias, self.potentials = debias, potentials
+        self.diameter, self.scaling, self.truncate = diameter, scaling, truncate
+        self.kernel, self.cluster_scale = kernel, cluster_scale
+        self.verbose, self.backend = verbose, backend
+        self.n_iter, self.tol, self.engine, self.check = n_iter, tol, engine, check
+        check_options(n_iter, tol, None, engine, check)
+        self._translate()
+
+    def forward(self, *arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
+        """The loss () or (B,), or the potentials (B, n) and (B, m), with ``B = 1`` for no batch."""
+        metric, factor, options = self._translate()
+        a, x, b, y = _sides(arguments)
+        PointCloud(x, y, metric)  # checks the points
+        a, b = _weights(a, x), _weights(b, y)
+        is_batch = any(
+            t is not None and t.ndim > own for t, own in ((a, 1), (b, 1), (x, 2), (y, 2))
+        )
+        cloud = PointCloud(x, y, metric) if is_batch else PointCloud(x[None], y[None], metric)
+        if self.potentials:
+            f, g = _potentials(cloud, a, b, self.debias, options)
+            return f / factor, g / factor
+        value = (divergence if self.debias else _dual_value)(cloud, a, b, **options) / factor
+        return value if is_batch else value.squeeze(0)
+
+    def _translate(self) -> _Translation:
+        if self.loss != "sinkhorn":
+            raise NotImplementedError(
+                f"loss is {self.loss!r}, but otbatch has only 'sinkhorn'. Keep GeomLoss for it."
+            )
+        metric, factor = _metric(self.cost, self.p)
+        check_reg(self.blur, "blur")
+        reg = factor * self.blur**self.p
+        rho = None if self.reach is None else factor * _positive("reach", self.reach) ** self.p
+        options = {"n_iter": self.n_iter, "tol": self.tol, "engine": self.engine}
+        return _Translation(
+            metric, factor, {"reg": reg, "unbalanced": rho, "check": self.check, **options}
+        )
+
+    def extra_repr(self) -> str:
+        names = "p", "blur", "reach", "debias", "potentials"
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+
+def _positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass a positive number.")
+    if not 0 < float(value) <= math.inf:
+        raise ValueError(f"{name} is {value!r}. Pass a positive number.")
+    return float(value)
+
+
+def _metric(cost: Any, p: Any) -> tuple[Metric, float]:
+    """And its cost over GeomLoss's."""
+    _positive("p", p)
+    if isinstance(cost, (tuple, list)) and len(cost) == 2:  # a KeOps formula, and the same in torch
+        cost = cost[1]
+    if callable(cost):
+        return cost, 1.0
+    if cost is not None:
+        raise TypeError(
+            f"cost is {cost!r}. Pass a function of two tensors; KeOps formulas are not read."
+        )
+    if p not in (1, 2):
+        raise ValueError(f"p is {p!r}. Pass 1 or 2, or a function as cost.")
+    return ("euclidean", 1.0) if p == 1 else ("sqeuclidean", 2.0)
+
+
+def _sides(arguments: tuple[Any, ...]) -> tuple[Any, Any, Any, Any]:
+    """``(a, x, b, y)`` from any of the call forms."""
+    if len(arguments) == 2:
+        x, y = arguments
+        return None, x, None, y
+    if len(arguments) == 4:
+        return arguments
+    if len(arguments) != 6:
+        raise ValueError(f"There are {len(arguments)} arguments. Pass (x, y) or (a, x, b, y).")
+    labels_x, a, x, labels_y, b, y = arguments
+    if labels_x is not None or labels_y is not None:
+        raise NotImplementedError(
+            "otbatch takes no cluster labels, and finds its own clusters. Pass (a, x, b, y)."
+        )
+    return a, x, b, y
+
+
+def _weights(weights: Any, points: Tensor) -> Any:
+    """GeomLoss also takes a column, and reads integers and booleans as masses."""
+    if not isinstance(weights, Tensor) or weights.is_complex():
+        return weights
+    if weights.shape == (*points.shape[:-1], 1):
+        weights = weights[..., 0]
+    if weights.is_floating_point():
+        return weights
+    return weights.to(torch.promote_types(points.dtype, torch.float32))
+
+
+def _dual_value(cloud: PointCloud, a: Tensor | None, b: Tensor | None, **options: Any) -> Tensor:
+    """``regularized`` less a term of the masses, which is 0 where both are 1."""
+    solution = solve(cloud, a, b, **options)
+    problem, settings = solution._problem, solution._problem.settings
+    skipped = (solution.status & (FAILED | EMPTY)) != 0
+    a, b, reg = usable_inputs(problem.a, problem.b, problem.reg, skipped, settings)
+    mass_a, mass_b = a.sum(-1), b.sum(-1)
+    of_masses = reg * (mass_a * mass_b - (mass_a + mass_b) / 2)
+    return (solution._loss("regularized", settings.working_dtype) - of_masses).to(settings.dtype)
+
+
+def _potentials(
+    cloud: PointCloud, a: Tensor | None, b: Tensor | None, debias: bool, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    def against_itself(points: Tensor, weights: Tensor | None) -> Tensor:
+        """The mean is the symmetric potential, whatever constants the two have traded."""
+        own = solve(PointCloud(points, points, cloud.metric), weights, weights, **options)
+        return (own.f + own.g) / 2
+
+    solution = solve(cloud, a, b, **options)
+    if not debias:
+        return solution.f, solution.g
+    return solution.f - against_itself(cloud.x, a), solution.g - against_itself(cloud.y, b)

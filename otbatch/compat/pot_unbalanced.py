@@ -1,0 +1,280 @@
+"""``sinkhorn_unbalanced2`` and ``sinkhorn_unbalanced``: POT's conventions on top of ``solve``.
+
+POT's entropy is ``KL(P, c)``, and that of ``solve`` is ``KL(P, a x b)``. Any other ``c`` goes into
+the cost as ``-reg log c``, which leaves a ``c`` of ones. That has the same plan as ``solve`` with
+the weights ``a^(rho / (rho + reg))``, so a shared cost stays shared.
+"""
+
+import math
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..arguments import check_options, make_problem
+from ..core.precision import divide, zero_nonfinite
+from ..core.problem import Problem
+from ..core.status import EMPTY, FAILED
+from ..solution import Solution
+from ..solver import solve_problem
+from .pot_inputs import (
+    Inputs,
+    as_tensor,
+    print_summary,
+    read,
+    read_choice,
+    read_threshold,
+    read_warmstart,
+    warn_of_unknown,
+)
+
+_METHODS = (
+    "sinkhorn",
+    "sinkhorn_stabilized",
+    "sinkhorn_translation_invariant",
+    "sinkhorn_reg_scaling",
+)
+_KEYWORDS = ("tau", "engine", "check")  # the first tunes a loop of POT's
+
+
+class _Options(NamedTuple):
+    """POT's arguments after ``reg``, but for ``returnCost``."""
+
+    reg_m: Any
+    method: str
+    reg_type: str
+    c: Any
+    warmstart: Any
+    n_iter: int
+    tol: float | None
+    verbose: bool
+    log: bool
+    extra: dict[str, Any]
+
+
+class _Posed(NamedTuple):
+    """POT's problem, and the one that is solved for it."""
+
+    given: Problem
+    solved: Problem
+    rhos: tuple[float, float]
+    is_relative: bool
+    """Whether ``c`` is ``a x b``, so that the two problems are the same."""
+    c: Tensor | None
+    """None stands for ones, unless it is relative."""
+
+
+def sinkhorn_unbalanced2(
+    a: Any,
+    b: Any,
+    M: Any,
+    reg: Any,
+    reg_m: Any,
+    method: str = "sinkhorn",
+    reg_type: str = "kl",
+    c: Any = None,
+    warmstart: Any = None,
+    returnCost: str = "linear",
+    numItermax: int = 1000,
+    stopThr: float | None = None,
+    verbose: bool = False,
+    log: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """The cost of the unbalanced entropic plan: ``ot.sinkhorn_unbalanced2``, batched.
+
+    The plan minimises ``<P, M> + reg KL(P, c) + reg_m KL(P 1, a) + reg_m KL(P' 1, b)``. Shapes,
+    containers and the other arguments are as in ``sinkhorn2``.
+
+    Args:
+        reg_m: A positive number, or one for each side. ``inf`` is a hard constraint.
+        reg_type: With "kl", ``c`` defaults to ``a x b``. With "entropy" it is all ones, and as in
+            POT so it is for a ``b`` with histograms in columns.
+        c: (..., n, m).
+        returnCost: "linear" for ``<P, M>``, or "total" for the whole objective.
+        kwargs: ``engine`` and ``check`` go to ``solve``.
+
+    >>> cost = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
+    >>> sinkhorn_unbalanced2([0.5, 0.5], [0.5, 0.5], cost, 1.0, 1.0)
+    tensor(0.2369)
+    """
+    wanted = read_choice("returnCost", returnCost, ("linear", "total"))
+    options = _Options(
+        reg_m, method, reg_type, c, warmstart, numItermax, stopThr, verbose, log, kwargs
+    )
+    return _call(read(a, b, M, reg), options, wanted)
+
+
+def sinkhorn_unbalanced(
+    a: Any,
+    b: Any,
+    M: Any,
+    reg: Any,
+    reg_m: Any,
+    method: str = "sinkhorn",
+    reg_type: str = "kl",
+    c: Any = None,
+    warmstart: Any = None,
+    numItermax: int = 1000,
+    stopThr: float | None = None,
+    verbose: bool = False,
+    log: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """The plan of ``sinkhorn_unbalanced2``: ``ot.sinkhorn_unbalanced``, batched.
+
+    As in POT, a ``b`` with histograms in columns gives their losses instead.
+    """
+    options = _Options(
+        reg_m, method, reg_type, c, warmstart, numItermax, stopThr, verbose, log, kwargs
+    )
+    inputs = read(a, b, M, reg)
+    return _call(inputs, options, "linear" if inputs.columns else "plan")
+
+
+def _call(inputs: Inputs, options: _Options, wanted: str) -> Any:
+    read_choice("method", options.method, _METHODS)
+    warn_of_unknown(options.extra, _KEYWORDS)
+    posed = _pose(inputs, options)
+    problem, init = posed.solved, None
+    if (start := read_warmstart(options.warmstart, inputs)) is not None:
+        reg, (offset_u, offset_v) = problem.reg[..., None], _offsets(posed)
+        init = reg * (start[0] - offset_u), reg * (start[1] - offset_v)
+    solution = solve_problem(problem, ((inputs.M.shape[-2],), (inputs.M.shape[-1],)), init)
+    if options.verbose:
+        print_summary(solution)
+
+    if wanted == "plan":
+        result = inputs.returned(solution.plan)
+    else:
+        result = inputs.returned((_linear if wanted == "linear" else _total)(solution, posed))
+    if not options.log:
+        return result
+    reg, (offset_u, offset_v) = problem.reg[..., None], _offsets(posed)
+    log = {
+        "logu": (solution.f / reg + offset_u).to(solution.f.dtype),
+        "logv": (solution.g / reg + offset_v).to(solution.g.dtype),
+        "cost": _linear(solution, posed),
+        "total_cost": _total(solution, posed),
+    }
+    returned = {name: inputs.returned(value) for name, value in log.items()}
+    return result, {"err": [inputs.returned(solution.error)], **returned}
+
+
+def _pose(inputs: Inputs, options: _Options) -> _Posed:
+    rhos = _read_rhos(options.reg_m)
+    is_kl = read_choice("reg_type", options.reg_type, ("kl", "entropy")) == "kl"
+    if is_kl and inputs.columns:
+        warnings.warn(
+            "As in POT, histograms in columns are solved with reg_type='entropy'. Pass that, or "
+            "for 'kl' a batch in rows: a[None] and b.T.",
+            stacklevel=4,
+        )
+    elif not is_kl and options.c is not None:
+        warnings.warn("As in POT, reg_type='entropy' ignores c. Pass 'kl'.", stacklevel=4)
+    is_kl = is_kl and not inputs.columns
+    c = _read_c(options.c, inputs.M) if is_kl and options.c is not None else None
+    given = make_problem(
+        inputs.M if c is None else torch.broadcast_tensors(inputs.M, c)[0],
+        inputs.a,
+        inputs.b,
+        inputs.reg,
+        options.n_iter,
+        read_threshold(options.tol),
+        rhos,
+        options.extra.get("engine", "auto"),
+        options.extra.get("check", "warn"),
+        reports_at_zero_tol=True,
+    )
+    if is_kl and c is None:
+        return _Posed(given, given, rhos, is_relative=True, c=None)
+
+    cost, _, a, b, reg, settings = given
+    assert cost is not None
+    reg = settings.widen(reg.where((reg > 0) & reg.isfinite(), 1))  # a bad one passes no gradient
+    a, b = (_softened(side, reg, rho) for side, rho in zip((a, b), rhos, strict=True))
+    if c is not None:
+        is_good = (c > 0) & c.isfinite()
+        logs = c.where(is_good, 1).log()
+        cost = cost - reg[..., None, None] * logs - c.detach().log().where(~is_good, 0)
+        cost = cost.to(settings.dtype)
+    solved = Problem(cost, None, a, b, given.reg, settings)
+    return _Posed(given, solved, rhos, is_relative=False, c=c)
+
+
+def _read_rhos(reg_m: Any) -> tuple[float, float]:
+    if isinstance(reg_m, Tensor) and reg_m.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError("There is no gradient in reg_m. Pass reg_m.detach().")
+    values = reg_m.tolist() if isinstance(reg_m, (Tensor, np.ndarray)) else reg_m
+    values = list(values) if isinstance(values, (tuple, list)) else [values]
+    try:
+        return check_options(unbalanced=values * 2 if len(values) == 1 else values)  # type: ignore[arg-type]
+    except ValueError:
+        raise ValueError(
+            f"reg_m is {reg_m!r}. Pass a positive number, or a pair in which inf is a hard "
+            "constraint."
+        ) from None
+
+
+def _read_c(c: Any, M: Tensor) -> Tensor:
+    c = as_tensor("c", c, M)
+    if c.shape[-2:] != M.shape[-2:] or c.numel() == 0:
+        raise ValueError(f"c has shape {tuple(c.shape)}. Pass that of M, {tuple(M.shape)}.")
+    return c.to(torch.promote_types(c.dtype, torch.float32))
+
+
+def _softened(weights: Tensor, reg: Tensor, rho: float) -> Tensor:
+    """``weights^(rho / (rho + reg))``. The slope at 0, which is infinite, is given as 0."""
+    if rho == math.inf:
+        return weights
+    is_good = (weights > 0) & weights.isfinite()
+    powers = weights.where(is_good, 1).to(reg.dtype) ** (rho / (rho + reg[..., None]))
+    return powers.where(is_good, weights.detach())
+
+
+def _offsets(posed: _Posed) -> list[Tensor | float]:
+    """``log u - f / reg``, and the same for ``v``."""
+    if posed.is_relative:
+        return [0.0, 0.0]
+    a, b = posed.solved.a, posed.solved.b
+    if posed.solved.settings.balanced():
+        b = b * divide(a.sum(-1, keepdim=True), b.sum(-1, keepdim=True))
+    return [side.where(side > 0, 1).log().masked_fill(side == 0, -math.inf) for side in (a, b)]
+
+
+def _linear(solution: Solution, posed: _Posed) -> Tensor:
+    if posed.c is None:
+        return solution.linear
+    assert posed.given.x is not None
+    failed = (solution.status & FAILED) != 0
+    plan = solution.plan.masked_fill(failed[..., None, None], 0)
+    return (plan * zero_nonfinite(posed.given.x)).sum((-2, -1)).masked_fill(failed, math.nan)
+
+
+def _total(solution: Solution, posed: _Posed) -> Tensor:
+    """The two objectives differ by terms without the plan."""
+    if posed.is_relative:
+        return solution.regularized
+    settings = posed.given.settings
+    skipped = (solution.status & (FAILED | EMPTY)) != 0
+    a, b, solved_a, solved_b = (
+        settings.widen(side).masked_fill(skipped[..., None], 0)
+        for side in (posed.given.a, posed.given.b, posed.solved.a, posed.solved.b)
+    )
+    if settings.balanced():
+        b = solved_b = b * divide(a.sum(-1, keepdim=True), b.sum(-1, keepdim=True))
+    reg = settings.widen(posed.given.reg).masked_fill(skipped, 0)
+
+    mass_of_c: Tensor | int = a.shape[-1] * b.shape[-1]
+    if posed.c is not None:
+        mass_of_c = zero_nonfinite(settings.widen(posed.c)).sum((-2, -1))
+    total = solution._loss("regularized", settings.working_dtype)
+    total = total + reg * (mass_of_c - solved_a.sum(-1) * solved_b.sum(-1))
+    for given, solved, rho in zip((a, b), (solved_a, solved_b), posed.rhos, strict=True):
+        if rho == math.inf:
+            total = total + reg * (given * given.where(given > 0, 1).log()).sum(-1)
+        else:
+            total = total + rho * (given - solved).where(given > 0, 0).sum(-1)
+    return total.to(settings.dtype)
