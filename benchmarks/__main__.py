@@ -17,6 +17,7 @@ from . import (
     race,
     ranks,
     scan,
+    tables,
     unrolled,
 )
 from .measure import describe, keep_freed_memory
@@ -46,7 +47,10 @@ def main() -> None:
     parser.add_argument("--no-peers", action="store_true", help="race otbatch alone")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--plots", type=Path, default="build", help="the folder for the plots")
+    parser.add_argument("--write", action="store_true", help="put tables and plots into the docs")
     options = parser.parse_args()
+    if options.write and (options.quick or options.workloads or options.no_peers):
+        parser.error("--write takes whole sections: drop --quick, --workloads and --no-peers")
 
     device = options.device
     names = options.workloads or (race.QUICK if options.quick else WORKLOADS)
@@ -62,12 +66,16 @@ def main() -> None:
         "memory": lambda: memory.run(device),
         "ranks": lambda: ranks.run(device),
         "kernels": lambda: kernels.run(device),
-        "plots": lambda: plots.run(device, options.plots),
+        "plots": lambda: plots.run(
+            device, tables.ROOT / "docs" if options.write else options.plots
+        ),
     }
     keep_freed_memory()
-    print(describe(device), flush=True)
+    print(describe(device), "In brackets beside a ratio is its target.", flush=True)
     for name in options.only or (["race"] if options.quick else SECTIONS):
         sections[name]()
+        if options.write:
+            tables.write(name, describe(device))
 
 
 if __name__ == "__main__":

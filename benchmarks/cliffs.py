@@ -12,7 +12,8 @@ from torch import Tensor
 import otbatch
 
 from . import workloads
-from .measure import against, best_times, milliseconds, print_header, print_row, progress
+from .measure import best_times, milliseconds, progress
+from .tables import against, print_header, print_row
 from .workloads import Workload
 
 Step = Callable[[], Any]
@@ -210,7 +211,7 @@ GROUPS = (fields, unbalanced, learned, zeros, dimensions, sizes)
 
 def run(device: torch.device) -> None:
     progress("-- cliffs")
-    print_header("One changed argument", ["Step", "Milliseconds", "Ratio (target)"])
+    print_header("One changed argument", ["Step", "Milliseconds", "Ratio"])
     for group in GROUPS:
         torch.manual_seed(0)
         for label, step, plain, target in group(device):

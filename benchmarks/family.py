@@ -12,7 +12,8 @@ from torch import Tensor
 import otbatch
 
 from .contenders import installed
-from .measure import against, best_times, milliseconds, print_table, progress, timed
+from .measure import best_times, milliseconds, progress, timed
+from .tables import against, line, print_table
 
 SAMPLES = 64
 ACCURACY = 1e-2  # the L1 error of every sample's plan or barycenter, over its mass
@@ -116,6 +117,29 @@ def _fastest(solver: Solver, truth: Tensor) -> tuple[float, float] | None:
     return None
 
 
+def _print_debiasing() -> None:
+    """How far the debiased barycenters of 8 triples of digits are from ones at a tight ``tol``."""
+    images = _digits(24).view(8, 3, 8, 8)
+    images, regs = images / images.sum((-2, -1), keepdim=True), (0.01, 0.1, 1, 2, 5)
+
+    def with_gradient(reg: float, tol: float) -> tuple[Tensor, Tensor]:
+        weights = torch.tensor([0.2, 0.3, 0.5]).double().repeat(8, 1).requires_grad_()
+        options = {"reg": reg, "tol": tol, "check": "ignore"}
+        means = otbatch.barycenter(otbatch.Grid((8, 8)), images, weights, **options)
+        return means.detach(), *torch.autograd.grad((means - images[:, 0]).square().sum(), weights)
+
+    distances, gradients = [], []
+    for reg in regs:
+        (loose, slope), (tight, true_slope) = (with_gradient(reg, tol) for tol in (1e-4, 1e-9))
+        distances.append(f"{(loose - tight).abs().sum((1, 2)).max():.0e}")
+        gradients.append(f"{(slope - true_slope).norm() / true_slope.norm():.1%}")
+    rows = [
+        ["The worst barycenter, in L1", *distances],
+        ["A squared loss's gradient in the weights", *gradients],
+    ]
+    print_table("Debiasing", ["`reg`, in squared pixels", *map(str, regs)], rows)
+
+
 def run(device: torch.device) -> None:
     if device.type != "cpu" or not installed("ot"):
         progress("family is skipped: it needs POT, and runs on the CPU")
@@ -133,6 +157,7 @@ def run(device: torch.device) -> None:
         cells = [f"{milliseconds(own[0])} ({own[1]:.0e})" if own else "-" for own in (ours, theirs)]
         ratio = against(theirs[0] / ours[0], contest.target) if ours and theirs else "-"
         rows.append([contest.name, *cells, ratio])
-        progress(" ".join(rows[-1]))
-    header = ["Problem", "otbatch, ms (error)", "POT loop, ms (error)", "Speed-up (target)"]
-    print_table(f"The family, on a batch of {SAMPLES}", header, rows)
+        progress(line(rows[-1]))
+    header = ["Problem", "otbatch, ms (error)", "POT loop, ms (error)", "Speed-up"]
+    print_table("The family", header, rows)
+    _print_debiasing()

@@ -13,17 +13,8 @@ from torch import Tensor
 import otbatch
 
 from . import contenders, workloads
-from .measure import (
-    against,
-    best_times,
-    in_new_process,
-    milliseconds,
-    print_header,
-    print_row,
-    progress,
-    resident,
-    timed,
-)
+from .measure import best_times, in_new_process, milliseconds, progress, resident, timed
+from .tables import against, print_header, print_row
 
 Outputs = tuple[Tensor, Tensor]
 
@@ -123,7 +114,7 @@ def _ott(a: Tensor, b: Tensor, reg: float) -> Callable[[], Outputs]:
 
 
 def _print_grids() -> None:
-    header = ["Case", "`reg`", "ms (errors)", "Over the wide `reg` (target)", "OTT, ms (errors)"]
+    header = ["Case", "`reg`", "ms (errors)", "Over the wide `reg`", "OTT, ms (errors)"]
     print_header("Grids at a fine blur", header)
     for name, sides, reg, wide_reg, target in _grids():
         fine, wide = on_grid(*sides, reg), on_grid(*sides, wide_reg)
@@ -138,7 +129,7 @@ def _print_grids() -> None:
 
 
 def _print_spectra() -> None:
-    print_header("Four spectra at `reg = 4`", ["Bins", "ms (errors)", "Over 1024 bins (target)"])
+    print_header("Four spectra at `reg = 4`", ["Bins", "ms (errors)", "Over 1024 bins"])
     cases = {bins: on_grid(*spectra(bins), 4.0) for bins in (1024, 1025)}
     errors = [_errors(case.step(), _truth(case)) for case in cases.values()]
     times = best_times(*(case.step for case in cases.values()))
@@ -161,7 +152,7 @@ def _over_dense(shape: tuple[int, ...], ratio: float, share_with_mass: float) ->
 
 def _print_dense_forms() -> None:
     """The ratios are the largest cost over ``reg``."""
-    header = ["Shape", "Worst ratio (target)", "At largest cost / `reg`", "Best ratio"]
+    header = ["Shape", "Worst ratio", "At largest cost / `reg`", "Best ratio"]
     print_header("A `Grid` over its dense form", header)
     for shape in ((32,), (256,), (1024,), (8, 8), (16, 16), (32, 32), (4, 4, 4), (10, 10, 10)):
         ratios = [
@@ -196,13 +187,13 @@ def _peak_megabytes(points: int, reg: float) -> float:
 
 
 def _print_clouds() -> None:
-    header = ["Solver", "Points", "`reg`", "Seconds", "Errors", "Over the first row (target)"]
+    header = ["Solver", "Points", "`reg`", "Seconds", "Errors", "Over the first row"]
     print_header("From a sphere to a torus", header)
     small, large = (sphere_to_torus(*size) for size in _CLOUDS)
     outputs, truth = small.step(), _truth(small)
     (first,) = best_times(small.step, seconds=3)
 
-    def print_result(name: str, case: Case, seconds: float, errors: str, ratio: str) -> None:
+    def print_result(name: str, case: Case, seconds: float, errors: str, ratio: Any) -> None:
         size = f"{case.leaf.shape[1]:,}", f"{case.reg:g}"
         print_row([name, *size, f"{seconds:.2f}", errors, ratio])
 
@@ -217,7 +208,7 @@ def _print_clouds() -> None:
     print_result("otbatch", large, seconds, errors, against(seconds / first, 30, at_most=True))
     if sys.platform == "linux":
         few, many = (in_new_process(__name__, json.dumps(size)) for size in _CLOUDS)
-        print_header("Peak MB of those", ["Small", "Large", "Ratio (target)"])
+        print_header("Peak MB of those", ["Small", "Large", "Ratio"])
         print_row([f"{few:.0f}", f"{many:.0f}", against(many / few, 10, at_most=True)])
 
 

@@ -18,8 +18,9 @@ from pathlib import Path
 import torch
 
 from . import contenders, unrolled
-from .measure import best_times, describe, milliseconds, print_header, print_row, timed
+from .measure import best_times, describe, milliseconds, timed
 from .race import attempts
+from .tables import print_header, print_row
 from .workloads import Workload, errors
 
 STEPS = ("tests", "speed")

@@ -10,7 +10,8 @@ from otbatch.costs.base import working_set
 from . import workloads
 from .contenders import installed
 from .large import uniform_clouds
-from .measure import best_times, print_table, progress
+from .measure import best_times, progress
+from .tables import line, print_table
 
 _PEAK_SIZE = 2048
 
@@ -63,9 +64,8 @@ def run(device: torch.device) -> None:
             rows.append(
                 [name, engine, f"{seconds * 1e6:.0f}", f"{rate / 1e9:.1f}", f"{rate / peak:.0%}"]
             )
-            progress(" ".join(rows[-1]))
-    listed = ", ".join(
-        f"{peak / 1e9:.0f} GFLOP/s in {str(dtype)[6:]}" for dtype, peak in peaks.items()
-    )
+            progress(line(rows[-1]))
+    for dtype, peak in peaks.items():
+        rows.append([f"`torch.matmul` in {str(dtype)[6:]}", "-", "-", f"{peak / 1e9:.1f}", "100%"])
     header = ["Workload", "Engine", "Microseconds per sweep", "GFLOP/s", "Share of the peak"]
-    print_table(f"Kernels, against a peak of {listed}", header, rows)
+    print_table("Kernels", header, rows)

@@ -1,4 +1,4 @@
-"""Timing, progress and tables."""
+"""Timing and progress."""
 
 import ctypes
 import importlib.metadata
@@ -20,11 +20,17 @@ PACKAGES = ("otbatch", "torch", "numba", "triton", "pot", "geomloss", "pykeops",
 _HEAP = 7 * 2**30  # bytes: about the most that a peer uses
 
 
+def _processor() -> str:
+    listing = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    found = re.search(r"model name\s*: (.*)", listing)
+    return found[1] if found else platform.machine()
+
+
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
     else:
-        hardware = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}"
+        hardware = f"{_processor()}, {torch.backends.cpu.get_cpu_capability()}"
     versions = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
     listed = ", ".join(f"{name} {versions[name]}" for name in PACKAGES if name in versions)
     threads, python = torch.get_num_threads(), platform.python_version()
@@ -88,29 +94,3 @@ def progress(text: str) -> None:
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"
-
-
-def against(value: float, target: float | None, at_most: bool = False) -> str:
-    """A figure beside its target, marked if it misses."""
-    text = f"{value:.{0 if value >= 20 else 1 if value >= 3 else 2}f}"
-    if target is None:
-        return text
-    met = value <= target if at_most else value >= target
-    return f"{text} ({'' if met else 'misses '}{target:g})"
-
-
-def print_row(cells: Sequence[str]) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def print_header(title: str, header: Sequence[str]) -> None:
-    """Start a Markdown table."""
-    print(f"\n### {title}\n")
-    print_row(header)
-    print_row(["---"] * len(header))
-
-
-def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    print_header(title, header)
-    for row in rows:
-        print_row(row)

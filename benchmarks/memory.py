@@ -10,7 +10,8 @@ import torch
 
 import otbatch
 
-from .measure import against, in_new_process, print_table, progress, resident
+from .measure import in_new_process, progress, resident
+from .tables import against, print_table
 
 N_ITER = 6  # every buffer exists by then; memory does not depend on the budget
 
@@ -118,10 +119,10 @@ def run(device: torch.device) -> None:
         rows.append([case, *sizes, f"{tenfold:.0f}", against(tenfold / auto, 10, True)])
     header = [
         "Case",
-        "auto (target)",
-        "torch engine (target)",
+        "auto",
+        "torch engine",
         "auto at ten times the size",
-        "Growth (target)",
+        "Growth",
     ]
     print_table("Peak memory in MB", header, rows)
 
@@ -136,9 +137,7 @@ def run(device: torch.device) -> None:
         + [f"{figure('second', field, engine):.0f}" for engine in engines]
         for field in ("regularized", "linear", "plan")
     ]
-    print_table(
-        "The plan's memory", ["Rise of the peak", "auto (target)", "torch engine (target)"], rows
-    )
+    print_table("The plan's memory", ["Rise of the peak", "auto", "torch engine"], rows)
 
 
 if __name__ == "__main__":

@@ -18,10 +18,11 @@ import otbatch
 
 from . import workloads
 from .contenders import installed
-from .measure import against, best_times, in_new_process, milliseconds, print_table, progress
+from .measure import best_times, in_new_process, milliseconds, progress
+from .tables import Row, against, print_table
 
 
-def _vmap(work: workloads.Workload) -> list[str]:
+def _vmap(work: workloads.Workload) -> Row:
     def loss(cost: Any, a: Any, b: Any) -> torch.Tensor:
         return otbatch.solve(cost, a, b, reg=work.reg).linear
 
@@ -37,7 +38,7 @@ def _vmap(work: workloads.Workload) -> list[str]:
     ]
 
 
-def _single(work: workloads.Workload, gradient: bool) -> list[list[str]]:
+def _single(work: workloads.Workload, gradient: bool) -> list[Row]:
     """In turns, where each step finds the caches cold as in training; and each repeated alone."""
     import ot
 
@@ -57,7 +58,7 @@ def _single(work: workloads.Workload, gradient: bool) -> list[list[str]]:
     ]
 
 
-def _threads(works: Sequence[workloads.Workload]) -> list[list[str]]:
+def _threads(works: Sequence[workloads.Workload]) -> list[Row]:
     """All in the same turns, beside a matrix product that shows what the machine allows."""
     matrix, before = torch.rand(768, 768), torch.get_num_threads()
     steps = {f"{len(w)} {w.name}": (functools.partial(w.solve, "linear"), 1.7) for w in works}
@@ -111,7 +112,7 @@ def operator_calls(work: workloads.Workload, tol: float, backward: bool) -> floa
     return (counts[1] - counts[0]) / (budgets[1] - budgets[0])
 
 
-def _start_up() -> list[list[str]]:
+def _start_up() -> list[Row]:
     with tempfile.TemporaryDirectory() as cache:
         env = {**os.environ, "NUMBA_CACHE_DIR": cache}
         first, *later = (in_new_process("benchmarks.first_call", env=env) for _ in range(4))
@@ -133,7 +134,7 @@ def _seconds_to_stop(cost: Any, a: Any, engine: str, delay: float) -> float:
     return math.inf
 
 
-def _interrupts(device: torch.device) -> list[str]:
+def _interrupts(device: torch.device) -> Row:
     rand = functools.partial(torch.rand, device=device)
     otbatch.solve(otbatch.PointCloud(*rand(2, 3000, 3)), reg=1.0)  # compiles
     cases = (
@@ -175,4 +176,4 @@ def run(device: torch.device) -> None:
                 f"{operator_calls(hard, tol, backward):.0f}",
             ]
         )
-    print_table("Overheads", ["Measure", "Times", "Figure (target)"], rows)
+    print_table("Overheads", ["Measure", "Times", "Figure"], rows)

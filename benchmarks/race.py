@@ -9,7 +9,8 @@ from torch import Tensor
 
 from . import contenders
 from .contenders import Contender
-from .measure import against, best_in_rounds, best_times, milliseconds, print_table, progress, timed
+from .measure import best_in_rounds, best_times, milliseconds, progress, timed
+from .tables import against, print_table
 from .workloads import GRADIENT_RTOL, LOSS_RTOL, WORKLOADS, Workload, errors
 
 # Over the fastest peer, for linear and regularized; over the POT loop; and the torch engine's own.
@@ -26,6 +27,12 @@ TARGETS = {
 }
 _WITHOUT_LOOP = ("odd", "oblong", "64d")  # it takes minutes, and is far from the fastest peer
 QUICK = ("digits", "sets")
+_HEADLINES = {
+    "digits": "256 histograms of 64 bins",
+    "sets": "1024 costs of 32 x 32",
+    "colours": "32 pairs of 256-point clouds",
+    "grid": "64 images of 28 x 28, as a `Grid`",
+}
 
 _PROBE = 12  # a setting is tried first on one sample in this many
 _QUICK_SHARE = 16  # in quick mode the POT loop runs on one sample in this many
@@ -133,7 +140,7 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
         "GeomLoss": contenders.geomloss,
     }
     has_pot = contenders.installed("ot")
-    times, ratios, loops = [], [], {}
+    times, ratios, headlines, loops = [], [], [], {}
     for name in names:
         if name in ("images", "grid") and not contenders.installed("mlxtend"):
             progress(f"{name} is skipped: it needs mlxtend")
@@ -166,6 +173,10 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
                 best, *own = side_by_side([best, *own], work)
                 rivals[best.contender.library] = best
             times.append([work.name, objective, *map(_cell, (*own, loop, *rivals.values()))])
+            if objective == "linear" and name in _HEADLINES:
+                batched = min(filter(None, rivals.values()), key=lambda o: o.seconds, default=None)
+                cells = (milliseconds(o.seconds) if o else "-" for o in (own[0], loop, batched))
+                headlines.append([_HEADLINES[name], *cells])
             row = [work.name, objective, "none is accurate"]
             if best:
                 row[2] = f"{best.contender.library} ({best.contender.variant})"
@@ -192,6 +203,13 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
         "Over the POT loop",
         "torch engine over that peer",
     ]
-    print_table("Speed-ups (target)", header, ratios)
+    print_table("Speed-ups", header, ratios)
+    header = [
+        "Workload",
+        "otbatch",
+        "POT loop",
+        "Fastest of `ot.solve_batch`, OTT-JAX and GeomLoss",
+    ]
+    print_table("Headline milliseconds", header, headlines)
     if quick:
         print(f"\nQuick mode: one variant per peer, and the loop from 1 sample in {_QUICK_SHARE}.")

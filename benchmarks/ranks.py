@@ -14,15 +14,8 @@ import torch.distributed as dist
 
 import otbatch
 
-from .measure import (
-    against,
-    in_new_process,
-    keep_freed_memory,
-    print_table,
-    progress,
-    resident,
-    timed,
-)
+from .measure import in_new_process, keep_freed_memory, progress, resident, timed
+from .tables import against, line, print_table
 
 Step = Callable[[], Any]
 
@@ -111,7 +104,7 @@ def run(device: torch.device) -> None:
                 against(share / whole, memory_target, at_most=True),
             ]
         )
-        progress(" ".join(rows[-1]))
+        progress(line(rows[-1]))
     header = ["Step", "Seconds, one / two", "Speed-up", "MB a rank, one / two", "Share"]
     print_table("Two ranks against one process", header, rows)
     rows = [

@@ -8,7 +8,8 @@ import torch
 
 import otbatch
 
-from .measure import against, best_times, milliseconds, print_header, print_row, progress, timed
+from .measure import best_times, milliseconds, progress, timed
+from .tables import against, print_header, print_row
 
 _FACTOR = 1.25
 _LARGEST_JUMP = 3.0
@@ -83,11 +84,11 @@ def run(device: torch.device) -> None:
         "Cost",
         "Scanned",
         "Range",
-        "Largest jump (target)",
+        "Largest jump",
         "Between",
         "Milliseconds a sample",
     ]
-    print_header(f"Jumps in time between neighbours a factor of {_FACTOR} apart", header)
+    print_header("Jumps in time between neighbours", header)
     for kind in ("dense", "sqeuclidean", "euclidean", "cityblock", "cosine", "Grid"):
         for name, seconds in _scans(kind, device):
             jumps = [

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from otbatch.core.problem import Result
 from otbatch.kernels.triton import backward, distances, forward, jit, streamed, tiles, unrolled
 
-from .measure import print_table
+from .tables import print_table, write
 
 ARCHITECTURES = (80, 90)
 
@@ -83,5 +84,7 @@ if __name__ == "__main__":
         + [" / ".join(map(str, resources(kernel, options, sm))) for sm in ARCHITECTURES]
         for name, kernel, options in variants((32, 64, 256, 1024))
     ]
-    title = f"Registers / spilled bytes / shared bytes, with Triton {triton.__version__}"
-    print_table(title, ["Kernel", "Warps", *(f"sm_{sm}" for sm in ARCHITECTURES)], rows)
+    header = ["Kernel", "Warps", *(f"sm_{sm}" for sm in ARCHITECTURES)]
+    print_table("Registers / spilled bytes / shared bytes", header, rows)
+    if "--write" in sys.argv:
+        write("triton_resources", f"No device. Triton {triton.__version__}.")

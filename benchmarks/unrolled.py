@@ -11,17 +11,8 @@ from torch import Tensor
 
 import otbatch
 
-from .measure import (
-    against,
-    best_in_rounds,
-    in_new_process,
-    milliseconds,
-    print_header,
-    print_row,
-    print_table,
-    progress,
-    resident,
-)
+from .measure import best_in_rounds, in_new_process, milliseconds, progress, resident
+from .tables import Row, against, print_header, print_row, print_table
 
 Loop = Callable[[Tensor, int], Tensor]
 
@@ -123,7 +114,7 @@ def _peak_megabytes(name: str, loop: str) -> float:
     return resident("VmHWM") - before
 
 
-def _race(use: Use, device: torch.device) -> list[str]:
+def _race(use: Use, device: torch.device) -> Row:
     progress(f"-- unrolled: {use.name}")
     scores, loops = scores_for(use, device), dict(LOOPS)
     seed = torch.randn_like(scores)
@@ -171,14 +162,14 @@ def run(device: torch.device) -> None:
         "torch engine over its rival",
         "MB saved for backward, otbatch / loop",
     ]
-    print_header("Fixed sweeps (target)", header)
+    print_header("Fixed sweeps", header)
     for use in USES:
         print_row(_race(use, device))
     if device.type == "cpu" and sys.platform == "linux":
         names = "auto", "division", "scalings"
         own, *loops = (in_new_process(__name__, json.dumps(["wide", name])) for name in names)
         row = [f"{own:.0f}", f"{min(loops):.0f}", against(own / min(loops), 1, at_most=True)]
-        print_table("Peak MB on wide", ["otbatch", "Leanest eager loop", "Ratio (target)"], [row])
+        print_table("Peak MB on wide", ["otbatch", "Leanest eager loop", "Ratio"], [row])
 
 
 if __name__ == "__main__":
