@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+PEERS = ("ot", "geomloss", "ott")
 
 pytestmark = pytest.mark.cpu
 
@@ -23,15 +25,37 @@ def default_dtype(device):
     torch.set_default_dtype(torch.float32)
 
 
+def run_blocks(name, subtests):
+    """A page's blocks share their variables, and assert what the text claims. Count those run."""
+    namespace, count = {}, 0
+    for number, block in enumerate(re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)):
+        with subtests.test(block=number):
+            for peer in peers_of(block):
+                pytest.importorskip(peer)
+            exec(compile(block, name, "exec"), namespace)
+            count += 1
+    return count
+
+
+def peers_of(text):
+    return [peer for peer in PEERS if re.search(rf"^(import|from) {peer}\b", text, re.MULTILINE)]
+
+
 @pytest.mark.parametrize("name", [name for name, text in PAGES.items() if "```python" in text])
-def test_page(name):
-    """A page's blocks share their variables, and assert what the text claims."""
-    for module in re.findall(r"^(?:import|from) (\w+)", PAGES[name], re.MULTILINE):
-        pytest.importorskip(module)
-    namespace = {}
-    for block in re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL):
-        exec(compile(block, name, "exec"), namespace)
-    assert {"otbatch", "normalize"} & set(namespace)
+def test_page(name, subtests):
+    assert run_blocks(name, subtests) > 0
+
+
+@pytest.mark.parametrize(("name", "without_peers"), [("README.md", 1), ("migrating.md", 3)])
+def test_a_missing_peer_skips_only_its_own_block(name, without_peers, subtests, monkeypatch):
+    for peer in PEERS:
+        monkeypatch.setitem(sys.modules, peer, None)
+    assert run_blocks(name, subtests) == without_peers
+
+
+def test_every_table_that_the_benchmark_writes_is_filled():
+    tables = re.findall(r"<!-- table: (.*?) -->(.*?)<!-- end", "".join(PAGES.values()), re.DOTALL)
+    assert tables and [title for title, rows in tables if rows.count("|\n") < 3] == []
 
 
 @pytest.mark.parametrize(
@@ -39,6 +63,8 @@ def test_page(name):
     [
         "solver",
         "compat.pot",
+        "compat.pot_unbalanced",
+        "compat.geomloss",
         "nn",
         "costs.grid",
         "methods.normalization",
