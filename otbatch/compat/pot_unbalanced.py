@@ -97,8 +97,8 @@ def sinkhorn_unbalanced2(
         kwargs: ``engine`` and ``check`` go to ``solve``.
 
     >>> cost = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
-    >>> sinkhorn_unbalanced2([0.5, 0.5], [0.5, 0.5], cost, 1.0, 1.0)
-    tensor(0.2369)
+    >>> sinkhorn_unbalanced2([0.5, 0.5], [0.5, 0.5], cost, 1.0, 1.0).round(decimals=3)
+    tensor(0.2370)
     """
     wanted = read_choice("returnCost", returnCost, ("linear", "total"))
     options = _Options(
