@@ -1,5 +1,6 @@
 """``barycenter``: against POT, its optimality condition and finite differences."""
 
+import functools
 import math
 
 import pytest
@@ -64,6 +65,11 @@ def test_no_histogram_nearby_is_better_down_to_a_small_reg(kind, ratio, debias):
 def test_the_debiased_mean_of_one_histogram_is_itself(reg):
     histogram = simplex(30, zeros=0.5)
     close(barycenter(Grid(30), histogram.expand(2, 30), reg=reg, tol=1e-8), histogram, 1e-4)
+
+
+def test_a_bin_that_was_wrongly_emptied_does_not_pass_for_converged():
+    run = functools.partial(barycenter, plane(1, 12), simplex(64, 3, 12, zeros=0.4), reg=1.0)
+    assert (run(tol=1e-4) - run(tol=1e-11)).abs().sum(-1).max() < 5e-3
 
 
 def test_slow_samples_get_newtons_steps():

@@ -72,8 +72,12 @@ class Sweep:
         change = torch.zeros_like(d)
         if mixture.debias:
             to_itself = _logsumexp(self._itself, d.clone())
-            error += (d + to_itself).exp_().sub_(barycenter).abs_().sum(-1, keepdim=True)
+            misses = (d + to_itself).exp_().sub_(barycenter).abs_()
             change = to_itself.sub_(mean).div_(2)
+            # A bin that was wrongly emptied has no mass to show that it grows again. So growth
+            # is weighed by the mass around it.
+            regrowth = (2 * mean).softmax(-1).mul_((-2 * change).clamp_(0, 1))
+            error += misses.maximum(regrowth).sum(-1, keepdim=True)
         return Point(
             torch.cat([received.add_(g).sub_(mean + d - change), change], 1), error, barycenter
         )
