@@ -22,7 +22,7 @@ _WHOLE_STEPS, _PERIOD = 50, 5
 _SHORTEST = 1e-7
 # Shares of tol for the linear solves, so that their error does not pass for a change of the plan.
 # Where steps must be short, a whole one magnifies it.
-_INNER_TOL, _SHORT_STEP_TOL = 0.5, 1e-5
+_INNER_TOL, _SHORT_STEP_TOL = 0.25, 1e-5
 _ROUNDINGS = 4  # times the tightest tol, which is itself not always reached
 
 
