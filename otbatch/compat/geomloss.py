@@ -2,23 +2,26 @@
 
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from ..algorithm.plan import usable_inputs
-from ..arguments import check_options, check_reg
+from ..algorithm.plan import Usable, usable_inputs
+from ..arguments import broadcast_batches, check_options, check_real
+from ..core.precision import zero_nonfinite
 from ..core.status import EMPTY, FAILED
 from ..costs import PointCloud
 from ..costs.point_cloud import Metric
+from ..solution import Solution
 from ..solver import divergence, solve
+from .constants import as_number
 
 
 class _Translation(NamedTuple):
     metric: Metric
     factor: float
-    """Our cost over GeomLoss's, and so are ``reg``, ``rho``, the loss and the potentials."""
+    """The metric is this many times GeomLoss's cost. Losses and potentials are in proportion."""
     options: dict[str, Any]
     """For ``solve``."""
 
@@ -86,11 +89,16 @@ class SamplesLoss(nn.Module):
         is_batch = any(
             t is not None and t.ndim > own for t, own in ((a, 1), (b, 1), (x, 2), (y, 2))
         )
-        cloud = PointCloud(x, y, metric) if is_batch else PointCloud(x[None], y[None], metric)
+        if not is_batch:
+            x, y = x[None], y[None]
+        elif callable(metric):  # it is promised one batch size
+            batch = broadcast_batches({"x": x.shape[:-2], "y": y.shape[:-2]})
+            x, y = x.expand(*batch, -1, -1), y.expand(*batch, -1, -1)
+        cloud = PointCloud(x, y, metric)
         if self.potentials:
             f, g = _potentials(cloud, a, b, self.debias, options)
             return f / factor, g / factor
-        value = (divergence if self.debias else _dual_value)(cloud, a, b, **options) / factor
+        value = _loss(cloud, a, b, self.debias, options) / factor
         return value if is_batch else value.squeeze(0)
 
     def _translate(self) -> _Translation:
@@ -99,9 +107,9 @@ class SamplesLoss(nn.Module):
                 f"loss is {self.loss!r}, but otbatch has only 'sinkhorn'. Keep GeomLoss for it."
             )
         metric, factor = _metric(self.cost, self.p)
-        check_reg(self.blur, "blur")
-        reg = factor * self.blur**self.p
-        rho = None if self.reach is None else factor * _positive("reach", self.reach) ** self.p
+        reg = factor * _checked_blur(self.blur) ** self.p
+        reach = as_number("reach", self.reach)
+        rho = None if reach is None else factor * _positive("reach", reach) ** self.p
         options = {"n_iter": self.n_iter, "tol": self.tol, "engine": self.engine}
         return _Translation(
             metric, factor, {"reg": reg, "unbalanced": rho, "check": self.check, **options}
@@ -120,8 +128,16 @@ def _positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def _checked_blur(blur: Any) -> float | Tensor:
+    """A bad entry of a tensor becomes 0, which is ``INVALID`` at any power."""
+    if not isinstance(blur, Tensor):
+        return _positive("blur", blur)
+    check_real("blur", blur)
+    return blur.where(blur > 0, 0).to(torch.promote_types(blur.dtype, torch.float32))
+
+
 def _metric(cost: Any, p: Any) -> tuple[Metric, float]:
-    """And its cost over GeomLoss's."""
+    """The metric and the factor of a ``_Translation``."""
     _positive("p", p)
     if isinstance(cost, (tuple, list)) and len(cost) == 2:  # a KeOps formula, and the same in torch
         cost = cost[1]
@@ -164,26 +180,53 @@ def _weights(weights: Any, points: Tensor) -> Any:
     return weights.to(torch.promote_types(points.dtype, torch.float32))
 
 
-def _dual_value(cloud: PointCloud, a: Tensor | None, b: Tensor | None, **options: Any) -> Tensor:
-    """``regularized`` less a term of the masses, which is 0 where both are 1."""
+def _usable(solution: Solution) -> Usable:
+    """The weights as they were solved, and none for a sample that was not."""
+    problem, skipped = solution._problem, (solution.status & (FAILED | EMPTY)) != 0
+    return usable_inputs(problem.a, problem.b, problem.reg, skipped, problem.settings)
+
+
+def _may_be_divided(weights: Any) -> TypeGuard[Tensor]:
+    """Half precision would underflow."""
+    return isinstance(weights, Tensor) and weights.itemsize > 2
+
+
+def _loss(
+    cloud: PointCloud, a: Tensor | None, b: Tensor | None, debias: bool, options: dict[str, Any]
+) -> Tensor:
+    """Without debiasing, ``regularized`` less a term of the masses that is 0 where both are 1.
+
+    That term grows as the masses' square, and would swamp the loss. A balanced problem is
+    therefore solved at a mass of at most 1, and scaled back.
+    """
+    scale = torch.ones((), device=cloud.x.device)
+    is_balanced = options["unbalanced"] is None
+    if is_balanced and _may_be_divided(a) and _may_be_divided(b):
+        scale = zero_nonfinite(a.detach().sum(-1)).clamp_min(1)
+        a, b = a / scale[..., None], b / scale[..., None]
+    if debias:
+        value = divergence(cloud, a, b, **options)
+        return scale.to(value.dtype) * value
     solution = solve(cloud, a, b, **options)
-    problem, settings = solution._problem, solution._problem.settings
-    skipped = (solution.status & (FAILED | EMPTY)) != 0
-    a, b, reg = usable_inputs(problem.a, problem.b, problem.reg, skipped, settings)
+    settings, (a, b, reg) = solution._problem.settings, _usable(solution)
     mass_a, mass_b = a.sum(-1), b.sum(-1)
-    of_masses = reg * (mass_a * mass_b - (mass_a + mass_b) / 2)
-    return (solution._loss("regularized", settings.working_dtype) - of_masses).to(settings.dtype)
+    of_masses = reg * (mass_a * (mass_b + scale.log()) - (mass_a + mass_b) / 2)
+    value = solution._loss("regularized", settings.working_dtype) - of_masses
+    return (scale * value).to(settings.dtype)
 
 
 def _potentials(
     cloud: PointCloud, a: Tensor | None, b: Tensor | None, debias: bool, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
-    def against_itself(points: Tensor, weights: Tensor | None) -> Tensor:
-        """The mean is the symmetric potential, whatever constants the two have traded."""
-        own = solve(PointCloud(points, points, cloud.metric), weights, weights, **options)
-        return (own.f + own.g) / 2
-
     solution = solve(cloud, a, b, **options)
     if not debias:
         return solution.f, solution.g
+
+    def against_itself(points: Tensor, weights: Tensor) -> Tensor:
+        """The mean is the symmetric potential, whatever constants the two have traded."""
+        weights = weights[..., : points.shape[-2]].to(solution.f.dtype)
+        own = solve(PointCloud(points, points, cloud.metric), weights, weights, **options)
+        return (own.f + own.g) / 2
+
+    a, b, _ = _usable(solution)
     return solution.f - against_itself(cloud.x, a), solution.g - against_itself(cloud.y, b)

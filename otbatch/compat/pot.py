@@ -147,10 +147,12 @@ def _log(solution: Solution, inputs: Inputs) -> dict[str, Any]:
         ("u", "alpha", a, solution.f),
         ("v", "beta", b, solution.g),
     ):
-        scaling = weights.where(weights > 0, 1).log() + potential / eps
-        log[potential_name] = convert((eps * scaling).masked_fill(weights == 0, -torch.inf))
-        log[f"log_{name}"] = log[f"log{name}"] = convert(
-            scaling.masked_fill(weights == 0, -torch.inf)
-        )
-        log[name] = convert(scaling.masked_fill(weights == 0, -torch.inf).exp())
+        # An empty bin or a failed sample passes no gradient, not even to a shared reg.
+        is_live = potential.isfinite() & (weights > 0)
+        otherwise = potential.detach().masked_fill(weights == 0, -torch.inf)
+        scaling = weights.where(is_live, 1).log() + potential.where(is_live, 0) / eps
+        log[potential_name] = convert((eps * scaling).where(is_live, otherwise))
+        scaling = scaling.where(is_live, otherwise)
+        log[f"log_{name}"] = log[f"log{name}"] = convert(scaling)
+        log[name] = convert(scaling.exp())
     return {**log, "warmstart": (log["alpha"], log["beta"])}

@@ -9,16 +9,16 @@ import math
 import warnings
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..arguments import check_options, make_problem
+from ..arguments import broadcast_batches, check_options, make_problem
 from ..core.precision import divide, zero_nonfinite
 from ..core.problem import Problem
 from ..core.status import EMPTY, FAILED
 from ..solution import Solution
 from ..solver import solve_problem
+from .constants import as_number
 from .pot_inputs import (
     Inputs,
     as_tensor,
@@ -63,7 +63,7 @@ class _Posed(NamedTuple):
     is_relative: bool
     """Whether ``c`` is ``a x b``, so that the two problems are the same."""
     c: Tensor | None
-    """None stands for ones, unless it is relative."""
+    """The user's own matrix, if it counts."""
 
 
 def sinkhorn_unbalanced2(
@@ -152,10 +152,10 @@ def _call(inputs: Inputs, options: _Options, wanted: str) -> Any:
         result = inputs.returned((_linear if wanted == "linear" else _total)(solution, posed))
     if not options.log:
         return result
-    reg, (offset_u, offset_v) = problem.reg[..., None], _offsets(posed)
+    offset_u, offset_v = _offsets(posed)
     log = {
-        "logu": (solution.f / reg + offset_u).to(solution.f.dtype),
-        "logv": (solution.g / reg + offset_v).to(solution.g.dtype),
+        "logu": _log_scaling(solution.f, problem.reg, offset_u),
+        "logv": _log_scaling(solution.g, problem.reg, offset_v),
         "cost": _linear(solution, posed),
         "total_cost": _total(solution, posed),
     }
@@ -193,6 +193,8 @@ def _pose(inputs: Inputs, options: _Options) -> _Posed:
 
     cost, _, a, b, reg, settings = given
     assert cost is not None
+    a, b = settings.widen(a), settings.widen(b)  # once, so that large gradients cancel unrounded
+    given = Problem(cost, None, a, b, reg, settings)
     reg = settings.widen(reg.where((reg > 0) & reg.isfinite(), 1))  # a bad one passes no gradient
     a, b = (_softened(side, reg, rho) for side, rho in zip((a, b), rhos, strict=True))
     if c is not None:
@@ -205,10 +207,8 @@ def _pose(inputs: Inputs, options: _Options) -> _Posed:
 
 
 def _read_rhos(reg_m: Any) -> tuple[float, float]:
-    if isinstance(reg_m, Tensor) and reg_m.requires_grad and torch.is_grad_enabled():
-        raise NotImplementedError("There is no gradient in reg_m. Pass reg_m.detach().")
-    values = reg_m.tolist() if isinstance(reg_m, (Tensor, np.ndarray)) else reg_m
-    values = list(values) if isinstance(values, (tuple, list)) else [values]
+    is_listed = isinstance(reg_m, (tuple, list)) or getattr(reg_m, "ndim", 0) > 0
+    values = [as_number("reg_m", value) for value in (reg_m if is_listed else [reg_m])]
     try:
         return check_options(unbalanced=values * 2 if len(values) == 1 else values)  # type: ignore[arg-type]
     except ValueError:
@@ -220,8 +220,13 @@ def _read_rhos(reg_m: Any) -> tuple[float, float]:
 
 def _read_c(c: Any, M: Tensor) -> Tensor:
     c = as_tensor("c", c, M)
-    if c.shape[-2:] != M.shape[-2:] or c.numel() == 0:
-        raise ValueError(f"c has shape {tuple(c.shape)}. Pass that of M, {tuple(M.shape)}.")
+    c = c[(None,) * (2 - c.ndim)]
+    if any(size not in (1, full) for size, full in zip(c.shape[-2:], M.shape[-2:], strict=True)):
+        raise ValueError(
+            f"c has shape {tuple(c.shape)}. Pass one that broadcasts with M's, {tuple(M.shape)}."
+        )
+    broadcast_batches({"M": M.shape[:-2], "c": c.shape[:-2]})
+    c = c.expand(*c.shape[:-2], *M.shape[-2:])
     return c.to(torch.promote_types(c.dtype, torch.float32))
 
 
@@ -230,7 +235,7 @@ def _softened(weights: Tensor, reg: Tensor, rho: float) -> Tensor:
     if rho == math.inf:
         return weights
     is_good = (weights > 0) & weights.isfinite()
-    powers = weights.where(is_good, 1).to(reg.dtype) ** (rho / (rho + reg[..., None]))
+    powers = weights.where(is_good, 1) ** (rho / (rho + reg[..., None]))
     return powers.where(is_good, weights.detach())
 
 
@@ -244,6 +249,12 @@ def _offsets(posed: _Posed) -> list[Tensor | float]:
     return [side.where(side > 0, 1).log().masked_fill(side == 0, -math.inf) for side in (a, b)]
 
 
+def _log_scaling(potential: Tensor, reg: Tensor, offset: Tensor | float) -> Tensor:
+    """A potential that is not finite stays as it is, and passes no gradient."""
+    scaling = zero_nonfinite(potential) / reg[..., None] + offset
+    return scaling.where(potential.isfinite(), potential.detach()).to(potential.dtype)
+
+
 def _linear(solution: Solution, posed: _Posed) -> Tensor:
     if posed.c is None:
         return solution.linear
@@ -254,13 +265,18 @@ def _linear(solution: Solution, posed: _Posed) -> Tensor:
 
 
 def _total(solution: Solution, posed: _Posed) -> Tensor:
-    """The two objectives differ by terms without the plan."""
+    """POT's objective. With ``a'`` and ``b'`` for the solved weights, it is ``regularized`` plus::
+
+        reg (sum c - sum a' sum b') + rho_a sum(a - a') + rho_b sum(b - b')
+
+    As ``rho_a`` grows to inf, its term tends to ``reg sum(a log a)``.
+    """
     if posed.is_relative:
         return solution.regularized
     settings = posed.given.settings
     skipped = (solution.status & (FAILED | EMPTY)) != 0
     a, b, solved_a, solved_b = (
-        settings.widen(side).masked_fill(skipped[..., None], 0)
+        side.masked_fill(skipped[..., None], 0)
         for side in (posed.given.a, posed.given.b, posed.solved.a, posed.solved.b)
     )
     if settings.balanced():

@@ -99,6 +99,34 @@ def test_the_signature_is_geomlosss_and_its_steering_changes_nothing():
     assert torch.equal(steered(*arguments), SamplesLoss(blur=0.3)(*arguments))
 
 
+@pytest.mark.parametrize("debias", [False, True])
+def test_counts_as_weights_keep_float32s_accuracy(debias):
+    def loss(a, x, b, y):
+        weights = (1e7 * side.softmax(-1) for side in (a, b))
+        return SamplesLoss(blur=0.3, debias=debias)(next(weights), x, next(weights), y)
+
+    arguments = clouds()
+    single = with_gradients(loss, *(t.float() for t in arguments))
+    for actual, expected in zip(single, with_gradients(loss, *arguments), strict=True):
+        assert relative_error(actual, expected) < 2e-3
+
+
+def test_potentials_follow_the_rescaling_and_an_empty_side():
+    (a, x, b, y), loss = clouds(), SamplesLoss(blur=0.3, potentials=True, check="ignore")
+    close(loss(a, x, 2 * b, y), loss(a, x, b, y))
+    assert not loss(x, y[:, :0])[0].any()
+
+
+def test_options_as_tensors_and_a_shared_cloud():
+    _, x, _, y = clouds()
+    options = {"cost": lambda u, v: 1 - torch.bmm(u, v.mT), "debias": False}
+    expected = SamplesLoss(blur=0.25, reach=2, **options)(x, y[:1].repeat(3, 1, 1))
+    blur = torch.tensor([0.25, 0.25, -0.25]).half()
+    actual = SamplesLoss(blur=blur, reach=torch.tensor(2.0), check="ignore", **options)(x, y[0])
+    close(actual[:2], expected[:2])
+    assert actual[2].isnan()
+
+
 def test_attributes_may_change_between_calls():
     arguments, loss = clouds(), copy.deepcopy(SamplesLoss())
     loss.blur, loss.potentials = 0.3, True

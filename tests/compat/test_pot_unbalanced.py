@@ -1,5 +1,6 @@
 """POT's unbalanced calls keep their meaning, type and shape."""
 
+import functools
 import math
 
 import numpy as np
@@ -136,6 +137,34 @@ def test_bad_samples_empty_bins_and_forbidden_pairs(entropy, wanted):
     close(values[0], loss(*nearly))
 
 
+def test_the_totals_gradient_in_float32_at_a_large_penalty():
+    def total(a, b, cost):
+        return sinkhorn_unbalanced2(a, b, cost, 0.1, 1e6, reg_type="entropy", returnCost="total")
+
+    arguments = torch.full((4,), 0.25), torch.tensor([0.5, 0.125, 0.375]), torch.rand(4, 3)
+    single = with_gradients(total, *(t.float() for t in arguments))
+    close(single, with_gradients(total, *arguments), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "function", [otbatch.sinkhorn2, functools.partial(sinkhorn_unbalanced2, reg_m=1)]
+)
+def test_a_bad_sample_leaks_nothing_through_the_log(function):
+    a, reg = simplex(2, 4), torch.tensor(0.2, requires_grad=True)
+    a[1, 0] = math.nan
+    _, log = function(a, simplex(5), torch.rand(4, 5), reg, log=True, check="ignore")
+    assert log["logu"][1].isnan().all()
+    assert torch.autograd.grad(log["logu"][0].sum(), reg)[0].isfinite()
+
+
+def test_penalties_as_tensors_and_a_broadcast_c():
+    a, b, cost, _ = problem()
+    arguments = a, b, cost, 0.2, (torch.tensor(1.0), torch.tensor(2.0))
+    for c in (a[:, None], 2.0):
+        expected = ot.sinkhorn_unbalanced(*arguments, c=c, **CONVERGED)
+        close(sinkhorn_unbalanced(*arguments, c=c), expected)
+
+
 @pytest.mark.parametrize(
     ("error", "wrong"),
     [
@@ -145,7 +174,7 @@ def test_bad_samples_empty_bins_and_forbidden_pairs(entropy, wanted):
         (ValueError, {"reg_type": "l2"}),
         (ValueError, {"returnCost": "all"}),
         (ValueError, {"method": "mm"}),
-        (ValueError, {"c": [[1.0]]}),
+        (ValueError, {"c": [[1.0, 2.0]]}),
     ],
 )
 def test_a_wrong_argument_is_named(error, wrong):
