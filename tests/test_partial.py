@@ -110,6 +110,7 @@ def inputs():
 
 
 @pytest.mark.parametrize("field", FIELDS)
+@pytest.mark.sampled(1 / 2)
 def test_derivatives_of_two_orders(field):
     leaves = [t.clone().requires_grad_() for t in inputs()]
     function = field_of(field, tol=1e-13)

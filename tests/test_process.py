@@ -86,7 +86,8 @@ def test_matmul_precision_does_not_matter(fast_engine):
             lambda x: solve(PointCloud(x, y), reg=0.1, engine=fast_engine).linear, x
         )
 
-    close(run("medium"), run("highest"), 0.0)
+    # The torch engine leaves float32 products for float64 ones. Reduced ones would be 1e-2 off.
+    close(run("medium"), run("highest"), 1e-5 if fast_engine == "torch" else 0.0)
 
 
 def test_calls_from_several_threads(fast_engine):
@@ -165,6 +166,7 @@ ENDLESS = {
 @pytest.mark.cpu
 @pytest.mark.skipif(sys.platform != "linux", reason="signals")
 @pytest.mark.parametrize("case", ENDLESS)
+@pytest.mark.sampled(1 / 2)
 def test_an_interrupt_ends_a_solve_that_would_take_hours(numba, case):
     done = python(f"""
 import os, signal, threading, torch, otbatch

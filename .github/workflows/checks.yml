@@ -28,4 +28,4 @@ jobs:
         with:
           python-version: "3.10"
       - run: pip install torch==2.6.0 numba==0.61.0 --editable '.[test]'
-      - run: pytest -n auto
+      - run: pytest -n auto --dist worksteal

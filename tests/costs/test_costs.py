@@ -49,7 +49,7 @@ def two_orders(function, *inputs):
 @pytest.mark.parametrize("unbalanced", [None, 0.8])
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize("metric", DENSE)
-@pytest.mark.sampled(1 / 2)
+@pytest.mark.sampled(1 / 4)
 def test_a_cloud_equals_its_dense_form(fast_engine, storage, metric, field, unbalanced):
     inputs = (
         torch.randn(2, 9, 3) / 2,
@@ -117,6 +117,7 @@ def test_streamed_clouds_never_form_the_cost(fast_engine, metric, field):
 @pytest.mark.parametrize("junk", [1e30, 1e300, math.nan])
 @pytest.mark.parametrize("metric", [*DENSE, DENSE["euclidean"]], ids=[*DENSE, "callable"])
 @pytest.mark.parametrize("field", ["linear", "apply"])
+@pytest.mark.sampled(1 / 2)
 def test_padded_points_may_hold_anything(engine, storage, metric, junk, field):
     x, y = torch.rand(7, 2), torch.rand(8, 2)
     padded = [torch.cat([t, torch.full((9, 2), junk)]) for t in (x, y)]

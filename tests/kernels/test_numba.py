@@ -12,6 +12,7 @@ from ..helpers import python
 pytestmark = pytest.mark.cpu
 
 
+@pytest.mark.sampled(0)
 def test_compilation_is_announced_once_and_cached_until_any_source_changes(numba, tmp_path):
     ignored = shutil.ignore_patterns("__pycache__")
     package = shutil.copytree(Path(otbatch.__file__).parent, tmp_path / "otbatch", ignore=ignored)

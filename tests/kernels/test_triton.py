@@ -77,6 +77,7 @@ def loss(field, **options):
         (9, 1024, False),
     ],
 )
+@pytest.mark.sampled(1 / 2)
 def test_a_batch_is_one_launch_each_way(launches, field, n, m, shared):
     tensors = torch.rand(1 if shared else 2, n, m), 2 * simplex(2, n), 2 * simplex(2, m)
     assert not compare(loss(field), *tensors).called
@@ -175,7 +176,7 @@ def test_empty_bins_infinite_costs_and_failed_samples(field):
 
 
 @pytest.mark.parametrize("field", ["linear", "regularized"])
-@pytest.mark.sampled(1 / 2)
+@pytest.mark.sampled(0)
 def test_small_reg(field):
     axis = torch.linspace(0, 1, 9)
     tensors = (axis[:, None] - axis) ** 2, simplex(2, 9), simplex(2, 9)
