@@ -15,7 +15,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests make their tensors")
     parser.addoption("--all", action="store_true", help="run every case of the sampled tests")
     parser.addoption(
-        "--problems", type=int, default=200, help="for the property-based accuracy test"
+        "--problems", type=int, default=400, help="for the property-based accuracy test"
     )
 
 

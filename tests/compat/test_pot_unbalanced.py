@@ -138,8 +138,11 @@ def test_bad_samples_empty_bins_and_forbidden_pairs(entropy, wanted):
 
 
 def test_the_totals_gradient_in_float32_at_a_large_penalty():
+    """Numba rounds the solved weights, which at this penalty adds a constant to each side's."""
+
     def total(a, b, cost):
-        return sinkhorn_unbalanced2(a, b, cost, 0.1, 1e6, reg_type="entropy", returnCost="total")
+        options = {"reg_type": "entropy", "returnCost": "total", "engine": "torch"}
+        return sinkhorn_unbalanced2(a, b, cost, 0.1, 1e6, **options)
 
     arguments = torch.full((4,), 0.25), torch.tensor([0.5, 0.125, 0.375]), torch.rand(4, 3)
     single = with_gradients(total, *(t.float() for t in arguments))
