@@ -22,7 +22,7 @@ COSTS = {
 @pytest.fixture(params=["torch", "triton"])
 def gpu_engine(request):
     if request.param == "triton":
-        pytest.importorskip("triton")
+        pytest.importorskip("triton", minversion="3.6")
     return request.param
 
 
@@ -76,7 +76,7 @@ def test_normalize_can_be_captured(gpu_engine):
     "shape", [(999, 4, 4), (50, 3, 17), (9, 64, 50), (3, 128, 128), (2, 4000, 3)]
 )
 def test_every_shape_of_unrolled_tile(shape):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     tensors = 4 * torch.randn(shape), torch.rand(shape[0]) + 0.5
 
     def run(engine, dtype):
@@ -129,7 +129,7 @@ def test_a_shared_cost_has_the_same_gradient_in_every_run(gpu_engine):
 @pytest.mark.parametrize("m", [5, 32, 50, 128, 200, 511, 1024])
 def test_every_shape_of_tile(n, m, field):
     """Threads share data only on a GPU, and differently for each shape."""
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     tensors = torch.rand(5, n, 2), torch.rand(5, m, 2), simplex(5, n), simplex(5, m)
 
     def run(engine, dtype):

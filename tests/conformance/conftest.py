@@ -41,7 +41,7 @@ def use(request, device):
     if name not in engines.EXTRAS:
         yield name
         return
-    pytest.importorskip(name)
+    pytest.importorskip(name, minversion="3.6" if name == "triton" else None)
     if name == "numba" and device.type != "cpu":
         pytest.skip("numba runs on the CPU")
 

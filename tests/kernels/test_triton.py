@@ -30,6 +30,7 @@ from ..helpers import (
     with_gradients,
 )
 
+pytest.importorskip("triton", minversion="3.6")
 jit = pytest.importorskip("otbatch.kernels.triton.jit")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on masked-out lanes
 
