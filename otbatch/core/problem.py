@@ -4,7 +4,7 @@ Pickles hold these tuples by position. So a new field goes last, and has a defau
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,13 +52,12 @@ class Settings(NamedTuple):
     term ``reg sum(a) sum(b)``; see ``otbatch.partial``."""
 
     def in_role(self, role: str) -> "Settings":
-        """As ``_replace``, which older compilers cannot trace."""
-        return Settings(*self[:_ROLE], role, *self[_ROLE + 1 :])  # type: ignore[call-arg, arg-type]
+        return _changed(self, {"role": role})
 
     def as_partial(self) -> "Settings":
         """Its unrolled sweeps are the reference engine's."""
         engine = "reference" if self.unroll else self.engine
-        return Settings(*self[:_ENGINE], engine, *self[_ENGINE + 1 : _PARTIAL], True)  # type: ignore[call-arg, arg-type]
+        return _changed(self, {"engine": engine, "partial": True})
 
     def widen(self, tensor: Tensor) -> Tensor:
         """Cast to the working dtype."""
@@ -92,7 +91,12 @@ class Settings(NamedTuple):
         return self.may_read() or device.type == "cpu"
 
 
-_ENGINE, _ROLE, _PARTIAL = map(Settings._fields.index, ("engine", "role", "partial"))
+_FIELDS = Settings._fields
+
+
+def _changed(settings: Settings, changes: dict[str, Any]) -> Settings:
+    """As ``_replace``. Older compilers can trace neither that nor a slice."""
+    return Settings(*[changes.get(name, getattr(settings, name)) for name in _FIELDS])
 
 
 class Problem(NamedTuple):

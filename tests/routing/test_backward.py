@@ -22,7 +22,7 @@ COSTS = {
 
 @pytest.fixture(params=["numba", "triton"])
 def tuned(request, device):
-    pytest.importorskip(request.param)
+    pytest.importorskip(request.param, minversion="3.6" if request.param == "triton" else None)
     if request.param == "numba" and device.type != "cpu":
         pytest.skip("numba runs on the CPU")
     return request.param
