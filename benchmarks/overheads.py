@@ -125,12 +125,22 @@ def _start_up() -> list[Row]:
 def _seconds_to_stop(cost: Any, a: Any, engine: str, delay: float) -> float:
     """From an interrupt after ``delay`` to the end of a solve that would take hours."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    timer, start = threading.Timer(delay, _thread.interrupt_main), time.perf_counter()
+    stopped, start = threading.Event(), time.perf_counter()
+
+    def interrupt() -> None:
+        """Python drops an interrupt that lands in a finaliser, so a second one may be needed."""
+        pause = delay
+        while not stopped.wait(pause):
+            _thread.interrupt_main()
+            pause = 5.0
+
     try:
-        timer.start()
+        threading.Thread(target=interrupt, daemon=True).start()
         otbatch.solve(cost, a, reg=0.01, tol=0, n_iter=10**9, engine=engine)
     except KeyboardInterrupt:
         return time.perf_counter() - start - delay
+    finally:
+        stopped.set()
     return math.inf
 
 
