@@ -1,7 +1,7 @@
 """The forms of a matrix: one for each sample, or one that all share."""
 
 import math
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -12,6 +12,12 @@ from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .factored import Gibbs, Multiply, SharedKernel
 from .float32 import KERNEL_LIFT, Float32Factored, Float32Stored, fits_float32, is_too_flat, lifted
 from .stored import Absorbed, StoredKernel, scaled_weights
+
+# Products can be subnormal once range(C) / reg is above this. A lifted kernel and a lifted vector
+# each span about that ratio in their logarithms. Their product has 149 to spare: the two lifts,
+# 22 and 40, and the 87 from 1 down to float32's smallest normal number.
+_SUBNORMAL_SPREAD = 75.0
+_GOLDEN_STEP = 2_654_435_769  # 2^32 over the golden ratio, whose multiples spread most evenly
 
 
 class Dense(Cost):
@@ -114,7 +120,9 @@ class SharedDense(Dense):
 
     def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> Cost:
         def multiplier(reg: Tensor, order: int) -> Multiply:
-            return _product_with(self._lifted * self._scaled.float() if order else self._lifted)
+            matrix = self._lifted * self._scaled.float() if order else self._lifted
+            is_deep = matrix.is_cpu and self._spread > _SUBNORMAL_SPREAD * reg[0]
+            return _scattered_product_with(matrix) if is_deep else _product_with(matrix)
 
         if is_too_flat(self._spread, reg, settings):
             return self
@@ -133,3 +141,28 @@ class SharedDense(Dense):
 
 def _product_with(matrix: Tensor) -> Multiply:
     return lambda values, transpose: values @ (matrix if transpose else matrix.T)
+
+
+def _scattered_order(size: int) -> Tensor:
+    """A permutation in which any few neighbours come from all over the range."""
+    return torch.arange(size, device="cpu").mul(_GOLDEN_STEP).remainder(2**32).argsort()
+
+
+def _scattered_product_with(matrix: Tensor) -> Multiply:
+    """The same product, with the terms of each sum in a scattered order.
+
+    A sum that starts on a run of far bins stays subnormal until it reaches a near one, and Intel's
+    CPUs are then twenty times slower.
+    """
+
+    @cache
+    def scattered(transpose: bool) -> tuple[Tensor, Tensor]:
+        factor = matrix if transpose else matrix.T
+        order = _scattered_order(len(factor))
+        return order, factor[order]
+
+    def multiply(values: Tensor, transpose: bool) -> Tensor:
+        order, factor = scattered(transpose)
+        return values.gather(-1, order.expand_as(values)) @ factor
+
+    return multiply

@@ -9,7 +9,7 @@ import torch
 
 from otbatch import Grid, PointCloud, divergence, solve
 from otbatch.algorithm import potentials
-from otbatch.costs import float32
+from otbatch.costs import dense, float32
 from otbatch.routing import backward
 
 from ..helpers import (
@@ -232,3 +232,25 @@ def test_apples_mode_needs_neither_float64_nor_solve_ex(field, unroll):
     assert "aten::exp" in seen.names
     assert torch.float64 not in seen.dtypes
     assert not [name for name in seen.names if "solve" in name]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("field", ["linear", "regularized"])
+@pytest.mark.parametrize(("spread", "is_scattered"), [(70, False), (80, True)])
+def test_a_deep_shared_kernel_is_summed_in_a_scattered_order(field, spread, is_scattered):
+    cost = line(60)[:, :45]
+
+    def run(a, b):
+        return loss(field, reg=1 / spread)(cost.to(a), a.softmax(-1), b.softmax(-1))
+
+    with spy(dense, "_scattered_product_with") as scattered:
+        assert against_float64(run, torch.randn(3, 60), torch.randn(3, 45)) > 0.5
+    assert scattered.called == is_scattered
+
+
+@pytest.mark.parametrize("size", [64, 784, 10_000])
+def test_a_scattered_order_soon_visits_every_quarter_of_the_bins(size):
+    order = dense._scattered_order(size)
+    assert sorted(order.tolist()) == list(range(size))
+    for run in order.unfold(0, 16, 16):
+        assert set((4 * run // size).tolist()) == {0, 1, 2, 3}
