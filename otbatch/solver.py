@@ -15,7 +15,7 @@ from .arguments import (
     broadcast_batches,
     with_batch_ndim,
 )
-from .core.precision import divide
+from .core.precision import divide, zero_nonfinite
 from .core.problem import Problem, Result, Settings
 from .core.ranks import divided_like, ranks_of
 from .core.status import EMPTY, FAILED
@@ -27,6 +27,8 @@ from .sharding import Facts, Group, checked_group, eager_with_a_group, fingerpri
 from .solution import Solution
 
 _ROUNDINGS = 8  # in the three terms of a divergence
+# Scaling leaves b at least this mass, so that its weights do not underflow in float32.
+_SMALLEST_MASS = 2.0**-40
 
 Init = Solution | tuple[Tensor, Tensor] | None
 
@@ -81,7 +83,8 @@ def solve(
     cost, problem = pose(group, cost, a, b, reg, options, functools.partial(_facts, "solve", init))
     problem, masses = (problem, None) if partial is None else at_unit_mass(problem, partial)
     inputs = *cost.tensors().values(), a, b, reg, partial
-    solution = solve_problem(problem, cost.bins(), init, inputs, masses)
+    unit = None if masses is None else masses.moved
+    solution = solve_problem(problem, cost.bins(), init, inputs, masses, unit)
     if problem.settings.group:  # backward's order follows that of the first reads, on every rank
         _ = solution.regularized
     return solution
@@ -122,7 +125,10 @@ def divergence(
     if isinstance(cost, Tensor):
         _check_square(cost, settings)
     role = "cross" if isinstance(cost, Tensor) else "alone"
-    cross = solve_problem(Problem(*problem.tensors(), settings.in_role(role)), bins, init)
+    if settings.weights == "any":  # the others have no gradient, and a mass of 1
+        problem = problem.widened()
+    scaled, unit = at_moderate_mass(problem)
+    cross = solve_problem(Problem(*scaled.tensors(), settings.in_role(role)), bins, init, unit=unit)
     self_a = solve_problem(_against_itself(ground, problem, 0), bins, None)
     self_b = solve_problem(_against_itself(ground, problem, 1), bins, None)
     terms = cross, self_a, self_b
@@ -130,7 +136,7 @@ def divergence(
 
     failed = ((cross.status & FAILED) != 0) | (own_a + own_b).isnan()
     skipped = failed | ((cross.status & EMPTY) != 0)
-    a, b, reg = usable_inputs(problem.a, problem.b, problem.reg, skipped, settings)
+    a, b, reg = usable_inputs(scaled.a, scaled.b, scaled.reg, skipped, settings)
     value = value.where(~skipped, 0)
     own = ((own_a + own_b) / 2).where(~skipped, 0)
     mass = ranks_of(settings).sum(a.sum(-1))
@@ -145,7 +151,24 @@ def divergence(
     error = sum([term.error.clamp_max(1) for term in terms])
     slack = reg * mass * (error + rounding + settings.tol) + rounding * value.abs()
     difference = difference - difference.detach().where((difference < 0) & (difference > -slack), 0)
-    return difference.masked_fill(failed, math.nan).to(settings.dtype)
+    return (unit * difference).masked_fill(failed, math.nan).to(settings.dtype)
+
+
+def at_moderate_mass(problem: Problem) -> tuple[Problem, Tensor]:
+    """A balanced problem in a unit of mass in which ``sum(a) < 2``, and that unit.
+
+    ``regularized`` has a term in the square of that mass. In a loss that takes the term off again,
+    its rounding would swamp the gradient. The unit is a power of two, so the weights stay exact.
+    It is smaller where ``b`` would otherwise fall below ``_SMALLEST_MASS``.
+    """
+    settings = problem.settings
+    if not settings.balanced() or settings.weights != "any":
+        return problem, torch.ones_like(problem.reg, dtype=settings.working_dtype)
+    x, y, a, b, reg, _ = problem.widened()
+    mass_a, mass_b = ranks_of(settings).sum(a.detach().sum(-1)), b.detach().sum(-1)
+    mass = zero_nonfinite(mass_a.minimum(mass_b / _SMALLEST_MASS))
+    unit = mass.clamp_min(1).log2().floor().exp2()
+    return Problem(x, y, a / unit[..., None], b / unit[..., None], reg, settings), unit
 
 
 def _check_square(cost: Tensor, settings: Settings) -> None:
@@ -188,18 +211,26 @@ def solve_problem(
     init: Init,
     inputs: tuple[object, ...] = (),
     masses: Masses | None = None,
+    unit: Tensor | None = None,
 ) -> Solution:
-    """Solve a checked problem. ``inputs`` are the user's tensors, to watch for changes."""
+    """Solve a checked problem.
+
+    Args:
+        inputs: The user's tensors, to watch for changes.
+        unit: What the user's weights were divided by, so that a report can quote their masses.
+    """
     settings, start = problem.settings, None
     if init is not None:
         f, g = _start(problem, bins, init)
         start = f if settings.is_reference() or settings.unroll else g
         problem = with_batch_ndim(problem, start.ndim - 1)
         start = start[(None,) * (problem.a.ndim - start.ndim)]
+    if unit is not None:
+        unit = unit.detach()[(None,) * (problem.reg.ndim - unit.ndim)]
     if settings.is_reference():
-        result = reference.solve(problem, start)
+        result = reference.solve(problem, start, unit)
     else:
-        result = Result(*operators.solve(problem.detached(), start))
+        result = Result(*operators.solve(problem.detached(), start, unit))
     kept = start if settings.unroll else None
     return Solution(problem, result, kept, bins, torch.is_grad_enabled(), inputs, masses)
 

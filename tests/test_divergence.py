@@ -6,7 +6,7 @@ import torch
 from otbatch import Grid, PointCloud, divergence, solve
 from otbatch.routing import forward
 
-from .helpers import close, simplex, spy, with_gradients
+from .helpers import close, relative_error, simplex, spy, with_gradients
 
 
 @pytest.mark.parametrize("unbalanced", [None, 0.7, (math.inf, 2.0)], ids=str)
@@ -130,3 +130,40 @@ def test_uniform_weights_on_a_grid_follow_the_other_side():
     torch.set_default_dtype(torch.float32)
     close(divergence(Grid(5), a, reg=1.0), expected, 1e-12)
     assert divergence(Grid(5), a.to("meta"), reg=1.0).is_meta
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_counts_as_weights_keep_float32s_accuracy(fast_engine, dtype):
+    """The divergence is in proportion to the mass, so its slopes do not depend on that."""
+    x, y = torch.rand(2, 3, 12, 2)
+    a = simplex(3, 12).to(dtype)
+    b, masses = a.flip(-1), torch.tensor([1.0, 2.0**12, 2.0**30])
+
+    def loss(a, b):
+        cloud = PointCloud(*(t.to(torch.promote_types(a.dtype, torch.float32)) for t in (x, y)))
+        return divergence(cloud, a, b, reg=0.1, engine=fast_engine)
+
+    value, *slopes = with_gradients(loss, *((masses[:, None] * t).to(dtype) for t in (a, b)))
+    expected = with_gradients(loss, a.double(), b.double())
+    close([value / masses, *(t.double() for t in slopes)], expected, 1e-3 + torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("mass_of_b", [1e-3, 1.0, 1e9])
+def test_counts_against_another_mass_keep_float32s_accuracy(fast_engine, mass_of_b):
+    def loss(x, y, a, b):
+        return divergence(PointCloud(x, y), a, b, reg=0.1, engine=fast_engine, check="ignore")
+
+    inputs = *torch.rand(2, 12, 2), 1e7 * simplex(12), mass_of_b * simplex(12)
+    single = with_gradients(loss, *(t.float() for t in inputs))
+    assert max(map(relative_error, single, with_gradients(loss, *inputs))) < 2e-3
+
+
+def test_unbalanced_slopes_in_half_precision_weights_cancel_before_they_round(fast_engine):
+    x, y = torch.rand(2, 12, 2).float()
+    a, b = (300 * simplex(2, 12)).bfloat16()
+
+    def loss(a, b):
+        return divergence(PointCloud(x, y), a, b, reg=0.2, unbalanced=1.0, engine=fast_engine)
+
+    expected = with_gradients(loss, a.double(), b.double())
+    assert max(map(relative_error, with_gradients(loss, a, b), expected)) < 1e-2

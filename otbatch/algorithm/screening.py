@@ -130,15 +130,22 @@ def report_statuses(
     error: Tensor,
     causes: Mapping[Status, str] = CAUSES,
     masses: Mapping[str, Tensor] | None = None,
+    unit: Tensor | None = None,
 ) -> None:
-    """Warn or raise, as ``check`` says. ``masses`` are figures to quote in place of the sides'."""
+    """Warn or raise, as ``check`` says.
+
+    Args:
+        masses: Figures to quote in place of the sides' masses.
+        unit: What the user's weights were divided by.
+    """
     settings = problem.settings
     flags = status & ~NOT_CONVERGED if settings.unroll else status
     if settings.check == "ignore" or not flags.any():
         return
     mass_a = OverRows(settings).total(settings.widen(problem.a))[..., 0]
     mass_b = settings.widen(problem.b).sum(-1)
-    masses = masses or {"mass of a": mass_a, "mass of b": mass_b}
+    scale = 1 if unit is None else unit
+    masses = masses or {"mass of a": scale * mass_a, "mass of b": scale * mass_b}
     for cause, text in causes.items():
         affected, figures = (flags & cause.value) != 0, masses
         if cause is Status.EMPTY:

@@ -2,20 +2,17 @@
 
 import math
 import numbers
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..algorithm.plan import Usable, usable_inputs
-from ..arguments import broadcast_batches, check_options, check_real
-from ..core.precision import zero_nonfinite
-from ..core.status import EMPTY, FAILED
+from ..arguments import broadcast_batches, check_options, check_real, make_problem
 from ..costs import PointCloud
 from ..costs.point_cloud import Metric
-from ..solution import Solution
-from ..solver import divergence, solve
+from ..solver import at_moderate_mass, divergence, solve, solve_problem
 from .constants import as_number
+from .solved import usable
 
 
 class _Translation(NamedTuple):
@@ -87,7 +84,7 @@ class SamplesLoss(nn.Module):
         PointCloud(x, y, metric)  # checks the points
         a, b = _weights(a, x), _weights(b, y)
         is_batch = any(
-            t is not None and t.ndim > own for t, own in ((a, 1), (b, 1), (x, 2), (y, 2))
+            isinstance(t, Tensor) and t.ndim > own for t, own in ((a, 1), (b, 1), (x, 2), (y, 2))
         )
         if not is_batch:
             x, y = x[None], y[None]
@@ -180,39 +177,21 @@ def _weights(weights: Any, points: Tensor) -> Any:
     return weights.to(torch.promote_types(points.dtype, torch.float32))
 
 
-def _usable(solution: Solution) -> Usable:
-    """The weights as they were solved, and none for a sample that was not."""
-    problem, skipped = solution._problem, (solution.status & (FAILED | EMPTY)) != 0
-    return usable_inputs(problem.a, problem.b, problem.reg, skipped, problem.settings)
-
-
-def _may_be_divided(weights: Any) -> TypeGuard[Tensor]:
-    """Half precision would underflow."""
-    return isinstance(weights, Tensor) and weights.itemsize > 2
-
-
 def _loss(
     cloud: PointCloud, a: Tensor | None, b: Tensor | None, debias: bool, options: dict[str, Any]
 ) -> Tensor:
-    """Without debiasing, ``regularized`` less a term of the masses that is 0 where both are 1.
-
-    That term grows as the masses' square, and would swamp the loss. A balanced problem is
-    therefore solved at a mass of at most 1, and scaled back.
-    """
-    scale = torch.ones((), device=cloud.x.device)
-    is_balanced = options["unbalanced"] is None
-    if is_balanced and _may_be_divided(a) and _may_be_divided(b):
-        scale = zero_nonfinite(a.detach().sum(-1)).clamp_min(1)
-        a, b = a / scale[..., None], b / scale[..., None]
+    """Without debiasing, ``regularized - reg (sum a sum b - (sum a + sum b) / 2)``."""
     if debias:
-        value = divergence(cloud, a, b, **options)
-        return scale.to(value.dtype) * value
-    solution = solve(cloud, a, b, **options)
-    settings, (a, b, reg) = solution._problem.settings, _usable(solution)
+        return divergence(cloud, a, b, **options)
+    problem, unit = at_moderate_mass(make_problem(cloud, a, b, **options))
+    settings = problem.settings
+    solution = solve_problem(problem, cloud.bins(), None, unit=unit)
+    a, b, reg = usable(problem, solution)
     mass_a, mass_b = a.sum(-1), b.sum(-1)
-    of_masses = reg * (mass_a * (mass_b + scale.log()) - (mass_a + mass_b) / 2)
-    value = solution._loss("regularized", settings.working_dtype) - of_masses
-    return (scale * value).to(settings.dtype)
+    of_masses = reg * (mass_a * mass_b - (mass_a + mass_b) / 2)
+    of_unit = reg * mass_a * unit.log()  # the unit enters log(P / (a x b)) once
+    value = solution._loss("regularized", settings.working_dtype) - of_masses - of_unit
+    return (unit * value).to(settings.dtype)
 
 
 def _potentials(
@@ -228,5 +207,5 @@ def _potentials(
         own = solve(PointCloud(points, points, cloud.metric), weights, weights, **options)
         return (own.f + own.g) / 2
 
-    a, b, _ = _usable(solution)
+    a, b, _ = usable(solution._problem, solution)
     return solution.f - against_itself(cloud.x, a), solution.g - against_itself(cloud.y, b)

@@ -20,6 +20,7 @@ from .pot_inputs import (
     read_warmstart,
     warn_of_unknown,
 )
+from .solved import log_scaling
 
 _LOG_METHODS = ("sinkhorn", "sinkhorn_log", "greenkhorn")  # warm-started by (log u, log v)
 _METHODS = (*_LOG_METHODS, "sinkhorn_stabilized", "sinkhorn_epsilon_scaling")
@@ -75,7 +76,16 @@ def sinkhorn2(
     >>> sinkhorn2([0.5, 0.5], [], torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 0.5)
     tensor(0.1192)
     """
-    options = _Options(method, numItermax, stopThr, verbose, log, warn, warmstart, kwargs)
+    options = _Options(
+        method=method,
+        n_iter=numItermax,
+        tol=stopThr,
+        verbose=verbose,
+        log=log,
+        warn=warn,
+        warmstart=warmstart,
+        extra=kwargs,
+    )
     return _call(a, b, M, reg, options, wants_plan=False)
 
 
@@ -97,7 +107,16 @@ def sinkhorn(
 
     As in POT, a ``b`` with histograms in columns gives their losses instead.
     """
-    options = _Options(method, numItermax, stopThr, verbose, log, warn, warmstart, kwargs)
+    options = _Options(
+        method=method,
+        n_iter=numItermax,
+        tol=stopThr,
+        verbose=verbose,
+        log=log,
+        warn=warn,
+        warmstart=warmstart,
+        extra=kwargs,
+    )
     return _call(a, b, M, reg, options, wants_plan=True)
 
 
@@ -147,12 +166,10 @@ def _log(solution: Solution, inputs: Inputs) -> dict[str, Any]:
         ("u", "alpha", a, solution.f),
         ("v", "beta", b, solution.g),
     ):
-        # An empty bin or a failed sample passes no gradient, not even to a shared reg.
-        is_live = potential.isfinite() & (weights > 0)
-        otherwise = potential.detach().masked_fill(weights == 0, -torch.inf)
-        scaling = weights.where(is_live, 1).log() + potential.where(is_live, 0) / eps
-        log[potential_name] = convert((eps * scaling).where(is_live, otherwise))
-        scaling = scaling.where(is_live, otherwise)
+        scaling = log_scaling(potential, weights, eps)
+        is_live = scaling.isfinite()
+        in_units_of_cost = (eps * scaling.where(is_live, 0)).where(is_live, scaling.detach())
+        log[potential_name] = convert(in_units_of_cost)
         log[f"log_{name}"] = log[f"log{name}"] = convert(scaling)
         log[name] = convert(scaling.exp())
     return {**log, "warmstart": (log["alpha"], log["beta"])}

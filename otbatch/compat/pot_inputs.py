@@ -30,8 +30,9 @@ class Inputs(NamedTuple):
         return value.numpy()[()] if self.as_arrays else value
 
 
-def read(a: Any, b: Any, M: Any, reg: Any) -> Inputs:
-    tensors = [t for t in (M, a, b, reg) if isinstance(t, Tensor)]
+def read(a: Any, b: Any, M: Any, reg: Any, c: Any = None) -> Inputs:
+    """The first tensor, which may be ``c``, decides the device and the dtype of lists."""
+    tensors = [t for t in (M, a, b, reg, c) if isinstance(t, Tensor)]
     like = tensors[0] if tensors else None
     M = as_tensor("M", M, like)
     if M.ndim < 2:

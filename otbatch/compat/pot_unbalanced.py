@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..algorithm.plan import usable_inputs
 from ..arguments import broadcast_batches, check_options, make_problem
-from ..core.precision import divide, zero_nonfinite
+from ..core.precision import zero_nonfinite
 from ..core.problem import Problem
-from ..core.status import EMPTY, FAILED
+from ..core.status import FAILED
 from ..solution import Solution
 from ..solver import solve_problem
 from .constants import as_number
@@ -29,6 +30,7 @@ from .pot_inputs import (
     read_warmstart,
     warn_of_unknown,
 )
+from .solved import is_skipped, log_scaling, usable
 
 _METHODS = (
     "sinkhorn",
@@ -102,9 +104,18 @@ def sinkhorn_unbalanced2(
     """
     wanted = read_choice("returnCost", returnCost, ("linear", "total"))
     options = _Options(
-        reg_m, method, reg_type, c, warmstart, numItermax, stopThr, verbose, log, kwargs
+        reg_m=reg_m,
+        method=method,
+        reg_type=reg_type,
+        c=c,
+        warmstart=warmstart,
+        n_iter=numItermax,
+        tol=stopThr,
+        verbose=verbose,
+        log=log,
+        extra=kwargs,
     )
-    return _call(read(a, b, M, reg), options, wanted)
+    return _call(read(a, b, M, reg, c), options, wanted)
 
 
 def sinkhorn_unbalanced(
@@ -128,73 +139,86 @@ def sinkhorn_unbalanced(
     As in POT, a ``b`` with histograms in columns gives their losses instead.
     """
     options = _Options(
-        reg_m, method, reg_type, c, warmstart, numItermax, stopThr, verbose, log, kwargs
+        reg_m=reg_m,
+        method=method,
+        reg_type=reg_type,
+        c=c,
+        warmstart=warmstart,
+        n_iter=numItermax,
+        tol=stopThr,
+        verbose=verbose,
+        log=log,
+        extra=kwargs,
     )
-    inputs = read(a, b, M, reg)
+    inputs = read(a, b, M, reg, c)
     return _call(inputs, options, "linear" if inputs.columns else "plan")
 
 
 def _call(inputs: Inputs, options: _Options, wanted: str) -> Any:
     read_choice("method", options.method, _METHODS)
     warn_of_unknown(options.extra, _KEYWORDS)
-    posed = _pose(inputs, options)
-    problem, init = posed.solved, None
-    if (start := read_warmstart(options.warmstart, inputs)) is not None:
-        reg, (offset_u, offset_v) = problem.reg[..., None], _offsets(posed)
-        init = reg * (start[0] - offset_u), reg * (start[1] - offset_v)
-    solution = solve_problem(problem, ((inputs.M.shape[-2],), (inputs.M.shape[-1],)), init)
+    is_kl = _is_kl(inputs, options)
+    posed = _pose(inputs, options, is_kl)
+    bins = (inputs.M.shape[-2],), (inputs.M.shape[-1],)
+    init = _potentials(read_warmstart(options.warmstart, inputs), posed)
+    solution = solve_problem(posed.solved, bins, init)
     if options.verbose:
         print_summary(solution)
 
+    log = _log(solution, posed) if options.log else {}
     if wanted == "plan":
-        result = inputs.returned(solution.plan)
+        result = solution.plan
+    elif wanted == "linear":
+        result = log["cost"] if log else _linear(solution, posed)
     else:
-        result = inputs.returned((_linear if wanted == "linear" else _total)(solution, posed))
+        result = log["total_cost"] if log else _total(solution, posed)
     if not options.log:
-        return result
-    offset_u, offset_v = _offsets(posed)
-    log = {
-        "logu": _log_scaling(solution.f, problem.reg, offset_u),
-        "logv": _log_scaling(solution.g, problem.reg, offset_v),
-        "cost": _linear(solution, posed),
-        "total_cost": _total(solution, posed),
-    }
+        return inputs.returned(result)
     returned = {name: inputs.returned(value) for name, value in log.items()}
-    return result, {"err": [inputs.returned(solution.error)], **returned}
+    return inputs.returned(result), {"err": [inputs.returned(solution.error)], **returned}
 
 
-def _pose(inputs: Inputs, options: _Options) -> _Posed:
-    rhos = _read_rhos(options.reg_m)
-    is_kl = read_choice("reg_type", options.reg_type, ("kl", "entropy")) == "kl"
-    if is_kl and inputs.columns:
+def _is_kl(inputs: Inputs, options: _Options) -> bool:
+    """Whether POT would solve with ``reg_type="kl"``. An argument that it ignores is warned of."""
+    is_asked = read_choice("reg_type", options.reg_type, ("kl", "entropy")) == "kl"
+    if is_asked and inputs.columns:
         warnings.warn(
             "As in POT, histograms in columns are solved with reg_type='entropy'. Pass that, or "
             "for 'kl' a batch in rows: a[None] and b.T.",
             stacklevel=4,
         )
-    elif not is_kl and options.c is not None:
+    elif not is_asked and options.c is not None:
         warnings.warn("As in POT, reg_type='entropy' ignores c. Pass 'kl'.", stacklevel=4)
-    is_kl = is_kl and not inputs.columns
+    return is_asked and not inputs.columns
+
+
+def _pose(inputs: Inputs, options: _Options, is_kl: bool) -> _Posed:
+    rhos = _read_rhos(options.reg_m)
     c = _read_c(options.c, inputs.M) if is_kl and options.c is not None else None
     given = make_problem(
         inputs.M if c is None else torch.broadcast_tensors(inputs.M, c)[0],
         inputs.a,
         inputs.b,
         inputs.reg,
-        options.n_iter,
-        read_threshold(options.tol),
-        rhos,
-        options.extra.get("engine", "auto"),
-        options.extra.get("check", "warn"),
+        n_iter=options.n_iter,
+        tol=read_threshold(options.tol),
+        unbalanced=rhos,
+        engine=options.extra.get("engine", "auto"),
+        check=options.extra.get("check", "warn"),
         reports_at_zero_tol=True,
     )
     if is_kl and c is None:
-        return _Posed(given, given, rhos, is_relative=True, c=None)
+        return _Posed(given=given, solved=given, rhos=rhos, is_relative=True, c=None)
 
+    given = given.widened()
+    solved = _equivalent(given, rhos, c)
+    return _Posed(given=given, solved=solved, rhos=rhos, is_relative=False, c=c)
+
+
+def _equivalent(given: Problem, rhos: tuple[float, float], c: Tensor | None) -> Problem:
+    """The problem for ``solve`` that has the plan of POT's. No ``c`` means all ones."""
     cost, _, a, b, reg, settings = given
     assert cost is not None
-    a, b = settings.widen(a), settings.widen(b)  # once, so that large gradients cancel unrounded
-    given = Problem(cost, None, a, b, reg, settings)
     reg = settings.widen(reg.where((reg > 0) & reg.isfinite(), 1))  # a bad one passes no gradient
     a, b = (_softened(side, reg, rho) for side, rho in zip((a, b), rhos, strict=True))
     if c is not None:
@@ -202,8 +226,7 @@ def _pose(inputs: Inputs, options: _Options) -> _Posed:
         logs = c.where(is_good, 1).log()
         cost = cost - reg[..., None, None] * logs - c.detach().log().where(~is_good, 0)
         cost = cost.to(settings.dtype)
-    solved = Problem(cost, None, a, b, given.reg, settings)
-    return _Posed(given, solved, rhos, is_relative=False, c=c)
+    return Problem(cost, None, a, b, given.reg, settings)
 
 
 def _read_rhos(reg_m: Any) -> tuple[float, float]:
@@ -239,20 +262,35 @@ def _softened(weights: Tensor, reg: Tensor, rho: float) -> Tensor:
     return powers.where(is_good, weights.detach())
 
 
-def _offsets(posed: _Posed) -> list[Tensor | float]:
-    """``log u - f / reg``, and the same for ``v``."""
+def _factors(posed: _Posed) -> tuple[Tensor, Tensor]:
+    """POT's ``u`` over ``exp(f / reg)``, and the same for ``v``."""
+    _, _, a, b, reg, settings = posed.solved
     if posed.is_relative:
-        return [0.0, 0.0]
-    a, b = posed.solved.a, posed.solved.b
-    if posed.solved.settings.balanced():
-        b = b * divide(a.sum(-1, keepdim=True), b.sum(-1, keepdim=True))
-    return [side.where(side > 0, 1).log().masked_fill(side == 0, -math.inf) for side in (a, b)]
+        return torch.ones_like(a), torch.ones_like(b)
+    a, b, _ = usable_inputs(a, b, reg, torch.zeros_like(reg, dtype=torch.bool), settings)
+    return a, b
 
 
-def _log_scaling(potential: Tensor, reg: Tensor, offset: Tensor | float) -> Tensor:
-    """A potential that is not finite stays as it is, and passes no gradient."""
-    scaling = zero_nonfinite(potential) / reg[..., None] + offset
-    return scaling.where(potential.isfinite(), potential.detach()).to(potential.dtype)
+def _potentials(
+    warmstart: tuple[Tensor, Tensor] | None, posed: _Posed
+) -> tuple[Tensor, Tensor] | None:
+    if warmstart is None:
+        return None
+    log_u, log_v = warmstart
+    factor_u, factor_v = _factors(posed)
+    reg = posed.solved.reg[..., None]
+    return reg * (log_u - factor_u.log()), reg * (log_v - factor_v.log())
+
+
+def _log(solution: Solution, posed: _Posed) -> dict[str, Tensor]:
+    factor_u, factor_v = _factors(posed)
+    reg, dtype = posed.solved.reg[..., None], posed.solved.settings.dtype
+    return {
+        "logu": log_scaling(solution.f, factor_u, reg).to(dtype),
+        "logv": log_scaling(solution.g, factor_v, reg).to(dtype),
+        "cost": _linear(solution, posed),
+        "total_cost": _total(solution, posed),
+    }
 
 
 def _linear(solution: Solution, posed: _Posed) -> Tensor:
@@ -274,23 +312,17 @@ def _total(solution: Solution, posed: _Posed) -> Tensor:
     if posed.is_relative:
         return solution.regularized
     settings = posed.given.settings
-    skipped = (solution.status & (FAILED | EMPTY)) != 0
-    a, b, solved_a, solved_b = (
-        side.masked_fill(skipped[..., None], 0)
-        for side in (posed.given.a, posed.given.b, posed.solved.a, posed.solved.b)
-    )
-    if settings.balanced():
-        b = solved_b = b * divide(a.sum(-1, keepdim=True), b.sum(-1, keepdim=True))
-    reg = settings.widen(posed.given.reg).masked_fill(skipped, 0)
+    a, b, reg = usable(posed.given, solution)
+    solved_a, solved_b, _ = usable(posed.solved, solution)
 
     mass_of_c: Tensor | int = a.shape[-1] * b.shape[-1]
     if posed.c is not None:
         mass_of_c = zero_nonfinite(settings.widen(posed.c)).sum((-2, -1))
-    total = solution._loss("regularized", settings.working_dtype)
-    total = total + reg * (mass_of_c - solved_a.sum(-1) * solved_b.sum(-1))
+    excess = reg * (mass_of_c - solved_a.sum(-1) * solved_b.sum(-1))
     for given, solved, rho in zip((a, b), (solved_a, solved_b), posed.rhos, strict=True):
         if rho == math.inf:
-            total = total + reg * (given * given.where(given > 0, 1).log()).sum(-1)
+            excess = excess + reg * (given * given.where(given > 0, 1).log()).sum(-1)
         else:
-            total = total + rho * (given - solved).where(given > 0, 0).sum(-1)
-    return total.to(settings.dtype)
+            excess = excess + rho * (given - solved).where(given > 0, 0).sum(-1)
+    regularized = solution._loss("regularized", settings.working_dtype)
+    return (regularized + excess.masked_fill(is_skipped(solution), 0)).to(settings.dtype)

@@ -114,6 +114,11 @@ class Problem(NamedTuple):
     def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor, Tensor, Tensor]:
         return self.x, self.y, self.a, self.b, self.reg
 
+    def widened(self) -> "Problem":
+        """With the weights in the working dtype, so that their large gradients cancel unrounded."""
+        a, b = self.settings.widen(self.a), self.settings.widen(self.b)
+        return Problem(self.x, self.y, a, b, self.reg, self.settings)
+
     def detached(self) -> "Problem":
         """The problem as the operators take it."""
         x = None if self.x is None else self.x.detach()

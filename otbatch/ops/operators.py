@@ -39,7 +39,7 @@ def _allocate_potentials(problem: Problem, shape: Shape, *_: Any) -> Outputs:
     return tuple(t.new_empty((*shape, t.shape[-1]), dtype=dtype) for t in (problem.a, problem.b))
 
 
-def _allocate_result(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
+def _allocate_result(problem: Problem, shape: Shape, *_: Any) -> Outputs:
     f, g = _allocate_potentials(problem, shape)
     result = Result(
         f=f,
@@ -54,8 +54,11 @@ def _allocate_result(problem: Problem, shape: Shape, init: Tensor | None) -> Out
     return tuple(result)
 
 
-@operator(f"Tensor? init) -> ({', '.join('Tensor' for _ in Result._fields)})", _allocate_result)
-def solve(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
+@operator(
+    f"Tensor? init, Tensor? unit) -> ({', '.join('Tensor' for _ in Result._fields)})",
+    _allocate_result,
+)
+def solve(problem: Problem, shape: Shape, init: Tensor | None, unit: Tensor | None) -> Outputs:
     """The fields of ``Result``. The report is part of the call, so a compiler cannot drop it."""
     # Samples that only repeat along an expanded dimension are solved once.
     # Ranks might differ on which those are, so a group solves them all.
@@ -76,7 +79,7 @@ def solve(problem: Problem, shape: Shape, init: Tensor | None) -> Outputs:
     if distinct != shape:
         fields = [t.expand(shape + t.shape[len(shape) :]).contiguous() for t in fields]
     result = Result(*fields)
-    report_statuses(problem, result.status, result.error)
+    report_statuses(problem, result.status, result.error, unit=unit)
     return tuple(fields)
 
 

@@ -102,8 +102,8 @@ def test_the_signature_is_geomlosss_and_its_steering_changes_nothing():
 @pytest.mark.parametrize("debias", [False, True])
 def test_counts_as_weights_keep_float32s_accuracy(debias):
     def loss(a, x, b, y):
-        weights = (1e7 * side.softmax(-1) for side in (a, b))
-        return SamplesLoss(blur=0.3, debias=debias)(next(weights), x, next(weights), y)
+        a, b = 1e7 * a.softmax(-1), 1e7 * b.softmax(-1)
+        return SamplesLoss(blur=0.3, debias=debias)(a, x, b, y)
 
     arguments = clouds()
     single = with_gradients(loss, *(t.float() for t in arguments))
@@ -176,3 +176,9 @@ def test_cluster_labels_are_refused():
     a, x, b, y = (t[0] for t in clouds())
     with pytest.raises(NotImplementedError, match="cluster labels"):
         SamplesLoss()(torch.zeros(5).int(), a, x, torch.zeros(6).int(), b, y)
+
+
+def test_weights_as_lists_are_refused_by_name():
+    x = torch.rand(2, 3)
+    with pytest.raises(TypeError, match="a is a list"):
+        SamplesLoss()([0.5, 0.5], x, [0.5, 0.5], x)

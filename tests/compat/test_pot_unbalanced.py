@@ -183,3 +183,12 @@ def test_penalties_as_tensors_and_a_broadcast_c():
 def test_a_wrong_argument_is_named(error, wrong):
     with pytest.raises(error, match=next(iter(wrong))):
         sinkhorn_unbalanced2(*problem()[:3], 0.1, **{"reg_m": 1.0, **wrong})
+
+
+def test_a_learned_c_beside_arrays_gets_its_gradient():
+    a, b, cost, c = problem()
+
+    def loss(convert):
+        return lambda c: sinkhorn_unbalanced2(*map(convert, (a, b, cost)), 0.2, 1.0, c=c)
+
+    close(with_gradients(loss(lambda t: t.cpu().numpy()), c), with_gradients(loss(torch.clone), c))

@@ -81,3 +81,20 @@ def test_a_second_derivative_of_a_huge_plan_is_refused(monkeypatch, limit, refus
     )
     with pytest.raises(ValueError, match="40 entries") if refused else contextlib.nullcontext():
         assert torch.autograd.grad(first.square().sum(), cost)[0].any()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda cloud, a, b, **options: otbatch.divergence(cloud, a, b, reg=0.1, **options),
+        lambda cloud, a, b, **options: otbatch.solve(cloud, a, b, reg=0.1, partial=1e4, **options),
+        lambda cloud, a, b, **options: otbatch.SamplesLoss(debias=False, **options)(
+            a, cloud.x, b, cloud.y
+        ),
+    ],
+    ids=["divergence", "partial", "SamplesLoss"],
+)
+def test_a_call_that_scales_the_weights_quotes_the_users_masses(engine, call):
+    cloud = otbatch.PointCloud(*torch.rand(2, 4, 2))
+    with pytest.raises(otbatch.OTError, match=r"mass of a = 1000, mass of b = 1500\."):
+        call(cloud, torch.full((4,), 250.0), torch.full((4,), 375.0), engine=engine, check="raise")

@@ -25,11 +25,11 @@ def test_opcheck(fast_engine, kind, name):
         COSTS[kind](), simplex(2, 4), None, 0.5, 100, None, None, fast_engine, "warn"
     )
     head = (*problem.tensors(), *problem.settings)
-    f, g, linear, *_, is_tuned = torch.ops.otbatch.solve(*head, None)
+    f, g, linear, *_, is_tuned = torch.ops.otbatch.solve(*head, None, None)
     optimum = f, g, is_tuned, None
     needs = [problem.x is not None, problem.y is not None, True, True, False, False]
     rest = {
-        "solve": (None,),
+        "solve": (None, torch.ones(2)),
         "transport_cost": (*optimum, linear),
         "plan": ("plan", None, *optimum),
         "complete": (*optimum, False),

@@ -23,11 +23,11 @@ from .loop import Side, sinkhorn
 from .stopping import Stopping, read_flag
 
 
-def solve(problem: Problem, init: Tensor | None) -> Result:
+def solve(problem: Problem, init: Tensor | None, unit: Tensor | None) -> Result:
     """Solve from ``f = init``, and report the statuses if they can be read."""
     result = _solve(problem, init)
     if problem.settings.check != "ignore" and read_flag(result.status.any()):
-        report_statuses(problem, result.status, result.error)
+        report_statuses(problem, result.status, result.error, unit=unit)
     return result
 
 
