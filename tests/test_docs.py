@@ -25,10 +25,14 @@ def default_dtype(device):
     torch.set_default_dtype(torch.float32)
 
 
+def blocks_of(name):
+    return re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)
+
+
 def run_blocks(name, subtests):
     """A page's blocks share their variables, and assert what the text claims. Count those run."""
     namespace, count = {}, 0
-    for number, block in enumerate(re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)):
+    for number, block in enumerate(blocks_of(name)):
         with subtests.test(block=number):
             for peer in peers_of(block):
                 pytest.importorskip(peer)
@@ -46,11 +50,12 @@ def test_page(name, subtests):
     assert run_blocks(name, subtests) > 0
 
 
-@pytest.mark.parametrize(("name", "without_peers"), [("README.md", 1), ("migrating.md", 3)])
-def test_a_missing_peer_skips_only_its_own_block(name, without_peers, subtests, monkeypatch):
+@pytest.mark.parametrize("name", ["README.md", "migrating.md"])
+def test_a_missing_peer_skips_only_its_own_block(name, subtests, monkeypatch):
     for peer in PEERS:
         monkeypatch.setitem(sys.modules, peer, None)
-    assert run_blocks(name, subtests) == without_peers
+    without_peers = [block for block in blocks_of(name) if not peers_of(block)]
+    assert 0 < run_blocks(name, subtests) == len(without_peers) < len(blocks_of(name))
 
 
 def test_every_table_that_the_benchmark_writes_is_filled():

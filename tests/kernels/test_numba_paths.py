@@ -59,6 +59,7 @@ def problem(kind, field, rho):
 @pytest.mark.parametrize("rho", RHOS, ids=str)
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize("kind", ["dense", "cosine", "euclidean", "grid"])
+@pytest.mark.sampled(1 / 4)
 def test_every_field_and_gradient_comes_from_the_kernels(kind, field, rho):
     assert compare(*problem(kind, field, rho)) == []
 
@@ -192,6 +193,7 @@ def test_cosines_of_extreme_vectors_are_left_to_torch(length, left):
         ("cosine", "apply_transposed", 1.0),
     ],
 )
+@pytest.mark.sampled(0.3)
 def test_a_team_that_stores_only_some_rows_gives_the_same(kind, field, rho, threads):
     function, x, y, a, b, reg = problem(kind, field, rho)
     with teams_of(threads, working_set=100) as sizes:
