@@ -2,9 +2,11 @@
 
 import _thread
 import functools
+import json
 import math
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -144,7 +146,8 @@ def _seconds_to_stop(cost: Any, a: Any, engine: str, delay: float) -> float:
     return math.inf
 
 
-def _interrupts(device: torch.device) -> Row:
+def _longest_stop(device: torch.device) -> float:
+    """The most seconds that a solve takes to stop, over costs, engines and delays."""
     rand = functools.partial(torch.rand, device=device)
     otbatch.solve(otbatch.PointCloud(*rand(2, 3000, 3)), reg=1.0)  # compiles
     cases = (
@@ -152,12 +155,17 @@ def _interrupts(device: torch.device) -> Row:
         (rand(2, 2000, 2000), None),
         (otbatch.PointCloud(*rand(2, 10**6, 3)), None),
     )
-    seconds = max(
+    return max(
         _seconds_to_stop(*case, engine, delay)
         for case in cases
         for engine in ("auto", "torch")
         for delay in (0.3, 1.5)
     )
+
+
+def _interrupts(device: torch.device) -> Row:
+    # JAX adds a hook to the garbage collector that swallows interrupts. A new process has no JAX.
+    seconds = in_new_process(__name__, str(device))
     return ["Seconds from Ctrl-C to the end of a solve, worst of 12", "", against(seconds, 1, True)]
 
 
@@ -187,3 +195,7 @@ def run(device: torch.device) -> None:
             ]
         )
     print_table("Overheads", ["Measure", "Times", "Figure"], rows)
+
+
+if __name__ == "__main__":
+    print(json.dumps(_longest_stop(torch.device(sys.argv[1]))))
