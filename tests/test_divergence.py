@@ -11,7 +11,6 @@ from .helpers import close, relative_error, simplex, spy, with_gradients
 
 @pytest.mark.parametrize("unbalanced", [None, 0.7, (math.inf, 2.0)], ids=str)
 @pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean"])
-@pytest.mark.sampled(1 / 2)
 def test_divergence_is_its_three_terms(engine, metric, unbalanced):
     inputs = (
         torch.rand(2, 5, 2),

@@ -85,7 +85,6 @@ def test_tiny_reg_converges(fast_engine):
     assert abs(solution.linear - 0.2) <= (1e-4 if in_float32() else 1e-8)
 
 
-@pytest.mark.sampled(0)
 def test_tiny_reg_on_the_textbook_loop_is_reported_until_the_budget_suffices():
     # Each textbook sweep moves the potentials by about 0.8 reg, and they have 1e4 reg to go.
     a, b = torch.tensor([[0.6, 0.4], [0.4, 0.6]])

@@ -49,7 +49,7 @@ def two_orders(function, *inputs):
 @pytest.mark.parametrize("unbalanced", [None, 0.8])
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize("metric", DENSE)
-@pytest.mark.sampled(1 / 8)
+@pytest.mark.sampled(1 / 4)
 def test_a_cloud_equals_its_dense_form(fast_engine, storage, metric, field, unbalanced):
     inputs = (
         torch.randn(2, 9, 3) / 2,
@@ -76,7 +76,6 @@ def test_a_cloud_equals_its_dense_form(fast_engine, storage, metric, field, unba
 @pytest.mark.parametrize("field", ["linear", "regularized"])
 @pytest.mark.parametrize("metric", DENSE)
 @pytest.mark.parametrize(("reg", "pairs"), [(0.003, 21 * 300), (0.003, 20 * 300)])
-@pytest.mark.sampled(1 / 2)
 def test_float32_clouds_far_from_the_origin(fast_engine, pairs, metric, field, reg):
     offset = 0 if metric == "cosine" else 1000
     inputs = [(torch.rand(size, 3) + offset).float() for size in (21, 300)] + [torch.tensor(reg)]
@@ -208,7 +207,6 @@ def on_grid_and_dense(grid, field, engine, dense_engine, **options):
 @pytest.mark.parametrize(
     "grid", [Grid(7), Grid((3, 5), (1.0, 0.5)), Grid((2, 3, 2), 0.7), Grid((1, 4))], ids=str
 )
-@pytest.mark.sampled(1 / 2)
 def test_a_grid_equals_its_dense_form(fast_engine, grid, field, unbalanced):
     n = math.prod(grid.shape)
     inputs = simplex(2, n), simplex(2, n, zeros=0.3), torch.tensor([2.0, 3.0])
@@ -222,7 +220,7 @@ def test_a_grid_equals_its_dense_form(fast_engine, grid, field, unbalanced):
 @pytest.mark.parametrize("field", ["linear", "apply"])
 @pytest.mark.parametrize("ratio", [80, 550, 555, 3000, 100_000])
 @pytest.mark.parametrize("grid", [Grid((13, 10)), Grid((4, 5, 6), (1, 2, 0.5))], ids=str)
-@pytest.mark.sampled(1 / 4)
+@pytest.mark.sampled(1 / 2)
 def test_a_grid_stays_exact_on_sparse_images(fast_engine, grid, ratio, field, dtype):
     """On both sides of the ratios up to which one product along an axis is exact."""
     n, reg = math.prod(grid.shape), float(grid_cost(grid).max()) / ratio

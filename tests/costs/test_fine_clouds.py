@@ -85,7 +85,6 @@ def truth(name, field, rho=None):
 @pytest.mark.parametrize("rho", [None, 0.5], ids=str)
 @pytest.mark.parametrize("field", ["regularized", "linear"])
 @pytest.mark.parametrize("name", TRAPS)
-@pytest.mark.sampled(1 / 3)
 def test_losses_and_all_their_gradients(numba, name, field, rho):
     with as_if_large() as routes:
         actual = outputs(PointCloud, name, field, engine=numba, unbalanced=rho)
@@ -95,7 +94,6 @@ def test_losses_and_all_their_gradients(numba, name, field, rho):
 
 
 @pytest.mark.parametrize("name", TRAPS)
-@pytest.mark.sampled(1 / 2)
 def test_float32(fast_engine, name):
     with as_if_large() as routes:
         value, in_x, in_y, *_ = outputs(
@@ -108,7 +106,6 @@ def test_float32(fast_engine, name):
 
 
 @pytest.mark.parametrize("field", ["g", "apply_transposed", "plan"])
-@pytest.mark.sampled(1 / 3)
 def test_the_other_fields(numba, field):
     with as_if_large() as routes:
         actual = outputs(PointCloud, "a light far bin", field, engine=numba)
@@ -118,7 +115,6 @@ def test_the_other_fields(numba, field):
 
 
 @pytest.mark.parametrize("flaw", [math.nan, math.inf])
-@pytest.mark.sampled(1 / 2)
 def test_an_undefined_value_spoils_only_its_channel(numba, flaw):
     x, y, a, b, _ = trap("plain")
     values = y.clone()
@@ -141,7 +137,6 @@ def test_padding_may_hold_undefined_values(numba):
 
 
 @pytest.mark.parametrize("rho", [None, 0.5], ids=str)
-@pytest.mark.sampled(1 / 2)
 def test_the_divergence(numba, rho):
     def function(x, y):
         return divergence(PointCloud(x, y), reg=REG, unbalanced=rho, engine=numba)

@@ -37,7 +37,6 @@ BROKEN_NUMBA = {
 
 
 @pytest.mark.parametrize("fault", BROKEN_NUMBA)
-@pytest.mark.sampled(1 / 2)
 def test_auto_warns_once_and_uses_torch_if_numba_cannot_compile(numba, fault):
     done = python(f"""
 import warnings, torch, otbatch
@@ -57,7 +56,6 @@ except RuntimeError as error:
     assert done.stdout.split() == ["1.0", "2.0", "True"]
 
 
-@pytest.mark.sampled(0)
 def test_kernels_work_with_nowhere_to_cache_and_no_undocumented_options(numba):
     done = python("""
 import tempfile, numba, torch, otbatch

@@ -59,7 +59,7 @@ def problem(kind, field, rho):
 @pytest.mark.parametrize("rho", RHOS, ids=str)
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize("kind", ["dense", "cosine", "euclidean", "grid"])
-@pytest.mark.sampled(1 / 10)
+@pytest.mark.sampled(1 / 4)
 def test_every_field_and_gradient_comes_from_the_kernels(kind, field, rho):
     assert compare(*problem(kind, field, rho)) == []
 

@@ -103,7 +103,6 @@ def test_anything_else_falls_to_torch(launches, case):
         ("cosine", "regularized", 4),
     ],
 )
-@pytest.mark.sampled(1 / 2)
 def test_small_clouds_with_padding_and_a_shared_side(launches, metric, field, d):
     x, y, a = torch.rand(2, 35, d), torch.rand(67, d), simplex(2, 35, zeros=0.2)
     x[a == 0] = math.nan
@@ -156,7 +155,6 @@ def test_a_batch_in_parts_with_partly_shared_inputs(launches, kind):
 
 
 @pytest.mark.parametrize("field", ["linear", "regularized", "plan"])
-@pytest.mark.sampled(1 / 3)
 def test_empty_bins_infinite_costs_and_failed_samples(field):
     cost, a, b = torch.rand(6, 6, 7), simplex(6, 6), simplex(6, 7)
     a[0, 2] = b[0, 3] = b[4] = 0
@@ -223,7 +221,7 @@ def test_divergence():
 @pytest.mark.parametrize("field", ["linear", "regularized"])
 @pytest.mark.parametrize("rho", [0.02, 1.0, 300.0, (0.5, math.inf), (math.inf, 0.5)], ids=str)
 @pytest.mark.parametrize(("n", "m"), [(7, 19), (70, 5)])
-@pytest.mark.sampled(1 / 4)
+@pytest.mark.sampled(1 / 2)
 def test_an_unbalanced_batch_is_one_launch_each_way(launches, field, rho, n, m):
     a, b = 2 * simplex(2, n, zeros=0.2), 3 * simplex(2, m, zeros=0.2)
 

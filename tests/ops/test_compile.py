@@ -67,7 +67,6 @@ def test_the_graph_does_not_grow_with_the_budget(form):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dynamic", [None, True])
-@pytest.mark.sampled(1 / 2)
 def test_batch_sizes_may_change(form, dynamic):
     graphs, function = [], FORMS[form](loss)
     fast = compiled(function, backend=counting_backend(graphs), dynamic=dynamic)
@@ -117,7 +116,6 @@ class Barycentres(torch.nn.Module):
 @pytest.mark.filterwarnings("error:.*autograd kernel")
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("objective", ["linear", "divergence", "fields"])
-@pytest.mark.sampled(1 / 2)
 def test_an_exported_module_has_the_gradient(objective, strict):
     if objective == "fields":
         module, inputs = Barycentres(), (torch.rand(4, 2), torch.rand(5, 2))

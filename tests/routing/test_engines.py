@@ -217,7 +217,6 @@ def every_step(kind, x, a, reg, **options):
 
 @pytest.mark.parametrize("unbalanced", [None, 1.0])
 @pytest.mark.parametrize("kind", CASES)
-@pytest.mark.sampled(1 / 2)
 def test_the_torch_engine_reads_nothing_on_the_host(kind, unbalanced):
     tensors = torch.rand(2, 6, 2), simplex(2, 6), torch.tensor(0.5)
     with Operations() as quiet:
@@ -243,7 +242,6 @@ def test_every_tensor_is_made_on_the_inputs_device(kind, unbalanced):
 
 
 @pytest.mark.parametrize("kind", CASES)
-@pytest.mark.sampled(1 / 2)
 def test_running_the_whole_budget_stays_converged(kind):
     tensors = torch.rand(2, 6, 2), simplex(2, 6, zeros=0.3), torch.tensor(0.05)
     whole = every_step(kind, *tensors, tol=0, check="ignore", n_iter=150)

@@ -59,7 +59,6 @@ def check_statuses(options):
 @pytest.mark.parametrize(
     "options", [{}, {"unbalanced": 1.0}, {"unroll": True, "n_iter": 3}], ids=str
 )
-@pytest.mark.sampled(1 / 3)
 def test_a_bad_row_on_one_rank_has_the_same_status_on_all(world, options):
     world(check_statuses, options)
 
@@ -238,7 +237,6 @@ def check_messages(kind, options, per_sweep):
     ],
     ids=str,
 )
-@pytest.mark.sampled(1 / 2)
 def test_a_sweep_sends_one_or_two_vectors_of_the_columns_size(world, kind, options, per_sweep):
     world(check_messages, kind, options, per_sweep)
 

@@ -73,7 +73,7 @@ def check_fields(kind, mode, division, working_set=None, engine="torch"):
         compare(run, inputs, own_rows(N, division))
 
 
-@pytest.mark.sampled(0.1)
+@pytest.mark.sampled(0.2)
 @pytest.mark.parametrize("division", ["uneven", "empty"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", ["dense", "shared", "sqeuclidean", "cosine", "callable"])
@@ -134,7 +134,7 @@ def check_divergence(kind, mode, division):
     compare(run, inputs, own_rows(N, division))
 
 
-@pytest.mark.sampled(0.1)
+@pytest.mark.sampled(0.2)
 @pytest.mark.parametrize("division", ["uneven", "empty"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", ["shared", "sqeuclidean", "callable"])
@@ -156,7 +156,7 @@ def check_normalize(weights, n_iter, division):
     compare(run, inputs, own_rows(N, division), 1e-6)
 
 
-@pytest.mark.sampled(0.1)
+@pytest.mark.sampled(0.2)
 @pytest.mark.parametrize("division", ["uneven", "empty"])
 @pytest.mark.parametrize("n_iter", [1, 3, 200, None])
 @pytest.mark.parametrize("weights", ["none", "masks", "sums"])
