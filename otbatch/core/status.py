@@ -81,36 +81,6 @@ CAUSES = {
         "arithmetic to resolve: raise reg or lower those costs."
     ),
 }
-GROMOV_CAUSES = {
-    **CAUSES,
-    Status.INVALID: (
-        "INVALID: a sample has an asymmetric or non-finite cost_x or cost_y, a NaN or -inf in "
-        "cross, a non-finite or negative weight, or reg <= 0. Its loss is NaN and it adds no "
-        "gradient. Correct the input, or mask those points."
-    ),
-    Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: a sample's plan was still changing after n_iter rounds, or its last linear "
-        "problem was not solved, so its loss is approximate. Raise n_iter, reg or tol."
-    ),
-}
-BARYCENTER_CAUSES = {
-    Status.INVALID: (
-        "INVALID: a sample has a NaN, -inf or asymmetric cost, a non-finite or negative histogram "
-        "or weight, or reg <= 0. Its barycenter is NaN and it adds no gradient. Correct the input."
-    ),
-    Status.EMPTY: (
-        "EMPTY: a sample has a histogram without mass, or no weights. Its barycenter and gradient "
-        "are 0. Give an empty histogram the weight 0."
-    ),
-    Status.MASS_MISMATCH: (
-        "MASS_MISMATCH: a sample's histograms have different masses, so all were rescaled to their "
-        "weighted mean. Normalise them."
-    ),
-    Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: a barycenter did not reach tol within n_iter sweeps, so it is approximate. "
-        "Raise n_iter or tol. A debiased one is slow at a reg of several squared bins."
-    ),
-}
 ADJOINT_CAUSE = (
     "NOT_CONVERGED: the linear system of a sample's derivative did not reach tol within n_iter "
     "sweeps, so its gradient is approximate. Raise n_iter, reg or tol."

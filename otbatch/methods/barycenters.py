@@ -16,7 +16,7 @@ from ..arguments import (
 )
 from ..core.precision import divide, zero_nonfinite
 from ..costs import Grid
-from ..ops.family import differentiable_barycenter
+from ..ops.barycenter import differentiable_barycenter
 
 
 def barycenter(

@@ -13,8 +13,8 @@ from ..core.precision import zero_nonfinite
 from ..core.problem import Problem
 from ..core.status import FAILED, NOT_CONVERGED
 from ..costs.description import Bins, Description, Given, GroundCost
-from ..ops import family
 from ..ops.first_order import once
+from ..ops.gromov import alternate
 from ..routing.alternation import FIXED_SWEEPS
 from ..solver import solve
 
@@ -93,7 +93,7 @@ def gromov(
     settings = problem.settings
     cross = _weighted(settings.widen(once(spaces.cross)), 1 - alpha)
 
-    plan, g, rounds, status = family.alternate(problem.detached(), cross.detach(), float(alpha))
+    plan, g, rounds, status = alternate(problem.detached(), cross.detach(), float(alpha))
     failed = (status & FAILED) != 0
     value = _objective(problem, cross, float(alpha), zero_nonfinite(plan), g, failed)
     return GromovSolution(

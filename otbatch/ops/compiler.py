@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .autograd import attach_flat
-from .family import attach_mixed
+from .barycenter import attach_mixed
 from .first_order import pass_once
 
 torch.compiler.allow_in_graph([attach_flat, attach_mixed, pass_once])

@@ -1,4 +1,4 @@
-"""The operators of the methods that are loops around the solver."""
+"""The operators of barycenters, and their derivative."""
 
 import math
 from dataclasses import dataclass
@@ -11,35 +11,30 @@ from ..algorithm import barycentric
 from ..algorithm.batch import Batch, collapse, flatten
 from ..algorithm.screening import report_residuals, report_statuses
 from ..core.problem import Problem, Settings
-from ..core.status import BARYCENTER_CAUSES, EMPTY, GROMOV_CAUSES, INVALID
+from ..core.status import EMPTY, INVALID, Status
 from ..costs.symmetry import is_asymmetric
-from ..routing import alternation
 from .first_order import final
 from .operators import unflatten
 from .registry import Outputs, Shape, operator
 
-
-def _allocate_alternated(problem: Problem, shape: Shape, *_: object) -> Outputs:
-    n, m, like = problem.a.shape[-1], problem.b.shape[-1], problem.settings.widen(problem.reg)
-    counts = (like.new_empty(shape, dtype=torch.int32) for _ in range(2))
-    return like.new_empty((*shape, n, m)), like.new_empty((*shape, m)), *counts
-
-
-@operator("Tensor cross, float alpha) -> (Tensor, Tensor, Tensor, Tensor)", _allocate_alternated)
-def alternate(problem: Problem, shape: Shape, cross: Tensor, alpha: float) -> Outputs:
-    """The plan, ``g``, ``n_iter`` and the status of Gromov-Wasserstein between ``x`` and ``y``."""
-    x, y, a, b, reg, settings = problem
-    assert x is not None and y is not None
-    is_rejected = is_asymmetric(x, a > 0, settings.working_dtype)
-    is_rejected = is_rejected | is_asymmetric(y, b > 0, settings.working_dtype)
-    is_rejected = is_rejected | ~(x.isfinite().all((-2, -1)) & y.isfinite().all((-2, -1)))
-    x, y, cross, a, b, reg = (flatten(settings.widen(t), shape) for t in (x, y, cross, a, b, reg))
-    reg = reg.masked_fill(flatten(is_rejected, shape), math.nan)  # which makes it INVALID
-
-    flat = alternation.solve(alternation.Structures(alpha * x, y, cross, a, b, reg), settings)
-    plan, g, error, n_iter, status = (unflatten(field, shape) for field in flat)
-    report_statuses(problem, status, error, GROMOV_CAUSES)
-    return plan, g, n_iter, status
+_CAUSES = {
+    Status.INVALID: (
+        "INVALID: a sample has a NaN, -inf or asymmetric cost, a non-finite or negative histogram "
+        "or weight, or reg <= 0. Its barycenter is NaN and it adds no gradient. Correct the input."
+    ),
+    Status.EMPTY: (
+        "EMPTY: a sample has a histogram without mass, or no weights. Its barycenter and gradient "
+        "are 0. Give an empty histogram the weight 0."
+    ),
+    Status.MASS_MISMATCH: (
+        "MASS_MISMATCH: a sample's histograms have different masses, so all were rescaled to their "
+        "weighted mean. Normalise them."
+    ),
+    Status.NOT_CONVERGED: (
+        "NOT_CONVERGED: a barycenter did not reach tol within n_iter sweeps, so it is approximate. "
+        "Raise n_iter or tol. A debiased one is slow at a reg of several squared bins."
+    ),
+}
 
 
 def _mixtures(
@@ -83,7 +78,7 @@ def mix(
     shares, x, error, status = (unflatten(field, shape) for field in flat)
     least, greatest = histograms.sum(-1).aminmax(dim=-1)
     masses = {"least mass": least, "greatest mass": greatest}
-    report_statuses(problem, status, error, BARYCENTER_CAUSES, masses)
+    report_statuses(problem, status, error, _CAUSES, masses)
     return shares, x, status
 
 
