@@ -25,7 +25,7 @@ LARGEST_CLOUD = 64
 
 
 class KernelError(RuntimeError):
-    """A tuned engine's kernels cannot be compiled here."""
+    """One of a tuned engine's kernels cannot be compiled here."""
 
 
 class Attempt(NamedTuple):

@@ -24,8 +24,6 @@ INSTALLED = {name: importlib.util.find_spec(name) is not None for name in EXTRAS
 
 _OLDEST_TRITON = "3.6"
 
-_failures: list[str] = []  # why "auto" no longer tries Numba
-
 Outputs = tuple[Tensor, ...]
 
 
@@ -63,12 +61,23 @@ def tuned_engine(settings: Settings, device: torch.device) -> Engine | None:
     """The tuned engine that the settings ask for. "auto" takes Triton only once it is measured."""
     if settings.engine in EXTRAS:
         return load(settings.engine)
-    if settings.engine != "auto" or device.type != "cpu" or not INSTALLED["numba"] or _failures:
+    if settings.engine != "auto" or device.type != "cpu" or not INSTALLED["numba"]:
         return None
+    return _numba_if_it_loads()
+
+
+@functools.cache
+def _numba_if_it_loads() -> Engine | None:
     try:
         return load("numba")
     except Exception as error:  # a Numba that does not fit its NumPy or LLVM can raise anything
-        raise KernelError(f"Numba's kernels do not load: {error}") from error
+        _warn_once(f"Numba's kernels do not load: {error}")
+        return None
+
+
+@functools.cache
+def _warn_once(failure: str) -> None:
+    warnings.warn(f"engine='auto' falls back to torch, which is slower. {failure}", stacklevel=1)
 
 
 def engine_for(batch: Batch, is_tuned: Tensor | None = None) -> Engine | None:
@@ -103,7 +112,10 @@ def has_rounded_f(batch: Batch) -> bool:
 
 
 def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:
-    """Run ``operator(problem, ...)`` again on torch if "auto" finds that Numba cannot compile."""
+    """Run ``operator(problem, ...)`` again on torch if "auto" needs a kernel that is broken.
+
+    That holds for this call alone, so the other kernels stay in use.
+    """
 
     @functools.wraps(operator)
     def run(problem: Problem, *rest: Any) -> Outputs:
@@ -112,9 +124,7 @@ def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:
         except KernelError as error:
             if problem.settings.engine != "auto" or problem.settings.group:  # the others go on
                 raise
-            _failures.append(str(error))
-        if len(_failures) == 1:
-            warnings.warn(f"engine='auto' runs on torch, more slowly. {_failures[0]}", stacklevel=1)
-        return operator(problem, *rest)
+            _warn_once(str(error))
+        return operator(problem._replace(settings=problem.settings._replace(engine="torch")), *rest)
 
     return run

@@ -3,8 +3,11 @@
 If the rest of this file fails, so does loading the engine, and ``engine="auto"`` runs on torch.
 """
 
+import contextlib
 import graphlib
+import hashlib
 import operator
+import pickle
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +17,7 @@ from llvmlite import binding
 from llvmlite.ir import IntType, PointerType
 from numba import extending, types
 from numba.core import (
+    caching,
     cgutils,
     codegen,
     compiler,
@@ -22,6 +26,7 @@ from numba.core import (
     imputils,
     ir,
     ir_utils,
+    serialize,
     untyped_passes,
 )
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global, signature
@@ -239,3 +244,62 @@ def on_compilation(callback: Callable[[Any], None]) -> None:
 def name_cache_after(function: Any, fingerprint: str) -> None:
     """Numba notices a change only in an entry point's own file, but names its cache after this."""
     function.__qualname__ += f"_{fingerprint}"
+
+
+def _sealed(content: Any) -> tuple[bytes, bytes]:
+    pickled = serialize.dumps(content)
+    return hashlib.sha256(pickled).digest(), pickled
+
+
+def _unsealed(digest: bytes, pickled: bytes) -> Any:
+    if hashlib.sha256(pickled).digest() != digest:
+        raise ValueError("The checksum does not match.")
+    return pickle.loads(pickled)
+
+
+class _CheckedFiles(caching.IndexDataCacheFile):
+    """A cache in which a damaged file counts as absent, so that Numba writes it again.
+
+    Each file has a checksum, since damaged machine code would load, and then crash. A data file
+    also holds its key: two processes that save at once can give different kernels the same name.
+    """
+
+    def _load_index(self) -> dict[Any, str]:
+        try:
+            return _unsealed(*super()._load_index())
+        except Exception:  # unpickling garbage can raise anything
+            return {}
+
+    def _save_index(self, overloads: dict[Any, str]) -> None:
+        super()._save_index(_sealed(overloads))
+
+    def load(self, key: Any) -> Any:
+        try:
+            saved_key, data = _unsealed(*super().load(key))
+        except Exception:
+            return None
+        return data if saved_key == key else None
+
+    def save(self, key: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):  # on a full disk the kernel still runs
+            super().save(key, _sealed((key, data)))
+
+
+def check_cache_files(dispatcher: Any) -> None:
+    """Have the dispatcher compile again when its cache is damaged."""
+    dispatcher._cache._cache_file.__class__ = _CheckedFiles
+
+
+def remember_failures(dispatcher: Any) -> None:
+    """Compile only once for each combination of argument types, since a failure takes seconds."""
+    compile_for, failures = dispatcher.compile, {}
+
+    def compile_once(argument_types: Any) -> Any:
+        if argument_types not in failures:
+            try:
+                return compile_for(argument_types)
+            except Exception as error:
+                failures[argument_types] = f"{type(error).__name__}: {error}"
+        raise RuntimeError(failures[argument_types])
+
+    dispatcher.compile = compile_once

@@ -47,9 +47,12 @@ def _entry_point(function: Callable[..., Any]) -> Any:
     """It is cached on disk if any of Numba's cache folders is writable."""
     internals.name_cache_after(function, _sources_digest())
     try:
-        return numba.njit(cache=True, **_ENTRY_POINT)(function)
+        compiled = numba.njit(cache=True, **_ENTRY_POINT)(function)
+        internals.check_cache_files(compiled)
     except RuntimeError:
-        return numba.njit(**_ENTRY_POINT)(function)
+        compiled = numba.njit(**_ENTRY_POINT)(function)
+    internals.remember_failures(compiled)
+    return compiled
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -69,7 +72,7 @@ def kernel(function: Callable[..., Any]) -> Any:
             finally:
                 _swap_subnormal_mode(mode)
         except Exception as error:  # compiled code raises nothing, so this is from the compiler
-            raise KernelError(f"Numba cannot compile otbatch's kernels: {error}") from error
+            raise KernelError(f"Numba cannot compile a kernel of otbatch. {error}") from error
 
     return call
 
