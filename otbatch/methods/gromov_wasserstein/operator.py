@@ -1,0 +1,91 @@
+"""The custom operator that finds the plan: one opaque call to ``vmap`` and the compiler."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...algorithm.batch import flatten
+from ...algorithm.screening import report_statuses
+from ...core.precision import zero_nonfinite
+from ...core.problem import Problem
+from ...core.status import CAUSES, FAILED, Status
+from ...ops.operators import unflatten
+from ...ops.registry import Outputs, Shape, operator
+from .descent import Pace, descend, lower
+from .greedy import greedy_plan
+from .objective import Objective, constant_term, inner, live_pairs
+
+# From a x b the descent follows POT's entropic solvers, so that it ends in the same minimum. From
+# `init` it does so for as long as they go downhill. From the greedy plan it has no path to keep.
+_FROM_INDEPENDENT = Pace(whole_steps=50, settled=5e-4)
+_FROM_INIT = Pace(whole_steps=0, settled=5e-4)
+_FROM_GREEDY = Pace(whole_steps=0, settled=3e-2)
+
+# Exact steps keep any symmetry that the start shares with a space, and then end on a saddle point.
+# So `cross` gets noise, of this share of tol times reg. Much more would lead away from POT's path.
+_NOISE = 0.1
+
+_CAUSES = {
+    **CAUSES,
+    Status.INVALID: (
+        "INVALID: a sample has a non-finite cost_x or cost_y, a NaN or -inf in cross, a non-finite "
+        "or negative weight or entry of init, alpha outside [0, 1], or reg <= 0. Its loss is NaN "
+        "and it adds no gradient. Correct the input, or mask those points."
+    ),
+    Status.NOT_CONVERGED: (
+        "NOT_CONVERGED: a sample's plan had not reached a minimum after n_iter iterations, or its "
+        "last linear problem was not solved, so its loss is approximate. Raise n_iter, reg or tol."
+    ),
+}
+
+
+def _allocate(problem: Problem, shape: Shape, *_: object) -> Outputs:
+    n, m, like = problem.a.shape[-1], problem.b.shape[-1], problem.settings.widen(problem.reg)
+    counts = (like.new_empty(shape, dtype=torch.int32) for _ in range(2))
+    floats = (like.new_empty((*shape, *own)) for own in ((n, m), (m,), ()))
+    return *floats, *counts
+
+
+@operator("Tensor cross, Tensor? init) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _allocate)
+def gromov_plan(problem: Problem, shape: Shape, cross: Tensor, init: Tensor | None) -> Outputs:
+    """The plan, ``g``, the objective, ``n_iter`` and the status.
+
+    The costs arrive weighted by ``alpha``. ``g`` is the potential for ``Objective.gradient``, which
+    lacks the squares of the costs.
+    """
+    settings, may_read = problem.settings, problem.settings.may_read()
+    assert problem.x is not None and problem.y is not None
+    inputs = problem.x, problem.y, cross, problem.a, problem.b, problem.reg
+    x, y, cross, a, b, reg = (flatten(settings.widen(t), shape) for t in inputs)
+
+    is_valid = x.isfinite().all((-2, -1)) & y.isfinite().all((-2, -1))
+    if init is not None:
+        init = flatten(settings.widen(init), shape).where(live_pairs(a, b), 0)
+        is_valid &= (init.isfinite() & (init >= 0)).all((-2, -1))
+    reg = reg.where(is_valid, math.nan)  # the linear solver then reports INVALID
+    noise = _NOISE * settings.trial_tol() * zero_nonfinite(reg)[:, None, None] * _irregular(a, b)
+    objective = Objective.of(x, y, cross + noise, a, b, reg, may_read)
+
+    if init is None:
+        independent = a[:, :, None] * b[:, None, :]
+        greedy = greedy_plan(x, y, cross, a, b, may_read)
+        first = descend(objective, independent, _FROM_INDEPENDENT, settings)
+        second = descend(objective, greedy, _FROM_GREEDY, settings)
+        found = lower(objective, first, second, settings)
+    else:
+        found = descend(objective, init, _FROM_INIT, settings)
+
+    value = found.value - inner(found.plan, noise) + constant_term(x, y, a, b)
+    plan = found.plan.masked_fill(((found.status & FAILED) != 0)[:, None, None], math.nan)
+    flat = plan, found.g, value, found.error, found.n_iter, found.status
+    plan, g, value, error, n_iter, status = (unflatten(t.contiguous(), shape) for t in flat)
+    report_statuses(problem, status, error, _CAUSES)
+    return plan, g, value, n_iter, status
+
+
+def _irregular(a: Tensor, b: Tensor) -> Tensor:
+    """A fixed matrix that shares no symmetry with the spaces, and does not depend on padding."""
+    i = (a > 0).cumsum(-1).to(a.dtype)[:, :, None]
+    j = (b > 0).cumsum(-1).to(b.dtype)[:, None, :]
+    return (i * j * (i + 2**0.5 * j)).sin()
