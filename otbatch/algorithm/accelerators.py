@@ -28,14 +28,19 @@ _LEAST_RIDGE = 1e-13  # a balanced system without one is singular
 
 class Accelerator(Protocol):
     leaps: bool
-    """Whether any step may leave the reach of an absorbed kernel."""
+    """Whether its steps are Newton's: few, dear, and far longer than plain ones."""
     needs_matrix: bool
     """Whether each sample must hold its own cost matrix."""
 
     def __init__(self, sweep: Sweep) -> None: ...
 
-    def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
-        """The plain step's end and a better iterate, after the sweep at ``x``."""
+    def propose(
+        self, x: Tensor, point: Point, accepted: Tensor, wanted: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The plain step's end and a better iterate, after the sweep at ``x``.
+
+        Only the ``wanted`` samples (B, 1) will use the better one.
+        """
 
     def forget(self, samples: Tensor) -> None:
         """These samples (B, 1) start a new stage."""
@@ -100,7 +105,9 @@ class Anderson(History):
         self._root, self._taken = sweep.share.sqrt(), torch.zeros_like(sweep.share[:, :1])
         self._radius = self._taken + FIRST_RADIUS
 
-    def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
+    def propose(
+        self, x: Tensor, point: Point, accepted: Tensor, wanted: Tensor
+    ) -> tuple[Tensor, Tensor]:
         end, mixture = self.record(x, point.correction, self._root, accepted)
         if mixture is None:
             return end, end
@@ -160,35 +167,46 @@ def _kernel_at(sweep: Sweep, point: Point) -> Kernel:
 
 
 class Newton:
-    """Newton's steps with a ridge, each a dense factorisation.
+    """Newton's steps within a trust region, each a dense factorisation.
 
-    A plan near a permutation has many slow modes, on which no short history converges.
+    A plan that nearly splits into blocks has many slow modes, on which no short history converges.
+    Each column's ridge is its gradient over the trust radius. So a block that trades no mass yet
+    moves by about the radius, and the step is Newton's own where the marginals are nearly right.
     """
 
     leaps = True
     needs_matrix = True
 
-    _FIRST_RIDGE = 1e-2  # at 1 the step is about the plain one
-    _LONGEST_STEP = 1e6  # where no plan exists, longer ones would soon round the iterate away
-    _RELIEF, _PENALTY = 4.0, 32.0  # a rejection outweighs the plain step that follows it
+    _RESIZING = 4.0  # the radius grows by this after an accepted step, and shrinks after another
+    _LARGEST_RADIUS = 1e6  # where no plan exists, longer steps would soon round the iterate away
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        self._ridge = torch.full_like(sweep.share[:, :1], self._FIRST_RIDGE)
+        self._radius = torch.full_like(sweep.share[:, :1], FIRST_RADIUS)
+        self._taken = torch.zeros_like(self._radius)  # the last step's length; 0 for a plain one
 
     def forget(self, samples: Tensor) -> None:
-        self._ridge.masked_fill_(samples, self._FIRST_RIDGE)
+        self._radius = self._radius.masked_fill(samples, FIRST_RADIUS)
+        self._taken = self._taken.masked_fill(samples, 0)
 
-    def propose(self, x: Tensor, point: Point, accepted: Tensor) -> tuple[Tensor, Tensor]:
-        ridge = torch.where(accepted, self._ridge / self._RELIEF, self._ridge * self._PENALTY)
-        self._ridge = ridge.clamp(_LEAST_RIDGE, 1.0)
-        # The true gradient, which unlike the excess has no part along the singular direction.
-        gradient = (-point.excess).clamp_max(1).expm1()
-        step = zero_nonfinite(self._solve(x, point, gradient)).masked_fill(self._sweep.empty_b, 0)
-        size = step.abs().amax(-1, keepdim=True)
-        return x - point.correction, x + step * (self._LONGEST_STEP / size).clamp_max(1)
+    def propose(
+        self, x: Tensor, point: Point, accepted: Tensor, wanted: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        grown = (self._RESIZING * self._radius).clamp_max(self._LARGEST_RADIUS)
+        resized = grown.where(accepted, self._taken / self._RESIZING + LEAST_RADIUS)
+        self._radius = radius = resized.where(self._taken > 0, self._radius)
 
-    def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
+        step = torch.zeros_like(x)
+        if wanted.any():
+            # The true gradient, which unlike the excess has no part along the singular direction.
+            gradient = (-point.excess).clamp_max(1).expm1().where(wanted, 0)
+            step = self._solve(x, point, gradient, ridge=gradient.abs() / radius + _LEAST_RIDGE)
+            step = zero_nonfinite(step).masked_fill(self._sweep.empty_b, 0)
+        length = step.abs().amax(-1, keepdim=True)
+        self._taken = length.minimum(radius)
+        return x - point.correction, x + step * (radius / length).clamp_max(1)
+
+    def _solve(self, x: Tensor, point: Point, gradient: Tensor, ridge: Tensor) -> Tensor:
         sweep, over_rows = self._sweep, self._sweep.over_rows
         scaled = sweep.cost.matrix() / sweep.eps[..., None]
         scaled.nan_to_num_(torch.inf, torch.inf, torch.inf)
@@ -201,9 +219,11 @@ class Newton:
             log_rows, log_columns = point.log_sums
             rows = _pooled(rows, -point.minus_f, log_rows)
             columns = _pooled(columns, x - point.correction, log_columns)
+        for shares in (rows, columns):  # products that are subnormal would be slow
+            torch.threshold_(shares, torch.finfo(shares.dtype).tiny ** 0.5, 0.0)
         coupling = sweep.damping_a * sweep.damping_b * torch.ones_like(sweep.eps)
         system = over_rows.matmul(columns, rows) * -coupling[..., None]
-        system.diagonal(dim1=-2, dim2=-1).add_(1 + self._ridge)
+        system.diagonal(dim1=-2, dim2=-1).add_(1 + ridge)
         return solve_linear(system, gradient)
 
 
@@ -220,12 +240,10 @@ class IterativeNewton(Newton):
     needs_matrix = False
 
     _ACCURACY = 0.02  # of a step: more would be lost to the curvature, or to the next step
-    _LINEAR_ERROR = 1e-4  # below it the ridge falls with the error, since there are few steps
 
-    def _solve(self, x: Tensor, point: Point, gradient: Tensor) -> Tensor:
+    def _solve(self, x: Tensor, point: Point, gradient: Tensor, ridge: Tensor) -> Tensor:
         sweep, eps = self._sweep, self._sweep.eps
         a, b = sweep.log_a.exp(), sweep.log_b.exp()
-        ridge = self._ridge * (point.error / self._LINEAR_ERROR).clamp_max(1)
         spare = None
         if sweep.settings.partial:
             sides = (-point.minus_f, a), (x - point.correction, b)

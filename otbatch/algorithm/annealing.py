@@ -34,12 +34,12 @@ def find_spread(
     reg: Tensor,
     whole: Tensor,
     settings: Settings,
-    may_anneal: bool,
+    seeks_far_costs: bool,
 ) -> Spread:
     """Climb from the costs that the plan must use, until there is a wide gap above."""
     whole, may_read = whole[..., None].expand_as(reg), settings.may_read()
     lowest_rung = FIRST_RATIO * reg
-    if not (may_anneal and cost.anneals) or settings.symmetric():
+    if not (seeks_far_costs and cost.anneals) or settings.symmetric():
         return Spread(whole, whole)
     if may_read and (whole <= FAR_GAP * lowest_rung).all():
         return Spread(whole, whole)
@@ -110,10 +110,8 @@ class Start(NamedTuple):
     """The range of its first ``g``."""
     final: Tensor
     """The regularisation of the last stage that goes with that ``g``; see ``plan_reg``."""
-    resumed: bool
-    """Whether the starts are the solver's own, which only their first error judges."""
     is_trusted: bool
-    """Whether nothing judges them."""
+    """Whether the starts are kept, whatever their first sweeps show."""
 
 
 class Change(NamedTuple):
@@ -129,6 +127,8 @@ class Annealing:
 
     Args:
         anneals: Whether the samples may sweep at anything but ``reg``.
+        is_reheating: Whether they begin as after a failed trial: each stage runs to the goal, and
+            starts from potentials that are extrapolated from the last two.
     """
 
     def __init__(
@@ -139,6 +139,7 @@ class Annealing:
         settings: Settings,
         budget: int,
         anneals: bool,
+        is_reheating: bool,
     ) -> None:
         self._reg, self._near, self._start, self._settings = reg, spread.near, start, settings
         # The eps of the next cold start, and that of one which ignores no cost.
@@ -151,12 +152,13 @@ class Annealing:
         stage_tol = schedule.STAGE_SLOPE * reg / self._first
         self._stage_tol = stage_tol.clamp(schedule.LEAST_STAGE_TOL, schedule.STAGE_TOL)
         self._stage_start = torch.zeros_like(reg)
-        self._reheated = torch.zeros_like(start.warm)
+        self._reheated = torch.full_like(start.warm, is_reheating)
         self._earlier_g = torch.zeros_like(reg)  # at the end of the stage before this one
 
         on_trial = (start.warm | (self._first < self._for_all_costs)) & (not start.is_trusted)
         has_trials = not settings.may_read() or bool(on_trial.any())
         self._trial = Trial(on_trial, start.warm, spread.near / reg, budget) if has_trials else None
+        self._may_reheat = has_trials or is_reheating
 
     def has_trials(self) -> bool:
         return self._trial is not None
@@ -164,9 +166,9 @@ class Annealing:
     def advance(self, point: Point, accepted: Tensor, count: int, goal: Tensor) -> Change:
         """Judge sweep number ``count``. An error within ``goal`` passes a trial."""
         trial, n_iter, age = self._trial, self._settings.n_iter, count - self._stage_start
-        stage_tol = (
-            self._stage_tol if trial is None else goal.where(self._reheated, self._stage_tol)
-        )
+        stage_tol = self._stage_tol
+        if self._may_reheat:
+            stage_tol = goal.where(self._reheated, stage_tol)
         settled = (accepted & (point.error < stage_tol)) | (age >= schedule.stage_patience(n_iter))
         if trial is None:
             return Change(self._cooled(settled), None)
@@ -181,7 +183,7 @@ class Annealing:
         self.final = self._reg.where(failed, self.final)
         eps = self._first.where(failed, self._cooled(settled))
 
-        goes_on = trial.running & ~passed & ~(deep & settled) & (not self._start.resumed)
+        goes_on = trial.running & ~passed & ~(deep & settled)
         trial.running = (self._first < self._for_all_costs).where(failed, goes_on)
         trial.warm = trial.warm & ~failed
         trial.forget(failed | (eps != self.eps), count)
@@ -189,7 +191,7 @@ class Annealing:
 
     def begin(self, samples: Tensor, g: Tensor, eps: Tensor, count: int) -> Tensor:
         """These samples end their stage at ``g``, and start one at ``eps``. Return its iterate."""
-        if self._trial is not None:
+        if self._may_reheat:
             has_earlier = self._reheated & (eps < self.eps) & (self.eps < self._first)
             onwards = (1 - eps / self.eps) / (COOLING - 1)
             predicted = (g + onwards * (g - self._earlier_g)).where(has_earlier, g)
@@ -205,7 +207,7 @@ class Annealing:
     def _is_fair_start(self, point: Point) -> Tensor:
         """Judge a warm start by its first sweep."""
         fair = point.error < schedule.COLD_ERROR
-        if self._start.resumed or not self._settings.balanced():
+        if not self._settings.balanced():
             return fair  # the far bins of an unbalanced problem have large potentials at no cost
         loss = self.eps * point.value.abs()
         return fair & schedule.is_plausible_start(self._start.extent, self._near, self._reg, loss)

@@ -16,15 +16,15 @@ class CellSystem:
     Args:
         masses: The plan's column sums.
         coupling: The product of the two sides' dampings.
-        ridge: Added to the diagonal, which is otherwise at most 1.
+        ridge: Added to the diagonal, which is otherwise at most 1. It may differ by column.
     """
 
     def __init__(
         self, graph: CellGraph, masses: Tensor, coupling: Tensor | float, ridge: Tensor | float
     ) -> None:
         self._cells, self._masses = graph.cells, masses.flatten()
-        totals = self._sum_cells(self._masses)
-        diagonal = coupling * graph.flows.sum(-1) + (1 - coupling + ridge) * totals
+        uncoupled = self._sum_cells(((1 - coupling + ridge) * self._masses).flatten())
+        diagonal = coupling * graph.flows.sum(-1) + uncoupled
         matrix = graph.flows.mul_(-coupling)
         matrix.diagonal().copy_(diagonal.where(diagonal > 0, 1).flatten())
         self._factor = torch.linalg.cholesky_ex(matrix)[0]

@@ -30,6 +30,9 @@ from .schedule import (
 from .sweep import Point, Sweep
 
 _EPOCH = 3  # sweeps between chances to change stage: each change rebuilds the chunk's kernels
+# Plain iterations before each of Newton's steps is judged. They repair single bins, for which a
+# long step is far from linear. They do not count towards the budget.
+_SMOOTHING_ITERATIONS = 3
 _RANGE_PERIOD = 40  # sweeps between looks at whether narrow products still serve each sample
 
 # A narrow kernel's range can cut a long step short, and a light column would not show that in the
@@ -50,8 +53,6 @@ class Leg(NamedTuple):
     """The most sweeps."""
     patience: int | None = None
     """After this many, a sample is left for the next leg as soon as it has reached ``reg``."""
-    resumed: bool = False
-    """Whether the start is where an earlier leg ended, and not the user's."""
     is_trusted: bool = False
     """Whether the start is kept, whatever its first sweeps show."""
 
@@ -103,7 +104,9 @@ class Loop:
         self._epoch = 1 if accelerator.leaps else min(_EPOCH, stage_patience(settings.n_iter))
 
         self._x, start = self._start(init, spread)
-        self._annealing = Annealing(reg, spread, start, settings, leg.budget, self._anneals)
+        self._annealing = Annealing(
+            reg, spread, start, settings, leg.budget, self._anneals, is_reheating=accelerator.leaps
+        )
         self._may_blur = self._anneals and (
             not settings.may_read()
             or bool((spread.whole > LIMITS[reg.dtype].resolvable * reg).any())
@@ -132,18 +135,18 @@ class Loop:
 
     def _start(self, init: Tensor | None, spread: Spread) -> tuple[Tensor, Start]:
         """The first iterate. An entry that ``init`` leaves unknown starts lowest."""
-        reg, resumed, is_trusted = self._reg, self._leg.resumed, self._leg.is_trusted
+        reg, is_trusted = self._reg, self._leg.is_trusted
         if init is None:
             cold = torch.zeros_like(reg, dtype=torch.bool)
-            return torch.zeros_like(self._sweep.share), Start(cold, 0 * reg, reg, resumed, False)
+            return torch.zeros_like(self._sweep.share), Start(cold, 0 * reg, reg, False)
         known = init.isfinite() & ~self._sweep.empty_b
         g = (init - init.where(known, math.inf).amin(-1, keepdim=True)).where(known, 0)
         warm, extent = known.any(-1, keepdim=True), g.amax(-1, keepdim=True)
-        if not (resumed or is_trusted):
+        if not is_trusted:
             warm = warm & is_plausible_start(extent, spread.whole, reg, loss=0)
         g = g.where(warm, 0)
         final = self._final_reg(g)
-        return zero_nonfinite(g / final), Start(warm, extent, final, resumed, is_trusted)
+        return zero_nonfinite(g / final), Start(warm, extent, final, is_trusted)
 
     def _final_reg(self, g: Tensor) -> Tensor:
         return plan_reg(self._reg[:, 0], g, self._sweep.share, self._sweep.settings)[:, None]
@@ -151,6 +154,8 @@ class Loop:
     def run(self) -> Iterate:
         while True:
             self._keep_within_reach()
+            if self._accelerator.leaps:
+                self._smooth()
             relaxed = self._over_relax()
             point = self._evaluate()
             accepted = point.value >= self._value_to_reach  # which NaN never is
@@ -181,6 +186,12 @@ class Loop:
     def _clamp(self) -> None:
         if self._reach is not None:
             self._x = self._x.clamp(*self._bounds)
+
+    def _smooth(self) -> None:
+        for _ in range(_SMOOTHING_ITERATIONS):
+            plain = self._x - self._sweep(self._x).correction
+            self._x = plain.where(self._running, self._x)
+            self._clamp()
 
     def _over_relax(self) -> bool:
         """Run the cheap sweeps of ``RELAXATIONS`` if they apply, and say whether they did."""
@@ -262,7 +273,10 @@ class Loop:
     def _step(self, point: Point, accepted: Tensor) -> Tensor:
         """The accelerator's proposal, or the plain step after a rejection and to close."""
         guarded = _unless(accepted, self._closing)
-        plain, proposal = self._accelerator.propose(self._x, point, accepted)
+        if self._accelerator.leaps:  # spare the linear systems whose solutions would not be used
+            ends_stage = ~self._at_reg & (point.error < self._goal)
+            guarded = _unless(guarded & self._running, ends_stage)
+        plain, proposal = self._accelerator.propose(self._x, point, accepted, guarded)
         self._last_plain_step = plain.where(accepted, self._last_plain_step)
         self._value_to_reach = (point.value - self._value_noise).where(guarded, self._unguarded)
         self._may_over_relax = guarded

@@ -53,8 +53,9 @@ def _solve(
     # Newton's steps do not keep f = g, so they treat a self term like any other problem.
     sweep_settings = settings.in_role("alone") if accelerator.leaps else settings
     sweep = Sweep(cost, moving_a, moving_b, sweep_settings)
-    may_anneal = leg.budget > 1 and not leg.is_trusted
-    spread = find_spread(cost, moving_a, moving_b, reg, screening.spread, settings, may_anneal)
+    # Newton's annealing starts above all the costs, since a trial would use up its few steps.
+    seeks_far_costs = leg.budget > 1 and not (leg.is_trusted or accelerator.leaps)
+    spread = find_spread(cost, moving_a, moving_b, reg, screening.spread, settings, seeks_far_costs)
     last = Loop(sweep, accelerator(sweep), reg, spread, init, leg).run()
     f = last.f.where(moving_a > 0, math.inf)
     g = last.g.where(moving_b > 0, math.inf)

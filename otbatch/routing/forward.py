@@ -19,7 +19,8 @@ from ..costs.base import working_set
 from . import multiscale
 from .engines import engine_for, has_rounded_f, takes_float32_products, tuned_engine
 
-_ITERATIVE_NEWTON_STEPS = 10  # each may cost half of the budget; most samples need under 6
+_WARM_SHARE = 5  # one in this many of Newton's steps comes before annealing starts again
+_NEAR_ERROR = 1e-4  # a sample that is within it by then goes on from there
 _NEWTON_PAIRS = 2**22  # each step holds a few matrices of this size
 
 _PLAN_TEMPORARIES = 16  # of a tile of the plan, and room for the allocator to lag behind
@@ -55,11 +56,12 @@ def _newton_leg(batch: Batch) -> _NewtonLeg | None:
     settings = batch.settings
     if settings.tol == 0 or settings.n_iter < NEWTON_BUDGET:
         return None
+    steps = max(NEWTON_STEPS, settings.n_iter // 8)
     patience = direct_after(batch.b.shape[1])
     can_factorise = patience is not None and batch.pairs <= _NEWTON_PAIRS
     if can_factorise:
-        return _NewtonLeg(Newton, max(NEWTON_STEPS, settings.n_iter // 10), patience)
-    return _NewtonLeg(IterativeNewton, _ITERATIVE_NEWTON_STEPS, None)
+        return _NewtonLeg(Newton, steps, patience)
+    return _NewtonLeg(IterativeNewton, steps, None)
 
 
 def _solve(batch: Batch, init: Tensor | None, is_handed_on: bool = False) -> Result:
@@ -89,7 +91,7 @@ def _solve(batch: Batch, init: Tensor | None, is_handed_on: bool = False) -> Res
     if engine:
         _solve_on_torch(batch, init, result, declined.nonzero()[:, 0])
     if newton:
-        _resume(batch, result, newton.steps, newton.accelerator)
+        _finish_by_newton(batch, result, newton)
     # Budget is left if the first leg ended early: at its patience, or at the engine's capacity.
     _resume(batch, result, n_iter, Anderson)
     return result
@@ -140,20 +142,46 @@ def _solve_on_torch(batch: Batch, init: Tensor | None, result: Result, samples: 
         field[samples] = update
 
 
-def _resume(batch: Batch, result: Result, sweeps: int, accelerator: type[Accelerator]) -> None:
-    """Give the unfinished samples up to this many more sweeps, and keep what improves on them."""
-    n_iter = batch.settings.n_iter
-    is_unfinished = ((result.status & NOT_CONVERGED) != 0) & (result.n_iter < n_iter)
-    samples = is_unfinished.nonzero()[:, 0]
-    if not len(samples):
-        return
-    spent = result.n_iter[samples]
-    leg = Leg(min(sweeps, n_iter - int(spent.max())), resumed=True)
-    more = potentials.solve(batch.select(samples), result.g[samples], leg, accelerator)
-    better = ((more.status & NOT_CONVERGED) == 0) | (more.error <= result.error[samples])
-    for field, update in zip(result, more, strict=True):
-        field[samples[better]] = update[better]
-    result.n_iter[samples] = spent + more.n_iter
+def _finish_by_newton(batch: Batch, result: Result, newton: _NewtonLeg) -> None:
+    """Take Newton's steps from where each unfinished sample is, and then anneal again with them.
+
+    A few steps finish a sample that is near its solution. If mass has yet to cross a gap, the
+    potentials are thousands of ``reg`` away, and it is quicker to carry that mass while ``eps`` is
+    large. A fine sample never starts again, since its sums are sparse only near ``reg``.
+    """
+    warm_steps = newton.steps // _WARM_SHARE
+    _resume(batch, result, warm_steps, newton.accelerator)
+    is_far = result.error > _NEAR_ERROR
+    if (is_fine := multiscale.fine_samples(batch)) is not None:
+        is_far &= ~is_fine
+    # Near a permutation conjugate gradients stall at small errors, and a factorisation does not.
+    fits = max(batch.pairs, batch.b.shape[1] ** 2) <= _NEWTON_PAIRS
+    accelerator = Newton if fits and batch.settings.tol < _NEAR_ERROR else newton.accelerator
+    steps_left = newton.steps - warm_steps
+    _resume(batch, result, steps_left * ~is_far, accelerator)
+    _resume(batch, result, steps_left * is_far, accelerator, restarts=True)
+
+
+def _resume(
+    batch: Batch,
+    result: Result,
+    sweeps: Tensor | int,
+    accelerator: type[Accelerator],
+    restarts: bool = False,
+) -> None:
+    """Give each unfinished sample up to this many more sweeps, and keep what improves on it."""
+    is_unfinished = (result.status & NOT_CONVERGED) != 0
+    budgets = (batch.settings.n_iter - result.n_iter).clamp_max(sweeps).where(is_unfinished, 0)
+    for budget in sorted(set(budgets[budgets > 0].tolist())):
+        samples = (budgets == budget).nonzero()[:, 0]
+        start = None if restarts else result.g[samples]
+        leg = Leg(budget, is_trusted=not restarts)
+        more = potentials.solve(batch.select(samples), start, leg, accelerator)
+        n_iter = result.n_iter[samples] + more.n_iter
+        better = ((more.status & NOT_CONVERGED) == 0) | (more.error <= result.error[samples])
+        for field, update in zip(result, more, strict=True):
+            field[samples[better]] = update[better]
+        result.n_iter[samples] = n_iter
 
 
 def transport_cost(batch: Batch, optimum: Optimum, linear: Tensor) -> None:
