@@ -28,7 +28,7 @@ def main(quick: bool = False) -> float:
     solution = otbatch.gromov(*distances, reg=0.01)
     matched = along @ solution.plan * count  # where each point in space lies on the flat spiral
     error = float((matched - shuffled).abs().mean())
-    print(f"After {solution.n_iter} rounds, a match is off by {error:.1%} of the spiral on average")
+    print(f"After {solution.n_iter} iterations, the mean match is off by {error:.1%} of the spiral")
 
     figure = Figure((8, 4), layout="constrained")
     figure.add_subplot(121, title="Coloured along its length").scatter(*flat.T, c=along)

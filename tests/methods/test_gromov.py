@@ -206,6 +206,17 @@ def test_a_start_on_a_saddle_point_is_left(make, dtype):
     assert gromov(x, x, reg=0.005, init=blend).regularized <= 0.005 * math.log(12)
 
 
+@pytest.mark.parametrize("start", [0.003, 0.5])
+def test_a_small_step_far_from_the_minimum_does_not_stop(start):
+    """Between pairs of points, a whole step takes the plan's correlation r to tanh(r / reg)."""
+    x, signs = 1 - torch.eye(2).float(), 2 * torch.eye(2) - 1
+    expected = start
+    for _ in range(2000):
+        expected = math.tanh(expected / 0.99)
+    plan = gromov(x, x, reg=0.99, init=1 + start * signs).plan
+    close((plan * signs).sum(), expected, 1e-3)
+
+
 def test_a_drift_along_the_rotations_of_a_circle_is_no_failure():
     assert gromov(circle(20), circle(31), reg=0.005, n_iter=200).converged
 
