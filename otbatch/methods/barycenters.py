@@ -33,7 +33,9 @@ def barycenter(
 ) -> Tensor:
     """The histogram (..., *bins) with the least weighted ``divergence`` from the given ones.
 
-    It has first derivatives in reverse mode, in ``histograms`` and ``weights``.
+    Detail that is much finer than ``sqrt(reg)`` hardly changes a divergence, so it is taken from
+    the barycenter at a small ``reg``, and shapes stay sharp. The result has first derivatives in
+    reverse mode, in ``histograms`` and ``weights``.
 
     Args:
         cost: A symmetric tensor (..., n, n), or a ``Grid``.

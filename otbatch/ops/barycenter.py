@@ -32,7 +32,7 @@ _CAUSES = {
     ),
     Status.NOT_CONVERGED: (
         "NOT_CONVERGED: a barycenter did not reach tol within n_iter sweeps, so it is approximate. "
-        "Raise n_iter or tol. A debiased one is slow at a reg of several squared bins."
+        "Raise n_iter or tol."
     ),
 }
 
@@ -44,10 +44,10 @@ def _mixtures(
     weights: Tensor,
     debias: bool,
     rejected: Tensor,
-) -> tuple[Batch, barycentric.Mixtures]:
+) -> barycentric.Mixtures:
     batch = Batch.of(problem, shape)
     histograms, weights, rejected = (flatten(t, shape) for t in (histograms, weights, rejected))
-    return batch, barycentric.Mixtures(batch, histograms, weights, debias, rejected)
+    return barycentric.Mixtures(batch, histograms, weights, debias, rejected)
 
 
 def _allocate_mixed(problem: Problem, shape: Shape, histograms: Tensor, *_: object) -> Outputs:
@@ -55,7 +55,7 @@ def _allocate_mixed(problem: Problem, shape: Shape, histograms: Tensor, *_: obje
     status = histograms.new_empty(shape, dtype=torch.int32)
     return (
         histograms.new_empty((*shape, bins)),
-        histograms.new_empty((*shape, count + 1, bins)),
+        histograms.new_empty((*shape, 2, count + 1, bins)),
         status,
     )
 
@@ -66,15 +66,15 @@ def _allocate_mixed(problem: Problem, shape: Shape, histograms: Tensor, *_: obje
 def mix(
     problem: Problem, shape: Shape, histograms: Tensor, weights: Tensor, debias: bool
 ) -> Outputs:
-    """The barycenter at unit mass, the iterate that gave it, and the status."""
+    """The barycenter at unit mass, the iterates that gave it, and the status."""
     rejected = torch.zeros_like(problem.reg, dtype=torch.bool)
     if problem.x is not None:
         cost = collapse(problem.x, len(shape))
         live = torch.ones_like(cost[..., 0], dtype=torch.bool)
         rejected = is_asymmetric(cost, live, problem.settings.working_dtype)
         rejected = rejected | ~(cost.amin((-2, -1)) > -math.inf)
-    batch, mixtures = _mixtures(problem, shape, histograms, weights, debias, rejected)
-    flat = barycentric.solve(batch, mixtures, histograms.shape[-2])
+    mixtures = _mixtures(problem, shape, histograms, weights, debias, rejected)
+    flat = barycentric.solve(mixtures)
     shares, x, error, status = (unflatten(field, shape) for field in flat)
     least, greatest = histograms.sum(-1).aminmax(dim=-1)
     masses = {"least mass": least, "greatest mass": greatest}
@@ -88,15 +88,15 @@ def _allocate_unmixed(problem: Problem, shape: Shape, histograms: Tensor, *_: ob
 
 
 @operator(
-    "Tensor histograms, Tensor weights, bool debias, Tensor x, Tensor status, Tensor seed)"
+    "Tensor histograms, Tensor weights, bool debias, Tensor x, Tensor status, Tensor grad_output)"
     " -> (Tensor, Tensor)",
     _allocate_unmixed,
 )
 def unmix(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
-    """Each sample's gradients of ``sum(seed * barycenter)`` in the histograms and the weights."""
-    histograms, weights, debias, x, status, seed = arguments
-    batch, mixtures = _mixtures(problem, shape, histograms, weights, debias, status == INVALID)
-    flat = barycentric.pull_back(batch, mixtures, flatten(x, shape), flatten(seed, shape))
+    """Each sample's gradients in the histograms and the weights."""
+    histograms, weights, debias, x, status, grad_output = arguments
+    mixtures = _mixtures(problem, shape, histograms, weights, debias, status == INVALID)
+    flat = barycentric.pull_back(mixtures, flatten(x, shape), flatten(grad_output, shape))
     in_histograms, in_weights, residual = (unflatten(field.contiguous(), shape) for field in flat)
     report_residuals(problem.settings, residual)
     return in_histograms, in_weights
@@ -138,13 +138,13 @@ class _AttachMixed(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
 
     @staticmethod
-    def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         histograms, weights, x, status, *of_problem = ctx.saved_tensors
         problem = Problem(*of_problem, ctx.options.settings)  # type: ignore[call-arg]
         detached = histograms.detach(), weights.detach()
-        gradients = unmix(problem, *detached, ctx.options.debias, x, status, seed.detach())
+        gradients = unmix(problem, *detached, ctx.options.debias, x, status, grad_output.detach())
         in_histograms, in_weights = (
-            final(gradient.sum_to_size(t.shape), histograms, weights, seed)
+            final(gradient.sum_to_size(t.shape), histograms, weights, grad_output)
             for gradient, t in zip(gradients, detached, strict=True)
         )
         return None, None, in_histograms, in_weights, *(None for _ in (x, status, *of_problem))

@@ -10,7 +10,7 @@ from torch.func import grad, jacfwd, jacrev, vmap
 import otbatch
 from otbatch import Grid, Status, barycenter, solve
 from otbatch.algorithm.barycentric import loop
-from otbatch.algorithm.barycentric.sweep import Jacobian
+from otbatch.algorithm.barycentric.factorisation import Factorisation
 
 from ..helpers import close, reported, simplex, small_working_set, spy, with_gradients
 
@@ -34,6 +34,109 @@ def test_the_barycenter_of_pot(kind, debias):
     cost, bins = (plane(3, 4), (12,)) if kind == "dense" else (Grid((3, 4)), (3, 4))
     actual = barycenter(cost, histograms.view(3, *bins), weights, reg=0.7, debias=debias)
     close(actual, torch.from_numpy(expected).view(bins), 1e-8)
+
+
+def disc(centre):
+    cells = torch.linspace(0, 1, 64) - centre
+    inside = (cells[:, None] ** 2 + cells**2 <= 0.2**2).float()
+    return inside / inside.sum()
+
+
+def digits(*indices):
+    images = torch.tensor(pytest.importorskip("sklearn.datasets").load_digits().images)
+    return (images / images.sum((1, 2), keepdim=True))[list(indices)]
+
+
+def spectra(bins, pitches, width, floor):
+    """Each has harmonics that fall as 1 / k, on a floor of noise."""
+    orders, cells = torch.arange(1.0, 1 + bins // max(pitches)), torch.arange(float(bins))
+    offsets = cells - torch.tensor(pitches)[:, None, None] * orders[:, None]
+    heights = ((-((offsets / width) ** 2) / 2).exp() / orders[:, None]).sum(1) + floor
+    return heights / heights.sum(-1, keepdim=True)
+
+
+def relative_error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+def test_shifted_discs_meet_halfway_at_a_wide_reg():
+    ends = torch.stack([disc(0.25), disc(0.25).roll((32, 32), (0, 1))])
+    result = barycenter(Grid((64, 64), 1 / 63), ends, reg=0.004)
+    assert (result - disc(0.25).roll((16, 16), (0, 1))).abs().sum() < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("kind", "reg"), [("grid", 1.5), ("grid", 5), ("grid", 100), ("dense", 5), ("points", 5)]
+)
+def test_a_digit_with_itself_is_that_digit_and_has_its_gradient(kind, reg):
+    (digit,), grad_output = digits(3).float(), torch.randn(8, 8).float()
+    points = 8 * torch.rand(64, 2)
+    costs = {"dense": plane(8, 8) + 3, "points": torch.cdist(points, points) ** 2}
+    cost = costs[kind].float() if kind in costs else Grid((8, 8))
+    if kind in costs:
+        digit, grad_output = digit.flatten(), grad_output.flatten()
+    result = barycenter(cost, torch.stack([digit.requires_grad_(), digit]), reg=reg)
+    assert (result - digit).abs().sum() < 5e-3
+    assert relative_error(*torch.autograd.grad(result, digit, grad_output), grad_output) < 1e-2
+
+
+def test_a_wide_reg_still_sets_the_coarse_shape():
+    """That of Gaussians is a Gaussian, whose variance depends on reg and solves one equation."""
+    cells, variances, reg = torch.arange(81.0) - 40, torch.tensor([4.0, 100.0]), 100
+
+    def gaussian(variance):
+        return (-(cells**2) / (2 * variance[..., None])).softmax(-1)
+
+    variance = variances.mean()
+    for _ in range(100):
+        roots = ((reg / 2) ** 2 + 4 * variances * variance).sqrt()
+        variance = (roots.mean() ** 2 - (reg / 2) ** 2).sqrt() / 2
+    result = barycenter(Grid(81), gaussian(variances).float(), reg=reg)
+    assert variances.sqrt().mean() ** 2 < 0.9 * variance  # that at reg = 0
+    assert abs(result.double() @ cells**2 / variance - 1) < 0.01
+
+
+@pytest.mark.parametrize(("reg", "debias"), [(5, True), (1, True), (0.1, True), (0.1, False)])
+def test_the_default_gradient_is_that_of_finite_differences(reg, debias):
+    histograms, weights = digits(*range(12)).view(4, 3, 8, 8), simplex(4, 3)
+    grad_output, along_weights = torch.randn(4, 8, 8), torch.randn(4, 3)
+    changes = histograms * torch.randn_like(histograms)
+    changes -= histograms * changes.sum((-2, -1), keepdim=True)
+
+    def loss(steps, dtype, **options):
+        moved = histograms + steps[0, :, None, None, None] * changes
+        inputs = moved.to(dtype), (weights + steps[1, :, None] * along_weights).to(dtype)
+        result = barycenter(Grid((8, 8)), *inputs, reg=reg, debias=debias, **options)
+        return (result * grad_output).sum((1, 2))
+
+    actual = grad(lambda steps: loss(steps, torch.float32).sum())(torch.zeros(2, 4))
+    precise = functools.partial(loss, dtype=torch.float64, tol=1e-12)
+    for own, steps in zip(actual, 1e-6 * torch.eye(2)[:, :, None].expand(2, 2, 4), strict=True):
+        assert relative_error(own, (precise(steps) - precise(-steps)) / 2e-6) < 3e-3
+
+
+def test_narrow_harmonics_converge_to_the_mean_of_their_quantiles():
+    """On a line, that is the barycenter at reg = 0. A reg of 1 moves its mass by under a bin."""
+    histograms = spectra(1025, (40.0, 55.0), 1.5, 1e-4)
+    result = barycenter(Grid(1025), histograms.float(), reg=1, debias=False, check="raise")
+    levels = (torch.arange(10**5) + 0.5) / 10**5
+    first, second, actual = (torch.searchsorted(h.cumsum(0), levels) for h in (*histograms, result))
+    assert (actual - (first + second) / 2).abs().mean() < 0.5
+
+
+@both
+def test_a_factorisation_on_cells_gives_what_one_on_bins_gives(debias, monkeypatch):
+    def run():
+        function = lambda *t: barycenter(Grid(96), *t, reg=0.5, debias=debias, tol=1e-7)  # noqa: E731
+        return with_gradients(function, spectra(96, (13.0, 21.0), 1.0, 1e-4), torch.ones(2))
+
+    monkeypatch.setattr("otbatch.algorithm.barycentric.direct_after", lambda _: 20)
+    expected = run()
+    monkeypatch.setattr("otbatch.algorithm.barycentric.factorisation.MOST_CELLS", 24)
+    with spy(loop, "Jacobian") as refined:
+        for actual, own in zip(run(), expected, strict=True):
+            assert relative_error(actual, own) < 1e-3
+    assert refined.called
 
 
 def objective(cost, histograms, weights, candidates, reg, debias):
@@ -72,6 +175,11 @@ def test_a_bin_that_was_wrongly_emptied_does_not_pass_for_converged():
     assert (run(tol=1e-4) - run(tol=1e-11)).abs().sum(-1).max() < 5e-3
 
 
+def test_sweeps_alone_fill_a_wrongly_emptied_bin_again():
+    histograms = digits(*range(48)).view(16, 3, 8, 8)
+    barycenter(Grid((8, 8)), histograms, reg=1, tol=1e-7, n_iter=400, check="raise")
+
+
 def test_slow_samples_get_newtons_steps():
     points = torch.rand(20, 2)
     cost, histograms = torch.cdist(points, points) ** 2 / 2, simplex(2, 3, 20)
@@ -85,10 +193,11 @@ def test_slow_samples_get_newtons_steps():
 
 @both
 @pytest.mark.parametrize("cost", [plane(1, 6), Grid(6)], ids=["dense", "grid"])
-def test_first_derivatives(cost, debias):
+@pytest.mark.parametrize("reg", [0.6, 8])
+def test_first_derivatives(reg, cost, debias):
     def function(logits, weights, mass):
         histograms = mass * logits.softmax(-1)
-        return barycenter(cost, histograms, weights, reg=0.6, debias=debias, tol=1e-13)
+        return barycenter(cost, histograms, weights, reg=reg, debias=debias, tol=1e-13)
 
     leaves = torch.randn(2, 3, 6), torch.rand(3) + 0.1, torch.tensor(2.0)
     assert torch.autograd.gradcheck(function, [t.requires_grad_() for t in leaves], fast_mode=True)
@@ -118,7 +227,7 @@ def test_a_factorisation_gives_the_gradient_of_the_sweeps(debias, monkeypatch):
     arguments = simplex(2, 3, 9), simplex(3)
     expected = run()
     monkeypatch.setattr("otbatch.algorithm.barycentric.direct_after", lambda _: 2)
-    with spy(Jacobian, "solve") as factorised:
+    with spy(Factorisation, "solve") as factorised:
         close(run(), expected, 1e-6)
     assert factorised.called
 
@@ -139,7 +248,7 @@ def test_batch_chunks_vmap_compile_and_loop_agree():
         simplex(2, 6),
         simplex(4, 2),
     )
-    regs = torch.tensor([0.5, 0.01, 0.2, 0.5])
+    regs = torch.tensor([0.5, 0.01, 0.2, 50])
 
     def mixed(cost, weights, reg):
         return barycenter(cost, histograms, weights, reg=reg)
@@ -165,14 +274,15 @@ def test_nothing_is_read_without_a_tol_or_a_check():
 
 
 @pytest.mark.parametrize("options", [{}, {"tol": 0, "n_iter": 100, "check": "ignore"}], ids=str)
-def test_a_bad_sample_harms_no_other(options):
+@pytest.mark.parametrize("reg", [0.5, 20])
+def test_a_bad_sample_harms_no_other(reg, options):
     costs, histograms, weights = plane(1, 5).repeat(8, 1, 1), simplex(8, 3, 5), simplex(8, 3)
     histograms[1, 0, 0], weights[2, 0], costs[3, 0, 1], costs[4, 2, 2] = math.nan, -1, 9, math.nan
     histograms[5, 1], weights[6, 2], histograms[6, 2] = 0, 0, math.nan
     histograms[7, 0] *= 3
 
     def mixed(histograms, weights, cost=costs):
-        return barycenter(cost, histograms, weights, reg=0.5, **options)
+        return barycenter(cost, histograms, weights, reg=reg, **options)
 
     with reported() as causes:
         results, *gradients = with_gradients(mixed, histograms, weights)
@@ -187,10 +297,11 @@ def test_a_bad_sample_harms_no_other(options):
 
 @both
 @pytest.mark.parametrize("far", [1e9, math.inf])
-def test_forbidden_pairs_keep_blocks_apart(far, debias):
+@pytest.mark.parametrize("reg", [0.5, 20])
+def test_forbidden_pairs_keep_blocks_apart(reg, far, debias):
     cost, halves = plane(1, 8), simplex(2, 3, 4)
     cost[:4, 4:] = cost[4:, :4] = far
-    options = {"reg": 0.5, "debias": debias}
+    options = {"reg": reg, "debias": debias}
     actual = barycenter(cost, torch.cat(list(halves), -1), **options)
     close(actual, barycenter(plane(1, 4), halves, **options).flatten(), 1e-6)
 

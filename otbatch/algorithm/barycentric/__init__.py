@@ -1,158 +1,190 @@
-"""Barycenters of a flat batch, a chunk at a time, on the forms of its cost."""
+"""Barycenters of a flat batch, and their gradients.
+
+At a wide ``reg`` the debiased objective does not determine fine detail; see ``conditioning``. Such
+a sample is solved twice: at a sharp ``reg``, and then at its own with a weak pull to that result.
+"""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...core.precision import divide
-from ...core.problem import Problem
-from ...core.status import EMPTY, INVALID, MASS_MISMATCH, NOT_CONVERGED
-from ...costs import Cost
-from ...costs.base import NO_PASSES, working_set
-from ...costs.dense import Dense
-from ...costs.description import Request, cost_class
-from ..batch import Batch
+from ...core.precision import TIGHTEST_TOL, divide, zero_nonfinite
+from ...core.status import INVALID, NOT_CONVERGED
 from ..schedule import NEWTON_BUDGET, NEWTON_STEPS, direct_after
 from . import loop, rule
-from .sweep import Mixture
+from .conditioning import SINGULAR, WELL_CONDITIONED, conditioning
+from .factorisation import MOST_CELLS
+from .inputs import Goal, Mixtures
 
-_VECTORS = 40  # for each histogram, that the loop holds at once; most are the extrapolation's
-_MATRICES = 6  # the same for Newton's steps
+_PRIOR_WEIGHT = 5e-3  # the prior decides the detail that the kernel shrinks by more than this
+_PRIOR_FLOOR = 2e-4  # mass that is spread over all bins, so that the prior rules none out
+_MOST_FACTORISED = 2**14  # bins. A factorisation makes several passes over all their pairs.
+
+# A gradient depends on which bins are empty and which clusters trade mass, and an error of tol does
+# not settle that. So the backward pass first goes on to tol times this factor.
+_GRADIENT_FACTOR = 1e-5
+_LARGE_GRADIENT_FACTOR = 1e-3  # beyond MOST_CELLS bins, each of which matters less
+# It is NOT_CONVERGED unless it gets this many times below tol. Its linear system has no kinks, and
+# may stop this many times above its aim.
+_GRADIENT_MARGIN = 100
+_LEAST_TOL = 1e-9  # no tol is tightened beyond this
 
 
 class Solved(NamedTuple):
     barycenter: Tensor
     """(B, n), of unit mass. It is NaN for an invalid sample, and 0 for an empty one."""
-    x: Tensor
+    iterates: Tensor
+    """(B, 2, k + 1, n): at the sharp ``reg``, and at the sample's own."""
     error: Tensor
     status: Tensor
 
 
-class Mixtures:
-    """A batch's checked inputs. A sample that cannot be solved gets harmless ones.
-
-    Args:
-        batch: Its weights only give the shape.
-        histograms, weights: (B, k, n) and (B, k), as the user gave them.
-        is_rejected: The samples whose cost is invalid.
-    """
-
-    def __init__(
-        self, batch: Batch, histograms: Tensor, weights: Tensor, debias: bool, is_rejected: Tensor
-    ) -> None:
-        self._batch, self._debias, settings = batch, debias, batch.settings
-        histograms, weights, reg = map(settings.widen, (histograms, weights[..., None], batch.reg))
-        self.masses, self.total = histograms.sum(-1, keepdim=True), weights.sum(1, keepdim=True)
-        is_good = (histograms.amin(-1, keepdim=True) >= 0) & self.masses.isfinite()
-        counts = weights != 0  # a histogram without weight may be padding
-        is_valid = (is_good | ~counts).all(1) & (weights >= 0).all(1) & self.total[:, 0].isfinite()
-        is_valid = is_valid[:, 0] & (reg > 0) & reg.isfinite() & ~is_rejected
-
-        highest = self.masses.where(counts, 0).amax((1, 2))
-        lowest = self.masses.where(counts, math.inf).amin((1, 2))
-        status = (highest - lowest > settings.mass_rtol * highest) * MASS_MISMATCH
-        status = torch.where((lowest == 0) | (highest == 0), EMPTY, status)
-        self.status = torch.where(is_valid, status, INVALID).int()
-        self.is_solved = ((self.status & ~MASS_MISMATCH) == 0)[:, None, None]
-        self.is_used = self.is_solved & is_good & (self.masses > 0)
-        uniform = 1 / histograms.shape[-1]
-        self._logs = (histograms / self.masses).where(self.is_used, uniform).log()
-        self._weights = (weights / self.total).where(self.is_solved, 1 / weights.shape[1])
-        self._reg = reg.where(self.is_solved[:, 0, 0], 1)
-
-    def chunks(self, samples: Tensor, factorises: bool) -> Iterator[tuple[Tensor, Mixture]]:
-        """Of these samples, without any that cannot be solved if values may be read."""
-        if self._batch.settings.may_read():
-            samples = samples[self.is_solved[samples, 0, 0]]
-        if not len(samples):
-            return
-        _, count, bins = self._logs.shape
-        footprint = _VECTORS * bins + 2 * self._form(samples[:1], 1, factorises).footprint()
-        footprint += factorises * _MATRICES * bins**2
-        for part in samples.split(max(1, working_set(samples) // (footprint * (count + 1)))):
-            forms = self._form(part, count, factorises), self._form(part, 1, factorises)
-            reg = self._reg[part, None, None]
-            yield part, Mixture(forms, self._logs[part], self._weights[part], reg, self._debias)
-
-    def _form(self, samples: Tensor, copies: int, factorises: bool) -> Cost:
-        """Newton's steps anneal, which a form for the whole batch may not."""
-        samples = samples.repeat_interleave(copies)
-        x, y, a, b, _, settings = self._batch.select(samples).gather()
-        request = Request(Problem(x, y, a, b, self._reg[samples], settings), False, NO_PASSES)
-        forms = cost_class(settings)
-        if factorises:
-            return Dense(forms.general_form(request.problem).matrix().reshape(-1, *2 * a.shape[1:]))
-        shared = forms.shared_form(request) if x is None or len(x) == 1 else None
-        return shared or forms.general_form(request.problem)
+class _Phase(NamedTuple):
+    goal: Goal
+    reached: loop.Reached
 
 
-def _patience(batch: Batch) -> int | None:
+def _patience(mixtures: Mixtures) -> int | None:
     """After how many sweeps a factorisation takes over, if one may."""
-    settings, patience = batch.settings, direct_after(batch.a.shape[1])
-    if patience is None or settings.tol == 0 or settings.n_iter < NEWTON_BUDGET:
+    settings, bins = mixtures.batch.settings, mixtures.log_histograms.shape[-1]
+    patience = direct_after(min(bins, MOST_CELLS))
+    if patience is None or bins > _MOST_FACTORISED:
+        return None
+    if settings.tol == 0 or settings.n_iter < NEWTON_BUDGET:
         return None
     return min(patience, settings.n_iter - NEWTON_STEPS)
 
 
-def _first_eps(mixture: Mixture, may_read: bool) -> Tensor:
-    form = mixture.forms[1]
-    if not form.anneals:
-        return mixture.reg
-    live = torch.ones_like(mixture.log_histograms[:, 0], dtype=torch.bool)
-    return loop.first_eps(mixture, form.survey(live, live, may_read).spread.reshape(-1, 1, 1))
+def _converge(mixtures: Mixtures, goal: Goal, start: Tensor | None) -> _Phase:
+    """By sweeps, and by Newton's steps for the slow samples."""
+    settings, patience = mixtures.batch.settings, _patience(mixtures)
+    samples, count, bins = mixtures.log_histograms.shape
+    shapes = (count + 1, bins), (1, bins), (1, 1)
+    result = loop.Reached(*(goal.reg.new_zeros(samples, *shape) for shape in shapes))
+    for part, mixture in mixtures.chunks(goal, factorises=False):
+        if start is None:
+            x, eps = loop.cold_start(mixture, settings.may_read())
+        else:
+            x, eps = start[part], mixture.reg
+        reached = loop.by_sweeps(mixture, x, eps, patience or settings.n_iter, settings)
+        for output, update in zip(result, reached, strict=True):
+            output[part] = update
 
-
-def solve(batch: Batch, mixtures: Mixtures, count: int) -> Solved:
-    """``count`` is the number of a sample's histograms."""
-    settings, patience, like = batch.settings, _patience(batch), mixtures.total
-    samples, bins = batch.a.shape
-    result = loop.Reached(
-        *(like.new_zeros(samples, *own) for own in ((count + 1, bins), (1, bins), (1, 1)))
-    )
-    everyone = torch.arange(samples, device=like.device)
-    for part, mixture in mixtures.chunks(everyone, factorises=False):
-        eps = _first_eps(mixture, settings.may_read())
-        reached = loop.by_sweeps(mixture, eps, patience or settings.n_iter, settings)
-        for field, update in zip(result, reached, strict=True):
-            field[part] = update
-    if patience:
-        slow = everyone[~(result.error[:, 0, 0] <= settings.tol)]
-        for part, mixture in mixtures.chunks(slow, factorises=True):
-            reached = loop.by_newton(mixture, _first_eps(mixture, True), NEWTON_STEPS, settings)
+    # Newton's method goes on from an iterate that is near. If that fails, it anneals afresh.
+    for is_warm in (True, False) if patience else ():
+        is_slow = ~(result.error <= goal.tol)
+        if is_warm:
+            is_slow &= result.error <= max(loop.NEWTON_STAGE_TOLS)
+        for part, mixture in mixtures.chunks(goal._replace(is_wanted=is_slow), factorises=True):
+            x, eps = (result.x[part], mixture.reg) if is_warm else loop.cold_start(mixture, True)
+            reached = loop.by_newton(mixture, x, eps, settings)
             is_better = ~(result.error[part] <= reached.error) & reached.error.isfinite()
-            for field, update in zip(result, reached, strict=True):
-                field[part] = update.where(is_better, field[part])
+            for output, update in zip(result, reached, strict=True):
+                output[part] = update.where(is_better, output[part])
+    return _Phase(goal, result)
 
-    error = result.error[:, 0, 0].where(mixtures.is_solved[:, 0, 0], 0)
-    barycenter = divide(result.barycenter, result.barycenter.sum(-1, keepdim=True))
+
+def _tightened(mixtures: Mixtures, factor: float) -> float:
+    tol = mixtures.batch.settings.tol
+    return max(factor * tol, min(tol, _LEAST_TOL))
+
+
+def _phases(mixtures: Mixtures, tol: float, starts: Tensor | None) -> list[_Phase]:
+    """The solve at each sample's own ``reg``, after one at a sharp ``reg`` if any needs that."""
+    sharp_start, start = (None, None) if starts is None else starts.unbind(1)
+    reg, facts = mixtures.reg, conditioning(mixtures)
+    tight = _tightened(mixtures, SINGULAR / WELL_CONDITIONED)
+    tols = torch.full_like(reg, tol).masked_fill_(facts.is_ill_conditioned, min(tol, tight))
+    goal = Goal(mixtures.is_solved, reg, tols, None, torch.zeros_like(reg))
+    if not facts.may_be_singular:
+        return [_converge(mixtures, goal, start)]
+
+    sharp_goal = goal._replace(is_wanted=facts.is_singular, reg=facts.sharp_reg)
+    sharp = _converge(mixtures, sharp_goal, sharp_start)
+    prior = zero_nonfinite(sharp.reached.barycenter)
+    goal = goal._replace(
+        log_prior=(prior + _PRIOR_FLOOR / prior.shape[-1]).log(),
+        prior_weight=goal.prior_weight.masked_fill(facts.is_singular, _PRIOR_WEIGHT),
+    )
+    return [sharp, _converge(mixtures, goal, start)]
+
+
+def _error(phases: list[_Phase]) -> Tensor:
+    """The largest of their errors, (B, 1, 1)."""
+    return torch.stack([reached.error.where(goal.is_wanted, 0) for goal, reached in phases]).amax(0)
+
+
+def solve(mixtures: Mixtures) -> Solved:
+    phases = _phases(mixtures, mixtures.batch.settings.tol, None)
+    (goal, reached), error = phases[-1], _error(phases)
+    status = mixtures.status | (~(error <= goal.tol)).int()[:, 0, 0] * NOT_CONVERGED
+
+    barycenter = divide(reached.barycenter, reached.barycenter.sum(-1, keepdim=True))
     barycenter = barycenter.where(mixtures.is_solved, 0)[:, 0]
     barycenter = barycenter.masked_fill((mixtures.status == INVALID)[:, None], math.nan)
-    status = mixtures.status | (~(error <= settings.tol)).int() * NOT_CONVERGED
-    return Solved(barycenter, result.x, error, status)
+    iterates = torch.stack([phases[0].reached.x, reached.x], 1)
+    return Solved(barycenter, iterates, error[:, 0, 0], status)
 
 
-def pull_back(batch: Batch, mixtures: Mixtures, x: Tensor, seed: Tensor) -> rule.Pulled:
-    """The gradients in the histograms and weights as they were given."""
-    settings, patience = batch.settings, _patience(batch)
-    like = torch.zeros_like
-    result = rule.Pulled(like(x[:, 1:]), like(mixtures.masses), like(mixtures.total))
-    everyone = torch.arange(len(x), device=x.device)
+def _pull_back(mixtures: Mixtures, phase: _Phase, grad_output: Tensor) -> rule.Pulled:
+    settings, patience, x = mixtures.batch.settings, _patience(mixtures), phase.reached.x
+    likes = mixtures.log_histograms, mixtures.masses, grad_output, mixtures.total
+    result = rule.Pulled(*map(torch.zeros_like, likes))
 
-    def run(samples: Tensor, sweeps: int | None) -> None:
-        for part, mixture in mixtures.chunks(samples, factorises=sweeps is None):
-            pulled = rule.pull_back(mixture, x[part], seed[part, None], sweeps, settings)
-            is_better = ~(result.residual[part] <= pulled.residual) | (sweeps is not None)
-            for field, update in zip(result, pulled, strict=True):
-                field[part] = update.where(is_better, field[part])
+    def run(goal: Goal, budget: int, factorises: bool) -> None:
+        for part, mixture in mixtures.chunks(goal, factorises):
+            pulled = rule.pull_back(
+                mixture, x[part], grad_output[part], budget, factorises, settings.tol > 0
+            )
+            is_better = ~(result.residual[part] <= pulled.residual) | (not factorises)
+            for output, update in zip(result, pulled, strict=True):
+                output[part] = update.where(is_better & goal.is_wanted[part], output[part])
 
-    run(everyone, patience or settings.n_iter)
+    tol = (_GRADIENT_MARGIN * phase.goal.tol).clamp_max(settings.tol)
+    goal = phase.goal._replace(tol=tol.clamp_min(TIGHTEST_TOL[x.dtype]))
+    run(goal, patience or settings.n_iter, factorises=False)
     if patience:
-        run(everyone[~(result.residual[:, 0, 0] <= settings.tol)], None)
-    return rule.Pulled(
-        (result.histograms / mixtures.masses).where(mixtures.is_used, 0),
-        (result.weights / mixtures.total).where(mixtures.is_used, 0)[..., 0],
-        result.residual.where(mixtures.is_solved, 0)[:, 0, 0],
+        slow = goal._replace(is_wanted=~(result.residual <= goal.tol))
+        run(slow, NEWTON_STEPS, factorises=True)
+    return result
+
+
+def _at_empty_bins(mixtures: Mixtures, in_histograms: Tensor, grad_output: Tensor) -> Tensor:
+    """Correct the gradient of the samples whose histograms with weight are all the same.
+
+    Their debiased barycenter is that histogram, so it gains whatever an empty bin gains. The
+    optimality condition cannot show this: it is degenerate there, and would keep the bin empty.
+    """
+    histograms, weights = mixtures.log_histograms.exp(), mixtures.weights
+    common = histograms.where(weights > 0, 0).amax(1, keepdim=True)
+    is_same = ((histograms == common) | (weights == 0)).flatten(1).all(-1)[:, None, None]
+    grad_output = zero_nonfinite(grad_output)
+    exact = weights * (grad_output - (common * grad_output).sum(-1, keepdim=True))
+    return exact.where(is_same & (common == 0), in_histograms)
+
+
+def pull_back(
+    mixtures: Mixtures, iterates: Tensor, grad_output: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients in the histograms and weights as they were given, and the residual."""
+    tol, grad_output = mixtures.batch.settings.tol, grad_output[:, None]
+    factor = _GRADIENT_FACTOR if iterates.shape[-1] <= MOST_CELLS else _LARGE_GRADIENT_FACTOR
+    tighter = _tightened(mixtures, factor)
+    phases = _phases(mixtures, tighter, iterates)
+
+    pulls = [_pull_back(mixtures, phases[-1], grad_output)]
+    if len(phases) > 1:
+        pulls.append(_pull_back(mixtures, phases[0], pulls[0].prior))
+    in_histograms = torch.stack([own.histograms for own in pulls]).sum(0)
+    in_weights = torch.stack([own.weights for own in pulls]).sum(0)
+    error = _error(phases) * (_GRADIENT_MARGIN if _GRADIENT_MARGIN * tighter <= tol else 1)
+    residual = torch.stack([error, *(own.residual for own in pulls)]).amax(0)
+    if mixtures.debias:
+        in_histograms = _at_empty_bins(mixtures, in_histograms, grad_output)
+    return (
+        (in_histograms / mixtures.masses).where(mixtures.is_used, 0),
+        (in_weights / mixtures.total).where(mixtures.is_used, 0)[..., 0],
+        residual.where(mixtures.is_solved, 0)[:, 0, 0],
     )

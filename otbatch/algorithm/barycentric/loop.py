@@ -13,22 +13,39 @@ from torch import Tensor
 from ...core.precision import zero_nonfinite
 from ...core.problem import Settings
 from ..accelerators import History
-from ..schedule import FIRST_RADIUS, FIRST_RATIO, GROWTH, LEAST_RADIUS, SHRINKAGE, stage_patience
-from .sweep import Jacobian, Mixture, Point, Sweep
+from ..schedule import (
+    FIRST_RADIUS,
+    FIRST_RATIO,
+    GROWTH,
+    LEAST_RADIUS,
+    NEWTON_STEPS,
+    SHRINKAGE,
+    stage_patience,
+)
+from .factorisation import Factorisation, cells_of
+from .mixture import Mixture
+from .sweep import Jacobian, Point, Sweep, extrapolate
 
 _COOLING = 3.0
 _HOTTEST = 1e3  # times reg. Costs beyond that are masks, which the start ignores.
 _SETBACK = 4.0  # a step that multiplies the error by more is undone
 _FORGIVENESS = 1.5  # of the least error after each such step, so that a plateau can be left
 _STAGE_TOL = 0.03
-_NEWTON_STAGE_TOL = 1e-3  # its steps are short unless a stage starts near its solution
+
+_REFILL_PERIOD = 10  # sweeps
+_REFILL_GAIN, _FULLEST_REFILL = 10.0, 0.1  # times the growth of a sweep; of the mass around the bin
+
+# Mass that a stage leaves on the wrong side of a gap takes many of Newton's steps to cross it
+# later. So their stages end at tol, within these bounds.
+NEWTON_STAGE_TOLS = 1e-6, 1e-4
 _RIDGES = 0.3, 1.0  # times the error: the least, and the first
 _RELIEF, _PENALTY = 2.0, 8.0  # of the ridge, after a step that is kept and one that is undone
 _LEAST_RIDGE = 1e-13
+_DEBIASING_RIDGE = 1e-5  # bins that nearly coincide would otherwise turn a tiny error into spikes
 _LONGEST_STEP = 1e3
-# Debiasing undoes a blur. Detail that the blur shrinks by more than this is left as it is, since
-# restoring it would turn a tiny error into spikes.
-_BLURRED_AWAY = 1e-5
+_PROGRESS, _IDLE_STEPS = 0.8, 12  # a sample gives up if so many steps do not bring this share
+# A step on cells is refined by iteration, and more sweeps follow it to settle each cell's bins.
+_STEP_ACCURACY, _STEP_ITERATIONS, _SETTLING_SWEEPS = 0.1, 30, 21
 
 
 class Reached(NamedTuple):
@@ -37,23 +54,18 @@ class Reached(NamedTuple):
     error: Tensor
 
 
-def extrapolate(history: History, x: Tensor, point: Point, accepted: Tensor) -> Tensor:
-    """The way from the plain step's end to Anderson's. The barycenter weighs the residuals."""
-    root = point.barycenter.sqrt().expand_as(x).flatten(1)
-    end, mixture = history.record(x.flatten(1), point.correction.flatten(1), root, accepted[:, 0])
-    if mixture is None:
-        return torch.zeros_like(x)
-    return zero_nonfinite(history.mixed_end(mixture).sub_(end)).view_as(x)
-
-
-def first_eps(mixture: Mixture, spread: Tensor) -> Tensor:
-    reg = mixture.reg
-    return (spread / FIRST_RATIO).clamp(reg, _HOTTEST * reg)
-
-
-def _cold_start(mixture: Mixture) -> Tensor:
+def cold_start(mixture: Mixture, may_read: bool) -> tuple[Tensor, Tensor]:
+    """The first iterate, and the first ``eps`` of annealing."""
     samples, count, bins = mixture.log_histograms.shape
-    return mixture.reg.new_zeros(samples, count + 1, bins)
+    form, reg = mixture.forms[1], mixture.reg
+    x = reg.new_zeros(samples, count + 1, bins)
+    if mixture.log_prior is not None:
+        x += mixture.log_prior.where(mixture.prior_weight > 0, 0)
+    if not form.anneals:
+        return x, reg
+    live = torch.ones_like(x[:, 0], dtype=torch.bool)
+    spread = form.survey(live, live, may_read).spread.reshape(-1, 1, 1)
+    return x, (spread / FIRST_RATIO).clamp(reg, _HOTTEST * reg)
 
 
 def _cooled(x: Tensor, ratio: Tensor) -> Tensor:
@@ -62,31 +74,48 @@ def _cooled(x: Tensor, ratio: Tensor) -> Tensor:
     return own + (x - own) * ratio
 
 
-def by_sweeps(mixture: Mixture, eps: Tensor, budget: int, settings: Settings) -> Reached:
+def _refill(mixture: Mixture, x: Tensor, point: Point) -> Tensor:
+    """What to add to the iterate (B, 1, n) on the bins that debiasing has wrongly emptied.
+
+    Sweeps multiply such a bin by little more than 1, and would take thousands to fill it again.
+    """
+    d, logsumexp = x[:, -1], mixture.forms[1].logsumexp
+    around = logsumexp(mixture.reg.flatten())(d.clone())
+    around -= logsumexp(mixture.reg.flatten())(torch.zeros_like(d))
+    growth = (-point.correction[:, -1]).clamp_min(0)
+    target = around + (_REFILL_GAIN * growth).clamp_max(_FULLEST_REFILL).log()
+    lift = zero_nonfinite(target - d)
+    return lift.where((growth > point.error[:, 0]) & (lift > 1), 0)[:, None]
+
+
+def by_sweeps(mixture: Mixture, x: Tensor, eps: Tensor, budget: int, settings: Settings) -> Reached:
     """A sample that has converged keeps its iterate. The last sweep is at ``reg``."""
     reg, may_read = mixture.reg, settings.may_read()
     eps = eps if budget > 1 else reg
-    x = plain = anchor = _cold_start(mixture)
+    plain = anchor = x
     sweep, history = Sweep(mixture, eps), History(x.flatten(1))
     least_error, age = torch.full_like(reg, math.inf), torch.zeros_like(reg)
     radius = torch.full_like(reg, FIRST_RADIUS)
     for count in range(1, budget + 1):
-        point = sweep(x)
-        finished = (eps == reg) & (point.error <= settings.tol)
+        point, swept = sweep(x), x
+        finished = (eps == reg) & (point.error <= mixture.tol)
         if count == budget or (settings.tol > 0 and finished.all()):
             break
         accepted = point.error < _SETBACK * least_error
         least_error = least_error.minimum(point.error).where(accepted, _FORGIVENESS * least_error)
         plain, age = (x - point.correction).where(accepted, plain), age + 1
         # Bins without mass move far, so each entry is held within the radius on its own.
-        radius = (
-            (GROWTH * radius)
-            .where(accepted, radius / SHRINKAGE**2)
-            .clamp(LEAST_RADIUS, FIRST_RADIUS)
-        )
+        radius = (GROWTH * radius).where(accepted, radius / SHRINKAGE**2)
+        radius = radius.clamp_(LEAST_RADIUS, FIRST_RADIUS)
         proposal = plain + extrapolate(history, x, point, accepted).clamp_(-radius, radius)
         is_last = count == budget - 1
         x = x.where(finished, plain if is_last else proposal.where(accepted, plain))
+
+        if mixture.debias and count % _REFILL_PERIOD == 0 and count + _REFILL_PERIOD < budget:
+            lift = _refill(mixture, swept, point).where(accepted & ~finished & (eps == reg), 0)
+            x, plain, is_lifted = x + lift, plain + lift, (lift > 0).any(-1, keepdim=True)
+            least_error = least_error.masked_fill(is_lifted, math.inf)
+            history.forget(is_lifted[:, 0])
 
         is_settled = (point.error < _STAGE_TOL) | (age >= stage_patience(settings.n_iter))
         cools = (eps > reg) & (is_settled | is_last)
@@ -102,38 +131,68 @@ def by_sweeps(mixture: Mixture, eps: Tensor, budget: int, settings: Settings) ->
     return Reached(x, point.barycenter, point.error)
 
 
-def by_newton(mixture: Mixture, eps: Tensor, steps: int, settings: Settings) -> Reached:
-    """Two plain sweeps follow each step, and settle the bins that it has overshot."""
+def by_newton(mixture: Mixture, x: Tensor, eps: Tensor, settings: Settings) -> Reached:
+    """It anneals without debiasing, which is ill-conditioned in the hot stages."""
+    anneals = eps > mixture.reg
+    if mixture.debias and anneals.any():
+        blurred = mixture._replace(debias=False, tol=mixture.tol.clamp(*NEWTON_STAGE_TOLS))
+        x, eps = _newton_steps(blurred, x, eps, settings).x.where(anneals, x), mixture.reg
+    return _newton_steps(mixture, x, eps, settings)
 
-    def swept(x: Tensor) -> Tensor:
-        return x - Sweep(mixture, eps)(x).correction
 
+def _newton_steps(mixture: Mixture, x: Tensor, eps: Tensor, settings: Settings) -> Reached:
+    """The best iterate at ``reg``. A step that is undone gives way to a plain sweep."""
     reg, (least_ridge, first_ridge) = mixture.reg, _RIDGES
-    x = plain = _cold_start(mixture)
-    ridge, last_error = torch.full_like(reg, first_ridge), torch.full_like(reg, math.inf)
+    plain, cells, stage_tol = x, cells_of(mixture), mixture.tol.clamp(*NEWTON_STAGE_TOLS)
+    ridge, idle = torch.full_like(reg, first_ridge), torch.zeros_like(reg)
+    last_error = milestone = torch.full_like(reg, math.inf)
     best = Reached(x, x[:, :1], last_error)
-    for _ in range(steps):
-        accepted = Sweep(mixture, eps)(x).error < _SETBACK * last_error
-        x = x.where(accepted, plain)
-        ridge = (ridge / _RELIEF).clamp_min(least_ridge).where(accepted, _PENALTY * ridge)
+    is_active = torch.ones_like(reg, dtype=torch.bool)
+    for _ in range(NEWTON_STEPS):
         point = Sweep(mixture, eps)(x)
-        is_best = (eps == reg) & (point.error < best.error) & (best.error > settings.tol)
+        accepted = point.error < _SETBACK * last_error
+        if not accepted.all():
+            x = x.where(accepted, plain)
+            point = Sweep(mixture, eps)(x)
+        is_best = is_active & (eps == reg) & (point.error < best.error)
         reached = x, point.barycenter, point.error
         best = Reached(*(new.where(is_best, old) for new, old in zip(reached, best, strict=True)))
-        if (best.error <= settings.tol).all():
+        progresses = point.error < _PROGRESS * milestone
+        milestone, idle = point.error.where(progresses, milestone), (idle + 1) * ~progresses
+        is_stuck = idle >= _IDLE_STEPS
+        is_active &= (best.error > mixture.tol) & ~(is_stuck & (eps == reg))
+        if not is_active.any():
             break
 
+        ridge = (ridge / _RELIEF).clamp_min(least_ridge).where(accepted, _PENALTY * ridge)
         damping = (ridge * point.error).clamp(_LEAST_RIDGE, 1)
-        step = Jacobian(mixture, eps, x, point).solve(-point.correction, damping, _BLURRED_AWAY)
-        plain, x = (
-            x - point.correction,
-            swept(swept(x + step.clamp_(-_LONGEST_STEP, _LONGEST_STEP))),
-        )
-        cools, cooler = (
-            (eps > reg) & (point.error < _NEWTON_STAGE_TOL),
-            (eps / _COOLING).maximum(reg),
-        )
+        plain = x - point.correction
+        x = _newton_step(mixture._replace(reg=eps), x, point, cells, damping, settings)
+
+        cools = (eps > reg) & ((point.error < stage_tol) | is_stuck)
+        cooler = (eps / _COOLING).maximum(reg)
         plain = _cooled(plain, eps / cooler).where(cools, plain)
         x, eps = plain.where(cools, x), cooler.where(cools, eps)
         last_error = point.error.masked_fill(cools, math.inf)
+        milestone = milestone.masked_fill(cools, math.inf)
     return best
+
+
+def _newton_step(
+    mixture: Mixture, x: Tensor, point: Point, cells: Tensor, ridge: Tensor, settings: Settings
+) -> Tensor:
+    """The next iterate. Two plain sweeps follow the step, and settle the bins that it overshot."""
+    slack = point.correction[:, -1:].abs() + _DEBIASING_RIDGE
+    factorisation = Factorisation(mixture, x, point.barycenter, cells, ridge, slack)
+    if factorisation.is_exact:
+        step = factorisation.solve(-point.correction)
+    else:
+        jacobian = Jacobian(mixture, x, point)
+        tol = _STEP_ACCURACY * jacobian.size(point.correction / (1 + jacobian.slack))
+        step, _ = jacobian.solve(-point.correction, ridge, factorisation, _STEP_ITERATIONS, tol)
+    x = x + step.clamp_(-_LONGEST_STEP, _LONGEST_STEP)
+    for _ in range(2):
+        x = x - Sweep(mixture, mixture.reg)(x).correction
+    if mixture.debias and not factorisation.is_exact:
+        return by_sweeps(mixture, x, mixture.reg, _SETTLING_SWEEPS, settings).x
+    return x

@@ -1,7 +1,7 @@
 """The gradient of a barycenter, from its optimality condition.
 
-That condition's Jacobian is symmetric under the barycenter's weights. So the adjoint is the answer
-of the iterate to a tilt by the seed, and is found by sweeps of the linearised problem.
+That condition's Jacobian is symmetric under the barycenter's weights. So the adjoint is the change
+of the iterate under a linear term in the objective, ``grad_output`` itself.
 """
 
 from typing import NamedTuple
@@ -9,14 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.precision import TIGHTEST_TOL, divide, zero_nonfinite
-from ...core.problem import Settings
-from ..accelerators import History
-from .loop import extrapolate
-from .sweep import Jacobian, Mixture, Point, Sweep
+from ...core.precision import divide, zero_nonfinite
+from .factorisation import Factorisation, cells_of
+from .mixture import Mixture
+from .sweep import Jacobian, Sweep
 
+# A light bin that each sweep still lowers by this much is on its way to 0. It is taken the rest of
+# the way, or it would attract the mass that is added to a histogram's empty bins.
+_LIGHT, _EMPTYING, _DROP = 1e-7, 1e-3, 40.0
 _RIDGE = 1e-10  # a plan that splits into blocks leaves a constant free on each
-_REFINEMENTS = 4  # of a factorisation's answer, which take the ridge out again
 
 
 class Pulled(NamedTuple):
@@ -24,50 +25,47 @@ class Pulled(NamedTuple):
 
     histograms: Tensor
     weights: Tensor
+    prior: Tensor
     residual: Tensor
     """(B, 1, 1), relative to the seed."""
 
 
 def pull_back(
-    mixture: Mixture, x: Tensor, seed: Tensor, sweeps: int | None, settings: Settings
+    mixture: Mixture, x: Tensor, grad_output: Tensor, budget: int, factorises: bool, stops: bool
 ) -> Pulled:
-    """By up to this many sweeps, or else by a factorisation. The seed is (B, 1, n)."""
+    """``grad_output`` is (B, 1, n). If it ``stops``, a sample does so at its ``tol``."""
     point = Sweep(mixture, mixture.reg)(x)
-    barycenter, jacobian = point.barycenter, Jacobian(mixture, mixture.reg, x, point)
-    products = jacobian.operators()
-    seed = seed.where(seed.isfinite() | (barycenter > 0), 0)
-    seed = seed - (barycenter * seed).sum(-1, keepdim=True)
-    size = (barycenter * seed.abs()).sum(-1, keepdim=True)
-    tilt = divide(seed, size)
+    is_emptied = (point.correction[:, -1:] > _EMPTYING) & (point.barycenter < _LIGHT)
+    x = x - _DROP * is_emptied
+    jacobian = Jacobian(mixture, x, Sweep(mixture, mixture.reg)(x))
+    barycenter = jacobian.barycenter
 
-    def swept(step: Tensor) -> tuple[Point, Tensor]:
-        end, change = products.sweep(step, tilt)
-        correction = step - end / (1 + jacobian.slack)
-        in_g = correction[:, :-1]
-        in_g -= (barycenter * in_g).sum(-1, keepdim=True)  # a constant is only a shift of the tilt
-        error = (barycenter * correction.abs()).sum(-1, keepdim=True).mean(1, keepdim=True)
-        return Point(correction, error, barycenter), change
+    def centred(values: Tensor, weights: Tensor, dim: int = -1) -> Tensor:
+        return values - (weights * values).sum(dim, keepdim=True)
 
-    step, tol = torch.zeros_like(x), max(settings.tol, TIGHTEST_TOL[x.dtype])
-    for _ in range(_REFINEMENTS if sweeps is None else 0):
-        linear = swept(step)[0]
-        if (linear.error <= tol).all():
-            break
-        right = -linear.correction * (1 + jacobian.slack)
-        step = step + jacobian.solve(right, torch.full_like(size, _RIDGE))
-    history, accepted = History(x.flatten(1)), torch.ones_like(size, dtype=torch.bool)
-    for _ in range(sweeps or 0):
-        linear = swept(step)[0]
-        finished = ~(linear.error > tol)
-        if settings.tol > 0 and finished.all():
-            break
-        proposal = step - linear.correction + extrapolate(history, step, linear, accepted)
-        step = step.where(finished, proposal)
+    grad_output = grad_output.where(grad_output.isfinite() | (barycenter > 0), 0)
+    grad_output = centred(grad_output, barycenter)
+    size = jacobian.size(grad_output)
+    tilt = divide(grad_output, size)
 
-    linear, change = swept(step)
-    slopes = products.rows((step - linear.correction)[:, :-1])
-    slopes = slopes - (mixture.log_histograms.exp() * slopes).sum(-1, keepdim=True)
-    response = barycenter * (change - (barycenter * change).sum(-1, keepdim=True))
+    factorisation = None
+    if factorises:
+        ridge, slack = torch.full_like(size, _RIDGE), jacobian.slack[:, -1:]
+        cells = cells_of(mixture)
+        factorisation = Factorisation(mixture, x, barycenter, cells, ridge, slack)
+    right, _ = jacobian.product(torch.zeros_like(x), tilt)
+    tol = mixture.tol if stops else None
+    step, residual = jacobian.solve(right, 0.0, factorisation, budget, tol)
+
+    in_histograms = centred(jacobian.row_means(step[:, :-1]), mixture.log_histograms.exp())
+    response = size * barycenter * centred(jacobian.product(step, tilt)[1], barycenter)
     in_weights = -zero_nonfinite(response * x[:, :-1]).sum(-1, keepdim=True)
-    in_weights = in_weights - (mixture.weights * in_weights).sum(1, keepdim=True)
-    return Pulled(size * mixture.weights * slopes, size * in_weights, linear.error)
+    in_prior = torch.zeros_like(response)
+    if mixture.log_prior is not None:
+        in_prior = mixture.prior_weight * response / mixture.log_prior.exp()
+    return Pulled(
+        size * mixture.weights * in_histograms,
+        centred(in_weights, mixture.weights, dim=1),
+        in_prior,
+        residual,
+    )

@@ -5,13 +5,12 @@ scaling, and last ``d``, that of the barycenter's plan to itself. With ``L(h)`` 
 of ``h - C / eps``, a sweep is (Benamou et al., 2015; Janati, Cuturi and Gramfort, 2020)::
 
     received_k = L(log a_k - L(g_k))
-    mean = sum_k w_k received_k
+    mean = (sum_k w_k received_k + prior_weight (log prior - d)) / (1 + prior_weight)
     d' = d + (mean - L(d)) / 2, or 0 without debiasing
     log barycenter = mean + d'
     g'_k = log barycenter - received_k
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,20 +20,9 @@ from torch import Tensor
 from ...core.precision import divide, zero_nonfinite
 from ...costs import Cost
 from ...costs.base import LogSumExp
-
-_UNREACHED = -1e30  # in place of the logarithm of 0, in a bin that only infinite costs lead to
-
-
-class Mixture(NamedTuple):
-    """A chunk's inputs. Each histogram has unit mass, and so have each sample's weights."""
-
-    forms: tuple[Cost, Cost]
-    """Of the cost: one with a sample for each histogram, and one for each barycenter."""
-    log_histograms: Tensor
-    weights: Tensor
-    """(B, k, 1)."""
-    reg: Tensor
-    debias: bool
+from ..accelerators import History
+from .factorisation import Factorisation
+from .mixture import UNREACHED, Mixture
 
 
 class Point(NamedTuple):
@@ -65,6 +53,9 @@ class Sweep:
         sent = mixture.log_histograms - _logsumexp(self._rows, g.clone())
         received = _logsumexp(self._columns, sent)
         mean = (mixture.weights * received).sum(1, keepdim=True)
+        if mixture.log_prior is not None:
+            pull = mixture.prior_weight
+            mean = mean.addcmul_(pull, mixture.log_prior - d).div_(1 + pull)
         barycenter = (mean + d).exp_()
         error = (g + received).exp_().sub_(barycenter).abs_().sum(-1, keepdim=True).mean(1, True)
         # Each plan has unit mass, unless the costs leave it none. Then all sums agree, at 0.
@@ -85,93 +76,92 @@ class Sweep:
 
 def _logsumexp(operator: LogSumExp, h: Tensor) -> Tensor:
     """It overwrites ``h``."""
-    return _on_rows(operator, h).clamp_min_(_UNREACHED)
+    return _on_rows(operator, h).clamp_min_(UNREACHED)
+
+
+def extrapolate(history: History, x: Tensor, point: Point, accepted: Tensor) -> Tensor:
+    """The way from the plain step's end to Anderson's. The barycenter weighs the residuals."""
+    root = point.barycenter.sqrt().expand_as(x).flatten(1)
+    end, mixture = history.record(x.flatten(1), point.correction.flatten(1), root, accepted[:, 0])
+    if mixture is None:
+        return torch.zeros_like(x)
+    return zero_nonfinite(history.mixed_end(mixture).sub_(end)).view_as(x)
 
 
 class Jacobian:
-    """That of a sweep at the iterate ``x``.
+    """That of a sweep at the iterate ``x``, through the derivative of each ``L``.
 
     A bin that the debiased barycenter leaves empty has no finite ``d``, and each sweep lowers it by
     its ``slack``. Adding that to the system's diagonal keeps the bin empty.
     """
 
-    def __init__(self, mixture: Mixture, eps: Tensor, x: Tensor, point: Point) -> None:
-        self._mixture, self._eps, self._x = mixture, eps, x
-        self._shares = divide(point.barycenter, point.barycenter.sum(-1, keepdim=True))
+    def __init__(self, mixture: Mixture, x: Tensor, point: Point) -> None:
+        self._mixture = mixture
+        self.barycenter = divide(point.barycenter, point.barycenter.sum(-1, keepdim=True))
         self.slack = torch.cat([torch.zeros_like(x[:, 1:]), point.correction[:, -1:].abs()], 1)
+        of_histograms, of_barycenters = mixture.forms
+        self.row_means, sums = self._averaging(of_histograms, x[:, :-1])
+        self._column_means, _ = self._averaging(of_histograms, mixture.log_histograms - sums)
+        if mixture.debias:
+            self._own_means, _ = self._averaging(of_barycenters, x[:, -1:])
 
     def _averaging(self, form: Cost, h: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
         """The derivative of ``L`` at h, which takes means, and ``L(h)``."""
-        eps = self._eps.expand(-1, h.shape[1], -1)
+        eps = self._mixture.reg.expand(-1, h.shape[1], -1)
         sums = _logsumexp(form.logsumexp(eps.flatten()), h.clone())
         kernel = form.kernel((-eps * sums).flatten(0, 1), (eps * h).flatten(0, 1), eps.flatten())
         return lambda values: _on_rows(lambda v: kernel.product(v[:, None]), values), sums
 
-    def operators(self) -> "Products":
-        mixture, (of_histograms, of_barycenters) = self._mixture, self._mixture.forms
-        rows, sums = self._averaging(of_histograms, self._x[:, :-1])
-        columns, _ = self._averaging(of_histograms, mixture.log_histograms - sums)
-        itself = self._averaging(of_barycenters, self._x[:, -1:])[0] if mixture.debias else None
-        return Products(mixture.weights, rows, columns, itself)
-
-    def solve(self, right: Tensor, ridge: Tensor, more_on_d: float = 0.0) -> Tensor:
-        """The step with ``(1 + ridge + slack) step = J step + right``, by dense factorisations.
-
-        Each ``g_k`` answers the change of the log barycenter, which is solved for first. The ridge
-        on ``d`` is larger by ``more_on_d``.
-        """
-        mixture, g, d = self._mixture, self._x[:, :-1], self._x[:, -1:]
-        costs = (mixture.forms[1].matrix() / self._eps).nan_to_num_(math.inf, math.inf)[:, None]
-        identity = torch.eye(g.shape[-1], dtype=g.dtype, device=g.device)
-        exponents = g[:, :, None] - costs
-        sent = mixture.log_histograms - exponents.logsumexp(-1).clamp_min_(_UNREACHED)
-        round_trips = _shares(sent[:, :, None] - costs) @ _shares(exponents)
-        # The g_k can trade constants, which move no plan. The last term fixes those.
-        answers = _inverse((1 + ridge[..., None]) * identity - round_trips + self._shares[:, None])
-        returns = mixture.weights[..., None] * (round_trips @ answers)
-        right_g, right_d = right[:, :-1, :, None], right[:, -1].unsqueeze(-1)
-        own_mean, feedback = -(returns @ right_g).sum(1), returns.sum(1)
-        if not mixture.debias:
-            change, in_d = _inverse(identity + feedback) @ own_mean, torch.zeros_like(right_d)
-        else:
-            halves = _shares(d - costs[:, 0]) / 2
-            to_d = _inverse(halves + torch.diag_embed(self.slack[:, -1] + ridge[:, 0] + more_on_d))
-            from_d = (identity - halves) @ to_d
-            from_mean = 1.5 * identity + from_d / 2
-            change = _inverse(identity + from_mean @ feedback) @ (
-                from_mean @ own_mean + from_d @ right_d
-            )
-            in_d = to_d @ (right_d + (own_mean - feedback @ change) / 2)
-        in_g = answers @ (right_g + change[:, None])
-        return zero_nonfinite(torch.cat([in_g[..., 0], in_d.mT], 1))
-
-
-def _shares(exponents: Tensor) -> Tensor:
-    """A softmax without the subnormal numbers that would slow the factorisations."""
-    shares = zero_nonfinite(exponents.softmax(-1))
-    return torch.threshold_(shares, torch.finfo(shares.dtype).eps ** 2, 0.0)
-
-
-def _inverse(matrix: Tensor) -> Tensor:
-    return torch.linalg.inv_ex(matrix)[0]
-
-
-class Products(NamedTuple):
-    """The Jacobian, through the derivative of each ``L``."""
-
-    weights: Tensor
-    rows: Callable[[Tensor], Tensor]
-    columns: Callable[[Tensor], Tensor]
-    itself: Callable[[Tensor], Tensor] | None
-
-    def sweep(self, step: Tensor, tilt: Tensor) -> tuple[Tensor, Tensor]:
-        """What a sweep makes of a small step and of ``tilt`` added to ``mean``.
+    def product(self, step: Tensor, tilt: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+        """What a sweep makes of a small step, with ``-reg <tilt, barycenter>`` in the objective.
 
         Return the changes of the iterate and of the log barycenter.
         """
-        in_g, in_d = step[:, :-1], step[:, -1:]
-        lost = self.columns(self.rows(in_g))
-        mean = tilt - (self.weights * lost).sum(1, keepdim=True)
-        in_d = in_d + (mean - self.itself(in_d)) / 2 if self.itself else torch.zeros_like(in_d)
+        mixture, in_g, in_d = self._mixture, step[:, :-1], step[:, -1:]
+        lost = self._column_means(self.row_means(in_g))
+        mean = tilt - (mixture.weights * lost).sum(1, keepdim=True)
+        if mixture.log_prior is not None:
+            mean = (mean - mixture.prior_weight * in_d) / (1 + mixture.prior_weight)
+        if mixture.debias:
+            in_d = in_d + (mean - self._own_means(in_d)) / 2
         change = mean + in_d
         return torch.cat([change + lost, in_d], 1), change
+
+    def size(self, step: Tensor) -> Tensor:
+        """Its mean absolute value (B, 1, 1), under the barycenter."""
+        return (self.barycenter * step.abs()).sum(-1, keepdim=True).mean(1, keepdim=True)
+
+    def _centred(self, step: Tensor) -> Tensor:
+        """Take the constant out of each ``g_k``, in place. It moves no plan."""
+        step[:, :-1] -= (self.barycenter * step[:, :-1]).sum(-1, keepdim=True)
+        return step
+
+    def solve(
+        self,
+        right: Tensor,
+        ridge: Tensor | float,
+        factorisation: Factorisation | None,
+        budget: int,
+        tol: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The step with ``(1 + ridge + slack) step = J step + right``, and its residual's size.
+
+        It takes ``budget`` iterations of Anderson's method, or stops at ``tol``.
+        """
+        step, diagonal = torch.zeros_like(right), 1 + ridge + self.slack
+        residual = self._centred(right / diagonal)
+        history = History(step.flatten(1))
+        accepted = torch.ones_like(self._mixture.reg, dtype=torch.bool)
+        error = self.size(residual)
+        for _ in range(budget):
+            is_finished = ~accepted if tol is None else ~(error > tol)
+            if tol is not None and is_finished.all():
+                break
+            if factorisation is not None:
+                residual = self._centred(factorisation.solve(diagonal * residual))
+            point = Point(-residual, error, self.barycenter)
+            proposal = step + residual + extrapolate(history, step, point, accepted)
+            step = step.where(is_finished, proposal)
+            residual = self._centred((right + self.product(step)[0]) / diagonal - step)
+            error = self.size(residual)
+        return step + residual, error

@@ -1,0 +1,103 @@
+"""How ill-conditioned debiasing is at a given ``reg``.
+
+Debiasing inverts the kernel ``exp(-C / reg)``. A residual of ``tol`` leaves an error of up to
+``tol`` over the kernel's least eigenvalue, where the largest is 1. On a grid the least one falls
+exponentially as ``reg`` grows: it is 0.03 at one squared pixel, and 1e-10 at five.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...costs.base import working_set
+from ...costs.description import cost_class
+from .inputs import Mixtures
+
+WELL_CONDITIONED = 2e-2  # the least eigenvalue down to which tol needs no tightening
+SINGULAR = 2e-3  # below this one, a prior decides the fine detail
+_BISECTIONS = 6
+_PATCH = 256  # bins of a grid. So many have nearly the least eigenvalue of any larger grid.
+_COPIES = 6  # of a cost, held at once
+
+
+class Conditioning(NamedTuple):
+    """The tensors are (B, 1, 1)."""
+
+    is_ill_conditioned: Tensor
+    is_singular: Tensor
+    sharp_reg: Tensor
+    """For a singular sample, about the largest ``reg`` that is well-conditioned."""
+    may_be_singular: bool
+    """Whether any sample is, or only a forbidden read could tell."""
+
+
+def conditioning(mixtures: Mixtures) -> Conditioning:
+    """That of each sample. One that is not debiased, or cannot be solved, is well-conditioned."""
+    batch, reg, is_solved = mixtures.batch, mixtures.reg, mixtures.is_solved
+    if not (mixtures.debias and len(reg)):
+        return Conditioning(torch.zeros_like(is_solved), torch.zeros_like(is_solved), reg, False)
+    settings, bins, regs = batch.settings, batch.a.shape[1], reg[:, 0, 0]
+    samples = torch.arange(len(reg), device=reg.device)
+    if batch.x is None:
+        side = max(2, int(_PATCH ** (1 / len(settings.cost_integers))))
+        patch = tuple(min(size, side) for size in settings.cost_integers)
+        settings, bins = settings._replace(cost_integers=patch), math.prod(patch)
+    is_shared = batch.x is None or len(batch.x.entries) == 1
+    if is_shared and (settings.known_reg or (batch.may_route() and (regs == regs[0]).all())):
+        samples = samples[:1]
+
+    # A grid at a known reg needs no tensor of the device's, so it needs no read either.
+    is_on_host = batch.x is None and settings.known_reg > 0
+    may_read = is_on_host or batch.may_route()
+    chunks = []
+    for part in samples.split(max(1, working_set(reg) // (_COPIES * bins**2))):
+        own_reg = regs[part]
+        if settings.known_reg:
+            device = "cpu" if is_on_host else reg.device
+            own_reg = torch.full(part.shape, settings.known_reg, dtype=reg.dtype, device=device)
+        problem = batch.select(part).gather()._replace(reg=own_reg, settings=settings)
+        costs = cost_class(settings).general_form(problem).matrix().reshape(-1, bins, bins)
+        chunks.append(_of_costs(costs, own_reg, may_read))
+    is_ill, is_singular, sharp_reg = (
+        torch.cat(own)[:, None, None] for own in zip(*chunks, strict=True)
+    )
+    may_be_singular = not may_read or bool(is_singular.any())
+    if is_on_host:
+        is_ill, is_singular, sharp_reg = (
+            reg.new_full((), own.item(), dtype=own.dtype)
+            for own in (is_ill, is_singular, sharp_reg)
+        )
+    is_singular = is_singular & is_solved
+    sharp_reg = sharp_reg.where(is_singular, reg)
+    return Conditioning(is_ill & is_solved, is_singular, sharp_reg, may_be_singular)
+
+
+def _of_costs(costs: Tensor, reg: Tensor, may_read: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The tensors of a ``Conditioning``, each (B,), from costs (B or 1, n, n)."""
+    # A cost of the form u_i + u_j changes no plan. Without it, the kernel's diagonal is 1.
+    halves = costs.diagonal(dim1=1, dim2=2) / 2
+    distances = (costs - halves[:, :, None] - halves[:, None]).nan_to_num_(math.inf, math.inf)
+    distances.diagonal(dim1=1, dim2=2).zero_()
+    is_ill_conditioned = ~_has_eigenvalues_above(WELL_CONDITIONED, distances, reg)
+    if may_read and not is_ill_conditioned.any():
+        return is_ill_conditioned, is_ill_conditioned, reg
+
+    # Bins that nearly coincide are left unresolved, since so small a reg would be slow.
+    to_nearest = distances.where(distances > 0, math.inf).amin(-1)
+    to_nearest = to_nearest.where(to_nearest < math.inf, math.nan)
+    low, high = (to_nearest.nanmedian(-1).values / 4).fmin(reg), reg
+    is_singular = (low < reg) & ~_has_eigenvalues_above(SINGULAR, distances, reg)
+    for _ in range(0 if may_read and not is_singular.any() else _BISECTIONS):
+        middle = low.sqrt() * high.sqrt()
+        passes = _has_eigenvalues_above(WELL_CONDITIONED, distances, middle)
+        low, high = middle.where(passes, low), high.where(passes, middle)
+    return is_ill_conditioned, is_singular, low
+
+
+def _has_eigenvalues_above(least: float, distances: Tensor, reg: Tensor) -> Tensor:
+    """Whether all of the kernel's are, once each of its rows is divided by its sum."""
+    kernel = (distances / -reg[:, None, None]).clamp_min_(math.log(torch.finfo(reg.dtype).eps))
+    kernel.exp_().diagonal(dim1=1, dim2=2).sub_(least * kernel.sum(-1))
+    return torch.linalg.cholesky_ex(kernel)[1] == 0

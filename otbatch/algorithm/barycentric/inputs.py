@@ -1,0 +1,113 @@
+"""A flat batch's checked inputs, cut into chunks on the forms of its cost."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...core.problem import Problem
+from ...core.status import EMPTY, INVALID, MASS_MISMATCH
+from ...costs import Cost
+from ...costs.base import NO_PASSES, working_set
+from ...costs.dense import Dense
+from ...costs.description import Request, cost_class
+from ..batch import Batch
+from .factorisation import MOST_CELLS
+from .mixture import Mixture
+
+_VECTORS = 40  # for each histogram, that the loop holds at once; most are the extrapolation's
+_MATRICES = 6  # the same for Newton's steps
+
+
+class Goal(NamedTuple):
+    """What to solve for. The fields after the first are a ``Mixture``'s, for the whole batch."""
+
+    is_wanted: Tensor
+    """(B, 1, 1). Only samples that can be solved are."""
+    reg: Tensor
+    tol: Tensor
+    log_prior: Tensor | None
+    prior_weight: Tensor
+
+
+class Mixtures:
+    """A batch's checked inputs. A sample that cannot be solved gets harmless ones.
+
+    Args:
+        batch: Its weights only give the shape.
+        histograms, weights: (B, k, n) and (B, k), as the user gave them.
+        is_rejected: The samples whose cost is invalid.
+    """
+
+    def __init__(
+        self, batch: Batch, histograms: Tensor, weights: Tensor, debias: bool, is_rejected: Tensor
+    ) -> None:
+        self.batch, self.debias, settings = batch, debias, batch.settings
+        histograms, weights, reg = map(settings.widen, (histograms, weights[..., None], batch.reg))
+        self.masses, self.total = histograms.sum(-1, keepdim=True), weights.sum(1, keepdim=True)
+        is_good = (histograms.amin(-1, keepdim=True) >= 0) & self.masses.isfinite()
+        counts = weights != 0  # a histogram without weight may be padding
+        is_valid = (is_good | ~counts).all(1) & (weights >= 0).all(1) & self.total[:, 0].isfinite()
+        is_valid = is_valid[:, 0] & (reg > 0) & reg.isfinite() & ~is_rejected
+
+        highest = self.masses.where(counts, 0).amax((1, 2))
+        lowest = self.masses.where(counts, math.inf).amin((1, 2))
+        status = (highest - lowest > settings.mass_rtol * highest) * MASS_MISMATCH
+        status = torch.where((lowest == 0) | (highest == 0), EMPTY, status)
+        self.status = torch.where(is_valid, status, INVALID).int()
+        self.is_solved = ((self.status & ~MASS_MISMATCH) == 0)[:, None, None]
+        self.is_used = self.is_solved & is_good & (self.masses > 0)
+        uniform = 1 / histograms.shape[-1]
+        self.log_histograms = (histograms / self.masses).where(self.is_used, uniform).log()
+        self.weights = (weights / self.total).where(self.is_solved, 1 / weights.shape[1])
+        self.reg = reg[:, None, None].where(self.is_solved, 1)
+
+    def chunks(self, goal: Goal, factorises: bool) -> Iterator[tuple[Tensor, Mixture]]:
+        """Of the wanted samples, or of all if no value may be read."""
+        settings, (size, count, bins) = self.batch.settings, self.log_histograms.shape
+        samples = torch.arange(size, device=self.reg.device)
+        if settings.may_read():
+            samples = samples[goal.is_wanted[:, 0, 0]]
+        if not len(samples):
+            return
+        form = self._form(self._problem(samples[:1], goal), factorises)
+        footprint = _VECTORS * bins + 2 * form.footprint()
+        footprint += factorises * _MATRICES * bins * min(bins, MOST_CELLS)
+        for part in samples.split(max(1, working_set(samples) // (footprint * (count + 1)))):
+            problem = self._problem(part, goal)
+            of_histograms = self._form(
+                self._problem(part.repeat_interleave(count), goal), factorises
+            )
+            yield (
+                part,
+                Mixture(
+                    (of_histograms, self._form(problem, factorises)),
+                    functools.partial(cost_class(settings).matrix_rows, problem),
+                    self.log_histograms[part],
+                    self.weights[part],
+                    self.debias,
+                    goal.reg[part],
+                    goal.tol[part],
+                    None if goal.log_prior is None else goal.log_prior[part],
+                    goal.prior_weight[part],
+                ),
+            )
+
+    def _problem(self, samples: Tensor, goal: Goal) -> Problem:
+        problem = self.batch.select(samples).gather()
+        settings = problem.settings
+        if goal.reg is not self.reg:  # the sharp one
+            settings = settings._replace(known_reg=0.0)
+        return problem._replace(reg=goal.reg[samples, 0, 0], settings=settings)
+
+    def _form(self, problem: Problem, factorises: bool) -> Cost:
+        """Newton's steps anneal, which a matrix that the whole batch shares cannot."""
+        forms, bins = cost_class(problem.settings), problem.a.shape[1]
+        if factorises and (problem.x is not None or bins <= MOST_CELLS):
+            return Dense(forms.general_form(problem).matrix().reshape(-1, bins, bins))
+        is_shared = problem.x is None or len(problem.x) == 1
+        shared = forms.shared_form(Request(problem, False, NO_PASSES)) if is_shared else None
+        return shared or forms.general_form(problem)
