@@ -59,6 +59,9 @@ class Settings(NamedTuple):
         engine = "reference" if self.unroll else self.engine
         return _changed(self, {"engine": engine, "partial": True})
 
+    def with_masks(self) -> "Settings":
+        return _changed(self, {"weights": "masks"})
+
     def widen(self, tensor: Tensor) -> Tensor:
         """Cast to the working dtype."""
         return tensor.to(self.working_dtype)

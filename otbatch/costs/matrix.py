@@ -65,6 +65,19 @@ class Matrix(GroundCost):
         )
 
 
+class Negated(Dense):
+    """Minus the scores, in ``dtype``. They are converted only if the matrix is asked for."""
+
+    def __init__(self, scores: Tensor, dtype: torch.dtype) -> None:
+        self.scores, self._dtype = scores, dtype
+        self._cost: Tensor | None = None
+
+    def matrix(self) -> Tensor:
+        if self._cost is None:
+            self._cost = (-self.scores).to(self._dtype)
+        return self._cost
+
+
 class Scores(Matrix):
     """The input of ``normalize``: minus a cost, which is never copied only to negate it."""
 
@@ -77,7 +90,7 @@ class Scores(Matrix):
     @classmethod
     def general_form(cls, problem: Problem) -> Cost:
         assert problem.x is not None
-        return Dense(problem.settings.widen(-problem.x))
+        return Negated(problem.x, problem.settings.working_dtype)
 
     @classmethod
     def to_tensors(cls, problem: Problem, gradients: CostGradients) -> CostGradients:

@@ -102,6 +102,9 @@ class Engine(Protocol):
         Return the samples that it declines, or None if it has no kernel for this.
         """
 
+    def unpadded(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
+        """As ``algorithm.padding.unpadded``, or None if it has no kernel for this."""
+
     def normalize(self, batch: Batch, field: str, out: Tensor) -> Tensor | None:
         """``evaluate`` for the plan or its logarithm, from unrolled sweeps that it runs itself."""
 

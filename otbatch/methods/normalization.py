@@ -3,14 +3,19 @@
 import torch
 from torch import Tensor
 
+from ..algorithm import reference
+from ..algorithm.padding import unpadded, without_padding
+from ..algorithm.plan import deepest_log
+from ..algorithm.reduction import finite_in, reduce_scores, with_value
 from ..arguments import Options, check_flag, check_real
+from ..core.precision import LIMITS, divide, saturate
 from ..core.problem import Optimum, Problem
 from ..core.ranks import ranks_of
 from ..costs.matrix import Scores
 from ..ops import operators
 from ..ops.autograd import attach
 from ..sharding import Group, eager_with_a_group, pose, together
-from ..solver import solve, solve_problem
+from ..solver import solve
 
 
 @eager_with_a_group
@@ -32,12 +37,14 @@ def normalize(
     ``scores``, and gives NaN for a bad sample without a warning.
 
     Args:
-        scores: (..., n, m). -inf forbids a pair.
+        scores: (..., n, m). -inf forbids a pair. A row or column that holds only -inf and the
+            dtype's ``finfo.min`` is padding, as if masked. Other scores may have any size.
         a: (..., n). A boolean mask, whose false rows come out as 0, or the wanted row sums.
         b: (..., m). The same for the columns. Sums are rescaled to the rows' total.
         temperature: A positive number, or a tensor (...), which may be learned.
         n_iter: None solves to convergence, with the derivative and the warnings of ``solve``.
-        log: Return the logarithm, which is accurate where the matrix underflows.
+        log: Return the logarithm, which is accurate where the matrix underflows. It is -inf
+            only for forbidden pairs and for padding.
         group, engine: As in ``solve``.
 
     >>> normalize(torch.tensor([[2.0, 0.0], [1.0, 1.0]]))
@@ -45,25 +52,25 @@ def normalize(
             [0.2689, 0.7311]])
     """
     scores, field = together(group, _checked, scores, log), "log_plan" if log else "plan"
-    # Autograd would round each of the reference's paths to half precision, before their sum.
-    cost = Scores(scores.float() if engine == "reference" and scores.itemsize < 4 else scores)
     sweeps = 1 if n_iter is None else n_iter
     options = Options(sweeps, tol=None, unbalanced=None, engine=engine, check="ignore", unroll=True)
     facts = {"the call": "normalize", "n_iter": n_iter, "log": log, "b": _holds_sums(b)}
-    _, problem = pose(group, cost, a, b, temperature, options, lambda *_: facts)
-    if not _holds_sums(a):  # each row that is not masked sums to 1, not to its share of the mass
-        ones = problem.a.sign()
+    _, problem = pose(group, Scores(scores), a, b, temperature, options, lambda *_: facts)
+    if problem.settings.weights != "uniform" and not _holds_sums(a):
+        ones = problem.a.sign()  # each row sums to 1, not to its share of the mass
         problem = Problem(problem.x, None, ones, problem.b, problem.reg, problem.settings)
 
     if n_iter is None:
-        matrix = _converged(problem, _holds_sums(b), field, group)
+        matrix = _converged(without_padding(problem, *unpadded(problem)), log, group)
     elif problem.settings.is_reference():
-        matrix = getattr(solve_problem(problem, cost.bins(), None), field)
+        matrix = reference.normalized(without_padding(problem, *unpadded(problem)), field)
     else:
-        matrix, f, g, is_tuned = operators.normalize(problem.detached(), field)
-        (matrix,) = attach(field, problem, None, Optimum(f, g, is_tuned), matrix)
+        matrix, rows, columns, is_tuned = operators.normalize(problem.detached(), field)
+        optimum = Optimum(rows[..., :0], columns[..., :0], is_tuned)  # backward needs no potentials
+        (matrix,) = attach(field, without_padding(problem, rows, columns), None, optimum, matrix)
     n, m = scores.shape[-2:]  # a side without bins has been given one
-    return (matrix if n and m else matrix[..., :n, :m]).to(scores.dtype)
+    matrix = matrix if n and m else matrix[..., :n, :m]
+    return finite_in(matrix, scores.dtype) if log else matrix.to(scores.dtype)
 
 
 def _checked(scores: Tensor, log: bool) -> Tensor:
@@ -83,10 +90,24 @@ def _holds_sums(weights: Tensor | None) -> bool:
     return isinstance(weights, Tensor) and weights.is_floating_point()
 
 
-def _converged(problem: Problem, has_column_sums: bool, field: str, group: Group) -> Tensor:
+def _converged(problem: Problem, log: bool, group: Group) -> Tensor:
     scores, _, a, b, temperature, settings = problem
     assert scores is not None
-    if not has_column_sums:
-        b = b * ranks_of(settings).sum(a.detach().sum(-1, keepdim=True, dtype=settings.dtype))
-    solution = solve(-scores, a, b, reg=temperature, engine=settings.engine, group=group)
-    return getattr(solution, field)
+    a, b = a.to(settings.dtype), b.to(settings.dtype)
+    # The factor needs no derivative: `solve` rescales b too, so its result does not depend on it.
+    row_total = ranks_of(settings).sum(a.detach().sum(-1, keepdim=True))
+    b = b * divide(row_total.nan_to_num(1.0, 1.0, 1.0), b.detach().sum(-1, keepdim=True))
+    fixed_temperature = temperature.detach()[..., None, None]
+    # `solve` resolves a constant of this size. Taking it off would round the scores far from it.
+    harmless = LIMITS[settings.working_dtype].resolvable ** 0.5 * fixed_temperature
+    reduced = reduce_scores(problem, settings.dtype, harmless).matrix
+    cost = with_value(-scores.to(settings.dtype), reduced)
+    solution = solve(cost, a, b, reg=temperature, engine=settings.engine, group=group)
+    if not log:
+        return solution.plan
+    # `log_plan` clamps its deepest entries, or overflows. The potentials are negligible there.
+    logs = solution.log_plan
+    is_allowed = reduced.isfinite() & (a > 0)[..., :, None] & (b > 0)[..., None, :]
+    is_deep = is_allowed & (logs <= -deepest_log(settings.working_dtype) / 2)
+    deep_logs = (-reduced / fixed_temperature).to(logs.dtype)
+    return saturate(deep_logs, logs.dtype).where(is_deep, logs)

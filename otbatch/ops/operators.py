@@ -129,20 +129,22 @@ def evaluate(
 
 def _allocate_normalized(problem: Problem, shape: Shape, field: str) -> Outputs:
     (matrix,) = _allocate_field(problem, shape, field, None)
-    f, g = matrix.new_empty((*shape, 0)), matrix.new_empty((*shape, 0))
-    return matrix, f, g, matrix.new_empty(shape, dtype=torch.bool)
+    rows, columns = (matrix.new_empty((*shape, size)) for size in matrix.shape[-2:])
+    return matrix, rows, columns, matrix.new_empty(shape, dtype=torch.bool)
 
 
 @operator("str field) -> (Tensor, Tensor, Tensor, Tensor)", _allocate_normalized)
 def normalize(problem: Problem, shape: Shape, field: str) -> Outputs:
-    """The unrolled plan or its logarithm, and an ``Optimum`` whose potentials are left empty.
+    """The unrolled plan or its logarithm, what ``padding.unpadded`` gives, and ``is_tuned``.
 
     It is ``solve`` and ``evaluate`` in one, so that the kernel is built only once.
     """
-    matrix, f, g, is_tuned = _allocate_normalized(problem, shape, field)
-    flat = matrix.view(-1, *matrix.shape[-2:])
-    forward.normalize(forward.make_batch(problem, shape), field, flat, is_tuned.view(-1))
-    return matrix, f, g, is_tuned
+    batch = forward.make_batch(problem, shape)
+    rows, columns = forward.unpadded(batch)
+    (matrix,) = _allocate_field(problem, (len(batch),), field, None)
+    is_tuned = matrix.new_empty(len(batch), dtype=torch.bool)
+    forward.normalize(batch, rows, columns, field, matrix, is_tuned)
+    return tuple(unflatten(t, shape) for t in (matrix, rows, columns, is_tuned))
 
 
 def _new_target(like: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..algorithm import fields, potentials, unrolled
+from ..algorithm import fields, padding, potentials, unrolled
 from ..algorithm.accelerators import Accelerator, Anderson, IterativeNewton, Newton
 from ..algorithm.batch import Batch, Samples
 from ..algorithm.loop import Leg
@@ -116,8 +116,26 @@ def _unroll(batch: Batch, start: Tensor | None) -> Result:
     return result
 
 
-def normalize(batch: Batch, field: str, out: Tensor, is_tuned: Tensor) -> None:
-    """Write the unrolled plan or its logarithm, and which samples a tuned engine did."""
+def unpadded(batch: Batch) -> tuple[Tensor, Tensor]:
+    """See ``padding.unpadded``."""
+    engine = engine_for(batch)
+    if engine and (masks := engine.unpadded(batch)):
+        return masks
+    rows, columns = padding.unpadded(batch.gather())
+    return rows.expand_as(batch.a).contiguous(), columns.expand_as(batch.b).contiguous()
+
+
+def normalize(
+    batch: Batch, rows: Tensor, columns: Tensor, field: str, out: Tensor, is_tuned: Tensor
+) -> None:
+    """Write the unrolled plan or its logarithm, and which samples a tuned engine did.
+
+    Args:
+        rows, columns: From ``unpadded``.
+    """
+    weights = Problem(None, None, batch.a, batch.b, batch.reg, batch.settings)
+    _, _, a, b, _, settings = padding.without_padding(weights, rows, columns)
+    batch = replace(batch, a=a, b=b, settings=settings)
     engine = engine_for(batch)
     declined = engine.normalize(batch, field, out) if engine else None
     if declined is None:

@@ -55,7 +55,6 @@ def test_scores_of_any_spread_with_masks_and_forbidden_pairs(engine, spread, n_i
 
     scores, rows = spread * torch.randn(9, 5, 6), torch.arange(5) != 2
     scores[:, 2], scores[1, 0, :3], scores[2, 1, 1] = math.nan, -math.inf, LOWEST
-    scores[2, 1, 1] /= 1 + log  # Numba's logarithm is -inf from 0.69 LOWEST on, as the docs say
     scores[3, 0], scores[4, :, 0] = -1e6, -1e6
     check(function, engine, scores)
 

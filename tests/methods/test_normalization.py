@@ -8,7 +8,7 @@ from torch.func import grad, hessian, jvp, vmap
 
 from otbatch import OTWarning, normalize
 
-from ..helpers import Operations, close, simplex, weighted_sum, with_gradients
+from ..helpers import Operations, close, simplex, small_working_set, weighted_sum, with_gradients
 
 SHAPES = {"tiny": (19, 4, 6), "small": (2, 37, 21), "whole vectors": (2, 16, 24)}
 
@@ -137,7 +137,7 @@ def test_rows_sum_to_one_and_columns_tend_to_their_share(engine):
     close(matrix.sum(-2), torch.full((4,), 3.0))
 
 
-@pytest.mark.parametrize("flaw", ["nan", "inf", "no partner", "temperature", "negative sum"])
+@pytest.mark.parametrize("flaw", ["nan", "inf", "temperature", "negative sum"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_bad_sample_is_nan_and_harms_no_other(engine, shape, flaw):
     def run(scores, a, temperature):
@@ -152,8 +152,6 @@ def test_a_bad_sample_is_nan_and_harms_no_other(engine, shape, flaw):
     clean = with_gradients(run, *inputs)
     if flaw in ("nan", "inf"):
         scores[0, 1, 2] = float(flaw)
-    elif flaw == "no partner":
-        scores[0, 1] = -math.inf
     elif flaw == "temperature":
         temperature[0] = 0
     else:
@@ -194,6 +192,36 @@ def test_a_compiled_graph_has_the_same_numbers(fast_engine, n_iter):
         10 * torch.randn(SHAPES["small"]),
         torch.tensor(0.5),
     )
+
+
+@pytest.mark.parametrize("n_iter", [3, None])
+def test_a_compiled_graph_finds_the_padding_of_each_call(fast_engine, n_iter):
+    def layer(scores):
+        return normalize(scores, n_iter=n_iter, log=True, engine=fast_engine)
+
+    torch.compiler.reset()
+    compiled, scores = torch.compile(layer, fullgraph=True, backend="aot_eager"), torch.randn(6, 5)
+    close(compiled(scores), layer(scores))
+    scores[4:] = torch.finfo(scores.dtype).min
+    close(compiled(scores)[:4], plain_loop(scores[:4], n_iter=n_iter or 200, log=True))
+
+
+@pytest.mark.parametrize("mapped", range(3), ids=["a", "b", "temperature"])
+@pytest.mark.parametrize("n_iter", [3, None])
+def test_shared_scores_under_vmap(engine, n_iter, mapped):
+    def layer(a, b, temperature):
+        return normalize(scores, a, b, temperature=temperature, n_iter=n_iter, engine=engine)
+
+    scores, batches = torch.randn(4, 5), (simplex(3, 4), simplex(3, 5), torch.rand(3) + 1)
+    inputs = [batch if k == mapped else batch[0] for k, batch in enumerate(batches)]
+    in_dims = tuple(0 if k == mapped else None for k in range(3))
+    close(vmap(layer, in_dims)(*inputs), layer(*inputs))
+
+
+def test_the_torch_engine_reduces_large_scores_a_few_rows_at_a_time():
+    scores = 5 * torch.randn(2, 37, 21)
+    with small_working_set(16 * 21 * 10):
+        check(lambda scores: normalize(scores, engine="torch"), plain_loop, scores)
 
 
 def test_forward_mode_and_second_derivatives(engine):

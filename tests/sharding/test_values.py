@@ -148,6 +148,9 @@ def check_normalize(weights, n_iter, division):
         inputs.update(a=(torch.rand(2, N) > 0.3, -1), b=(torch.rand(2, M) > 0.3, None))
     elif weights == "sums":
         inputs.update(a=(3 * simplex(2, N), -1), b=(3 * simplex(2, M), None))
+    elif weights == "padding":  # the second column has scores on one rank only, and stays
+        scores, lowest = inputs["scores"][0], torch.finfo(torch.float64).min
+        scores[0, :4], scores[1, :, 0], scores[1, 2:, 1] = lowest, lowest, -math.inf
 
     def run(group, **tensors):
         options = {"n_iter": n_iter, "engine": "torch", "group": group}
@@ -159,7 +162,7 @@ def check_normalize(weights, n_iter, division):
 @pytest.mark.sampled(0.2)
 @pytest.mark.parametrize("division", ["uneven", "empty"])
 @pytest.mark.parametrize("n_iter", [1, 3, 200, None])
-@pytest.mark.parametrize("weights", ["none", "masks", "sums"])
+@pytest.mark.parametrize("weights", ["none", "masks", "sums", "padding"])
 def test_normalize(world, weights, n_iter, division):
     world(check_normalize, weights, n_iter, division)
 

@@ -16,7 +16,16 @@ from ...costs.stored import log_kernel, thresholded_exp
 from ..derivatives import LOSSES
 from ..marginals import marginals
 from ..over_rows import OverRows
-from ..plan import Usable, exact_slack, log_plan_entries, plan_entries, usable_inputs, usable_with
+from ..plan import (
+    Usable,
+    deepest_log,
+    exact_slack,
+    log_plan_entries,
+    plan_entries,
+    usable_inputs,
+    usable_with,
+)
+from ..reduction import finite_in, reduce_scores, with_value
 from ..schedule import is_plausible_start
 from ..screening import asymmetric_samples, report_statuses, screen
 from .loop import Side, sinkhorn
@@ -35,6 +44,8 @@ def outputs(
     problem: Problem, init: Tensor | None, field: str, values: Tensor | None
 ) -> tuple[Tensor, ...]:
     """A field, by the name that the derivative rule has for it."""
+    if problem.settings.kind == "scores":
+        return (normalized(problem, field),)
     result = _solve(problem, init)
     if field in LOSSES:
         return (getattr(result, field),)
@@ -43,6 +54,30 @@ def outputs(
     if values is None:
         return (matrix_of(problem, result, field),)
     return (product_of(problem, result, values, field == "apply_transposed"),)
+
+
+def normalized(problem: Problem, field: str) -> Tensor:
+    """The plan of scores, or its logarithm. No potential could hold the digits of large scores.
+
+    So the loop runs on the reduced scores. Its first iteration removes a constant in a column, and
+    its start puts back those in the rows. The part of a cost beyond ``bound`` changes no potential,
+    and is added to the logarithm afterwards.
+    """
+    scores, _, a, b, reg, settings = problem
+    assert scores is not None
+    cost, row_constants, _ = reduce_scores(problem, settings.working_dtype)
+    reg = settings.widen(reg)
+    usable_reg = reg.where((reg > 0) & reg.isfinite(), 1)[..., None, None]
+    fixed_reg = usable_reg.detach()
+    bound = deepest_log(settings.dtype) / 2 * fixed_reg
+    near = cost.minimum(bound).where(cost.isfinite(), cost)
+    reduced = Problem(with_value(settings.widen(scores), -near), None, a, b, reg, settings)
+    first_f = -zero_nonfinite(row_constants[..., 0]).where(a > 0, 0)
+    matrix = matrix_of(reduced, _solve(reduced, None, first_f), field)
+    if field == "plan":
+        return matrix
+    beyond = saturate(zero_nonfinite(cost - near) / fixed_reg, cost.dtype)
+    return finite_in(matrix - beyond * (fixed_reg / usable_reg), settings.dtype)
 
 
 def matrix_of(problem: Problem, result: Result, field: str) -> Tensor:
@@ -64,7 +99,8 @@ def product_of(problem: Problem, result: Result, values: Tensor, transpose: bool
     return product.masked_fill(failed, math.nan).to(settings.dtype)
 
 
-def _solve(problem: Problem, init: Tensor | None) -> Result:
+def _solve(problem: Problem, init: Tensor | None, cold_f: Tensor | None = None) -> Result:
+    """``cold_f`` replaces the zeros of a cold start."""
     _, _, a, b, reg, settings = problem
     cost = general_form(problem)
     rejected = asymmetric_samples(problem)
@@ -83,6 +119,7 @@ def _solve(problem: Problem, init: Tensor | None) -> Result:
     rows = Side(matrix, allowed, reg, marginal_a.in_units_of(reg[..., None]), moving.a)
     columns = Side(matrix.mT, allowed.mT, reg, marginal_b.in_units_of(reg[..., None]), moving.b)
     first_f, is_warm = first_iterate(init, moving.a, reg[..., None], spread, settings)
+    first_f = first_f if cold_f is None else cold_f
     first_weights = moving.a.where(is_warm, (moving.a > 0).to(moving.a.dtype))
     stopping = Stopping(moving, active_b, settings)
     f, g = sinkhorn(rows, columns, first_f, first_weights, settings.n_iter, stopping)

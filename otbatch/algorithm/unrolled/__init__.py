@@ -78,7 +78,9 @@ def write_plan(batch: Batch, field: str, out: Tensor) -> None:
         sweeps = Sweeps(chunk, None)
         rows, columns, failed = sweeps.rows, sweeps.columns, sweeps.failed[:, None, None]
         if field == "log_plan":
-            logs = torch.addcmul(columns.log_masses(), sweeps.cost.matrix(), -1 / sweeps.reg)
+            cost = sweeps.cost.matrix()
+            logs = (cost / -sweeps.reg).clamp_min_(torch.finfo(out.dtype).min)
+            logs.masked_fill_(cost == math.inf, -math.inf).add_(columns.log_masses())
             logs.add_(rows.log_masses().mT).nan_to_num_(-math.inf, -math.inf, -math.inf)
             out[samples] = logs.masked_fill_(failed, math.nan)
         else:

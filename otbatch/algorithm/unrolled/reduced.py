@@ -1,13 +1,15 @@
 """A stored cost, less the constants that the first sweep would remove."""
 
-import math
-
 from torch import Tensor
 
 from ...core.precision import zero_nonfinite
-from ...costs.base import Cost, CostGradients, Survey, Wanted
+from ...costs.base import CostGradients, Survey, Wanted, working_set
 from ...costs.dense import Dense
-from ..over_rows import OverRows
+from ...costs.matrix import Negated
+from ..batch import Chunk
+from ..reduction import reduce_halves
+
+_TILES_PER_WORKING_SET = 16  # the temporaries of a tile then stay in a CPU's cache
 
 
 class Reduced(Dense):
@@ -15,30 +17,23 @@ class Reduced(Dense):
 
     So one kernel serves both halves of the first sweep, and the potentials stay small however
     large the costs are. This holds for balanced sweeps only: a penalty feels the constants.
-
-    Args:
-        live_a, live_b: Which bins have mass, or None if all do.
     """
 
-    def __init__(
-        self, cost: Cost, live_a: Tensor | None, live_b: Tensor | None, over_rows: OverRows
-    ) -> None:
-        def among(matrix: Tensor, live: Tensor | None, dim: int) -> Tensor:
-            return matrix if live is None else matrix.where(live.unsqueeze(dim), math.inf)
-
+    def __init__(self, chunk: Chunk) -> None:
+        cost, a, b, _, settings = chunk
         self._original = cost
-        columns = over_rows.least(among(cost.matrix(), live_a, -1))
+        if isinstance(cost, Negated):  # the exact differences take half the time in float32
+            halves = cost.scores.to(settings.dtype).expand(len(a), -1, -1) * -0.5
+        else:
+            halves = cost.matrix().expand(len(a), -1, -1) * 0.5
+        height = max(1, working_set(a) // _TILES_PER_WORKING_SET // b.numel())
+        tiles = [slice(start, start + height) for start in range(0, a.shape[1], height)]
+        dtype = settings.working_dtype
+        matrix, rows, columns = reduce_halves(halves, a, b, settings, dtype, tiles=tiles)
+        super().__init__(matrix)
         self.column_offsets = zero_nonfinite(columns)
         """(B, 1, m), and ``row_offsets`` (B, 1, n): what has been taken off."""
-        matrix = cost.matrix() - self.column_offsets
-        rows = among(matrix, live_b, -2).amin(-1, keepdim=True)
         self.row_offsets = zero_nonfinite(rows).mT
-        matrix.sub_(self.row_offsets.mT)
-        if live_a is not None:  # an empty column has had no say in the rows' offsets
-            more = zero_nonfinite(over_rows.least(among(matrix, live_a, -1)))
-            matrix.sub_(more)
-            self.column_offsets = self.column_offsets + more
-        super().__init__(matrix)
         self._least = Survey(rows[..., 0], columns[..., 0, :], rows.new_zeros(1))
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:

@@ -14,6 +14,7 @@ from ...costs.base import CostGradients, Term
 from ...costs.stored import StoredKernel
 from ..batch import Chunk
 from ..derivatives import Gradients, Needs
+from ..reduction import keeps_empty_bins
 from ..reference import has_slope
 from .sweeps import Side, Stage, Sweeps
 
@@ -141,7 +142,7 @@ class Reversal:
         assert isinstance(kernel, StoredKernel)
         # Where the plan is zero, a seed may be undefined, as that of its logarithm is.
         counts = kernel.matrix > 0
-        if self._settings.weights != "uniform":
+        if keeps_empty_bins(self._settings):
             counts &= ((rows.weights > 0).mT & (columns.weights > 0)) | seed.isfinite()
         weighted = seed.where(counts, 0).mul_(kernel.matrix)
         _, left, right = self._plan_term(torch.ones_like(self._reg))

@@ -13,13 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.precision import LIMITS, zero_nonfinite
+from ...core.precision import LIMITS, saturate, zero_nonfinite
 from ...core.status import FAILED
 from ...costs.base import Kernel
 from ..batch import Chunk
 from ..marginals import Marginal, marginals
 from ..over_rows import OverRows
 from ..plan import usable_inputs
+from ..reduction import keeps_empty_bins
 from ..reference import first_iterate
 from ..screening import screen
 from .reduced import Reduced
@@ -94,9 +95,7 @@ class Sweeps:
         self.over_rows = over_rows = OverRows(settings)
         self._has_drift_bound = chunk.cost.is_stored and settings.balanced()
         if self._has_drift_bound and start is None:
-            all_live = settings.weights == "uniform"
-            live_a, live_b = (None, None) if all_live else (chunk.a > 0, chunk.b > 0)
-            self.cost = Reduced(chunk.cost, live_a, live_b, over_rows)
+            self.cost = Reduced(chunk)
         screening = screen(self.cost, chunk.a, chunk.b, chunk.reg, settings, settings.may_read())
         self.status, self.failed = screening.status, (screening.status & FAILED) != 0
         a, b, reg = usable_inputs(chunk.a, chunk.b, chunk.reg, self.failed, settings)
@@ -112,7 +111,8 @@ class Sweeps:
             start, rows.weights[:, 0], reg[:, None], screening.spread, settings
         )
         self.is_warm = is_warm[:, None]
-        self.first_f = (f[:, None] - rows.offsets.where(rows.weights > 0, 0)) / self.reg
+        first_f = (f[:, None] - rows.offsets.where(rows.weights > 0, 0)) / self.reg
+        self.first_f = saturate(first_f, first_f.dtype)
         rows.potential = self.first_f
         self.stages: list[Stage] = []
         self._kernel: tuple[Stage, Kernel] | None = None
@@ -159,7 +159,7 @@ class Sweeps:
         read, this raises them to ``_LIGHTEST_SHARE``, so that the bound is known.
         """
         settings, sides = self._settings, (self.rows, self.columns)
-        if not self._has_drift_bound or (settings.n_iter == 1 and settings.weights != "uniform"):
+        if not self._has_drift_bound or (settings.n_iter == 1 and keeps_empty_bins(settings)):
             return 0  # after one sweep, an empty column's potential can be out of any range
         ranks, (n, m) = self.over_rows.ranks, (side.weights.shape[-1] for side in sides)
         drift = math.log(ranks.all_rows(n) * m)

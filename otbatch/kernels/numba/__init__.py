@@ -26,6 +26,7 @@ from .launch import Launch, as_array, sweeps_between_interrupts
 from .sparse import truncations
 from .streamed import reduce
 from .unrolled import normalize
+from .unrolled.padding import unpadded
 
 __all__ = [
     "capacity",
@@ -36,6 +37,7 @@ __all__ = [
     "pull_back",
     "solve",
     "solve_system",
+    "unpadded",
 ]
 
 

@@ -21,6 +21,7 @@ from .jit import kernel, routine
 from .marginals import mass_ratio
 from .pairs import add_to_points, are_measurable, fill_block, gather, gather_x, gather_y, write_rows
 from .pulls import multiply_columns, multiply_rows
+from .rounding import finite_logs
 from .sample import are_shifts_exact, scale_of, split_scaling
 from .scratch import Points, Work, make_work, points_in
 from .simd import LANES, Pointer, at, exp2, filled, fma, load, log2, store
@@ -74,7 +75,9 @@ def _fill_logs(work: Work, job: _Job, i: int, cost: Pointer, block: Pointer) -> 
         offset, phi = filled(block, log_mass - work.row_factors[i + k] / LOG2_E), work.phi[i + k]
         for j in range(0, work.width, LANES):
             exponent = fma(load(cost, start + j), -work.scale[0], load(work.psi, j) + phi)
-            store(block, start + j, (exponent + load(work.log_v, j)) * (1 / LOG2_E) + offset)
+            logs = (exponent + load(work.log_v, j)) * (1 / LOG2_E) + offset
+            logs = finite_logs(logs, load(cost, start + j), work.scale[0], work.limits)
+            store(block, start + j, logs)
 
 
 @in_parts

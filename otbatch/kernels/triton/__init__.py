@@ -172,6 +172,10 @@ def normalize(batch: Batch, field: str, out: Tensor) -> Tensor:
     return out.new_zeros(len(batch), dtype=torch.bool)
 
 
+def unpadded(batch: Batch) -> None:
+    """Torch's two reductions serve."""
+
+
 def extend(batch: Batch, f: Tensor, g: Tensor) -> None:
     """As ``evaluate``."""
 

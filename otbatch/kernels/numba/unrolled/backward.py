@@ -107,12 +107,11 @@ def _seed_of(work: Work, job: _Job, sample: int, mass: float, reg: float) -> See
 
 @routine
 def _find_potentials(work: Work, system: System, mass: float, reg: float) -> None:
-    """Put ``f / reg`` in ``row_means``, ``g / reg`` less ``psi`` in ``log_v``, and g in
-    ``log_offsets``."""
+    """Put ``f / reg`` less ``phi`` in ``row_means``, ``g / reg`` less ``psi`` in ``log_v``, and g
+    in ``log_offsets``."""
     take_logs(work)
     for i in range(0, work.n, LANES):
-        bits = load(work.phi, i) - log2(load(work.sums, i))
-        store(work.row_means, i, bits * (1 / LOG2_E) - math.log(mass))
+        store(work.row_means, i, log2(load(work.sums, i)) * (-1 / LOG2_E) - math.log(mass))
     for j in range(0, work.width, LANES):
         bits = load(work.log_v, j) - load(work.log_b, j)
         store(work.log_v, j, bits * (1 / LOG2_E))
@@ -143,7 +142,7 @@ def _seed_regularized(work: Work, system: System, seed: Seed, mass: float) -> fl
     """
     entropy = 0.0
     for i in range(work.n):
-        slope = work.row_means[i] + 2 * mass - 1
+        slope = work.phi[i] / LOG2_E + work.row_means[i] + 2 * mass - 1
         work.row_unknowns[i] = seed.factor * seed.reg * work.a[i] * slope
         entropy += 1.0 * work.a[i] * work.row_means[i]
     for j in range(work.m):

@@ -11,6 +11,7 @@ from ..intake import has_defined_points
 from ..internals import by_reference
 from ..jit import kernel, routine
 from ..pairs import write_rows
+from ..rounding import finite_logs
 from ..sample import scale_of
 from ..scratch import Work, make_work, system_in
 from ..simd import LANES, Pointer, Vector, at, filled, fma, if_less, load, load_as, log2, store
@@ -64,7 +65,9 @@ def _fill_logs(work: Work, i: int, cost: Pointer, block: Pointer) -> None:
         start, phi, log_u = k * work.width, work.phi[i + k], work.u[i + k]
         for j in range(0, work.width, LANES):
             exponent = fma(load(cost, start + j), slope, load(work.psi, j) + phi)
-            store(block, start + j, (exponent + (load(work.log_v, j) + log_u)) * (1 / LOG2_E))
+            logs = (exponent + (load(work.log_v, j) + log_u)) * (1 / LOG2_E)
+            logs = finite_logs(logs, load(cost, start + j), work.scale[0], work.limits)
+            store(block, start + j, logs)
 
 
 @in_parts

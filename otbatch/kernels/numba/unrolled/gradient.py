@@ -4,6 +4,7 @@ A field's *direct terms* Q are its gradient in ``log P``. The row sums are exact
 row of the seed W of P matters only to ``a``, and is left out:
 
 - ``plan`` and ``apply``: ``Q = P W``; ``log_plan``: the seed itself; the potentials: none.
+  Those of the two matrices are then centred; see ``_centre_rows``.
 - ``linear``: W is the cost less ``phi / scale``; ``regularized``: W is ``g``.
 
 With the tape's vectors, the gradient in ``-C / reg`` is ``Q + sum of K * (rows' columns)``.
@@ -21,6 +22,7 @@ from ..blocks import (
     POTENTIALS,
     REGULARIZED,
     SQEUCLIDEAN,
+    Limits,
     along_row,
     clear,
     exponentiate,
@@ -30,6 +32,7 @@ from ..gradients import Targets
 from ..jit import routine, separate
 from ..pairs import write_rows
 from ..pulls import add_pulls, finish_pulls, shortest_pull, start_pulls
+from ..rounding import sum_or_zero
 from ..scratch import Work, system_in
 from ..simd import (
     LANES,
@@ -51,6 +54,9 @@ from ..simd import (
 from ..team import Part, add_up, in_parts, mine, part_of
 from ..tiles import add_rows, inner_products, row_dots
 from .sweeps import Run, block_of, costs_at, kernel_of
+
+# The exponent of a finite cost can overflow. Times this power of two it does not.
+_SHRINKAGE = 2.0**-16
 
 
 class Plan(NamedTuple):
@@ -83,6 +89,29 @@ def _weigh_row(
     store(terms, j, if_less(0.0, masses, masses * factor * (load_as(like, seeds, j) - pivot), 0.0))
 
 
+@along_row
+def _centre_row(
+    like: Vector, j: int, terms: Pointer, shares: Plan, row_sum: float, limits: Limits
+) -> None:
+    share = load_as(like, shares.kernel, j) * load_as(like, shares.v, j) * shares.u
+    store(terms, j, sum_or_zero(load_as(like, terms, j), share * -row_sum, limits))
+
+
+@routine
+def _centre_rows(work: Work, i: int, kernel: Pointer, block: Pointer) -> None:
+    """Take Q back through the last normalisation of the rows, as through a softmax.
+
+    A row with a single entry of mass is then exactly 0. The sums that this takes off matter only
+    to ``a``, and go to ``row_unknowns``.
+    """
+    width = work.width
+    store(work.row_unknowns, i, row_dots(block, width, system_in(work.shared, width).ones))
+    store(work.row_factors, i, 1.0 / load(work.sums, i))
+    for k in range(LANES):
+        shares = Plan(work.row_factors[i + k], at(kernel, k * width), work.v)
+        _centre_row(width, at(block, k * width), shares, work.row_unknowns[i + k], work.limits)
+
+
 @separate
 def _fill_direct_terms(
     work: Work, seed: Seed, i: int, kernel: Pointer, cost: Pointer, block: Pointer
@@ -104,12 +133,14 @@ def _fill_direct_terms(
         if seed.field == LOG_PLAN:
             floor = filled(block, -math.inf if i + k < work.n else math.inf)
             for j in range(0, width, LANES):
-                exponent = fma(load(cost, start + j), -work.scale[0], load(work.psi, j))
-                store(block, start + j, if_less(floor, exponent, load(own, j), 0.0))
+                terms = if_less(absolute(load(cost, start + j)), math.inf, load(own, j), 0.0)
+                store(block, start + j, if_less(floor, load(work.psi, j), terms, 0.0))
         else:
             pivot = work.phi[i + k] / work.scale[0] if seed.field == LINEAR else 0.0
             plan = Plan(work.u[i + k], at(kernel, start), work.v)
             _weigh_row(width, at(block, start), plan, own, pivot, seed.factor)
+    if seed.field == PLAN or seed.field == LOG_PLAN:
+        _centre_rows(work, i, kernel, block)
 
 
 @in_parts
@@ -126,8 +157,13 @@ def sum_direct_terms(work: Work, index: int, run: Run, seed: Seed) -> None:
 
 
 @routine
-def _add_stages(work: Work, run: Run, part: Part, i: int, cost: Pointer, block: Pointer) -> None:
-    """Add the sweeps' share of the gradient. The last stage's block is then in the kernel again."""
+def _add_stages(
+    work: Work, run: Run, part: Part, i: int, cost: Pointer, block: Pointer, wants_reg: bool
+) -> None:
+    """Add the sweeps' share of the gradient. The last stage's block is then in the kernel again.
+
+    If reg wants them, the adjoints of the first u go to ``row_offsets``.
+    """
     tape, width = run.tape, work.width
     kernel = at(kernel_of(work, run, part), i * width)
     products, first = mine(part, system_in(work.shared, width).second_block), 0
@@ -140,11 +176,12 @@ def _add_stages(work: Work, run: Run, part: Part, i: int, cost: Pointer, block: 
             exponentiate(cost, kernel, width, work.scale[0], phi, psi)
         rows = at(tape.rows, i * tape.depth + 2 * first * LANES)
         columns = at(tape.columns, 2 * first * width)
+        if first == 0 and wants_reg:
+            store(work.row_offsets, i, load(rows, 0) * row_dots(kernel, width, columns))
         inner_products(rows, columns, width, 2 * (end - first), products, width)
         for k in range(LANES * width // WIDE):
-            store_wide(
-                block, k, load_wide(block, k) + load_wide(kernel, k) * load_wide(products, k)
-            )
+            terms = load_wide(kernel, k) * load_wide(products, k)
+            store_wide(block, k, sum_or_zero(load_wide(block, k), terms, work.limits))
         first = end
 
 
@@ -159,16 +196,37 @@ def _add_plan(work: Work, i: int, kernel: Pointer, factor: float, block: Pointer
 
 
 @routine
-def _against_exponents(work: Work, cost: Pointer, block: Pointer) -> float:
-    """The block's sum, weighted by ``psi - scale * C``. Its columns sum to 0 in the end."""
-    slope, result = filled(block, -work.scale[0]), 0.0
-    for start in range(0, LANES * work.width, work.width):
-        sums = filled(block, 0.0)
+def _against_exponents(work: Work, i: int, cost: Pointer, block: Pointer) -> float:
+    """The block's sum, weighted by ``_SHRINKAGE * (phi + psi - scale * C)``.
+
+    Its columns sum to 0 in the end, so ``psi`` changes nothing. For phi, see ``_against_shifts``.
+    """
+    slope, result = filled(block, -work.scale[0] * _SHRINKAGE), 0.0
+    for k in range(LANES):
+        start, sums = k * work.width, filled(block, 0.0)
         for j in range(0, work.width, LANES):
-            exponent = fma(load(cost, start + j), slope, load(work.psi, j))
+            shifts = load(work.psi, j) + work.phi[i + k]
+            exponent = fma(load(cost, start + j), slope, shifts * _SHRINKAGE)
             entries = load(block, start + j)
             sums = sums + if_less(absolute(exponent), math.inf, entries * exponent, 0.0)
         result += total(sums)
+    return result
+
+
+@routine
+def _against_shifts(work: Work, seed: Seed) -> float:
+    """What ``phi`` has added to ``_against_exponents``.
+
+    A row of the gradient sums to the adjoint of its first u. That is exactly 0 for a row far below
+    the others, whose large phi would magnify the rounding of the sum. A constant factor in the
+    first u moves only the potentials, so for any other field the adjoints sum to 0.
+    """
+    least, result = math.inf, 0.0
+    for i in range(work.n):
+        least = min(least, 1.0 * work.phi[i])
+    origin = 0.0 if seed.field == POTENTIALS else least
+    for i in range(work.n):
+        result += work.row_offsets[i] * (work.phi[i] - origin)
     return result
 
 
@@ -188,11 +246,11 @@ def _deliver(
         if run.tape.stages[run.n_iter] > 0:  # the way back has left an earlier stage's
             exponentiate(cost, kernel, width, work.scale[0], at(work.phi, i), work.psi)
         _fill_direct_terms(work, seed, i, kernel, cost, block)
-        _add_stages(work, run, part, i, cost, block)
+        _add_stages(work, run, part, i, cost, block, targets.wants_reg)
         if seed.field == REGULARIZED:
             _add_plan(work, i, kernel, paid, block)
         if targets.wants_reg:
-            tally += _against_exponents(work, cost, block)
+            tally += _against_exponents(work, i, cost, block)
         if seed.field == LINEAR:
             _add_plan(work, i, kernel, paid, block)
         for k in range(LANES * width // WIDE):
@@ -216,5 +274,7 @@ def deliver_gradient(work: Work, run: Run, seed: Seed, targets: Targets) -> floa
     _deliver(work, run, seed, targets, slope, shortest)
     if work.costs.points is not None and targets.wanted[1]:
         finish_pulls(work, targets.in_y)
+    if not targets.wants_reg:
+        return 0.0
     add_up(work, work.tally, LANES)
-    return -work.tally[0] / (LOG2_E * seed.reg)
+    return (_against_shifts(work, seed) - work.tally[0] / _SHRINKAGE) / (LOG2_E * seed.reg)

@@ -16,6 +16,7 @@ from ..inputs import Inputs, entry, number, row
 from ..internals import by_reference
 from ..jit import kernel, routine, separate
 from ..pairs import add_to_points, gather_eight
+from ..rounding import sum_or_zero
 from ..simd import (
     CACHE_LINE,
     LANES,
@@ -214,8 +215,8 @@ def _choose_shifts(group: Group, side: Side, other: Side, largest_shift: float) 
 
 
 @routine
-def _build_kernel(group: Group, inputs: Inputs, limits: Limits, sign: float) -> None:
-    rows, columns = group.rows, group.columns
+def _build_kernel(group: Group, inputs: Inputs, limits: Limits, task: Task) -> None:
+    rows, columns, sign = group.rows, group.columns, task.sign
     for lane in range(WIDE):
         group.scale[lane] = LOG2_E / number(inputs.reg, group.first + lane)
     scale = load_wide(group.scale, 0)
@@ -241,10 +242,11 @@ def _build_kernel(group: Group, inputs: Inputs, limits: Limits, sign: float) -> 
         store_wide(rows.scalings, i, exp2(0.0 - phi))
         for j in range(columns.size):
             place = i * rows.stride + j
-            exponent = fma(
-                load_wide(group.exponents, place), slope, load_wide(columns.shifts, j) + phi
-            )
+            cost = load_wide(group.exponents, place)
+            exponent = fma(cost, slope, load_wide(columns.shifts, j) + phi)
             _flag(group, exponent, 2.0)
+            if task.is_log:  # the exponent of a finite cost must not overflow
+                _flag(group, -math.inf, if_less(absolute(cost), math.inf, exponent, 0.0))
             store_wide(group.exponents, place, exponent)
             store_wide(group.kernel, place, exp2(exponent))
 
@@ -290,7 +292,7 @@ def _solve_group(group: Group, inputs: Inputs, limits: Limits, task: Task, keeps
     store_wide(group.flaws, 0, filled_wide(group.flaws, 0.0))
     _take_weights(group, group.columns, inputs.b)
     _take_weights(group, group.rows, inputs.a)
-    _build_kernel(group, inputs, limits, task.sign)
+    _build_kernel(group, inputs, limits, task)
     _run_sweeps(group, task.n_iter, keeps_all)
 
 
@@ -342,8 +344,25 @@ def normalize_groups(
 
 
 @routine
-def _take_direct_terms(group: Group, task: Task, seeds: Any) -> None:
-    """The gradient in ``log P``. Its row and column sums go to the sides' ``factors``."""
+def _centre_row(group: Group, i: int, row_sum: Vector, n_iter: int, limits: Limits) -> None:
+    """As ``gradient._centre_rows``. The sums of what is left go to the sides' ``factors``."""
+    rows, columns = group.rows, group.columns
+    u, v = _scalings(rows, n_iter), _scalings(columns, n_iter)
+    inverse_sum = load_wide(u, i) / (load_wide(rows.weights, i) + load_wide(rows.is_empty, i))
+    remainder = filled_wide(group.direct, 0.0)
+    for j in range(columns.size):
+        place = i * rows.stride + j
+        share = load_wide(group.kernel, place) * load_wide(v, j) * inverse_sum
+        terms = sum_or_zero(load_wide(group.direct, place), 0.0 - share * row_sum, limits)
+        store_wide(group.direct, place, terms)
+        store_wide(columns.factors, j, load_wide(columns.factors, j) + terms)
+        remainder = remainder + terms
+    store_wide(rows.factors, i, remainder)
+
+
+@routine
+def _take_direct_terms(group: Group, task: Task, seeds: Any, limits: Limits) -> None:
+    """The gradient in ``log P``, with centred rows."""
     rows, columns, zeros = group.rows, group.columns, filled_wide(group.direct, 0.0)
     _place_in_order(group, len(seeds))
     _gather(group, pointer(seeds), rows.size * columns.size, group.direct)
@@ -362,10 +381,9 @@ def _take_direct_terms(group: Group, task: Task, seeds: Any) -> None:
                 plan = load_wide(group.result, place)
                 terms = if_less(0.0, plan, plan * terms, 0.0)
             sums = sums + terms
-            store_wide(columns.factors, j, load_wide(columns.factors, j) + terms)
             store_wide(group.direct, place, terms)
             store_wide(group.result, place, zeros)
-        store_wide(rows.factors, i, sums)
+        _centre_row(group, i, sums, task.n_iter, limits)
 
 
 @separate
@@ -409,21 +427,25 @@ def _reverse(group: Group, n_iter: int) -> None:
 
 
 @routine
-def _fill_gradient(group: Group, in_reg: bool) -> None:
+def _fill_gradient(group: Group, in_reg: bool, limits: Limits) -> None:
     """That in the given matrix, with zeros in the flawed lanes. That in reg goes to ``tally``."""
     rows, columns = group.rows, group.columns
-    sizes = against_exponents = filled_wide(group.result, 0.0)
+    sizes = against_exponents = zeros = filled_wide(group.result, 0.0)
     for i in range(rows.size):
         for place in range(i * rows.stride, i * rows.stride + columns.size):
             terms = load_wide(group.kernel, place) * load_wide(group.result, place)
-            terms = terms + load_wide(group.direct, place)
+            terms = sum_or_zero(load_wide(group.direct, place), terms, limits)
             store_wide(group.result, place, terms)
             sizes = sizes + absolute(terms)
             if in_reg:
-                exponent = load_wide(group.exponents, place) - load_wide(rows.shifts, i)
+                exponent = load_wide(group.exponents, place)
                 against_exponents = against_exponents + if_less(
                     -math.inf, exponent, terms * exponent, 0.0
                 )
+        if in_reg:  # as in `gradient._against_shifts`
+            sums = _product(group, rows, columns, i, columns.factors, zeros)
+            row_sum = load_wide(rows.scalings, i) * sums
+            against_exponents = against_exponents - row_sum * load_wide(rows.shifts, i)
     _flag(group, sizes, math.inf)
     slope, flaws = load_wide(group.scale, 0) * (-1 / LOG2_E), load_wide(group.flaws, 0)
     for place in range(rows.size * columns.size):
@@ -459,9 +481,9 @@ def pull_back_groups(
             _solve_group(group, inputs, limits, task, True)
             for lane in range(group.samples):
                 group.flaws[lane] += not outputs.is_wanted[group.first + lane]
-            _take_direct_terms(group, task, seeds)
+            _take_direct_terms(group, task, seeds, limits)
             _reverse(group, task.n_iter)
-            _fill_gradient(group, outputs.in_reg.size > 0)
+            _fill_gradient(group, outputs.in_reg.size > 0, limits)
             if target.must_clear:
                 fill(entry(target.entries, target.indices, group.first), group.samples * pairs, 0.0)
             if target.entries.size:

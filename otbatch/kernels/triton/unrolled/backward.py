@@ -91,31 +91,39 @@ def _shares(tile: Tile, side: Side, own: Scaling, other: Scaling) -> tl.tensor:
 
 
 @triton.jit
+def _difference_or_zero(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Exactly 0 where they cancel to within the rounding of a share.
+
+    Through a share of 1 no gradient passes. Adam would scale up any noise that was left of it.
+    """
+    difference = left - right
+    return tl.where(tl.abs(difference) < 16 * c.EPSILON * tl.abs(left), 0.0, difference)
+
+
+@triton.jit
 def _reverse(
     tile: Tile, row_tape: Tape, column_tape: Tape, n_iter: tl.tensor, seed: tl.tensor
 ) -> Adjoints:
     """From the gradient in the logarithm of the plan."""
     in_logs = seed
     in_rows = over_columns(seed)
-    in_columns = over_rows(seed)
     in_log_a = tl.zeros_like(in_rows)
-    in_log_b = tl.zeros_like(in_columns)
+    in_log_b = tl.zeros_like(tile.columns.log_weights)
     sweep = n_iter
     rows = _read(row_tape, sweep)
     while sweep > 0:
         columns = _read(column_tape, sweep)
         terms = _shares(tile, tile.rows, rows, columns) * in_rows
-        in_logs -= terms
+        in_logs = _difference_or_zero(in_logs, terms)
         in_log_a += in_rows
-        in_columns -= over_rows(terms)
+        in_columns = over_rows(in_logs)  # the later iterations have left nothing in these sums
 
         sweep -= 1
         rows = _read(row_tape, sweep)
         terms = _shares(tile, tile.columns, columns, rows) * in_columns
-        in_logs -= terms
+        in_logs = _difference_or_zero(in_logs, terms)
         in_log_b += in_columns
         in_rows = -over_columns(terms)
-        in_columns = tl.zeros_like(in_columns)
     return Adjoints(in_logs, in_log_a, in_log_b, in_rows)
 
 

@@ -1,7 +1,7 @@
 """Textbook sweeps on a tile (samples, rows, columns) that holds whole samples.
 
 The tile is ``-C / reg``, less the constants that the first sweep would remove. Those are taken off
-in float64, once. So the potentials stay small whatever the costs are, and no sample is declined.
+exactly, once. So the potentials stay small whatever the costs are, and no sample is declined.
 Logarithms are natural here. A vector has the size 1 along the other side's axis.
 """
 
@@ -117,6 +117,20 @@ def _is_stranded(weights: tl.tensor, least: tl.tensor, AXIS: tl.constexpr) -> tl
 
 
 @triton.jit
+def _zero_nonfinite(values: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(values) < c.INF, values, 0.0)
+
+
+@triton.jit
+def _exact_difference(left: tl.tensor, right: tl.tensor) -> tuple:
+    """As in ``algorithm.reduction``: ``left - right`` as it rounds, and what that lacks."""
+    rounded = left - right
+    rounded_left = rounded + right
+    remainder = (left - rounded_left) + ((rounded_left - rounded) - right)
+    return rounded, _zero_nonfinite(remainder)
+
+
+@triton.jit
 def load_tile(inputs: Inputs, places: Places) -> Tile:
     a_places = inputs.weights_a + places.samples * inputs.a_stride + places.rows
     b_places = inputs.weights_b + places.samples * inputs.b_stride + places.columns
@@ -129,10 +143,13 @@ def load_tile(inputs: Inputs, places: Places) -> Tile:
     costs = load_costs(inputs, places, (a > 0) & (b > 0), c.INF)
     costs = tl.where(costs > -c.INF, costs, -c.INF)  # NaN too
     least_b = tl.min(costs, 1, keep_dims=True)
-    offsets_b = tl.where(tl.abs(least_b) < c.INF, least_b, 0.0).to(tl.float64)
-    reduced = costs - offsets_b
-    least_a = tl.min(reduced, 2, keep_dims=True)
-    offsets_a = tl.where(tl.abs(least_a) < c.INF, least_a, 0.0)
+    offsets_b = _zero_nonfinite(least_b)
+    rounded, remainder = _exact_difference(0.5 * costs, 0.5 * offsets_b)  # which cannot overflow
+    least_a = tl.min(rounded, 2, keep_dims=True)
+    coarse_a = _zero_nonfinite(least_a).to(tl.float64)
+    halves = (rounded - coarse_a) + remainder
+    fine_a = _zero_nonfinite(tl.min(halves, 2, keep_dims=True))
+    offsets_a = 2 * (coarse_a + fine_a)
 
     is_defined = tl.min(least_b, 2, keep_dims=True) > -c.INF
     valid = is_defined & (reg > 0) & (reg + mass_a + mass_b < c.INF)
@@ -143,13 +160,13 @@ def load_tile(inputs: Inputs, places: Places) -> Tile:
     live_a = (a > 0) & (status == 0)
     live_b = (b > 0) & (status == 0)
     reg = tl.where(status == 0, reg, 1.0)
-    logs = ((offsets_a - reduced) * (1 / reg)).to(tl.float32)
+    logs = tl.maximum((fine_a - halves) * (2 / reg), -c.LARGEST).to(tl.float32)
     log_a = tl.log(tl.where(live_a, a, 1.0)).to(tl.float32)
     log_b = tl.log(tl.where(live_b, b * (mass_a / mass_b), 1.0)).to(tl.float32)
     return Tile(
-        logs=tl.where(live_a & live_b, logs, -c.INF),
+        logs=tl.where(live_a & live_b & (rounded < c.INF), logs, -c.INF),
         rows=Side(live_a, log_a, tl.where(live_a, offsets_a, 0.0), mass_a),
-        columns=Side(live_b, log_b, tl.where(live_b, offsets_b, 0.0), mass_b),
+        columns=Side(live_b, log_b, tl.where(live_b, offsets_b, 0.0).to(tl.float64), mass_b),
         reg=reg,
         status=status,
     )
