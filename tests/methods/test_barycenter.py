@@ -80,6 +80,13 @@ def test_a_digit_with_itself_is_that_digit_and_has_its_gradient(kind, reg):
     assert relative_error(*torch.autograd.grad(result, digit, grad_output), grad_output) < 1e-2
 
 
+def test_a_circle_whose_kernel_is_indefinite_keeps_its_histogram():
+    apart = plane(1, 30).sqrt()
+    cost, histograms = apart.minimum(30 - apart).square().float(), simplex(3, 30).float()
+    means = barycenter(cost, torch.stack([histograms, histograms[[0, 0, 0]]]), reg=100)
+    assert (means[1] - histograms[0]).abs().sum() < 5e-3
+
+
 def test_a_wide_reg_still_sets_the_coarse_shape():
     """That of Gaussians is a Gaussian, whose variance depends on reg and solves one equation."""
     cells, variances, reg = torch.arange(81.0) - 40, torch.tensor([4.0, 100.0]), 100

@@ -18,7 +18,6 @@ from .conditioning import SINGULAR, WELL_CONDITIONED, conditioning
 from .factorisation import MOST_CELLS
 from .inputs import Goal, Mixtures
 
-_PRIOR_WEIGHT = 5e-3  # the prior decides the detail that the kernel shrinks by more than this
 _PRIOR_FLOOR = 2e-4  # mass that is spread over all bins, so that the prior rules none out
 _MOST_FACTORISED = 2**14  # bins. A factorisation makes several passes over all their pairs.
 
@@ -101,12 +100,12 @@ def _phases(mixtures: Mixtures, tol: float, starts: Tensor | None) -> list[_Phas
     if not facts.may_be_singular:
         return [_converge(mixtures, goal, start)]
 
-    sharp_goal = goal._replace(is_wanted=facts.is_singular, reg=facts.sharp_reg)
+    sharp_goal = goal._replace(is_wanted=facts.prior_weight > 0, reg=facts.sharp_reg)
     sharp = _converge(mixtures, sharp_goal, sharp_start)
     prior = zero_nonfinite(sharp.reached.barycenter)
     goal = goal._replace(
         log_prior=(prior + _PRIOR_FLOOR / prior.shape[-1]).log(),
-        prior_weight=goal.prior_weight.masked_fill(facts.is_singular, _PRIOR_WEIGHT),
+        prior_weight=facts.prior_weight,
     )
     return [sharp, _converge(mixtures, goal, start)]
 

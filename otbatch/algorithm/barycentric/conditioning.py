@@ -5,6 +5,7 @@ Debiasing inverts the kernel ``exp(-C / reg)``. A residual of ``tol`` leaves an 
 exponentially as ``reg`` grows: it is 0.03 at one squared pixel, and 1e-10 at five.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from .inputs import Mixtures
 
 WELL_CONDITIONED = 2e-2  # the least eigenvalue down to which tol needs no tightening
 SINGULAR = 2e-3  # below this one, a prior decides the fine detail
+# The prior decides the detail that the kernel shrinks by more than its weight. The larger weights
+# are for kernels with negative eigenvalues, as on a circle, and make the objective convex again.
+_PRIOR_WEIGHTS = 5e-3, 2e-2, 8e-2, 0.32
 _BISECTIONS = 6
 _PATCH = 256  # bins of a grid. So many have nearly the least eigenvalue of any larger grid.
 _COPIES = 6  # of a cost, held at once
@@ -26,7 +30,8 @@ class Conditioning(NamedTuple):
     """The tensors are (B, 1, 1)."""
 
     is_ill_conditioned: Tensor
-    is_singular: Tensor
+    prior_weight: Tensor
+    """It is 0 unless the sample is singular."""
     sharp_reg: Tensor
     """For a singular sample, about the largest ``reg`` that is well-conditioned."""
     may_be_singular: bool
@@ -37,7 +42,7 @@ def conditioning(mixtures: Mixtures) -> Conditioning:
     """That of each sample. One that is not debiased, or cannot be solved, is well-conditioned."""
     batch, reg, is_solved = mixtures.batch, mixtures.reg, mixtures.is_solved
     if not (mixtures.debias and len(reg)):
-        return Conditioning(torch.zeros_like(is_solved), torch.zeros_like(is_solved), reg, False)
+        return Conditioning(torch.zeros_like(is_solved), torch.zeros_like(reg), reg, False)
     settings, bins, regs = batch.settings, batch.a.shape[1], reg[:, 0, 0]
     samples = torch.arange(len(reg), device=reg.device)
     if batch.x is None:
@@ -60,18 +65,14 @@ def conditioning(mixtures: Mixtures) -> Conditioning:
         problem = batch.select(part).gather()._replace(reg=own_reg, settings=settings)
         costs = cost_class(settings).general_form(problem).matrix().reshape(-1, bins, bins)
         chunks.append(_of_costs(costs, own_reg, may_read))
-    is_ill, is_singular, sharp_reg = (
-        torch.cat(own)[:, None, None] for own in zip(*chunks, strict=True)
-    )
-    may_be_singular = not may_read or bool(is_singular.any())
+    facts = [torch.cat(own)[:, None, None] for own in zip(*chunks, strict=True)]
+    may_be_singular = not may_read or bool(facts[1].any())
     if is_on_host:
-        is_ill, is_singular, sharp_reg = (
-            reg.new_full((), own.item(), dtype=own.dtype)
-            for own in (is_ill, is_singular, sharp_reg)
-        )
-    is_singular = is_singular & is_solved
-    sharp_reg = sharp_reg.where(is_singular, reg)
-    return Conditioning(is_ill & is_solved, is_singular, sharp_reg, may_be_singular)
+        facts = [reg.new_full((), own.item(), dtype=own.dtype) for own in facts]
+    is_ill_conditioned, prior_weight, sharp_reg = facts
+    prior_weight = prior_weight * is_solved
+    sharp_reg = sharp_reg.where(prior_weight > 0, reg)
+    return Conditioning(is_ill_conditioned & is_solved, prior_weight, sharp_reg, may_be_singular)
 
 
 def _of_costs(costs: Tensor, reg: Tensor, may_read: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -82,18 +83,27 @@ def _of_costs(costs: Tensor, reg: Tensor, may_read: bool) -> tuple[Tensor, Tenso
     distances.diagonal(dim1=1, dim2=2).zero_()
     is_ill_conditioned = ~_has_eigenvalues_above(WELL_CONDITIONED, distances, reg)
     if may_read and not is_ill_conditioned.any():
-        return is_ill_conditioned, is_ill_conditioned, reg
+        return is_ill_conditioned, torch.zeros_like(reg), reg
 
     # Bins that nearly coincide are left unresolved, since so small a reg would be slow.
     to_nearest = distances.where(distances > 0, math.inf).amin(-1)
     to_nearest = to_nearest.where(to_nearest < math.inf, math.nan)
     low, high = (to_nearest.nanmedian(-1).values / 4).fmin(reg), reg
+    # A cost that is nothing like a distance has no reg at which debiasing is well-conditioned.
+    is_ill_conditioned &= _has_eigenvalues_above(-SINGULAR, distances, low)
     is_singular = (low < reg) & ~_has_eigenvalues_above(SINGULAR, distances, reg)
-    for _ in range(0 if may_read and not is_singular.any() else _BISECTIONS):
+    is_singular &= is_ill_conditioned
+    if may_read and not is_singular.any():
+        return is_ill_conditioned, torch.zeros_like(reg), reg
+
+    weight = torch.full_like(reg, _PRIOR_WEIGHTS[0])
+    for smaller, larger in itertools.pairwise(_PRIOR_WEIGHTS):
+        weight.masked_fill_(~_has_eigenvalues_above(-smaller / 2, distances, reg), larger)
+    for _ in range(_BISECTIONS):
         middle = low.sqrt() * high.sqrt()
         passes = _has_eigenvalues_above(WELL_CONDITIONED, distances, middle)
         low, high = middle.where(passes, low), high.where(passes, middle)
-    return is_ill_conditioned, is_singular, low
+    return is_ill_conditioned, weight * is_singular, low
 
 
 def _has_eigenvalues_above(least: float, distances: Tensor, reg: Tensor) -> Tensor:
