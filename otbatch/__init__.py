@@ -8,12 +8,13 @@ from .compat.pot import sinkhorn, sinkhorn2
 from .compat.pot_unbalanced import sinkhorn_unbalanced, sinkhorn_unbalanced2
 from .core.status import OTError, OTWarning, Status
 from .costs import Grid, PointCloud
+from .debiased import divergence
 from .methods.barycenters import barycenter
 from .methods.gromov_wasserstein import gromov
 from .methods.normalization import normalize
 from .nn import PointCloudLoss, SinkhornLoss
 from .solution import Solution
-from .solver import divergence, solve
+from .solver import solve
 
 __version__ = "0.2.0"
 

@@ -13,10 +13,11 @@ from .core.precision import divide
 from .core.ranks import ALONE, GroupRanks, Ranks
 from .costs import Grid, PointCloud
 from .costs.point_cloud import Metric, check_metric
+from .debiased import divergence
 from .ops.private import CastAwareModule
 from .partial import check_partial
 from .sharding import Group, HeldGroup, agree, checked_group, eagerly, together
-from .solver import divergence, solve
+from .solver import solve
 
 _OBJECTIVES = ("linear", "regularized", "divergence")
 _REDUCTIONS = ("mean", "sum", "none")

@@ -1,13 +1,11 @@
-"""The general calls."""
+"""The general call."""
 
 import functools
-import math
 
 import torch
 from torch import Tensor
 
 from .algorithm import reference
-from .algorithm.plan import usable_inputs
 from .arguments import (
     AnyCost,
     Options,
@@ -15,20 +13,13 @@ from .arguments import (
     broadcast_batches,
     with_batch_ndim,
 )
-from .core.precision import divide, zero_nonfinite
-from .core.problem import Problem, Result, Settings
-from .core.ranks import divided_like, ranks_of
-from .core.status import EMPTY, FAILED
+from .core.problem import Problem, Result
 from .costs import GroundCost
 from .costs.description import Bins
 from .ops import operators
 from .partial import Masses, at_unit_mass, check_partial
 from .sharding import Facts, Group, checked_group, eager_with_a_group, fingerprint, pose, together
 from .solution import Solution
-
-_ROUNDINGS = 8  # in the three terms of a divergence
-# Scaling leaves b at least this mass, so that its weights do not underflow in float32.
-_SMALLEST_MASS = 2.0**-40
 
 Init = Solution | tuple[Tensor, Tensor] | None
 
@@ -80,7 +71,9 @@ def solve(
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)
     if partial is not None:
         together(group, check_partial, partial, unbalanced, checked_group(group))
-    cost, problem = pose(group, cost, a, b, reg, options, functools.partial(_facts, "solve", init))
+    cost, problem = pose(
+        group, cost, a, b, reg, options, functools.partial(call_facts, "solve", init)
+    )
     problem, masses = (problem, None) if partial is None else at_unit_mass(problem, partial)
     inputs = *cost.tensors().values(), a, b, reg, partial
     unit = None if masses is None else masses.moved
@@ -90,119 +83,13 @@ def solve(
     return solution
 
 
-@eager_with_a_group
-def divergence(
-    cost: AnyCost,
-    a: Tensor | None = None,
-    b: Tensor | None = None,
-    *,
-    reg: float | Tensor,
-    n_iter: int = 1000,
-    tol: float | None = None,
-    unbalanced: Unbalanced = None,
-    init: Init = None,
-    engine: str = "auto",
-    check: str = "warn",
-    unroll: bool = False,
-    group: Group = None,
-) -> Tensor:
-    """The Sinkhorn divergence ``R(a, b) - R(a, a) / 2 - R(b, b) / 2``, with R ``regularized``.
-
-    Unlike ``linear`` and ``regularized`` it is smallest, at 0, where ``a = b``. When unbalanced it
-    also has the term ``reg / 2 (sum a - sum b)^2``. The arguments are those of ``solve``. A dense
-    cost must be symmetric, and ``init`` starts ``R(a, b)``.
-
-    >>> from otbatch import PointCloud
-    >>> x = torch.tensor([[0.0], [1.0]])
-    >>> divergence(PointCloud(x, 2 * x), reg=0.5)
-    tensor(0.5227)
-    """
-    options = Options(n_iter, tol, unbalanced, engine, check, unroll)
-    ground, problem = pose(
-        group, cost, a, b, reg, options, functools.partial(_facts, "divergence", init)
-    )
-    bins, settings = ground.bins(), problem.settings
-    if isinstance(cost, Tensor):
-        _check_square(cost, settings)
-    role = "cross" if isinstance(cost, Tensor) else "alone"
-    if settings.weights == "any":  # the others have no gradient, and a mass of 1
-        problem = problem.widened()
-    scaled, unit = at_moderate_mass(problem)
-    cross = solve_problem(Problem(*scaled.tensors(), settings.in_role(role)), bins, init, unit=unit)
-    self_a = solve_problem(_against_itself(ground, problem, 0), bins, None)
-    self_b = solve_problem(_against_itself(ground, problem, 1), bins, None)
-    terms = cross, self_a, self_b
-    value, own_a, own_b = (term._loss("regularized", settings.working_dtype) for term in terms)
-
-    failed = ((cross.status & FAILED) != 0) | (own_a + own_b).isnan()
-    skipped = failed | ((cross.status & EMPTY) != 0)
-    a, b, reg = usable_inputs(scaled.a, scaled.b, scaled.reg, skipped, settings)
-    value = value.where(~skipped, 0)
-    own = ((own_a + own_b) / 2).where(~skipped, 0)
-    mass = ranks_of(settings).sum(a.sum(-1))
-    if settings.balanced():  # R(M a, M b) = M R(a, b) + reg (M^2 - M - M log M)
-        own = mass * (own + reg * (mass - 1 - mass.where(mass > 0, 1).log()))
-    else:
-        value = value + reg / 2 * (mass - b.sum(-1)) ** 2
-
-    # Within the solver's accuracy of zero, a negative value is zero.
-    difference = value - own
-    rounding = _ROUNDINGS * torch.finfo(settings.dtype).eps
-    error = sum([term.error.clamp_max(1) for term in terms])
-    slack = reg * mass * (error + rounding + settings.tol) + rounding * value.abs()
-    difference = difference - difference.detach().where((difference < 0) & (difference > -slack), 0)
-    return (unit * difference).masked_fill(failed, math.nan).to(settings.dtype)
-
-
-def at_moderate_mass(problem: Problem) -> tuple[Problem, Tensor]:
-    """A balanced problem in a unit of mass in which ``sum(a) < 2``, and that unit.
-
-    ``regularized`` has a term in the square of that mass. In a loss that takes the term off again,
-    its rounding would swamp the gradient. The unit is a power of two, so the weights stay exact.
-    It is smaller where ``b`` would otherwise fall below ``_SMALLEST_MASS``.
-    """
-    settings = problem.settings
-    if not settings.balanced() or settings.weights != "any":
-        return problem, torch.ones_like(problem.reg, dtype=settings.working_dtype)
-    x, y, a, b, reg, _ = problem.widened()
-    mass_a, mass_b = ranks_of(settings).sum(a.detach().sum(-1)), b.detach().sum(-1)
-    mass = zero_nonfinite(mass_a.minimum(mass_b / _SMALLEST_MASS))
-    unit = mass.clamp_min(1).log2().floor().exp2()
-    return Problem(x, y, a / unit[..., None], b / unit[..., None], reg, settings), unit
-
-
-def _check_square(cost: Tensor, settings: Settings) -> None:
-    *batch, rows, columns = cost.shape
-    rows = sum(settings.shards) if settings.group else rows
-    if rows != columns:
-        raise ValueError(
-            f"cost has shape {(*batch, rows, columns)}, but a divergence compares each side with "
-            "itself too. Pass a square, symmetric cost, or a PointCloud."
-        )
-
-
-def _facts(call: str, init: Init, cost: GroundCost, problem: Problem) -> Facts:
+def call_facts(call: str, init: Init, cost: GroundCost, problem: Problem) -> Facts:
     """What the ranks of a group must agree on, besides the problem."""
     facts: Facts = {"the call": call, "init": None}
     if init is not None:
         f, g = _start(problem, cost.bins(), init)
         facts["init"] = tuple(f.shape[:-1]), tuple(g.shape), fingerprint(g)
     return facts
-
-
-def _against_itself(cost: GroundCost, problem: Problem, side: int) -> Problem:
-    """A self term. Its mass does not depend on the other side, so all pairs can share it."""
-    settings = problem.settings
-    if settings.group and side == 1:  # the ranks divide the columns' work too
-        shards = divided_like(settings.shards, problem.b.shape[-1])
-        settings = settings._replace(shards=shards)
-    ranks = ranks_of(settings)
-    weights = ranks.gather(settings.widen(problem.a)) if side == 0 else settings.widen(problem.b)
-    x, y = cost.against_itself(problem, side, weights, ranks)
-    if settings.balanced():  # weights with no finite mass become zeros, which pass no gradient
-        weights = weights.where(weights.sum(-1, keepdim=True).isfinite(), 0)
-        weights = divide(weights, weights.sum(-1, keepdim=True))
-    return Problem(x, y, ranks.own(weights), weights, problem.reg, settings.in_role("self"))
 
 
 def solve_problem(

@@ -14,7 +14,7 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 
 # From the top down. The first two only keep old pickles loading.
 LAYERS = (
-    *("problem", "status", "compat", "nn", "methods", "solver", "solution", "sharding"),
+    *("problem", "status", "compat", "nn", "methods", "debiased", "solver", "solution", "sharding"),
     *("partial", "arguments", "ops", "routing", "kernels", "algorithm", "costs", "core"),
 )
 

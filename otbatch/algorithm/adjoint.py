@@ -16,19 +16,20 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
-from ..core.precision import divide, positive
+from ..core.precision import TIGHTEST_TOL, divide, positive, solve_linear
 from ..core.problem import Settings
 from ..costs.base import Kernel, working_set
 from .cells import CellSystem
 from .marginals import greatest_softness, marginals
 from .over_rows import OverRows
-from .schedule import direct_after
+from .schedule import COLUMN_SLACK, NEGLIGIBLE_MASS, direct_after
 from .spare import Pool
 
-# A plan that splits into blocks leaves a constant free on each. The ridge picks one, while it
-# moves a regular solution by less than the default float64 tol.
-_RIDGE_ROUNDINGS = 2000
+# A plan that splits into blocks leaves a constant free on each. A ridge of this many roundings
+# picks one. An inverse needs the larger, since its own rounding grows as the ridge shrinks.
+_FACTOR_RIDGE, _INVERSE_RIDGE = 40, 2000
 
 # On columns without weight, conjugate gradients can let v and its residual grow without bound.
 # After more steps than this their sum may be all rounding, so it is computed afresh.
@@ -41,6 +42,9 @@ _REFINEMENTS = 3
 
 EngineSolver = Callable[[Tensor, float], Tensor]
 """``(right, accuracy) -> v``, both (B, m): a tuned engine's ``solve_system``, on these samples."""
+
+Condition = Callable[[Tensor, Tensor], Tensor]
+"""``(v, residual)``: for which samples conjugate gradients are to go on."""
 
 
 class Equations(NamedTuple):
@@ -137,25 +141,40 @@ class System:
         u = self._over_diagonal(0, equations.s - self._kernel.product(self._b * v))
         return Adjoint(u, v, self._norm(residual))
 
+    def _matrix(self, ridge_roundings: float) -> Tensor:
+        """The system in v, made regular by a ridge and by a term for the constant."""
+        share = self._share
+        identity = torch.eye(share.shape[-1], dtype=share.dtype, device=share.device)
+        ridge = ridge_roundings * torch.finfo(share.dtype).eps
+        return self._apply(identity).mT + ridge * identity + share
+
     def _factorise(self, right: Tensor) -> Tensor:
-        identity = torch.eye(right.shape[-1], dtype=right.dtype, device=right.device)
-        matrix = (
-            self._apply(identity).mT + _RIDGE_ROUNDINGS * torch.finfo(right.dtype).eps * identity
-        )
-        return right @ torch.linalg.inv_ex(matrix + self._share)[0].mT
+        return solve_linear(self._matrix(_FACTOR_RIDGE), right[..., 0, :])[..., None, :]
 
     def solve_directly(self, equations: Equations) -> Adjoint:
-        """Solve by a dense factorisation, differentiable to any order."""
-        right = self._reduce(equations)
-        return self._finish(equations, self._factorise(right), torch.zeros_like(right))
+        """Solve by the dense inverse, differentiable to any order."""
+        right, inverse = (
+            self._reduce(equations),
+            torch.linalg.inv_ex(self._matrix(_INVERSE_RIDGE))[0],
+        )
+        return self._finish(equations, right @ inverse.mT, torch.zeros_like(right))
 
     def solve(
-        self, equations: Equations, target: Tensor, engine: EngineSolver | None, may_factorise: bool
+        self,
+        equations: Equations,
+        target: Tensor,
+        engine: EngineSolver | None,
+        may_factorise: bool,
+        each_column: bool,
     ) -> Adjoint:
         """Solve until the residual is below ``target``.
 
         ``engine`` does what it can, conjugate gradients go on from there, and a factorisation takes
-        over if they are slow. If it may not, they give up at that point.
+        over if they are slow. If it may not, they give up at that point. A target of 0 asks for the
+        factorisation at once, if the system is small enough, and otherwise for the tightest one.
+
+        Args:
+            each_column: Whether light columns must be solved as well as the others.
         """
         settings, right = self._settings, self._reduce(equations)
         columns = right.shape[-1]
@@ -166,10 +185,18 @@ class System:
         budget = patience if direct and patience else settings.n_iter
 
         v, residual = torch.zeros_like(right), right
+        tightest = TIGHTEST_TOL[right.dtype] * self._norm(right)
+        aim = target.where(target > 0, torch.inf if direct else tightest)
         if engine is not None:
-            v, residual = self._refine(right, target, engine)
-        v, residual, steps = self._conjugate_gradients(v, residual, target, budget)
-        if direct and may_factorise and (unsolved := ~(self._norm(residual) <= target)).any():
+            v, residual = self._refine(right, aim, engine)
+        allowed = COLUMN_SLACK * aim / _total(self._weights)
+
+        def is_unsolved(v: Tensor, residual: Tensor) -> Tensor:
+            unsolved = ~(self._norm(residual) <= aim)
+            return unsolved | self._exceeds(residual, allowed) if each_column else unsolved
+
+        v, residual, steps = self._conjugate_gradients(v, residual, is_unsolved, budget)
+        if direct and may_factorise and (unsolved := is_unsolved(v, residual) | aim.isinf()).any():
             v = self._factorise(right).where(unsolved, v)
             residual = self._centre(right - self._apply(v))
         return self._finish(equations, self._plain_step(right, v, residual, steps), residual)
@@ -206,18 +233,56 @@ class System:
             return v + residual
         return self._centre(self._less_across(right, -self._kernel.product(self._b * v)))
 
-    def solve_roughly(self, right: Tensor, accuracy: float, budget: int) -> Tensor:
-        """Solve the system in v alone, until its residual has shrunk by the factor ``accuracy``."""
-        if self.pools:  # what sets the spare columns apart from each other is its own solution
-            pooled = self._over_diagonal(1, self.diagonal_b * right)
-            return right - pooled + self._solve_roughly(pooled, accuracy, budget)
-        return self._solve_roughly(right, accuracy, budget)
+    def solve_roughly(
+        self, right: Tensor, accuracy: Tensor | float, budget: int, may_factorise: bool = False
+    ) -> Tensor:
+        """Solve the system in v alone, until its residual has shrunk by the factor ``accuracy``.
 
-    def _solve_roughly(self, right: Tensor, accuracy: float, budget: int) -> Tensor:
-        right = self._centre(right)
-        target = accuracy * self._norm(right)
-        v, residual, _ = self._conjugate_gradients(torch.zeros_like(right), right, target, budget)
-        return v + residual
+        If ``budget`` steps of conjugate gradients do not get there, it factorises if it may.
+        """
+        pooled = self._pooled(right)
+        centred = self._centre(pooled)
+        is_unsolved = self._above(accuracy * self._norm(centred))
+        start = torch.zeros_like(right)
+        v, residual, _ = self._conjugate_gradients(start, centred, is_unsolved, budget)
+        solution = v + residual
+        if may_factorise and (unsolved := is_unsolved(v, residual)).any():
+            solution = self._factorise(centred).where(unsolved, solution)
+        # What sets the spare columns apart from each other is its own solution.
+        return solution + (right - pooled)
+
+    def bound_solutions(self, sizes: Tensor, ceiling: float, budget: int) -> Tensor:
+        """About how large each entry of v can be, if the right-hand side is within ``sizes``.
+
+        With the heaviest column held at zero, the system's inverse has no negative entry. So the
+        solution for ``sizes`` bounds all the others, and it need only be solved until each column's
+        residual is below half of its size. The result is +inf if that takes more than ``budget``
+        steps, as it does when the plan splits into blocks. Bounds above ``ceiling`` may be too.
+        """
+        sizes = self._pooled(sizes)
+        is_heaviest = torch.zeros_like(sizes).scatter_(-1, self._share.argmax(-1, True), 1)
+        sink = self._pooled(is_heaviest)
+        right = sizes - sink * divide(_total(self._share * sizes), _total(self._share * sink))
+        allowed = (sizes / 2).where(sink == 0, torch.inf)
+
+        def is_undecided(v: Tensor, residual: Tensor) -> Tensor:
+            return self._exceeds(residual, allowed) & (_total(self._share * v.abs()) <= ceiling)
+
+        start = torch.zeros_like(right)
+        v, residual, _ = self._conjugate_gradients(start, right, is_undecided, budget)
+        bounds = self._centre(v + residual).abs()
+        return bounds.masked_fill(self._exceeds(residual, allowed), torch.inf)
+
+    def _exceeds(self, residual: Tensor, allowed: Tensor) -> Tensor:
+        """Whether the residual is larger than that on any column whose mass counts."""
+        return _total(self._share * (residual.abs() - allowed).clamp_min_(0)) > NEGLIGIBLE_MASS
+
+    def _pooled(self, right: Tensor) -> Tensor:
+        """With the spare columns' mean in place of each of them."""
+        return self._over_diagonal(1, self.diagonal_b * right) if self.pools else right
+
+    def _above(self, target: Tensor) -> Condition:
+        return lambda _, residual: self._norm(residual) > target
 
     @cached_property
     def _cells(self) -> CellSystem | None:
@@ -225,7 +290,9 @@ class System:
         graph = self._kernel.cell_graph(self._b, self._a * self.diagonal_a * damping_a)
         if graph is None:
             return None
-        ridge = _CELL_RIDGE if self._ridge is None else (self._ridge + _CELL_RIDGE).squeeze()
+        ridge: Tensor | float = _CELL_RIDGE
+        if self._ridge is not None:
+            ridge = ridge + (self._share * self._ridge).sum()
         coupling = torch.as_tensor(damping_a * damping_b).squeeze()
         return CellSystem(graph, self._weights * damping_b, coupling, ridge)
 
@@ -235,12 +302,12 @@ class System:
         return self._centre(residual + self._cells.solve(residual))
 
     def _conjugate_gradients(
-        self, v: Tensor, residual: Tensor, target: Tensor, budget: int
+        self, v: Tensor, residual: Tensor, goes_on: Condition, budget: int
     ) -> tuple[Tensor, Tensor, int]:
         """Improve on ``v``. Return it, its residual, and the number of steps."""
         direction = self._preconditioned(residual)
         energy = _total(self._weights * residual * direction)
-        running = self._norm(residual) > target
+        running = goes_on(v, residual)
         steps, zero = 0, energy.new_zeros(())
         while steps < budget and (not self._settings.may_read() or running.any()):
             steps += 1
@@ -250,10 +317,9 @@ class System:
             length = (energy / curvature).where(running, zero)
             v = v.addcmul(length, direction)
             residual = residual.addcmul(length, image, value=-1)
-            weighted = self._weights * residual
             last_energy = energy
             suggestion = self._preconditioned(residual)
-            energy = _total(weighted * suggestion)
-            running = running & (_total(weighted.abs_()) > target)
+            energy = vecdot(self._weights * residual, suggestion)[..., None]
+            running = running & goes_on(v, residual)
             direction = suggestion.addcmul((energy / last_energy).where(running, zero), direction)
         return v, residual, steps

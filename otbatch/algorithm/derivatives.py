@@ -50,12 +50,12 @@ class Gradients(NamedTuple):
 class Needs(NamedTuple):
     """Which gradients are wanted."""
 
-    x: bool
-    y: bool
-    a: bool
-    b: bool
-    reg: bool
-    values: bool
+    x: bool = False
+    y: bool = False
+    a: bool = False
+    b: bool = False
+    reg: bool = False
+    values: bool = False
 
 
 Solver = Callable[[System, Equations, Tensor], Adjoint]

@@ -4,7 +4,9 @@ docs/internals.md describes the iteration. Steps are in units of ``reg``; an eng
 bits multiplies them by ``log2(e)``.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 # Annealing. Below a ratio range(C) / reg of FIRST_RATIO it saves no sweeps, so it starts there.
 FIRST_RATIO = 40.0
@@ -97,10 +99,61 @@ CANCELLATION = 1e-4
 # Only the gradient in the weights sees it, and needs a residual this far below that.
 SLOW_MODE = 1e-4
 
+# Sensitive outputs are those that follow the potentials themselves: `f`, `g`, `log_plan` and every
+# gradient in the weights. A sample is refined if its marginal error may have moved them too far.
+SENSITIVE_RTOL = 1e-2
+DEVIATIONS = (
+    3.0  # the size of an entry is its distance from the mean, plus this many mean distances
+)
+# The most by which g / reg may be off, where that is not SENSITIVE_RTOL. The gradient of `regularized`
+# is g itself, so the estimate of its error need only stay in its linear range. That of `linear` is
+# off by the error times the cost of the pairs that link the blocks, which can be most of its size.
+LARGEST_ERRORS = {"regularized": 0.3, "linear": 0.07}
+COLUMN_SLACK = 10.0  # times its target: each column's residual in their system, however light it is
+NEGLIGIBLE_MASS = 1e-13  # float64 does not tell a flow of this share of the mass from none
+
+# A divergence of s times reg and the mass is a difference of terms of order 1. Its gradient in the
+# points or the weights is of order sqrt(s), and that in reg or a shared cost of order s. So the
+# terms are solved to these multiples of the two, for a gradient within a third of SENSITIVE_RTOL.
+ROOT_DIVERGENCE_TOL, DIVERGENCE_TOL = 2e-4, 3e-3
+LEAST_DIVERGENCE_TOL = 1e-12
+# Weights that were rounded to float32 can leave this much mass on the wrong side of a mask.
+ROUNDED_MASS = 2e-7
+
 
 def system_tolerance(field: str, tol: float) -> float:
     """The relative residual that a field's system aims at, if its dtype gets there."""
     return tol if field == "linear" else tol * CANCELLATION
+
+
+class Accuracy(NamedTuple):
+    """What a sensitive output needs of ``g / reg``."""
+
+    largest_error: float
+    """The most by which an entry may be off, however large it is."""
+    least_error: float
+    """Each column counts as at least this far off, since the adjoint system is solved no better."""
+
+
+def promises_accuracy(tol: float) -> bool:
+    """Whether sensitive outputs are refined. A tol above the default asks for speed instead."""
+    return 0 < tol <= LOSS_TOL
+
+
+def needed_accuracy(field: str, tol: float, tightest_tol: float) -> Accuracy:
+    least_error = max(system_tolerance(field, tol) / 4, tightest_tol)
+    return Accuracy(LARGEST_ERRORS.get(field, SENSITIVE_RTOL), least_error)
+
+
+def divergence_tolerance(size: Tensor) -> Tensor:
+    """The error at which its terms may stop, given the divergence over reg and the mass."""
+    tol = (ROOT_DIVERGENCE_TOL * size.sqrt()).minimum(DIVERGENCE_TOL * size)
+    return tol.clamp_min(LEAST_DIVERGENCE_TOL)
+
+
+def misses(error: Tensor, divergence_tol: Tensor) -> Tensor:
+    """Whether a term's error is worth a report."""
+    return error > divergence_tol.clamp_min(ROUNDED_MASS)
 
 
 def stage_patience(n_iter: int) -> int:

@@ -11,6 +11,7 @@ from ..core.precision import TIGHTEST_TOL, is_finite
 from ..core.problem import Problem, Result, Settings
 from ..core.ranks import ranks_of
 from ..core.status import (
+    ACCURACY_CAUSE,
     ADJOINT_CAUSE,
     CAUSES,
     EMPTY,
@@ -100,7 +101,7 @@ def screen(
 
 def asymmetric_samples(problem: Problem) -> Tensor | None:
     """Those whose matrix a divergence cannot use, or None if the problem needs no such check."""
-    if problem.settings.role != "cross":
+    if problem.settings.role != "checked cross":
         return None
     assert problem.x is not None
     ranks, dtype = ranks_of(problem.settings), problem.settings.working_dtype
@@ -167,3 +168,9 @@ def report_residuals(settings: Settings, residual: Tensor) -> None:
     if not residual.max().item() <= limit:
         missed = ~(residual <= limit)
         report(settings.check, Status.NOT_CONVERGED, missed, {"error": residual}, ADJOINT_CAUSE)
+
+
+def report_inaccurate(settings: Settings, samples: Tensor) -> None:
+    """Warn or raise about the samples that need more accuracy than ``tol``, and did not get it."""
+    if settings.check != "ignore":
+        report(settings.check, Status.NOT_CONVERGED, samples, {}, ACCURACY_CAUSE)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ..arguments import broadcast_batches, check_options, check_real, make_problem
 from ..costs import PointCloud
 from ..costs.point_cloud import Metric
-from ..solver import at_moderate_mass, divergence, solve, solve_problem
+from ..debiased import at_moderate_mass, divergence
+from ..solver import solve, solve_problem
 from .constants import as_number
 from .solved import usable
 

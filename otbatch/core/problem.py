@@ -32,8 +32,8 @@ class Settings(NamedTuple):
     known_reg: float
     """``reg`` if it was given as a number, and so is known without a read; otherwise 0."""
     role: str
-    """ "self" for a self term of a divergence, "cross" for a cross term whose cost must be checked
-    for symmetry, and otherwise "alone"."""
+    """ "alone", or the term of a divergence: "self", "cross", or "checked cross" if its cost must be
+    checked for symmetry."""
     reported_error: float = math.inf
     """With ``tol=0``, ``NOT_CONVERGED`` is reported only above this error."""
     working_dtype: torch.dtype = torch.float64
@@ -118,9 +118,9 @@ class Problem(NamedTuple):
         return self.x, self.y, self.a, self.b, self.reg
 
     def widened(self) -> "Problem":
-        """With the weights in the working dtype, so that their large gradients cancel unrounded."""
-        a, b = self.settings.widen(self.a), self.settings.widen(self.b)
-        return Problem(self.x, self.y, a, b, self.reg, self.settings)
+        """With weights and reg in the working dtype, where their large gradients cancel unrounded."""
+        widen = self.settings.widen
+        return Problem(self.x, self.y, widen(self.a), widen(self.b), widen(self.reg), self.settings)
 
     def detached(self) -> "Problem":
         """The problem as the operators take it."""

@@ -82,8 +82,12 @@ CAUSES = {
     ),
 }
 ADJOINT_CAUSE = (
-    "NOT_CONVERGED: the linear system of a sample's derivative did not reach tol within n_iter "
-    "sweeps, so its gradient is approximate. Raise n_iter, reg or tol."
+    "NOT_CONVERGED: a sample's derivative did not reach its accuracy within the budget, so its "
+    "gradient is approximate. Raise n_iter, reg or tol."
+)
+ACCURACY_CAUSE = (
+    "NOT_CONVERGED: a sample is within tol, but its potentials or its divergence need more "
+    "accuracy than the budget gave, and are approximate. Raise n_iter or reg."
 )
 
 _SHOWN = 5  # samples quoted in an error's text

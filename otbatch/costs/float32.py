@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..core.precision import LIMITS, divide, positive, zero_nonfinite
+from ..core.precision import LEAST_FLOAT32_SPREAD, LIMITS, divide, positive, zero_nonfinite
 from ..core.problem import Settings
 from ..core.ranks import ranks_of
 from .base import Cost, CostGradients, HalfSweep, Kernel, LogSumExp, Scales, Survey, Term, Wanted
@@ -21,8 +21,6 @@ _BIT = math.log(2)
 _DEPTH = LIMITS[torch.float32].depth
 _MARGIN = 13.0  # the logarithm of a sum over all that its kernel has lost, which is then 2e-6
 _ROUNDINGS = 2  # of the size of the largest cost, in a float32 exponent
-# Over reg. The gradient in reg goes with its square, and is then 1000 times float32's noise.
-_LEAST_SPREAD = 0.03
 _SIZES = 1e-20, 1e20  # of the largest cost. Within these, it and 1 / reg stay far from overflow.
 
 # A kernel that samples share has no potentials in it, so it needs all of float32's range, which is
@@ -42,7 +40,7 @@ def fits_float32(sizes: Tensor, reg: Tensor, settings: Settings) -> bool:
 
 def is_too_flat(spreads: Tensor, reg: Tensor, settings: Settings) -> bool:
     """Whether the costs of any sample vary by too little for a float32 kernel to show it."""
-    return bool(ranks_of(settings).all(spreads < _LEAST_SPREAD * reg).any())
+    return bool(ranks_of(settings).all(spreads < LEAST_FLOAT32_SPREAD * reg).any())
 
 
 def lifted(scaled: Tensor, lift: float) -> Tensor:

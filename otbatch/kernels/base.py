@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..algorithm.batch import Batch, Samples, Targets
 from ..algorithm.derivatives import Gradients, Needs
-from ..core.problem import Result, Settings
+from ..core.problem import Optimum, Result, Settings
 from ..costs.base import Passes
 
 # A forked child inherits no OpenMP threads. This is noted on import, long before any kernel loads.
@@ -76,7 +76,7 @@ class PulledBack(NamedTuple):
     declined: Tensor
     """The samples that are outside the engine's range. Their residual and gradients are 0."""
     incomplete: Tensor | None
-    """The samples whose gradients in the weights are wrong on an empty bin, if any may be."""
+    """The samples whose gradients in the weights may be wrong, if there can be any."""
 
 
 class Engine(Protocol):
@@ -111,6 +111,9 @@ class Engine(Protocol):
     def extend(self, batch: Batch, f: Tensor, g: Tensor) -> Tensor | None:
         """Give the empty bins their potentials, in place. It returns what ``evaluate`` does."""
 
+    def find_loose(self, batch: Batch, optimum: Optimum, field: str) -> Tensor | None:
+        """At least the samples that ``algorithm.refinement`` would find; None if it cannot tell."""
+
     def solve_system(self, batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Tensor:
         """For the rule, if balanced: v (B, m) with ``diag(P' 1) v - P' diag(1 / P 1) P v = right``.
 
@@ -124,5 +127,6 @@ class Engine(Protocol):
     ) -> PulledBack | None:
         """The whole rule, fused; or None if it has no kernel for this.
 
-        The gradients in the cost's two tensors go to ``targets``.
+        The gradients in the cost's two tensors go to ``targets``. If the output ``is_sensitive``,
+        each loose sample must be declined or incomplete; see ``algorithm.refinement``.
         """

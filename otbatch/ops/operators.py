@@ -10,22 +10,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..algorithm.batch import Table, collapse, flatten
+from ..algorithm.batch import Batch, Table, collapse, flatten
 from ..algorithm.derivatives import LOSSES
-from ..algorithm.screening import asymmetric_samples, report_residuals, report_statuses
+from ..algorithm.refinement import may_be_loose
+from ..algorithm.schedule import misses
+from ..algorithm.screening import (
+    asymmetric_samples,
+    report_inaccurate,
+    report_residuals,
+    report_statuses,
+)
 from ..core.problem import Optimum, Problem, Result
 from ..core.ranks import ranks_of
+from ..core.status import NOT_CONVERGED
 from ..kernels.base import Output
-from ..routing import backward, forward
+from ..routing import backward, forward, sensitive
 from .registry import Outputs, Shape, operator
 
 OPTIMUM = "Tensor f, Tensor g, Tensor is_tuned, Tensor? start"
 """Its fields, in an operator's schema."""
+_RESULT = f"({', '.join('Tensor' for _ in Result._fields)})"
 
 
 def _flat_optimum(shape: Shape, *fields: Any) -> Optimum:
     flat: list[Any] = [None if tensor is None else flatten(tensor, shape) for tensor in fields]
     return Optimum(*flat)
+
+
+def _refined(batch: Batch, shape: Shape, fields: Sequence[Any], field: str) -> Optimum:
+    """The flat optimum, accurate enough for this field. A sample that is not is reported."""
+    optimum = _flat_optimum(shape, *fields)
+    if not may_be_loose(batch.settings):
+        return optimum
+    f, g, is_refined, is_inaccurate = sensitive.refined_for_reading(batch, optimum, field)
+    report_inaccurate(batch.settings, unflatten(is_inaccurate, shape))
+    return Optimum(f, g, optimum.is_tuned & ~is_refined)
 
 
 def unflatten(tensor: Tensor, shape: Shape) -> Tensor:
@@ -54,10 +73,7 @@ def _allocate_result(problem: Problem, shape: Shape, *_: Any) -> Outputs:
     return tuple(result)
 
 
-@operator(
-    f"Tensor? init, Tensor? unit) -> ({', '.join('Tensor' for _ in Result._fields)})",
-    _allocate_result,
-)
+@operator(f"Tensor? init, Tensor? unit) -> {_RESULT}", _allocate_result)
 def solve(problem: Problem, shape: Shape, init: Tensor | None, unit: Tensor | None) -> Outputs:
     """The fields of ``Result``. The report is part of the call, so a compiler cannot drop it."""
     # Samples that only repeat along an expanded dimension are solved once.
@@ -83,6 +99,21 @@ def solve(problem: Problem, shape: Shape, init: Tensor | None, unit: Tensor | No
     return tuple(fields)
 
 
+@operator(
+    f"Tensor start, Tensor tols, {', '.join(f'Tensor old_{name}' for name in Result._fields)})"
+    f" -> {_RESULT}",
+    _allocate_result,
+)
+def tighten(problem: Problem, shape: Shape, start: Tensor, tols: Tensor, *old: Tensor) -> Outputs:
+    """The ``Result`` of a divergence's term, with each sample solved to its own tolerance."""
+    result = Result(*(flatten(t, shape).clone(memory_format=torch.contiguous_format) for t in old))
+    batch, tols = forward.make_batch(problem, shape), flatten(tols, shape)
+    sensitive.tighten(batch, result, flatten(start, shape), tols)
+    is_inaccurate = misses(result.error, tols) & ((result.status & NOT_CONVERGED) == 0)
+    report_inaccurate(problem.settings, unflatten(is_inaccurate, shape))
+    return tuple(unflatten(t, shape) for t in result)
+
+
 def _allocate_cost(problem: Problem, shape: Shape, f: Tensor, *_: Any) -> Outputs:
     return (f.new_empty(shape),)
 
@@ -103,7 +134,9 @@ def complete(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     """See ``forward.complete``."""
     *optimum, exact = arguments
     batch = forward.make_batch(problem, shape)
-    f, g = forward.complete(batch, _flat_optimum(shape, *optimum), exact)
+    # Higher derivatives need more accuracy than f and g, which are the gradients of `regularized`.
+    field = "potentials" if exact else "regularized"
+    f, g = forward.complete(batch, _refined(batch, shape, optimum, field), exact)
     return unflatten(f, shape), unflatten(g, shape)
 
 
@@ -123,7 +156,9 @@ def evaluate(
     (result,) = _allocate_field(problem, (math.prod(shape),), field, values)
     batch = forward.make_batch(problem, shape)
     values = None if values is None else flatten(values, shape)
-    forward.evaluate(batch, field, _flat_optimum(shape, *optimum), values, result)
+    is_log = field == "log_plan"
+    flat = _refined(batch, shape, optimum, field) if is_log else _flat_optimum(shape, *optimum)
+    forward.evaluate(batch, field, flat, values, result)
     return (unflatten(result, shape),)
 
 

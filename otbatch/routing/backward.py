@@ -5,6 +5,7 @@ chunk at a time. The engine then solves only its system.
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from ..algorithm.batch import Batch, Chunk, Samples, Table
 from ..algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs, Rule
 from ..algorithm.marginals import greatest_softness
 from ..algorithm.partial_rule import rule_for
+from ..algorithm.refinement import is_sensitive
 from ..algorithm.schedule import SLOW_MODE, system_tolerance
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.ranks import ranks_of
@@ -25,6 +27,7 @@ from ..costs.dense import SharedDense
 from ..costs.sparse import Sparse
 from ..kernels.base import Output, lacks_potentials
 from .engines import engine_for, has_rounded_f, takes_float32_products
+from .sensitive import refined
 
 # From these sizes on, torch solves the systems of a shared cost as fast as Numba does, or faster.
 _SHARING_SAMPLES = 8
@@ -130,7 +133,22 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
     if settings.unroll:
         _through_sweeps(batch, output, destinations)
         return None
-    must_complete = _must_complete(batch, output, needs)
+    if not is_sensitive(settings, output.field, needs):
+        return _at_potentials(batch, output, destinations, None)
+    f, g, is_refined, is_inaccurate = refined(batch, output.f, output.g, output.field)
+    if not is_refined.any():
+        return _at_potentials(batch, output, destinations, None)
+    residual = _at_potentials(batch, output._replace(f=f, g=g), destinations, is_refined)
+    residual = torch.zeros_like(g[:, 0]) if residual is None else residual
+    return residual.masked_fill(is_inaccurate, math.inf)
+
+
+def _at_potentials(
+    batch: Batch, output: Output, destinations: Destinations, is_refined: Tensor | None
+) -> Tensor | None:
+    """Apply the rule. The systems of refined samples are solved to rounding too."""
+    settings, needs = batch.settings, destinations.needs()
+    must_complete = is_refined is not None or _must_complete(batch, output, needs)
     needs_cost = needs.x or needs.y or needs.reg or must_complete or settings.partial
     if output.field == "regularized" and not needs_cost:
         rule = Rule(batch.a, batch.b, batch.reg, output.f, output.g, settings, needs)
@@ -138,8 +156,10 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
         return None
 
     engine = engine_for(batch) if settings.may_read() and settings.balanced() else None
-    # The gradients of the other fields, and unbalanced ones, are differences of far larger terms.
+    # The gradients of the other fields, of unbalanced losses and of a divergence are differences
+    # of far larger terms.
     in_float32 = output.field in LOSSES and settings.balanced() and takes_float32_products(batch)
+    in_float32 = in_float32 and is_refined is None and settings.role == "alone"
     residuals = []
     for samples, chunk in _chunks(replace(batch, in_float32=in_float32), output, destinations):
         own = output.select(samples)
@@ -148,8 +168,11 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
         if engine and not _torch_is_faster(chunk):
             engine_solver = functools.partial(engine.solve_system, batch.select(samples), g)
         own = own._replace(f=f, g=g)
+        tol = _tolerance(output.field, chunk.wide(), needs)
+        if is_refined is not None:
+            tol = tol * ~is_refined[samples, None, None]
         pulled = _in_float32(chunk, own, needs)
-        gradients, residual = pulled or _pull_back(chunk.wide(), own, needs, engine_solver)
+        gradients, residual = pulled or _pull_back(chunk.wide(), own, needs, tol, engine_solver)
         destinations.select(samples).add(gradients.in_tensors_of(batch.select(samples).gather()))
         if residual is not None:
             residuals.append(residual)
@@ -160,7 +183,8 @@ def _in_float32(chunk: Chunk, output: Output, needs: Needs) -> _Pulled | None:
     """``_pull_back`` with float32 products, or None if those do not serve the whole chunk."""
     if not chunk.cost.product_dtype or not fields.is_resolved(chunk, output.f, output.g):
         return None
-    gradients, residual = _pull_back(chunk, output, needs, None)
+    aim = _tolerance(output.field, chunk, needs)
+    gradients, residual = _pull_back(chunk, output, needs, aim, None)
     tol = chunk.settings.tol
     if residual is not None and tol > 0 and not (residual <= tol).all():
         return None
@@ -185,12 +209,14 @@ def _tolerance(field: str, chunk: Chunk, needs: Needs) -> Tensor | float:
     return (SLOW_MODE * slowest).clamp(tightest, max(tol, tightest))
 
 
-def _pull_back(chunk: Chunk, output: Output, needs: Needs, engine: EngineSolver | None) -> _Pulled:
-    tol = _tolerance(output.field, chunk, needs)
+def _pull_back(
+    chunk: Chunk, output: Output, needs: Needs, tol: Tensor | float, engine: EngineSolver | None
+) -> _Pulled:
     may_factorise = chunk.cost.product_dtype is None  # a narrow system's matrix is too noisy
+    each_column = is_sensitive(chunk.settings, output.field, needs)
 
     def solve(system: System, equations: Equations, size: Tensor) -> Adjoint:
-        return system.solve(equations, tol * size, engine, may_factorise)
+        return system.solve(equations, tol * size, engine, may_factorise, each_column)
 
     rule = rule_for(chunk.settings)(
         a=chunk.a,

@@ -11,7 +11,13 @@ from ...core.problem import Settings
 from ..accuracy import Plan, is_resolved, measure_gap
 from ..marginals import greatest_softness, marginals
 from ..plan import Usable, extent
-from ..schedule import loss_tolerance
+from ..schedule import (
+    LEAST_DIVERGENCE_TOL,
+    NEGLIGIBLE_MASS,
+    SENSITIVE_RTOL,
+    loss_tolerance,
+    promises_accuracy,
+)
 
 _NEAR = 0.1  # an error below which potentials move by less than reg in a sweep
 # An error in the potentials' derivative reaches a loss's gradient times the range of g / reg. Up to
@@ -36,6 +42,7 @@ class Stopping:
     The derivative of an iterate can lag far behind its value: a symmetric problem is solved by its
     first sweep. So a sample runs until its error is within ``tol``, and also until a *probe* has
     died away. That is a fixed perturbation of ``g``, carried through the Jacobian of each sweep.
+    A sample whose probe is still fading at the end of the budget has not converged.
 
     Args:
         moving: The inputs, with no weight on the bins that take no part.
@@ -54,6 +61,10 @@ class Stopping:
         self.error = torch.full_like(reg, math.inf)
         self.n_iter = torch.zeros_like(reg, dtype=torch.int32)
         self.running = torch.ones_like(reg, dtype=torch.bool)
+        self._lags = torch.zeros_like(self.running)
+        # The terms of a divergence may nearly cancel.
+        may_cancel = settings.role != "alone" and promises_accuracy(settings.tol)
+        self._aim = min(settings.tol, LEAST_DIVERGENCE_TOL) if may_cancel else settings.tol
 
     def _is_near(self) -> Tensor:
         return ((self.error < _NEAR) | (self._settings.stopping_tol() == 0))[..., None]
@@ -83,10 +94,14 @@ class Stopping:
         self._loss_error = gap.relative[..., 0].where(moved, self._loss_error)
         magnification = (extent(plan.g, plan.columns) / _HARMLESS_RANGE).clamp_min(1)
         derivative_error = magnification * (self._probe * self._active_b).abs().amax(-1)
-        unsettled = self.error + derivative_error > settings.tol
+        unsettled = self.error + derivative_error > self._aim
         inaccurate = self._loss_error > loss_tolerance(settings.tol)
         self.running = self.running & (unsettled | inaccurate)
-        self._probe = self._swept_probe(rows, columns).where(was_near, self._probe)
+        probe = self._swept_probe(rows, columns).where(was_near, self._probe)
+        # What is left of the probe but no longer changes is the constant that a block may have.
+        is_changing = ((probe - self._probe) * self._active_b).abs().amax(-1) > NEGLIGIBLE_MASS
+        lags = is_changing & (derivative_error > SENSITIVE_RTOL / 10)
+        self._lags, self._probe = lags.where(moved, self._lags), probe
 
     def _swept_probe(self, rows: Update, columns: Update) -> Tensor:
         """The probe, times the Jacobian of a sweep."""
@@ -104,6 +119,8 @@ class Stopping:
     def converged(self, f: Tensor, g: Tensor) -> Tensor:
         tol = self._settings.tol
         is_accurate = (self.error <= tol) & (self._loss_error <= loss_tolerance(tol))
+        if promises_accuracy(self._settings.stopping_tol()):
+            is_accurate = is_accurate & ~self._lags
         return is_accurate & is_resolved(self._plan(f, g))[..., 0]
 
     def _plan(self, f: Tensor, g: Tensor) -> Plan:

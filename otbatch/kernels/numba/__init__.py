@@ -32,6 +32,7 @@ __all__ = [
     "capacity",
     "evaluate",
     "extend",
+    "find_loose",
     "normalize",
     "passes",
     "pull_back",
@@ -42,6 +43,7 @@ __all__ = [
 
 
 solve_system = in_best_form(derivatives.solve_system)
+find_loose = in_best_form(derivatives.find_loose)
 extend = in_best_form(evaluation.extend)
 
 

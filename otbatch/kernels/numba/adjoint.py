@@ -12,6 +12,7 @@ and V is ``System.unknowns``.
 import math
 from typing import NamedTuple
 
+from ...algorithm.schedule import NEGLIGIBLE_MASS
 from .blocks import clear, multiply, sum_of
 from .grid import chain
 from .intake import take_geometry
@@ -104,7 +105,8 @@ def conjugate_gradients(
 ) -> tuple[float, int]:
     """Solve ``c V - coupling P' row_means(V) = residual``, less the constants on both sides.
 
-    Return the norm of what is left of the residual, and the steps.
+    It goes on until the residual's L1 norm is within ``tol``, and each entry is within
+    ``system.allowed``. Return that norm, or +inf if an entry is not, and the steps.
     """
     unknowns, residual, scaled = system.unknowns, system.residual, system.scaled_residual
     direction, image, marginal, width = system.direction, system.image, work.marginal, work.width
@@ -117,7 +119,7 @@ def conjugate_gradients(
     length, last_energy, count = 0.0, math.inf, 0
     drift = sum_of(residual, width)  # along the constants; after the first step it is rounding
     while True:
-        excess = norm = energy = filled(image, 0.0)
+        excess = norm = beyond = energy = filled(image, 0.0)
         for j in range(0, width, LANES):
             store(unknowns, j, load(unknowns, j) + load(direction, j) * length)
             entries = load(residual, j) - load(marginal, j) * drift - load(image, j) * length
@@ -125,8 +127,10 @@ def conjugate_gradients(
             store(scaled, j, entries * (1 / load(marginal, j)))
             excess = excess + entries
             norm = norm + absolute(entries)
+            beyond = beyond + maximum(0.0, absolute(entries) - load(system.allowed, j))
             energy = energy + entries * load(scaled, j)
-        if not total(norm) > tol or count == budget or is_interrupted(work):
+        left = math.inf if total(beyond) > NEGLIGIBLE_MASS else 1.0 * total(norm)
+        if not left > tol or count == budget or is_interrupted(work):
             break
         if work.lattice is not None and chain.applies(work):
             chain.add_solution(work, residual, coupling, math.inf, scaled)
@@ -142,7 +146,7 @@ def conjugate_gradients(
     for j in range(0, width, LANES):  # a last plain step, for the columns too light to count
         store(unknowns, j, load(unknowns, j) + load(scaled, j))
     _centre(work, unknowns)
-    return 1.0 * total(norm), count
+    return left, count
 
 
 @routine
@@ -178,12 +182,20 @@ def _worst_share(work: Work, system: System, coupling: float) -> float:
 
 @routine
 def solve_equations(
-    work: Work, system: System, reg: float, imbalance: float, size: float, budget: int, tol: float
+    work: Work,
+    system: System,
+    reg: float,
+    imbalance: float,
+    size: float,
+    budget: int,
+    tol: float,
+    column_tol: float,
 ) -> Solved:
     """Eliminate U, and solve for V to a residual of ``tol * size``.
 
     Args:
         imbalance: The sum of T less that of s under the row sums, in closed form.
+        column_tol: The residual that each column may have, over ``size`` and its own mass.
     """
     softness_a, softness_b = softness_of(work)
     damping_a, damping_b = 1 / (1 + reg * softness_a), 1 / (1 + reg * softness_b)
@@ -195,6 +207,7 @@ def solve_equations(
     for j in range(0, work.width, LANES):
         right = load(system.residual, j) + load(system.column_sums, j)
         store(system.residual, j, right * (damping_b / size))
+        store(system.allowed, j, load(work.marginal, j) * column_tol)
 
     norm, steps = conjugate_gradients(work, system, damping_a * damping_b, budget, tol * damping_b)
     multiply(system.unknowns, work.width, size)

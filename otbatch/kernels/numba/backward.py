@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ...algorithm.schedule import SLOW_MODE
+from ...algorithm.schedule import COLUMN_SLACK, SLOW_MODE, Accuracy
 from .adjoint import (
     NOT_POSED,
     Solved,
@@ -31,6 +31,7 @@ from .pairs import gather
 from .rule import Output, add_potentials_terms, is_loss, pose, prepare
 from .sample import scale_of
 from .scratch import Matrix, Pairs, System, Work, make_work, points_in, system_in
+from .sensitivity import is_loose
 from .simd import LANES, Pointer, load, store
 from .targets import Target, open_target
 from .turns import FIRST_TURN, named_setting, next_turn
@@ -52,6 +53,8 @@ class Task(NamedTuple):
     """Above this, one would be reported."""
     must_converge: bool
     """Whether to decline a sample whose residual stays above ``tol``."""
+    is_sensitive: bool
+    """Whether to decline a sample whose potentials may not have the needed accuracy."""
 
 
 class Seeds(NamedTuple):
@@ -95,6 +98,7 @@ _DECLINED, _NOTHING_TO_DO = _Outcome(True, 0), _Outcome(False, 0)
 
 class _Job(NamedTuple):
     task: Task
+    needed: Accuracy
     seeds: Seeds
     outputs: Outputs
     rows: SideOutputs
@@ -197,7 +201,10 @@ def _solve(
     task, slowest = job.task, _slowest_mode(work, output, job)
     aim = min(task.tol, max(SLOW_MODE * slowest, work.limits.eps)) if slowest > 0 else task.tol
     size = 1.0 if output.field == LINEAR else size_of_equations(work, system)
-    solved = solve_equations(work, system, output.reg, imbalance, size, task.budget, aim)
+    column_tol = COLUMN_SLACK * task.tol if task.is_sensitive else math.inf
+    solved = solve_equations(
+        work, system, output.reg, imbalance, size, task.budget, aim, column_tol
+    )
     is_accurate = solved.residual <= task.tol
     if work.soft is not None:
         # The residual does not show the rounding of a large V, as where blocks hardly trade mass.
@@ -282,9 +289,12 @@ def _pull_back_sample(
         return _DECLINED
     if not (_are_finite(f, work.rows, work.n) and _are_finite(g, work.columns, work.m)):
         return _DECLINED
-    needs_plan = wants_cost_gradient(targets) or job.task.field != REGULARIZED
+    task, system = job.task, system_in(work.shared, work.width)
+    needs_plan = wants_cost_gradient(targets) or task.field != REGULARIZED or task.is_sensitive
     if needs_plan and not load_plan(work, g, scale_of(work, number(inputs.reg, sample))):
         return _DECLINED
+    if task.is_sensitive and is_loose(work, system, job.needed, task.worst_residual, task.budget):
+        return _Outcome(True, task.budget)
     output = by_reference(_describe(work, inputs, sample, bins, job))
     if not (output.mass < math.inf and _can_pose(work, inputs, sample, output)):
         return _DECLINED
@@ -296,6 +306,7 @@ def pull_back_samples(
     cursor: Any,
     common: Any,
     task: Any,
+    needed: Any,
     seeds: Any,
     outputs: Any,
     rows: Any,
@@ -308,6 +319,7 @@ def pull_back_samples(
     job = by_reference(
         _Job(
             task=by_reference(Task(*task)),
+            needed=Accuracy(*needed),
             seeds=by_reference(Seeds(*seeds)),
             outputs=by_reference(Outputs(*outputs)),
             rows=by_reference(SideOutputs(*rows)),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.precision import FLOAT32_DISTANCES
+from ...core.precision import FLOAT32_DISTANCES, LEAST_FLOAT32_SPREAD
 from .jit import routine, separate
 from .simd import (
     LANES,
@@ -52,6 +52,8 @@ class Limits(NamedTuple):
     """The largest power of two that a kernel may absorb."""
     cost_rounding: Any
     """The relative error of the costs."""
+    least_spread: Any
+    """The least range of the costs, over reg, that is worth solving in this dtype."""
 
 
 @functools.cache
@@ -70,6 +72,7 @@ def limits_of(dtype: np.dtype, kind: int) -> Limits:
         depth=dtype.type(-info.minexp),
         largest_shift=dtype.type(largest_shift),
         cost_rounding=dtype.type(0 if kind == DENSE else info.eps / 2),
+        least_spread=dtype.type(LEAST_FLOAT32_SPREAD if dtype == np.float32 else 0),
     )
 
 

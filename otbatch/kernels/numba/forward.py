@@ -11,7 +11,7 @@ from . import grid
 from .annealing import Options, Scales, cold_trial, near_spread, plan_scales, warm_trial
 from .blocks import fill
 from .inputs import Bins, Inputs, number, row
-from .intake import has_defined_points, take_geometry
+from .intake import has_defined_points, is_too_flat, take_geometry
 from .internals import by_reference
 from .jit import kernel, routine
 from .loop import DECLINED, Outcome, is_plausible, iterate
@@ -71,7 +71,7 @@ def _warm_start(work: Work, init: Pointer, scale: float, spread: float, reg: flo
 def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> Outcome:
     """Load the cost of a sample that has mass on both sides, choose its start, and iterate."""
     costs, options = take_geometry(work), task.options
-    if not costs.usable:
+    if not costs.usable or is_too_flat(work, costs, reg):
         return DECLINED
     scales = Scales(scale, scale, scale, costs.spread)
     if options.budget > 1 and not options.symmetric:

@@ -201,3 +201,9 @@ def take_geometry(work: Work) -> Costs:
         return Costs(False, 0.0, 0.0, False)
     spread = (highest_cost(work, huge) if highest > huge else highest) - least
     return Costs(spread < math.inf, least, spread, highest > huge)
+
+
+@routine
+def is_too_flat(work: Work, costs: Costs, reg: float) -> bool:
+    """Whether the costs vary, but by so little against ``reg`` that the dtype would lose it."""
+    return 0 < costs.spread < work.limits.least_spread * reg

@@ -16,7 +16,7 @@ _SINGLE_VECTORS = 3 + LANES  # of eight numbers: `scale`, `tally`, `Soft.rates` 
 
 assert HISTORY + 1 == LANES, "the residual and its changes make one block of rows"
 HISTORY_ROWS = 2 * LANES + 1  # of the columns' width: two blocks, and `History.end`
-_SHARED_ROWS = max(HISTORY_ROWS, 3 * LANES)  # a `System` has eight vectors and two blocks
+_SHARED_ROWS = max(HISTORY_ROWS, 3 * LANES + 1)  # a `System` has nine vectors and two blocks
 _HISTORY_VECTORS = HISTORY + LANES + 1  # of eight numbers: `gram`, `system` and `lanes`
 
 
@@ -157,6 +157,8 @@ class System(NamedTuple):
     ones: Pointer
     block: Pointer  # (8, width)
     second_block: Pointer
+    allowed: Pointer
+    """The residual that each column may keep."""
 
 
 def _points_size(height: int, width: int, depth: int) -> int:
@@ -328,4 +330,5 @@ def system_in(shared: Pointer, width: int) -> System:
         ones=at(shared, 7 * width),
         block=at(shared, 8 * width),
         second_block=at(shared, 16 * width),
+        allowed=at(shared, 24 * width),
     )

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from .adjoint import conjugate_gradients, load_plan
+from .blocks import fill
 from .inputs import number, row
 from .internals import by_reference
 from .jit import kernel
@@ -40,6 +41,7 @@ def solve_systems(
         right, solution = row(rights, turn.sample), row(solutions, turn.sample)
         for j in range(work.width):
             system.residual[j] = right[work.columns[j]] if j < work.m else 0.0
+        fill(system.allowed, work.width, math.inf)
         norm, steps = conjugate_gradients(work, system, 1.0, budget, tol)
         for j in range(work.m if norm <= tol else 0):
             solution[work.columns[j]] = system.unknowns[j]

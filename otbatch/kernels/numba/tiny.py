@@ -11,7 +11,7 @@ from .annealing import Options
 from .blocks import GRID
 from .forward import Outputs
 from .inputs import Bins, Inputs, number, row
-from .intake import take_geometry
+from .intake import is_too_flat, take_geometry
 from .internals import by_reference
 from .jit import kernel, routine
 from .lanes import SAMPLE_VECTORS, Group
@@ -75,9 +75,8 @@ def _stage(work: Work, group: Group, waiting: Waiting, lane: int, bins: Bins, re
     is_narrow = (
         costs.spread * scale <= lanes.WIDEST_RANGE and abs(costs.least) * scale < _LARGEST_SHIFT
     )
-    return (
-        costs.usable and not costs.has_forbidden_pairs and is_narrow and lightest >= lanes.LIGHTEST
-    )
+    is_plain = costs.usable and not costs.has_forbidden_pairs and not is_too_flat(work, costs, reg)
+    return is_plain and is_narrow and lightest >= lanes.LIGHTEST
 
 
 @routine

@@ -14,12 +14,13 @@ import torch
 import triton
 from torch import Tensor
 
+from ...algorithm import refinement
 from ...algorithm.batch import Batch, Targets
 from ...algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs
 from ...algorithm.marginals import marginals
 from ...algorithm.schedule import loss_tolerance, stage_patience, trial_patience
-from ...core.precision import TIGHTEST_TOL, divide
-from ...core.problem import Result, Settings
+from ...core.precision import LEAST_FLOAT32_SPREAD, TIGHTEST_TOL, divide
+from ...core.problem import Optimum, Result, Settings
 from ...costs.base import Passes, working_set
 from ..base import SYSTEM_ACCURACY, Attempt, Output, PulledBack, lacks_potentials
 from . import jit, unrolled
@@ -153,6 +154,7 @@ def _solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
         trial_tol=settings.trial_tol(),
         loss_tol=loss_tolerance(settings.tol),
         mass_rtol=settings.mass_rtol,
+        least_spread=LEAST_FLOAT32_SPREAD if batch.may_route() else 0.0,
         symmetric=int(settings.symmetric()),
         **_marginal_arguments(settings),
         **sample_tile(batch.a.shape[1], batch.b.shape[1]),
@@ -177,6 +179,10 @@ def unpadded(batch: Batch) -> None:
 
 
 def extend(batch: Batch, f: Tensor, g: Tensor) -> None:
+    """As ``evaluate``."""
+
+
+def find_loose(batch: Batch, optimum: Optimum, field: str) -> None:
     """As ``evaluate``."""
 
 
@@ -258,7 +264,11 @@ def _pull_back_loss(
 ) -> PulledBack:
     in_a, in_b, residual, declined = _in_parts(_pull_back, batch, output, targets, room)
     gradients = Gradients(a=in_a if needs.a else None, b=in_b if needs.b else None)
-    return PulledBack(gradients, residual, declined, lacks_potentials(output, needs))
+    incomplete = lacks_potentials(output, needs)
+    if refinement.is_sensitive(batch.settings, output.field, needs):
+        is_loose = refinement.find_loose(batch, output.f, output.g, output.field)
+        incomplete = is_loose if incomplete is None else incomplete | is_loose
+    return PulledBack(gradients, residual, declined, incomplete)
 
 
 def _pull_back_unbalanced(

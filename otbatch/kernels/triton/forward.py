@@ -293,6 +293,7 @@ def solve_samples(
     trial_tol: tl.float32,
     loss_tol: tl.float32,
     mass_rtol: tl.float32,
+    least_spread: tl.float32,
     symmetric: tl.int32,
     SOFT: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -342,7 +343,9 @@ def solve_samples(
     own_costs = survey(sample)
     status = _screen(sample, own_costs, mass_rtol)
     solvable = (status == 0) | (status == c.MASS_MISMATCH)
-    fits = solvable & scale_fits(sample)
+    spread = (own_costs.largest - own_costs.least) * sample.final
+    is_too_flat = (spread > 0) & (spread < least_spread * c.LOG2_E)
+    fits = solvable & scale_fits(sample) & ~is_too_flat
     if SOFT:  # a sample with mass that has nowhere to go is declined
         fits &= soft.is_in_range(sample)
         solvable = status != c.INVALID

@@ -1,0 +1,35 @@
+"""The kernel and the linear system at a point of the iteration."""
+
+import math
+
+from torch import Tensor
+
+from ..costs.base import Kernel
+from .adjoint import System
+from .spare import is_spare
+from .sweep import Point, Sweep
+
+
+def kernel_at(sweep: Sweep, point: Point) -> Kernel:
+    f = (-sweep.eps * point.minus_f).where(sweep.log_a > -math.inf, math.inf)
+    g = (sweep.eps * point.g).masked_fill(sweep.empty_b, math.inf)
+    return sweep.cost.kernel(f, g, sweep.eps[:, 0])
+
+
+def system_at(sweep: Sweep, point: Point, ridge: Tensor | None = None) -> System:
+    """The identity less the Jacobian of the plain step, with a ridge (B, 1) or (B, m)."""
+    a, b = sweep.log_a.exp(), sweep.log_b.exp()
+    spare = None
+    if sweep.settings.partial:
+        spare_rows = is_spare(-point.minus_f, a, 1.0)
+        spare_columns = is_spare(point.g - point.correction, b, 1.0)
+        spare = spare_rows[:, None], spare_columns[:, None]
+    return System(
+        kernel=kernel_at(sweep, point),
+        a=a[:, None],
+        b=b[:, None],
+        reg=sweep.eps[:, None],
+        settings=sweep.settings,
+        ridge=None if ridge is None else ridge[:, None],
+        spare=spare,
+    )

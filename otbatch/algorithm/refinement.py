@@ -1,0 +1,211 @@
+"""Find the converged samples whose potentials are still far off, and solve those to rounding.
+
+Near a permutation, or between blocks, little mass links the parts of a plan. A marginal error of
+``tol`` then leaves their potentials free to shift against each other. The losses and the plan
+hardly notice, but ``f``, ``g``, ``log_plan`` and the gradients in the weights do.
+
+The iterate is ``x = g / eps``, and per-sample numbers are (B, 1).
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot
+
+from ..core.precision import TIGHTEST_TOL, is_finite, zero_nonfinite
+from ..core.problem import Settings
+from .annealing import find_spread
+from .batch import Batch, Chunk
+from .derivatives import Needs
+from .linearisation import system_at
+from .over_rows import OverRows
+from .plan import extent, usable_inputs
+from .schedule import (
+    COOLING,
+    DEVIATIONS,
+    NEGLIGIBLE_MASS,
+    SENSITIVE_RTOL,
+    direct_after,
+    needed_accuracy,
+    promises_accuracy,
+)
+from .sweep import Point, Sweep
+
+# Each column's ridge is its error over this radius, which then bounds the step. A flow that is too
+# small grows by at most exp(radius / 2) / radius beyond what is needed, so no step is rejected.
+_RADIUS = 5.0
+_LAST_STEP = 0.25  # what a Newton step of this length leaves is far below any needed accuracy
+_PATIENCE = 8  # steps in which the error must halve
+_MOST_STEPS = 100
+_MOST_ITERATIVE_STEPS = 10  # without a factorisation, since each may cost half of `n_iter`
+_STEP_ACCURACY = 1e-3  # of conjugate gradients
+_SMALL_SYSTEM = 256  # columns. Up to this size a factorisation is faster than conjugate gradients.
+_HOTTEST_RATIO = 10.0  # range(C) / eps at which every near pair carries mass
+_STALLED_ERROR = 100  # times the rounding of the error. A sample that stalls below it is solved.
+
+
+class Refined(NamedTuple):
+    f: Tensor
+    g: Tensor
+    is_solved: Tensor
+    """(B,)."""
+
+
+def may_be_loose(settings: Settings) -> bool:
+    """Not if no accuracy is promised, nor if ``f = g``, which leaves the blocks no freedom."""
+    return promises_accuracy(settings.stopping_tol()) and not settings.symmetric()
+
+
+def is_sensitive(settings: Settings, field: str, needs: Needs) -> bool:
+    """Whether these gradients of a field follow the potentials themselves."""
+    return may_be_loose(settings) and (needs.a or needs.b or field in ("potentials", "log_plan"))
+
+
+def find_loose(batch: Batch, f: Tensor, g: Tensor, field: str) -> Tensor:
+    """Which samples (B,) are within ``tol``, and yet may be too inaccurate for this field.
+
+    Newton's step would measure the error of ``g``. This bounds that step for all marginal errors
+    of the present size, so it also finds a plan whose blocks are in balance only by chance.
+    """
+    return torch.cat([_find_loose(chunk, f[own], g[own], field) for own, chunk in batch.chunks()])
+
+
+def _find_loose(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Tensor:
+    settings, reg = chunk.settings, chunk.reg[:, None]
+    sweep = Sweep(chunk.cost, *_moving_weights(chunk, f, g), settings)
+    sweep.cool(reg)
+    point = sweep(_iterate_of(g, reg, sweep))
+    needed = needed_accuracy(field, settings.tol, TIGHTEST_TOL[reg.dtype])
+
+    # A tuned engine's rounded distances give a slightly different plan.
+    rounding = torch.finfo(settings.dtype).eps * vecdot(sweep.share, point.g.abs())[:, None]
+    is_converged = point.error <= 2 * (settings.tol + rounding)
+    errors = point.excess.expm1().abs() + point.error.clamp_min(needed.least_error)
+    errors = errors.where(is_converged & ~sweep.empty_b, 0)
+    system = system_at(sweep, point)
+    bounds = system.bound_solutions(errors[:, None], needed.largest_error, settings.n_iter)[:, 0]
+
+    masses = sweep.plan(point).columns
+    shares = masses / masses.sum(-1, keepdim=True)
+    distances = (point.g - vecdot(shares, point.g)[:, None]).abs()
+    deviation = vecdot(shares, distances)[:, None]
+    allowed = (SENSITIVE_RTOL * (distances + DEVIATIONS * deviation)).clamp_max(
+        needed.largest_error
+    )
+    return (~(bounds <= allowed) & (shares > NEGLIGIBLE_MASS) & is_converged).any(-1)
+
+
+def refine(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
+    """Take Newton's steps from ``g``, or if those stall, down from a large regularisation."""
+    settings, reg = chunk.settings, chunk.reg[:, None]
+    a, b = _moving_weights(chunk, f, g)
+    sweep = Sweep(chunk.cost, a, b, settings)
+    everyone = torch.ones_like(reg, dtype=torch.bool)
+    point, is_solved = _newton(sweep, reg, _iterate_of(g, reg, sweep), everyone)
+    minus_f, x = point.minus_f, point.g
+    if chunk.cost.anneals and _can_factorise(sweep) and not is_solved.all():
+        stalled = ~is_solved
+        point, is_annealed = _anneal(chunk, a, b, g, stalled)
+        minus_f, x = point.minus_f.where(stalled, minus_f), point.g.where(stalled, x)
+        is_solved = is_solved | is_annealed
+    is_usable = is_finite(point.error)
+    return Refined(
+        f=(-reg * minus_f).where(a > 0, math.inf).where(is_usable, f),
+        g=(reg * x).where(b > 0, math.inf).where(is_usable, g),
+        is_solved=is_solved[:, 0],
+    )
+
+
+def system_size(rows: int, columns: int) -> int:
+    """How many numbers a sample's factorisation holds."""
+    return 0 if direct_after(columns) is None else 2 * columns * (rows + columns)
+
+
+def _moving_weights(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    a, b, _ = usable_inputs(chunk.a, chunk.b, chunk.reg, g[:, 0].isnan(), chunk.settings)
+    return a * is_finite(f), b * is_finite(g)
+
+
+def _iterate_of(g: Tensor, eps: Tensor, sweep: Sweep) -> Tensor:
+    """Without the constant, which would only round the rest away."""
+    lowest = g.masked_fill(sweep.empty_b, math.inf).amin(-1, keepdim=True)
+    return ((g - lowest) / eps).masked_fill(sweep.empty_b, 0)
+
+
+def _can_factorise(sweep: Sweep) -> bool:
+    return direct_after(sweep.share.shape[1]) is not None
+
+
+def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> tuple[Point, Tensor]:
+    """Solve these samples to rounding at each of a falling series of regularisations.
+
+    Newton's steps stall when a little mass must cross a gap of many times ``reg``. At a large
+    regularisation there is no gap, and from there on the potentials are nearly linear in it.
+    """
+    cost, settings, reg = chunk.cost, chunk.settings, chunk.reg[:, None]
+    whole = OverRows(settings).survey(cost, a > 0, b > 0, may_read=True).spread
+    near = find_spread(cost, a, b, reg, whole, settings, may_anneal=True).near
+    eps = (near.maximum(extent(g, b)[:, None]) / _HOTTEST_RATIO).maximum(reg)
+    sweep, cold = Sweep(cost, a, b, settings), torch.zeros_like(b)
+    point, is_solved = _newton(sweep, eps, cold, samples)
+
+    # What is left must cross a mask. It is below tol, so each block's b takes it up.
+    if settings.balanced() and not (is_solved | ~samples).all():
+        received = (b * point.excess.exp()).where(samples & ~is_solved, b)
+        sweep = Sweep(cost, a, received, settings)
+        point, is_solved = _newton(sweep, eps, point.g.where(is_solved, cold), samples)
+
+    g, slope = eps * point.g, torch.zeros_like(b)
+    while (samples & (eps > reg)).any():
+        colder = (eps / COOLING).maximum(reg)
+        start = _iterate_of(g + slope * (colder - eps), colder, sweep)
+        point, is_solved = _newton(sweep, colder, start, samples)
+        change = colder * point.g - g
+        slope = zero_nonfinite((change - vecdot(sweep.share, change)[:, None]) / (colder - eps))
+        g, eps = colder * point.g, colder
+    return point, is_solved
+
+
+def _newton(sweep: Sweep, eps: Tensor, x: Tensor, samples: Tensor) -> tuple[Point, Tensor]:
+    """Solve these samples at ``eps``. Return the last point, and which of them are solved."""
+    running, errors = samples, []
+    point = _after_plain_step(sweep, eps, x)
+    for _ in range(_MOST_STEPS if _can_factorise(sweep) else _MOST_ITERATIVE_STEPS):
+        noise = sweep.noise(point)
+        step = _newton_step(sweep, point, noise, running)
+        length = step.where(sweep.share > NEGLIGIBLE_MASS, 0).abs().amax(-1, keepdim=True)
+        is_last = (point.error <= noise) & (length <= _LAST_STEP)
+        errors.append(point.error)
+        if sweep.cost.anneals and len(errors) > _PATIENCE:
+            is_last |= ~(point.error < errors[-1 - _PATIENCE] / 2)
+        x = (point.g + step).where(running, x)
+        point = _after_plain_step(sweep, eps, x)
+        running = running & ~is_last
+        if not running.any():
+            break
+    return point, samples & (point.error <= _STALLED_ERROR * sweep.noise(point))
+
+
+def _after_plain_step(sweep: Sweep, eps: Tensor, x: Tensor) -> Point:
+    """The plain step solves each light column on its own, however far off that is."""
+    sweep.cool(eps)
+    correction = sweep(x).correction
+    if sweep.logsumexp.reach is not None and correction.abs().max() > sweep.logsumexp.reach:
+        sweep.cool(eps)
+    return sweep(x - correction)
+
+
+def _newton_step(sweep: Sweep, point: Point, noise: Tensor, samples: Tensor) -> Tensor:
+    gradient = (-point.excess).clamp_max(1).expm1().where(samples, 0)
+    ridge = (gradient.abs() - noise).clamp_min(0) / _RADIUS
+    columns, may_factorise = gradient.shape[1], _can_factorise(sweep)
+    budget = sweep.settings.n_iter // 2
+    if may_factorise:
+        budget = 0 if columns <= _SMALL_SYSTEM else columns // 2
+    # No residual gets far below the rounding of the right-hand side.
+    accuracy = (noise / 100 / point.error).clamp(_STEP_ACCURACY, 0.5)[:, None]
+    system = system_at(sweep, point, ridge)
+    step = system.solve_roughly(gradient[:, None], accuracy, budget, may_factorise)[:, 0]
+    return zero_nonfinite(step).masked_fill(sweep.empty_b, 0).clamp(-2 * _RADIUS, 2 * _RADIUS)
