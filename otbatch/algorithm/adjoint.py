@@ -153,10 +153,8 @@ class System:
 
     def solve_directly(self, equations: Equations) -> Adjoint:
         """Solve by the dense inverse, differentiable to any order."""
-        right, inverse = (
-            self._reduce(equations),
-            torch.linalg.inv_ex(self._matrix(_INVERSE_RIDGE))[0],
-        )
+        right = self._reduce(equations)
+        inverse = torch.linalg.inv_ex(self._matrix(_INVERSE_RIDGE))[0]
         return self._finish(equations, right @ inverse.mT, torch.zeros_like(right))
 
     def solve(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from ..core.precision import TIGHTEST_TOL, is_finite, zero_nonfinite
+from ..core.precision import LIMITS, TIGHTEST_TOL, is_finite, zero_nonfinite
 from ..core.problem import Settings
 from .annealing import find_spread
 from .batch import Batch, Chunk
@@ -26,6 +26,7 @@ from .schedule import (
     COOLING,
     DEVIATIONS,
     NEGLIGIBLE_MASS,
+    NOISE,
     SENSITIVE_RTOL,
     direct_after,
     needed_accuracy,
@@ -51,6 +52,14 @@ class Refined(NamedTuple):
     g: Tensor
     is_solved: Tensor
     """(B,)."""
+
+
+class _Stage(NamedTuple):
+    """Where Newton's steps at one regularisation end."""
+
+    x: Tensor
+    point: Point
+    is_solved: Tensor
 
 
 def may_be_loose(settings: Settings) -> bool:
@@ -91,9 +100,8 @@ def _find_loose(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Tensor:
     shares = masses / masses.sum(-1, keepdim=True)
     distances = (point.g - vecdot(shares, point.g)[:, None]).abs()
     deviation = vecdot(shares, distances)[:, None]
-    allowed = (SENSITIVE_RTOL * (distances + DEVIATIONS * deviation)).clamp_max(
-        needed.largest_error
-    )
+    sizes = distances + DEVIATIONS * deviation
+    allowed = (SENSITIVE_RTOL * sizes).clamp_max(needed.largest_error)
     return (~(bounds <= allowed) & (shares > NEGLIGIBLE_MASS) & is_converged).any(-1)
 
 
@@ -103,19 +111,15 @@ def refine(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
     a, b = _moving_weights(chunk, f, g)
     sweep = Sweep(chunk.cost, a, b, settings)
     everyone = torch.ones_like(reg, dtype=torch.bool)
-    point, is_solved = _newton(sweep, reg, _iterate_of(g, reg, sweep), everyone)
-    minus_f, x = point.minus_f, point.g
-    if chunk.cost.anneals and _can_factorise(sweep) and not is_solved.all():
-        stalled = ~is_solved
-        point, is_annealed = _anneal(chunk, a, b, g, stalled)
-        minus_f, x = point.minus_f.where(stalled, minus_f), point.g.where(stalled, x)
+    may_anneal = chunk.cost.anneals and _can_factorise(sweep)
+    _, point, is_solved = _newton(sweep, reg, _iterate_of(g, reg, sweep), everyone, may_anneal)
+    new_f, new_g = -reg * point.minus_f, reg * point.g
+    if may_anneal and not is_solved.all():
+        _, point, is_annealed = _anneal(chunk, a, b, g, ~is_solved)
+        new_f = (-reg * point.minus_f).where(is_annealed, new_f)
+        new_g = (reg * point.g).where(is_annealed, new_g)
         is_solved = is_solved | is_annealed
-    is_usable = is_finite(point.error)
-    return Refined(
-        f=(-reg * minus_f).where(a > 0, math.inf).where(is_usable, f),
-        g=(reg * x).where(b > 0, math.inf).where(is_usable, g),
-        is_solved=is_solved[:, 0],
-    )
+    return Refined(new_f.where(a > 0, math.inf), new_g.where(b > 0, math.inf), is_solved[:, 0])
 
 
 def system_size(rows: int, columns: int) -> int:
@@ -138,7 +142,7 @@ def _can_factorise(sweep: Sweep) -> bool:
     return direct_after(sweep.share.shape[1]) is not None
 
 
-def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> tuple[Point, Tensor]:
+def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _Stage:
     """Solve these samples to rounding at each of a falling series of regularisations.
 
     Newton's steps stall when a little mass must cross a gap of many times ``reg``. At a large
@@ -149,52 +153,58 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> t
     near = find_spread(cost, a, b, reg, whole, settings, may_anneal=True).near
     eps = (near.maximum(extent(g, b)[:, None]) / _HOTTEST_RATIO).maximum(reg)
     sweep, cold = Sweep(cost, a, b, settings), torch.zeros_like(b)
-    point, is_solved = _newton(sweep, eps, cold, samples)
+    stage = _newton(sweep, eps, cold, samples, gives_up=True)
 
     # What is left must cross a mask. It is below tol, so each block's b takes it up.
-    if settings.balanced() and not (is_solved | ~samples).all():
-        received = (b * point.excess.exp()).where(samples & ~is_solved, b)
-        sweep = Sweep(cost, a, received, settings)
-        point, is_solved = _newton(sweep, eps, point.g.where(is_solved, cold), samples)
+    if settings.balanced() and (is_masked := samples & ~stage.is_solved).any():
+        sweep = Sweep(cost, a, (b * stage.point.excess.exp()).where(is_masked, b), settings)
+        stage = _newton(sweep, eps, cold.where(is_masked, stage.x), samples, gives_up=False)
 
-    g, slope = eps * point.g, torch.zeros_like(b)
+    slope = cold
     while (samples & (eps > reg)).any():
-        colder = (eps / COOLING).maximum(reg)
+        g, colder = eps * stage.x, (eps / COOLING).maximum(reg)
         start = _iterate_of(g + slope * (colder - eps), colder, sweep)
-        point, is_solved = _newton(sweep, colder, start, samples)
-        change = colder * point.g - g
-        slope = zero_nonfinite((change - vecdot(sweep.share, change)[:, None]) / (colder - eps))
-        g, eps = colder * point.g, colder
-    return point, is_solved
+        stage = _newton(sweep, colder, start, samples, gives_up=False)
+        slope, eps = zero_nonfinite((colder * stage.x - g) / (colder - eps)), colder
+    return stage
 
 
-def _newton(sweep: Sweep, eps: Tensor, x: Tensor, samples: Tensor) -> tuple[Point, Tensor]:
-    """Solve these samples at ``eps``. Return the last point, and which of them are solved."""
+def _newton(sweep: Sweep, eps: Tensor, x: Tensor, samples: Tensor, gives_up: bool) -> _Stage:
+    """Solve these samples at ``eps``. If it ``gives_up``, a sample stops once it stalls."""
     running, errors = samples, []
-    point = _after_plain_step(sweep, eps, x)
+    x, point = _plain_step(sweep, eps, x, running)
     for _ in range(_MOST_STEPS if _can_factorise(sweep) else _MOST_ITERATIVE_STEPS):
-        noise = sweep.noise(point)
+        noise = _noise(sweep, x, point)
         step = _newton_step(sweep, point, noise, running)
         length = step.where(sweep.share > NEGLIGIBLE_MASS, 0).abs().amax(-1, keepdim=True)
         is_last = (point.error <= noise) & (length <= _LAST_STEP)
         errors.append(point.error)
-        if sweep.cost.anneals and len(errors) > _PATIENCE:
-            is_last |= ~(point.error < errors[-1 - _PATIENCE] / 2)
-        x = (point.g + step).where(running, x)
-        point = _after_plain_step(sweep, eps, x)
+        if len(errors) > _PATIENCE:
+            has_stalled = ~(point.error < errors[-1 - _PATIENCE] / 2)
+            is_last |= has_stalled & ((point.error <= _STALLED_ERROR * noise) | gives_up)
+        x, point = _plain_step(sweep, eps, x + step, running)
         running = running & ~is_last
         if not running.any():
             break
-    return point, samples & (point.error <= _STALLED_ERROR * sweep.noise(point))
+    return _Stage(x, point, samples & (point.error <= _STALLED_ERROR * _noise(sweep, x, point)))
 
 
-def _after_plain_step(sweep: Sweep, eps: Tensor, x: Tensor) -> Point:
-    """The plain step solves each light column on its own, however far off that is."""
+def _plain_step(sweep: Sweep, eps: Tensor, x: Tensor, samples: Tensor) -> tuple[Tensor, Point]:
+    """The next iterate and its point. This step settles a light column, however far off it is."""
     sweep.cool(eps)
-    correction = sweep(x).correction
+    correction = sweep(x).correction.where(samples, 0)
     if sweep.logsumexp.reach is not None and correction.abs().max() > sweep.logsumexp.reach:
         sweep.cool(eps)
-    return sweep(x - correction)
+    return x - correction, sweep(x - correction)
+
+
+def _noise(sweep: Sweep, x: Tensor, point: Point) -> Tensor:
+    """The rounding in the error. The opposite constants of a large rho have no part in it."""
+    plan = sweep.plan(point)
+    mass = plan.columns.sum(-1, keepdim=True)
+    mean_cost = vecdot(plan.columns, plan.g)[:, None] - sweep.over_rows.dot(plan.rows, plan.minus_f)
+    size = zero_nonfinite((vecdot(plan.columns, x.abs())[:, None] + mean_cost.abs()) / mass)
+    return NOISE * torch.finfo(x.dtype).eps * (size + LIMITS[x.dtype].reach)
 
 
 def _newton_step(sweep: Sweep, point: Point, noise: Tensor, samples: Tensor) -> Tensor:

@@ -102,12 +102,10 @@ SLOW_MODE = 1e-4
 # Sensitive outputs are those that follow the potentials themselves: `f`, `g`, `log_plan` and every
 # gradient in the weights. A sample is refined if its marginal error may have moved them too far.
 SENSITIVE_RTOL = 1e-2
-DEVIATIONS = (
-    3.0  # the size of an entry is its distance from the mean, plus this many mean distances
-)
-# The most by which g / reg may be off, where that is not SENSITIVE_RTOL. The gradient of `regularized`
-# is g itself, so the estimate of its error need only stay in its linear range. That of `linear` is
-# off by the error times the cost of the pairs that link the blocks, which can be most of its size.
+DEVIATIONS = 3.0  # an entry's size is its distance from the mean, plus this many mean distances
+# The most by which g / reg may be off, where that is not SENSITIVE_RTOL. The gradient of
+# `regularized` is g itself, so the estimate of its error need only stay in its linear range. That
+# of `linear` is off by the error times the cost of the pairs that link the blocks.
 LARGEST_ERRORS = {"regularized": 0.3, "linear": 0.07}
 COLUMN_SLACK = 10.0  # times its target: each column's residual in their system, however light it is
 NEGLIGIBLE_MASS = 1e-13  # float64 does not tell a flow of this share of the mass from none
@@ -151,9 +149,9 @@ def divergence_tolerance(size: Tensor) -> Tensor:
     return tol.clamp_min(LEAST_DIVERGENCE_TOL)
 
 
-def misses(error: Tensor, divergence_tol: Tensor) -> Tensor:
-    """Whether a term's error is worth a report."""
-    return error > divergence_tol.clamp_min(ROUNDED_MASS)
+def misses(error: Tensor, own_tol: Tensor) -> Tensor:
+    """Whether an error that is within tol, but not within the sample's own, is worth a report."""
+    return error > own_tol.clamp_min(ROUNDED_MASS)
 
 
 def stage_patience(n_iter: int) -> int:

@@ -257,7 +257,8 @@ class Sweep:
         gain_a = self.rows.dual_term(-minus_f) / damping_a  # with the term in the plan's mass
         terms = self._row_terms(gain_a.where(self._a > 0, 0), minus_f)
         columns, *totals = self._ranks.logsumexp(logs, peaks, *terms)
-        excess = damping_b * (columns - damping_a * shift) + g
+        # At a large rho the shift is huge, and only this small multiple of it is left.
+        excess = damping_b * (columns + (rate_a + rate_b) * shift) + x
         # A far column whose mass is destroyed has a huge x, and an excess that is only rounding.
         excess.masked_fill_(excess.abs() < _ROUNDINGS * torch.finfo(x.dtype).eps * x.abs(), 0)
         return _Trip(minus_f, g, excess, *totals)

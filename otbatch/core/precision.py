@@ -119,8 +119,8 @@ FLOAT32_DISTANCES = 2.0**17
 # Up to this one it moves a loss by less than 1e-3, even if a single far point pays all of it.
 FLOAT32_OUTLIERS = 2.0**15
 
-# The least range(C) / reg for a float32 kernel. The gradient in reg goes with its square, and is then
-# 1000 times float32's noise.
+# The least range(C) / reg for a float32 kernel. The gradient in reg goes with its square, and is
+# then 1000 times float32's noise.
 LEAST_FLOAT32_SPREAD = 0.03
 
 DEFAULT_TOL = {torch.float32: 1e-4, torch.float64: 1e-9}

@@ -32,8 +32,8 @@ class Settings(NamedTuple):
     known_reg: float
     """``reg`` if it was given as a number, and so is known without a read; otherwise 0."""
     role: str
-    """ "alone", or the term of a divergence: "self", "cross", or "checked cross" if its cost must be
-    checked for symmetry."""
+    """ "alone", or the term of a divergence: "self", "cross", or "checked cross" if its cost must
+    be checked for symmetry."""
     reported_error: float = math.inf
     """With ``tol=0``, ``NOT_CONVERGED`` is reported only above this error."""
     working_dtype: torch.dtype = torch.float64
@@ -118,7 +118,7 @@ class Problem(NamedTuple):
         return self.x, self.y, self.a, self.b, self.reg
 
     def widened(self) -> "Problem":
-        """With weights and reg in the working dtype, where their large gradients cancel unrounded."""
+        """With weights and reg in the working dtype, so that their gradients cancel unrounded."""
         widen = self.settings.widen
         return Problem(self.x, self.y, widen(self.a), widen(self.b), widen(self.reg), self.settings)
 

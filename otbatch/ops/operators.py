@@ -13,7 +13,6 @@ from torch import Tensor
 from ..algorithm.batch import Batch, Table, collapse, flatten
 from ..algorithm.derivatives import LOSSES
 from ..algorithm.refinement import may_be_loose
-from ..algorithm.schedule import misses
 from ..algorithm.screening import (
     asymmetric_samples,
     report_inaccurate,
@@ -86,11 +85,14 @@ def solve(problem: Problem, shape: Shape, init: Tensor | None, unit: Tensor | No
     distinct = tuple(max(t.shape[dim] for t in present) for dim in range(len(shape)))
 
     rejected = asymmetric_samples(problem)
+    batch = forward.make_batch(problem, distinct)
     flat = forward.solve(
-        forward.make_batch(problem, distinct),
+        batch,
         None if init is None else flatten(init, distinct),
         None if rejected is None else flatten(rejected, distinct),
     )
+    if (tols := sensitive.tolerances_for_close_weights(batch)) is not None:
+        flat.status.add_(sensitive.tighten(batch, flat, flat.g, tols), alpha=NOT_CONVERGED)
     fields = [unflatten(t, distinct) for t in flat]
     if distinct != shape:
         fields = [t.expand(shape + t.shape[len(shape) :]).contiguous() for t in fields]
@@ -108,8 +110,7 @@ def tighten(problem: Problem, shape: Shape, start: Tensor, tols: Tensor, *old: T
     """The ``Result`` of a divergence's term, with each sample solved to its own tolerance."""
     result = Result(*(flatten(t, shape).clone(memory_format=torch.contiguous_format) for t in old))
     batch, tols = forward.make_batch(problem, shape), flatten(tols, shape)
-    sensitive.tighten(batch, result, flatten(start, shape), tols)
-    is_inaccurate = misses(result.error, tols) & ((result.status & NOT_CONVERGED) == 0)
+    is_inaccurate = sensitive.tighten(batch, result, flatten(start, shape), tols)
     report_inaccurate(problem.settings, unflatten(is_inaccurate, shape))
     return tuple(unflatten(t, shape) for t in result)
 

@@ -1,5 +1,6 @@
 """Give more accuracy than ``tol`` to the samples whose outputs need it."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,12 +10,15 @@ from torch import Tensor
 from ..algorithm import refinement
 from ..algorithm.batch import Batch
 from ..algorithm.plan import extent
-from ..algorithm.schedule import ROUNDED_MASS, SENSITIVE_RTOL
+from ..algorithm.schedule import ROUNDED_MASS, SENSITIVE_RTOL, misses, promises_accuracy
 from ..core.precision import DEFAULT_TOL, FLOAT32_PRODUCTS_TOL, TIGHTEST_TOL
 from ..core.problem import Optimum, Result
+from ..core.ranks import ranks_of
 from ..core.status import EMPTY, FAILED, NOT_CONVERGED
 from . import forward
 from .engines import engine_for
+
+_CLOSE = 0.1  # the L1 distance, over the mass, below which weights count as nearly equal
 
 
 class Refinement(NamedTuple):
@@ -56,23 +60,45 @@ def refined_for_reading(batch: Batch, optimum: Optimum, field: str) -> Refinemen
     return refined(batch, f, g, field, engine.find_loose(batch, optimum, field) if engine else None)
 
 
-def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> None:
-    """Solve each converged sample again from ``start``, if it is not within its own tolerance."""
+def tolerances_for_close_weights(batch: Batch) -> Tensor | None:
+    """Each sample's own tolerance, or None if ``tol`` serves them all.
+
+    Between nearly equal weights, the little mass that must move can be most of the loss. So the
+    error is measured against that mass.
+    """
+    settings = batch.settings
+    is_square = ranks_of(settings).all_rows(batch.a.shape[1]) == batch.b.shape[1]
+    is_loss = settings.role == "alone" and promises_accuracy(settings.stopping_tol())
+    if not (is_square and is_loss and settings.weights == "any" and settings.tol > ROUNDED_MASS):
+        return None
+    moved = (ranks_of(settings).gather(batch.a) - batch.b).abs().sum(-1) / batch.b.sum(-1)
+    is_close = (moved > 0) & (moved < _CLOSE)
+    if not is_close.any():
+        return None
+    return (settings.tol * settings.widen(moved)).clamp_min(ROUNDED_MASS).where(is_close, math.inf)
+
+
+def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> Tensor:
+    """Solve each converged sample again from ``start``, if it is not within its own tolerance.
+
+    Return the samples that still are not.
+    """
     settings = batch.settings
     is_converged = (result.status & (NOT_CONVERGED | FAILED | EMPTY)) == 0
     falls_short = is_converged & (result.error.clamp_min(TIGHTEST_TOL[settings.dtype]) > tols)
-    tols = 10 ** tols.log10().floor()
-    for tol in tols[falls_short].unique().tolist():
-        samples = (falls_short & (tols == tol)).nonzero()[:, 0]
+    decades, is_masked = 10 ** tols.log10().floor(), torch.zeros_like(falls_short)
+    for tol in decades[falls_short].unique().tolist():
+        samples = (falls_short & (decades == tol)).nonzero()[:, 0]
         dtype = settings.dtype if tol >= FLOAT32_PRODUCTS_TOL else settings.working_dtype
         tight = replace(batch.select(samples), settings=settings._replace(tol=tol, dtype=dtype))
         again = forward.solve(tight, start[samples])
         is_tuned = again.is_tuned & (dtype == settings.dtype)  # or else backward would round again
         again = again._replace(status=result.status[samples], is_tuned=is_tuned)
-        is_better = again.error <= result.error[samples].clamp_min(tol)
-        is_better &= ~_crosses_a_mask(tight, again.g, result.g[samples])
+        is_masked[samples] = _crosses_a_mask(tight, again.g, result.g[samples])
+        is_better = (again.error <= result.error[samples].clamp_min(tol)) & ~is_masked[samples]
         for field, update in zip(result, again, strict=True):
             field[samples[is_better]] = update[is_better]
+    return falls_short & ~is_masked & misses(result.error, tols)
 
 
 def _crosses_a_mask(batch: Batch, g: Tensor, earlier_g: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from otbatch import solve
 
 from ..helpers import small_working_set
-from .truth import CERTIFIED, FIELDS, find_truth, probe, scalar
+from .truth import CERTIFIED, FIELDS, KINK, find_truth, probe, scalar
 
 LOSSES = FIELDS[:2]
 LOSS_RTOL = 1e-3  # of the loss's own size plus reg times the mass
@@ -26,6 +26,9 @@ class Answer(NamedTuple):
     tol: torch.Tensor
     """The default, or the larger error that is reported where large potentials round."""
     plan: torch.Tensor
+    log_plan: torch.Tensor
+    f: torch.Tensor
+    g: torch.Tensor
     values: dict
     gradients: dict
 
@@ -49,10 +52,11 @@ def answer(problems, engine, dtype, streamed):
         product = solution.apply(probe(b.shape[1], 2).to(dtype))
         outputs = solution.linear, solution.regularized, scalar(solution.plan), scalar(product)
         gradients = [torch.autograd.grad(t.sum(), leaves, retain_graph=True) for t in outputs]
+        log_plan, f, g = solution.log_plan, solution.f.flatten(1), solution.g.flatten(1)
     return Answer(
         solution.converged,
         solution.error.double().clamp_min(DEFAULT_TOL[dtype]),
-        solution.plan.detach().double(),
+        *(t.detach().double() for t in (solution.plan, log_plan, f, g)),
         {field: t.detach().double() for field, t in zip(FIELDS, outputs, strict=True)},
         {field: [t.double() for t in own] for field, own in zip(FIELDS, gradients, strict=True)},
     )
@@ -125,44 +129,59 @@ def weights_error(problems, truth, field, gradients):
     return norm(actual - expected) / norm(expected).clamp_min(NEGLIGIBLE * size)
 
 
-def nearby_weights(problems, given, truth):
-    """A few changes of the weights by ``tol`` in the L1 norm. Each keeps the blocks' masses."""
+def potentials_error(problems, truth, given):
+    """The relative error of ``f`` and ``g``, less the constants that they can trade."""
 
-    def moved(weights, blocks, direction):
-        direction = direction.nan_to_num(0.0, 0.0, 0.0)
-        direction = direction - block_means(direction, torch.ones_like(weights), blocks)
-        length = direction.abs().sum(-1, keepdim=True).clamp_min(1e-300)
-        result = (weights + direction / length * tol * weights.sum(-1, keepdim=True)).clamp_min(0)
-        ones = torch.ones_like(weights)
-        return result * block_means(weights, ones, blocks) / block_means(result, ones, blocks)
+    def both_sides(f, g):
+        sides = (f, problems.a, problems.blocks_a), (g, problems.b, problems.blocks_b)
+        kept = [(p.where(weights > 0, 0), 1.0 * (weights > 0), own) for p, weights, own in sides]
+        if not problems.balanced:
+            return torch.cat([potential for potential, _, _ in kept], 1)
+        return torch.cat([(p - block_means(p, live, own)) * live for p, live, own in kept], 1)
 
-    a, b, tol = problems.a, problems.b, given.tol[:, None]
-    if not problems.balanced:  # there tol bounds a fixed-point residual: about half of that norm
-        tol = 2 * tol
-    drift = given.plan.sum(1) - truth.plan.sum(1)
-    errors = (given.gradients[field][-1] - truth.gradients[field][-1] for field in FIELDS)
-    for direction in (drift, *errors, -b):
-        yield from ((a, moved(b, problems.blocks_b, sign * direction)) for sign in (1, -1))
-    yield moved(a, problems.blocks_a, -a), b
+    actual, expected = both_sides(given.f, given.g), both_sides(truth.f, truth.g)
+    rounding = torch.finfo(torch.float32).eps * (norm(truth.f) + norm(truth.g))
+    return (norm(actual - expected) - rounding) / norm(expected).clamp_min(1e-6 * problems.reg)
 
 
-def find_touchy(problems, given, truth, wrong):
-    """Which ``wrong`` gradients in the weights (sample, field) move as far within a few tol."""
-    touchy = torch.zeros_like(wrong)
-    for a, b in nearby_weights(problems, given, truth):
-        samples = (wrong & ~touchy).any(1)
-        if not samples.any():
-            break
-        moved = truth_of(problems._replace(a=a, b=b).select(samples))
-        subset = problems.select(samples), select(truth, samples)
-        errors = [weights_error(*subset, field, moved.gradients[field]) for field in FIELDS]
-        is_accurate = moved.error < given.tol[samples]
-        moves = (torch.stack(errors, 1) > GRADIENT_RTOL) & is_accurate[:, None]
-        # Across a kink, the slopes of a plan or of unbalanced losses can peak between the weights
-        # that are tried. For those it is enough that any field shows the kink.
-        moves[:, len(LOSSES) if problems.balanced else 0 :] = moves.any(1, keepdim=True)
-        touchy[samples] |= moves
-    return touchy
+def log_plan_error(problems, truth, given):
+    """The largest error of an entry within the blocks. It is relative for those below -1."""
+    same_block = problems.blocks_a[:, :, None] == problems.blocks_b[:, None]
+    counts = same_block & (truth.log_plan > -1e30)
+    errors = (given.log_plan - truth.log_plan).abs() / truth.log_plan.abs().clamp_min(1)
+    return errors.where(counts, 0).amax((1, 2))
+
+
+def sensitive_errors(problems, truth, given):
+    """Those of the outputs that follow the potentials, by name."""
+    errors = {
+        "f or g": potentials_error(problems, truth, given),
+        "log_plan": log_plan_error(problems, truth, given),
+    }
+    for field in FIELDS:
+        error = weights_error(problems, truth, field, given.gradients[field])
+        errors[f"the gradient of {field} in the weights"] = error
+    return errors
+
+
+def has_kink(problems, truth, samples):
+    """Which of these samples have a kink that float64 does not resolve.
+
+    Either the plan splits into more parts than it has blocks, or else the truth itself moves when
+    the weights below ``KINK / 10`` of the mass are raised to that.
+    """
+    at_kink = truth.free_modes > (problems.blocks_b.amax(-1) + 1 if problems.balanced else 0)
+    others = (samples & ~at_kink).nonzero()[:, 0]
+    if len(others) == 0:
+        return at_kink
+    own = problems.select(others)
+    a, b = (w.maximum(KINK / 10 * w.sum(-1, True)).where(w > 0, 0) for w in (own.a, own.b))
+    moved = truth_of(own._replace(a=a, b=b))
+    same_weights = (own.a / a).log()[:, :, None] + (own.b / b).log()[:, None]
+    moved = moved._replace(log_plan=moved.log_plan + same_weights)
+    errors = torch.stack(list(sensitive_errors(own, select(truth, others), moved).values()))
+    at_kink[others] = (errors > GRADIENT_RTOL).any(0) & (moved.error < CERTIFIED)
+    return at_kink
 
 
 def select(record, samples):
@@ -174,11 +193,8 @@ def select(record, samples):
     return type(record)(*pick(record))
 
 
-def check_claims(problems, truth, engine, dtype, streamed=False, touchy=None):
-    """Return the counts of the outcomes, and the samples that break each claim.
-
-    ``touchy`` (sample, field) remembers what was proved at this or a smaller tol, and is updated.
-    """
+def check_claims(problems, truth, engine, dtype, streamed=False):
+    """Return the counts of the outcomes, and the samples that break each claim."""
     given = answer(problems, engine, dtype, streamed)
     claimed, unit = given.converged, unit_of(problems)
     cost = problems.matrix(problems.geometry)
@@ -197,12 +213,11 @@ def check_claims(problems, truth, engine, dtype, streamed=False, touchy=None):
         error = geometry_error(problems, truth, field, given.gradients[field], given.tol)
         broken[f"the gradient of {field} in the cost is off"] = claimed & ~(error <= GRADIENT_RTOL)
 
-    errors = [weights_error(problems, truth, field, given.gradients[field]) for field in FIELDS]
-    wrong = ~(torch.stack(errors, 1) <= GRADIENT_RTOL) & claimed[:, None]
-    touchy = torch.zeros_like(wrong) if touchy is None else touchy
-    touchy |= find_touchy(problems, given, truth, wrong & ~touchy)
-    unexcused = (wrong & ~touchy).any(1)
-    broken["a gradient in the weights is off"], exempt = unexcused, wrong.any(1) & ~unexcused
+    errors = sensitive_errors(problems, truth, given)
+    is_off = {output: claimed & ~(error <= GRADIENT_RTOL) for output, error in errors.items()}
+    is_any_off = torch.stack(list(is_off.values())).any(0)
+    exempt = is_any_off & has_kink(problems, truth, is_any_off)
+    broken |= {f"{output} is off": samples & ~exempt for output, samples in is_off.items()}
 
     counts = Counter(problems=len(claimed), converged=int(claimed.sum()), exempt=int(exempt.sum()))
     return counts, {

@@ -19,6 +19,9 @@ KINDS = (
     "outliers",
     "streamed",
     "grids",
+    "nearly equal",
+    "counts",
+    "clusters",
 )
 WEIGHTS = ("uniform", "random", "tiny", "sparse", "one-hot", "bump")
 METRICS = ("sqeuclidean", "sqeuclidean", "euclidean", "cityblock")
@@ -27,7 +30,10 @@ LARGEST_PAID = 1e10  # cost or rho over reg: float64 resolves a plan to about 1e
 
 
 class Problems(NamedTuple):
-    """A batch in float64. Costs and points have values that float32 holds exactly."""
+    """A batch in float64, with values that float32 holds exactly.
+
+    Only between blocks does ``b`` differ from those, by what makes their masses agree.
+    """
 
     form: str | Grid
     """ "dense", a cloud's metric, or the grid."""
@@ -176,6 +182,46 @@ def cloud_sample(random, n, m, d, reg, outliers):
     return Sample((x, y), a, b, blocks_a, blocks_b)
 
 
+def nearly_equal_sample(random, n, d, is_cloud):
+    """A cloud and its jittered copy, or two histograms on a line, with nearly the same weights."""
+    a = make_weights(random, n, WEIGHTS[:2])
+    if not is_cloud:
+        a = np.exp(random.uniform(0, 5) * random.normal(size=n))
+    b = a * np.exp(log_uniform(random, 1e-6, 0.1) * random.normal(size=n))
+    if is_cloud:
+        x = random.random((n, d)) / math.sqrt(d)
+        y = x + log_uniform(random, 1e-5, 0.03) * random.normal(size=x.shape)
+        return Sample((x, y), a, a if random.random() < 0.5 else b / b.sum())
+    line = np.linspace(0, 1, n)[:, None]
+    return Sample((squared_distances(line, line),), a / a.sum(), b / b.sum())
+
+
+def counts_sample(random, n, m, d):
+    """Whole numbers as weights, with the same total on both sides."""
+    total = int(log_uniform(random, 30, 1e6))
+    a, b = (random.multinomial(total, make_weights(random, k, WEIGHTS[:2])) for k in (n, m))
+    return Sample(tuple(np.split(random.random((n + m, d)) / math.sqrt(d), [n])), 1.0 * a, 1.0 * b)
+
+
+def clusters_sample(random, n, m, d):
+    """Tight clusters, each of which has more mass on one side than on the other."""
+    count = random.integers(2, min(n, m, 5) + 1)
+    centres, width = random.random((count, d)) / math.sqrt(d), log_uniform(random, 3e-3, 0.1)
+    clusters = [random.permutation(np.arange(size) % count) for size in (n, m)]
+    points = (centres[own] + width * random.normal(size=(len(own), d)) for own in clusters)
+    masses_a = random.dirichlet(np.full(count, 5.0))
+    masses_b = masses_a * np.exp(log_uniform(random, 1e-3, 0.3) * (-1) ** np.arange(count))
+    a = block_weights(random, clusters[0], masses_a)
+    return Sample(tuple(points), a, block_weights(random, clusters[1], masses_b / masses_b.sum()))
+
+
+def balance_blocks(a, b, blocks_a, blocks_b):
+    """Rescale each block of ``b`` to its mass in ``a``."""
+    masses_a = torch.zeros_like(b).scatter_add(1, blocks_a, a)
+    masses_b = torch.zeros_like(b).scatter_add(1, blocks_b, b)
+    return b * (masses_a / masses_b).gather(1, blocks_b)
+
+
 def make_grid(random, cells):
     axes = random.integers(1, 4)
     shape = [max(2, round(cells ** (1 / axes) * random.uniform(0.7, 1.3))) for _ in range(axes)]
@@ -202,12 +248,18 @@ def make_problems(random, kind, count, sizes, unbalanced=False, largest_ratio=1e
     if kind == "grids":
         form = make_grid(random, n)
         n = m = math.prod(form.shape)
-    elif kind in ("clouds", "outliers", "streamed"):
+    elif kind in ("clouds", "outliers", "streamed", "counts", "clusters"):
         form = str(random.choice(METRICS))
+    elif kind == "nearly equal":
+        form = str(random.choice(["dense", "dense", *METRICS]))
 
     def make_sample(reg):
         if kind == "grids":
             return Sample((), make_weights(random, n), make_weights(random, m))
+        if kind == "nearly equal":
+            return nearly_equal_sample(random, n, d, form != "dense")
+        if kind in ("counts", "clusters"):
+            return (counts_sample if kind == "counts" else clusters_sample)(random, n, m, d)
         if form != "dense":
             outliers = kind == "outliers" or (kind == "streamed" and random.random() < 0.3)
             return cloud_sample(random, n, m, d, reg, outliers)
@@ -224,7 +276,13 @@ def make_problems(random, kind, count, sizes, unbalanced=False, largest_ratio=1e
     a, b = stacked(s.a for s in samples), stacked(s.b for s in samples)
     if unbalanced:
         b = b * stacked(random.choice([1, log_uniform(random, 0.1, 10)], 1) for _ in samples)
-        a, b = a.float().double(), b.float().double()  # a large rho magnifies their rounding
+    a, b = a.float().double(), b.float().double()
+    blocks_a = stacked(np.broadcast_to(s.blocks_a, len(s.a)) for s in samples)
+    blocks_b = stacked(np.broadcast_to(s.blocks_b, len(s.b)) for s in samples)
+    if not unbalanced:
+        for _ in range(3):  # until the rescaled weights round to the ones that they came from
+            rescaled = balance_blocks(a, b.float().double(), blocks_a, blocks_b)
+            b = rescaled.where(blocks_b.any(-1, keepdim=True), b)
     return Problems(
         form=form,
         geometry=tuple(stacked(arrays).float().double() for arrays in geometry),
@@ -232,6 +290,6 @@ def make_problems(random, kind, count, sizes, unbalanced=False, largest_ratio=1e
         b=b,
         reg=torch.tensor(regs),
         rho=rho,
-        blocks_a=stacked(np.broadcast_to(s.blocks_a, len(s.a)) for s in samples),
-        blocks_b=stacked(np.broadcast_to(s.blocks_b, len(s.b)) for s in samples),
+        blocks_a=blocks_a,
+        blocks_b=blocks_b,
     )

@@ -14,15 +14,11 @@ from otbatch import solve
 from ..helpers import close
 from .claims import LOSSES, check_claims, truth_of
 from .problems import KINDS, make_problems
-from .truth import FIELDS
 
 SMALL, LARGE = (2, 40), (100, 300)  # bins on a side
 
 # These kinds take longest to solve and to certify. The others share the rest equally.
 SLOW_SHARES = {"streamed": 0.01, "near permutation": 0.04, "grids": 0.05, "paid blocks": 0.08}
-
-# The most samples whose gradient in the weights may be excused as touchy.
-EXEMPT_SHARE = defaultdict(lambda: 0.1, {"near permutation": 0.7})
 
 
 def share_of(kind, total):
@@ -50,19 +46,18 @@ def test_no_sample_claims_convergence_wrongly(request, device, kind):
     tallies, faults, streamed = defaultdict(Counter), [], kind == "streamed"
     for index, problems in batches(kind, share_of(kind, request.config.getoption("problems"))):
         truth = truth_of(problems)
-        touchy = torch.zeros(len(problems.a), len(FIELDS), dtype=torch.bool)
         for dtype in (torch.float64, torch.float32):
             for engine in engines:
-                counts, broken = check_claims(problems, truth, engine, dtype, streamed, touchy)
-                tallies[engine, dtype] += counts
+                counts, broken = check_claims(problems, truth, engine, dtype, streamed)
+                tallies[engine, dtype, "balanced" if problems.balanced else "unbalanced"] += counts
                 faults += [(index, engine, dtype, *fault) for fault in broken.items()]
 
     for key, tally in tallies.items():
         print(kind, *key, dict(tally))
     assert not faults, "\n".join(map(str, faults))
+    assert len(tallies) == 8
     for tally in tallies.values():
         assert tally["converged"] >= 0.99 * tally["problems"] > 0
-        assert tally["exempt"] <= EXEMPT_SHARE[kind] * tally["problems"]
 
 
 @pytest.mark.parametrize("kind", ["random", "masks", "paid blocks", "outliers"])
@@ -73,7 +68,7 @@ def test_the_reference_never_claims_convergence_wrongly(kind, unbalanced):
     problems = make_problems(random, kind, 20, (2, 20), unbalanced, largest_ratio=1e3)
     counts, broken = check_claims(problems, truth_of(problems), "reference", torch.float64)
     assert not broken
-    assert counts["converged"] > 0 or kind == "paid blocks" or unbalanced
+    assert counts["converged"] > 0
 
 
 def test_the_checks_catch_a_slightly_wrong_answer():

@@ -13,6 +13,10 @@ import torch
 CERTIFIED = 1e-11  # the L1 error of the marginals, over the mass
 FIELDS = ("linear", "regularized", "plan", "apply")
 
+# A plan has a kink if its parts trade less than this share of their mass. A change of the weights
+# by fifty roundings of float64 then moves their potentials by a hundredth of reg.
+KINK = 1e-12
+
 _STEPS = 100
 _DEPTH = 600  # exponents are clamped to this; only an empty bin's can be so large
 
@@ -21,6 +25,11 @@ class Truth(NamedTuple):
     error: torch.Tensor
     """Of the marginals. The truth is certified where this is below ``CERTIFIED``."""
     plan: torch.Tensor
+    log_plan: torch.Tensor
+    f: torch.Tensor
+    g: torch.Tensor
+    free_modes: torch.Tensor
+    """In how many ways the potentials can shift at a ``KINK``. A balanced plan has at least one."""
     values: dict
     """Each field as one number per sample; see ``scalar``."""
     gradients: dict
@@ -112,23 +121,38 @@ class Dual:
         step = (step[..., 0] / masses.where(has_mass, 1)).where(has_mass, 0)
         return v - (step - step.detach())
 
+    def free_modes(self, v):
+        """The number of the Jacobian's eigenvalues that are below ``KINK``."""
+        jacobian = self.jacobian(v, 0.0)
+        # It is symmetric under the columns' masses, and this is its symmetric form.
+        diagonal = jacobian.diagonal(dim1=1, dim2=2)
+        links = (jacobian - diagonal.diag_embed()).abs().sqrt()
+        symmetric = diagonal.diag_embed() - links * links.mT
+        return (torch.linalg.eigvalsh(symmetric.nan_to_num(0.0)) < KINK).sum(-1)
+
     def plain(self, v):
         return v - self.residual(v) / (1 + self.soft_b)
 
 
 def _converge(dual):
-    """Damped Newton steps, each kept only if it does not raise the error by much."""
+    """Damped Newton steps, each kept only if it does not raise the error by much.
+
+    They go on past ``CERTIFIED`` for as long as they gain, since a near kink magnifies the error.
+    """
     v = dual.plain(torch.zeros_like(dual.b))
     error, damping = dual.error(v), torch.full_like(dual.reg, 1e-6)
+    running = torch.ones_like(error, dtype=torch.bool)
     for _ in range(_STEPS):
-        running = ~(error < CERTIFIED / 10)
         if not running.any():
             break
         proposal = dual.plain(dual.newton(v, damping))
         new_error = dual.error(proposal)
         kept = running & (new_error < 1.001 * error)
+        is_last = (error < CERTIFIED / 10) & ~(new_error < 0.7 * error) & (damping[:, 0] <= 1e-15)
+        running = running & ~is_last
         v, error = proposal.where(kept[:, None], v), new_error.where(kept, error)
-        damping = (damping * torch.where(kept, 0.1, 30)[:, None]).clamp(1e-15, 1e3)
+        damping = damping * torch.where(kept, 0.1, 30)[:, None]
+        damping = damping.masked_fill(error[:, None] < CERTIFIED / 10, 0).clamp(1e-15, 1e3)
     return v, error
 
 
@@ -147,7 +171,7 @@ def find_truth(problems, f, g):
     with torch.no_grad():
         solved, error = _converge(dual)
     # A balanced system is singular along the constant of each block, which moves no plan.
-    v = dual.differentiable(solved, 1e-13 if problems.balanced else 0.0)
+    v = dual.differentiable(solved, 1e-15 if problems.balanced else 0.0)
     u, reg = dual.rows(v), dual.reg
 
     exponent = dual.gains + u[:, :, None] + v[:, None]
@@ -178,4 +202,8 @@ def find_truth(problems, f, g):
     misplaced = (plan.sum(2) - rows).abs().sum(-1) + (plan.sum(1) - columns).abs().sum(-1)
     error = error.maximum(misplaced.detach() / (a + rows).detach().sum(-1))
     values = {field: value.detach() for field, value in values.items()}
-    return Truth(error, plan.detach(), values, gradients)
+    with torch.no_grad():
+        log_plan = exponent + a.log()[:, :, None] + b.log()[:, None]
+        free_modes = dual.free_modes(solved)
+    f, g = f.detach(), g.detach()
+    return Truth(error, plan.detach(), log_plan, f, g, free_modes, values, gradients)
