@@ -4,10 +4,25 @@ import math
 
 from torch import Tensor
 
+from ..core.precision import is_finite
 from ..costs.base import Kernel
 from .adjoint import System
+from .batch import Chunk
+from .plan import usable_inputs
 from .spare import is_spare
 from .sweep import Point, Sweep
+
+
+def moving_weights(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of the sweep that found these potentials."""
+    a, b, _ = usable_inputs(chunk.a, chunk.b, chunk.reg, g[:, 0].isnan(), chunk.settings)
+    return a * is_finite(f), b * is_finite(g)
+
+
+def iterate_of(g: Tensor, eps: Tensor, sweep: Sweep) -> Tensor:
+    """``g / eps``, without a constant that would only round the rest away."""
+    lowest = g.masked_fill(sweep.empty_b, math.inf).amin(-1, keepdim=True)
+    return ((g - lowest) / eps).masked_fill(sweep.empty_b, 0)
 
 
 def kernel_at(sweep: Sweep, point: Point) -> Kernel:

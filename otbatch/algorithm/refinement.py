@@ -1,8 +1,4 @@
-"""Find the converged samples whose potentials are still far off, and solve those to rounding.
-
-Near a permutation, or between blocks, little mass links the parts of a plan. A marginal error of
-``tol`` then leaves their potentials free to shift against each other. The losses and the plan
-hardly notice, but ``f``, ``g``, ``log_plan`` and the gradients in the weights do.
+"""Solve a loose sample to rounding, by Newton's method. See ``looseness``.
 
 The iterate is ``x = g / eps``, and per-sample numbers are (B, 1).
 """
@@ -14,23 +10,17 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from ..core.precision import LIMITS, TIGHTEST_TOL, is_finite, zero_nonfinite
-from ..core.problem import Settings
+from ..core.precision import LIMITS, zero_nonfinite
 from .annealing import find_spread
-from .batch import Batch, Chunk
-from .derivatives import Needs
-from .linearisation import system_at
+from .batch import Chunk
+from .linearisation import iterate_of, moving_weights, system_at
 from .over_rows import OverRows
-from .plan import extent, usable_inputs
+from .plan import extent
 from .schedule import (
     COOLING,
-    DEVIATIONS,
     NEGLIGIBLE_MASS,
     NOISE,
-    SENSITIVE_RTOL,
     direct_after,
-    needed_accuracy,
-    promises_accuracy,
 )
 from .sweep import Point, Sweep
 
@@ -42,7 +32,7 @@ _PATIENCE = 8  # steps in which the error must halve
 _MOST_STEPS = 100
 _MOST_ITERATIVE_STEPS = 10  # without a factorisation, since each may cost half of `n_iter`
 _STEP_ACCURACY = 1e-3  # of conjugate gradients
-_SMALL_SYSTEM = 256  # columns. Up to this size a factorisation is faster than conjugate gradients.
+SMALL_SYSTEM = 256  # columns. Up to this size a factorisation is faster than conjugate gradients.
 _HOTTEST_RATIO = 10.0  # range(C) / eps at which every near pair carries mass
 _STALLED_ERROR = 100  # times the rounding of the error. A sample that stalls below it is solved.
 
@@ -62,57 +52,14 @@ class _Stage(NamedTuple):
     is_solved: Tensor
 
 
-def may_be_loose(settings: Settings) -> bool:
-    """Not if no accuracy is promised, nor if ``f = g``, which leaves the blocks no freedom."""
-    return promises_accuracy(settings.stopping_tol()) and not settings.symmetric()
-
-
-def is_sensitive(settings: Settings, field: str, needs: Needs) -> bool:
-    """Whether these gradients of a field follow the potentials themselves."""
-    return may_be_loose(settings) and (needs.a or needs.b or field in ("potentials", "log_plan"))
-
-
-def find_loose(batch: Batch, f: Tensor, g: Tensor, field: str) -> Tensor:
-    """Which samples (B,) are within ``tol``, and yet may be too inaccurate for this field.
-
-    Newton's step would measure the error of ``g``. This bounds that step for all marginal errors
-    of the present size, so it also finds a plan whose blocks are in balance only by chance.
-    """
-    return torch.cat([_find_loose(chunk, f[own], g[own], field) for own, chunk in batch.chunks()])
-
-
-def _find_loose(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Tensor:
-    settings, reg = chunk.settings, chunk.reg[:, None]
-    sweep = Sweep(chunk.cost, *_moving_weights(chunk, f, g), settings)
-    sweep.cool(reg)
-    point = sweep(_iterate_of(g, reg, sweep))
-    needed = needed_accuracy(field, settings.tol, TIGHTEST_TOL[reg.dtype])
-
-    # A tuned engine's rounded distances give a slightly different plan.
-    rounding = torch.finfo(settings.dtype).eps * vecdot(sweep.share, point.g.abs())[:, None]
-    is_converged = point.error <= 2 * (settings.tol + rounding)
-    errors = point.excess.expm1().abs() + point.error.clamp_min(needed.least_error)
-    errors = errors.where(is_converged & ~sweep.empty_b, 0)
-    system = system_at(sweep, point)
-    bounds = system.bound_solutions(errors[:, None], needed.largest_error, settings.n_iter)[:, 0]
-
-    masses = sweep.plan(point).columns
-    shares = masses / masses.sum(-1, keepdim=True)
-    distances = (point.g - vecdot(shares, point.g)[:, None]).abs()
-    deviation = vecdot(shares, distances)[:, None]
-    sizes = distances + DEVIATIONS * deviation
-    allowed = (SENSITIVE_RTOL * sizes).clamp_max(needed.largest_error)
-    return (~(bounds <= allowed) & (shares > NEGLIGIBLE_MASS) & is_converged).any(-1)
-
-
 def refine(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
     """Take Newton's steps from ``g``, or if those stall, down from a large regularisation."""
     settings, reg = chunk.settings, chunk.reg[:, None]
-    a, b = _moving_weights(chunk, f, g)
+    a, b = moving_weights(chunk, f, g)
     sweep = Sweep(chunk.cost, a, b, settings)
     everyone = torch.ones_like(reg, dtype=torch.bool)
     may_anneal = chunk.cost.anneals and _can_factorise(sweep)
-    _, point, is_solved = _newton(sweep, reg, _iterate_of(g, reg, sweep), everyone, may_anneal)
+    _, point, is_solved = _newton(sweep, reg, iterate_of(g, reg, sweep), everyone, may_anneal)
     new_f, new_g = -reg * point.minus_f, reg * point.g
     if may_anneal and not is_solved.all():
         _, point, is_annealed = _anneal(chunk, a, b, g, ~is_solved)
@@ -122,20 +69,9 @@ def refine(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
     return Refined(new_f.where(a > 0, math.inf), new_g.where(b > 0, math.inf), is_solved[:, 0])
 
 
-def system_size(rows: int, columns: int) -> int:
+def system_size(pairs: int, columns: int) -> int:
     """How many numbers a sample's factorisation holds."""
-    return 0 if direct_after(columns) is None else 2 * columns * (rows + columns)
-
-
-def _moving_weights(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    a, b, _ = usable_inputs(chunk.a, chunk.b, chunk.reg, g[:, 0].isnan(), chunk.settings)
-    return a * is_finite(f), b * is_finite(g)
-
-
-def _iterate_of(g: Tensor, eps: Tensor, sweep: Sweep) -> Tensor:
-    """Without the constant, which would only round the rest away."""
-    lowest = g.masked_fill(sweep.empty_b, math.inf).amin(-1, keepdim=True)
-    return ((g - lowest) / eps).masked_fill(sweep.empty_b, 0)
+    return 0 if direct_after(columns) is None else 2 * (pairs + columns**2)
 
 
 def _can_factorise(sweep: Sweep) -> bool:
@@ -163,7 +99,7 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _
     slope = cold
     while (samples & (eps > reg)).any():
         g, colder = eps * stage.x, (eps / COOLING).maximum(reg)
-        start = _iterate_of(g + slope * (colder - eps), colder, sweep)
+        start = iterate_of(g + slope * (colder - eps), colder, sweep)
         stage = _newton(sweep, colder, start, samples, gives_up=False)
         slope, eps = zero_nonfinite((colder * stage.x - g) / (colder - eps)), colder
     return stage
@@ -213,7 +149,7 @@ def _newton_step(sweep: Sweep, point: Point, noise: Tensor, samples: Tensor) -> 
     columns, may_factorise = gradient.shape[1], _can_factorise(sweep)
     budget = sweep.settings.n_iter // 2
     if may_factorise:
-        budget = 0 if columns <= _SMALL_SYSTEM else columns // 2
+        budget = 0 if columns <= SMALL_SYSTEM else columns // 2
     # No residual gets far below the rounding of the right-hand side.
     accuracy = (noise / 100 / point.error).clamp(_STEP_ACCURACY, 0.5)[:, None]
     system = system_at(sweep, point, ridge)

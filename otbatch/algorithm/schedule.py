@@ -4,7 +4,7 @@ docs/internals.md describes the iteration. Steps are in units of ``reg``; an eng
 bits multiplies them by ``log2(e)``.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -103,11 +103,8 @@ SLOW_MODE = 1e-4
 # gradient in the weights. A sample is refined if its marginal error may have moved them too far.
 SENSITIVE_RTOL = 1e-2
 DEVIATIONS = 3.0  # an entry's size is its distance from the mean, plus this many mean distances
-# The most by which g / reg may be off, where that is not SENSITIVE_RTOL. The gradient of
-# `regularized` is g itself, so the estimate of its error need only stay in its linear range. That
-# of `linear` is off by the error times the cost of the pairs that link the blocks.
-LARGEST_ERRORS = {"regularized": 0.3, "linear": 0.07}
-COLUMN_SLACK = 10.0  # times its target: each column's residual in their system, however light it is
+SYSTEM_SHARE = 0.25  # of that error, which is left to the adjoint system
+COLUMN_SLACK = 10.0  # times its target: each column's residual in that system, however light it is
 NEGLIGIBLE_MASS = 1e-13  # float64 does not tell a flow of this share of the mass from none
 
 # A divergence of s times reg and the mass is a difference of terms of order 1. Its gradient in the
@@ -124,23 +121,19 @@ def system_tolerance(field: str, tol: float) -> float:
     return tol if field == "linear" else tol * CANCELLATION
 
 
-class Accuracy(NamedTuple):
-    """What a sensitive output needs of ``g / reg``."""
-
-    largest_error: float
-    """The most by which an entry may be off, however large it is."""
-    least_error: float
-    """Each column counts as at least this far off, since the adjoint system is solved no better."""
-
-
 def promises_accuracy(tol: float) -> bool:
     """Whether sensitive outputs are refined. A tol above the default asks for speed instead."""
     return 0 < tol <= LOSS_TOL
 
 
-def needed_accuracy(field: str, tol: float, tightest_tol: float) -> Accuracy:
-    least_error = max(system_tolerance(field, tol) / 4, tightest_tol)
-    return Accuracy(LARGEST_ERRORS.get(field, SENSITIVE_RTOL), least_error)
+def largest_error(field: str) -> float:
+    """The most by which an entry of ``g / reg`` may be off, however large it is.
+
+    The gradient of ``regularized`` is ``g`` itself, so the estimate of its error need only stay in
+    its linear range. That of ``linear`` is off by the error times the cost of the pairs that link
+    the blocks. The other fields follow ``exp(g / reg)``.
+    """
+    return {"regularized": 0.3, "linear": 0.07}.get(field, SENSITIVE_RTOL)
 
 
 def divergence_tolerance(size: Tensor) -> Tensor:

@@ -112,7 +112,7 @@ class Engine(Protocol):
         """Give the empty bins their potentials, in place. It returns what ``evaluate`` does."""
 
     def find_loose(self, batch: Batch, optimum: Optimum, field: str) -> Tensor | None:
-        """At least the samples that ``algorithm.refinement`` would find; None if it cannot tell."""
+        """At least the samples that ``algorithm.looseness`` would find; None if it cannot tell."""
 
     def solve_system(self, batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Tensor:
         """For the rule, if balanced: v (B, m) with ``diag(P' 1) v - P' diag(1 / P 1) P v = right``.
@@ -128,5 +128,5 @@ class Engine(Protocol):
         """The whole rule, fused; or None if it has no kernel for this.
 
         The gradients in the cost's two tensors go to ``targets``. If the output ``is_sensitive``,
-        each loose sample must be declined or incomplete; see ``algorithm.refinement``.
+        each loose sample must be declined or incomplete; see ``algorithm.looseness``.
         """

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..algorithm.batch import Batch, Table, collapse, flatten
 from ..algorithm.derivatives import LOSSES
-from ..algorithm.refinement import may_be_loose
+from ..algorithm.looseness import may_be_loose
 from ..algorithm.screening import (
     asymmetric_samples,
     report_inaccurate,
@@ -23,7 +23,7 @@ from ..core.problem import Optimum, Problem, Result
 from ..core.ranks import ranks_of
 from ..core.status import NOT_CONVERGED
 from ..kernels.base import Output
-from ..routing import backward, forward, sensitive
+from ..routing import backward, forward, sensitive, tighter
 from .registry import Outputs, Shape, operator
 
 OPTIMUM = "Tensor f, Tensor g, Tensor is_tuned, Tensor? start"
@@ -41,9 +41,9 @@ def _refined(batch: Batch, shape: Shape, fields: Sequence[Any], field: str) -> O
     optimum = _flat_optimum(shape, *fields)
     if not may_be_loose(batch.settings):
         return optimum
-    f, g, is_refined, is_inaccurate = sensitive.refined_for_reading(batch, optimum, field)
-    report_inaccurate(batch.settings, unflatten(is_inaccurate, shape))
-    return Optimum(f, g, optimum.is_tuned & ~is_refined)
+    own = sensitive.refined_for_reading(batch, optimum, field)
+    report_inaccurate(batch.settings, unflatten(own.is_inaccurate, shape))
+    return Optimum(own.f, own.g, optimum.is_tuned & ~own.is_changed)
 
 
 def unflatten(tensor: Tensor, shape: Shape) -> Tensor:
@@ -91,8 +91,8 @@ def solve(problem: Problem, shape: Shape, init: Tensor | None, unit: Tensor | No
         None if init is None else flatten(init, distinct),
         None if rejected is None else flatten(rejected, distinct),
     )
-    if (tols := sensitive.tolerances_for_close_weights(batch)) is not None:
-        flat.status.add_(sensitive.tighten(batch, flat, flat.g, tols), alpha=NOT_CONVERGED)
+    if (tols := tighter.tolerances_for_close_weights(batch)) is not None:
+        flat.status.add_(tighter.tighten(batch, flat, flat.g, tols), alpha=NOT_CONVERGED)
     fields = [unflatten(t, distinct) for t in flat]
     if distinct != shape:
         fields = [t.expand(shape + t.shape[len(shape) :]).contiguous() for t in fields]
@@ -110,7 +110,7 @@ def tighten(problem: Problem, shape: Shape, start: Tensor, tols: Tensor, *old: T
     """The ``Result`` of a divergence's term, with each sample solved to its own tolerance."""
     result = Result(*(flatten(t, shape).clone(memory_format=torch.contiguous_format) for t in old))
     batch, tols = forward.make_batch(problem, shape), flatten(tols, shape)
-    is_inaccurate = sensitive.tighten(batch, result, flatten(start, shape), tols)
+    is_inaccurate = tighter.tighten(batch, result, flatten(start, shape), tols)
     report_inaccurate(problem.settings, unflatten(is_inaccurate, shape))
     return tuple(unflatten(t, shape) for t in result)
 

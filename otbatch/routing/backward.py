@@ -6,7 +6,7 @@ chunk at a time. The engine then solves only its system.
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,9 +17,9 @@ from ..algorithm import fields, unrolled
 from ..algorithm.adjoint import Adjoint, EngineSolver, Equations, System
 from ..algorithm.batch import Batch, Chunk, Samples, Table
 from ..algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs, Rule
+from ..algorithm.looseness import is_sensitive
 from ..algorithm.marginals import greatest_softness
 from ..algorithm.partial_rule import rule_for
-from ..algorithm.refinement import is_sensitive
 from ..algorithm.schedule import SLOW_MODE, system_tolerance
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.ranks import ranks_of
@@ -27,7 +27,8 @@ from ..costs.dense import SharedDense
 from ..costs.sparse import Sparse
 from ..kernels.base import Output, lacks_potentials
 from .engines import engine_for, has_rounded_f, takes_float32_products
-from .sensitive import refined
+from .sensitive import Refinement, refined
+from .tighter import iterate_further
 
 # From these sizes on, torch solves the systems of a shared cost as fast as Numba does, or faster.
 _SHARING_SAMPLES = 8
@@ -64,7 +65,9 @@ class _Pulled(NamedTuple):
     """As in ``Rule``."""
 
 
-def accumulate(batch: Batch, output: Output, destinations: Destinations) -> Tensor | None:
+def accumulate(
+    batch: Batch, output: Output, destinations: Destinations, is_second_try: bool = False
+) -> Tensor | None:
     """Deliver the gradients. Return each sample's residual, if a linear system was solved."""
     engine, targets = engine_for(batch, output.is_tuned), (destinations.x, destinations.y)
     pulled = engine.pull_back(batch, output, destinations.needs(), targets) if engine else None
@@ -81,21 +84,38 @@ def accumulate(batch: Batch, output: Output, destinations: Destinations) -> Tens
         )
         destinations.add(gradients._replace(a=in_a, b=in_b))
         weights = Destinations(a=destinations.a, b=destinations.b)
-        _hand_on(batch, output, weights, incomplete & ~declined, residual)
-    if batch.may_route():
-        _hand_on(batch, output, destinations, declined, residual)
+        _hand_on(batch, output, weights, incomplete & ~declined, residual, _by_rule)
+    if not (batch.may_route() and declined.any()):
+        return residual
+    if is_sensitive(batch.settings, output.field, destinations.needs()) and not is_second_try:
+        _hand_on(batch, output, destinations, declined & output.is_tuned, residual, _try_again)
+        declined = declined & ~output.is_tuned
+    _hand_on(batch, output, destinations, declined, residual, _by_rule)
     return residual
 
 
 def _hand_on(
-    batch: Batch, output: Output, destinations: Destinations, mask: Tensor, residual: Tensor
+    batch: Batch,
+    output: Output,
+    destinations: Destinations,
+    mask: Tensor,
+    residual: Tensor,
+    deliver: Callable[[Batch, Output, Destinations], Tensor | None],
 ) -> None:
-    """Add the rule's gradients for the samples in ``mask``, and overwrite their residuals."""
+    """Add the gradients of the samples in ``mask``, and overwrite their residuals."""
     if not mask.any():
         return
     samples = mask.nonzero()[:, 0]
-    own = _by_rule(batch.select(samples), output.select(samples), destinations.select(samples))
+    own = deliver(batch.select(samples), output.select(samples), destinations.select(samples))
     residual[samples] = 0 if own is None else own.to(residual.dtype)
+
+
+def _try_again(batch: Batch, output: Output, destinations: Destinations) -> Tensor | None:
+    """For samples that the engine may have declined as loose."""
+    f, g = iterate_further(batch, output.f, output.g)
+    if output.field == "potentials":  # whose empty bins have theirs
+        f, g = f.where(batch.a > 0, output.f), g.where(batch.b > 0, output.g)
+    return accumulate(batch, output._replace(f=f, g=g), destinations, is_second_try=True)
 
 
 def _must_complete(batch: Batch, output: Output, needs: Needs) -> bool:
@@ -135,20 +155,18 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
         return None
     if not is_sensitive(settings, output.field, needs):
         return _at_potentials(batch, output, destinations, None)
-    f, g, is_refined, is_inaccurate = refined(batch, output.f, output.g, output.field)
-    if not is_refined.any():
-        return _at_potentials(batch, output, destinations, None)
-    residual = _at_potentials(batch, output._replace(f=f, g=g), destinations, is_refined)
-    residual = torch.zeros_like(g[:, 0]) if residual is None else residual
-    return residual.masked_fill(is_inaccurate, math.inf)
+    own = refined(batch, output.f, output.g, output.field)
+    residual = _at_potentials(batch, output._replace(f=own.f, g=own.g), destinations, own)
+    residual = torch.zeros_like(own.system_tols) if residual is None else residual
+    return residual.masked_fill(own.is_inaccurate, math.inf)
 
 
 def _at_potentials(
-    batch: Batch, output: Output, destinations: Destinations, is_refined: Tensor | None
+    batch: Batch, output: Output, destinations: Destinations, refinement: Refinement | None
 ) -> Tensor | None:
-    """Apply the rule. The systems of refined samples are solved to rounding too."""
     settings, needs = batch.settings, destinations.needs()
-    must_complete = is_refined is not None or _must_complete(batch, output, needs)
+    is_changed = refinement is not None and bool(refinement.is_changed.any())
+    must_complete = is_changed or _must_complete(batch, output, needs)
     needs_cost = needs.x or needs.y or needs.reg or must_complete or settings.partial
     if output.field == "regularized" and not needs_cost:
         rule = Rule(batch.a, batch.b, batch.reg, output.f, output.g, settings, needs)
@@ -159,7 +177,7 @@ def _at_potentials(
     # The gradients of the other fields, of unbalanced losses and of a divergence are differences
     # of far larger terms.
     in_float32 = output.field in LOSSES and settings.balanced() and takes_float32_products(batch)
-    in_float32 = in_float32 and is_refined is None and settings.role == "alone"
+    in_float32 = in_float32 and settings.role == "alone" and not is_changed
     residuals = []
     for samples, chunk in _chunks(replace(batch, in_float32=in_float32), output, destinations):
         own = output.select(samples)
@@ -168,23 +186,22 @@ def _at_potentials(
         if engine and not _torch_is_faster(chunk):
             engine_solver = functools.partial(engine.solve_system, batch.select(samples), g)
         own = own._replace(f=f, g=g)
-        tol = _tolerance(output.field, chunk.wide(), needs)
-        if is_refined is not None:
-            tol = tol * ~is_refined[samples, None, None]
-        pulled = _in_float32(chunk, own, needs)
-        gradients, residual = pulled or _pull_back(chunk.wide(), own, needs, tol, engine_solver)
+        tols = None if refinement is None else refinement.system_tols[samples, None, None]
+        pulled = _in_float32(chunk, own, needs, tols)
+        gradients, residual = pulled or _pull_back(chunk.wide(), own, needs, tols, engine_solver)
         destinations.select(samples).add(gradients.in_tensors_of(batch.select(samples).gather()))
         if residual is not None:
             residuals.append(residual)
     return torch.cat(residuals) if residuals else None
 
 
-def _in_float32(chunk: Chunk, output: Output, needs: Needs) -> _Pulled | None:
+def _in_float32(chunk: Chunk, output: Output, needs: Needs, tols: Tensor | None) -> _Pulled | None:
     """``_pull_back`` with float32 products, or None if those do not serve the whole chunk."""
     if not chunk.cost.product_dtype or not fields.is_resolved(chunk, output.f, output.g):
         return None
-    aim = _tolerance(output.field, chunk, needs)
-    gradients, residual = _pull_back(chunk, output, needs, aim, None)
+    if tols is not None and (tols < TIGHTEST_TOL[chunk.cost.product_dtype]).any():
+        return None
+    gradients, residual = _pull_back(chunk, output, needs, tols, None)
     tol = chunk.settings.tol
     if residual is not None and tol > 0 and not (residual <= tol).all():
         return None
@@ -210,13 +227,16 @@ def _tolerance(field: str, chunk: Chunk, needs: Needs) -> Tensor | float:
 
 
 def _pull_back(
-    chunk: Chunk, output: Output, needs: Needs, tol: Tensor | float, engine: EngineSolver | None
+    chunk: Chunk, output: Output, needs: Needs, tols: Tensor | None, engine: EngineSolver | None
 ) -> _Pulled:
+    """``tols`` are those of a sensitive output."""
+    tol = _tolerance(output.field, chunk, needs)
+    if tols is not None:
+        tol = tols.clamp_max(tol)
     may_factorise = chunk.cost.product_dtype is None  # a narrow system's matrix is too noisy
-    each_column = is_sensitive(chunk.settings, output.field, needs)
 
     def solve(system: System, equations: Equations, size: Tensor) -> Adjoint:
-        return system.solve(equations, tol * size, engine, may_factorise, each_column)
+        return system.solve(equations, tol * size, engine, may_factorise, tols is not None)
 
     rule = rule_for(chunk.settings)(
         a=chunk.a,

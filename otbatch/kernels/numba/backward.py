@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from ...algorithm.schedule import COLUMN_SLACK, SLOW_MODE, Accuracy
+from ...algorithm.schedule import COLUMN_SLACK, SLOW_MODE, SYSTEM_SHARE
 from .adjoint import (
     NOT_POSED,
     Solved,
@@ -31,7 +31,7 @@ from .pairs import gather
 from .rule import Output, add_potentials_terms, is_loss, pose, prepare
 from .sample import scale_of
 from .scratch import Matrix, Pairs, System, Work, make_work, points_in, system_in
-from .sensitivity import is_loose
+from .sensitivity import Accuracy, system_tolerance
 from .simd import LANES, Pointer, load, store
 from .targets import Target, open_target
 from .turns import FIRST_TURN, named_setting, next_turn
@@ -53,8 +53,6 @@ class Task(NamedTuple):
     """Above this, one would be reported."""
     must_converge: bool
     """Whether to decline a sample whose residual stays above ``tol``."""
-    is_sensitive: bool
-    """Whether to decline a sample whose potentials may not have the needed accuracy."""
 
 
 class Seeds(NamedTuple):
@@ -195,17 +193,17 @@ def _slowest_mode(work: Work, output: Output, job: _Job) -> float:
 
 @routine
 def _solve(
-    work: Work, system: System, output: Output, imbalance: float, job: _Job
+    work: Work, system: System, output: Output, imbalance: float, job: _Job, tol: float
 ) -> tuple[Solved, bool]:
     """Also return whether that is accurate enough."""
     task, slowest = job.task, _slowest_mode(work, output, job)
-    aim = min(task.tol, max(SLOW_MODE * slowest, work.limits.eps)) if slowest > 0 else task.tol
+    aim = min(tol, max(SLOW_MODE * slowest, work.limits.eps)) if slowest > 0 else tol
     size = 1.0 if output.field == LINEAR else size_of_equations(work, system)
-    column_tol = COLUMN_SLACK * task.tol if task.is_sensitive else math.inf
+    column_tol = COLUMN_SLACK * tol if job.needed.largest_error > 0 else math.inf
     solved = solve_equations(
         work, system, output.reg, imbalance, size, task.budget, aim, column_tol
     )
-    is_accurate = solved.residual <= task.tol
+    is_accurate = solved.residual <= tol
     if work.soft is not None:
         # The residual does not show the rounding of a large V, as where blocks hardly trade mass.
         eps, (mean_size, largest_size) = work.limits.eps, sizes_of_unknowns(work, system)
@@ -244,8 +242,9 @@ def _apply_rule(
     given_b: Pointer,
     job: _Job,
     targets: Targets,
+    tol: float,
 ) -> _Outcome:
-    """Differentiate a sample whose plan is loaded."""
+    """Differentiate a sample whose plan is loaded, with this relative residual in its system."""
     outputs, system = job.outputs, system_in(work.shared, work.width)
     if output.field != REGULARIZED or wants_cost_gradient(targets):
         prepare(work, system)
@@ -261,7 +260,7 @@ def _apply_rule(
         imbalance = pose(work, system, output)
         if output.field == LINEAR and targets.wants_reg:
             in_reg = -output.mass * mean_log_kernel(work, output)
-        solved, is_accurate = _solve(work, system, output, imbalance, job)
+        solved, is_accurate = _solve(work, system, output, imbalance, job, tol)
     if not is_accurate:
         return _Outcome(True, solved.steps)
 
@@ -289,16 +288,19 @@ def _pull_back_sample(
         return _DECLINED
     if not (_are_finite(f, work.rows, work.n) and _are_finite(g, work.columns, work.m)):
         return _DECLINED
-    task, system = job.task, system_in(work.shared, work.width)
-    needs_plan = wants_cost_gradient(targets) or task.field != REGULARIZED or task.is_sensitive
+    is_sensitive = job.needed.largest_error > 0
+    needs_plan = wants_cost_gradient(targets) or job.task.field != REGULARIZED or is_sensitive
     if needs_plan and not load_plan(work, g, scale_of(work, number(inputs.reg, sample))):
         return _DECLINED
-    if task.is_sensitive and is_loose(work, system, job.needed, task.worst_residual, task.budget):
-        return _Outcome(True, task.budget)
+    tol, system = job.task.tol, system_in(work.shared, work.width)
+    if is_sensitive:
+        tol = min(tol, system_tolerance(work, system, job.needed, job.task.budget))
+    if tol < SYSTEM_SHARE * job.needed.tightest_tol:
+        return _Outcome(True, job.task.budget)
     output = by_reference(_describe(work, inputs, sample, bins, job))
     if not (output.mass < math.inf and _can_pose(work, inputs, sample, output)):
         return _DECLINED
-    return _apply_rule(work, output, sample, bins, row(inputs.b, sample), job, targets)
+    return _apply_rule(work, output, sample, bins, row(inputs.b, sample), job, targets, tol)
 
 
 @kernel

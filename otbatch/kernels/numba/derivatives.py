@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...algorithm.batch import Batch, Targets
 from ...algorithm.derivatives import LOSSES, Gradients, Needs
-from ...algorithm.refinement import is_sensitive
-from ...algorithm.schedule import Accuracy, direct_after, needed_accuracy, system_tolerance
+from ...algorithm.looseness import is_sensitive
+from ...algorithm.schedule import direct_after, largest_error, system_tolerance
 from ...core.precision import TIGHTEST_TOL
 from ...core.problem import Optimum
 from ..base import SYSTEM_ACCURACY, Output, PulledBack
@@ -17,6 +17,7 @@ from . import backward, systems
 from .blocks import FIELDS
 from .evaluation import extend_side, opposite_product
 from .launch import Launch, as_array, kernel_dtype, sweeps_between_interrupts
+from .sensitivity import Accuracy
 from .targets import CostTargets
 
 WITH_VECTOR_SEEDS = (*LOSSES, "potentials")
@@ -60,26 +61,22 @@ def _side_outputs(samples: int, size: int) -> backward.SideOutputs:
     )
 
 
-def _needed(batch: Batch, field: str) -> Accuracy:
-    return needed_accuracy(field, batch.settings.tol, TIGHTEST_TOL[kernel_dtype(batch.settings)])
-
-
 def find_loose(batch: Batch, optimum: Optimum, field: str) -> Tensor:
     """The backward kernel declines them. It is asked for no gradient."""
     output = Output("regularized", *optimum, seeds=[torch.ones(1)], values=None)
-    return _pull_back(batch, output, Needs(), (None, None), _needed(batch, field)).declined
+    return _pull_back(batch, output, Needs(), (None, None), largest_error(field)).declined
 
 
 def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
     if batch.settings.kind == "grid" and output.field not in WITH_VECTOR_SEEDS:
         return None
     is_screened = is_sensitive(batch.settings, output.field, needs)
-    needed = _needed(batch, output.field) if is_screened else None
-    return _pull_back(batch, output, needs, targets, needed)
+    ceiling = largest_error(output.field) if is_screened else 0.0
+    return _pull_back(batch, output, needs, targets, ceiling)
 
 
 def _pull_back(
-    batch: Batch, output: Output, needs: Needs, targets: Targets, needed: Accuracy | None
+    batch: Batch, output: Output, needs: Needs, targets: Targets, ceiling: float
 ) -> PulledBack:
     settings, samples, field = batch.settings, len(batch), output.field
     channels = 0 if output.values is None else output.values.shape[2]
@@ -92,7 +89,6 @@ def _pull_back(
         tol=max(system_tolerance(field, settings.tol), tightest),
         worst_residual=max(settings.tol, tightest),
         must_converge=settings.tol > 0,
-        is_sensitive=needed is not None,
     )
     outputs = backward.Outputs(
         in_reg=np.zeros(samples if needs.reg else 0),
@@ -106,7 +102,13 @@ def _pull_back(
     in_weights = needs.a or needs.b
     sides = [_side_outputs(samples if in_weights else 0, t.shape[1]) for t in (batch.a, batch.b)]
 
-    common = task, needed or Accuracy(0.0, 0.0), _seeds(output, launch.dtype), outputs, *sides
+    common = (
+        task,
+        Accuracy(ceiling, task.worst_residual, tightest),
+        _seeds(output, launch.dtype),
+        outputs,
+        *sides,
+    )
     with CostTargets(targets, batch, launch) as cost_targets:
         launch.run(
             backward.pull_back_samples,

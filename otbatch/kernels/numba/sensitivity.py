@@ -1,14 +1,25 @@
-"""Whether a sample's potentials may be too far off. See ``algorithm.refinement.find_loose``."""
+"""Whether a sample's potentials may be too far off. See ``algorithm.looseness``."""
 
 import math
+from typing import NamedTuple
 
-from ...algorithm.schedule import DEVIATIONS, NEGLIGIBLE_MASS, SENSITIVE_RTOL, Accuracy
+from ...algorithm.schedule import DEVIATIONS, NEGLIGIBLE_MASS, SENSITIVE_RTOL, SYSTEM_SHARE
 from .adjoint import conjugate_gradients
 from .blocks import LOG2_E
 from .jit import routine
 from .marginals import coupling_of
 from .scratch import System, Work
-from .simd import LANES, Vector, absolute, filled, if_less, load, minimum, store, total
+from .simd import LANES, Vector, absolute, filled, if_less, largest, load, maximum, store, total
+
+
+class Accuracy(NamedTuple):
+    """What a sensitive output needs."""
+
+    largest_error: float
+    """As ``schedule.largest_error``. It is 0 if the output is not sensitive."""
+    tol: float
+    tightest_tol: float
+    """No smaller error can be measured in the kernel's dtype."""
 
 
 @routine
@@ -42,9 +53,9 @@ def _pose(work: Work, system: System, error: float) -> None:
 
 
 @routine
-def _exceeds(work: Work, system: System, needed: Accuracy) -> bool:
-    """Whether any of the bounds in ``system.unknowns`` is above what its column may have."""
-    means = deviations = excess = filled(work.b, 0.0)
+def _headroom(work: Work, system: System, ceiling: float) -> float:
+    """By what factor the bounds in ``system.unknowns`` could grow; 0 if any is too large."""
+    means = deviations = used = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
         means = means + load(work.marginal, j) * _iterate(work, j)
     mean = total(means)
@@ -53,21 +64,23 @@ def _exceeds(work: Work, system: System, needed: Accuracy) -> bool:
     deviation = total(deviations)
     for j in range(0, work.width, LANES):
         size = absolute(_iterate(work, j) - mean) + DEVIATIONS * deviation
-        allowed = minimum(size * SENSITIVE_RTOL, needed.largest_error)
-        is_off = if_less(absolute(load(system.unknowns, j)), allowed, 0.0, 1.0)
-        excess = excess + if_less(NEGLIGIBLE_MASS, load(work.marginal, j), is_off, 0.0)
-    return total(excess) > 0
+        bound = absolute(load(system.unknowns, j))
+        share = if_less(bound, ceiling, bound / (size * SENSITIVE_RTOL), math.inf)
+        used = maximum(if_less(NEGLIGIBLE_MASS, load(work.marginal, j), share, 0.0), used)
+    return 1.0 / largest(used) if largest(used) <= 1 else 0.0
 
 
 @routine
-def is_loose(work: Work, system: System, needed: Accuracy, tol: float, budget: int) -> bool:
-    """For a sample whose plan is loaded. One that is not within ``tol`` promises nothing."""
+def system_tolerance(work: Work, system: System, needed: Accuracy, budget: int) -> float:
+    """For a sample whose plan is loaded. It is 0 if the sample is loose."""
     misplaced = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
         misplaced = misplaced + _misplaced(work, j)
     error = 1.0 * total(misplaced)
-    if work.m == 1 or error > 2 * tol:
-        return False
-    _pose(work, system, max(error, needed.least_error))
-    left, _ = conjugate_gradients(work, system, coupling_of(work), budget, work.limits.huge * 1.0)
-    return not left < math.inf or _exceeds(work, system, needed)
+    if work.m == 1 or error > 2 * needed.tol:
+        return math.inf
+    error = max(error, needed.tightest_tol)
+    _pose(work, system, error)
+    left, _ = conjugate_gradients(work, system, coupling_of(work), budget, 1.0 * work.limits.huge)
+    headroom = _headroom(work, system, needed.largest_error) if left < math.inf else 0.0
+    return SYSTEM_SHARE * error * headroom

@@ -14,7 +14,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ...algorithm import refinement
+from ...algorithm import looseness
 from ...algorithm.batch import Batch, Targets
 from ...algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs
 from ...algorithm.marginals import marginals
@@ -265,8 +265,11 @@ def _pull_back_loss(
     in_a, in_b, residual, declined = _in_parts(_pull_back, batch, output, targets, room)
     gradients = Gradients(a=in_a if needs.a else None, b=in_b if needs.b else None)
     incomplete = lacks_potentials(output, needs)
-    if refinement.is_sensitive(batch.settings, output.field, needs):
-        is_loose = refinement.find_loose(batch, output.f, output.g, output.field)
+    if looseness.is_sensitive(batch.settings, output.field, needs):
+        tols = looseness.system_tolerances(batch, output.f, output.g, output.field)
+        is_loose = tols < (
+            batch.settings.tol if output.field == "linear" else TIGHTEST_TOL[torch.float32]
+        )
         incomplete = is_loose if incomplete is None else incomplete | is_loose
     return PulledBack(gradients, residual, declined, incomplete)
 

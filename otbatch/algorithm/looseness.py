@@ -1,0 +1,77 @@
+"""Find the *loose* samples: those that are within ``tol``, but whose potentials may be far off.
+
+Near a permutation, or between blocks, little mass links the parts of a plan. A marginal error of
+``tol`` then leaves their potentials free to shift against each other. The losses and the plan
+hardly notice, but the *sensitive* outputs do: ``f``, ``g``, ``log_plan`` and the gradients in the
+weights.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.linalg import vecdot
+
+from ..core.precision import TIGHTEST_TOL
+from ..core.problem import Settings
+from .batch import Batch, Chunk
+from .derivatives import Needs
+from .linearisation import iterate_of, moving_weights, system_at
+from .schedule import (
+    DEVIATIONS,
+    NEGLIGIBLE_MASS,
+    SENSITIVE_RTOL,
+    SYSTEM_SHARE,
+    largest_error,
+    promises_accuracy,
+)
+from .sweep import Sweep
+
+
+def may_be_loose(settings: Settings) -> bool:
+    """Not if no accuracy is promised, nor if ``f = g``, which leaves the blocks no freedom."""
+    return promises_accuracy(settings.stopping_tol()) and not settings.symmetric()
+
+
+def is_sensitive(settings: Settings, field: str, needs: Needs) -> bool:
+    """Whether these gradients of a field follow the potentials themselves."""
+    return may_be_loose(settings) and (needs.a or needs.b or field in ("potentials", "log_plan"))
+
+
+def system_tolerances(batch: Batch, f: Tensor, g: Tensor, field: str) -> Tensor:
+    """The relative residual (B,) that each adjoint system may keep. It is 0 for a loose sample.
+
+    Newton's step would measure the error of ``g``. This bounds that step for all marginal errors
+    of the present size, so it also finds a plan whose blocks are in balance only by chance. The
+    adjoint system magnifies its residual by the same factor. A sample that is not within ``tol``
+    promises nothing, and gets +inf.
+    """
+    return torch.cat([_tolerances(chunk, f[own], g[own], field) for own, chunk in batch.chunks()])
+
+
+def _tolerances(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Tensor:
+    settings, reg = chunk.settings, chunk.reg[:, None]
+    sweep = Sweep(chunk.cost, *moving_weights(chunk, f, g), settings)
+    sweep.cool(reg)
+    point = sweep(iterate_of(g, reg, sweep))
+    masses = sweep.plan(point).columns
+    shares = masses / masses.sum(-1, keepdim=True)
+    distances = (point.g - vecdot(shares, point.g)[:, None]).abs()
+    deviation = vecdot(shares, distances)[:, None]
+
+    # Rounded distances or potentials give a slightly different plan from the one that was solved.
+    rounding = torch.finfo(settings.dtype).eps * deviation
+    rounding += torch.finfo(reg.dtype).eps * vecdot(shares, point.g.abs())[:, None]
+    is_converged = point.error <= 2 * (settings.tol + rounding)
+    error = point.error.clamp_min(TIGHTEST_TOL[reg.dtype])
+    errors = (point.excess.expm1().abs() + error).where(is_converged & ~sweep.empty_b, 0)
+    ceiling = largest_error(field)
+    bounds = system_at(sweep, point).bound_solutions(errors[:, None], ceiling, settings.n_iter)[
+        :, 0
+    ]
+
+    counts = is_converged & (shares > NEGLIGIBLE_MASS) & (bounds != 0)
+    allowed = SENSITIVE_RTOL * (distances + DEVIATIONS * deviation)
+    is_loose = (counts & ~(bounds <= allowed.clamp_max(ceiling))).any(-1)
+    tols = (SYSTEM_SHARE * error * allowed / bounds).where(counts, math.inf).amin(-1)
+    return tols.masked_fill(is_loose, 0)
