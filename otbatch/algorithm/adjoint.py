@@ -288,9 +288,7 @@ class System:
         graph = self._kernel.cell_graph(self._b, self._a * self.diagonal_a * damping_a)
         if graph is None:
             return None
-        ridge: Tensor | float = _CELL_RIDGE
-        if self._ridge is not None:
-            ridge = ridge + (self._share * self._ridge).sum()
+        ridge = _CELL_RIDGE if self._ridge is None else (self._ridge + _CELL_RIDGE).squeeze()
         coupling = torch.as_tensor(damping_a * damping_b).squeeze()
         return CellSystem(graph, self._weights * damping_b, coupling, ridge)
 

@@ -86,7 +86,7 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _
     """
     cost, settings, reg = chunk.cost, chunk.settings, chunk.reg[:, None]
     whole = OverRows(settings).survey(cost, a > 0, b > 0, may_read=True).spread
-    near = find_spread(cost, a, b, reg, whole, settings, may_anneal=True).near
+    near = find_spread(cost, a, b, reg, whole, settings, seeks_far_costs=True).near
     eps = (near.maximum(extent(g, b)[:, None]) / _HOTTEST_RATIO).maximum(reg)
     sweep, cold = Sweep(cost, a, b, settings), torch.zeros_like(b)
     stage = _newton(sweep, eps, cold, samples, gives_up=True)

@@ -62,4 +62,5 @@ class CostTargets:
 
     def __exit__(self, *_: object) -> None:
         for table, copies in self._copies:
-            table.entries.copy_(torch.from_numpy(functools.reduce(np.add, copies)))
+            deliver = table.entries.copy_ if table.is_whole else table.entries.add_
+            deliver(torch.from_numpy(functools.reduce(np.add, copies)))
