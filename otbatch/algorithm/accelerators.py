@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from ..core.precision import divide, solve_linear, zero_nonfinite
-from ..costs.base import Kernel
-from .adjoint import System
 from .cells import CellSystem
+from .linearisation import kernel_at, system_at
 from .schedule import (
     FIRST_RADIUS,
     GROWTH,
@@ -153,17 +152,11 @@ class TwoLevel(Anderson):
 
     def _system_at(self, point: Point) -> CellSystem | None:
         sweep, plan = self._sweep, self._sweep.plan(point)
-        graph = _kernel_at(sweep, point).cell_graph(plan.b, plan.rows)
+        graph = kernel_at(sweep, point).cell_graph(plan.b, plan.rows)
         if graph is None:
             return None
         ridge = self._RIDGE * point.error / self._radius + _LEAST_RIDGE
         return CellSystem(graph, plan.columns, sweep.damping_a * sweep.damping_b, ridge)
-
-
-def _kernel_at(sweep: Sweep, point: Point) -> Kernel:
-    f = (-sweep.eps * point.minus_f).where(sweep.log_a > -torch.inf, torch.inf)
-    g = (sweep.eps * point.g).masked_fill(sweep.empty_b, torch.inf)
-    return sweep.cost.kernel(f, g, sweep.eps[:, 0])
 
 
 class Newton:
@@ -242,21 +235,6 @@ class IterativeNewton(Newton):
     _ACCURACY = 0.02  # of a step: more would be lost to the curvature, or to the next step
 
     def _solve(self, x: Tensor, point: Point, gradient: Tensor, ridge: Tensor) -> Tensor:
-        sweep, eps = self._sweep, self._sweep.eps
-        a, b = sweep.log_a.exp(), sweep.log_b.exp()
-        spare = None
-        if sweep.settings.partial:
-            sides = (-point.minus_f, a), (x - point.correction, b)
-            rows, columns = (is_spare(potential, own, 1.0)[:, None] for potential, own in sides)
-            spare = rows, columns
-        system = System(
-            _kernel_at(sweep, point),
-            a[:, None],
-            b[:, None],
-            eps[:, None],
-            sweep.settings,
-            ridge[:, None],
-            spare,
-        )
-        budget = newton_products(sweep.settings.n_iter)
+        system = system_at(self._sweep, point, ridge)
+        budget = newton_products(self._sweep.settings.n_iter)
         return system.solve_roughly(gradient[:, None], self._ACCURACY, budget)[:, 0]

@@ -18,11 +18,9 @@ from .batch import Batch, Chunk
 from .derivatives import Needs
 from .linearisation import iterate_of, moving_weights, system_at
 from .schedule import (
-    DEVIATIONS,
     NEGLIGIBLE_MASS,
-    SENSITIVE_RTOL,
     SYSTEM_SHARE,
-    largest_error,
+    allowance,
     promises_accuracy,
 )
 from .sweep import Sweep
@@ -65,13 +63,13 @@ def _tolerances(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Tensor:
     is_converged = point.error <= 2 * (settings.tol + rounding)
     error = point.error.clamp_min(TIGHTEST_TOL[reg.dtype])
     errors = (point.excess.expm1().abs() + error).where(is_converged & ~sweep.empty_b, 0)
-    ceiling = largest_error(field)
+    rtol, ceiling = allowance(field)
     bounds = system_at(sweep, point).bound_solutions(errors[:, None], ceiling, settings.n_iter)[
         :, 0
     ]
 
     counts = is_converged & (shares > NEGLIGIBLE_MASS) & (bounds != 0)
-    allowed = SENSITIVE_RTOL * (distances + DEVIATIONS * deviation)
+    allowed = rtol * (distances + deviation)
     is_loose = (counts & ~(bounds <= allowed.clamp_max(ceiling))).any(-1)
     tols = (SYSTEM_SHARE * error * allowed / bounds).where(counts, math.inf).amin(-1)
     return tols.masked_fill(is_loose, 0)

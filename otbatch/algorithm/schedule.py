@@ -4,7 +4,7 @@ docs/internals.md describes the iteration. Steps are in units of ``reg``; an eng
 bits multiplies them by ``log2(e)``.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -89,7 +89,7 @@ WIDEST_RATIO = 2.0  # only so much of a marginal's ratio to its target is amplif
 DRIFT = 1 / 8
 LONGEST_STEP = 1 / 5
 
-NEWTON_STEPS = 100  # or a tenth of a larger budget; most samples need under 30
+NEWTON_STEPS = 100  # or an eighth of a larger budget; most samples need under 70
 NEWTON_BUDGET = 500  # a smaller n_iter asks for speed, and Newton's steps are slow
 
 # Adjoint systems. The gradient of a plan or a potential is a difference of terms that are
@@ -102,7 +102,6 @@ SLOW_MODE = 1e-4
 # Sensitive outputs are those that follow the potentials themselves: `f`, `g`, `log_plan` and every
 # gradient in the weights. A sample is refined if its marginal error may have moved them too far.
 SENSITIVE_RTOL = 1e-2
-DEVIATIONS = 3.0  # an entry's size is its distance from the mean, plus this many mean distances
 SYSTEM_SHARE = 0.25  # of that error, which is left to the adjoint system
 COLUMN_SLACK = 10.0  # times its target: each column's residual in that system, however light it is
 NEGLIGIBLE_MASS = 1e-13  # float64 does not tell a flow of this share of the mass from none
@@ -121,19 +120,31 @@ def system_tolerance(field: str, tol: float) -> float:
     return tol if field == "linear" else tol * CANCELLATION
 
 
+class Allowance(NamedTuple):
+    """The error that an entry of ``g / reg`` may have is the smaller of these."""
+
+    relative: float
+    """To the entry's distance from the mean, plus the mean of those distances."""
+    absolute: float
+
+
 def promises_accuracy(tol: float) -> bool:
     """Whether sensitive outputs are refined. A tol above the default asks for speed instead."""
     return 0 < tol <= LOSS_TOL
 
 
-def largest_error(field: str) -> float:
-    """The most by which an entry of ``g / reg`` may be off, however large it is.
+def allowance(field: str) -> Allowance:
+    """What this field tolerates.
 
-    The gradient of ``regularized`` is ``g`` itself, so the estimate of its error need only stay in
-    its linear range. That of ``linear`` is off by the error times the cost of the pairs that link
-    the blocks. The other fields follow ``exp(g / reg)``.
+    The gradient of ``regularized`` is ``g`` itself. That of ``linear`` is off by the error in ``g``
+    times the cost of the pairs that link the blocks, which is some ten ``reg``. For both, the
+    estimate of that error must stay in its linear range. The other fields follow ``exp(g / reg)``.
     """
-    return {"regularized": 0.3, "linear": 0.07}.get(field, SENSITIVE_RTOL)
+    if field == "regularized":
+        return Allowance(relative=SENSITIVE_RTOL, absolute=0.3)
+    if field == "linear":
+        return Allowance(relative=SENSITIVE_RTOL / 8, absolute=0.3)
+    return Allowance(relative=SENSITIVE_RTOL / 3, absolute=SENSITIVE_RTOL / 3)
 
 
 def divergence_tolerance(size: Tensor) -> Tensor:

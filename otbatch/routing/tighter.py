@@ -37,7 +37,8 @@ def tolerances_for_close_weights(batch: Batch) -> Tensor | None:
     is_loss = settings.role == "alone" and promises_accuracy(settings.stopping_tol())
     if not (is_square and is_loss and settings.weights == "any" and settings.tol > ROUNDED_MASS):
         return None
-    moved = (ranks.gather(batch.a) - batch.b).abs().sum(-1) / batch.b.sum(-1)
+    a, b = (weights / weights.sum(-1, keepdim=True) for weights in (ranks.gather(batch.a), batch.b))
+    moved = (a - b).abs().sum(-1)
     is_close = (moved > 0) & (moved < _CLOSE)
     if not is_close.any():
         return None

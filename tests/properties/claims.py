@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import torch
 
-from otbatch import solve
+from otbatch import divergence, solve
 
 from ..helpers import small_working_set
-from .truth import CERTIFIED, FIELDS, KINK, find_truth, probe, scalar
+from .truth import CERTIFIED, FIELDS, find_truth, probe, scalar
 
 LOSSES = FIELDS[:2]
 LOSS_RTOL = 1e-3  # of the loss's own size plus reg times the mass
 GRADIENT_RTOL = 1e-2
 NEGLIGIBLE = 3e-2  # a gradient below this share of the terms that cancel in it counts as that large
 FLOW_ERRORS = 5  # times tol: what a misplaced flow can change, around a cycle of pairs
+LIGHTEST = 1e-13  # of the mass: a sum over a few hundred bins does not resolve less in float64
 DEFAULT_TOL = {torch.float32: 1e-4, torch.float64: 1e-9}
 
 
@@ -168,14 +169,14 @@ def has_kink(problems, truth, samples):
     """Which of these samples have a kink that float64 does not resolve.
 
     Either the plan splits into more parts than it has blocks, or else the truth itself moves when
-    the weights below ``KINK / 10`` of the mass are raised to that.
+    the weights below ``LIGHTEST`` of the mass are raised to that.
     """
     at_kink = truth.free_modes > (problems.blocks_b.amax(-1) + 1 if problems.balanced else 0)
     others = (samples & ~at_kink).nonzero()[:, 0]
     if len(others) == 0:
         return at_kink
     own = problems.select(others)
-    a, b = (w.maximum(KINK / 10 * w.sum(-1, True)).where(w > 0, 0) for w in (own.a, own.b))
+    a, b = (w.maximum(LIGHTEST * w.sum(-1, True)).where(w > 0, 0) for w in (own.a, own.b))
     moved = truth_of(own._replace(a=a, b=b))
     same_weights = (own.a / a).log()[:, :, None] + (own.b / b).log()[:, None]
     moved = moved._replace(log_plan=moved.log_plan + same_weights)
@@ -223,3 +224,58 @@ def check_claims(problems, truth, engine, dtype, streamed=False):
     return counts, {
         claim: mask.nonzero()[:, 0].tolist() for claim, mask in broken.items() if mask.any()
     }
+
+
+def true_divergence(problems):
+    """Its value, its gradients in the points and the weights, and whether those are certain."""
+    (x, y), a, b = problems.geometry, problems.a, problems.b
+    cross = truth_of(problems)
+    value, gradients = cross.values["regularized"], list(cross.gradients["regularized"])
+    if problems.balanced:  # it is rescaled, which the gradients in the weights ignore
+        b = b * (a.sum(-1, keepdim=True) / b.sum(-1, keepdim=True))
+    is_certified = cross.error < CERTIFIED
+    for side, (points, weights) in enumerate(((x, a), (y, b))):
+        own = truth_of(problems._replace(geometry=(points, points), a=weights, b=weights))
+        in_x, in_y, in_a, in_b = own.gradients["regularized"]
+        value = value - own.values["regularized"] / 2
+        gradients[side] = gradients[side] - (in_x + in_y) / 2
+        gradients[2 + side] = gradients[2 + side] - (in_a + in_b) / 2
+        is_certified &= own.error < CERTIFIED
+    if not problems.balanced:
+        excess = a.sum(-1) - b.sum(-1)
+        value = value + problems.reg / 2 * excess**2
+        gradients[2] = gradients[2] + (problems.reg * excess)[:, None]
+        gradients[3] = gradients[3] - (problems.reg * excess)[:, None]
+    return value, gradients, is_certified, has_kink(problems, cross, ~is_certified)
+
+
+def check_divergence(problems, truth, engine, dtype):
+    """Return the samples that break each claim. Every sample must converge."""
+    value, expected, is_certified, at_kink = truth
+    tensors = (*problems.geometry, problems.a, problems.b)
+    *geometry, a, b = leaves = [t.to(dtype, copy=True).requires_grad_() for t in tensors]
+    options = {"reg": problems.reg, "unbalanced": problems.rho, "engine": engine, "check": "raise"}
+    given = divergence(*problems.arguments(geometry, a, b), **options)
+    actual = [t.double() for t in torch.autograd.grad(given.sum(), leaves)]
+
+    def in_weights(gradients):
+        sides = zip(gradients[2:], (problems.a, problems.b), strict=True)
+        kept = [(gradient.where(own > 0, 0), 1.0 * (own > 0)) for gradient, own in sides]
+        means = [own.sum(-1, True) / live.sum(-1, True) * problems.balanced for own, live in kept]
+        return torch.cat(
+            [own - mean * live for (own, live), mean in zip(kept, means, strict=True)], 1
+        )
+
+    def is_off(actual, expected, rounding):
+        return ~(norm(actual - expected) <= GRADIENT_RTOL * norm(expected) + rounding)
+
+    eps = torch.finfo(torch.float32).eps
+    in_points = (torch.cat(gradients[:2], 1) for gradients in (actual, expected))
+    broken = {
+        "there is no certified truth": ~is_certified,
+        "the value is off": (given - value).abs() > LOSS_RTOL * value + 1e-11 * unit_of(problems),
+        "the gradient in the points is off": is_off(*in_points, eps * norm(problems.a)),
+        "the gradient in the weights is off": ~at_kink
+        & is_off(in_weights(actual), in_weights(expected), eps * norm(actual[2])),
+    }
+    return {claim: mask.nonzero()[:, 0].tolist() for claim, mask in broken.items() if mask.any()}

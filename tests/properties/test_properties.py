@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from otbatch import solve
 
 from ..helpers import close
-from .claims import LOSSES, check_claims, truth_of
+from .claims import LOSSES, check_claims, check_divergence, true_divergence, truth_of
 from .problems import KINDS, make_problems
 
 SMALL, LARGE = (2, 40), (100, 300)  # bins on a side
@@ -58,6 +58,25 @@ def test_no_sample_claims_convergence_wrongly(request, device, kind):
     assert len(tallies) == 8
     for tally in tallies.values():
         assert tally["converged"] >= 0.99 * tally["problems"] > 0
+
+
+@pytest.mark.parametrize("kind", ["nearly equal", "counts", "clusters"])
+def test_no_divergence_is_wrong(request, device, kind):
+    engines = ["torch", "auto"] if device.type == "cpu" else ["torch", "triton"]
+    faults, checked = [], 0
+    for index, problems in batches(kind, share_of(kind, request.config.getoption("problems") // 2)):
+        if problems.form == "dense":
+            continue
+        if not problems.balanced:  # a divergence has the same rho on both sides
+            problems = problems._replace(rho=(min(problems.rho),) * 2)
+        truth, checked = true_divergence(problems), checked + len(problems.a)
+        for dtype in (torch.float64, torch.float32):
+            for engine in engines:
+                broken = check_divergence(problems, truth, engine, dtype)
+                faults += [(index, engine, dtype, *fault) for fault in broken.items()]
+    print(kind, "divergences:", checked)
+    assert checked
+    assert not faults, "\n".join(map(str, faults))
 
 
 @pytest.mark.parametrize("kind", ["random", "masks", "paid blocks", "outliers"])

@@ -14,8 +14,8 @@ CERTIFIED = 1e-11  # the L1 error of the marginals, over the mass
 FIELDS = ("linear", "regularized", "plan", "apply")
 
 # A plan has a kink if its parts trade less than this share of their mass. A change of the weights
-# by fifty roundings of float64 then moves their potentials by a hundredth of reg.
-KINK = 1e-12
+# by fifty roundings of float64 then moves the gradient of `linear` by a hundredth.
+KINK = 1e-11
 
 _STEPS = 100
 _DEPTH = 600  # exponents are clamped to this; only an empty bin's can be so large

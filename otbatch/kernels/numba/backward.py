@@ -199,7 +199,7 @@ def _solve(
     task, slowest = job.task, _slowest_mode(work, output, job)
     aim = min(tol, max(SLOW_MODE * slowest, work.limits.eps)) if slowest > 0 else tol
     size = 1.0 if output.field == LINEAR else size_of_equations(work, system)
-    column_tol = COLUMN_SLACK * tol if job.needed.largest_error > 0 else math.inf
+    column_tol = COLUMN_SLACK * tol if job.needed.absolute > 0 else math.inf
     solved = solve_equations(
         work, system, output.reg, imbalance, size, task.budget, aim, column_tol
     )
@@ -288,7 +288,7 @@ def _pull_back_sample(
         return _DECLINED
     if not (_are_finite(f, work.rows, work.n) and _are_finite(g, work.columns, work.m)):
         return _DECLINED
-    is_sensitive = job.needed.largest_error > 0
+    is_sensitive = job.needed.absolute > 0
     needs_plan = wants_cost_gradient(targets) or job.task.field != REGULARIZED or is_sensitive
     if needs_plan and not load_plan(work, g, scale_of(work, number(inputs.reg, sample))):
         return _DECLINED

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...algorithm.batch import Batch, Targets
 from ...algorithm.derivatives import LOSSES, Gradients, Needs
 from ...algorithm.looseness import is_sensitive
-from ...algorithm.schedule import direct_after, largest_error, system_tolerance
+from ...algorithm.schedule import Allowance, allowance, direct_after, system_tolerance
 from ...core.precision import TIGHTEST_TOL
 from ...core.problem import Optimum
 from ..base import SYSTEM_ACCURACY, Output, PulledBack
@@ -64,19 +64,19 @@ def _side_outputs(samples: int, size: int) -> backward.SideOutputs:
 def find_loose(batch: Batch, optimum: Optimum, field: str) -> Tensor:
     """The backward kernel declines them. It is asked for no gradient."""
     output = Output("regularized", *optimum, seeds=[torch.ones(1)], values=None)
-    return _pull_back(batch, output, Needs(), (None, None), largest_error(field)).declined
+    return _pull_back(batch, output, Needs(), (None, None), allowance(field)).declined
 
 
 def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
     if batch.settings.kind == "grid" and output.field not in WITH_VECTOR_SEEDS:
         return None
     is_screened = is_sensitive(batch.settings, output.field, needs)
-    ceiling = largest_error(output.field) if is_screened else 0.0
-    return _pull_back(batch, output, needs, targets, ceiling)
+    allowed = allowance(output.field) if is_screened else Allowance(0.0, 0.0)
+    return _pull_back(batch, output, needs, targets, allowed)
 
 
 def _pull_back(
-    batch: Batch, output: Output, needs: Needs, targets: Targets, ceiling: float
+    batch: Batch, output: Output, needs: Needs, targets: Targets, allowed: Allowance
 ) -> PulledBack:
     settings, samples, field = batch.settings, len(batch), output.field
     channels = 0 if output.values is None else output.values.shape[2]
@@ -104,7 +104,7 @@ def _pull_back(
 
     common = (
         task,
-        Accuracy(ceiling, task.worst_residual, tightest),
+        Accuracy(*allowed, task.worst_residual, tightest),
         _seeds(output, launch.dtype),
         outputs,
         *sides,

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ...algorithm.schedule import DEVIATIONS, NEGLIGIBLE_MASS, SENSITIVE_RTOL, SYSTEM_SHARE
+from ...algorithm.schedule import NEGLIGIBLE_MASS, SYSTEM_SHARE
 from .adjoint import conjugate_gradients
 from .blocks import LOG2_E
 from .jit import routine
@@ -15,8 +15,9 @@ from .simd import LANES, Vector, absolute, filled, if_less, largest, load, maxim
 class Accuracy(NamedTuple):
     """What a sensitive output needs."""
 
-    largest_error: float
-    """As ``schedule.largest_error``. It is 0 if the output is not sensitive."""
+    relative: float
+    """This and ``absolute`` are its ``schedule.Allowance``. They are 0 if it is not sensitive."""
+    absolute: float
     tol: float
     tightest_tol: float
     """No smaller error can be measured in the kernel's dtype."""
@@ -53,7 +54,7 @@ def _pose(work: Work, system: System, error: float) -> None:
 
 
 @routine
-def _headroom(work: Work, system: System, ceiling: float) -> float:
+def _headroom(work: Work, system: System, needed: Accuracy) -> float:
     """By what factor the bounds in ``system.unknowns`` could grow; 0 if any is too large."""
     means = deviations = used = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
@@ -63,9 +64,9 @@ def _headroom(work: Work, system: System, ceiling: float) -> float:
         deviations = deviations + load(work.marginal, j) * absolute(_iterate(work, j) - mean)
     deviation = total(deviations)
     for j in range(0, work.width, LANES):
-        size = absolute(_iterate(work, j) - mean) + DEVIATIONS * deviation
+        size = absolute(_iterate(work, j) - mean) + deviation
         bound = absolute(load(system.unknowns, j))
-        share = if_less(bound, ceiling, bound / (size * SENSITIVE_RTOL), math.inf)
+        share = if_less(bound, needed.absolute, bound / (size * needed.relative), math.inf)
         used = maximum(if_less(NEGLIGIBLE_MASS, load(work.marginal, j), share, 0.0), used)
     return 1.0 / largest(used) if largest(used) <= 1 else 0.0
 
@@ -82,5 +83,5 @@ def system_tolerance(work: Work, system: System, needed: Accuracy, budget: int) 
     error = max(error, needed.tightest_tol)
     _pose(work, system, error)
     left, _ = conjugate_gradients(work, system, coupling_of(work), budget, 1.0 * work.limits.huge)
-    headroom = _headroom(work, system, needed.largest_error) if left < math.inf else 0.0
+    headroom = _headroom(work, system, needed) if left < math.inf else 0.0
     return SYSTEM_SHARE * error * headroom
