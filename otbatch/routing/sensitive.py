@@ -57,7 +57,9 @@ def refined_for_reading(batch: Batch, optimum: Optimum, field: str) -> Refinemen
     if engine and suspects is not None and len(own := (suspects & is_tuned).nonzero()[:, 0]):
         f, g, part = f.clone(), g.clone(), batch.select(own)
         f[own], g[own] = iterate_further(part, f[own], g[own])
-        suspects[own] = engine.find_loose(part, Optimum(f[own], g[own], is_tuned[own]), field)
+        still_loose = engine.find_loose(part, Optimum(f[own], g[own], is_tuned[own]), field)
+        assert still_loose is not None
+        suspects[own] = still_loose
     return refined(batch, f, g, field, suspects)
 
 

@@ -34,8 +34,10 @@ def tolerances_for_close_weights(batch: Batch) -> Tensor | None:
     """
     settings, ranks = batch.settings, ranks_of(batch.settings)
     is_square = ranks.all_rows(batch.a.shape[1]) == batch.b.shape[1]
-    is_loss = settings.role == "alone" and promises_accuracy(settings.stopping_tol())
-    if not (is_square and is_loss and settings.weights == "any" and settings.tol > ROUNDED_MASS):
+    is_promised = settings.role != "self" and promises_accuracy(settings.stopping_tol())
+    if not (
+        is_square and is_promised and settings.weights == "any" and settings.tol > ROUNDED_MASS
+    ):
         return None
     a, b = (weights / weights.sum(-1, keepdim=True) for weights in (ranks.gather(batch.a), batch.b))
     moved = (a - b).abs().sum(-1)

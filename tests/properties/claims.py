@@ -37,7 +37,7 @@ class Answer(NamedTuple):
 def truth_of(problems):
     """otbatch supplies the guess, which ``find_truth`` corrects and certifies."""
     arguments = problems.matrix(problems.geometry), problems.a, problems.b
-    options = {"unbalanced": problems.rho, "n_iter": 3000, "check": "ignore"}
+    options = {"unbalanced": problems.rho, "n_iter": 3000, "engine": "torch", "check": "ignore"}
     guess = solve(*arguments, reg=problems.reg, **options)
     return find_truth(problems, guess.f, guess.g)
 
