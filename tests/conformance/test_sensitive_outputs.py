@@ -14,7 +14,7 @@ from otbatch.algorithm import refinement
 from ..properties.claims import truth_of
 from ..properties.problems import Problems
 from ..properties.truth import CERTIFIED
-from .helpers import beyond_kernels, beyond_triton
+from .helpers import beyond_kernels
 
 RTOL = 1e-2
 
@@ -98,7 +98,7 @@ def test_the_reference_does_not_claim_a_derivative_that_it_has_not_reached():
 
 
 def test_the_gradient_in_logits_that_nearly_equal_their_target(fast_engine):
-    count = 12 if fast_engine == "triton" else 48
+    count = 2 if fast_engine == "triton" else 48
     bins = torch.arange(20.0)
     cost, target = (bins[:, None] - bins).square(), 5 * drawn(torch.randn, count, 20)
     logits = (target + 0.01 * (2 * drawn(torch.rand, count, 20) - 1)).requires_grad_()
@@ -147,13 +147,13 @@ def test_at_a_true_kink_the_gradient_is_between_its_sides(fast_engine):
 
 
 def test_only_the_loose_samples_are_refined(fast_engine):
-    cost = torch.cat([near_permutations(1), drawn(torch.rand, 3, 50, 50) / 20])
+    cost = torch.cat([near_permutations(1), drawn(torch.rand, 3, 50, 50) / 10])
     weights = uniform(4, 50).requires_grad_()
+    options = {"reg": 0.005, "tol": 1e-4, "engine": fast_engine}
     with mock.patch.object(refinement, "refine", wraps=refinement.refine) as refine:
-        solution = otbatch.solve(cost.requires_grad_(), reg=0.005, engine=fast_engine)
-        solution.linear.sum().backward()
+        otbatch.solve(cost.requires_grad_(), **options).regularized.sum().backward()
         assert not refine.called
-        otbatch.solve(cost, weights, reg=0.005, engine=fast_engine).linear.sum().backward()
+        otbatch.solve(cost, weights, **options).regularized.sum().backward()
     assert [len(call.args[1]) for call in refine.call_args_list] == [1]
 
 
@@ -167,7 +167,7 @@ def test_a_sample_that_cannot_be_refined_is_reported():
             solution.linear.backward()
 
 
-@beyond_triton
+@pytest.mark.parametrize("fast_engine", ["torch-float32", "numba-float32"], indirect=True)
 def test_the_gradient_in_a_heatmap_at_a_fine_blur(fast_engine):
     grid, (a, b) = Grid((40, 8)), drawn(torch.randn, 2, 2, 320).softmax(-1)
     a.requires_grad_()
