@@ -17,6 +17,7 @@ from . import (
     race,
     ranks,
     scan,
+    sensitive,
     tables,
     unrolled,
 )
@@ -25,6 +26,7 @@ from .workloads import WORKLOADS
 
 SECTIONS = (
     "race",
+    "sensitive",
     "unrolled",
     "family",
     "fine",
@@ -56,6 +58,7 @@ def main() -> None:
     names = options.workloads or (race.QUICK if options.quick else WORKLOADS)
     sections = {
         "race": lambda: race.run(list(names), device, options.quick, not options.no_peers),
+        "sensitive": lambda: sensitive.run(device),
         "unrolled": lambda: unrolled.run(device),
         "family": lambda: family.run(device),
         "fine": lambda: fine.run(device),

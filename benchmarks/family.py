@@ -84,7 +84,8 @@ def _gromov(ot: Any) -> Contest:
     distances = distances / distances.amax((-2, -1), keepdim=True)
 
     def ours(tol: float, dtype: torch.dtype) -> Tensor:
-        return otbatch.gromov(*distances.to(dtype), reg=0.02, tol=tol).plan
+        product = torch.ones(32, 32)  # POT's only start
+        return otbatch.gromov(*distances.to(dtype), reg=0.02, tol=tol, init=product).plan
 
     def theirs(warm: bool) -> Solver:
         def run(tol: float, dtype: torch.dtype) -> Tensor:

@@ -16,7 +16,7 @@ from .nn import PointCloudLoss, SinkhornLoss
 from .solution import Solution
 from .solver import solve
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Grid",

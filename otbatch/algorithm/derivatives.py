@@ -296,10 +296,19 @@ class Rule:
         return side.marginal.in_units_of(self._reg).damping()
 
     def _slopes(self, u: Tensor, v: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        return self._weight_slopes(
+        """An empty bin whose costs are beyond the dtype's resolution counts as forbidden."""
+        in_weights = self._weight_slopes(
             lambda: self._reg * self._reaction(0, u, v),
             lambda: self._reg * self._reaction(1, u, v),
         )
+        limit = LIMITS[u.dtype].resolvable * self._reg
+        in_a, in_b = (
+            None
+            if own is None
+            else own.where((side.weights > 0) | (side.potential.abs() <= limit), 0)
+            for own, side in zip(in_weights, (self._rows, self._columns), strict=True)
+        )
+        return in_a, in_b
 
     def _reaction(self, side: int, u: Tensor, v: Tensor) -> Tensor:
         """The slopes over ``reg`` of the rows (side 0) or the columns, from the last system."""

@@ -32,6 +32,7 @@ from .pot_inputs import (
 )
 from .solved import is_skipped, log_scaling, usable
 
+_STIFF = 1e4  # rho / reg. Beyond it, float32 rounding shifts a gradient by over 1e-3 reg.
 _METHODS = (
     "sinkhorn",
     "sinkhorn_stabilized",
@@ -226,6 +227,10 @@ def _equivalent(given: Problem, rhos: tuple[float, float], c: Tensor | None) -> 
         logs = c.where(is_good, 1).log()
         cost = cost - reg[..., None, None] * logs - c.detach().log().where(~is_good, 0)
         cost = cost.to(settings.dtype)
+    # A tuned engine would round the new weights, and a large rho magnifies that in their gradient.
+    is_stiff = any(_STIFF * settings.known_reg < rho < math.inf for rho in rhos)
+    if is_stiff and (a.requires_grad or b.requires_grad) and not settings.is_reference():
+        settings = settings.on_torch()
     return Problem(cost, None, a, b, given.reg, settings)
 
 

@@ -54,6 +54,9 @@ class Settings(NamedTuple):
     def in_role(self, role: str) -> "Settings":
         return _changed(self, {"role": role})
 
+    def on_torch(self) -> "Settings":
+        return _changed(self, {"engine": "torch"})
+
     def as_partial(self) -> "Settings":
         """Its unrolled sweeps are the reference engine's."""
         engine = "reference" if self.unroll else self.engine

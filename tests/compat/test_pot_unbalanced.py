@@ -192,3 +192,17 @@ def test_a_learned_c_beside_arrays_gets_its_gradient():
         return lambda c: sinkhorn_unbalanced2(*map(convert, (a, b, cost)), 0.2, 1.0, c=c)
 
     close(with_gradients(loss(lambda t: t.cpu().numpy()), c), with_gradients(loss(torch.clone), c))
+
+
+def test_a_large_reg_m_does_not_magnify_the_rounding_of_the_weights():
+    a, b = torch.rand(2, 8, dtype=torch.float32).softmax(-1)
+    cost = torch.rand(8, 8, dtype=torch.float32)
+
+    def total(a):
+        options = {"reg_type": "entropy", "returnCost": "total"}
+        return otbatch.sinkhorn_unbalanced2(a, b.to(a), cost.to(a), 0.1, 1e6, **options)
+
+    (gradient,) = torch.autograd.grad(total(a.requires_grad_()), a)
+    steps = 1e-6 * torch.eye(8)
+    differences = [total(a.double() + step) - total(a.double() - step) for step in steps]
+    assert torch.allclose(gradient.double(), torch.stack(differences) / 2e-6, atol=2e-3)

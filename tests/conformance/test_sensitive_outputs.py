@@ -279,3 +279,14 @@ def test_a_tol_above_the_default_refines_nothing():
         assert not refine.called
         otbatch.solve(cloud, a, reg=0.002, tol=1e-4).linear.backward()
         assert refine.called
+
+
+def test_an_empty_bin_beyond_the_resolution_of_float64_counts_as_forbidden(fast_engine):
+    cost, seed = drawn(torch.rand, 2, 4, 5)
+    gradients = []
+    for far in (1e13, math.inf):
+        a, cost[0] = torch.tensor([0, 0.25, 0.25, 0.5], requires_grad=True), far
+        plan = otbatch.solve(cost, a, reg=0.1, engine=fast_engine).plan
+        gradients += torch.autograd.grad((plan * seed).sum(), a)
+    assert gradients[0][0] == 0
+    assert torch.allclose(*gradients, atol=1e-3)
