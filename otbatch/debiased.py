@@ -22,7 +22,7 @@ from .sharding import Group, eager_with_a_group, pose
 from .solution import Solution
 from .solver import Init, call_facts, solve_problem
 
-_ROUNDINGS = 8  # in the three terms
+_ROUNDINGS = 8  # of the results' dtype, in the sum of the three terms
 # Scaling leaves b at least this mass, so that its weights do not underflow in float32.
 _SMALLEST_MASS = 2.0**-40
 # Sides that need a smaller tol are so close that a self term's potential is the better start.
@@ -85,7 +85,7 @@ def divergence(
     )
     difference = _subtract(terms)
     if promises_accuracy(settings.stopping_tol()) and _may_fall_short(terms, difference.tol):
-        difference = _subtract(_tightened(terms, difference.tol))
+        difference = _subtract(_tighten_terms(terms, difference.tol))
     return (unit * difference.value).to(settings.dtype)
 
 
@@ -105,13 +105,13 @@ def _subtract(terms: _Terms) -> _Difference:
     difference = value - own
 
     # Within the solver's accuracy of zero, a negative value is zero.
-    plain, scale = difference.detach(), (reg * mass).detach()
+    detached, scale = difference.detach(), (reg * mass).detach()
     rounding = _ROUNDINGS * torch.finfo(settings.dtype).eps
     error = sum([term.error.clamp_max(1) for term in terms])
     slack = scale * (error + rounding + settings.tol) + rounding * value.detach().abs()
-    difference = difference - plain.where((plain < 0) & (plain > -slack), 0)
+    difference = difference - detached.where((detached < 0) & (detached > -slack), 0)
 
-    least_size = (plain.abs() / scale - rounding).clamp_min(0)
+    least_size = (detached.abs() / scale - rounding).clamp_min(0)
     tol = divergence_tolerance(least_size).where(terms.cross.converged & ~skipped, math.inf)
     return _Difference(difference.masked_fill(failed, math.nan), tol)
 
@@ -123,7 +123,7 @@ def _may_fall_short(terms: _Terms, tol: Tensor) -> bool:
     return read_flag(private.unmapped(falls_short).any()) is not False
 
 
-def _tightened(terms: _Terms, tol: Tensor) -> _Terms:
+def _tighten_terms(terms: _Terms, tol: Tensor) -> _Terms:
     """The terms, solved again for the samples whose sides are so close that they nearly cancel."""
     settings = terms.cross._problem.settings
     if settings.is_reference():  # it has gone as far as its budget allows
@@ -131,16 +131,18 @@ def _tightened(terms: _Terms, tol: Tensor) -> _Terms:
         if read_flag(is_inaccurate.any()):
             report_inaccurate(settings, is_inaccurate)
         return terms
-    self_a = _tighten(terms.self_a, terms.self_a._result.g, tol)
-    self_b = _tighten(terms.self_b, terms.self_b._result.g, tol)
+    self_a = _tighten_term(terms.self_a, terms.self_a._result.g, tol)
+    self_b = _tighten_term(terms.self_b, terms.self_b._result.g, tol)
     start = self_b._result.g.where((tol < _NEARLY_EQUAL)[..., None], terms.cross._result.g)
-    return _Terms(_tighten(terms.cross, start, tol), self_a, self_b)
+    return _Terms(_tighten_term(terms.cross, start, tol), self_a, self_b)
 
 
-def _tighten(term: Solution, start: Tensor, tol: Tensor) -> Solution:
+def _tighten_term(term: Solution, start: Tensor, tol: Tensor) -> Solution:
     """Samples that share a term get it at the least of their tolerances."""
-    shared = [dim for dim, size in enumerate(term.status.shape) if size == 1]
-    tol = tol.amin(shared, keepdim=True) if shared and tol.numel() else tol
+    lead = tol.ndim - term.status.ndim  # `init` may give the cross term more dimensions
+    shared = [dim for dim, size in enumerate((1,) * lead + term.status.shape) if size == 1]
+    if shared and tol.numel():
+        tol = tol.amin(shared, keepdim=True)[(0,) * lead]
     result = Result(*operators.tighten(term._problem.detached(), start, tol, *term._result))
     return Solution(term._problem, result, None, term._bins, torch.is_grad_enabled())
 

@@ -14,7 +14,7 @@ from .sweep import Point, Sweep
 
 
 def moving_weights(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """Those of the sweep that found these potentials."""
+    """The weights as the solver used them: zero on the bins that move no mass."""
     a, b, _ = usable_inputs(chunk.a, chunk.b, chunk.reg, g[:, 0].isnan(), chunk.settings)
     return a * is_finite(f), b * is_finite(g)
 

@@ -7,6 +7,7 @@ weights.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,28 +27,36 @@ from .schedule import (
 from .sweep import Sweep
 
 
+class Check(NamedTuple):
+    """For each sample. One that is not within ``tol`` promises nothing, so it is not loose."""
+
+    is_loose: Tensor
+    system_tol: Tensor
+    """The relative residual that its adjoint system may keep, if it is not loose."""
+
+
 def may_be_loose(settings: Settings) -> bool:
-    """Not if no accuracy is promised, nor if ``f = g``, which leaves the blocks no freedom."""
+    """Whether samples are checked. A self term has ``f = g``, so its blocks cannot shift."""
     return promises_accuracy(settings.stopping_tol()) and not settings.symmetric()
 
 
 def is_sensitive(settings: Settings, field: str, needs: Needs) -> bool:
-    """Whether these gradients of a field follow the potentials themselves."""
+    """Whether these gradients of an output follow the potentials themselves."""
     return may_be_loose(settings) and (needs.a or needs.b or field in ("potentials", "log_plan"))
 
 
-def system_tolerances(batch: Batch, f: Tensor, g: Tensor, field: str) -> Tensor:
-    """The relative residual (B,) that each adjoint system may keep. It is 0 for a loose sample.
+def check(batch: Batch, f: Tensor, g: Tensor, field: str) -> Check:
+    """Judge the potentials by what this output tolerates.
 
     Newton's step would measure the error of ``g``. This bounds that step for all marginal errors
     of the present size, so it also finds a plan whose blocks are in balance only by chance. The
-    adjoint system magnifies its residual by the same factor. A sample that is not within ``tol``
-    promises nothing, and gets +inf.
+    adjoint system magnifies its residual by the same factor.
     """
-    return torch.cat([_tolerances(chunk, f[own], g[own], field) for own, chunk in batch.chunks()])
+    parts = [_check_chunk(chunk, f[own], g[own], field) for own, chunk in batch.chunks()]
+    return Check(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _tolerances(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Tensor:
+def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
     settings, reg = chunk.settings, chunk.reg[:, None]
     sweep = Sweep(chunk.cost, *moving_weights(chunk, f, g), settings)
     sweep.cool(reg)
@@ -72,4 +81,4 @@ def _tolerances(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Tensor:
     allowed = rtol * (distances + deviation)
     is_loose = (counts & ~(bounds <= allowed.clamp_max(ceiling))).any(-1)
     tols = (SYSTEM_SHARE * error * allowed / bounds).where(counts, math.inf).amin(-1)
-    return tols.masked_fill(is_loose, 0)
+    return Check(is_loose, tols)

@@ -21,18 +21,20 @@ from .schedule import (
     NEGLIGIBLE_MASS,
     NOISE,
     direct_after,
+    newton_products,
 )
 from .sweep import Point, Sweep
 
 # Each column's ridge is its error over this radius, which then bounds the step. A flow that is too
-# small grows by at most exp(radius / 2) / radius beyond what is needed, so no step is rejected.
+# small grows by at most exp(radius / 2) / radius beyond what is needed.
 _RADIUS = 5.0
+_SHORTENING, _SHORTENINGS = 3.0, 12  # of a step that lowers the dual objective, and how often
 _LAST_STEP = 0.25  # what a Newton step of this length leaves is far below any needed accuracy
 _PATIENCE = 8  # steps in which the error must halve
 _MOST_STEPS = 100
 _MOST_ITERATIVE_STEPS = 10  # without a factorisation, since each may cost half of `n_iter`
 _STEP_ACCURACY = 1e-3  # of conjugate gradients
-SMALL_SYSTEM = 256  # columns. Up to this size a factorisation is faster than conjugate gradients.
+_SMALL_SYSTEM = 256  # columns. Up to this size a factorisation is faster than conjugate gradients.
 _HOTTEST_RATIO = 10.0  # range(C) / eps at which every near pair carries mass
 _STALLED_ERROR = 100  # times the rounding of the error. A sample that stalls below it is solved.
 
@@ -59,14 +61,22 @@ def refine(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
     sweep = Sweep(chunk.cost, a, b, settings)
     everyone = torch.ones_like(reg, dtype=torch.bool)
     may_anneal = chunk.cost.anneals and _can_factorise(sweep)
-    _, point, is_solved = _newton(sweep, reg, iterate_of(g, reg, sweep), everyone, may_anneal)
+    x = iterate_of(g, reg, sweep)
+    sweep.cool(reg)
+    first_error = sweep(x).error
+    _, point, is_solved = _newton(sweep, reg, x, everyone, gives_up=may_anneal)
     new_f, new_g = -reg * point.minus_f, reg * point.g
+    is_better = is_solved | (point.error < first_error)
     if may_anneal and not is_solved.all():
         _, point, is_annealed = _anneal(chunk, a, b, g, ~is_solved)
         new_f = (-reg * point.minus_f).where(is_annealed, new_f)
         new_g = (reg * point.g).where(is_annealed, new_g)
-        is_solved = is_solved | is_annealed
-    return Refined(new_f.where(a > 0, math.inf), new_g.where(b > 0, math.inf), is_solved[:, 0])
+        is_solved, is_better = is_solved | is_annealed, is_better | is_annealed
+    return Refined(
+        f=new_f.where(a > 0, math.inf).where(is_better, f),
+        g=new_g.where(b > 0, math.inf).where(is_better, g),
+        is_solved=is_solved[:, 0],
+    )
 
 
 def system_size(pairs: int, columns: int) -> int:
@@ -91,10 +101,10 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _
     sweep, cold = Sweep(cost, a, b, settings), torch.zeros_like(b)
     stage = _newton(sweep, eps, cold, samples, gives_up=True)
 
-    # What is left must cross a mask. It is below tol, so each block's b takes it up.
-    if settings.balanced() and (is_masked := samples & ~stage.is_solved).any():
-        sweep = Sweep(cost, a, (b * stage.point.excess.exp()).where(is_masked, b), settings)
-        stage = _newton(sweep, eps, cold.where(is_masked, stage.x), samples, gives_up=False)
+    # What is left must cross a far cost. It is below tol, so each block's b takes it up.
+    if settings.balanced() and (is_blocked := samples & ~stage.is_solved).any():
+        sweep = Sweep(cost, a, (b * stage.point.excess.exp()).where(is_blocked, b), settings)
+        stage = _newton(sweep, eps, cold.where(is_blocked, stage.x), samples, gives_up=False)
 
     slope = cold
     while (samples & (eps > reg)).any():
@@ -118,11 +128,28 @@ def _newton(sweep: Sweep, eps: Tensor, x: Tensor, samples: Tensor, gives_up: boo
         if len(errors) > _PATIENCE:
             has_stalled = ~(point.error < errors[-1 - _PATIENCE] / 2)
             is_last |= has_stalled & ((point.error <= _STALLED_ERROR * noise) | gives_up)
-        x, point = _plain_step(sweep, eps, x + step, running)
+        x, point = _take_step(sweep, x, step, point.value - noise / 10, running)
         running = running & ~is_last
         if not running.any():
             break
     return _Stage(x, point, samples & (point.error <= _STALLED_ERROR * _noise(sweep, x, point)))
+
+
+def _take_step(
+    sweep: Sweep, x: Tensor, step: Tensor, least_value: Tensor, samples: Tensor
+) -> tuple[Tensor, Point]:
+    """Newton's step and then a plain one.
+
+    In partial transport a step can go far wrong, since it changes which bins are full. There it is
+    shortened until the dual objective is at least ``least_value``.
+    """
+    for _ in range(_SHORTENINGS):
+        following, point = _plain_step(sweep, sweep.eps, x + step, samples)
+        is_worse = samples & ~(point.value >= least_value)
+        if not (sweep.settings.partial and is_worse.any()):
+            break
+        step = (step / _SHORTENING).where(is_worse, step)
+    return following, point
 
 
 def _plain_step(sweep: Sweep, eps: Tensor, x: Tensor, samples: Tensor) -> tuple[Tensor, Point]:
@@ -144,12 +171,13 @@ def _noise(sweep: Sweep, x: Tensor, point: Point) -> Tensor:
 
 
 def _newton_step(sweep: Sweep, point: Point, noise: Tensor, samples: Tensor) -> Tensor:
+    # The target of each column over its sum, less 1. A column far below it is left to plain steps.
     gradient = (-point.excess).clamp_max(1).expm1().where(samples, 0)
     ridge = (gradient.abs() - noise).clamp_min(0) / _RADIUS
     columns, may_factorise = gradient.shape[1], _can_factorise(sweep)
-    budget = sweep.settings.n_iter // 2
+    budget = newton_products(sweep.settings.n_iter)
     if may_factorise:
-        budget = 0 if columns <= SMALL_SYSTEM else columns // 2
+        budget = 0 if columns <= _SMALL_SYSTEM else columns // 2
     # No residual gets far below the rounding of the right-hand side.
     accuracy = (noise / 100 / point.error).clamp(_STEP_ACCURACY, 0.5)[:, None]
     system = system_at(sweep, point, ridge)

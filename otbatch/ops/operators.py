@@ -36,14 +36,14 @@ def _flat_optimum(shape: Shape, *fields: Any) -> Optimum:
     return Optimum(*flat)
 
 
-def _refined(batch: Batch, shape: Shape, fields: Sequence[Any], field: str) -> Optimum:
+def _accurate_optimum(batch: Batch, shape: Shape, fields: Sequence[Any], field: str) -> Optimum:
     """The flat optimum, accurate enough for this field. A sample that is not is reported."""
     optimum = _flat_optimum(shape, *fields)
     if not may_be_loose(batch.settings):
         return optimum
-    own = sensitive.refined_for_reading(batch, optimum, field)
-    report_inaccurate(batch.settings, unflatten(own.is_inaccurate, shape))
-    return Optimum(own.f, own.g, optimum.is_tuned & ~own.is_changed)
+    own = sensitive.make_accurate_for_reading(batch, optimum, field)
+    report_inaccurate(batch.settings, unflatten(own.is_still_loose, shape))
+    return Optimum(own.f, own.g, optimum.is_tuned & ~own.was_loose)
 
 
 def unflatten(tensor: Tensor, shape: Shape) -> Tensor:
@@ -137,7 +137,7 @@ def complete(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     batch = forward.make_batch(problem, shape)
     # Higher derivatives need more accuracy than f and g, which are the gradients of `regularized`.
     field = "potentials" if exact else "regularized"
-    f, g = forward.complete(batch, _refined(batch, shape, optimum, field), exact)
+    f, g = forward.complete(batch, _accurate_optimum(batch, shape, optimum, field), exact)
     return unflatten(f, shape), unflatten(g, shape)
 
 
@@ -158,7 +158,11 @@ def evaluate(
     batch = forward.make_batch(problem, shape)
     values = None if values is None else flatten(values, shape)
     is_log = field == "log_plan"
-    flat = _refined(batch, shape, optimum, field) if is_log else _flat_optimum(shape, *optimum)
+    flat = (
+        _accurate_optimum(batch, shape, optimum, field)
+        if is_log
+        else _flat_optimum(shape, *optimum)
+    )
     forward.evaluate(batch, field, flat, values, result)
     return (unflatten(result, shape),)
 

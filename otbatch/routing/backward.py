@@ -27,7 +27,7 @@ from ..costs.dense import SharedDense
 from ..costs.sparse import Sparse
 from ..kernels.base import Output, lacks_potentials
 from .engines import engine_for, has_rounded_f, takes_float32_products
-from .sensitive import Refinement, refined
+from .sensitive import AccuratePotentials, make_accurate
 from .tighter import iterate_further
 
 # From these sizes on, torch solves the systems of a shared cost as fast as Numba does, or faster.
@@ -113,7 +113,7 @@ def _hand_on(
 def _try_again(batch: Batch, output: Output, destinations: Destinations) -> Tensor | None:
     """For samples that the engine may have declined as loose."""
     f, g = iterate_further(batch, output.f, output.g)
-    if output.field == "potentials":  # whose empty bins have theirs
+    if output.field == "potentials":  # these have been extended to the empty bins
         f, g = f.where(batch.a > 0, output.f), g.where(batch.b > 0, output.g)
     return accumulate(batch, output._replace(f=f, g=g), destinations, is_second_try=True)
 
@@ -155,17 +155,17 @@ def _by_rule(batch: Batch, output: Output, destinations: Destinations) -> Tensor
         return None
     if not is_sensitive(settings, output.field, needs):
         return _at_potentials(batch, output, destinations, None)
-    own = refined(batch, output.f, output.g, output.field)
+    own = make_accurate(batch, output.f, output.g, output.field)
     residual = _at_potentials(batch, output._replace(f=own.f, g=own.g), destinations, own)
-    residual = torch.zeros_like(own.system_tols) if residual is None else residual
-    return residual.masked_fill(own.is_inaccurate, math.inf)
+    residual = torch.zeros_like(own.system_tol) if residual is None else residual
+    return residual.masked_fill(own.is_still_loose, math.inf)
 
 
 def _at_potentials(
-    batch: Batch, output: Output, destinations: Destinations, refinement: Refinement | None
+    batch: Batch, output: Output, destinations: Destinations, accurate: AccuratePotentials | None
 ) -> Tensor | None:
     settings, needs = batch.settings, destinations.needs()
-    is_changed = refinement is not None and bool(refinement.is_changed.any())
+    is_changed = accurate is not None and bool(accurate.was_loose.any())
     must_complete = is_changed or _must_complete(batch, output, needs)
     needs_cost = needs.x or needs.y or needs.reg or must_complete or settings.partial
     if output.field == "regularized" and not needs_cost:
@@ -186,7 +186,7 @@ def _at_potentials(
         if engine and not _torch_is_faster(chunk):
             engine_solver = functools.partial(engine.solve_system, batch.select(samples), g)
         own = own._replace(f=f, g=g)
-        tols = None if refinement is None else refinement.system_tols[samples, None, None]
+        tols = None if accurate is None else accurate.system_tol[samples, None, None]
         pulled = _in_float32(chunk, own, needs, tols)
         gradients, residual = pulled or _pull_back(chunk.wide(), own, needs, tols, engine_solver)
         destinations.select(samples).add(gradients.in_tensors_of(batch.select(samples).gather()))

@@ -1,4 +1,4 @@
-"""Refine the potentials of the samples that need it, when an output that follows them is read."""
+"""Give the loose samples accurate potentials, when an output that follows them is read."""
 
 import math
 from dataclasses import replace
@@ -7,50 +7,56 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..algorithm import refinement
+from ..algorithm import looseness, refinement
 from ..algorithm.batch import Batch
-from ..algorithm.looseness import system_tolerances
 from ..core.precision import DEFAULT_TOL
 from ..core.problem import Optimum
 from .engines import engine_for
 from .tighter import iterate_further
 
+_NEWTON_FIRST = 256  # columns. Up to this many, Newton's steps cost less than more iterations.
 
-class Refinement(NamedTuple):
-    """For all the samples."""
+
+class AccuratePotentials(NamedTuple):
+    """Those of a whole batch, and what was done to each sample."""
 
     f: Tensor
     g: Tensor
-    is_changed: Tensor
-    system_tols: Tensor
-    """As ``looseness.system_tolerances``. A sample with 0 has been solved to rounding."""
-    is_inaccurate: Tensor
-    """The samples that could not be refined far enough."""
+    was_loose: Tensor
+    is_still_loose: Tensor
+    system_tol: Tensor
+    """The relative residual that the adjoint system may keep. 0 asks for a factorisation."""
 
 
-def refined(
+def make_accurate(
     batch: Batch, f: Tensor, g: Tensor, field: str, suspects: Tensor | None = None
-) -> Refinement:
-    """Make the potentials accurate enough for this field. Only the ``suspects`` may not be."""
-    tols = _tolerances(batch, f, g, field, suspects)
-    is_changed, is_unsolved = tols == 0, torch.zeros_like(tols, dtype=torch.bool)
-    if not is_changed.any():
-        return Refinement(f, g, is_changed, tols, is_unsolved)
+) -> AccuratePotentials:
+    """Check the samples, or only the ``suspects``, and refine those that are loose."""
+    was_loose, system_tol = _check(batch, f, g, field, suspects)
+    if not was_loose.any():
+        return AccuratePotentials(f, g, was_loose, was_loose, system_tol)
 
-    f, g = f.clone(), g.clone()
-    if g.shape[1] > refinement.SMALL_SYSTEM:
-        loose = is_changed.nonzero()[:, 0]
-        f[loose], g[loose] = iterate_further(batch.select(loose), f[loose], g[loose])
-        tols = _tolerances(batch, f, g, field, is_changed).where(is_changed, tols)
-    if len(loose := (tols == 0).nonzero()[:, 0]):
-        f[loose], g[loose], is_solved = _refine(batch.select(loose), f[loose], g[loose])
-        is_unsolved[loose] = ~is_solved
-    is_inaccurate = _tolerances(batch, f, g, field, is_unsolved) == 0
-    return Refinement(f, g, is_changed, tols, is_inaccurate)
+    f, g, is_loose = f.clone(), g.clone(), was_loose
+    if g.shape[1] > _NEWTON_FIRST:
+        own = is_loose.nonzero()[:, 0]
+        f[own], g[own] = iterate_further(batch.select(own), f[own], g[own])
+        is_loose, new_tol = _check(batch, f, g, field, was_loose)
+        system_tol = new_tol.where(was_loose, system_tol)
+
+    # A sample that is solved to rounding may be at a kink, where it would never pass the check.
+    is_unsolved = torch.zeros_like(is_loose)
+    if len(own := is_loose.nonzero()[:, 0]):
+        f[own], g[own], is_solved = _solve_to_rounding(batch.select(own), f[own], g[own])
+        is_unsolved[own] = ~is_solved
+    is_still_loose = _check(batch, f, g, field, is_unsolved).is_loose
+    return AccuratePotentials(f, g, was_loose, is_still_loose, system_tol.masked_fill(is_loose, 0))
 
 
-def refined_for_reading(batch: Batch, optimum: Optimum, field: str) -> Refinement:
-    """As ``refined``, after a tuned engine has cleared the samples that it can."""
+def make_accurate_for_reading(batch: Batch, optimum: Optimum, field: str) -> AccuratePotentials:
+    """The same, after a tuned engine has cleared the samples that it can.
+
+    In a backward pass, the engine's own kernel does that part.
+    """
     f, g, is_tuned, _ = optimum
     engine = engine_for(batch, is_tuned)
     suspects = engine.find_loose(batch, optimum, field) if engine else None
@@ -60,20 +66,22 @@ def refined_for_reading(batch: Batch, optimum: Optimum, field: str) -> Refinemen
         still_loose = engine.find_loose(part, Optimum(f[own], g[own], is_tuned[own]), field)
         assert still_loose is not None
         suspects[own] = still_loose
-    return refined(batch, f, g, field, suspects)
+    return make_accurate(batch, f, g, field, suspects)
 
 
-def _tolerances(batch: Batch, f: Tensor, g: Tensor, field: str, samples: Tensor | None) -> Tensor:
-    """Those of the samples in this mask, and +inf for the others."""
+def _check(
+    batch: Batch, f: Tensor, g: Tensor, field: str, samples: Tensor | None
+) -> looseness.Check:
+    """Check the samples in this mask. The others pass."""
     if samples is None:
-        return system_tolerances(batch, f, g, field)
-    tols = torch.full_like(g[:, 0], math.inf)
+        return looseness.check(batch, f, g, field)
+    is_loose, system_tol = torch.zeros_like(samples), torch.full_like(g[:, 0], math.inf)
     if len(own := samples.nonzero()[:, 0]):
-        tols[own] = system_tolerances(batch.select(own), f[own], g[own], field)
-    return tols
+        is_loose[own], system_tol[own] = looseness.check(batch.select(own), f[own], g[own], field)
+    return looseness.Check(is_loose, system_tol)
 
 
-def _refine(batch: Batch, f: Tensor, g: Tensor) -> refinement.Refined:
+def _solve_to_rounding(batch: Batch, f: Tensor, g: Tensor) -> refinement.Refined:
     # These settings select the forms that are exact in the working dtype.
     dtype = batch.settings.working_dtype
     exact = replace(batch, settings=batch.settings._replace(dtype=dtype, tol=DEFAULT_TOL[dtype]))

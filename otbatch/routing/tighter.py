@@ -15,7 +15,7 @@ from ..algorithm.schedule import (
     misses,
     promises_accuracy,
 )
-from ..core.precision import FLOAT32_PRODUCTS_TOL, TIGHTEST_TOL
+from ..core.precision import TIGHTEST_TOL
 from ..core.problem import Result
 from ..core.ranks import ranks_of
 from ..core.status import EMPTY, FAILED, NOT_CONVERGED
@@ -23,24 +23,25 @@ from . import forward
 from .engines import engine_for
 
 _CLOSE = 0.1  # the L1 distance, over the mass, below which weights count as nearly equal
-_GRID_TOL = 1e-7  # a grid is wide against reg, and Numba solves it in float64
+_GRID_TOL = 1e-7  # a grid is wide against reg, and no engine needs float32 kernels for it
 
 
 def tolerances_for_close_weights(batch: Batch) -> Tensor | None:
     """Each sample's own tolerance, or None if ``tol`` serves them all.
 
-    Between nearly equal weights, the little mass that must move can be most of the loss. So the
-    error is measured against that mass.
+    Between weights that nearly agree bin by bin, the little mass that must move can be most of the
+    loss. So the error is measured against that mass.
     """
-    settings, ranks = batch.settings, ranks_of(batch.settings)
-    is_square = ranks.all_rows(batch.a.shape[1]) == batch.b.shape[1]
+    settings = batch.settings
     is_promised = settings.role != "self" and promises_accuracy(settings.stopping_tol())
-    if not (
-        is_square and is_promised and settings.weights == "any" and settings.tol > ROUNDED_MASS
-    ):
+    if not (is_promised and settings.weights == "any" and settings.tol > ROUNDED_MASS):
         return None
-    a, b = (weights / weights.sum(-1, keepdim=True) for weights in (ranks.gather(batch.a), batch.b))
-    moved = (a - b).abs().sum(-1)
+    sides = ranks_of(settings).gather(batch.a), batch.b
+    a, b = (weights / weights.sum(-1, keepdim=True) for weights in sides)
+    common = min(a.shape[1], b.shape[1])
+    moved = (a[:, :common] - b[:, :common]).abs().sum(-1)
+    if a.shape != b.shape:
+        moved += a[:, common:].sum(-1) + b[:, common:].sum(-1)
     is_close = (moved > 0) & (moved < _CLOSE)
     if not is_close.any():
         return None
@@ -55,7 +56,10 @@ def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> Tensor
     settings = batch.settings
     is_converged = (result.status & (NOT_CONVERGED | FAILED | EMPTY)) == 0
     falls_short = is_converged & (result.error.clamp_min(TIGHTEST_TOL[settings.dtype]) > tols)
-    decades, is_masked = 10 ** tols.log10().floor(), torch.zeros_like(falls_short)
+    # Samples are solved together if their tolerances round down to the same power of ten.
+    unit = TIGHTEST_TOL[torch.float32]
+    decades = unit * 10 ** (1.001 * tols / unit).log10().floor()
+    pays_far_cost = torch.zeros_like(falls_short)
     for tol in decades[falls_short].unique().tolist():
         samples = (falls_short & (decades == tol)).nonzero()[:, 0]
         tight = _at_tol(batch.select(samples), tol)
@@ -68,11 +72,11 @@ def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> Tensor
         )
         is_tuned = again.is_tuned & result.is_tuned[samples] & may_stay_tuned
         again = again._replace(status=result.status[samples], is_tuned=is_tuned)
-        is_masked[samples] = _crosses_a_mask(tight, again.g, result.g[samples])
-        is_better = (again.error <= result.error[samples].clamp_min(tol)) & ~is_masked[samples]
+        pays_far_cost[samples] = _pays_a_far_cost(tight, again.g, result.g[samples])
+        is_better = (again.error <= result.error[samples].clamp_min(tol)) & ~pays_far_cost[samples]
         for field, update in zip(result, again, strict=True):
             field[samples[is_better]] = update[is_better]
-    return falls_short & ~is_masked & misses(result.error, tols)
+    return falls_short & ~pays_far_cost & misses(result.error, tols)
 
 
 def iterate_further(batch: Batch, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,17 +94,22 @@ def iterate_further(batch: Batch, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]
         again = engine.solve(tight, g, int(budget)).result
     else:
         again = forward.solve(_at_tol(batch, tol), g)
-    is_better = ((again.status & NOT_CONVERGED) == 0) & ~_crosses_a_mask(batch, again.g, g)
+    is_better = ((again.status & NOT_CONVERGED) == 0) & ~_pays_a_far_cost(batch, again.g, g)
     return again.f.where(is_better[:, None], f), again.g.where(is_better[:, None], g)
 
 
 def _at_tol(batch: Batch, tol: float) -> Batch:
     settings = batch.settings
-    dtype = settings.dtype if tol >= FLOAT32_PRODUCTS_TOL else settings.working_dtype
+    dtype = (
+        settings.dtype if tol >= 0.999 * TIGHTEST_TOL[settings.dtype] else settings.working_dtype
+    )
     return replace(batch, settings=settings._replace(tol=tol, dtype=dtype))
 
 
-def _crosses_a_mask(batch: Batch, g: Tensor, earlier_g: Tensor) -> Tensor:
-    """Whether the potentials have grown so far that the rounding of the weights would be paid."""
+def _pays_a_far_cost(batch: Batch, g: Tensor, earlier_g: Tensor) -> Tensor:
+    """Whether the tighter solve has sent mass over a cost such as 1e9.
+
+    That mass is below ``tol``, and may be only the weights' rounding, so the result is dropped.
+    """
     growth = extent(g, batch.b) - extent(earlier_g, batch.b)
     return ROUNDED_MASS * growth > SENSITIVE_RTOL * batch.reg

@@ -11,6 +11,7 @@ import otbatch
 from otbatch import Grid, OTWarning, PointCloud
 from otbatch.algorithm import refinement
 
+from ..helpers import simplex
 from ..properties.claims import truth_of
 from ..properties.problems import Problems
 from ..properties.truth import CERTIFIED
@@ -111,10 +112,11 @@ def test_the_gradient_in_logits_that_nearly_equal_their_target(fast_engine):
     assert_near(logits.grad, a * (in_a - (a * in_a).sum(-1, keepdim=True)))
 
 
-def test_the_loss_between_nearly_equal_weights_pays_for_the_mass_that_moves(fast_engine):
-    cost, moved = torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 2.0**-16
-    a = torch.tensor([0.5 + moved, 0.5 - moved])
-    linear = otbatch.solve(cost, a, uniform(2), reg=1e-3, engine=fast_engine).linear
+@pytest.mark.parametrize("columns", [2, 3])
+def test_the_loss_between_nearly_equal_weights_pays_for_the_mass_that_moves(fast_engine, columns):
+    cost, moved = 1 - torch.eye(2, columns), 2.0**-16
+    a, b = torch.tensor([0.5 + moved, 0.5 - moved]), torch.tensor([0.5, 0.5, 0])[:columns]
+    linear = otbatch.solve(cost, a, b, reg=1e-3, engine=fast_engine).linear
     assert linear.item() == pytest.approx(moved, rel=RTOL)
 
 
@@ -176,20 +178,41 @@ def test_the_gradient_in_a_heatmap_at_a_fine_blur(fast_engine):
     assert_near(centred(a.grad), centred(newton(grid, (), a, b, 0.5).gradients["linear"][0]))
 
 
+@pytest.mark.parametrize("mass", [0.9, 0.99])
 @pytest.mark.parametrize("field", ["linear", "regularized"])
-def test_the_gradient_in_the_weights_of_partial_transport(field):
-    cost, b = near_permutations(1)[0], uniform(50)
-    direction = centred(torch.randn(50)) / 50
+def test_the_gradient_in_the_weights_of_partial_transport(field, mass):
+    x = torch.cartesian_prod(torch.arange(4.0), torch.arange(3.0)) / 4 + 0.01 * torch.randn(12, 2)
+    cost, b = torch.cdist(x, x + 0.02 * torch.randn(12, 2)).square(), simplex(12)
+    direction = torch.randn(12) / 12
 
     def loss(a, **options):
-        return getattr(otbatch.solve(cost, a, b, reg=0.005, partial=0.9, **options), field)
+        return getattr(otbatch.solve(cost, a, b, reg=0.01, partial=mass, **options), field)
 
-    a = (b * (1 + 1e-3 * torch.randn(50))).float().double().requires_grad_()
+    a = b.clone().requires_grad_()
     (gradient,) = torch.autograd.grad(loss(a, tol=1e-4), a)
-    ahead, behind = (
-        loss(a + step * direction, tol=1e-14, check="ignore") for step in (1e-7, -1e-7)
-    )
+    ahead, behind = (loss(b + step * direction, tol=1e-13, n_iter=5000) for step in (1e-7, -1e-7))
     assert (gradient @ direction).item() == pytest.approx((ahead - behind).item() / 2e-7, rel=RTOL)
+
+
+def test_a_refinement_that_goes_wrong_is_dropped_and_reported():
+    cost = near_permutations(1)
+    solution = otbatch.solve(cost, reg=0.005, tol=1e-4, engine="torch")
+    unchecked = otbatch.solve(cost, reg=0.005, tol=1.0001e-4, engine="torch").g
+
+    def wild_step(sweep, point, noise, samples):
+        return 10 * torch.randn_like(point.g)
+
+    with mock.patch.object(refinement, "_newton_step", wild_step), pytest.warns(OTWarning):
+        assert torch.allclose(solution.g, unchecked)
+
+
+def test_a_close_pair_may_start_from_a_batch():
+    x = torch.rand(12, 2, dtype=torch.float32)
+    y = x + 1e-4 * torch.randn_like(x)
+    init = otbatch.solve(PointCloud(x, torch.stack([y, y + 0.1])), reg=0.02, engine="torch")
+    values = otbatch.divergence(PointCloud(x, y), reg=0.02, init=init, engine="torch")
+    expected = true_divergence(x, y, uniform(12), uniform(12), 0.02)[0].item()
+    assert values.tolist() == pytest.approx([expected] * 2, rel=1e-3)
 
 
 @pytest.mark.parametrize("noise", [1e-3, 1e-4])

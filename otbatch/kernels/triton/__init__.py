@@ -266,10 +266,9 @@ def _pull_back_loss(
     gradients = Gradients(a=in_a if needs.a else None, b=in_b if needs.b else None)
     incomplete = lacks_potentials(output, needs)
     if looseness.is_sensitive(batch.settings, output.field, needs):
-        tols = looseness.system_tolerances(batch, output.f, output.g, output.field)
-        is_loose = tols < (
-            batch.settings.tol if output.field == "linear" else TIGHTEST_TOL[torch.float32]
-        )
+        is_loose, system_tol = looseness.check(batch, output.f, output.g, output.field)
+        if output.field == "linear":  # the kernel solves its system only to tol
+            is_loose |= system_tol < batch.settings.tol
         incomplete = is_loose if incomplete is None else incomplete | is_loose
     return PulledBack(gradients, residual, declined, incomplete)
 
