@@ -67,8 +67,7 @@ def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
     deviation = vecdot(shares, distances)[:, None]
 
     # Rounded distances or potentials give a slightly different plan from the one that was solved.
-    rounding = torch.finfo(settings.dtype).eps * deviation
-    rounding += torch.finfo(reg.dtype).eps * vecdot(shares, point.g.abs())[:, None]
+    rounding = torch.finfo(settings.dtype).eps * deviation + sweep.noise(point)
     is_converged = point.error <= 2 * (settings.tol + rounding)
     error = point.error.clamp_min(TIGHTEST_TOL[reg.dtype])
     errors = (point.excess.expm1().abs() + error).where(is_converged & ~sweep.empty_b, 0)

@@ -4,15 +4,16 @@ The iterate is ``x = g / eps``, and per-sample numbers are (B, 1).
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from ..core.precision import LIMITS, zero_nonfinite
+from ..core.precision import DEFAULT_TOL, LIMITS, zero_nonfinite
 from .annealing import find_spread
-from .batch import Chunk
+from .batch import Batch, Chunk
 from .linearisation import iterate_of, moving_weights, system_at
 from .over_rows import OverRows
 from .plan import extent
@@ -54,7 +55,18 @@ class _Stage(NamedTuple):
     is_solved: Tensor
 
 
-def refine(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
+def refine(batch: Batch, f: Tensor, g: Tensor) -> Refined:
+    """A sample that does not improve keeps its potentials."""
+    # These settings select the forms that are exact in the working dtype.
+    dtype, columns = batch.settings.working_dtype, g.shape[1]
+    settings = batch.settings._replace(dtype=dtype, tol=DEFAULT_TOL[dtype], role="alone")
+    exact = replace(batch, settings=settings)
+    system_size = 0 if direct_after(columns) is None else 2 * (batch.pairs + columns**2)
+    parts = [_refine_chunk(chunk, f[own], g[own]) for own, chunk in exact.chunks(extra=system_size)]
+    return Refined(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _refine_chunk(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
     """Take Newton's steps from ``g``, or if those stall, down from a large regularisation."""
     settings, reg = chunk.settings, chunk.reg[:, None]
     a, b = moving_weights(chunk, f, g)
@@ -77,11 +89,6 @@ def refine(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
         g=new_g.where(b > 0, math.inf).where(is_better, g),
         is_solved=is_solved[:, 0],
     )
-
-
-def system_size(pairs: int, columns: int) -> int:
-    """How many numbers a sample's factorisation holds."""
-    return 0 if direct_after(columns) is None else 2 * (pairs + columns**2)
 
 
 def _can_factorise(sweep: Sweep) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..algorithm import fields, padding, potentials, unrolled
+from ..algorithm import fields, padding, potentials, refinement, unrolled
 from ..algorithm.accelerators import Accelerator, Anderson, IterativeNewton, Newton
 from ..algorithm.batch import Batch, Samples
 from ..algorithm.loop import Leg
@@ -21,6 +21,8 @@ from .engines import engine_for, has_rounded_f, takes_float32_products, tuned_en
 
 _WARM_SHARE = 5  # one in this many of Newton's steps comes before annealing starts again
 _NEAR_ERROR = 1e-4  # a sample that is within it by then goes on from there
+_STUCK_ERROR = 1e-3  # one that ends within it, but not within tol, is solved to rounding
+_LAST_STEPS = 4  # are kept to confirm that
 _NEWTON_PAIRS = 2**22  # each step holds a few matrices of this size
 
 _PLAN_TEMPORARIES = 16  # of a tile of the plan, and room for the allocator to lag behind
@@ -93,7 +95,7 @@ def _solve(batch: Batch, init: Tensor | None, is_handed_on: bool = False) -> Res
     if newton:
         _finish_by_newton(batch, result, newton)
     # Budget is left if the first leg ended early: at its patience, or at the engine's capacity.
-    _resume(batch, result, n_iter, Anderson)
+    _resume(batch, result, n_iter, Anderson, result.g)
     return result
 
 
@@ -168,16 +170,23 @@ def _finish_by_newton(batch: Batch, result: Result, newton: _NewtonLeg) -> None:
     large. A fine sample never starts again, since its sums are sparse only near ``reg``.
     """
     warm_steps = newton.steps // _WARM_SHARE
-    _resume(batch, result, warm_steps, newton.accelerator)
+    _resume(batch, result, warm_steps, newton.accelerator, result.g)
     is_far = result.error > _NEAR_ERROR
     if (is_fine := multiscale.fine_samples(batch)) is not None:
         is_far &= ~is_fine
     # Near a permutation conjugate gradients stall at small errors, and a factorisation does not.
     fits = max(batch.pairs, batch.b.shape[1] ** 2) <= _NEWTON_PAIRS
     accelerator = Newton if fits and batch.settings.tol < _NEAR_ERROR else newton.accelerator
-    steps_left = newton.steps - warm_steps
-    _resume(batch, result, steps_left * ~is_far, accelerator)
-    _resume(batch, result, steps_left * is_far, accelerator, restarts=True)
+    steps_left = newton.steps - warm_steps - _LAST_STEPS
+    _resume(batch, result, steps_left * ~is_far, accelerator, result.g)
+    _resume(batch, result, steps_left * is_far, accelerator, None)
+
+    # Between nearly equal sides, what is left is many tiny flows that each must cross a gap.
+    is_stuck = ((result.status & NOT_CONVERGED) != 0) & (result.error <= _STUCK_ERROR)
+    if newton.accelerator is Newton and len(own := is_stuck.nonzero()[:, 0]):
+        start = result.g.clone()
+        start[own] = refinement.refine(batch.select(own), result.f[own], result.g[own]).g
+        _resume(batch, result, _LAST_STEPS * is_stuck, Newton, start)
 
 
 def _resume(
@@ -185,16 +194,19 @@ def _resume(
     result: Result,
     sweeps: Tensor | int,
     accelerator: type[Accelerator],
-    restarts: bool = False,
+    start: Tensor | None,
 ) -> None:
-    """Give each unfinished sample up to this many more sweeps, and keep what improves on it."""
+    """Give each unfinished sample up to this many more sweeps, and keep what improves on it.
+
+    They begin at ``g = start``, or else cold.
+    """
     is_unfinished = (result.status & NOT_CONVERGED) != 0
     budgets = (batch.settings.n_iter - result.n_iter).clamp_max(sweeps).where(is_unfinished, 0)
     for budget in sorted(set(budgets[budgets > 0].tolist())):
         samples = (budgets == budget).nonzero()[:, 0]
-        start = None if restarts else result.g[samples]
-        leg = Leg(budget, is_trusted=not restarts)
-        more = potentials.solve(batch.select(samples), start, leg, accelerator)
+        init = None if start is None else start[samples]
+        leg = Leg(budget, is_trusted=init is not None)
+        more = potentials.solve(batch.select(samples), init, leg, accelerator)
         n_iter = result.n_iter[samples] + more.n_iter
         better = ((more.status & NOT_CONVERGED) == 0) | (more.error <= result.error[samples])
         for field, update in zip(result, more, strict=True):

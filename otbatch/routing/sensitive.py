@@ -1,7 +1,6 @@
 """Give the loose samples accurate potentials, when an output that follows them is read."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from ..algorithm import looseness, refinement
 from ..algorithm.batch import Batch
-from ..core.precision import DEFAULT_TOL
 from ..core.problem import Optimum
 from .engines import engine_for
 from .tighter import iterate_further
@@ -46,7 +44,7 @@ def make_accurate(
     # A sample that is solved to rounding may be at a kink, where it would never pass the check.
     is_unsolved = torch.zeros_like(is_loose)
     if len(own := is_loose.nonzero()[:, 0]):
-        f[own], g[own], is_solved = _solve_to_rounding(batch.select(own), f[own], g[own])
+        f[own], g[own], is_solved = refinement.refine(batch.select(own), f[own], g[own])
         is_unsolved[own] = ~is_solved
     is_still_loose = _check(batch, f, g, field, is_unsolved).is_loose
     return AccuratePotentials(f, g, was_loose, is_still_loose, system_tol.masked_fill(is_loose, 0))
@@ -79,12 +77,3 @@ def _check(
     if len(own := samples.nonzero()[:, 0]):
         is_loose[own], system_tol[own] = looseness.check(batch.select(own), f[own], g[own], field)
     return looseness.Check(is_loose, system_tol)
-
-
-def _solve_to_rounding(batch: Batch, f: Tensor, g: Tensor) -> refinement.Refined:
-    # These settings select the forms that are exact in the working dtype.
-    dtype = batch.settings.working_dtype
-    exact = replace(batch, settings=batch.settings._replace(dtype=dtype, tol=DEFAULT_TOL[dtype]))
-    chunks = exact.chunks(extra=refinement.system_size(batch.pairs, g.shape[1]))
-    parts = [refinement.refine(chunk, f[own], g[own]) for own, chunk in chunks]
-    return refinement.Refined(*map(torch.cat, zip(*parts, strict=True)))

@@ -102,7 +102,8 @@ def test_second_derivatives_with_empty_bins_and_forbidden_pairs(fast_engine, fie
 
 @pytest.mark.parametrize(("field", "systems"), [("regularized", 0), ("linear", 1)])
 def test_only_linear_needs_a_linear_system(field, systems):
-    function, point = field_of(field, engine="torch"), inputs()
+    """The default tol would add one, to check the gradient in the weights."""
+    function, point = field_of(field, engine="torch", tol=1e-3), inputs()
     with spy(System, "__init__") as made:
         function(*point).sum().backward()
         assert made.call_count == systems

@@ -164,7 +164,8 @@ def test_unbalanced_outliers_are_destroyed_at_any_distance(engine, far):
     expected = solve(cost.masked_fill(cost > 10, math.inf), **options)
     solution = solve(PointCloud(x, y), **options)
     close((solution.linear, solution.regularized), (expected.linear, expected.regularized))
-    assert solution.n_iter <= expected.n_iter + 12
+    # An iterate of 1e31 rounds, so the farthest column needs several steps to settle.
+    assert solution.n_iter <= expected.n_iter + (12 if far < 1e15 else 50)
 
 
 @pytest.mark.parametrize("streamed", [False, pytest.param(True, marks=beyond_kernels)])

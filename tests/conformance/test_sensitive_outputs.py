@@ -149,7 +149,7 @@ def test_at_a_true_kink_the_gradient_is_between_its_sides(fast_engine):
 
 
 def test_only_the_loose_samples_are_refined(fast_engine):
-    cost = torch.cat([near_permutations(1), drawn(torch.rand, 3, 50, 50) / 10])
+    cost = torch.cat([3 * near_permutations(1), drawn(torch.rand, 3, 50, 50) / 10])
     weights = uniform(4, 50).requires_grad_()
     options = {"reg": 0.005, "tol": 1e-4, "engine": fast_engine}
     with mock.patch.object(refinement, "refine", wraps=refinement.refine) as refine:

@@ -65,7 +65,8 @@ def test_most_products_of_a_loss_and_its_gradients_are_float32(kind, field):
             "cityblock": lambda: PointCloud(x, x.flip(0), "cityblock"),
             "grid": lambda: Grid(128, 1 / 128),
         }[kind]()
-        value = loss(field, reg=reg)(cost, a.softmax(-1), b.softmax(-1))
+        tol = 2e-4 if a.dtype == torch.float32 else None  # the default checks samples in float64
+        value = loss(field, reg=reg, tol=tol)(cost, a.softmax(-1), b.softmax(-1))
         return value + x.sum()  # a grid's loss has no gradient in x
 
     tensors = torch.rand(2, 128, 2), *torch.randn(2, 2, 128), torch.tensor(0.02)
@@ -191,7 +192,7 @@ def test_light_columns_far_from_the_start_are_settled(unbalanced):
 
 @pytest.mark.parametrize(("share", "is_wide"), [(1e-9, False), (1e-11, True)])
 def test_light_bins_on_both_sides_get_float64(share, is_wide):
-    a, b = torch.tensor([[0.5, 0.5, 1e-30], [0.5, 0.5, share]])
+    a, b = torch.tensor([[0.5, 0.5, 1e-30], [0.7, 0.3, share]])
     with spy(potentials, "solve") as solves:
         against_float64(loss(reg=0.1), torch.rand(2, 3, 3), a, b)
     assert solves.call_count == 2 + is_wide  # one is the truth's

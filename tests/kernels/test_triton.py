@@ -232,7 +232,7 @@ def test_an_unbalanced_batch_is_one_launch_each_way(launches, field, rho, n, m):
     with spy(backward, "_hand_on") as handed:
         fallback = compare(run, torch.rand(2, n, m), atol=1e-2 if rho == 300 else 5e-4)
     assert torch.float32 not in [call.args[0].settings.dtype for call in fallback.call_args_list]
-    assert not handed.call_args.args[3].any()
+    assert not handed.called
     assert launches == ["solve_samples", "pull_back_samples"]
 
 

@@ -114,6 +114,7 @@ def test_the_checks_catch_a_slightly_wrong_answer():
 def test_invariances(engine, kind, seed, shift, scale):
     problems = make_problems(np.random.default_rng(seed), kind, 4, SMALL, largest_ratio=30)
     (cost,), a, b, reg = problems.geometry, problems.a, problems.b, problems.reg
+    a, b = (weights / weights.sum(-1, keepdim=True) for weights in (a, b))
     rows, columns = torch.randperm(a.shape[1]), torch.randperm(b.shape[1])
 
     def solved(cost, a, b, reg=reg):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from otbatch import Grid, PointCloud, solve
-from otbatch.algorithm import fields
+from otbatch.algorithm import fields, looseness
 from otbatch.algorithm.adjoint import System
 from otbatch.routing import engines
 
@@ -51,7 +51,8 @@ def systems_solved_by(engine):
 @pytest.mark.parametrize(("kind", "field"), [("dense", "plan"), ("cloud", "apply"), ("grid", "f")])
 def test_the_engine_solves_any_fields_system(tuned, kind, field):
     x, a = torch.rand(2, 6, 2).float(), simplex(2, 6, zeros=0.2).float()
-    with systems_solved_by(tuned) as fast, spy(System, "_apply") as products:
+    unchecked = mock.patch.object(looseness, "promises_accuracy", return_value=False)
+    with unchecked, systems_solved_by(tuned) as fast, spy(System, "_apply") as products:
         actual = gradients(kind, field, tuned, x, a)
     assert products.call_count == fast.call_count > 0  # torch only checks each answer
     close(actual, gradients(kind, field, "reference", x.double(), a.double()), 2e-4, 1e-4)

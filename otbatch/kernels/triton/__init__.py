@@ -5,6 +5,7 @@ launch forward and one backward. Under ``unroll`` a program holds whole samples,
 Large squared-Euclidean clouds get a fused pass under the torch engine's loop.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -262,13 +263,15 @@ def _pull_back_unrolled(
 def _pull_back_loss(
     batch: Batch, output: Output, needs: Needs, targets: Targets, room: int
 ) -> PulledBack:
-    in_a, in_b, residual, declined = _in_parts(_pull_back, batch, output, targets, room)
+    is_sensitive = looseness.is_sensitive(batch.settings, output.field, needs)
+    pull = functools.partial(_pull_back, tol=_system_tolerance(batch.settings, is_sensitive))
+    in_a, in_b, residual, declined = _in_parts(pull, batch, output, targets, room)
     gradients = Gradients(a=in_a if needs.a else None, b=in_b if needs.b else None)
     incomplete = lacks_potentials(output, needs)
-    if looseness.is_sensitive(batch.settings, output.field, needs):
+    if is_sensitive:
         is_loose, system_tol = looseness.check(batch, output.f, output.g, output.field)
-        if output.field == "linear":  # the kernel solves its system only to tol
-            is_loose |= system_tol < batch.settings.tol
+        if output.field == "linear":
+            is_loose |= system_tol < _system_tolerance(batch.settings, is_sensitive)
         incomplete = is_loose if incomplete is None else incomplete | is_loose
     return PulledBack(gradients, residual, declined, incomplete)
 
@@ -283,12 +286,18 @@ def _pull_back_unbalanced(
     g = output.g.where(output.is_tuned[:, None], math.inf)  # the kernel then skips the others
     at_unit_mass = replace(batch, a=divide(row_sums, moved[:, None]))
     own = output._replace(g=g, seeds=[output.seeds[0] * moved])
-    in_a, in_b, residual, declined = _in_parts(_pull_back, at_unit_mass, own, targets, room)
+    pull = functools.partial(_pull_back, tol=_system_tolerance(batch.settings, is_sensitive=False))
+    in_a, in_b, residual, declined = _in_parts(pull, at_unit_mass, own, targets, room)
     incomplete = torch.ones_like(declined) if needs.a or needs.b else None
     return PulledBack(Gradients(a=in_a, b=in_b), residual, declined | ~output.is_tuned, incomplete)
 
 
-def _pull_back(batch: Batch, output: Output, targets: Targets) -> tuple[Tensor, ...]:
+def _system_tolerance(settings: Settings, is_sensitive: bool) -> float:
+    tol = min(settings.tol, SYSTEM_ACCURACY[torch.float32]) if is_sensitive else settings.tol
+    return max(tol, TIGHTEST_TOL[torch.float32])
+
+
+def _pull_back(batch: Batch, output: Output, targets: Targets, tol: float) -> tuple[Tensor, ...]:
     """The gradients in ``a`` and ``b``, the residuals, and the declined samples."""
     settings, inputs, seeds = batch.settings, Inputs(batch), strided(output.seeds[0])
     f, g = output.f, output.g
@@ -315,7 +324,7 @@ def _pull_back(batch: Batch, output: Output, targets: Targets) -> tuple[Tensor, 
         residuals=residual,
         declined=declined,
         budget=_adjoint_budget(batch),
-        tol=max(settings.tol, TIGHTEST_TOL[torch.float32]),
+        tol=tol,
         must_converge=int(settings.tol > 0),
         of_linear=int(output.field == "linear"),
         **_marginal_arguments(settings),
