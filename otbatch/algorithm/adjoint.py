@@ -273,7 +273,7 @@ class System:
 
     def _exceeds(self, residual: Tensor, allowed: Tensor) -> Tensor:
         """Whether the residual is larger than that on any column whose mass counts."""
-        return _total(self._share * (residual.abs() - allowed).clamp_min_(0)) > NEGLIGIBLE_MASS
+        return _total(self._share * (residual.abs() > allowed)) > NEGLIGIBLE_MASS
 
     def _pooled(self, right: Tensor) -> Tensor:
         """With the spare columns' mean in place of each of them."""

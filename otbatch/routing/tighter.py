@@ -42,7 +42,7 @@ def tolerances_for_close_weights(batch: Batch) -> Tensor | None:
     moved = (a[:, :common] - b[:, :common]).abs().sum(-1)
     if a.shape != b.shape:
         moved += a[:, common:].sum(-1) + b[:, common:].sum(-1)
-    is_close = (moved > 0) & (moved < _CLOSE)
+    is_close = (moved > ROUNDED_MASS) & (moved < _CLOSE)
     if not is_close.any():
         return None
     return (settings.tol * settings.widen(moved)).clamp_min(ROUNDED_MASS).where(is_close, math.inf)
@@ -59,24 +59,24 @@ def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> Tensor
     # Samples are solved together if their tolerances round down to the same power of ten.
     unit = TIGHTEST_TOL[torch.float32]
     decades = unit * 10 ** (1.001 * tols / unit).log10().floor()
-    pays_far_cost = torch.zeros_like(falls_short)
+    is_inaccurate = torch.zeros_like(falls_short)
     for tol in decades[falls_short].unique().tolist():
         samples = (falls_short & (decades == tol)).nonzero()[:, 0]
         tight = _at_tol(batch.select(samples), tol)
         again = forward.solve(tight, start[samples])
+        is_wanted = ~_pays_a_far_cost(tight, again.g, result.g[samples])
+        is_unfinished = (again.status & NOT_CONVERGED) != 0
+        is_inaccurate[samples] = is_wanted & is_unfinished & misses(again.error, tols[samples])
+
         # A float32 kernel would round away the small difference of a divergence's gradients.
-        may_stay_tuned = (
-            settings.role == "alone"
-            or settings.kind == "grid"
-            or tight.settings.dtype == settings.dtype
-        )
+        is_wider = tight.settings.dtype != settings.dtype and settings.kind != "grid"
+        may_stay_tuned = settings.role == "alone" or not is_wider
         is_tuned = again.is_tuned & result.is_tuned[samples] & may_stay_tuned
         again = again._replace(status=result.status[samples], is_tuned=is_tuned)
-        pays_far_cost[samples] = _pays_a_far_cost(tight, again.g, result.g[samples])
-        is_better = (again.error <= result.error[samples].clamp_min(tol)) & ~pays_far_cost[samples]
+        is_better = is_wanted & (~is_unfinished | (again.error <= result.error[samples]))
         for field, update in zip(result, again, strict=True):
             field[samples[is_better]] = update[is_better]
-    return falls_short & ~pays_far_cost & misses(result.error, tols)
+    return is_inaccurate & misses(result.error, tols)
 
 
 def iterate_further(batch: Batch, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ import torch
 
 import otbatch
 from otbatch import Grid, PointCloud, Status
-from otbatch.algorithm import potentials, unrolled
+from otbatch.algorithm import looseness, potentials, unrolled
 from otbatch.core.problem import Settings
 from otbatch.routing import backward, engines
 
@@ -48,6 +48,13 @@ def launches():
         yield names
 
 
+@pytest.fixture
+def unchecked():
+    """No sample is checked for looseness, so the kernel's gradients in the weights are kept."""
+    with mock.patch.object(looseness, "promises_accuracy", return_value=False):
+        yield
+
+
 def compare(function, *tensors, atol=5e-4):
     """``function(engine, *tensors)`` and its gradients, in float32, against float64."""
     single = [t.float() for t in tensors]
@@ -79,7 +86,7 @@ def loss(field, **options):
     ],
 )
 @pytest.mark.sampled(1 / 2)
-def test_a_batch_is_one_launch_each_way(launches, field, n, m, shared):
+def test_a_batch_is_one_launch_each_way(launches, unchecked, field, n, m, shared):
     tensors = torch.rand(1 if shared else 2, n, m), 2 * simplex(2, n), 2 * simplex(2, m)
     assert not compare(loss(field), *tensors).called
     assert launches == ["solve_samples", "pull_back_samples"]
@@ -134,7 +141,7 @@ def test_distances_that_float32_rounds_too_coarsely_are_handed_to_torch(apart, d
     close(actual, loss("linear")("torch", cloud), 0, 1e-4)
 
 
-def test_a_small_grid(launches):
+def test_a_small_grid(launches, unchecked):
     def run(engine, a, b):
         return loss("linear", reg=0.05)(engine, Grid((3, 5), (0.2, 0.1)), a, b)
 

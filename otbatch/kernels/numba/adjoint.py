@@ -105,8 +105,8 @@ def conjugate_gradients(
 ) -> tuple[float, int]:
     """Solve ``c V - coupling P' row_means(V) = residual``, less the constants on both sides.
 
-    It goes on until the residual's L1 norm is within ``tol``, and each entry is within
-    ``system.allowed``. Return that norm, or +inf if an entry is not, and the steps.
+    It goes on until the residual's L1 norm is within ``tol``, and each column whose mass counts is
+    within ``system.allowed``. Return that norm, or +inf if a column is not, and the steps.
     """
     unknowns, residual, scaled = system.unknowns, system.residual, system.scaled_residual
     direction, image, marginal, width = system.direction, system.image, work.marginal, work.width
@@ -127,7 +127,8 @@ def conjugate_gradients(
             store(scaled, j, entries * (1 / load(marginal, j)))
             excess = excess + entries
             norm = norm + absolute(entries)
-            beyond = beyond + maximum(0.0, absolute(entries) - load(system.allowed, j))
+            allowed = load(system.allowed, j)
+            beyond = beyond + if_less(allowed, absolute(entries), load(marginal, j), 0.0)
             energy = energy + entries * load(scaled, j)
         left = math.inf if total(beyond) > NEGLIGIBLE_MASS else 1.0 * total(norm)
         if not left > tol or count == budget or is_interrupted(work):
