@@ -76,8 +76,14 @@ def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
         :, 0
     ]
 
-    counts = is_converged & (shares > NEGLIGIBLE_MASS) & (bounds != 0)
-    allowed = rtol * (distances + deviation)
-    is_loose = (counts & ~(bounds <= allowed.clamp_max(ceiling))).any(-1)
-    tols = (SYSTEM_SHARE * error * allowed / bounds).where(counts, math.inf).amin(-1)
-    return Check(is_loose, tols)
+    counts = is_converged & (shares > NEGLIGIBLE_MASS)
+    bounds, distances = bounds.where(counts, 0), distances.where(counts, 0)
+    mean_distance = distances.sum(-1, keepdim=True) / counts.sum(-1, keepdim=True)
+    allowed = (rtol * (distances + mean_distance)).clamp_max(ceiling)
+    in_worst_column = (bounds / allowed).where(bounds != 0, 0).amax(-1)
+    # Behind a softmax, the gradient is weighted by the masses.
+    mean_bound = vecdot(shares, bounds)
+    by_mass = (mean_bound / (2 * rtol * deviation[:, 0])).where(mean_bound != 0, 0)
+    used = in_worst_column.maximum(by_mass)  # of the allowance
+    system_tol = (SYSTEM_SHARE * error[:, 0] / used).where(used > 0, math.inf)
+    return Check(is_loose=~(used <= 1), system_tol=system_tol)

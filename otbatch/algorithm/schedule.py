@@ -124,7 +124,8 @@ class Allowance(NamedTuple):
     """The error that an entry of ``g / reg`` may have is the smaller of these."""
 
     relative: float
-    """To the entry's distance from the mean, plus the mean of those distances."""
+    """To the entry's distance from the mean, plus the mean of those distances. The same must hold
+    for the means of the errors and the distances under the masses."""
     absolute: float
 
 

@@ -28,7 +28,7 @@ from ..costs.sparse import Sparse
 from ..kernels.base import Output, lacks_potentials
 from .engines import engine_for, has_rounded_f, takes_float32_products
 from .sensitive import AccuratePotentials, make_accurate
-from .tighter import iterate_further
+from .tighter import further_tolerances, iterate_further
 
 # From these sizes on, torch solves the systems of a shared cost as fast as Numba does, or faster.
 _SHARING_SAMPLES = 8
@@ -66,7 +66,7 @@ class _Pulled(NamedTuple):
 
 
 def accumulate(
-    batch: Batch, output: Output, destinations: Destinations, is_second_try: bool = False
+    batch: Batch, output: Output, destinations: Destinations, attempt: int = 0
 ) -> Tensor | None:
     """Deliver the gradients. Return each sample's residual, if a linear system was solved."""
     engine, targets = engine_for(batch, output.is_tuned), (destinations.x, destinations.y)
@@ -87,8 +87,10 @@ def accumulate(
         _hand_on(batch, output, weights, incomplete & ~declined, residual, _by_rule)
     if not (batch.may_route() and declined.any()):
         return residual
-    if is_sensitive(batch.settings, output.field, destinations.needs()) and not is_second_try:
-        _hand_on(batch, output, destinations, declined & output.is_tuned, residual, _try_again)
+    may_be_loose = is_sensitive(batch.settings, output.field, destinations.needs())
+    if may_be_loose and attempt < len(further_tolerances(batch.settings)):
+        try_again = functools.partial(_try_again, attempt=attempt)
+        _hand_on(batch, output, destinations, declined & output.is_tuned, residual, try_again)
         declined = declined & ~output.is_tuned
     _hand_on(batch, output, destinations, declined, residual, _by_rule)
     return residual
@@ -110,12 +112,14 @@ def _hand_on(
     residual[samples] = 0 if own is None else own.to(residual.dtype)
 
 
-def _try_again(batch: Batch, output: Output, destinations: Destinations) -> Tensor | None:
-    """For samples that the engine may have declined as loose."""
-    f, g = iterate_further(batch, output.f, output.g)
+def _try_again(
+    batch: Batch, output: Output, destinations: Destinations, attempt: int
+) -> Tensor | None:
+    """The engine may have declined these samples as loose. Iterate further, and ask it again."""
+    f, g = iterate_further(batch, output.f, output.g, further_tolerances(batch.settings)[attempt])
     if output.field == "potentials":  # these have been extended to the empty bins
         f, g = f.where(batch.a > 0, output.f), g.where(batch.b > 0, output.g)
-    return accumulate(batch, output._replace(f=f, g=g), destinations, is_second_try=True)
+    return accumulate(batch, output._replace(f=f, g=g), destinations, attempt + 1)
 
 
 def _must_complete(batch: Batch, output: Output, needs: Needs) -> bool:

@@ -10,7 +10,7 @@ from ..algorithm import looseness, refinement
 from ..algorithm.batch import Batch
 from ..core.problem import Optimum
 from .engines import engine_for
-from .tighter import iterate_further
+from .tighter import further_tolerances, iterate_further
 
 _NEWTON_FIRST = 256  # columns. Up to this many, Newton's steps cost less than more iterations.
 
@@ -34,12 +34,12 @@ def make_accurate(
     if not was_loose.any():
         return AccuratePotentials(f, g, was_loose, was_loose, system_tol)
 
-    f, g, is_loose = f.clone(), g.clone(), was_loose
-    if g.shape[1] > _NEWTON_FIRST:
-        own = is_loose.nonzero()[:, 0]
-        f[own], g[own] = iterate_further(batch.select(own), f[own], g[own])
-        is_loose, new_tol = _check(batch, f, g, field, was_loose)
-        system_tol = new_tol.where(was_loose, system_tol)
+    f, g, is_loose = f.clone(), g.clone(), was_loose.clone()
+    for tol in further_tolerances(batch.settings) if g.shape[1] > _NEWTON_FIRST else ():
+        if len(own := is_loose.nonzero()[:, 0]):
+            part = batch.select(own)
+            f[own], g[own] = iterate_further(part, f[own], g[own], tol)
+            is_loose[own], system_tol[own] = looseness.check(part, f[own], g[own], field)
 
     # A sample that is solved to rounding may be at a kink, where it would never pass the check.
     is_unsolved = torch.zeros_like(is_loose)
@@ -58,12 +58,13 @@ def make_accurate_for_reading(batch: Batch, optimum: Optimum, field: str) -> Acc
     f, g, is_tuned, _ = optimum
     engine = engine_for(batch, is_tuned)
     suspects = engine.find_loose(batch, optimum, field) if engine else None
-    if engine and suspects is not None and len(own := (suspects & is_tuned).nonzero()[:, 0]):
-        f, g, part = f.clone(), g.clone(), batch.select(own)
-        f[own], g[own] = iterate_further(part, f[own], g[own])
-        still_loose = engine.find_loose(part, Optimum(f[own], g[own], is_tuned[own]), field)
-        assert still_loose is not None
-        suspects[own] = still_loose
+    for tol in further_tolerances(batch.settings):
+        if engine and suspects is not None and len(own := (suspects & is_tuned).nonzero()[:, 0]):
+            f, g, part = f.clone(), g.clone(), batch.select(own)
+            f[own], g[own] = iterate_further(part, f[own], g[own], tol)
+            still_loose = engine.find_loose(part, Optimum(f[own], g[own], is_tuned[own]), field)
+            assert still_loose is not None
+            suspects[own] = still_loose
     return make_accurate(batch, f, g, field, suspects)
 
 

@@ -16,14 +16,13 @@ from ..algorithm.schedule import (
     promises_accuracy,
 )
 from ..core.precision import TIGHTEST_TOL
-from ..core.problem import Result
+from ..core.problem import Result, Settings
 from ..core.ranks import ranks_of
 from ..core.status import EMPTY, FAILED, NOT_CONVERGED
 from . import forward
 from .engines import engine_for
 
 _CLOSE = 0.1  # the L1 distance, over the mass, below which weights count as nearly equal
-_GRID_TOL = 1e-7  # a grid is wide against reg, and no engine needs float32 kernels for it
 
 
 def tolerances_for_close_weights(batch: Batch) -> Tensor | None:
@@ -79,15 +78,19 @@ def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> Tensor
     return is_inaccurate & misses(result.error, tols)
 
 
-def iterate_further(batch: Batch, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """The potentials at the least error that float32 kernels reach, where they get there.
+def further_tolerances(settings: Settings) -> list[float]:
+    """The errors to which a loose sample is iterated in turn, before it gets Newton's steps.
 
-    That is enough for most samples that are loose only because the blur is fine.
+    They settle the samples that are loose only because the blur is fine. Float32 kernels reach one
+    of them. A grid is wide against ``reg``, and Numba solves it in float64.
     """
+    tols = (1e-7, 1e-11) if settings.kind == "grid" else (TIGHTEST_TOL[torch.float32],)
+    return [tol for tol in tols if tol < settings.tol]
+
+
+def iterate_further(batch: Batch, f: Tensor, g: Tensor, tol: float) -> tuple[Tensor, Tensor]:
+    """The potentials at this error. A sample that does not get there keeps its own."""
     settings, engine = batch.settings, engine_for(batch)
-    tol = _GRID_TOL if settings.kind == "grid" else TIGHTEST_TOL[torch.float32]
-    if settings.tol <= tol:
-        return f, g
     if engine:
         budget = min(settings.n_iter, engine.capacity(batch), direct_after(g.shape[1]) or math.inf)
         tight = replace(batch, settings=settings._replace(tol=tol))

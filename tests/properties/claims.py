@@ -9,6 +9,7 @@ import torch
 from otbatch import divergence, solve
 
 from ..helpers import small_working_set
+from .problems import balance_blocks
 from .truth import CERTIFIED, FIELDS, find_truth, probe, scalar
 
 LOSSES = FIELDS[:2]
@@ -169,7 +170,7 @@ def has_kink(problems, truth, samples):
     """Which of these samples have a kink that float64 does not resolve.
 
     Either the plan splits into more parts than it has blocks, or else the truth itself moves when
-    the weights below ``LIGHTEST`` of the mass are raised to that.
+    each weight changes by up to ``LIGHTEST`` of the mass.
     """
     at_kink = truth.free_modes > (problems.blocks_b.amax(-1) + 1 if problems.balanced else 0)
     others = (samples & ~at_kink).nonzero()[:, 0]
@@ -177,6 +178,8 @@ def has_kink(problems, truth, samples):
         return at_kink
     own = problems.select(others)
     a, b = (w.maximum(LIGHTEST * w.sum(-1, True)).where(w > 0, 0) for w in (own.a, own.b))
+    a = a * (1 + LIGHTEST * probe(a.shape[1]))
+    b = balance_blocks(a, b, own.blocks_a, own.blocks_b) if own.balanced else b
     moved = truth_of(own._replace(a=a, b=b))
     same_weights = (own.a / a).log()[:, :, None] + (own.b / b).log()[:, None]
     moved = moved._replace(log_plan=moved.log_plan + same_weights)

@@ -9,7 +9,19 @@ from .blocks import LOG2_E
 from .jit import routine
 from .marginals import coupling_of
 from .scratch import System, Work
-from .simd import LANES, Vector, absolute, filled, if_less, largest, load, maximum, store, total
+from .simd import (
+    LANES,
+    Vector,
+    absolute,
+    filled,
+    if_less,
+    largest,
+    load,
+    maximum,
+    minimum,
+    store,
+    total,
+)
 
 
 class Accuracy(NamedTuple):
@@ -56,19 +68,24 @@ def _pose(work: Work, system: System, error: float) -> None:
 @routine
 def _headroom(work: Work, system: System, needed: Accuracy) -> float:
     """By what factor the bounds in ``system.unknowns`` could grow; 0 if any is too large."""
-    means = deviations = used = filled(work.b, 0.0)
+    means = deviations = distances = count = bounds = used = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
         means = means + load(work.marginal, j) * _iterate(work, j)
     mean = total(means)
     for j in range(0, work.width, LANES):
-        deviations = deviations + load(work.marginal, j) * absolute(_iterate(work, j) - mean)
-    deviation = total(deviations)
+        masses, distance = load(work.marginal, j), absolute(_iterate(work, j) - mean)
+        deviations = deviations + masses * distance
+        distances = distances + if_less(NEGLIGIBLE_MASS, masses, distance, 0.0)
+        count = count + if_less(NEGLIGIBLE_MASS, masses, 1.0, 0.0)
+    mean_distance = total(distances) / total(count)
     for j in range(0, work.width, LANES):
-        size = absolute(_iterate(work, j) - mean) + deviation
-        bound = absolute(load(system.unknowns, j))
-        share = if_less(bound, needed.absolute, bound / (size * needed.relative), math.inf)
-        used = maximum(if_less(NEGLIGIBLE_MASS, load(work.marginal, j), share, 0.0), used)
-    return 1.0 / largest(used) if largest(used) <= 1 else 0.0
+        masses, size = load(work.marginal, j), absolute(_iterate(work, j) - mean) + mean_distance
+        bound = if_less(NEGLIGIBLE_MASS, masses, absolute(load(system.unknowns, j)), 0.0)
+        used = maximum(bound / minimum(size * needed.relative, needed.absolute), used)
+        bounds = bounds + masses * bound
+    by_mass = total(bounds) / (2 * needed.relative * total(deviations))
+    most_used = max(by_mass, 1.0 * largest(used))
+    return 1.0 / most_used if by_mass <= 1 and most_used <= 1 else 0.0
 
 
 @routine
