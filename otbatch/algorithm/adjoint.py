@@ -193,7 +193,9 @@ class System:
             unsolved = ~(self._norm(residual) <= aim)
             return unsolved | self._exceeds(residual, allowed) if each_column else unsolved
 
-        v, residual, steps = self._conjugate_gradients(v, residual, is_unsolved, budget)
+        v, residual, steps = self._conjugate_gradients(
+            v, residual, is_unsolved, budget, each_column
+        )
         if direct and may_factorise and (unsolved := is_unsolved(v, residual) | aim.isinf()).any():
             v = self._factorise(right).where(unsolved, v)
             residual = self._centre(right - self._apply(v))
@@ -228,7 +230,7 @@ class System:
     def _plain_step(self, right: Tensor, v: Tensor, residual: Tensor, steps: int) -> Tensor:
         """Settle the columns that are too light to show in the norm, and the empty ones."""
         if steps <= _SHORT_RUN:
-            return v + residual
+            return self._centre(v + residual)
         return self._centre(self._less_across(right, -self._kernel.product(self._b * v)))
 
     def solve_roughly(
@@ -267,7 +269,7 @@ class System:
             return self._exceeds(residual, allowed) & (_total(self._share * v.abs()) <= ceiling)
 
         start = torch.zeros_like(right)
-        v, residual, _ = self._conjugate_gradients(start, right, is_undecided, budget)
+        v, residual, _ = self._conjugate_gradients(start, right, is_undecided, budget, is_long=True)
         bounds = self._centre(v + residual).abs()
         return bounds.masked_fill(self._exceeds(residual, allowed), torch.inf)
 
@@ -298,9 +300,14 @@ class System:
         return self._centre(residual + self._cells.solve(residual))
 
     def _conjugate_gradients(
-        self, v: Tensor, residual: Tensor, goes_on: Condition, budget: int
+        self, v: Tensor, residual: Tensor, goes_on: Condition, budget: int, is_long: bool = False
     ) -> tuple[Tensor, Tensor, int]:
-        """Improve on ``v``. Return it, its residual, and the number of steps."""
+        """Improve on ``v``. Return it, its residual, and the number of steps.
+
+        Args:
+            is_long: Whether it may go on for light columns once the others are solved to rounding.
+                The constant that rounding leaves in the residual would then grow without bound.
+        """
         direction = self._preconditioned(residual)
         energy = _total(self._weights * residual * direction)
         running = goes_on(v, residual)
@@ -313,6 +320,8 @@ class System:
             length = (energy / curvature).where(running, zero)
             v = v.addcmul(length, direction)
             residual = residual.addcmul(length, image, value=-1)
+            if is_long:
+                residual = self._centre(residual)
             last_energy = energy
             suggestion = self._preconditioned(residual)
             energy = vecdot(self._weights * residual, suggestion)[..., None]

@@ -127,19 +127,32 @@ def _newton(sweep: Sweep, eps: Tensor, x: Tensor, samples: Tensor, gives_up: boo
     running, errors = samples, []
     x, point = _plain_step(sweep, eps, x, running)
     for _ in range(_MOST_STEPS if _can_factorise(sweep) else _MOST_ITERATIVE_STEPS):
-        noise = _noise(sweep, x, point)
+        noise, error = _noise(sweep, x, point), _largest_error(sweep, x, point)
         step = _newton_step(sweep, point, noise, running)
-        length = step.where(sweep.share > NEGLIGIBLE_MASS, 0).abs().amax(-1, keepdim=True)
-        is_last = (point.error <= noise) & (length <= _LAST_STEP)
-        errors.append(point.error)
+        length = step.where(_counts(sweep, point), 0).abs().amax(-1, keepdim=True)
+        is_last = (error <= noise) & (length <= _LAST_STEP)
+        errors.append(error)
         if len(errors) > _PATIENCE:
-            has_stalled = ~(point.error < errors[-1 - _PATIENCE] / 2)
-            is_last |= has_stalled & ((point.error <= _STALLED_ERROR * noise) | gives_up)
+            has_stalled = ~(error < errors[-1 - _PATIENCE] / 2)
+            is_last |= has_stalled & ((error <= _STALLED_ERROR * noise) | gives_up)
         x, point = _take_step(sweep, x, step, point.value - noise / 10, running)
         running = running & ~is_last
         if not running.any():
             break
-    return _Stage(x, point, samples & (point.error <= _STALLED_ERROR * _noise(sweep, x, point)))
+    is_solved = _largest_error(sweep, x, point) <= _STALLED_ERROR * _noise(sweep, x, point)
+    return _Stage(x, point, samples & is_solved)
+
+
+def _counts(sweep: Sweep, point: Point) -> Tensor:
+    """The columns whose mass is not negligible."""
+    masses = sweep.plan(point).columns
+    return masses > NEGLIGIBLE_MASS * masses.sum(-1, keepdim=True)
+
+
+def _largest_error(sweep: Sweep, x: Tensor, point: Point) -> Tensor:
+    """The relative error of the worst column that counts, beyond the rounding of its iterate."""
+    errors = point.excess.abs() - NOISE * torch.finfo(x.dtype).eps * x.abs()
+    return errors.clamp_min(0).where(_counts(sweep, point), 0).amax(-1, keepdim=True)
 
 
 def _take_step(

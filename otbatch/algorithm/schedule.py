@@ -142,9 +142,9 @@ def allowance(field: str) -> Allowance:
     estimate of that error must stay in its linear range. The other fields follow ``exp(g / reg)``.
     """
     if field == "regularized":
-        return Allowance(relative=SENSITIVE_RTOL, absolute=0.3)
+        return Allowance(relative=SENSITIVE_RTOL / 2, absolute=0.2)
     if field == "linear":
-        return Allowance(relative=SENSITIVE_RTOL / 8, absolute=0.3)
+        return Allowance(relative=SENSITIVE_RTOL / 10, absolute=0.2)
     return Allowance(relative=SENSITIVE_RTOL / 3, absolute=SENSITIVE_RTOL / 3)
 
 

@@ -38,7 +38,7 @@ def newton(form, geometry, a, b, reg, rho=math.inf):
     a, b, *geometry = (t.detach().double() for t in (a, b, *geometry))
     blocks = (torch.zeros_like(weights, dtype=torch.long) for weights in (a, b))
     regs = torch.full((len(a),), reg)
-    truth = truth_of(Problems(form, tuple(geometry), a, b, regs, (rho, rho), *blocks))
+    truth = truth_of(Problems(form, tuple(geometry), a, b, b, regs, (rho, rho), *blocks))
     torch.set_default_dtype(dtype)
     assert (truth.error < CERTIFIED).all()
     return truth

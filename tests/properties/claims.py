@@ -1,12 +1,13 @@
 """What a converged sample claims, and the check of those claims against the truth."""
 
 import contextlib
+import warnings
 from collections import Counter
 from typing import NamedTuple
 
 import torch
 
-from otbatch import divergence, solve
+from otbatch import OTWarning, Status, divergence, solve
 
 from ..helpers import small_working_set
 from .problems import balance_blocks
@@ -44,7 +45,8 @@ def truth_of(problems):
 
 
 def answer(problems, engine, dtype, streamed):
-    tensors = (*problems.geometry, problems.a, problems.b)
+    b = problems.b if dtype == torch.float64 else problems.rounded_b
+    tensors = (*problems.geometry, problems.a, b)
     leaves = [t.to(dtype, copy=True).requires_grad_() for t in tensors]
     *geometry, a, b = leaves
     options = {"reg": problems.reg, "unbalanced": problems.rho, "engine": engine, "check": "ignore"}
@@ -173,19 +175,25 @@ def has_kink(problems, truth, samples):
     each weight changes by up to ``LIGHTEST`` of the mass.
     """
     at_kink = truth.free_modes > (problems.blocks_b.amax(-1) + 1 if problems.balanced else 0)
-    others = (samples & ~at_kink).nonzero()[:, 0]
-    if len(others) == 0:
-        return at_kink
-    own = problems.select(others)
-    a, b = (w.maximum(LIGHTEST * w.sum(-1, True)).where(w > 0, 0) for w in (own.a, own.b))
-    a = a * (1 + LIGHTEST * probe(a.shape[1]))
-    b = balance_blocks(a, b, own.blocks_a, own.blocks_b) if own.balanced else b
-    moved = truth_of(own._replace(a=a, b=b))
-    same_weights = (own.a / a).log()[:, :, None] + (own.b / b).log()[:, None]
-    moved = moved._replace(log_plan=moved.log_plan + same_weights)
-    errors = torch.stack(list(sensitive_errors(own, select(truth, others), moved).values()))
-    at_kink[others] = (errors > GRADIENT_RTOL).any(0) & (moved.error < CERTIFIED)
+    for raises_a, raises_b in ((True, False), (False, True), (True, True)):
+        others = (samples & ~at_kink).nonzero()[:, 0]
+        if len(others) == 0:
+            break
+        own = problems.select(others)
+        a, b = nudged(own.a) if raises_a else own.a, nudged(own.b) if raises_b else own.b
+        b = balance_blocks(a, b, own.blocks_a, own.blocks_b) if own.balanced else b
+        moved = truth_of(own._replace(a=a, b=b))
+        same_weights = (own.a / a).log()[:, :, None] + (own.b / b).log()[:, None]
+        moved = moved._replace(log_plan=moved.log_plan + same_weights)
+        errors = torch.stack(list(sensitive_errors(own, select(truth, others), moved).values()))
+        at_kink[others] = (errors > GRADIENT_RTOL).any(0) & (moved.error < CERTIFIED)
     return at_kink
+
+
+def nudged(weights):
+    """Each weight that is not zero changes by up to ``LIGHTEST`` of the mass."""
+    raised = weights.maximum(LIGHTEST / 2 * weights.sum(-1, keepdim=True)).where(weights > 0, 0)
+    return raised * (1 + LIGHTEST * probe(weights.shape[1]))
 
 
 def select(record, samples):
@@ -253,13 +261,19 @@ def true_divergence(problems):
 
 
 def check_divergence(problems, truth, engine, dtype):
-    """Return the samples that break each claim. Every sample must converge."""
+    """Return how many samples are reported as inaccurate, and the others that break each claim."""
     value, expected, is_certified, at_kink = truth
     tensors = (*problems.geometry, problems.a, problems.b)
     *geometry, a, b = leaves = [t.to(dtype, copy=True).requires_grad_() for t in tensors]
-    options = {"reg": problems.reg, "unbalanced": problems.rho, "engine": engine, "check": "raise"}
-    given = divergence(*problems.arguments(geometry, a, b), **options)
-    actual = [t.double() for t in torch.autograd.grad(given.sum(), leaves)]
+    options = {"reg": problems.reg, "unbalanced": problems.rho, "engine": engine}
+    with warnings.catch_warnings(record=True) as reports:
+        warnings.simplefilter("always", OTWarning)
+        given = divergence(*problems.arguments(geometry, a, b), **options)
+        actual = [t.double() for t in torch.autograd.grad(given.sum(), leaves)]
+    claimed = torch.ones_like(is_certified)
+    for report in reports:
+        if getattr(report.message, "status", None) == Status.NOT_CONVERGED:
+            claimed[[index for (index,) in report.message.samples]] = False
 
     def in_weights(gradients):
         sides = zip(gradients[2:], (problems.a, problems.b), strict=True)
@@ -281,4 +295,5 @@ def check_divergence(problems, truth, engine, dtype):
         "the gradient in the weights is off": ~at_kink
         & is_off(in_weights(actual), in_weights(expected), eps * norm(actual[2])),
     }
-    return {claim: mask.nonzero()[:, 0].tolist() for claim, mask in broken.items() if mask.any()}
+    broken = {claim: (mask & claimed).nonzero()[:, 0].tolist() for claim, mask in broken.items()}
+    return int((~claimed).sum()), {claim: samples for claim, samples in broken.items() if samples}

@@ -30,10 +30,7 @@ LARGEST_PAID = 1e10  # cost or rho over reg: float64 resolves a plan to about 1e
 
 
 class Problems(NamedTuple):
-    """A batch in float64, with values that float32 holds exactly.
-
-    Only between blocks does ``b`` differ from those, by what makes their masses agree.
-    """
+    """A batch in float64. All but ``b`` have values that float32 holds exactly."""
 
     form: str | Grid
     """ "dense", a cloud's metric, or the grid."""
@@ -41,6 +38,8 @@ class Problems(NamedTuple):
     """The cost, or both clouds, or nothing."""
     a: torch.Tensor
     b: torch.Tensor
+    """``rounded_b``, with each block rescaled to its mass in ``a`` if there are blocks."""
+    rounded_b: torch.Tensor
     reg: torch.Tensor
     rho: tuple
     blocks_a: torch.Tensor
@@ -210,9 +209,11 @@ def clusters_sample(random, n, m, d):
     clusters = [random.permutation(np.arange(size) % count) for size in (n, m)]
     points = (centres[own] + width * random.normal(size=(len(own), d)) for own in clusters)
     masses_a = random.dirichlet(np.full(count, 5.0))
-    masses_b = masses_a * np.exp(log_uniform(random, 1e-3, 0.3) * (-1) ** np.arange(count))
+    # The largest cluster supplies all the others, so more than tol must cross each gap.
+    masses_b = masses_a + log_uniform(random, 3e-4, 0.03)
+    masses_b[masses_a.argmax()] -= masses_b.sum() - 1
     a = block_weights(random, clusters[0], masses_a)
-    return Sample(tuple(points), a, block_weights(random, clusters[1], masses_b / masses_b.sum()))
+    return Sample(tuple(points), a, block_weights(random, clusters[1], masses_b))
 
 
 def balance_blocks(a, b, blocks_a, blocks_b):
@@ -279,15 +280,13 @@ def make_problems(random, kind, count, sizes, unbalanced=False, largest_ratio=1e
     a, b = a.float().double(), b.float().double()
     blocks_a = stacked(np.broadcast_to(s.blocks_a, len(s.a)) for s in samples)
     blocks_b = stacked(np.broadcast_to(s.blocks_b, len(s.b)) for s in samples)
-    if not unbalanced:
-        for _ in range(3):  # until the rescaled weights round to the ones that they came from
-            rescaled = balance_blocks(a, b.float().double(), blocks_a, blocks_b)
-            b = rescaled.where(blocks_b.any(-1, keepdim=True), b)
+    has_blocks = blocks_b.any(-1, keepdim=True) & (not unbalanced)
     return Problems(
         form=form,
         geometry=tuple(stacked(arrays).float().double() for arrays in geometry),
         a=a,
-        b=b,
+        b=balance_blocks(a, b, blocks_a, blocks_b).where(has_blocks, b),
+        rounded_b=b,
         reg=torch.tensor(regs),
         rho=rho,
         blocks_a=blocks_a,

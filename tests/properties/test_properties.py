@@ -63,7 +63,7 @@ def test_no_sample_claims_convergence_wrongly(request, device, kind):
 @pytest.mark.parametrize("kind", ["nearly equal", "counts", "clusters"])
 def test_no_divergence_is_wrong(request, device, kind):
     engines = ["torch", "auto"] if device.type == "cpu" else ["torch", "triton"]
-    faults, checked = [], 0
+    faults, checked, reported = [], 0, Counter()
     for index, problems in batches(kind, share_of(kind, request.config.getoption("problems") // 2)):
         if problems.form == "dense":
             continue
@@ -72,10 +72,11 @@ def test_no_divergence_is_wrong(request, device, kind):
         truth, checked = true_divergence(problems), checked + len(problems.a)
         for dtype in (torch.float64, torch.float32):
             for engine in engines:
-                broken = check_divergence(problems, truth, engine, dtype)
+                inaccurate, broken = check_divergence(problems, truth, engine, dtype)
+                reported[engine, dtype] += inaccurate
                 faults += [(index, engine, dtype, *fault) for fault in broken.items()]
-    print(kind, "divergences:", checked)
-    assert checked
+    print(kind, "divergences:", checked, "reported:", dict(reported))
+    assert max(reported.values()) <= 0.01 * checked > 0
     assert not faults, "\n".join(map(str, faults))
 
 

@@ -294,7 +294,8 @@ def _pull_back_sample(
         return _DECLINED
     tol, system = job.task.tol, system_in(work.shared, work.width)
     if is_sensitive:
-        tol = min(tol, system_tolerance(work, system, job.needed, job.task.budget))
+        size = abs(g[work.columns[0]]) / number(inputs.reg, sample)
+        tol = min(tol, system_tolerance(work, system, job.needed, size, job.task.budget))
     if tol < SYSTEM_SHARE * job.needed.tightest_tol:
         return _Outcome(True, job.task.budget)
     output = by_reference(_describe(work, inputs, sample, bins, job))

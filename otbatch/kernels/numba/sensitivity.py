@@ -1,9 +1,10 @@
 """Whether a sample's potentials may be too far off. See ``algorithm.looseness``."""
 
 import math
+import sys
 from typing import NamedTuple
 
-from ...algorithm.schedule import NEGLIGIBLE_MASS, SYSTEM_SHARE
+from ...algorithm.schedule import NEGLIGIBLE_MASS, NOISE, SYSTEM_SHARE
 from .adjoint import conjugate_gradients
 from .blocks import LOG2_E
 from .jit import routine
@@ -22,6 +23,8 @@ from .simd import (
     store,
     total,
 )
+
+_ROUNDING = NOISE * sys.float_info.epsilon
 
 
 class Accuracy(NamedTuple):
@@ -89,13 +92,19 @@ def _headroom(work: Work, system: System, needed: Accuracy) -> float:
 
 
 @routine
-def system_tolerance(work: Work, system: System, needed: Accuracy, budget: int) -> float:
-    """For a sample whose plan is loaded. It is 0 if the sample is loose."""
+def system_tolerance(
+    work: Work, system: System, needed: Accuracy, size: float, budget: int
+) -> float:
+    """For a sample whose plan is loaded. It is 0 if the sample is loose.
+
+    Args:
+        size: About that of ``g / reg``. At a large rho its rounding shows in the error.
+    """
     misplaced = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
         misplaced = misplaced + _misplaced(work, j)
     error = 1.0 * total(misplaced)
-    if work.m == 1 or error > 2 * needed.tol:
+    if work.m == 1 or error > 2 * (needed.tol + _ROUNDING * size):
         return math.inf
     error = max(error, needed.tightest_tol)
     _pose(work, system, error)
