@@ -106,7 +106,7 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _
     near = find_spread(cost, a, b, reg, whole, settings, seeks_far_costs=True).near
     eps = (near.maximum(extent(g, b)[:, None]) / _HOTTEST_RATIO).maximum(reg)
     sweep, cold = Sweep(cost, a, b, settings), torch.zeros_like(b)
-    stage = _newton(sweep, eps, cold, samples, gives_up=True)
+    stage = _newton(sweep, eps, cold, samples, gives_up=True, has_one_ridge=True)
 
     # What is left must cross a far cost. It is below tol, so each block's b takes it up.
     if settings.balanced() and (is_blocked := samples & ~stage.is_solved).any():
@@ -122,13 +122,23 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _
     return stage
 
 
-def _newton(sweep: Sweep, eps: Tensor, x: Tensor, samples: Tensor, gives_up: bool) -> _Stage:
-    """Solve these samples at ``eps``. If it ``gives_up``, a sample stops once it stalls."""
+def _newton(
+    sweep: Sweep,
+    eps: Tensor,
+    x: Tensor,
+    samples: Tensor,
+    gives_up: bool,
+    has_one_ridge: bool = False,
+) -> _Stage:
+    """Solve these samples at ``eps``. If it ``gives_up``, a sample stops once it stalls.
+
+    With one ridge for all columns, the error that a block cannot get rid of ends evenly spread.
+    """
     running, errors = samples, []
     x, point = _plain_step(sweep, eps, x, running)
     for _ in range(_MOST_STEPS if _can_factorise(sweep) else _MOST_ITERATIVE_STEPS):
         noise, error = _noise(sweep, x, point), _largest_error(sweep, x, point)
-        step = _newton_step(sweep, point, noise, running)
+        step = _newton_step(sweep, point, noise, running, error if has_one_ridge else None)
         length = step.where(_counts(sweep, point), 0).abs().amax(-1, keepdim=True)
         is_last = (error <= noise) & (length <= _LAST_STEP)
         errors.append(error)
@@ -190,10 +200,13 @@ def _noise(sweep: Sweep, x: Tensor, point: Point) -> Tensor:
     return NOISE * torch.finfo(x.dtype).eps * (size + LIMITS[x.dtype].reach)
 
 
-def _newton_step(sweep: Sweep, point: Point, noise: Tensor, samples: Tensor) -> Tensor:
+def _newton_step(
+    sweep: Sweep, point: Point, noise: Tensor, samples: Tensor, common_error: Tensor | None
+) -> Tensor:
     # The target of each column over its sum, less 1. A column far below it is left to plain steps.
     gradient = (-point.excess).clamp_max(1).expm1().where(samples, 0)
-    ridge = (gradient.abs() - noise).clamp_min(0) / _RADIUS
+    errors = gradient.abs() if common_error is None else common_error
+    ridge = (errors - noise).clamp_min(0) / _RADIUS
     columns, may_factorise = gradient.shape[1], _can_factorise(sweep)
     budget = newton_products(sweep.settings.n_iter)
     if may_factorise:

@@ -137,14 +137,15 @@ def promises_accuracy(tol: float) -> bool:
 def allowance(field: str) -> Allowance:
     """What this field tolerates.
 
-    The gradient of ``regularized`` is ``g`` itself. That of ``linear`` is off by the error in ``g``
-    times the cost of the pairs that link the blocks, which is some ten ``reg``. For both, the
-    estimate of that error must stay in its linear range. The other fields follow ``exp(g / reg)``.
+    The gradient of ``regularized`` is ``g`` itself, so the estimate of its error need only stay in
+    its linear range. That of ``linear`` is off by the error times the cost of the pairs that link
+    the blocks: some ten ``reg``, or at an empty bin a share of the gradient. The other fields
+    follow ``exp(g / reg)``.
     """
     if field == "regularized":
         return Allowance(relative=SENSITIVE_RTOL / 2, absolute=0.2)
     if field == "linear":
-        return Allowance(relative=SENSITIVE_RTOL / 10, absolute=0.2)
+        return Allowance(relative=SENSITIVE_RTOL / 10, absolute=0.06)
     return Allowance(relative=SENSITIVE_RTOL / 3, absolute=SENSITIVE_RTOL / 3)
 
 

@@ -138,10 +138,12 @@ def potentials_error(problems, truth, given):
 
     def both_sides(f, g):
         sides = (f, problems.a, problems.blocks_a), (g, problems.b, problems.blocks_b)
-        kept = [(p.where(weights > 0, 0), 1.0 * (weights > 0), own) for p, weights, own in sides]
+        own_bins = [
+            (p.where(weights > 0, 0), 1.0 * (weights > 0), own) for p, weights, own in sides
+        ]
         if not problems.balanced:
-            return torch.cat([potential for potential, _, _ in kept], 1)
-        return torch.cat([(p - block_means(p, live, own)) * live for p, live, own in kept], 1)
+            return torch.cat([potential for potential, _, _ in own_bins], 1)
+        return torch.cat([(p - block_means(p, live, own)) * live for p, live, own in own_bins], 1)
 
     actual, expected = both_sides(given.f, given.g), both_sides(truth.f, truth.g)
     rounding = torch.finfo(torch.float32).eps * (norm(truth.f) + norm(truth.g))
@@ -172,15 +174,21 @@ def has_kink(problems, truth, samples):
     """Which of these samples have a kink that float64 does not resolve.
 
     Either the plan splits into more parts than it has blocks, or else the truth itself moves when
-    each weight changes by up to ``LIGHTEST`` of the mass.
+    each weight changes by up to twice ``LIGHTEST`` of the mass.
     """
     at_kink = truth.free_modes > (problems.blocks_b.amax(-1) + 1 if problems.balanced else 0)
-    for raises_a, raises_b in ((True, False), (False, True), (True, True)):
+    for change_a, change_b in (
+        (raised, lowered),
+        (lowered, raised),
+        (raised, raised),
+        (kept, lowered),
+        (lowered, kept),
+    ):
         others = (samples & ~at_kink).nonzero()[:, 0]
         if len(others) == 0:
             break
         own = problems.select(others)
-        a, b = nudged(own.a) if raises_a else own.a, nudged(own.b) if raises_b else own.b
+        a, b = change_a(own.a), change_b(own.b)
         b = balance_blocks(a, b, own.blocks_a, own.blocks_b) if own.balanced else b
         moved = truth_of(own._replace(a=a, b=b))
         same_weights = (own.a / a).log()[:, :, None] + (own.b / b).log()[:, None]
@@ -190,10 +198,17 @@ def has_kink(problems, truth, samples):
     return at_kink
 
 
-def nudged(weights):
-    """Each weight that is not zero changes by up to ``LIGHTEST`` of the mass."""
-    raised = weights.maximum(LIGHTEST / 2 * weights.sum(-1, keepdim=True)).where(weights > 0, 0)
-    return raised * (1 + LIGHTEST * probe(weights.shape[1]))
+def kept(weights):
+    return weights
+
+
+def lowered(weights):
+    return weights.where(weights > LIGHTEST * weights.sum(-1, keepdim=True), 1e-12 * weights)
+
+
+def raised(weights):
+    floored = weights.maximum(2 * LIGHTEST * weights.sum(-1, keepdim=True)).where(weights > 0, 0)
+    return floored * (1 + LIGHTEST * probe(weights.shape[1]))
 
 
 def select(record, samples):
