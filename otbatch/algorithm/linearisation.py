@@ -4,11 +4,12 @@ import math
 
 from torch import Tensor
 
-from ..core.precision import is_finite
+from ..core.precision import LIMITS, is_finite
 from ..costs.base import Kernel
 from .adjoint import System
 from .batch import Chunk
 from .plan import usable_inputs
+from .schedule import NEGLIGIBLE_MASS
 from .spare import is_spare
 from .sweep import Point, Sweep
 
@@ -23,6 +24,13 @@ def iterate_of(g: Tensor, eps: Tensor, sweep: Sweep) -> Tensor:
     """``g / eps``, without a constant that would only round the rest away."""
     lowest = g.masked_fill(sweep.empty_b, math.inf).amin(-1, keepdim=True)
     return ((g - lowest) / eps).masked_fill(sweep.empty_b, 0)
+
+
+def has_mass(sweep: Sweep, point: Point) -> Tensor:
+    """The columns that should get, or do get, more than a negligible share of the mass."""
+    targets = sweep.plan(point).columns
+    masses = targets * point.excess.clamp(0, LIMITS[targets.dtype].depth).exp()
+    return masses > NEGLIGIBLE_MASS * targets.sum(-1, keepdim=True)
 
 
 def kernel_at(sweep: Sweep, point: Point) -> Kernel:

@@ -17,9 +17,8 @@ from ..core.precision import TIGHTEST_TOL
 from ..core.problem import Settings
 from .batch import Batch, Chunk
 from .derivatives import Needs
-from .linearisation import iterate_of, moving_weights, system_at
+from .linearisation import has_mass, iterate_of, moving_weights, system_at
 from .schedule import (
-    NEGLIGIBLE_MASS,
     SYSTEM_SHARE,
     allowance,
     promises_accuracy,
@@ -76,7 +75,7 @@ def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
         :, 0
     ]
 
-    counts = is_converged & (shares > NEGLIGIBLE_MASS)
+    counts = is_converged & has_mass(sweep, point)
     bounds, distances = bounds.where(counts, 0), distances.where(counts, 0)
     mean_distance = distances.sum(-1, keepdim=True) / counts.sum(-1, keepdim=True)
     allowed = (rtol * (distances + mean_distance)).clamp_max(ceiling)

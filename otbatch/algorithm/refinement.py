@@ -14,12 +14,11 @@ from torch.linalg import vecdot
 from ..core.precision import DEFAULT_TOL, LIMITS, zero_nonfinite
 from .annealing import find_spread
 from .batch import Batch, Chunk
-from .linearisation import iterate_of, moving_weights, system_at
+from .linearisation import has_mass, iterate_of, moving_weights, system_at
 from .over_rows import OverRows
 from .plan import extent
 from .schedule import (
     COOLING,
-    NEGLIGIBLE_MASS,
     NOISE,
     direct_after,
     newton_products,
@@ -139,7 +138,7 @@ def _newton(
     for _ in range(_MOST_STEPS if _can_factorise(sweep) else _MOST_ITERATIVE_STEPS):
         noise, error = _noise(sweep, x, point), _largest_error(sweep, x, point)
         step = _newton_step(sweep, point, noise, running, error if has_one_ridge else None)
-        length = step.where(_counts(sweep, point), 0).abs().amax(-1, keepdim=True)
+        length = step.where(has_mass(sweep, point), 0).abs().amax(-1, keepdim=True)
         is_last = (error <= noise) & (length <= _LAST_STEP)
         errors.append(error)
         if len(errors) > _PATIENCE:
@@ -153,16 +152,10 @@ def _newton(
     return _Stage(x, point, samples & is_solved)
 
 
-def _counts(sweep: Sweep, point: Point) -> Tensor:
-    """The columns whose mass is not negligible."""
-    masses = sweep.plan(point).columns
-    return masses > NEGLIGIBLE_MASS * masses.sum(-1, keepdim=True)
-
-
 def _largest_error(sweep: Sweep, x: Tensor, point: Point) -> Tensor:
     """The relative error of the worst column that counts, beyond the rounding of its iterate."""
     errors = point.excess.abs() - NOISE * torch.finfo(x.dtype).eps * x.abs()
-    return errors.clamp_min(0).where(_counts(sweep, point), 0).amax(-1, keepdim=True)
+    return errors.clamp_min(0).where(has_mass(sweep, point), 0).amax(-1, keepdim=True)
 
 
 def _take_step(
