@@ -112,7 +112,9 @@ def _subtract(terms: _Terms) -> _Difference:
     difference = difference - detached.where((detached < 0) & (detached > -slack), 0)
 
     least_size = (detached.abs() / scale - rounding).clamp_min(0)
-    tol = divergence_tolerance(least_size).where(terms.cross.converged & ~skipped, math.inf)
+    in_weights = a.requires_grad or b.requires_grad or private.has_tangents()
+    tol = divergence_tolerance(least_size, in_weights)
+    tol = tol.where(terms.cross.converged & ~skipped, math.inf)
     return _Difference(difference.masked_fill(failed, math.nan), tol)
 
 

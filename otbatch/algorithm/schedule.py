@@ -107,9 +107,9 @@ COLUMN_SLACK = 10.0  # times its target: each column's residual in that system, 
 NEGLIGIBLE_MASS = 1e-13  # float64 does not tell a flow of this share of the mass from none
 
 # A divergence of s times reg and the mass is a difference of terms of order 1. Its gradient in the
-# points or the weights is of order sqrt(s), and that in reg or a shared cost of order s. So the
-# terms are solved to these multiples of the two, for a gradient within a third of SENSITIVE_RTOL.
-ROOT_DIVERGENCE_TOL, DIVERGENCE_TOL = 2e-4, 3e-3
+# points is of order sqrt(s), and its other gradients can be as small as s. So the terms are solved
+# to this multiple of s.
+DIVERGENCE_TOL = 5e-4
 LEAST_DIVERGENCE_TOL = 1e-12
 # Weights that were rounded to float32 can leave this much mass on the wrong side of a mask.
 ROUNDED_MASS = 2e-7
@@ -149,9 +149,16 @@ def allowance(field: str) -> Allowance:
     return Allowance(relative=SENSITIVE_RTOL / 3, absolute=SENSITIVE_RTOL / 3)
 
 
-def divergence_tolerance(size: Tensor) -> Tensor:
-    """The error at which its terms may stop, given the divergence over reg and the mass."""
-    tol = (ROOT_DIVERGENCE_TOL * size.sqrt()).minimum(DIVERGENCE_TOL * size)
+def divergence_tolerance(size: Tensor, in_weights: bool) -> Tensor:
+    """The error at which its terms may stop, given the divergence over reg and the mass.
+
+    Args:
+        in_weights: Whether a gradient in the weights may follow. The potentials magnify the error,
+            and the more so as the plan nears a permutation, so that needs a far smaller one.
+    """
+    tol = DIVERGENCE_TOL * size
+    if in_weights:
+        tol = tol * (tol / LOSS_TOL).square().clamp_max(1)
     return tol.clamp_min(LEAST_DIVERGENCE_TOL)
 
 

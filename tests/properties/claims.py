@@ -292,11 +292,12 @@ def check_divergence(problems, truth, engine, dtype):
 
     def in_weights(gradients):
         sides = zip(gradients[2:], (problems.a, problems.b), strict=True)
-        kept = [(gradient.where(own > 0, 0), 1.0 * (own > 0)) for gradient, own in sides]
-        means = [own.sum(-1, True) / live.sum(-1, True) * problems.balanced for own, live in kept]
-        return torch.cat(
-            [own - mean * live for (own, live), mean in zip(kept, means, strict=True)], 1
-        )
+        parts = []
+        for gradient, weights in sides:
+            gradient = gradient.where(weights > 0, 0)
+            mean = gradient.sum(-1, keepdim=True) / (weights > 0).sum(-1, keepdim=True)
+            parts.append((gradient - mean * problems.balanced).where(weights > 0, 0))
+        return torch.cat(parts, 1)
 
     def is_off(actual, expected, rounding):
         return ~(norm(actual - expected) <= GRADIENT_RTOL * norm(expected) + rounding)
