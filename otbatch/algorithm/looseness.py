@@ -70,7 +70,7 @@ def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
     is_converged = point.error <= 2 * (settings.tol + rounding)
     error = point.error.clamp_min(TIGHTEST_TOL[reg.dtype])
     errors = (point.excess.expm1().abs() + error).where(is_converged & ~sweep.empty_b, 0)
-    rtol, ceiling = allowance(field)
+    rtol, ceiling = allowance(field, settings.role)
     bounds = system_at(sweep, point).bound_solutions(errors[:, None], ceiling, settings.n_iter)[
         :, 0
     ]

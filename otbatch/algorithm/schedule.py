@@ -134,7 +134,7 @@ def promises_accuracy(tol: float) -> bool:
     return 0 < tol <= LOSS_TOL
 
 
-def allowance(field: str) -> Allowance:
+def allowance(field: str, role: str) -> Allowance:
     """What this field tolerates.
 
     The gradient of ``regularized`` is ``g`` itself, so the estimate of its error need only stay in
@@ -142,6 +142,8 @@ def allowance(field: str) -> Allowance:
     the blocks: some ten ``reg``, or at an empty bin a share of the gradient. The other fields
     follow ``exp(g / reg)``.
     """
+    if field == "regularized" and role != "alone":  # a divergence takes most of g off again
+        return Allowance(relative=SENSITIVE_RTOL / 20, absolute=0.2)
     if field == "regularized":
         return Allowance(relative=SENSITIVE_RTOL / 2, absolute=0.2)
     if field == "linear":

@@ -64,14 +64,15 @@ def _side_outputs(samples: int, size: int) -> backward.SideOutputs:
 def find_loose(batch: Batch, optimum: Optimum, field: str) -> Tensor:
     """The backward kernel declines them. It is asked for no gradient."""
     output = Output("regularized", *optimum, seeds=[torch.ones(1)], values=None)
-    return _pull_back(batch, output, Needs(), (None, None), allowance(field)).declined
+    allowed = allowance(field, batch.settings.role)
+    return _pull_back(batch, output, Needs(), (None, None), allowed).declined
 
 
 def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
     if batch.settings.kind == "grid" and output.field not in WITH_VECTOR_SEEDS:
         return None
     is_screened = is_sensitive(batch.settings, output.field, needs)
-    allowed = allowance(output.field) if is_screened else Allowance(0.0, 0.0)
+    allowed = allowance(output.field, batch.settings.role) if is_screened else Allowance(0.0, 0.0)
     return _pull_back(batch, output, needs, targets, allowed)
 
 
