@@ -32,7 +32,8 @@ from .spare import Pool
 _FACTOR_RIDGE, _INVERSE_RIDGE = 40, 2000
 
 # On columns without weight, conjugate gradients can let v and its residual grow without bound.
-# After more steps than this their sum may be all rounding, so it is computed afresh.
+# After more steps than this their sum may be all rounding, so it is computed afresh. It always
+# is if the gradient in those columns' weights is wanted.
 _SHORT_RUN = 30
 
 _CELL_RIDGE = 1e-9  # below the smooth modes, and above what a truncated kernel has lost of them
@@ -199,7 +200,8 @@ class System:
         if direct and may_factorise and (unsolved := is_unsolved(v, residual) | aim.isinf()).any():
             v = self._factorise(right).where(unsolved, v)
             residual = self._centre(right - self._apply(v))
-        return self._finish(equations, self._plain_step(right, v, residual, steps), residual)
+        is_short = steps <= _SHORT_RUN and not each_column
+        return self._finish(equations, self._plain_step(right, v, residual, is_short), residual)
 
     def _refine(self, right: Tensor, target: Tensor, engine: EngineSolver) -> tuple[Tensor, Tensor]:
         """v and its residual, after ``engine`` has solved for the residual a few times.
@@ -227,10 +229,10 @@ class System:
             running = improved & (norm > target)
         return v, residual
 
-    def _plain_step(self, right: Tensor, v: Tensor, residual: Tensor, steps: int) -> Tensor:
+    def _plain_step(self, right: Tensor, v: Tensor, residual: Tensor, is_short: bool) -> Tensor:
         """Settle the columns that are too light to show in the norm, and the empty ones."""
-        if steps <= _SHORT_RUN:
-            return self._centre(v + residual)
+        if is_short:
+            return v + residual
         return self._centre(self._less_across(right, -self._kernel.product(self._b * v)))
 
     def solve_roughly(

@@ -1,6 +1,7 @@
 """What a converged sample claims, and the check of those claims against the truth."""
 
 import contextlib
+import itertools
 import warnings
 from collections import Counter
 from typing import NamedTuple
@@ -177,13 +178,7 @@ def has_kink(problems, truth, samples):
     each weight changes by up to twice ``LIGHTEST`` of the mass.
     """
     at_kink = truth.free_modes > (problems.blocks_b.amax(-1) + 1 if problems.balanced else 0)
-    for change_a, change_b in (
-        (raised, lowered),
-        (lowered, raised),
-        (raised, raised),
-        (kept, lowered),
-        (lowered, kept),
-    ):
+    for change_a, change_b in itertools.product((raised, lowered, evened), repeat=2):
         others = (samples & ~at_kink).nonzero()[:, 0]
         if len(others) == 0:
             break
@@ -198,8 +193,8 @@ def has_kink(problems, truth, samples):
     return at_kink
 
 
-def kept(weights):
-    return weights
+def evened(weights):
+    return weights.maximum(1e-6 * LIGHTEST * weights.sum(-1, keepdim=True)).where(weights > 0, 0)
 
 
 def lowered(weights):
