@@ -83,6 +83,6 @@ def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
     # Behind a softmax, the gradient is weighted by the masses.
     mean_bound = vecdot(shares, bounds)
     by_mass = (mean_bound / (2 * rtol * deviation[:, 0])).where(mean_bound != 0, 0)
-    used = in_worst_column.maximum(by_mass)  # of the allowance
+    used = in_worst_column.maximum(by_mass).where(counts.any(-1), 0)  # of the allowance
     system_tol = (SYSTEM_SHARE * error[:, 0] / used).where(used > 0, math.inf)
     return Check(is_loose=~(used <= 1), system_tol=system_tol)

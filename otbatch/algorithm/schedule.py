@@ -147,7 +147,7 @@ def allowance(field: str, role: str) -> Allowance:
     if field == "regularized":
         return Allowance(relative=SENSITIVE_RTOL / 2, absolute=0.2)
     if field == "linear":
-        return Allowance(relative=SENSITIVE_RTOL / 10, absolute=0.06)
+        return Allowance(relative=SENSITIVE_RTOL / 10, absolute=0.025)
     return Allowance(relative=SENSITIVE_RTOL / 3, absolute=SENSITIVE_RTOL / 3)
 
 
