@@ -8,7 +8,7 @@ from torch.linalg import vecdot
 
 from ..core.precision import divide, solve_linear, zero_nonfinite
 from .cells import CellSystem
-from .linearisation import kernel_at, system_at
+from .linearisation import kernel_at, newton_gradient, system_at
 from .schedule import (
     FIRST_RADIUS,
     GROWTH,
@@ -191,8 +191,7 @@ class Newton:
 
         step = torch.zeros_like(x)
         if wanted.any():
-            # The true gradient, which unlike the excess has no part along the singular direction.
-            gradient = (-point.excess).clamp_max(1).expm1().where(wanted, 0)
+            gradient = newton_gradient(point).where(wanted, 0)
             step = self._solve(x, point, gradient, ridge=gradient.abs() / radius + _LEAST_RIDGE)
             step = zero_nonfinite(step).masked_fill(self._sweep.empty_b, 0)
         length = step.abs().amax(-1, keepdim=True)

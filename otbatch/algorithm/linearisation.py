@@ -33,6 +33,15 @@ def has_mass(sweep: Sweep, point: Point) -> Tensor:
     return masses > NEGLIGIBLE_MASS * targets.sum(-1, keepdim=True)
 
 
+def newton_gradient(point: Point) -> Tensor:
+    """The right-hand side of Newton's step: each column's target over its sum, less 1.
+
+    Unlike the excess, it has no part along the singular direction. It is capped, so a column far
+    below its target is left to plain steps.
+    """
+    return (-point.excess).clamp_max(1).expm1()
+
+
 def kernel_at(sweep: Sweep, point: Point) -> Kernel:
     f = (-sweep.eps * point.minus_f).where(sweep.log_a > -math.inf, math.inf)
     g = (sweep.eps * point.g).masked_fill(sweep.empty_b, math.inf)

@@ -71,9 +71,8 @@ def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
     error = point.error.clamp_min(TIGHTEST_TOL[reg.dtype])
     errors = (point.excess.expm1().abs() + error).where(is_converged & ~sweep.empty_b, 0)
     rtol, ceiling = allowance(field, settings.role)
-    bounds = system_at(sweep, point).bound_solutions(errors[:, None], ceiling, settings.n_iter)[
-        :, 0
-    ]
+    system = system_at(sweep, point)
+    bounds = system.bound_solutions(errors[:, None], ceiling, settings.n_iter)[:, 0]
 
     counts = is_converged & has_mass(sweep, point)
     bounds, distances = bounds.where(counts, 0), distances.where(counts, 0)

@@ -14,7 +14,7 @@ from torch.linalg import vecdot
 from ..core.precision import DEFAULT_TOL, LIMITS, zero_nonfinite
 from .annealing import find_spread
 from .batch import Batch, Chunk
-from .linearisation import has_mass, iterate_of, moving_weights, system_at
+from .linearisation import has_mass, iterate_of, moving_weights, newton_gradient, system_at
 from .over_rows import OverRows
 from .plan import extent
 from .schedule import (
@@ -55,7 +55,7 @@ class _Stage(NamedTuple):
 
 
 def refine(batch: Batch, f: Tensor, g: Tensor) -> Refined:
-    """A sample that does not improve keeps its potentials."""
+    """Solve each sample to rounding. One that does not improve keeps its potentials."""
     # These settings select the forms that are exact in the working dtype.
     dtype, columns = batch.settings.working_dtype, g.shape[1]
     settings = batch.settings._replace(dtype=dtype, tol=DEFAULT_TOL[dtype], role="alone")
@@ -112,12 +112,12 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _
         sweep = Sweep(cost, a, (b * stage.point.excess.exp()).where(is_blocked, b), settings)
         stage = _newton(sweep, eps, cold.where(is_blocked, stage.x), samples, gives_up=False)
 
-    slope = cold
+    g_per_eps = cold
     while (samples & (eps > reg)).any():
         g, colder = eps * stage.x, (eps / COOLING).maximum(reg)
-        start = iterate_of(g + slope * (colder - eps), colder, sweep)
+        start = iterate_of(g + g_per_eps * (colder - eps), colder, sweep)
         stage = _newton(sweep, colder, start, samples, gives_up=False)
-        slope, eps = zero_nonfinite((colder * stage.x - g) / (colder - eps)), colder
+        g_per_eps, eps = zero_nonfinite((colder * stage.x - g) / (colder - eps)), colder
     return stage
 
 
@@ -196,8 +196,7 @@ def _noise(sweep: Sweep, x: Tensor, point: Point) -> Tensor:
 def _newton_step(
     sweep: Sweep, point: Point, noise: Tensor, samples: Tensor, common_error: Tensor | None
 ) -> Tensor:
-    # The target of each column over its sum, less 1. A column far below it is left to plain steps.
-    gradient = (-point.excess).clamp_max(1).expm1().where(samples, 0)
+    gradient = newton_gradient(point).where(samples, 0)
     errors = gradient.abs() if common_error is None else common_error
     ridge = (errors - noise).clamp_min(0) / _RADIUS
     columns, may_factorise = gradient.shape[1], _can_factorise(sweep)

@@ -157,12 +157,10 @@ def evaluate(
     (result,) = _allocate_field(problem, (math.prod(shape),), field, values)
     batch = forward.make_batch(problem, shape)
     values = None if values is None else flatten(values, shape)
-    is_log = field == "log_plan"
-    flat = (
-        _accurate_optimum(batch, shape, optimum, field)
-        if is_log
-        else _flat_optimum(shape, *optimum)
-    )
+    if field == "log_plan":
+        flat = _accurate_optimum(batch, shape, optimum, field)
+    else:
+        flat = _flat_optimum(shape, *optimum)
     forward.evaluate(batch, field, flat, values, result)
     return (unflatten(result, shape),)
 
