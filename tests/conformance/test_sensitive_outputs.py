@@ -313,3 +313,12 @@ def test_an_empty_bin_beyond_the_resolution_of_float64_counts_as_forbidden(fast_
         gradients += torch.autograd.grad((plan * seed).sum(), a)
     assert gradients[0][0] == 0
     assert torch.allclose(*gradients, atol=1e-3)
+
+
+def test_the_potential_of_a_column_that_is_too_light_to_show_in_the_error(fast_engine):
+    cost = drawn(torch.rand, 16, 6, 2)
+    a, b = (-torch.arange(6).square() / 2).softmax(0), torch.tensor([1.0, 1e-30])
+    g = otbatch.solve(cost, a, b, reg=0.002, engine=fast_engine).g
+    gains = (cost[:, :, 0] - cost[:, :, 1]).double() / 0.002
+    expected = (gains + a.log()).logsumexp(1)
+    assert ((g[:, 0] - g[:, 1]) / 0.002 - expected).abs().max() < RTOL

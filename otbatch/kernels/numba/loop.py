@@ -68,7 +68,8 @@ def _sweeps(
     while True:
         error, is_within_bound = sweep(work, multiple)
         count += 1
-        close = error <= target and target > 0
+        # The error misses light columns. Only a step within the kernel's range settles them.
+        close = error <= target and target > 0 and is_within_bound
         may_stop = count == budget or (close and closing)
         has_room = relaxations < len(RELAXATIONS) and count < budget - 1
         if may_stop or not (may_relax and is_within_bound and has_room):
