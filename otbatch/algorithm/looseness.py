@@ -17,12 +17,9 @@ from ..core.precision import TIGHTEST_TOL
 from ..core.problem import Settings
 from .batch import Batch, Chunk
 from .derivatives import Needs
+from .fields import transport_cost
 from .linearisation import has_mass, iterate_of, moving_weights, system_at
-from .schedule import (
-    SYSTEM_SHARE,
-    allowance,
-    promises_accuracy,
-)
+from .schedule import SYSTEM_SHARE, allowance, largest_size, promises_accuracy
 from .sweep import Sweep
 
 
@@ -77,7 +74,11 @@ def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
     counts = is_converged & has_mass(sweep, point)
     bounds, distances = bounds.where(counts, 0), distances.where(counts, 0)
     mean_distance = distances.sum(-1, keepdim=True) / counts.sum(-1, keepdim=True)
-    allowed = (rtol * (distances + mean_distance)).clamp_max(ceiling)
+    sizes = distances + mean_distance
+    if field == "linear":
+        unit = reg * sweep.mass * masses.sum(-1, keepdim=True)
+        sizes = sizes.fmin(largest_size(transport_cost(chunk, f, g)[:, None] / unit))
+    allowed = (rtol * sizes).clamp_max(ceiling)
     in_worst_column = (bounds / allowed).where(bounds != 0, 0).amax(-1)
     # Behind a softmax, the gradient is weighted by the masses.
     mean_bound = vecdot(shares, bounds)

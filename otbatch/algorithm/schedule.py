@@ -104,6 +104,10 @@ SLOW_MODE = 1e-4
 SENSITIVE_RTOL = 1e-2
 SYSTEM_SHARE = 0.25  # of that error, which is left to the adjoint system
 COLUMN_SLACK = 10.0  # times its target: each column's residual in that system, however light it is
+# Where little mass moves, `g / reg` is mostly entropy, which cancels in the gradient of `linear`.
+# So for that gradient, the size of an entry of `g` counts only up to this multiple of the loss,
+# plus this share of reg.
+GRADIENT_OVER_LOSS, LEAST_GRADIENT = 10.0, 0.02
 NEGLIGIBLE_MASS = 1e-13  # float64 does not tell a flow of this share of the mass from none
 
 # A divergence of s times reg and the mass is a difference of terms of order 1. Its gradient in the
@@ -149,6 +153,11 @@ def allowance(field: str, role: str) -> Allowance:
     if field == "linear":
         return Allowance(relative=SENSITIVE_RTOL / 10, absolute=0.025)
     return Allowance(relative=SENSITIVE_RTOL / 3, absolute=SENSITIVE_RTOL / 3)
+
+
+def largest_size(loss_over_reg: Any) -> Any:
+    """See ``GRADIENT_OVER_LOSS``. It takes a number or a tensor."""
+    return GRADIENT_OVER_LOSS * abs(loss_over_reg) + LEAST_GRADIENT
 
 
 def divergence_tolerance(size: Tensor, in_weights: bool) -> Tensor:

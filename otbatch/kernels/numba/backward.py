@@ -31,7 +31,7 @@ from .pairs import gather
 from .rule import Output, add_potentials_terms, is_loss, pose, prepare
 from .sample import scale_of
 from .scratch import Matrix, Pairs, System, Work, make_work, points_in, system_in
-from .sensitivity import Accuracy, system_tolerance
+from .sensitivity import Accuracy, largest_size_for_linear, system_tolerance
 from .simd import LANES, Pointer, load, store
 from .targets import Target, open_target
 from .turns import FIRST_TURN, named_setting, next_turn
@@ -294,8 +294,10 @@ def _pull_back_sample(
         return _DECLINED
     tol, system = job.task.tol, system_in(work.shared, work.width)
     if is_sensitive:
-        size = abs(g[work.columns[0]]) / number(inputs.reg, sample)
-        tol = min(tol, system_tolerance(work, system, job.needed, size, job.task.budget))
+        reg = number(inputs.reg, sample)
+        size = abs(g[work.columns[0]]) / reg
+        cap = largest_size_for_linear(work, reg) if job.task.field == LINEAR else math.inf
+        tol = min(tol, system_tolerance(work, system, job.needed, size, cap, job.task.budget))
     if tol < SYSTEM_SHARE * job.needed.tightest_tol:
         return _Outcome(True, job.task.budget)
     output = by_reference(_describe(work, inputs, sample, bins, job))

@@ -4,11 +4,12 @@ import math
 import sys
 from typing import NamedTuple
 
-from ...algorithm.schedule import NEGLIGIBLE_MASS, NOISE, SYSTEM_SHARE
+from ...algorithm.schedule import NEGLIGIBLE_MASS, NOISE, SYSTEM_SHARE, largest_size
 from .adjoint import conjugate_gradients
 from .blocks import LOG2_E
 from .jit import routine
 from .marginals import coupling_of
+from .sample import find_row_costs
 from .scratch import System, Work
 from .simd import (
     LANES,
@@ -25,6 +26,8 @@ from .simd import (
 )
 
 _ROUNDING = NOISE * sys.float_info.epsilon
+
+_largest_size = routine(largest_size)
 
 
 class Accuracy(NamedTuple):
@@ -69,7 +72,7 @@ def _pose(work: Work, system: System, error: float) -> None:
 
 
 @routine
-def _headroom(work: Work, system: System, needed: Accuracy) -> float:
+def _headroom(work: Work, system: System, needed: Accuracy, cap: float) -> float:
     """By what factor the bounds in ``system.unknowns`` could grow; 0 if any is too large."""
     means = deviations = distances = count = bounds = used = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
@@ -83,6 +86,7 @@ def _headroom(work: Work, system: System, needed: Accuracy) -> float:
     mean_distance = total(distances) / total(count)
     for j in range(0, work.width, LANES):
         masses, size = load(work.marginal, j), absolute(_iterate(work, j) - mean) + mean_distance
+        size = minimum(size, cap)
         bound = if_less(NEGLIGIBLE_MASS, masses, absolute(load(system.unknowns, j)), 0.0)
         used = maximum(bound / minimum(size * needed.relative, needed.absolute), used)
         bounds = bounds + masses * bound
@@ -92,13 +96,24 @@ def _headroom(work: Work, system: System, needed: Accuracy) -> float:
 
 
 @routine
+def largest_size_for_linear(work: Work, reg: float) -> float:
+    """``schedule.largest_size`` of a sample whose plan is loaded."""
+    find_row_costs(work)
+    loss = 0.0
+    for i in range(work.n):
+        loss += work.target_a[i] * work.row_means[i]
+    return _largest_size(loss / reg)
+
+
+@routine
 def system_tolerance(
-    work: Work, system: System, needed: Accuracy, size: float, budget: int
+    work: Work, system: System, needed: Accuracy, size: float, cap: float, budget: int
 ) -> float:
     """For a sample whose plan is loaded. It is 0 if the sample is loose.
 
     Args:
         size: About that of ``g / reg``. At a large rho its rounding shows in the error.
+        cap: The largest size against which an entry's error is judged.
     """
     misplaced = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
@@ -109,5 +124,5 @@ def system_tolerance(
     error = max(error, needed.tightest_tol)
     _pose(work, system, error)
     left, _ = conjugate_gradients(work, system, coupling_of(work), budget, 1.0 * work.limits.huge)
-    headroom = _headroom(work, system, needed) if left < math.inf else 0.0
+    headroom = _headroom(work, system, needed, cap) if left < math.inf else 0.0
     return SYSTEM_SHARE * error * headroom

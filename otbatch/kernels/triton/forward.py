@@ -165,6 +165,8 @@ def _iterate(
         accepted = point.value >= value_to_reach
         is_within = error <= tl.maximum(target, point.noise)
         close = (stage.scale == sample.final) & is_within & (options.tol > 0)
+        if not SOFT:  # the error misses a light column, whose step is cut short if it underflows
+            close &= tl.max(point.step) < c.LONGEST_STEP
         declined = ~point.exact
         if (count == options.budget) | (close & closing):
             measured = _measure_gap(sample, options, scaling, point, SOFT)
