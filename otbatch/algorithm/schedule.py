@@ -107,7 +107,7 @@ COLUMN_SLACK = 10.0  # times its target: each column's residual in that system, 
 # Where little mass moves, `g / reg` is mostly entropy, which cancels in the gradient of `linear`.
 # So for that gradient, the size of an entry of `g` counts only up to this multiple of the loss,
 # plus this share of reg.
-GRADIENT_OVER_LOSS, LEAST_GRADIENT = 10.0, 0.02
+GRADIENT_OVER_LOSS, LEAST_GRADIENT = 5.0, 0.005
 NEGLIGIBLE_MASS = 1e-13  # float64 does not tell a flow of this share of the mass from none
 
 # A divergence of s times reg and the mass is a difference of terms of order 1. Its gradient in the

@@ -12,7 +12,7 @@ from otbatch import Grid, OTWarning, PointCloud
 from otbatch.algorithm import refinement
 
 from ..helpers import simplex
-from ..properties.claims import truth_of
+from ..properties.claims import NEGLIGIBLE, truth_of
 from ..properties.problems import Problems
 from ..properties.truth import CERTIFIED
 from .helpers import beyond_kernels
@@ -322,3 +322,13 @@ def test_the_potential_of_a_column_that_is_too_light_to_show_in_the_error(fast_e
     gains = (cost[:, :, 0] - cost[:, :, 1]).double() / 0.002
     expected = (gains + a.log()).logsumexp(1)
     assert ((g[:, 0] - g[:, 1]) / 0.002 - expected).abs().max() < RTOL
+
+
+def test_a_gradient_of_linear_that_is_far_smaller_than_the_potentials(fast_engine):
+    """Three near points and a far one, with equal sides. The gradient is below ``0.01 reg``."""
+    x, b = 0.15 * drawn(torch.rand, 24, 4), drawn(torch.rand, 24, 4).softmax(-1)
+    x[:, 0] += 3.6
+    cost, a = (x[:, :, None] - x[:, None]).square(), b.clone().requires_grad_()
+    otbatch.sinkhorn2(a, b, cost, 1.0, engine=fast_engine).sum().backward()
+    expected = newton("dense", (cost,), a, b, 1.0).gradients["linear"][1]
+    assert centred(a.grad - expected).norm(dim=1).max() < RTOL * NEGLIGIBLE
