@@ -1,24 +1,28 @@
 """Check otbatch on a GPU: the tests that matter there, and then the speed of its engines.
 
-It needs only torch, Triton and pytest, and prints as it goes. Without a GPU it runs small forms of
-the same steps, with the kernels in Triton's interpreter, whose times mean nothing.
+It needs only torch, Triton and pytest, and also races POT and GeomLoss if they are installed. It
+prints as it goes. Without a GPU it runs small forms of the same steps, with the kernels in Triton's
+interpreter, whose times mean nothing.
 """
 
 import argparse
+import contextlib
 import functools
 import math
 import os
 import subprocess
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from . import contenders, unrolled
-from .measure import best_times, describe, milliseconds, timed
+from .contenders import Contender
+from .measure import best_times, describe, milliseconds
 from .race import attempts
 from .tables import print_header, print_row
 from .workloads import Workload, errors
@@ -26,7 +30,7 @@ from .workloads import Workload, errors
 STEPS = ("tests", "speed")
 
 _SECONDS = 0.3  # of timing, for each figure
-_PATIENCE = 1.0  # seconds: a hand-written loop that needs a longer step is not pursued
+_PATIENCE = 1.0  # seconds: a peer that needs a longer step is not pursued
 
 
 def run_tests(device: torch.device) -> bool:
@@ -63,6 +67,7 @@ def workloads(device: torch.device) -> Iterator[Workload]:
     if device.type == "cpu":
         yield from (_costs(2, 8, 8), _clouds(2, 8, 3), _histograms(2, 3))
         return
+    yield _histograms(8, 8)
     yield _costs(1024, 32, 32)
     yield _costs(2**17, 8, 8)
     yield _costs(256, 128, 128)
@@ -80,39 +85,40 @@ def workloads(device: torch.device) -> Iterator[Workload]:
     yield replace(_histograms(64, 28), name="64 images of 28 x 28, Grid", as_grid=True)
 
 
-def _by_hand(work: Workload, truth: tuple[torch.Tensor, torch.Tensor]) -> float:
-    """The seconds of the faster hand-written loop at its first accurate count; inf if none is."""
-    for contender in contenders.by_hand("linear"):  # the first is the faster, if it is accurate
-        try:
-            for outcome in attempts(contender, work, truth):
+def _peer_seconds(
+    variants: Iterable[Contender], work: Workload, truth: tuple[Tensor, Tensor]
+) -> float:
+    """Those of the first accurate variant, at its loosest such setting; inf if there is none."""
+    for variant in variants:  # from the fastest on
+        with contextlib.suppress(torch.OutOfMemoryError):
+            for outcome in attempts(variant, work, truth, probe=False):
                 if outcome.accurate:
-                    step = contender.prepare(work, outcome.setting)
-                    return best_times(step, seconds=_SECONDS)[0]
+                    return best_times(variant.prepare(work, outcome.setting), seconds=_SECONDS)[0]
                 if outcome.seconds > _PATIENCE or math.isnan(outcome.gradient_error):
                     break
-        except torch.OutOfMemoryError:
-            continue
     return math.inf
 
 
+def _race(work: Workload, objective: str) -> list[str]:
+    truth, cells = work.truth(objective), []
+    for engine in ("triton", "torch"):
+        step = functools.partial(work.solve, objective, engine=engine)
+        loss_error, gradient_error = errors(step(), truth)  # it compiles
+        (seconds,) = best_times(step, seconds=_SECONDS)
+        cells.append(f"{milliseconds(seconds)} ({loss_error:.0e}, {gradient_error:.0e})")
+    pot = contenders.pot_batch(objective, work) if contenders.installed("ot") else ()
+    for variants in (contenders.by_hand(objective), pot, contenders.geomloss(objective, work)):
+        seconds = _peer_seconds(variants, work, truth)
+        cells.append(milliseconds(seconds) if seconds < math.inf else "-")
+    return cells
+
+
 def run_speed(device: torch.device) -> None:
-    engines = ["triton", "torch"]
-    header = ["Workload", *engines, "By hand", "torch over triton", "By hand over triton"]
-    print_header("Milliseconds for `linear` and its gradient (loss error, gradient error)", header)
+    header = ["Workload", "Loss", "triton", "torch", "By hand", "`ot.solve_batch`", "GeomLoss"]
+    print_header("Milliseconds for a loss and its gradient (loss error, gradient error)", header)
     for work in workloads(device):
-        work = work.to(device)
-        truth = work.truth("linear")
-        steps = [functools.partial(work.solve, "linear", engine=engine) for engine in engines]
-        results = [timed(step)[1] for step in steps]  # compiles
-        times = [best_times(step, seconds=_SECONDS)[0] for step in steps]
-        cells = [
-            "{} ({:.0e}, {:.0e})".format(milliseconds(seconds), *errors(result, truth))
-            for seconds, result in zip(times, results, strict=True)
-        ]
-        triton, plain = times
-        loop = _by_hand(work, truth)
-        ratios = f"{plain / triton:.1f}", f"{loop / triton:.1f}"
-        print_row([work.name, *cells, milliseconds(loop), *ratios])
+        for objective in ("linear", "regularized"):
+            print_row([work.name, f"`{objective}`", *_race(work.to(device), objective)])
 
 
 def run_unbalanced(device: torch.device) -> None:
