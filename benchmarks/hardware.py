@@ -88,7 +88,7 @@ def workloads(device: torch.device) -> Iterator[Workload]:
 def _peer_seconds(
     variants: Iterable[Contender], work: Workload, truth: tuple[Tensor, Tensor]
 ) -> float:
-    """Those of the first accurate variant, at its loosest such setting; inf if there is none."""
+    """Seconds per step of the first accurate variant, at its cheapest such setting; or inf."""
     for variant in variants:  # from the fastest on
         with contextlib.suppress(torch.OutOfMemoryError):
             for outcome in attempts(variant, work, truth, probe=False):

@@ -19,7 +19,8 @@ from .batch import Batch, Chunk
 from .derivatives import Needs
 from .fields import transport_cost
 from .linearisation import has_mass, iterate_of, moving_weights, system_at
-from .schedule import SYSTEM_SHARE, allowance, largest_size, promises_accuracy
+from .over_rows import OverRows
+from .schedule import SYSTEM_SHARE, allowance, linear_gradient_scale, promises_accuracy
 from .sweep import Sweep
 
 
@@ -76,8 +77,10 @@ def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
     mean_distance = distances.sum(-1, keepdim=True) / counts.sum(-1, keepdim=True)
     sizes = distances + mean_distance
     if field == "linear":
-        unit = reg * sweep.mass * masses.sum(-1, keepdim=True)
-        sizes = sizes.fmin(largest_size(transport_cost(chunk, f, g)[:, None] / unit))
+        moved = sweep.mass * masses.sum(-1, keepdim=True)
+        magnification = bounds.amax(-1, keepdim=True) / error
+        scale = linear_gradient_scale(_excess_cost(chunk, f, g, moved) / reg, magnification)
+        sizes = sizes.fmin(scale)  # which is NaN if no mass moves
     allowed = (rtol * sizes).clamp_max(ceiling)
     in_worst_column = (bounds / allowed).where(bounds != 0, 0).amax(-1)
     # Behind a softmax, the gradient is weighted by the masses.
@@ -86,3 +89,9 @@ def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
     used = in_worst_column.maximum(by_mass).where(counts.any(-1), 0)  # of the allowance
     system_tol = (SYSTEM_SHARE * error[:, 0] / used).where(used > 0, math.inf)
     return Check(is_loose=~(used <= 1), system_tol=system_tol)
+
+
+def _excess_cost(chunk: Chunk, f: Tensor, g: Tensor, moved: Tensor) -> Tensor:
+    """By how much the mean cost of the ``moved`` mass (B, 1) exceeds the least cost."""
+    survey = OverRows(chunk.settings).survey(chunk.cost, chunk.a > 0, chunk.b > 0, may_read=True)
+    return (transport_cost(chunk, f, g) / moved[:, 0] - survey.least)[:, None]

@@ -104,10 +104,6 @@ SLOW_MODE = 1e-4
 SENSITIVE_RTOL = 1e-2
 SYSTEM_SHARE = 0.25  # of that error, which is left to the adjoint system
 COLUMN_SLACK = 10.0  # times its target: each column's residual in that system, however light it is
-# Where little mass moves, `g / reg` is mostly entropy, which cancels in the gradient of `linear`.
-# So for that gradient, the size of an entry of `g` counts only up to this multiple of the loss,
-# plus this share of reg.
-GRADIENT_OVER_LOSS, LEAST_GRADIENT = 5.0, 0.005
 NEGLIGIBLE_MASS = 1e-13  # float64 does not tell a flow of this share of the mass from none
 
 # A divergence of s times reg and the mass is a difference of terms of order 1. Its gradient in the
@@ -155,9 +151,19 @@ def allowance(field: str, role: str) -> Allowance:
     return Allowance(relative=SENSITIVE_RTOL / 3, absolute=SENSITIVE_RTOL / 3)
 
 
-def largest_size(loss_over_reg: Any) -> Any:
-    """See ``GRADIENT_OVER_LOSS``. It takes a number or a tensor."""
-    return GRADIENT_OVER_LOSS * abs(loss_over_reg) + LEAST_GRADIENT
+def linear_gradient_scale(loss: Any, magnification: Any) -> Any:
+    """The most that an entry of ``g / reg`` counts for in the relative allowance of ``linear``.
+
+    If ``a`` is close to ``b``, the gradient can be as small as the loss, and far smaller than
+    ``g``. Its error also grows with the cost of the pairs that link the plan's blocks, which rises
+    with the magnification. The constants are fitted to clusters that trade 1e-9 to 1e-3 of their
+    mass. The arguments are numbers or tensors.
+
+    Args:
+        loss: ``linear`` over the mass, less the least cost, in units of ``reg``.
+        magnification: The largest error of ``g / reg``, over the marginal error.
+    """
+    return 10 * (abs(loss) + 1e-3) / (1 + magnification) ** 0.25
 
 
 def divergence_tolerance(size: Tensor, in_weights: bool) -> Tensor:

@@ -55,6 +55,11 @@ class _Trip(NamedTuple):
     """Of all the ranks' rows, if the problem is symmetric."""
 
 
+def has_light_bins(weights: Tensor) -> Tensor:
+    """For each sample (B,), whether a bin with mass is light enough to notice a raised weight."""
+    return ((weights > 0) & (weights < _LIGHT_SHARE * weights.sum(-1, keepdim=True))).any(-1)
+
+
 class Sweep:
     """The sweep of a chunk whose weights (B, n) and (B, m) are zero on every inactive bin."""
 
@@ -128,11 +133,7 @@ class Sweep:
 
     def has_faithful_weights(self) -> Tensor:
         """False if narrow products may raise a weight to rival a bin on the other side."""
-        light_a, light_b = (
-            ((shares > 0) & (shares < _LIGHT_SHARE)).any(-1, keepdim=True)
-            for shares in (self._a, self._b)
-        )
-        return ~(self._ranks.any(light_a) & light_b)
+        return ~(self._ranks.any(has_light_bins(self._a)) & has_light_bins(self._b))[:, None]
 
     def is_in_range(self, point: Point) -> Tensor:
         """Whether narrow products are accurate enough at this point."""

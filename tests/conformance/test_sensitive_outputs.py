@@ -324,11 +324,24 @@ def test_the_potential_of_a_column_that_is_too_light_to_show_in_the_error(fast_e
     assert ((g[:, 0] - g[:, 1]) / 0.002 - expected).abs().max() < RTOL
 
 
-def test_a_gradient_of_linear_that_is_far_smaller_than_the_potentials(fast_engine):
-    """Three near points and a far one, with equal sides. The gradient is below ``0.01 reg``."""
-    x, b = 0.15 * drawn(torch.rand, 24, 4), drawn(torch.rand, 24, 4).softmax(-1)
-    x[:, 0] += 3.6
-    cost, a = (x[:, :, None] - x[:, None]).square(), b.clone().requires_grad_()
+@pytest.mark.parametrize("offset", [0.0, 1.0])
+def test_a_gradient_of_linear_that_is_far_smaller_than_the_potentials(fast_engine, offset):
+    """Three near points and a far one, with equal sides. The gradient is below ``0.03 reg``."""
+    x, b = 0.25 * drawn(torch.rand, 24, 4), drawn(torch.rand, 24, 4).softmax(-1)
+    x[:, 0] += torch.linspace(3, 4.5, 24)
+    cost, a = (x[:, :, None] - x[:, None]).square() + offset, b.clone().requires_grad_()
     otbatch.sinkhorn2(a, b, cost, 1.0, engine=fast_engine).sum().backward()
     expected = newton("dense", (cost,), a, b, 1.0).gradients["linear"][1]
     assert centred(a.grad - expected).norm(dim=1).max() < RTOL * NEGLIGIBLE
+
+
+def test_the_potentials_in_the_tails_of_two_gaussians(fast_engine):
+    """Both sides have weights that a float32 kernel must raise."""
+    x = torch.linspace(0, 1, 24)
+    centres = drawn(torch.rand, 2, 6, 1)
+    a, b = (-(x - centres).square() / 0.008).softmax(-1).clamp_min(1e-35)
+    cost = (x[:, None] - x).square().expand(6, -1, -1)
+    solution = otbatch.solve(cost, a, b, reg=0.0015, engine=fast_engine)
+    truth = newton("dense", (cost,), a, b, 0.0015)
+    assert_near(centred(solution.f), centred(truth.f))
+    assert_near(centred(solution.g), centred(truth.g))

@@ -130,7 +130,8 @@ def weights_error(problems, truth, field, gradients):
         return torch.cat([in_a, in_b], 1)
 
     actual, expected = both_sides(gradients), both_sides(truth.gradients[field])
-    size = truth.values[field].abs() + unit_of(problems) if field in LOSSES else 1
+    per_mass = truth.values[field].abs() / problems.a.sum(-1) + problems.reg
+    size = per_mass if field in LOSSES else 1
     return norm(actual - expected) / norm(expected).clamp_min(NEGLIGIBLE * size)
 
 

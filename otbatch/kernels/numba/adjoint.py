@@ -55,15 +55,15 @@ NOT_POSED = Solved(0.0, 0.0, 0, 0.0, 0.0, 0.0)
 
 
 @routine
-def load_plan(work: Work, g: Pointer, scale: float) -> bool:
-    """Rebuild the plan of ``g``. False if the sample must be declined."""
+def load_plan(work: Work, g: Pointer, scale: float) -> tuple[bool, float]:
+    """Rebuild the plan of ``g``. Return whether the kernel can hold it, and the least cost."""
     costs = take_geometry(work)
     for j in range(work.m):
         work.scaling[j] = g[work.columns[j]] * scale + work.log_b[j]
     if not (costs.usable and scale < math.inf and absorb(work, scale)):
-        return False
+        return False, costs.least
     sweep(work, 0)
-    return are_weights_faithful(work)
+    return are_weights_faithful(work), costs.least
 
 
 @routine

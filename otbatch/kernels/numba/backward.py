@@ -31,7 +31,7 @@ from .pairs import gather
 from .rule import Output, add_potentials_terms, is_loss, pose, prepare
 from .sample import scale_of
 from .scratch import Matrix, Pairs, System, Work, make_work, points_in, system_in
-from .sensitivity import Accuracy, largest_size_for_linear, system_tolerance
+from .sensitivity import Accuracy, mean_cost, system_tolerance
 from .simd import LANES, Pointer, load, store
 from .targets import Target, open_target
 from .turns import FIRST_TURN, named_setting, next_turn
@@ -173,13 +173,17 @@ def has_seed_on_empty_bin(seed: Pointer, weights: Pointer, size: int) -> bool:
 
 
 @routine
-def _can_pose(work: Work, inputs: Inputs, sample: int, output: Output) -> bool:
-    """Some seeds are not in proportion to the bins' masses, and need every bin at its true one."""
+def _can_pose(work: Work, inputs: Inputs, sample: int, output: Output, job: _Job) -> bool:
+    """Some seeds are not in proportion to the bins' masses, and need every bin at its true one.
+
+    So do ``f``, ``g`` and ``log_plan`` themselves, which are checked with no gradient wanted.
+    """
     if output.seed_f is not None:
         on_rows = has_seed_on_empty_bin(output.seed_f, row(inputs.a, sample), inputs.a.shape[1])
         on_columns = has_seed_on_empty_bin(output.seed_g, row(inputs.b, sample), inputs.b.shape[1])
         return not (on_rows or on_columns or has_raised_weights(work))
-    if output.seeds is not None and output.field == LOG_PLAN:
+    is_only_a_check = job.needed.absolute > 0 and not job.rows.gradient.size
+    if is_only_a_check or output.field == LOG_PLAN:
         return not has_raised_weights(work)
     return True
 
@@ -290,18 +294,19 @@ def _pull_back_sample(
         return _DECLINED
     is_sensitive = job.needed.absolute > 0
     needs_plan = wants_cost_gradient(targets) or job.task.field != REGULARIZED or is_sensitive
-    if needs_plan and not load_plan(work, g, scale_of(work, number(inputs.reg, sample))):
+    reg = number(inputs.reg, sample)
+    is_usable, least_cost = load_plan(work, g, scale_of(work, reg)) if needs_plan else (True, 0.0)
+    if not is_usable:
         return _DECLINED
     tol, system = job.task.tol, system_in(work.shared, work.width)
     if is_sensitive:
-        reg = number(inputs.reg, sample)
         size = abs(g[work.columns[0]]) / reg
-        cap = largest_size_for_linear(work, reg) if job.task.field == LINEAR else math.inf
-        tol = min(tol, system_tolerance(work, system, job.needed, size, cap, job.task.budget))
+        loss = (mean_cost(work) - least_cost) / reg if job.task.field == LINEAR else math.inf
+        tol = min(tol, system_tolerance(work, system, job.needed, size, loss, job.task.budget))
     if tol < SYSTEM_SHARE * job.needed.tightest_tol:
         return _Outcome(True, job.task.budget)
     output = by_reference(_describe(work, inputs, sample, bins, job))
-    if not (output.mass < math.inf and _can_pose(work, inputs, sample, output)):
+    if not (output.mass < math.inf and _can_pose(work, inputs, sample, output, job)):
         return _DECLINED
     return _apply_rule(work, output, sample, bins, row(inputs.b, sample), job, targets, tol)
 

@@ -48,7 +48,7 @@ class Point(NamedTuple):
     error: float
     value: float
     close: bool
-    """Whether the error is within the target."""
+    """Whether the error is within the target, and the next plain step in the kernel's range."""
     may_stop: bool
     """Whether the budget is spent, or this was a plain step from one close point to another."""
 
@@ -66,13 +66,14 @@ def _sweeps(
     """
     multiple = relaxations = 0
     while True:
-        error, is_within_bound = sweep(work, multiple)
+        error, is_step_in_range = sweep(work, multiple)
         count += 1
-        # The error misses light columns. Only a step within the kernel's range settles them.
-        close = error <= target and target > 0 and is_within_bound
+        # A column of tiny weight adds almost nothing to the error, even if its potential is far
+        # off. The last plain step corrects it only if that step stays in the kernel's range.
+        close = error <= target and target > 0 and is_step_in_range
         may_stop = count == budget or (close and closing)
         has_room = relaxations < len(RELAXATIONS) and count < budget - 1
-        if may_stop or not (may_relax and is_within_bound and has_room):
+        if may_stop or not (may_relax and is_step_in_range and has_room):
             return Point(count, 1.0 * error, dual_value(work, multiple > 0), close, may_stop)
         multiple = 1 if close else RELAXATIONS[relaxations]
         relaxations += 1

@@ -4,7 +4,7 @@ import math
 import sys
 from typing import NamedTuple
 
-from ...algorithm.schedule import NEGLIGIBLE_MASS, NOISE, SYSTEM_SHARE, largest_size
+from ...algorithm.schedule import NEGLIGIBLE_MASS, NOISE, SYSTEM_SHARE, linear_gradient_scale
 from .adjoint import conjugate_gradients
 from .blocks import LOG2_E
 from .jit import routine
@@ -27,7 +27,7 @@ from .simd import (
 
 _ROUNDING = NOISE * sys.float_info.epsilon
 
-_largest_size = routine(largest_size)
+_linear_gradient_scale = routine(linear_gradient_scale)
 
 
 class Accuracy(NamedTuple):
@@ -72,7 +72,7 @@ def _pose(work: Work, system: System, error: float) -> None:
 
 
 @routine
-def _headroom(work: Work, system: System, needed: Accuracy, cap: float) -> float:
+def _headroom(work: Work, system: System, needed: Accuracy, max_size: float) -> float:
     """By what factor the bounds in ``system.unknowns`` could grow; 0 if any is too large."""
     means = deviations = distances = count = bounds = used = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
@@ -86,7 +86,7 @@ def _headroom(work: Work, system: System, needed: Accuracy, cap: float) -> float
     mean_distance = total(distances) / total(count)
     for j in range(0, work.width, LANES):
         masses, size = load(work.marginal, j), absolute(_iterate(work, j) - mean) + mean_distance
-        size = minimum(size, cap)
+        size = minimum(size, max_size)
         bound = if_less(NEGLIGIBLE_MASS, masses, absolute(load(system.unknowns, j)), 0.0)
         used = maximum(bound / minimum(size * needed.relative, needed.absolute), used)
         bounds = bounds + masses * bound
@@ -96,24 +96,33 @@ def _headroom(work: Work, system: System, needed: Accuracy, cap: float) -> float
 
 
 @routine
-def largest_size_for_linear(work: Work, reg: float) -> float:
-    """``schedule.largest_size`` of a sample whose plan is loaded."""
+def _largest_bound(work: Work, system: System) -> float:
+    bounds = filled(work.b, 0.0)
+    for j in range(0, work.width, LANES):
+        bound = absolute(load(system.unknowns, j))
+        bounds = maximum(if_less(NEGLIGIBLE_MASS, load(work.marginal, j), bound, 0.0), bounds)
+    return 1.0 * largest(bounds)
+
+
+@routine
+def mean_cost(work: Work) -> float:
+    """That of the plan from ``load_plan``. It overwrites ``work.row_means`` and ``work.shared``."""
     find_row_costs(work)
-    loss = 0.0
+    cost = 0.0
     for i in range(work.n):
-        loss += work.target_a[i] * work.row_means[i]
-    return _largest_size(loss / reg)
+        cost += work.target_a[i] * work.row_means[i]
+    return cost
 
 
 @routine
 def system_tolerance(
-    work: Work, system: System, needed: Accuracy, size: float, cap: float, budget: int
+    work: Work, system: System, needed: Accuracy, size: float, loss: float, budget: int
 ) -> float:
     """For a sample whose plan is loaded. It is 0 if the sample is loose.
 
     Args:
         size: About that of ``g / reg``. At a large rho its rounding shows in the error.
-        cap: The largest size against which an entry's error is judged.
+        loss: As in ``schedule.linear_gradient_scale``; inf for the other outputs.
     """
     misplaced = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
@@ -124,5 +133,7 @@ def system_tolerance(
     error = max(error, needed.tightest_tol)
     _pose(work, system, error)
     left, _ = conjugate_gradients(work, system, coupling_of(work), budget, 1.0 * work.limits.huge)
-    headroom = _headroom(work, system, needed, cap) if left < math.inf else 0.0
-    return SYSTEM_SHARE * error * headroom
+    if not left < math.inf:
+        return 0.0
+    max_size = _linear_gradient_scale(loss, _largest_bound(work, system) / error)
+    return SYSTEM_SHARE * error * _headroom(work, system, needed, max_size)

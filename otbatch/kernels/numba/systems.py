@@ -35,7 +35,7 @@ def solve_systems(
         )
         scale = scale_of(work, number(setting.inputs.reg, turn.sample))
         is_solved = work.n > 0 and work.m > 0 and g[work.columns[0]] < math.inf
-        if not (is_solved and load_plan(work, g, scale)):
+        if not (is_solved and load_plan(work, g, scale)[0]):
             continue
         system = system_in(work.shared, work.width)
         right, solution = row(rights, turn.sample), row(solutions, turn.sample)

@@ -165,7 +165,9 @@ def _iterate(
         accepted = point.value >= value_to_reach
         is_within = error <= tl.maximum(target, point.noise)
         close = (stage.scale == sample.final) & is_within & (options.tol > 0)
-        if not SOFT:  # the error misses a light column, whose step is cut short if it underflows
+        # If the sum of a tiny column underflows, its step is clipped, and the error does not show
+        # it. An unbalanced sweep sums the columns in the log domain.
+        if not SOFT:
             close &= tl.max(point.step) < c.LONGEST_STEP
         declined = ~point.exact
         if (count == options.budget) | (close & closing):
