@@ -55,9 +55,13 @@ class _Trip(NamedTuple):
     """Of all the ranks' rows, if the problem is symmetric."""
 
 
-def has_light_bins(weights: Tensor) -> Tensor:
-    """For each sample (B,), whether a bin with mass is light enough to notice a raised weight."""
-    return ((weights > 0) & (weights < _LIGHT_SHARE * weights.sum(-1, keepdim=True))).any(-1)
+def has_light_bins(shares: Tensor) -> Tensor:
+    """For each sample (B,), whether a bin is light enough to notice a raised weight.
+
+    Args:
+        shares: The weights over the whole mass, which includes that of other ranks.
+    """
+    return ((shares > 0) & (shares < _LIGHT_SHARE)).any(-1)
 
 
 class Sweep:

@@ -11,7 +11,7 @@ from ..algorithm.batch import Batch
 from ..algorithm.sweep import has_light_bins
 from ..core.problem import Optimum
 from .engines import engine_for
-from .tighter import further_tolerances, iterate_further, solve_on_torch
+from .tighter import further_tolerances, iterate_further, solve_afresh
 
 _NEWTON_FIRST = 256  # columns. Up to this many, Newton's steps cost less than more iterations.
 
@@ -66,18 +66,22 @@ def make_accurate_for_reading(batch: Batch, optimum: Optimum, field: str) -> Acc
             still_loose = engine.find_loose(part, Optimum(f[own], g[own], is_tuned[own]), field)
             assert still_loose is not None
             suspects[own] = still_loose
-    if engine is None or batch.settings.dtype == batch.settings.working_dtype:
-        return make_accurate(batch, f, g, field, suspects)
 
-    # A float32 kernel raises the lightest weights. If both sides have some, that moves their
-    # potentials, and no marginal error shows it.
-    is_distorted = is_tuned & has_light_bins(batch.a) & has_light_bins(batch.b)
-    is_distorted = is_distorted if suspects is None else is_distorted & suspects
-    if len(own := is_distorted.nonzero()[:, 0]):
-        f, g = f.clone(), g.clone()
-        f[own], g[own] = solve_on_torch(batch.select(own), f[own], g[own])
+    is_distorted = torch.zeros_like(is_tuned)
+    if engine and batch.settings.dtype != batch.settings.working_dtype:
+        is_distorted = _is_light_on_both_sides(batch) & is_tuned
+        is_distorted = is_distorted if suspects is None else is_distorted & suspects
+        if len(own := is_distorted.nonzero()[:, 0]):
+            f, g = f.clone(), g.clone()
+            f[own], g[own] = solve_afresh(batch.select(own), f[own], g[own])
     accurate = make_accurate(batch, f, g, field, suspects)
     return accurate._replace(was_loose=accurate.was_loose | is_distorted)
+
+
+def _is_light_on_both_sides(batch: Batch) -> Tensor:
+    """A float32 kernel raises such weights. That moves their potentials, and no error shows it."""
+    a, b = (batch.settings.widen(weights) for weights in (batch.a, batch.b))
+    return has_light_bins(a / a.sum(-1, keepdim=True)) & has_light_bins(b / b.sum(-1, keepdim=True))
 
 
 def _check(

@@ -101,7 +101,7 @@ def iterate_further(batch: Batch, f: Tensor, g: Tensor, tol: float) -> tuple[Ten
     return again.f.where(is_better[:, None], f), again.g.where(is_better[:, None], g)
 
 
-def solve_on_torch(batch: Batch, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+def solve_afresh(batch: Batch, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     """The torch engine's potentials, from a cold start. If it fails, a sample keeps its own."""
     again = forward.solve(replace(batch, settings=batch.settings.on_torch()), None)
     is_solved = ((again.status & NOT_CONVERGED) == 0)[:, None]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import otbatch
 from otbatch import PointCloud, divergence, normalize, solve
+from otbatch.algorithm import potentials
 from otbatch.algorithm.accelerators import Newton
 from otbatch.costs.float32 import Float32Factored, Float32Stored
 from otbatch.costs.streamed import Fused
@@ -239,3 +240,16 @@ def check_compiled():
 
 def test_compiled_code_leaves_its_graph_for_the_call(pair):
     pair(check_compiled)
+
+
+def _a_rank_with_only_light_rows():
+    rank = dist.get_rank()
+    cost, b = torch.rand(2, 2, 3).float(), torch.tensor([0.5, 0.5, 1e-20]).float()
+    a = torch.full((2,), (0.5, 1e-20)[rank]).float()
+    with spy(potentials, "solve") as solved:
+        solve(cost, a, b, reg=0.1, engine="torch", group=dist.group.WORLD)
+    assert [call.args[0].in_float32 for call in solved.call_args_list] == [True, False]
+
+
+def test_light_bins_on_both_sides_get_float64_if_one_rank_has_all_the_light_rows(pair):
+    pair(_a_rank_with_only_light_rows)
