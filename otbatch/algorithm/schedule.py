@@ -135,11 +135,11 @@ def promises_accuracy(tol: float) -> bool:
 
 
 def allowance(field: str, role: str) -> Allowance:
-    """What this field tolerates.
+    """What this output tolerates.
 
     The gradient of ``regularized`` is ``g`` itself, so the estimate of its error need only stay in
     its linear range. That of ``linear`` is off by the error times the cost of the pairs that link
-    the blocks: some ten ``reg``, or at an empty bin a share of the gradient. The other fields
+    the blocks: some ten ``reg``, or at an empty bin a share of the gradient. The other outputs
     follow ``exp(g / reg)``.
     """
     if field == "regularized" and role != "alone":  # a divergence takes most of g off again

@@ -196,7 +196,7 @@ def _resume(
     accelerator: type[Accelerator],
     start: Tensor | None,
 ) -> None:
-    """Give each unfinished sample up to this many more sweeps, and keep what improves on it.
+    """Give each unfinished sample up to this many more iterations, and keep what improves on it.
 
     They begin at ``g = start``, or else cold.
     """

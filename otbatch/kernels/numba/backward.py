@@ -29,9 +29,9 @@ from .jit import kernel, routine
 from .marginals import log_mass, softness_of
 from .pairs import gather
 from .rule import Output, add_potentials_terms, is_loss, pose, prepare
-from .sample import scale_of
+from .sample import mean_cost, scale_of
 from .scratch import Matrix, Pairs, System, Work, make_work, points_in, system_in
-from .sensitivity import Accuracy, mean_cost, system_tolerance
+from .sensitivity import Accuracy, system_tolerance
 from .simd import LANES, Pointer, load, store
 from .targets import Target, open_target
 from .turns import FIRST_TURN, named_setting, next_turn
@@ -174,9 +174,10 @@ def has_seed_on_empty_bin(seed: Pointer, weights: Pointer, size: int) -> bool:
 
 @routine
 def _can_pose(work: Work, inputs: Inputs, sample: int, output: Output, job: _Job) -> bool:
-    """Some seeds are not in proportion to the bins' masses, and need every bin at its true one.
+    """Whether the weights that the kernel has raised or dropped leave this output right.
 
-    So do ``f``, ``g`` and ``log_plan`` themselves, which are checked with no gradient wanted.
+    ``f``, ``g`` and ``log_plan`` count every bin alike, however light it is. So they and their
+    gradients need the true weights. Their values come here as a check with no gradient wanted.
     """
     if output.seed_f is not None:
         on_rows = has_seed_on_empty_bin(output.seed_f, row(inputs.a, sample), inputs.a.shape[1])

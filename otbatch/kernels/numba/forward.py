@@ -16,9 +16,9 @@ from .internals import by_reference
 from .jit import kernel, routine
 from .loop import DECLINED, Outcome, is_plausible, iterate
 from .marginals import dual_term, log_mass, softness_of
-from .sample import are_weights_faithful, find_row_costs, scale_of
+from .sample import are_weights_faithful, mean_cost, scale_of
 from .scratch import Work, make_work
-from .simd import LANES, Pointer, load, log2, store, total
+from .simd import LANES, Pointer, load, log2, store
 from .turns import FIRST_TURN, named_setting, next_turn
 
 # Half of what `algorithm.accuracy.is_resolved` allows, to leave room for the rest of a potential.
@@ -145,16 +145,6 @@ def _finish_potentials(
 
 
 @routine
-def _mean_cost(work: Work) -> float:
-    """``<P, C>`` at unit mass."""
-    find_row_costs(work)
-    result = 0.0
-    for i in range(0, work.n, LANES):
-        result += total(load(work.row_means, i) * load(work.target_a, i))
-    return result
-
-
-@routine
 def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> int:
     """Return the sweeps that it took."""
     outputs, reg = task.outputs, number(inputs.reg, sample)
@@ -185,7 +175,7 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
     if work.soft is None and abs(bins.mass - bins.mass_b) > task.options.mass_rtol * bins.mass:
         status |= MASS_MISMATCH
     outputs.declined[sample], outputs.status[sample] = False, status
-    outputs.linear[sample] = mass * _mean_cost(work)
+    outputs.linear[sample] = mass * mean_cost(work)
     outputs.regularized[sample] = regularized
     outputs.error[sample] = outcome.error
     outputs.n_iter[sample] = outcome.sweeps

@@ -250,6 +250,16 @@ def find_row_costs(work: Work) -> None:
 
 
 @routine
+def mean_cost(work: Work) -> float:
+    """``<P, C>`` at unit mass. It overwrites ``work.row_means`` and ``work.shared``."""
+    find_row_costs(work)
+    result = 0.0
+    for i in range(0, work.n, LANES):
+        result += total(load(work.row_means, i) * load(work.target_a, i))
+    return result
+
+
+@routine
 def dual_value(work: Work, moved: bool) -> float:
     """The dual objective at the last sweep. If that had ``moved``, this updates ``log_v``."""
     if work.soft is not None:

@@ -9,7 +9,6 @@ from .adjoint import conjugate_gradients
 from .blocks import LOG2_E
 from .jit import routine
 from .marginals import coupling_of
-from .sample import find_row_costs
 from .scratch import System, Work
 from .simd import (
     LANES,
@@ -97,21 +96,12 @@ def _headroom(work: Work, system: System, needed: Accuracy, max_size: float) -> 
 
 @routine
 def _largest_bound(work: Work, system: System) -> float:
+    """Of those in ``system.unknowns``, among the columns whose mass counts."""
     bounds = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
         bound = absolute(load(system.unknowns, j))
         bounds = maximum(if_less(NEGLIGIBLE_MASS, load(work.marginal, j), bound, 0.0), bounds)
     return 1.0 * largest(bounds)
-
-
-@routine
-def mean_cost(work: Work) -> float:
-    """That of the plan from ``load_plan``. It overwrites ``work.row_means`` and ``work.shared``."""
-    find_row_costs(work)
-    cost = 0.0
-    for i in range(work.n):
-        cost += work.target_a[i] * work.row_means[i]
-    return cost
 
 
 @routine

@@ -166,7 +166,7 @@ def _iterate(
         is_within = error <= tl.maximum(target, point.noise)
         close = (stage.scale == sample.final) & is_within & (options.tol > 0)
         # If the sum of a tiny column underflows, its step is clipped, and the error does not show
-        # it. An unbalanced sweep sums the columns in the log domain.
+        # it. An unbalanced iteration sums the columns in the log domain.
         if not SOFT:
             close &= tl.max(point.step) < c.LONGEST_STEP
         declined = ~point.exact
