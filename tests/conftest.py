@@ -1,19 +1,15 @@
 import gc
 import importlib.util
-import itertools
-import math
 import os
-import zlib
 
 import pytest
 import torch
 
-from . import triton_interpreter
+from . import strict_memory, triton_interpreter
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests make their tensors")
-    parser.addoption("--all", action="store_true", help="run every case of the sampled tests")
     parser.addoption(
         "--problems", type=int, default=400, help="for the property-based accuracy test"
     )
@@ -24,36 +20,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: needs --device cpu")
     config.addinivalue_line("markers", "beyond(*engines): these have no kernel for the test")
     config.addinivalue_line("markers", "needs_float64: without it, a warning is the answer")
-    config.addinivalue_line("markers", "sampled(share): without --all, this share of the cases")
-    gc.set_threshold(100_000)  # the compilers make millions of small objects
+    config.addinivalue_line("markers", "slow: runs only when selected, as by `-m slow`")
+    gc.set_threshold(100_000)  # torch's compiler makes millions of small objects
+    strict_memory.fill_fresh_buffers_with_nan()
+    if importlib.util.find_spec("numba"):
+        strict_memory.check_kernel_arguments()
     if config.getoption("device") == "cpu" and importlib.util.find_spec("triton"):
         triton_interpreter.use()
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
-
-
-def _share_to_run(item):
-    """The reference engine and Triton's interpreter are slow, and Apple's mode is rarely used."""
-    marker = item.get_closest_marker("sampled")
-    engines = "reference-", "reference]", "triton-float32", "torch-apple"
-    is_thinned = any(engine in item.name for engine in engines)
-    return (marker.args[0] if marker else 1) * (1 / 3 if is_thinned else 1)
-
-
-def pytest_collection_modifyitems(config, items):
-    """Keep a fixed, scattered share of each test's cases, and at least one unless that is 0."""
-    if config.getoption("all") or config.getoption("device") != "cpu":
-        return
-    dropped = set()
-    for _, cases in itertools.groupby(items, lambda item: (item.path, item.originalname)):
-        cases = sorted(
-            cases, key=lambda item: (_share_to_run(item), zlib.crc32(item.name.encode()))
-        )
-        for share, group in itertools.groupby(cases, _share_to_run):
-            group = list(group)
-            dropped.update(group[math.ceil(share * len(group)) :])
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):

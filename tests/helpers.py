@@ -116,17 +116,6 @@ def as_on_apple():
         yield
 
 
-def nan_for_uninitialised():
-    """Makes ``new_empty`` fill floats with NaN, so that an entry that is never written shows."""
-    real = torch.Tensor.new_empty
-
-    def new_empty(*arguments, **options):
-        tensor = real(*arguments, **options)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
-
-    return mock.patch.object(torch.Tensor, "new_empty", new_empty)
-
-
 class Operations(TorchDispatchMode):
     """Records every torch operation and its output's dtype and size, inside the operators too."""
 

@@ -14,8 +14,18 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 
 # From the top down. The first two only keep old pickles loading.
 LAYERS = (
-    *("problem", "status", "compat", "nn", "methods", "debiased", "solver", "solution", "sharding"),
-    *("partial", "arguments", "ops", "routing", "kernels", "algorithm", "costs", "core"),
+    *("problem", "status", "compile", "compat", "nn", "methods", "debiased", "solver", "solution"),
+    *(
+        "sharding",
+        "partial",
+        "arguments",
+        "ops",
+        "routing",
+        "kernels",
+        "algorithm",
+        "costs",
+        "core",
+    ),
 )
 
 
@@ -53,7 +63,7 @@ def test_an_upward_import_is_noticed():
             r"torch(\.\w+)*\._[A-Za-z]|from torch\S* import _|\._version\b|\._apply\(fn",
             ["ops/private.py"],
         ),
-        (r"numba\.core|_nrt|__qualname__ \+=|make_array", ["kernels/numba/internals.py"]),
+        (r"numba\.core|_nrt|make_array", ["kernels/numba/internals/"]),
         (r"\.rho_[ab]\b", ["algorithm/marginals.py", "core/problem.py"]),
         (r"\.pointee\b|as_pointer", []),
     ],
@@ -61,7 +71,8 @@ def test_an_upward_import_is_noticed():
 )
 def test_what_is_confined_stays_so(pattern, homes):
     found = [path.as_posix() for path, text in SOURCES.items() if re.search(pattern, text)]
-    assert sorted(found) == homes
+    assert [path for path in found if not path.startswith(tuple(homes))] == []
+    assert bool(found) == bool(homes)
 
 
 def test_no_module_hides_a_public_name():

@@ -58,7 +58,6 @@ def assert_optimal(solution, cost, a, b, reg, mass, tol):
 @pytest.mark.parametrize("mass", [0.1, 0.5, 0.95])
 @pytest.mark.parametrize("ratio", [10, 300, 1e4])
 @pytest.mark.parametrize("kind", ["random", "points", "uniform"])
-@pytest.mark.sampled(0.4)
 def test_optimality_down_to_a_small_reg(kind, ratio, mass, dtype):
     a, b = simplex(6, 30, zeros=0.2), 2 * simplex(6, 24, zeros=0.2)
     cost = torch.rand(6, 30, 24)
@@ -110,7 +109,6 @@ def inputs():
 
 
 @pytest.mark.parametrize("field", FIELDS)
-@pytest.mark.sampled(1 / 2)
 def test_derivatives_of_two_orders(field):
     leaves = [t.clone().requires_grad_() for t in inputs()]
     function = field_of(field, tol=1e-13)

@@ -166,7 +166,6 @@ ENDLESS = {
 @pytest.mark.cpu
 @pytest.mark.skipif(sys.platform != "linux", reason="signals")
 @pytest.mark.parametrize("case", ENDLESS)
-@pytest.mark.sampled(1 / 2)
 def test_an_interrupt_ends_a_solve_that_would_take_hours(numba, case):
     done = python(f"""
 import os, signal, threading, torch, otbatch

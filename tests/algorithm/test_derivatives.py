@@ -30,7 +30,6 @@ def field_of(field, **options):
 
 @pytest.mark.parametrize("unbalanced", [None, 0.7, (math.inf, 0.5)], ids=str)
 @pytest.mark.parametrize("field", FIELDS)
-@pytest.mark.sampled(1 / 4)
 def test_first_and_second_derivatives_match_finite_differences(engine, field, unbalanced):
     # The reference has the exact derivative of however few sweeps it runs.
     budget = {"n_iter": 3, "tol": 0} if engine == "reference" else {}

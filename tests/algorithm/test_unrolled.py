@@ -38,7 +38,6 @@ def solved(kind, x, y, a, b, reg, **options):
 @pytest.mark.parametrize("rho", [None, 0.5, (math.inf, 0.3)], ids=str)
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize("kind", ["dense", "sqeuclidean", "grid"])
-@pytest.mark.sampled(1 / 2)
 def test_every_cost_and_field(fast_engine, kind, field, rho):
     def function(options, *tensors):
         return read(solved(kind, *tensors, n_iter=3, unbalanced=rho, **options), field)

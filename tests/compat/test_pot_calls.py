@@ -47,7 +47,6 @@ def same(actual, expected, atol):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("n", "m"), [(4, 4), (3, 5), (1, 4)])
 @pytest.mark.filterwarnings("ignore:Sinkhorn did not converge")
-@pytest.mark.sampled(1 / 2)
 def test_layouts(name, container, layout, n, m):
     a, b, cost = map(CONTAINERS[container], problem(n, m))
     arguments = (*LAYOUTS[layout](a, b), cost, 0.3)

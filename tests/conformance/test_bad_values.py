@@ -141,7 +141,6 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.sampled(1 / 2)
 def test_a_failed_sample_is_nan_and_harms_no_other(solve, fault):
     which, place, value, cause = FAULTS[fault]
     clean = [*batch(), torch.full((3,), 0.3)]

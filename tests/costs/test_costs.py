@@ -49,7 +49,6 @@ def two_orders(function, *inputs):
 @pytest.mark.parametrize("unbalanced", [None, 0.8])
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize("metric", DENSE)
-@pytest.mark.sampled(1 / 4)
 def test_a_cloud_equals_its_dense_form(fast_engine, storage, metric, field, unbalanced):
     inputs = (
         torch.randn(2, 9, 3) / 2,
@@ -101,7 +100,6 @@ def test_the_switch_to_streaming_is_by_size(fast_engine, pairs, is_streamed):
 
 @pytest.mark.parametrize("field", ["linear", "f", "apply"])
 @pytest.mark.parametrize("metric", DENSE)
-@pytest.mark.sampled(1 / 3)
 def test_streamed_clouds_never_form_the_cost(fast_engine, metric, field):
     x, y = torch.rand(2, 400, 2)
     small_survey = mock.patch("otbatch.costs.coarse._SAMPLED_POINTS", 32)
@@ -117,7 +115,6 @@ def test_streamed_clouds_never_form_the_cost(fast_engine, metric, field):
 @pytest.mark.parametrize("junk", [1e30, 1e300, math.nan])
 @pytest.mark.parametrize("metric", [*DENSE, DENSE["euclidean"]], ids=[*DENSE, "callable"])
 @pytest.mark.parametrize("field", ["linear", "apply"])
-@pytest.mark.sampled(1 / 2)
 def test_padded_points_may_hold_anything(engine, storage, metric, junk, field):
     x, y = torch.rand(7, 2), torch.rand(8, 2)
     padded = [torch.cat([t, torch.full((9, 2), junk)]) for t in (x, y)]
@@ -220,7 +217,6 @@ def test_a_grid_equals_its_dense_form(fast_engine, grid, field, unbalanced):
 @pytest.mark.parametrize("field", ["linear", "apply"])
 @pytest.mark.parametrize("ratio", [80, 550, 555, 3000, 100_000])
 @pytest.mark.parametrize("grid", [Grid((13, 10)), Grid((4, 5, 6), (1, 2, 0.5))], ids=str)
-@pytest.mark.sampled(1 / 2)
 def test_a_grid_stays_exact_on_sparse_images(fast_engine, grid, ratio, field, dtype):
     """On both sides of the ratios up to which one product along an axis is exact."""
     n, reg = math.prod(grid.shape), float(grid_cost(grid).max()) / ratio

@@ -22,7 +22,6 @@ def costs(kind):
     return cost[0] if kind == "one" else cost
 
 
-@pytest.mark.sampled(0.3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("unbalanced", [None, 0.5])
 @pytest.mark.parametrize("field", ["linear", "regularized", "g", "apply"])

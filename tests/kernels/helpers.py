@@ -7,13 +7,21 @@ from ..helpers import close, small_working_set, spy, with_gradients
 
 
 @contextlib.contextmanager
-def called(*steps):
-    """Collects the names of those ``(owner, name)`` that ran."""
+def taken(routes):
+    """Collects the names of the routes of which some step ``(owner, name)`` ran."""
     names = []
     with contextlib.ExitStack() as stack:
-        spies = {name: stack.enter_context(spy(owner, name)) for owner, name in steps}
+        spies = {
+            name: [stack.enter_context(spy(*step)) for step in steps]
+            for name, steps in routes.items()
+        }
         yield names
-    names += [name for name, calls in spies.items() if calls.called]
+    names += [name for name, steps in spies.items() if any(step.called for step in steps)]
+
+
+def called(*steps):
+    """Collects the names of those ``(owner, name)`` that ran."""
+    return taken({name: [(owner, name)] for owner, name in steps})
 
 
 def against_torch(watch, function, *tensors, tolerance):

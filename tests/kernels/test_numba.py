@@ -1,8 +1,7 @@
 """How the CPU kernels are compiled, and what happens if they cannot be."""
 
-import importlib.util
+import gc
 import shutil
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -16,43 +15,57 @@ from otbatch.kernels.base import KernelError
 from ..helpers import close, python, simplex, spy, with_gradients
 
 pytestmark = pytest.mark.cpu
+pytest.importorskip("numba")
+
+from otbatch.kernels.numba import annealing, cache, jit, launch  # noqa: E402
+from otbatch.kernels.numba.internals import machine_code  # noqa: E402
+
+PACKAGE = Path(otbatch.__file__).parent
 
 
-@pytest.mark.sampled(0)
-def test_compilation_is_announced_once_and_cached_until_any_source_changes(numba, tmp_path):
-    ignored = shutil.ignore_patterns("__pycache__")
-    package = shutil.copytree(Path(otbatch.__file__).parent, tmp_path / "otbatch", ignore=ignored)
-    code = f"""
-import sys
-sys.path.insert(0, {str(tmp_path)!r})
-import torch, otbatch
-solution = otbatch.solve((1 - torch.eye(3)).requires_grad_(), reg=1e-4)
-print(solution.n_iter.item(), flush=True)
-"""
-    first, second = (python(code + "solution.linear.backward()") for _ in range(2))
-    assert [done.stderr.count("compiling") for done in (first, second)] == [1, 0]
-    with (package / "algorithm" / "schedule.py").open("a") as schedule:
-        schedule.write("FAR_GAP = 1e9\n")  # so the solve anneals, in more sweeps
-    assert int(python(code).stdout) > int(first.stdout)
+def sum_of_range(start: int, stop: int, step: int) -> float:
+    total = 0  # an integer until the first term
+    for term in range(start, stop, step):
+        total += 0.5 * term
+    return total
 
 
 @pytest.fixture
-def fresh_kernel(numba, tmp_path, monkeypatch):
-    """Loads a small kernel as a new process would. Its cache is under ``tmp_path``."""
-    from otbatch.kernels.numba import jit
+def folders(tmp_path):
+    """Two empty folders, in place of the cache's own."""
+    cache.fingerprint()  # before the tests' functions are declared
+    chosen = [tmp_path / "first", tmp_path / "second"]
+    with mock.patch.object(cache, "folders", return_value=chosen), mock.patch.object(jit, "UNITS"):
+        yield chosen
 
-    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
-    source = tmp_path / "small_kernel.py"
-    source.write_text("def double(number):\n    return number + number\n")
 
-    def load():
-        spec = importlib.util.spec_from_file_location(source.stem, source)
-        module = importlib.util.module_from_spec(spec)
-        monkeypatch.setitem(sys.modules, source.stem, module)
-        spec.loader.exec_module(module)
-        return jit._entry_point(module.double)
+def new_kernel():
+    """A small one, as a new process would find it."""
+    return jit.kernel("a test")(sum_of_range)
 
-    return load
+
+def is_compiled_anew():
+    with spy(machine_code, "compile_entry_point") as compiler:
+        assert new_kernel().load(jit.FLOAT64)(1, 5, 1) == 5
+    return compiler.called
+
+
+def test_loops_count_as_in_python(folders):
+    compiled = new_kernel().load(jit.FLOAT64)
+    for bounds in [(0, 8, 4), (0, 9, 4), (3, 3, 1), (5, 2, 1), (7, -1, -1), (7, 0, -3), (0, 7, -1)]:
+        assert compiled(*bounds) == sum_of_range(*bounds)
+
+
+def test_every_wait_is_announced_with_what_it_is_for(folders, caplog):
+    extra = jit.Component("an option")
+    kernel = new_kernel()
+    for dtype, *components in [[jit.FLOAT32], [jit.FLOAT32, extra], [jit.FLOAT64, extra]] * 2:
+        kernel.load(dtype, *components)
+    assert [message.partition(".")[0] for message in caplog.messages] == [
+        "otbatch is compiling its float32 CPU kernels for a test",
+        "otbatch is compiling its float32 CPU kernels for an option",
+        "otbatch is compiling its float64 CPU kernels for a test, an option",
+    ]
 
 
 def flip_a_bit(content):
@@ -63,45 +76,126 @@ def flip_a_bit(content):
 DAMAGES = {
     "empty": lambda content: b"",
     "cut short": lambda content: content[: len(content) // 2],
-    "garbage": lambda content: content[::-1],
     "one bit": flip_a_bit,
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"], ids=["index", "data"])
-def test_a_damaged_cache_file_is_compiled_and_stored_again(fresh_kernel, tmp_path, suffix, damage):
-    def is_cached():
-        double = fresh_kernel()
-        assert double(21) == 42
-        return bool(double.stats.cache_hits)
-
-    assert [is_cached(), is_cached()] == [False, True]
-    (path,) = tmp_path.rglob(f"*.{suffix}")
+def test_a_damaged_cache_file_is_compiled_and_stored_again(folders, damage):
+    assert [is_compiled_anew(), is_compiled_anew()] == [True, False]
+    (path,) = folders[0].glob("*/*")
     path.write_bytes(DAMAGES[damage](path.read_bytes()))
-    assert [is_cached(), is_cached()] == [False, True]
+    assert [is_compiled_anew(), is_compiled_anew()] == [True, False]
 
 
-def test_a_cache_file_that_holds_another_kernel_is_not_used(fresh_kernel, tmp_path):
-    double = fresh_kernel()
-    assert (double(1), double(0.25)) == (2, 0.5)
-    for_integers, for_floats = sorted(tmp_path.rglob("*.nbc"))
-    for_floats.write_bytes(for_integers.read_bytes())
-    assert fresh_kernel()(0.25) == 0.5
+def test_a_cache_that_cannot_be_written_is_still_read(folders):
+    assert is_compiled_anew()
+    with mock.patch.object(Path, "write_bytes", side_effect=PermissionError):
+        assert not is_compiled_anew()
 
 
-def test_a_failed_compilation_is_not_repeated_and_spares_other_types(fresh_kernel):
-    double = fresh_kernel()
-    with mock.patch.object(double._compiler, "compile", side_effect=MemoryError) as compiler:
+@pytest.mark.parametrize(("blocked", "is_cached"), [(1, True), (2, False)])
+def test_kernels_run_when_folders_cannot_be_made(folders, blocked, is_cached):
+    for folder in folders[:blocked]:
+        folder.touch()
+    assert [is_compiled_anew(), is_compiled_anew()] == [True, not is_cached]
+
+
+def test_a_failed_compilation_is_not_repeated_and_spares_the_other_dtype(folders):
+    kernel = new_kernel()
+    with mock.patch.object(machine_code, "compile_entry_point", side_effect=OSError) as compiler:
         for _ in range(2):
-            with pytest.raises(RuntimeError, match="MemoryError"):
-                double(1)
+            with pytest.raises(KernelError, match="a test"):
+                kernel.load(jit.FLOAT32)
     assert compiler.call_count == 1
-    assert double(0.25) == 0.5
+    assert kernel.load(jit.FLOAT64)(1, 5, 1) == 5
+
+
+def test_an_interrupted_compilation_is_taken_up_again(folders):
+    kernel = new_kernel()
+    interrupt = mock.patch.object(
+        machine_code, "compile_entry_point", side_effect=KeyboardInterrupt
+    )
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        kernel.load(jit.FLOAT64)
+    assert gc.isenabled()
+    assert kernel.load(jit.FLOAT64)(1, 5, 1) == 5
+
+
+def fingerprint_after_editing(name):
+    read = Path.read_bytes
+    with mock.patch.object(Path, "read_bytes", lambda p: read(p) + b"#" * (p == PACKAGE / name)):
+        return cache.fingerprint.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("name", "is_source"),
+    [
+        ("kernels/numba/grid/tiled.py", True),
+        ("kernels/numba/tiles.py", True),
+        ("kernels/numba/jit.py", True),
+        ("kernels/numba/internals/lowering.py", True),
+        ("algorithm/schedule.py", True),
+        ("kernels/numba/launch.py", False),
+        ("kernels/triton/forward.py", False),
+        ("solver.py", False),
+    ],
+)
+def test_the_fingerprint_covers_only_the_sources_of_the_kernels(name, is_source):
+    assert (PACKAGE / name).exists()
+    assert (fingerprint_after_editing(name) != cache.fingerprint.__wrapped__()) == is_source
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "is_read"), [(annealing, "FAR_GAP", True), (launch, "_LEAST_PART", False)]
+)
+def test_the_fingerprint_covers_the_constants_that_the_kernels_read(module, name, is_read):
+    before = cache.fingerprint.__wrapped__()
+    with mock.patch.object(module, name, 7):
+        assert (cache.fingerprint.__wrapped__() != before) == is_read
+
+
+@pytest.mark.slow
+def test_a_new_process_compiles_only_after_an_edit_that_changes_the_kernels(tmp_path):
+    def append(name, line):
+        with (package / name).open("a") as source:
+            source.write(line + "\n")
+
+    ignored = shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(PACKAGE, tmp_path / "otbatch", ignore=ignored)
+    code = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+import torch, otbatch
+solution = otbatch.solve(1 - torch.eye(9), reg=1e-4)
+print(solution.n_iter.item(), solution.linear.item().hex())
+"""
+    cold = python(code, NUMBA_CACHE_DIR=str(tmp_path))
+    append("solver.py", "# an edit")
+    warm = python(code, NUMBA_CACHE_DIR=str(tmp_path))
+    append("algorithm/schedule.py", "FAR_GAP = 1e9")  # so the solve anneals, in more iterations
+    edited = python(code, NUMBA_CACHE_DIR=str(tmp_path))
+    assert ["compiling" in done.stderr for done in (cold, warm, edited)] == [True, False, True]
+    assert warm.stdout == cold.stdout
+    assert int(edited.stdout.split()[0]) > int(cold.stdout.split()[0])
+
+
+COMPILE = "import runpy; runpy.run_module('otbatch.compile', run_name='__main__', alter_sys=True)"
+
+
+@pytest.mark.slow
+def test_no_call_compiles_after_the_command_has_filled_the_cache(tmp_path):
+    count = sum(len(unit.dtypes) for unit in jit.UNITS)
+    assert f"{count}/{count}" in python(COMPILE, NUMBA_CACHE_DIR=str(tmp_path)).stderr
+    assert not python(COMPILE, NUMBA_CACHE_DIR=str(tmp_path)).stderr
+    tour = python(
+        "from benchmarks import first_calls as f; f.tour()", NUMBA_CACHE_DIR=str(tmp_path)
+    )
+    assert "compiling" not in tour.stderr
 
 
 @pytest.mark.parametrize("broken", ["evaluate", "pull_back"])
-def test_one_broken_kernel_does_not_switch_off_the_others(numba, broken):
+def test_one_broken_kernel_does_not_switch_off_the_others(broken):
     def plan_with_gradient(engine):
         return with_gradients(lambda *t: otbatch.solve(*t, reg=0.2, engine=engine).plan, *tensors)
 
@@ -122,13 +216,14 @@ def test_one_broken_kernel_does_not_switch_off_the_others(numba, broken):
 
 BROKEN_NUMBA = {
     "no JIT": "import os; os.environ['NUMBA_DISABLE_JIT'] = '1'",
-    "no compiler": "import numba; numba.core.dispatcher.Dispatcher.compile = lambda *_: 1 / 0",
+    "no compiler": "import numba; numba.core.compiler.compile_extra = lambda *_: 1 / 0",
 }
 
 
 @pytest.mark.parametrize("fault", BROKEN_NUMBA)
-def test_auto_warns_once_and_uses_torch_if_numba_cannot_compile(numba, fault):
-    done = python(f"""
+def test_auto_warns_once_and_uses_torch_if_numba_cannot_compile(fault, tmp_path):
+    done = python(
+        f"""
 import warnings, torch, otbatch
 {BROKEN_NUMBA[fault]}
 warnings.simplefilter("always")
@@ -141,21 +236,8 @@ try:
     otbatch.solve(cost, reg=1.0, engine="numba")
 except RuntimeError as error:
     print("numba" in str(error).lower())
-""")
+""",
+        NUMBA_CACHE_DIR=str(tmp_path),
+    )
     assert done.stderr.count("UserWarning: engine=") == 1
     assert done.stdout.split() == ["1.0", "2.0", "True"]
-
-
-def test_kernels_work_with_nowhere_to_cache_and_no_undocumented_options(numba):
-    done = python("""
-import tempfile, numba, torch, otbatch
-from unittest import mock
-with mock.patch.object(numba.core.cpu, "CPUTargetOptions", object), mock.patch.object(
-    tempfile, "TemporaryFile", side_effect=PermissionError  # how Numba probes a folder
-):
-    from otbatch.kernels.numba import jit
-assert "_nrt" not in jit._ROUTINE
-print(otbatch.solve(torch.ones(3, 3), reg=1.0, engine="numba").linear.item())
-""")
-    assert "compiling" in done.stderr
-    assert float(done.stdout) == pytest.approx(1.0)

@@ -1,6 +1,5 @@
 """Each of Numba's routes on both sides of its limits. The float64 torch engine is the oracle."""
 
-import contextlib
 import math
 import signal
 
@@ -13,7 +12,7 @@ from otbatch.costs.streamed import Fused
 from otbatch.routing import backward
 
 from ..helpers import FIELDS, close, read, relative_error, simplex, spy
-from .helpers import against_torch, called, on_lattices, teams_of
+from .helpers import against_torch, called, on_lattices, taken, teams_of
 
 pytestmark = pytest.mark.cpu
 pytest.importorskip("numba")
@@ -59,7 +58,6 @@ def problem(kind, field, rho):
 @pytest.mark.parametrize("rho", RHOS, ids=str)
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize("kind", ["dense", "cosine", "euclidean", "grid"])
-@pytest.mark.sampled(1 / 4)
 def test_every_field_and_gradient_comes_from_the_kernels(kind, field, rho):
     assert compare(*problem(kind, field, rho)) == []
 
@@ -193,7 +191,6 @@ def test_cosines_of_extreme_vectors_are_left_to_torch(length, left):
         ("cosine", "apply_transposed", 1.0),
     ],
 )
-@pytest.mark.sampled(0.3)
 def test_a_team_that_stores_only_some_rows_gives_the_same(kind, field, rho, threads):
     function, x, y, a, b, reg = problem(kind, field, rho)
     with teams_of(threads, working_set=100) as sizes:
@@ -212,7 +209,7 @@ def test_a_team_finds_the_far_and_the_forbidden_costs_of_every_part():
     assert sizes == {3}
 
 
-@pytest.mark.parametrize(("samples", "sizes"), [(2, {3}), (3, set())])
+@pytest.mark.parametrize(("samples", "sizes"), [(2, {3}), (3, {1})])
 def test_threads_share_a_sample_only_if_there_are_too_few(samples, sizes):
     cost = torch.rand(samples, 40, 20)
     with teams_of(3, working_set=2**22) as formed:
@@ -255,14 +252,12 @@ def test_a_signal_stops_a_large_grid_within_its_sample():
     assert_a_signal_stops(lambda **options: solve(Grid((50, 50)), a, reg=4.0, **options))
 
 
-@contextlib.contextmanager
 def kernels_run():
     from otbatch.kernels.numba import forward, tiny
 
-    with spy(tiny, "try_samples") as lanes, spy(forward, "solve_samples") as alone:
-        names = []
-        yield names
-    names += ["lanes"] * lanes.called + ["alone"] * alone.called
+    return taken(
+        {"lanes": [(tiny.try_samples, "load")], "alone": [(forward.solve_samples, "load")]}
+    )
 
 
 @pytest.mark.parametrize(

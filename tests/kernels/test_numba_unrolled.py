@@ -8,8 +8,8 @@ import torch
 from otbatch import Grid, PointCloud, normalize, solve
 from otbatch.algorithm import unrolled
 
-from ..helpers import FIELDS, nan_for_uninitialised, read, simplex, small_working_set
-from .helpers import against_torch, called, teams_of
+from ..helpers import FIELDS, read, simplex, small_working_set
+from .helpers import against_torch, taken, teams_of
 
 pytestmark = pytest.mark.cpu
 pytest.importorskip("numba")
@@ -22,17 +22,12 @@ def compare(function, *tensors, tolerance=3e-5):
     from otbatch.kernels.numba.unrolled import backward, forward, lanes
 
     routes = {
-        (lanes, "normalize_groups"): "lanes",
-        (lanes, "pull_back_groups"): "lanes",
-        (forward, "unroll_samples"): "alone",
-        (backward, "pull_back_samples"): "alone",
-        (unrolled, "Sweeps"): "torch",
-        (unrolled, "Reversal"): "torch",
+        "lanes": [(lanes.normalize_groups, "load"), (lanes.pull_back_groups, "load")],
+        "alone": [(forward.unroll_samples, "load"), (backward.pull_back_samples, "load")],
+        "torch": [(unrolled, "Sweeps"), (unrolled, "Reversal")],
     }
     tensors = [tensor.float() for tensor in tensors]
-    with nan_for_uninitialised():
-        names = against_torch(lambda: called(*routes), function, *tensors, tolerance=tolerance)
-    return {route for (_, name), route in routes.items() if name in names}
+    return set(against_torch(lambda: taken(routes), function, *tensors, tolerance=tolerance))
 
 
 def normalized(engine, scores):

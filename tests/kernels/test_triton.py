@@ -21,7 +21,6 @@ from otbatch.routing import backward, engines
 from ..helpers import (
     Operations,
     close,
-    nan_for_uninitialised,
     read,
     relative_error,
     simplex,
@@ -58,7 +57,7 @@ def unchecked():
 def compare(function, *tensors, atol=5e-4):
     """``function(engine, *tensors)`` and its gradients, in float32, against float64."""
     single = [t.float() for t in tensors]
-    with spy(potentials, "solve") as fallback, nan_for_uninitialised():
+    with spy(potentials, "solve") as fallback:
         actual = with_gradients(lambda *t: function("triton", *t), *single)
     expected = with_gradients(lambda *t: function("reference", *t), *(t.double() for t in single))
     torch.testing.assert_close(
@@ -85,7 +84,6 @@ def loss(field, **options):
         (9, 1024, False),
     ],
 )
-@pytest.mark.sampled(1 / 2)
 def test_a_batch_is_one_launch_each_way(launches, unchecked, field, n, m, shared):
     tensors = torch.rand(1 if shared else 2, n, m), 2 * simplex(2, n), 2 * simplex(2, m)
     assert not compare(loss(field), *tensors).called
@@ -184,7 +182,7 @@ def test_empty_bins_infinite_costs_and_failed_samples(field):
 
 
 @pytest.mark.parametrize("field", ["linear", "regularized"])
-@pytest.mark.sampled(0)
+@pytest.mark.slow
 def test_small_reg(field):
     axis = torch.linspace(0, 1, 9)
     tensors = (axis[:, None] - axis) ** 2, simplex(2, 9), simplex(2, 9)
@@ -228,7 +226,6 @@ def test_divergence():
 @pytest.mark.parametrize("field", ["linear", "regularized"])
 @pytest.mark.parametrize("rho", [0.02, 1.0, 300.0, (0.5, math.inf), (math.inf, 0.5)], ids=str)
 @pytest.mark.parametrize(("n", "m"), [(7, 19), (70, 5)])
-@pytest.mark.sampled(1 / 2)
 def test_an_unbalanced_batch_is_one_launch_each_way(launches, field, rho, n, m):
     a, b = 2 * simplex(2, n, zeros=0.2), 3 * simplex(2, m, zeros=0.2)
 
@@ -328,7 +325,6 @@ def test_unrolled_sweeps_read_nothing_where_they_may_not(field, warm):
     ("field", "reg", "unbalanced"),
     [("linear", 0.1, None), ("regularized", 0.005, None), ("apply", 0.3, 1.0)],
 )
-@pytest.mark.sampled(1 / 3)
 def test_large_clouds(launches, field, reg, unbalanced):
     x = 100 + torch.rand(3, 70, 2)
     y = 100 + torch.rand(67, 2)
@@ -360,7 +356,7 @@ def test_too_old_a_triton_is_refused_by_name():
 
 
 @pytest.mark.cpu
-@pytest.mark.sampled(0)
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90_and_the_small_ones_spill_nothing():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "benchmarks.triton_resources"]

@@ -157,7 +157,6 @@ def objective(cost, histograms, weights, candidates, reg, debias):
 @both
 @pytest.mark.parametrize("ratio", [100, 1e3, 1e4])
 @pytest.mark.parametrize("kind", ["dense", "grid"])
-@pytest.mark.sampled(0.5)
 def test_no_histogram_nearby_is_better_down_to_a_small_reg(kind, ratio, debias):
     dense, histograms, weights = plane(1, 12), simplex(3, 12, zeros=0.4), simplex(3)
     reg = float(dense.max()) / ratio

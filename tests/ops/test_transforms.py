@@ -95,7 +95,6 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("field", ["linear", "regularized", "plan", "apply"])
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.sampled(1 / 2)
 def test_transform_matches_the_reference(fast_engine, name, field):
     tensors = batch()
     actual, expected = (

@@ -82,7 +82,6 @@ def test_no_divergence_is_wrong(request, device, kind):
 
 @pytest.mark.parametrize("kind", ["random", "masks", "paid blocks", "outliers"])
 @pytest.mark.parametrize("unbalanced", [False, True])
-@pytest.mark.sampled(1 / 4)
 def test_the_reference_never_claims_convergence_wrongly(kind, unbalanced):
     random = np.random.default_rng(KINDS.index(kind))
     problems = make_problems(random, kind, 20, (2, 20), unbalanced, largest_ratio=1e3)

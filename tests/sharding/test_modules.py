@@ -65,7 +65,6 @@ def check_data_parallel(objective, options, division):
     ],
     ids=str,
 )
-@pytest.mark.sampled(0.5)
 def test_data_parallel_gives_the_gradients_of_one_process(world, objective, options, division):
     world(check_data_parallel, objective, options, division)
 

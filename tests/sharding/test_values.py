@@ -74,7 +74,6 @@ def check_fields(kind, mode, division, working_set=None, engine="torch"):
         compare(run, inputs, own_rows(N, division))
 
 
-@pytest.mark.sampled(0.2)
 @pytest.mark.parametrize("division", ["uneven", "empty"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", ["dense", "shared", "sqeuclidean", "cosine", "callable"])
@@ -82,7 +81,6 @@ def test_every_field_and_its_gradients(world, kind, mode, division):
     world(check_fields, kind, mode, division)
 
 
-@pytest.mark.sampled(0.2)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", ["dense", "euclidean"])
 def test_when_only_one_rank_outgrows_the_working_set(pair, kind, mode):
@@ -135,7 +133,6 @@ def check_divergence(kind, mode, division):
     compare(run, inputs, own_rows(N, division))
 
 
-@pytest.mark.sampled(0.2)
 @pytest.mark.parametrize("division", ["uneven", "empty"])
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", ["shared", "sqeuclidean", "callable"])
@@ -160,7 +157,6 @@ def check_normalize(weights, n_iter, division):
     compare(run, inputs, own_rows(N, division), 1e-6)
 
 
-@pytest.mark.sampled(0.2)
 @pytest.mark.parametrize("division", ["uneven", "empty"])
 @pytest.mark.parametrize("n_iter", [1, 3, 200, None])
 @pytest.mark.parametrize("weights", ["none", "masks", "sums", "padding"])
@@ -201,7 +197,6 @@ def check_hard_costs(name):
 
 
 @pytest.mark.parametrize("name", ["sharp", "offsets", "masked", "forbidden"])
-@pytest.mark.sampled(0.5)
 def test_hard_costs_take_about_the_sweeps_of_one_process(world, name):
     world(check_hard_costs, name)
 

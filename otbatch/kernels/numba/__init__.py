@@ -21,6 +21,7 @@ from ..base import Attempt, Output, PulledBack
 from . import derivatives, evaluation, forward, tiny, unrolled
 from .annealing import Options
 from .blocks import KINDS
+from .components import WARM_START
 from .grid.choice import best_form, fits_tiles, in_best_form, is_small
 from .launch import Launch, as_array, sweeps_between_interrupts
 from .sparse import truncations
@@ -120,5 +121,6 @@ def _converge(
         memories = (tiny.allocate(launch.dtype) for _ in range(launch.threads))
         launch.run(tiny.try_samples, [(*memory, options, outputs) for memory in memories])
     if not outputs.n_iter.all():
-        arguments = [(inits, options, outputs)] * launch.threads
-        launch.run(forward.solve_samples, arguments, budget, is_soft=not settings.balanced())
+        arguments = [(forward.Task(inits, options, outputs),)] * launch.threads
+        is_soft, components = not settings.balanced(), [] if init is None else [WARM_START]
+        launch.run(forward.solve_samples, arguments, budget, is_soft=is_soft, components=components)

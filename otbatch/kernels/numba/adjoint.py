@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ...algorithm.schedule import NEGLIGIBLE_MASS
 from .blocks import clear, multiply, sum_of
+from .components import ADJOINT, UNBALANCED
 from .grid import chain
 from .intake import take_geometry
 from .jit import routine
@@ -99,7 +100,7 @@ def _centre(work: Work, unknowns: Pointer) -> None:
         store(unknowns, j, load(unknowns, j) - mean)
 
 
-@routine
+@ADJOINT.function
 def conjugate_gradients(
     work: Work, system: System, coupling: float, budget: int, tol: float
 ) -> tuple[float, int]:
@@ -114,7 +115,7 @@ def conjugate_gradients(
     clear(direction, width)
     clear(image, width)
     clear(work.row_offsets, work.n)
-    if work.lattice is not None and chain.applies(work):
+    if chain.applies(work):
         chain.measure(work)
     length, last_energy, count = 0.0, math.inf, 0
     drift = sum_of(residual, width)  # along the constants; after the first step it is rounding
@@ -133,7 +134,7 @@ def conjugate_gradients(
         left = math.inf if total(beyond) > NEGLIGIBLE_MASS else 1.0 * total(norm)
         if not left > tol or count == budget or is_interrupted(work):
             break
-        if work.lattice is not None and chain.applies(work):
+        if chain.applies(work):
             chain.add_solution(work, residual, coupling, math.inf, scaled)
             energy = _products(residual, scaled, width)
         drift = total(excess)
@@ -161,7 +162,7 @@ def size_of_equations(work: Work, system: System) -> float:
     return 1.0 if total(sizes) == 0 else 1.0 * total(sizes)
 
 
-@routine
+@UNBALANCED.function
 def sizes_of_unknowns(work: Work, system: System) -> tuple[float, float]:
     """The mean size of V under the plan's column sums, and the largest."""
     means = peaks = filled(work.u, 0.0)
@@ -171,7 +172,7 @@ def sizes_of_unknowns(work: Work, system: System) -> tuple[float, float]:
     return 1.0 * total(means), 1.0 * largest(peaks)
 
 
-@routine
+@UNBALANCED.function
 def _worst_share(work: Work, system: System, coupling: float) -> float:
     """The largest residual of a column over its mass, after the last plain step."""
     round_trip(work, system.scaled_residual, coupling, system.image)
@@ -217,7 +218,7 @@ def solve_equations(
         store(
             work.row_unknowns, i, (load(work.row_unknowns, i) - load(work.row_means, i)) * damping_a
         )
-    if work.soft is None:
+    if not work.is_soft:
         return Solved(norm, 0.0, steps, 0.0, 0.0, 0.0)
     worst_share = _worst_share(work, system, damping_a * damping_b) * size / damping_b
     rate_a = reg * softness_a * damping_a

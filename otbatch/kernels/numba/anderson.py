@@ -15,6 +15,7 @@ from ...algorithm.schedule import (
     STEEPEST_LINK,
 )
 from .blocks import LOG2_E, clear
+from .components import GRIDS
 from .grid import chain
 from .jit import routine
 from .marginals import RATE_A, coupling_of, drift_of
@@ -64,7 +65,7 @@ def _averaging_steps(work: Work, width: int) -> Vector:
     for j in range(0, width, LANES):
         whole = load(work.phi, j) - load(work.psi, j) - origin
         gap = whole + (load(work.log_b, j) - load(work.log_v, j) - log2(load(work.sums, j)))
-        if work.soft is not None:  # f is damped
+        if work.is_soft:  # f is damped
             undamped = load(work.phi, j) - work.phi[0] - log2(load(work.sums, j))
             gap = gap - undamped * work.soft.rates[RATE_A]
         half = if_less(0.0, load(work.b, j), 0.5 * gap, 0.0)
@@ -89,10 +90,10 @@ def accept(
         b = load(work.b, j)
         if averages:
             step = if_less(0.0, b, load(work.row_factors, j) - mean, 0.0)
-        elif work.soft is None:
-            step = log2(load(work.ratio, j))
-        else:
+        elif work.is_soft:
             step = load(work.soft.steps, j)
+        else:
+            step = log2(load(work.ratio, j))
         end, residual = load(work.log_v, j) + step, step * sqrt(b)
         store(history.end_changes, slot * width + j, load(history.end, j) - end)
         store(history.residual_changes, slot * width + j, residual - load(history.residual, j))
@@ -142,7 +143,7 @@ def _mixture(history: History, width: int, length: int) -> Vector:
     return if_less(lanes, used, load(system, used * LANES), 0.0)
 
 
-@routine
+@GRIDS.function
 def _add_chain_step(work: Work, history: History, weights: Pointer, jump: Pointer) -> None:
     """Solve along the line for what the mixture leaves of the residual."""
     chain.measure(work)
@@ -164,7 +165,7 @@ def extrapolate(work: Work, history: History, width: int, trust: Trust) -> Trust
     if total(absolute(mixture)) < 1 / work.limits.eps:  # NaN fails this too
         store(weights, 0, mixture)
         add_rows(history.end_changes, width, weights, jump)
-        if work.lattice is not None and chain.applies(work):
+        if chain.applies(work):
             _add_chain_step(work, history, weights, jump)
     sizes = filled(jump, 0.0)
     for j in range(0, width, LANES):

@@ -1,7 +1,7 @@
 """The backward kernel: the whole rule, for any field."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...algorithm.schedule import COLUMN_SLACK, SLOW_MODE, SYSTEM_SHARE
 from .adjoint import (
@@ -12,7 +12,8 @@ from .adjoint import (
     sizes_of_unknowns,
     solve_equations,
 )
-from .blocks import LINEAR, LOG_PLAN, PRODUCT, REGULARIZED, clear, padded
+from .blocks import LINEAR, LOG_PLAN, POTENTIALS, REGULARIZED, clear
+from .components import ADJOINT, KERNEL_MATRIX, UNBALANCED
 from .gradients import (
     Slopes,
     Targets,
@@ -24,17 +25,18 @@ from .gradients import (
 )
 from .inputs import Bins, Inputs, number, row
 from .intake import has_raised_weights
-from .internals import by_reference
+from .internals.annotations import DoublePointer, Doubles, Doubles2D, Flags, Indices
+from .internals.references import by_reference
 from .jit import kernel, routine
 from .marginals import log_mass, softness_of
-from .pairs import gather
 from .rule import Output, add_potentials_terms, is_loss, pose, prepare
 from .sample import mean_cost, scale_of
-from .scratch import Matrix, Pairs, System, Work, make_work, points_in, system_in
+from .scratch import Setting, System, Work, make_work, system_in
+from .seeds import Seeds, has_seed_on_empty_bin, load_seed_factors, seed_matrix
 from .sensitivity import Accuracy, system_tolerance
 from .simd import LANES, Pointer, load, store
 from .targets import Target, open_target
-from .turns import FIRST_TURN, named_setting, next_turn
+from .turns import FIRST_TURN, next_turn
 
 # A sample is declined if its slow modes may have moved its slopes by more than this share.
 _SLOW_ERROR = 7e-3
@@ -44,8 +46,8 @@ class Task(NamedTuple):
     """What to differentiate."""
 
     field: int
-    f: Any
-    g: Any
+    f: Doubles2D
+    g: Doubles2D
     budget: int
     tol: float
     """The relative residual to aim at."""
@@ -55,35 +57,22 @@ class Task(NamedTuple):
     """Whether to decline a sample whose residual stays above ``tol``."""
 
 
-class Seeds(NamedTuple):
-    """Those that the field does not have are None."""
-
-    weights: Any
-    """Of a loss. For the other fields it is a single 1."""
-    f: Any = None
-    g: Any = None
-    matrix: Any = None
-    left: Any = None
-    """With ``right``, for a seed ``left @ right'`` of the plan."""
-    right: Any = None
-
-
 class SideOutputs(NamedTuple):
     """``gradients.Slopes`` for each sample. They are empty if no weights want a gradient."""
 
-    gradient: Any
-    responses: Any
-    transform: Any
-    has_empty_bins: Any
+    gradient: Doubles2D
+    responses: Doubles2D
+    transform: Doubles2D
+    has_empty_bins: Flags
 
 
 class Outputs(NamedTuple):
     """They come as zeros. A sample that comes as declined is left alone."""
 
-    in_reg: Any
+    in_reg: Doubles
     """Empty if it is not wanted."""
-    residual: Any
-    declined: Any
+    residual: Doubles
+    declined: Flags
 
 
 class _Outcome(NamedTuple):
@@ -94,7 +83,9 @@ class _Outcome(NamedTuple):
 _DECLINED, _NOTHING_TO_DO = _Outcome(True, 0), _Outcome(False, 0)
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
+    """What all the threads share."""
+
     task: Task
     needed: Accuracy
     seeds: Seeds
@@ -103,44 +94,25 @@ class _Job(NamedTuple):
     columns: SideOutputs
 
 
-@routine
-def _seed_pairs(work: Work, seeds: Seeds, sample: int) -> Any:
-    if seeds.matrix is not None:
-        return Pairs(Matrix(row(seeds.matrix, sample), seeds.matrix.shape[2], 1), None)
-    if seeds.left is not None:
-        left, right, channels = (
-            row(seeds.left, sample),
-            row(seeds.right, sample),
-            seeds.left.shape[2],
-        )
-        height = padded(work.n)
-        return Pairs(
-            None, points_in(work.spare, PRODUCT, left, right, channels, height, work.width)
-        )
-    return None
+@UNBALANCED.function
+def _mass_and_shift(
+    work: Work, a: Pointer, f: DoublePointer, g: DoublePointer
+) -> tuple[float, float]:
+    """The mass of an unbalanced plan, and the mean of ``g`` under its column sums."""
+    worth = moved = 0.0
+    for j in range(work.m):
+        worth += work.marginal[j] * g[work.columns[j]]
+        moved += work.marginal[j]
+    return math.exp(log_mass(a, f, work.rows, work.n, work.soft.softness_a)), worth / moved
 
 
 @routine
-def _seeds_of_potentials(seeds: Seeds, sample: int) -> Any:
-    if seeds.f is None:
-        return None, None
-    return row(seeds.f, sample), row(seeds.g, sample)
-
-
-@routine
-def _describe(work: Work, inputs: Inputs, sample: int, bins: Bins, job: _Job) -> Output:
+def _describe(work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job) -> Output:
     f, g = row(job.task.f, sample), row(job.task.g, sample)
     mass, mass_b, shift = bins.mass, bins.mass, 0.0
-    if work.soft is not None:
-        mass_b = bins.mass_b
-        mass = math.exp(log_mass(row(inputs.a, sample), f, work.rows, work.n, work.soft.softness_a))
-        if job.task.field == LINEAR:
-            moved = 0.0
-            for j in range(work.m):
-                shift += work.marginal[j] * g[work.columns[j]]
-                moved += work.marginal[j]
-            shift /= moved
-    seed_f, seed_g = _seeds_of_potentials(job.seeds, sample)
+    if work.is_soft:
+        mass, mean_g = _mass_and_shift(work, row(inputs.a, sample), f, g)
+        mass_b, shift = bins.mass_b, mean_g if job.task.field == LINEAR else 0.0
     return Output(
         field=job.task.field,
         f=f,
@@ -150,9 +122,10 @@ def _describe(work: Work, inputs: Inputs, sample: int, bins: Bins, job: _Job) ->
         log_mass_b=math.log(mass_b),
         shift=shift,
         weight=number(job.seeds.weights, sample),
-        seeds=_seed_pairs(work, job.seeds, sample),
-        seed_f=seed_f,
-        seed_g=seed_g,
+        seed_matrix=seed_matrix(job.seeds, sample),
+        seed_factors=load_seed_factors(work, job.seeds, sample),
+        seed_f=row(job.seeds.f, sample),
+        seed_g=row(job.seeds.g, sample),
     )
 
 
@@ -165,32 +138,21 @@ def _are_finite(potential: Pointer, places: Pointer, count: int) -> bool:
 
 
 @routine
-def has_seed_on_empty_bin(seed: Pointer, weights: Pointer, size: int) -> bool:
-    found = False
-    for k in range(size):
-        found |= weights[k] == 0 and seed[k] != 0
-    return found
-
-
-@routine
-def _can_pose(work: Work, inputs: Inputs, sample: int, output: Output, job: _Job) -> bool:
+def _can_pose(work: Work, inputs: Inputs, sample: int, output: Output, job: Job) -> bool:
     """Whether the weights that the kernel has raised or dropped leave this output right.
 
     ``f``, ``g`` and ``log_plan`` count every bin alike, however light it is. So they and their
     gradients need the true weights. Their values come here as a check with no gradient wanted.
     """
-    if output.seed_f is not None:
-        on_rows = has_seed_on_empty_bin(output.seed_f, row(inputs.a, sample), inputs.a.shape[1])
-        on_columns = has_seed_on_empty_bin(output.seed_g, row(inputs.b, sample), inputs.b.shape[1])
-        return not (on_rows or on_columns or has_raised_weights(work))
+    if output.field == POTENTIALS and has_seed_on_empty_bin(job.seeds, inputs, sample):
+        return False
     is_only_a_check = job.needed.absolute > 0 and not job.rows.gradient.size
-    if is_only_a_check or output.field == LOG_PLAN:
-        return not has_raised_weights(work)
-    return True
+    needs_true_weights = is_only_a_check or output.field in (POTENTIALS, LOG_PLAN)
+    return not (needs_true_weights and has_raised_weights(work))
 
 
 @routine
-def _slowest_mode(work: Work, output: Output, job: _Job) -> float:
+def _slowest_mode(work: Work, output: Output, job: Job) -> float:
     """About the least eigenvalue that a gradient feels; 0 if balanced, or if no slope is wanted."""
     softness_a, softness_b = softness_of(work)
     return output.reg * max(softness_a, softness_b) if job.rows.gradient.size else 0.0
@@ -198,7 +160,7 @@ def _slowest_mode(work: Work, output: Output, job: _Job) -> float:
 
 @routine
 def _solve(
-    work: Work, system: System, output: Output, imbalance: float, job: _Job, tol: float
+    work: Work, system: System, output: Output, imbalance: float, job: Job, tol: float
 ) -> tuple[Solved, bool]:
     """Also return whether that is accurate enough."""
     task, slowest = job.task, _slowest_mode(work, output, job)
@@ -209,7 +171,7 @@ def _solve(
         work, system, output.reg, imbalance, size, task.budget, aim, column_tol
     )
     is_accurate = solved.residual <= tol
-    if work.soft is not None:
+    if work.is_soft:
         # The residual does not show the rounding of a large V, as where blocks hardly trade mass.
         eps, (mean_size, largest_size) = work.limits.eps, sizes_of_unknowns(work, system)
         is_accurate &= eps * mean_size <= task.worst_residual * size
@@ -234,7 +196,7 @@ def _complete_unknowns(work: Work, system: System, output: Output, solved: Solve
     constant = solved.constant + (1 if is_loss(output) else 0)
     for i in range(0, work.n, LANES):
         store(work.row_unknowns, i, load(work.row_unknowns, i) + constant)
-    if output.seed_f is not None:
+    if output.field == POTENTIALS:
         add_potentials_terms(work, output, work.row_unknowns, system.unknowns, 1.0)
 
 
@@ -245,7 +207,7 @@ def _apply_rule(
     sample: int,
     bins: Bins,
     given_b: Pointer,
-    job: _Job,
+    job: Job,
     targets: Targets,
     tol: float,
 ) -> _Outcome:
@@ -253,8 +215,6 @@ def _apply_rule(
     outputs, system = job.outputs, system_in(work.shared, work.width)
     if output.field != REGULARIZED or wants_cost_gradient(targets):
         prepare(work, system)
-    if output.seeds is not None:
-        gather(work, output.seeds)
     # Mostly reg acts as a change of the cost by log K. `in_reg` is what it does besides.
     solved, is_accurate, in_reg = NOT_POSED, True, 0.0
     if output.field == REGULARIZED:
@@ -283,11 +243,11 @@ def _apply_rule(
 
 @routine
 def _pull_back_sample(
-    work: Work, inputs: Inputs, sample: int, bins: Bins, job: _Job, targets: Targets
+    work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: Targets
 ) -> _Outcome:
     f, g = row(job.task.f, sample), row(job.task.g, sample)
     is_empty = bins.n == 0 or bins.m == 0
-    if math.isnan(g[0]) or (is_empty and work.soft is None):
+    if math.isnan(g[0]) or (is_empty and not work.is_soft):
         return _NOTHING_TO_DO
     if is_empty or job.outputs.declined[sample]:
         return _DECLINED
@@ -306,38 +266,17 @@ def _pull_back_sample(
         tol = min(tol, system_tolerance(work, system, job.needed, size, loss, job.task.budget))
     if tol < SYSTEM_SHARE * job.needed.tightest_tol:
         return _Outcome(True, job.task.budget)
-    output = by_reference(_describe(work, inputs, sample, bins, job))
+    output = _describe(work, inputs, sample, bins, job)
     if not (output.mass < math.inf and _can_pose(work, inputs, sample, output, job)):
         return _DECLINED
     return _apply_rule(work, output, sample, bins, row(inputs.b, sample), job, targets, tol)
 
 
-@kernel
+@kernel("gradients", needs=[KERNEL_MATRIX, ADJOINT])
 def pull_back_samples(
-    cursor: Any,
-    common: Any,
-    task: Any,
-    needed: Any,
-    seeds: Any,
-    outputs: Any,
-    rows: Any,
-    columns: Any,
-    x_fields: Any,
-    y_fields: Any,
+    cursor: Indices, setting: Setting, job: Job, target_x: Target, target_y: Target
 ) -> bool:
     """Differentiate the cursor's samples. Return True once there are no more."""
-    setting = by_reference(named_setting(common))
-    job = by_reference(
-        _Job(
-            task=by_reference(Task(*task)),
-            needed=Accuracy(*needed),
-            seeds=by_reference(Seeds(*seeds)),
-            outputs=by_reference(Outputs(*outputs)),
-            rows=by_reference(SideOutputs(*rows)),
-            columns=by_reference(SideOutputs(*columns)),
-        )
-    )
-    target_x, target_y = Target(*x_fields), Target(*y_fields)
     wanted = target_x.entries.size > 0, target_y.entries.size > 0
     wants_reg = job.outputs.in_reg.size > 0
     turn, steps = FIRST_TURN, 0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.precision import FLOAT32_DISTANCES, LEAST_FLOAT32_SPREAD
+from .internals.annotations import Real
 from .jit import routine, separate
 from .simd import (
     LANES,
@@ -42,17 +43,17 @@ LINEAR, REGULARIZED, POTENTIALS, PLAN, LOG_PLAN, APPLY, APPLY_TRANSPOSED = range
 class Limits(NamedTuple):
     """What a dtype can hold. The numbers have that dtype, so that they do not widen a vector."""
 
-    tiny: Any
+    tiny: Real
     """The least normal number."""
-    huge: Any
-    eps: Any
-    depth: Any
+    huge: Real
+    eps: Real
+    depth: Real
     """``-log2(tiny)``."""
-    largest_shift: Any
+    largest_shift: Real
     """The largest power of two that a kernel may absorb."""
-    cost_rounding: Any
+    cost_rounding: Real
     """The relative error of the costs."""
-    least_spread: Any
+    least_spread: Real
     """The least range of the costs, over reg, that is worth solving in this dtype."""
 
 

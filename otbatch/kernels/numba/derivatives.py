@@ -1,7 +1,5 @@
 """The engine's calls for derivatives."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,8 +13,10 @@ from ...core.problem import Optimum
 from ..base import SYSTEM_ACCURACY, Output, PulledBack
 from . import backward, systems
 from .blocks import FIELDS
+from .components import OTHER_GRADIENTS
 from .evaluation import extend_side, opposite_product
 from .launch import Launch, as_array, kernel_dtype, sweeps_between_interrupts
+from .seeds import seeds_of
 from .sensitivity import Accuracy
 from .targets import CostTargets
 
@@ -37,19 +37,6 @@ def solve_system(batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Ten
     arguments = as_array(g, np.float64), as_array(right, np.float64), budget, tol, solutions
     launch.run(systems.solve_systems, [arguments] * launch.threads, budget)
     return torch.from_numpy(solutions).to(right.dtype)
-
-
-def _seeds(output: Output, dtype: Any) -> backward.Seeds:
-    seed = output.seeds[0]
-    if output.field in LOSSES:
-        return backward.Seeds(as_array(seed, np.float64))
-    one = np.ones(1)
-    if output.field == "potentials":
-        return backward.Seeds(one, *(as_array(own, np.float64) for own in output.seeds))
-    if output.values is None:
-        return backward.Seeds(one, matrix=as_array(seed, dtype))
-    left, right = (seed, output.values) if output.field == "apply" else (output.values, seed)
-    return backward.Seeds(one, left=as_array(left, dtype), right=as_array(right, dtype))
 
 
 def _side_outputs(samples: int, size: int) -> backward.SideOutputs:
@@ -103,20 +90,17 @@ def _pull_back(
     in_weights = needs.a or needs.b
     sides = [_side_outputs(samples if in_weights else 0, t.shape[1]) for t in (batch.a, batch.b)]
 
-    common = (
-        task,
-        Accuracy(*allowed, task.worst_residual, tightest),
-        _seeds(output, launch.dtype),
-        outputs,
-        *sides,
-    )
+    needed = Accuracy(*allowed, task.worst_residual, tightest)
+    job = backward.Job(task, needed, seeds_of(output, launch.dtype), outputs, *sides)
+    needs_others = in_weights or needs.reg or field == "potentials" or allowed.absolute > 0
     with CostTargets(targets, batch, launch) as cost_targets:
         launch.run(
             backward.pull_back_samples,
-            [(*common, x, y) for x, y in cost_targets.per_thread],
+            [(job, x, y) for x, y in cost_targets.per_thread],
             task.budget,
             is_soft=not settings.balanced(),
             channels=channels,
+            components=[OTHER_GRADIENTS] if needs_others else [],
             fixed=cost_targets.are_copies(),
         )
 

@@ -5,38 +5,40 @@ a mask of those rows for ``a``, and transposes the problem to do the columns.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .blocks import LINEAR, REGULARIZED, clear
+from .components import KERNEL_MATRIX
 from .gradients import envelope_slope
 from .inputs import Bins, Inputs, number, row
 from .intake import restore_light_columns, take_geometry
-from .internals import by_reference
+from .internals.annotations import DoublePointer, Doubles, Doubles2D, Flags, Indices
+from .internals.references import by_reference
 from .jit import kernel, routine
 from .marginals import mass_ratio
 from .sample import absorb, find_row_costs, round_trip, scale_of, sweep
-from .scratch import Work, make_work
+from .scratch import Setting, Work, make_work
 from .simd import LANES, at, load, log2, store
-from .turns import FIRST_TURN, named_setting, next_turn
+from .turns import FIRST_TURN, next_turn
 
 
 class Task(NamedTuple):
     field: int
     """A loss for its slopes, or else ``POTENTIALS``."""
-    g: Any
-    mass_b: Any
+    g: Doubles2D
+    mass_b: Doubles
     """As the plan uses ``b``."""
     softness_a: float
-    responses: Any
+    responses: Doubles2D
     """Of the columns, and the ``transform`` of the rows, as in ``gradients.Slopes``."""
-    transform: Any
-    results: Any
+    transform: Doubles2D
+    results: Doubles2D
     """Only the empty rows are written."""
-    declined: Any
+    declined: Flags
 
 
 @routine
-def _find_responses(work: Work, given: Any) -> None:
+def _find_responses(work: Work, given: DoublePointer) -> None:
     """Set ``row_unknowns`` to each row's mean of its cost less the columns' responses."""
     find_row_costs(work)
     for i in range(0, work.n, LANES):
@@ -86,10 +88,10 @@ def _extend_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Ta
         task.declined[sample] |= not abs(result) < math.inf
 
 
-@kernel
-def extend_samples(cursor: Any, common: Any, task_fields: Any) -> bool:
+@kernel("empty bins", needs=[KERNEL_MATRIX])
+def extend_samples(cursor: Indices, setting: Setting, task: Task) -> bool:
     """Do the cursor's samples. Return True once there are no more."""
-    setting, task, turn = by_reference(named_setting(common)), Task(*task_fields), FIRST_TURN
+    turn = FIRST_TURN
     while True:
         turn = next_turn(cursor, setting, turn, 0)
         if turn.is_over:

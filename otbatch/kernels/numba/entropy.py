@@ -5,6 +5,7 @@ In bits, ``L = log_offsets_j + phi_i - log2(sums_i) - scale * C_ij``, so all are
 
 from . import grid
 from .blocks import LOG2_E, clear
+from .components import GRIDS
 from .jit import routine
 from .sample import round_trip
 from .scratch import System, Work
@@ -16,7 +17,7 @@ def _log_sums(work: Work, i: int) -> Vector:
     return log2(load(work.sums, i)) - load(work.phi, i)
 
 
-@routine
+@GRIDS.function
 def find_logs(work: Work, system: System, row_logs: Pointer, column_logs: Pointer) -> None:
     """Minus the mean of L over each row, and minus the sum of ``P L`` over each column."""
     for i in range(0, work.n, LANES):
@@ -49,7 +50,7 @@ def _mean_square_log(work: Work, system: System, row_logs: Pointer, column_logs:
     return (total(sums) + grid.mean_square_cost(work)) / LOG2_E**2
 
 
-@routine
+@GRIDS.function
 def against_logs(work: Work, system: System, has_logs: bool) -> float:
     """The sum of ``G L``, for ``G = P (U + V)``, plus ``P L`` if it ``has_logs``.
 

@@ -10,7 +10,7 @@ from ...algorithm.batch import Batch
 from ..base import Output
 from . import empty_bins, fields
 from .blocks import FIELDS, POTENTIALS
-from .launch import Launch, as_array
+from .launch import NO_ENTRIES, Launch, as_array
 
 
 def evaluate(
@@ -24,7 +24,7 @@ def evaluate(
         f=as_array(f, np.float64),
         g=as_array(g, np.float64),
         softness_a=launch.softness[0],
-        values=None if values is None else as_array(values, launch.dtype),
+        values=NO_ENTRIES[launch.dtype] if values is None else as_array(values, launch.dtype),
         results=out.numpy(),
         declined=np.zeros(len(batch), np.bool_),
     )

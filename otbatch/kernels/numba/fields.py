@@ -1,12 +1,14 @@
 """The kernel of the plan, its logarithm and its products. It holds one block of rows at a time."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .blocks import (
     APPLY,
+    APPLY_TRANSPOSED,
     LOG2_E,
     LOG_PLAN,
+    PLAN,
     PRODUCT,
     choose_shifts,
     clear,
@@ -16,29 +18,38 @@ from .blocks import (
 )
 from .inputs import Bins, Inputs, number, row
 from .intake import restore_light_columns, take_log_b
-from .internals import by_reference
+from .internals.annotations import Doubles2D, Flags, Indices, Reals3D
+from .internals.references import by_reference
 from .jit import kernel, routine
 from .marginals import mass_ratio
-from .pairs import add_to_points, are_measurable, fill_block, gather, gather_x, gather_y, write_rows
+from .pairs import (
+    add_to_points,
+    are_measurable,
+    fill_costs,
+    gather,
+    gather_x,
+    gather_y,
+    write_rows,
+)
 from .pulls import multiply_columns, multiply_rows
 from .rounding import finite_logs
 from .sample import are_shifts_exact, scale_of, split_scaling
-from .scratch import Points, Work, make_work, points_in
+from .scratch import Points, Setting, Work, has_points, make_work, points_in
 from .simd import LANES, Pointer, at, exp2, filled, fma, load, log2, store
 from .team import add_up, in_parts, mine, part_of
 from .tiles import row_dots
-from .turns import FIRST_TURN, named_setting, next_turn
+from .turns import FIRST_TURN, next_turn
 
 
 class Task(NamedTuple):
     field: int
-    f: Any
-    g: Any
+    f: Doubles2D
+    g: Doubles2D
     softness_a: float
-    values: Any
-    """Of a product, or None."""
-    results: Any
-    declined: Any
+    values: Reals3D
+    """Of a product. For a matrix they have no channels."""
+    results: Reals3D
+    declined: Flags
 
 
 class _Job(NamedTuple):
@@ -48,8 +59,8 @@ class _Job(NamedTuple):
     a: Pointer
     f: Pointer
     softness_a: float
-    values: Any
-    """As ``Points`` on both sides, or None."""
+    values: Points
+    """Of a product, on the side that it sums over."""
     result: Pointer
     stride: int
     """Of the result."""
@@ -84,10 +95,10 @@ def _fill_logs(work: Work, job: _Job, i: int, cost: Pointer, block: Pointer) -> 
 def _evaluate(work: Work, index: int, job: _Job) -> None:
     part, width, scale = part_of(work, index), work.width, work.scale[0]
     cost, block = mine(part, work.cost), mine(part, work.kernel)
-    if job.values is not None:
-        clear(mine(part, job.values.pulls_y), 0 if job.field == APPLY else job.stride * width)
+    if job.field == APPLY_TRANSPOSED:
+        clear(mine(part, job.values.pulls_y), job.stride * width)
     for i in range(part.first, part.end, LANES):
-        fill_block(work, work.costs, i, cost)
+        fill_costs(work, i, cost)
         store(work.phi, i, choose_shifts(cost, width, scale, work.psi, work.limits.eps))
         exponentiate(cost, block, width, scale, at(work.phi, i), work.psi)
         store(work.sums, i, row_dots(block, width, work.v))
@@ -96,7 +107,7 @@ def _evaluate(work: Work, index: int, job: _Job) -> None:
         else:
             _scale_to_plan(work, job, i, block)
 
-        if job.values is None:
+        if job.field in (PLAN, LOG_PLAN):
             write_rows(work, i, block, job.result, job.stride, False)
         elif job.field == APPLY:
             sums, tile = mine(part, job.values.pulls_x), mine(part, work.tile)
@@ -109,15 +120,13 @@ def _evaluate(work: Work, index: int, job: _Job) -> None:
 
 
 @routine
-def _take_values(work: Work, task: Task, sample: int) -> Points | None:
-    if task.values is None:
-        return None
+def _take_values(work: Work, task: Task, sample: int) -> Points:
     given, channels = row(task.values, sample), task.values.shape[2]
     values = points_in(work.spare, PRODUCT, given, given, channels, padded(work.n), work.width)
     if task.field == APPLY:
-        gather_y(values, work.columns, work.width)
-    else:
-        gather_x(values, work.rows, work.n)
+        gather_y(work, values)
+    elif task.field == APPLY_TRANSPOSED:
+        gather_x(work, values)
     return values
 
 
@@ -137,7 +146,7 @@ def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: 
     """Return False if the sample must be declined."""
     f, g, result = row(task.f, sample), row(task.g, sample), row(task.results, sample)
     _, height, stride = task.results.shape
-    if task.values is not None or work.n * work.m < height * stride:
+    if task.field in (APPLY, APPLY_TRANSPOSED) or work.n * work.m < height * stride:
         fill(result, height * stride, -math.inf if task.field == LOG_PLAN else 0.0)
     scale = scale_of(work, number(inputs.reg, sample))
     if math.isnan(g[0] + scale) or work.n == 0 or work.m == 0:
@@ -150,19 +159,20 @@ def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: 
     range_of_psi = split_scaling(work)
     for j in range(0, work.width, LANES):
         store(work.v, j, exp2(load(work.log_v, j)))
-    gather(work, work.costs)
+    if has_points(work):
+        gather(work, work.points)
     values = _take_values(work, task, sample)
     job = _Job(task.field, row(inputs.a, sample), f, task.softness_a, values, result, stride)
-    _evaluate(work, job)
-    if task.values is not None and task.field != APPLY:
+    _evaluate(work, by_reference(job))
+    if task.field == APPLY_TRANSPOSED:
         _deliver_columns(work, job)
     return are_shifts_exact(work, range_of_psi) and are_measurable(work)
 
 
-@kernel
-def evaluate_samples(cursor: Any, common: Any, task_fields: Any) -> bool:
+@kernel("the plan and its products")
+def evaluate_samples(cursor: Indices, setting: Setting, task: Task) -> bool:
     """Do the cursor's samples. Return True once there are no more."""
-    setting, task, turn = by_reference(named_setting(common)), Task(*task_fields), FIRST_TURN
+    turn = FIRST_TURN
     while True:
         turn = next_turn(cursor, setting, turn, 0)
         if turn.is_over:

@@ -1,7 +1,7 @@
 """The kernel that solves a batch, one sample at a time."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -9,17 +9,19 @@ from ...core.precision import LIMITS
 from ...core.status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
 from . import grid
 from .annealing import Options, Scales, cold_trial, near_spread, plan_scales, warm_trial
-from .blocks import fill
+from .blocks import GRID, fill
+from .components import KERNEL_MATRIX, UNBALANCED, WARM_START
 from .inputs import Bins, Inputs, number, row
 from .intake import has_defined_points, is_too_flat, take_geometry
-from .internals import by_reference
+from .internals.annotations import DoublePointer, Doubles, Doubles2D, Flags, Indices, Int32s
+from .internals.references import by_reference
 from .jit import kernel, routine
 from .loop import DECLINED, Outcome, is_plausible, iterate
 from .marginals import dual_term, log_mass, softness_of
 from .sample import are_weights_faithful, mean_cost, scale_of
-from .scratch import Work, make_work
+from .scratch import Setting, Work, make_work
 from .simd import LANES, Pointer, load, log2, store
-from .turns import FIRST_TURN, named_setting, next_turn
+from .turns import FIRST_TURN, next_turn
 
 # Half of what `algorithm.accuracy.is_resolved` allows, to leave room for the rest of a potential.
 _LARGEST_SHIFT = LIMITS[torch.float64].resolvable / 2
@@ -28,18 +30,18 @@ _LARGEST_SHIFT = LIMITS[torch.float64].resolvable / 2
 class Outputs(NamedTuple):
     """They come as zeros, but for ``f`` and ``g``."""
 
-    f: Any
-    g: Any
-    linear: Any
-    regularized: Any
-    error: Any
-    n_iter: Any
-    status: Any
-    declined: Any
+    f: Doubles2D
+    g: Doubles2D
+    linear: Doubles
+    regularized: Doubles
+    error: Doubles
+    n_iter: Int32s
+    status: Int32s
+    declined: Flags
 
 
 class Task(NamedTuple):
-    inits: Any
+    inits: Doubles2D
     """Empty if there is no warm start."""
     options: Options
     outputs: Outputs
@@ -51,8 +53,8 @@ class _Objective(NamedTuple):
     dual: float
 
 
-@routine
-def _warm_start(work: Work, init: Pointer, scale: float, spread: float, reg: float) -> bool:
+@WARM_START.function
+def _warm_start(work: Work, init: DoublePointer, scale: float, spread: float, reg: float) -> bool:
     """Add a plausible ``init`` to the cold scaling, or say no. An unknown entry starts lowest."""
     lowest, highest = math.inf, -math.inf
     for j in range(work.m):
@@ -75,7 +77,7 @@ def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> Outco
         return DECLINED
     scales = Scales(scale, scale, scale, costs.spread)
     if options.budget > 1 and not options.symmetric:
-        if work.lattice is None:
+        if work.kind != GRID:
             scales = plan_scales(near_spread(work, costs, reg), costs.spread, scale)
         elif not grid.is_narrow(work, scale):
             scales = plan_scales(costs.spread, costs.spread, scale)
@@ -111,9 +113,9 @@ def _worth(
     return worth
 
 
-@routine
+@UNBALANCED.function
 def _shift_potentials(
-    work: Work, a: Pointer, b: Pointer, f: Pointer, g: Pointer, reg: float
+    work: Work, a: Pointer, b: Pointer, f: DoublePointer, g: DoublePointer, reg: float
 ) -> float:
     """Damp ``f``, and shift both so that the two sides' masses agree. Return that mass."""
     softness_a, softness_b = softness_of(work)
@@ -134,9 +136,9 @@ def _finish_potentials(
 ) -> _Objective:
     f, g, reg = row(outputs.f, sample), row(outputs.g, sample), number(inputs.reg, sample)
     a, b = row(inputs.a, sample), row(inputs.b, sample)
-    mass, mass_b = bins.mass, bins.mass if work.soft is None else bins.mass_b
+    mass, mass_b = bins.mass, bins.mass_b if work.is_soft else bins.mass
     write_potentials(work, f, g, scale, reg * math.log(mass_b))
-    if work.soft is not None:
+    if work.is_soft:
         mass = _shift_potentials(work, a, b, f, g, reg)
     softness_a, softness_b = softness_of(work)
     worth_a = _worth(a, f, work.rows, work.n, softness_a)
@@ -156,7 +158,7 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
     scale = scale_of(work, reg)
     is_valid = bins.mass + bins.mass_b + scale < math.inf
     is_empty = bins.n == 0 or bins.m == 0
-    if work.soft is None and is_valid and is_empty and has_defined_points(work):
+    if not work.is_soft and is_valid and is_empty and has_defined_points(work):
         outputs.status[sample] = EMPTY
         return 0
 
@@ -172,7 +174,7 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
     if not outcome.converged:  # the dual objective is then no plan's
         regularized += mass * outcome.duality_gap / scale
         status = NOT_CONVERGED
-    if work.soft is None and abs(bins.mass - bins.mass_b) > task.options.mass_rtol * bins.mass:
+    if not work.is_soft and abs(bins.mass - bins.mass_b) > task.options.mass_rtol * bins.mass:
         status |= MASS_MISMATCH
     outputs.declined[sample], outputs.status[sample] = False, status
     outputs.linear[sample] = mass * mean_cost(work)
@@ -182,13 +184,9 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
     return outcome.sweeps
 
 
-@kernel
-def solve_samples(cursor: Any, common: Any, inits: Any, options: Any, outputs: Any) -> bool:
+@kernel("the iteration", needs=[KERNEL_MATRIX])
+def solve_samples(cursor: Indices, setting: Setting, task: Task) -> bool:
     """Solve the cursor's samples. Return True once there are no more."""
-    setting, task = (
-        by_reference(named_setting(common)),
-        by_reference(Task(inits, Options(*options), Outputs(*outputs))),
-    )
     turn, sweeps = FIRST_TURN, 0
     while True:
         turn = next_turn(cursor, setting, turn, sweeps)

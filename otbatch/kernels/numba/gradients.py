@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from . import entropy
 from .adjoint import Solved
-from .blocks import COSINE, LINEAR, REGULARIZED, SQEUCLIDEAN
+from .blocks import COSINE, DENSE, GRID, LINEAR, REGULARIZED, SQEUCLIDEAN
+from .components import OTHER_GRADIENTS
 from .inputs import Bins
+from .internals.annotations import DoublePointer
 from .jit import routine
 from .marginals import dual_term, mass_ratio, softness_of
 from .pairs import kernel_block, place_of, write_rows
@@ -20,7 +22,7 @@ from .rule import (
     row_constant,
     row_part,
 )
-from .scratch import System, Work, system_in
+from .scratch import System, Work, has_points, system_in
 from .simd import LANES, Pointer, at, filled, load, log2, store, total
 from .team import Part, add_up, in_parts, mine, part_of
 
@@ -37,10 +39,10 @@ class Targets(NamedTuple):
 class Slopes(NamedTuple):
     """Where one side's gradient in the weights goes, and what its empty bins need."""
 
-    gradient: Pointer
-    responses: Pointer
+    gradient: DoublePointer
+    responses: DoublePointer
     """For ``linear``: the slopes before the marginal's ratio, the rescaling and the seed."""
-    transform: Pointer
+    transform: DoublePointer
     """Two numbers. A gradient is the second times the sum of the first and a raw slope."""
 
 
@@ -68,7 +70,7 @@ def _fill_gradient(work: Work, output: Output, part: Part, i: int, factor: float
     return block
 
 
-@routine
+@OTHER_GRADIENTS.function
 def _against_logs(work: Work, part: Part, i: int, block: Pointer) -> float:
     """The block's sum of its entries times L. Its row sums go to ``row_means``."""
     width, system, log_sums = work.width, system_in(work.shared, work.width), mine(part, work.tile)
@@ -92,15 +94,15 @@ def _deliver(
 ) -> None:
     """Tally the sum of the gradient times L, if that is wanted."""
     part, against_logs = part_of(work, index), 0.0
-    if work.costs.points is not None:
+    if has_points(work):
         start_pulls(work, part, targets.wanted[1])
     for i in range(part.first, part.end, LANES):
         block = _fill_gradient(work, output, part, i, factor)
         if targets.wants_reg:
             against_logs += _against_logs(work, part, i, block)
-        if work.costs.matrix is not None and targets.wanted[0]:
-            write_rows(work, i, block, targets.in_x, work.costs.matrix.row_stride, True)
-        if work.costs.points is not None and (targets.wanted[0] or targets.wanted[1]):
+        if work.kind == DENSE and targets.wanted[0]:
+            write_rows(work, i, block, targets.in_x, work.matrix.row_stride, True)
+        if has_points(work) and (targets.wanted[0] or targets.wanted[1]):
             lengths, typical = at(work.cost, place_of(work, part, i)), math.sqrt(output.reg)
             add_pulls(
                 work, part, i, block, lengths, typical, shortest, targets.in_x, targets.wanted
@@ -108,7 +110,7 @@ def _deliver(
     store(mine(part, work.tally), 0, filled(work.tally, against_logs))
 
 
-@routine
+@OTHER_GRADIENTS.function
 def _against_row_constants(work: Work, output: Output, row_sums: Pointer) -> float:
     result = 0.0
     for i in range(work.n):
@@ -120,15 +122,15 @@ def _against_row_constants(work: Work, output: Output, row_sums: Pointer) -> flo
 def deliver_cost_gradient(work: Work, system: System, output: Output, targets: Targets) -> float:
     """Add it to the targets. If that is wanted, return its sum with ``log K`` for weights."""
     factor = output.weight * output.mass
-    if work.lattice is not None:  # which has no tensors
+    if work.kind == GRID:  # which has no tensors, so only reg can be wanted
         against_logs = entropy.against_logs(work, system, output.field == LINEAR)
         return factor * (against_logs + _against_row_constants(work, output, work.row_unknowns))
     slope, shortest = 1.0, 0.0  # of the metric
-    if work.costs.points is not None:
-        kind, shortest = work.costs.points.kind, shortest_pull(work)
+    if has_points(work):
+        kind, shortest = work.points.kind, shortest_pull(work)
         slope = 2.0 if kind in (SQEUCLIDEAN, COSINE) else 1.0
     _deliver(work, output, targets, factor * slope, shortest)
-    if work.costs.points is not None and targets.wanted[1]:
+    if has_points(work) and targets.wanted[1]:
         finish_pulls(work, targets.in_y)
     if not targets.wants_reg:
         return 0.0
@@ -136,7 +138,7 @@ def deliver_cost_gradient(work: Work, system: System, output: Output, targets: T
     return (work.tally[0] + _against_row_constants(work, output, work.row_means)) / slope
 
 
-@routine
+@OTHER_GRADIENTS.function
 def mean_log_kernel(work: Work, output: Output) -> float:
     """That of ``log K`` over the plan, once ``linear`` is posed and until it is solved."""
     softness_a, _ = softness_of(work)
@@ -166,7 +168,7 @@ def _column_slope(
     if output.field == LINEAR:
         response += column_part(work, output, j)
         side.responses[work.columns[j]] = response
-        gain = 1.0 if work.soft is None else gain
+        gain = gain if work.is_soft else 1.0
     return gain * response
 
 
@@ -183,7 +185,7 @@ def _row_slope(work: Work, output: Output, solved: Solved, side: Slopes, i: int)
     return mass_ratio(f, softness) * (1 + reg * softness) * response
 
 
-@routine
+@OTHER_GRADIENTS.function
 def write_slopes(
     work: Work,
     system: System,
@@ -202,7 +204,7 @@ def write_slopes(
     both_masses = output.reg if output.field == REGULARIZED else 0.0  # the factor of their product
     offset_a, factor_a = both_masses * bins.mass_b, output.weight
     offset_b, factor_b = both_masses * bins.mass, output.weight
-    if work.soft is None:  # through the rescaling of b
+    if not work.is_soft:  # through the rescaling of b
         offset_a = 2 * offset_b + mean
         offset_b, factor_b = -mean, factor_b * bins.mass / bins.mass_b
     for i in range(work.n):
@@ -214,7 +216,7 @@ def write_slopes(
     columns.transform[0], columns.transform[1] = offset_b, factor_b
 
 
-@routine
+@OTHER_GRADIENTS.function
 def size_of_slopes(work: Work, system: System, output: Output, solved: Solved) -> float:
     """The mean size of the responses on both sides, over ``reg``."""
     size, of_parts = 0.0, 1 / output.reg if output.field == LINEAR else 0.0

@@ -2,23 +2,37 @@
 
 from typing import Any, NamedTuple
 
+from .internals.annotations import Doubles, Indices, Int32s, Reals2D, Reals3D
 from .jit import routine
 from .simd import Pointer, at, pointer
 
 
 class Inputs(NamedTuple):
-    """A batch. ``x`` and ``y`` are the entries of a ``batch.Table``, or None."""
+    """A batch. ``x`` and ``y`` are the entries of a ``batch.Table``, or empty."""
 
     kind: int
-    x: Any
-    x_index: Any
-    y: Any
-    y_index: Any
-    a: Any
-    b: Any
-    reg: Any
+    x: Reals3D
+    x_index: Indices
+    y: Reals3D
+    y_index: Indices
+    a: Reals2D
+    b: Reals2D
+    reg: Doubles
     is_transposed: bool
     """Whether a dense cost in ``x`` has the columns first."""
+
+
+class Lattice(NamedTuple):
+    """A grid, and what Python allocates for it on one thread."""
+
+    sizes: Indices
+    spacing: Doubles
+    places: Indices
+    """Of each cell, in an image."""
+    floats: Doubles
+    integers: Int32s
+    tilt_count: int
+    """How many of the floats each axis has for its tilts."""
 
 
 class Bins(NamedTuple):

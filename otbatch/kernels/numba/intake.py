@@ -7,11 +7,12 @@ import torch
 
 from ...core.precision import LIMITS
 from . import grid
-from .blocks import fill, padded
+from .blocks import GRID, fill, padded
+from .components import CLOUDS, KERNEL_MATRIX
 from .inputs import Bins, Inputs, row
-from .jit import routine
-from .pairs import cost_block, fill_block, gather, place_of
-from .scratch import Work
+from .jit import routine, separate
+from .pairs import cost_block, fill_costs, gather, place_of
+from .scratch import Work, has_points
 from .simd import (
     LANES,
     Pointer,
@@ -43,7 +44,7 @@ class Costs(NamedTuple):
     has_forbidden_pairs: bool
 
 
-@routine
+@separate
 def _take_side(
     given: Pointer, size: int, kept: Pointer, places: Pointer, lightest: float
 ) -> tuple[int, float]:
@@ -68,7 +69,7 @@ def take_weights(work: Work, inputs: Inputs, sample: int, last: Bins) -> Bins:
     n, m, mass, mass_b = last
     # A lighter column would underflow in the kernel. If unbalanced, it may gain mass, and is lifted
     # only while it has none.
-    lightest = math.sqrt(work.limits.tiny) if work.soft is None else work.limits.tiny
+    lightest = work.limits.tiny if work.is_soft else math.sqrt(work.limits.tiny)
     if n < 0 or len(inputs.a) > 1:
         size = inputs.a.shape[1]
         n, mass = _take_side(row(inputs.a, sample), size, work.a, work.rows, lightest)
@@ -112,24 +113,27 @@ def _are_defined(points: Pointer, places: Pointer, count: int, d: int) -> bool:
     return defined
 
 
-@routine
-def has_defined_points(work: Work) -> bool:
-    """Whether all the points with mass are valid input, if the cost has points."""
-    if work.costs.points is None:
-        return True
-    points = work.costs.points
+@CLOUDS.function
+def _are_points_defined(work: Work) -> bool:
+    points = work.points
     defined_x = _are_defined(points.given_x, work.rows, work.n, points.d)
     return defined_x and _are_defined(points.given_y, work.columns, work.m, points.d)
 
 
+@routine
+def has_defined_points(work: Work) -> bool:
+    """Whether all the points with mass are valid input, if the cost has points."""
+    return not has_points(work) or _are_points_defined(work)
+
+
 @in_parts
-def _fill_costs(work: Work, index: int) -> None:
+def _load_costs(work: Work, index: int) -> None:
     """Tally the least cost, which is ``-huge`` if one is NaN, and minus the largest."""
     part, huge = part_of(work, index), work.limits.huge
     lowest, highest = filled(work.cost, huge), filled(work.cost, -huge)
     for i in range(part.first, part.end, LANES):
         block = at(work.cost, place_of(work, part, i))
-        fill_block(work, work.costs, i, block)
+        fill_costs(work, i, block)
         for j in range(0, LANES * work.width, LANES):
             entries = maximum(load(block, j), -huge)
             lowest, highest = minimum(entries, lowest), maximum(entries, highest)
@@ -161,7 +165,7 @@ def _raise_to(highest: Vector, values: Pointer, size: int, ceiling: float) -> Ve
     return highest
 
 
-@routine
+@KERNEL_MATRIX.function
 def paid_cost(work: Work, row_ceiling: float, column_ceiling: float) -> float:
     """The largest of the bins' least costs, but for those above their side's ceiling."""
     _find_least_costs(work)
@@ -178,7 +182,7 @@ def _find_highest(work: Work, index: int, ceiling: float) -> None:
     mine(part, work.tally)[0] = -largest(highest)
 
 
-@routine
+@KERNEL_MATRIX.function
 def highest_cost(work: Work, ceiling: float) -> float:
     """The largest cost that is at most ``ceiling``."""
     _find_highest(work, ceiling)
@@ -186,14 +190,15 @@ def highest_cost(work: Work, ceiling: float) -> float:
     return -1.0 * work.tally[0]
 
 
-@routine
+@KERNEL_MATRIX.function
 def take_geometry(work: Work) -> Costs:
     """Load a sample's cost."""
     take_log_b(work)
-    if work.lattice is not None:
+    if work.kind == GRID:
         return Costs(True, 0.0, grid.diameter(work), False)
-    gather(work, work.costs)
-    _fill_costs(work)
+    if has_points(work):
+        gather(work, work.points)
+    _load_costs(work)
     take_least(work, work.tally, LANES)
     least, highest, huge = 1.0 * work.tally[0], -1.0 * work.tally[1], 1.0 * work.limits.huge
     has_bin_without_partner = highest >= huge and paid_cost(work, math.inf, math.inf) >= huge

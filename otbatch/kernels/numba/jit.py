@@ -1,105 +1,211 @@
-"""How the kernels are compiled and cached."""
+"""The three kinds of compiled code.
+
+- A *kernel* is a function that Python calls.
+- A *component* is a group of functions that several kernels share, or that only some calls need,
+  such as those for point clouds. Kernels call them through a table of their addresses.
+- A *routine* is compiled into each kernel or component that calls it.
+
+Kernels and components are the *units*: each is compiled once for each dtype, when a call first
+needs it, and cached on disk. Their argument types follow from their annotations, so no option can
+make a second variant.
+"""
 
 import functools
-import hashlib
+import gc
 import logging
-import threading
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numba
+import numpy as np
+from llvmlite import ir
 
 from ..base import KernelError
-from . import internals, subnormals
+from . import cache, subnormals
+from .internals import machine_code
+from .internals.annotations import Indices, numba_type, signature_of
+from .internals.lowering import emit_call, function_type
+from .internals.references import contents, load_field
+from .internals.routines import array_address, compile_routine, declare, declare_routine
 
 if numba.config.DISABLE_JIT:
     raise KernelError("NUMBA_DISABLE_JIT is set, and otbatch's kernels do not run as Python.")
 
-_ROUTINE = {
-    "error_model": "numpy",
-    "pipeline_class": internals.RoutineCompiler,
-    **internals.lean_options(is_entry_point=False),
-}
-_ENTRY_POINT = {
-    "error_model": "numpy",
-    "nogil": True,
-    "pipeline_class": internals.KernelCompiler,
-    **internals.lean_options(is_entry_point=True),
-}
+FLOAT32, FLOAT64 = DTYPES = np.dtype(np.float32), np.dtype(np.float64)
+
+UNITS: list["Unit"] = []
+_TABLE: list[Callable[..., Any]] = []  # the functions of all the components
+
+_I64 = ir.IntType(64)
 
 
 def routine(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call. It is inlined.
-
-    Of a test ``argument.field is None``, only the branch that is taken is compiled. So a kernel
-    holds nothing for the options that its call leaves out.
-    """
-    return numba.njit(forceinline=True, **_ROUTINE)(function)
+    """Let compiled code call this function. It is inlined."""
+    declare_routine(function, is_inlined=True)
+    return function
 
 
 def separate(function: Callable[..., Any]) -> Any:
-    """Compile a routine that is not inlined, since its loop needs every register."""
-    return numba.njit(forceinline=False, **_ROUTINE)(function)
+    """A routine that is not inlined: it has many callers, or its loop needs every register."""
+    declare_routine(function, is_inlined=False)
+    return function
 
 
-def _entry_point(function: Callable[..., Any]) -> Any:
-    """It is cached on disk if any of Numba's cache folders is writable."""
-    internals.name_cache_after(function, _sources_digest())
-    try:
-        compiled = numba.njit(cache=True, **_ENTRY_POINT)(function)
-        internals.check_cache_files(compiled)
-    except RuntimeError:
-        compiled = numba.njit(**_ENTRY_POINT)(function)
-    internals.remember_failures(compiled)
-    return compiled
+class Unit:
+    """Compiled code with a file of its own in the cache."""
 
+    def __init__(self, purpose: str, dtypes: Sequence[np.dtype]) -> None:
+        self.purpose, self.dtypes = purpose, dtypes
+        self._compiled: dict[np.dtype, Any] = {}
+        self._failures: dict[np.dtype, Exception] = {}
+        UNITS.append(self)
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls.
+    def _entry(self, real: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """A new function of one tuple for Python to call, and the types of that tuple's values."""
+        raise NotImplementedError
 
-    Named tuples arrive as plain ones, whose type Numba recognises far sooner. The kernel names
-    their fields again.
-    """
-    compiled = _entry_point(function)
+    def file_name(self, dtype: np.dtype) -> str:
+        return "_".join([*self.purpose.split(), dtype.name])
 
-    def call(*arguments: Any) -> Any:
-        plain = [tuple(own) if isinstance(own, tuple) else own for own in arguments]
+    def is_loaded(self, dtype: np.dtype) -> bool:
+        """Whether it is, after a look in the cache."""
+        if dtype not in self._compiled and (content := cache.read(self.file_name(dtype))):
+            self._compiled[dtype] = machine_code.from_bytes(content)
+        return dtype in self._compiled
+
+    def has_failed(self, dtype: np.dtype) -> bool:
+        return dtype in self._failures
+
+    def compile(self, dtype: np.dtype) -> None:
+        """Only once, even if that fails, since a failure takes seconds."""
+        function, arguments = self._entry(numba.from_dtype(dtype))
+        function.__qualname__ = f"{self.file_name(dtype)}_{cache.fingerprint()}"  # its symbol
+        was_collecting = gc.isenabled()
+        gc.disable()  # the compiler makes millions of objects, and frees few
         try:
-            mode = _swap_subnormal_mode(subnormals.FLUSH)
-            try:
-                return compiled(*plain)
-            finally:
-                _swap_subnormal_mode(mode)
-        except Exception as error:  # compiled code raises nothing, so this is from the compiler
-            raise KernelError(f"Numba cannot compile a kernel of otbatch. {error}") from error
+            self._compiled[dtype] = machine_code.compile_entry_point(function, arguments)
+        except Exception as error:  # a Numba that does not fit can raise anything
+            self._failures[dtype] = error
+        else:
+            cache.write(self.file_name(dtype), machine_code.to_bytes(self._compiled[dtype]))
+        finally:
+            if was_collecting:
+                gc.enable()
 
-    return call
-
-
-@functools.cache
-def _sources_digest() -> str:
-    """A fingerprint of the whole package, since kernels take constants from outside this folder."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    def entry_point(self, dtype: np.dtype) -> Callable[[tuple[Any, ...]], Any]:
+        if error := self._failures.get(dtype):
+            message = f"Numba cannot compile otbatch's kernel for {self.purpose}. {error}"
+            raise KernelError(message) from error
+        return self._compiled[dtype].entry_point
 
 
-@_entry_point
-def _swap_subnormal_mode(mode: int) -> int:
-    return subnormals.swap_mode(mode)
+class Component(Unit):
+    """Its entry point writes the addresses of its functions into a table."""
+
+    def __init__(self, purpose: str, dtypes: Sequence[np.dtype] = DTYPES) -> None:
+        super().__init__(purpose, dtypes)
+        self._functions: list[Callable[..., Any]] = []
+
+    def function(self, function: Callable[..., Any]) -> Any:
+        """Add a function. Its first argument is a ``Work``, whose ``table`` its callers read."""
+        slot = len(_TABLE)
+        _TABLE.append(function)
+        self._functions.append(function)
+
+        def signature_for(work: Any, *_: Any) -> Any:
+            own = (signature_of(function, numba.from_dtype(dtype)) for dtype in DTYPES)
+            return next(signature for signature in own if signature.args[0] == work)
+
+        def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
+            table = load_field(context, builder, call.args[0], values[0], "table")
+            address = builder.load(_slot_in(builder, table, slot), typ=_I64)
+            callee = builder.inttoptr(address, ir.PointerType(function_type(context, call)))
+            return emit_call(context, builder, callee, call, values)
+
+        declare(function, signature_for, lower)
+        return function
+
+    def _entry(self, real: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        table_type = numba_type(Indices, real)
+
+        def emit(context: Any, builder: Any, call: Any, values: Any) -> Any:
+            table = array_address(context, builder, table_type, values[0])
+            for function in self._functions:
+                signature = signature_of(function, real)
+                compiled = compile_routine(function, signature.args, False, signature.return_type)
+                address = builder.ptrtoint(compiled.declared_in(context, builder), _I64)
+                builder.store(address, _slot_in(builder, table, _TABLE.index(function)))
+            return context.get_dummy_value()
+
+        write_addresses = numba.extending.intrinsic(lambda _, table: (numba.void(table), emit))
+        return lambda values: write_addresses(*contents(values)), (table_type,)
 
 
-_announced = threading.Lock()
+def _slot_in(builder: Any, table: Any, slot: int) -> Any:
+    return builder.gep(table, [_I64(slot)], source_etype=_I64)
 
 
-def _announce(function: Any) -> None:
-    """Explain the pause, once. This logs, because a warning could be turned into an error."""
-    if function.__module__.startswith(__package__) and _announced.acquire(blocking=False):
-        logging.getLogger("otbatch").warning(
-            "otbatch is compiling its CPU kernels. This takes some seconds, and is cached."
-        )
+class Loaded(NamedTuple):
+    """A kernel that is ready to run."""
+
+    entry_point: Callable[[tuple[Any, ...]], Any]
+    table: np.ndarray
+    """The addresses of its components' functions. Those of the other components are null."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.entry_point(arguments)
 
 
-internals.on_compilation(_announce)
+class Kernel(Unit):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        purpose: str,
+        needs: Sequence[Component],
+        dtypes: Sequence[np.dtype],
+    ) -> None:
+        super().__init__(purpose, dtypes)
+        self._function, self._needs = routine(function), needs
+        self.load = functools.cache(self._load)
+
+    def _entry(self, real: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        function = self._function
+
+        def entry(values: Any) -> Any:
+            mode = subnormals.swap_mode(subnormals.FLUSH)
+            result = function(*contents(values))
+            subnormals.swap_mode(mode)
+            return result
+
+        return entry, signature_of(function, real).args
+
+    def _load(self, dtype: np.dtype, *optional: Component) -> Loaded:
+        """With the components that it always needs, and these. It compiles what is not cached."""
+        components = *self._needs, *optional
+        with machine_code.COMPILER_LOCK:
+            units = (unit for unit in (self, *components) if not unit.has_failed(dtype))
+            missing = [unit for unit in units if not unit.is_loaded(dtype)]
+            if missing:
+                _announce(missing, dtype)
+            for unit in missing:
+                unit.compile(dtype)
+        table = np.zeros(len(_TABLE), np.int64)
+        for component in components:
+            component.entry_point(dtype)((table,))
+        return Loaded(self.entry_point(dtype), table)
+
+
+def kernel(
+    purpose: str, needs: Sequence[Component] = (), dtypes: Sequence[np.dtype] = DTYPES
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Make a ``Kernel`` of a function. ``purpose`` completes "compiling kernels for"."""
+    return lambda function: Kernel(function, purpose, needs, dtypes)
+
+
+def _announce(units: Sequence[Unit], dtype: np.dtype) -> None:
+    """Explain the wait. This logs, because a warning could be turned into an error."""
+    purposes = ", ".join(unit.purpose for unit in units)
+    logging.getLogger("otbatch").warning(
+        f"otbatch is compiling its {dtype} CPU kernels for {purposes}. "
+        "This takes some seconds, and is cached."
+    )

@@ -16,11 +16,21 @@ from ...costs.base import working_set
 from ...costs.separable import WIDEST_BLOCK
 from . import scratch
 from .blocks import DENSE, GRID, KINDS, limits_of, padded
-from .grid.lattice import make_lattice
-from .inputs import Inputs
+from .components import CLOUDS, GRIDS, UNBALANCED
+from .grid.lattice import NO_LATTICE, make_lattice
+from .inputs import Inputs, Lattice
+from .jit import DTYPES, FLOAT32, FLOAT64, Component, Kernel
+from .scratch import Team
 from .simd import LANES
-from .team import Team
-from .threads import PAIRS_PER_RETURN, Watch, openmp, share_out, thread_count, watch_for_interrupts
+from .threads import (
+    NO_WATCH,
+    PAIRS_PER_RETURN,
+    Watch,
+    openmp,
+    share_out,
+    thread_count,
+    watch_for_interrupts,
+)
 
 # The pairs that one sample may visit, during which Ctrl-C cannot stop it: about a second.
 _UNINTERRUPTED = 8 * PAIRS_PER_RETURN
@@ -30,10 +40,9 @@ _LEAST_PART = 2**17  # pairs: a shorter pass is over before another thread has s
 _AXES_PER_WORKING_SET = 8
 _MOST_WORKING_SETS = 8
 
-NUMPY: dict[torch.dtype, np.dtype] = {
-    torch.float32: np.dtype(np.float32),
-    torch.float64: np.dtype(np.float64),
-}
+NUMPY = {torch.float32: FLOAT32, torch.float64: FLOAT64}
+NO_ENTRIES = {dtype: np.empty((0, 0, 0), dtype) for dtype in DTYPES}
+"""In place of a stack of matrices that a call does not have."""
 
 
 def kernel_dtype(settings: Settings) -> torch.dtype:
@@ -95,10 +104,10 @@ class Launch:
         self.dtype = dtype = NUMPY[kernel_dtype(settings)]
         self.inputs = Inputs(
             kind=DENSE if settings.kind == "scores" else KINDS.index(settings.kind),
-            x=batch.x and as_array(batch.x.entries, dtype),
-            x_index=batch.x and index_of(batch.x, samples),
-            y=batch.y and as_array(batch.y.entries, dtype),
-            y_index=batch.y and index_of(batch.y, samples),
+            x=as_array(batch.x.entries, dtype) if batch.x else NO_ENTRIES[dtype],
+            x_index=index_of(batch.x, samples),
+            y=as_array(batch.y.entries, dtype) if batch.y else NO_ENTRIES[dtype],
+            y_index=index_of(batch.y, samples),
             a=as_array(batch.a, dtype),
             b=as_array(batch.b, dtype),
             reg=as_array(batch.reg, np.float64),
@@ -112,7 +121,7 @@ class Launch:
 
     def transposed(self) -> Inputs:
         inputs = self.inputs._replace(a=self.inputs.b, b=self.inputs.a)
-        if inputs.y is None:
+        if inputs.kind in (DENSE, GRID):
             return inputs._replace(is_transposed=True)
         return inputs._replace(
             x=inputs.y, x_index=inputs.y_index, y=inputs.x, y_index=inputs.x_index
@@ -120,13 +129,14 @@ class Launch:
 
     def run(
         self,
-        kernel: Any,
+        kernel: Kernel,
         arguments: Sequence[tuple[Any, ...]],
         sweeps: int = 1,
         inputs: Inputs | None = None,
         is_soft: bool = False,
         stores: bool = True,
         channels: int = 0,
+        components: Sequence[Component] = (),
         fixed: bool = False,
     ) -> None:
         """Run ``kernel(cursor, setting, *arguments[thread])`` until all the samples are done.
@@ -137,9 +147,11 @@ class Launch:
             is_soft: Whether the kernel is to treat the samples as unbalanced.
             stores: Whether it holds more than one block of the cost and the kernel.
             channels: Of the points in ``Work.spare``.
+            components: Those that the call needs, besides those of its cost and marginals.
             fixed: As in ``threads.share_out``.
         """
-        inputs, settings = inputs or self.inputs, self._batch.settings
+        inputs = inputs or self.inputs
+        loaded = kernel.load(self.dtype, *components, *_components(inputs, is_soft, channels))
         kept_rows = self._kept_rows(inputs) if stores else 0
         matrix_rows = 1 if inputs.kind == GRID else kept_rows + LANES
         holders = self._team_size or self.threads
@@ -151,19 +163,24 @@ class Launch:
             polls.append(watch_for_interrupts(errors))
             return Watch(_address(polls[-1]), sweep_cost(self._batch), np.zeros(1, np.int64))
 
-        lattices: list[Any] = [None] * self.threads
-        if inputs.kind == GRID:
-            grid = settings.cost_integers, settings.cost_floats
-            lattices = [tuple(make_lattice(*grid, new_watch())) for _ in lattices]
-        team = tuple(self._team(memories[0], kept_rows, new_watch())) if self._team_size else None
-        limits, softness = (
-            tuple(limits_of(self.dtype, inputs.kind)),
-            self.softness if is_soft else None,
-        )
+        has_long_samples = self._team_size or inputs.kind == GRID
+        settings = [
+            scratch.Setting(
+                inputs=inputs,
+                memory=memory,
+                limits=limits_of(self.dtype, inputs.kind),
+                lattice=self._new_lattice() if inputs.kind == GRID else NO_LATTICE,
+                team=self._team(memory, kept_rows),
+                watch=new_watch() if has_long_samples else NO_WATCH,
+                is_soft=is_soft,
+                softness=self.softness if is_soft else (0.0, 0.0),
+                table=loaded.table,
+            )
+            for memory in memories[: self.threads]
+        ]
 
         def work(k: int, cursor: np.ndarray) -> bool:
-            setting = tuple(inputs), tuple(memories[k]), limits, lattices[k], team, softness
-            is_last = kernel(cursor, setting, *arguments[k])
+            is_last = loaded(cursor, settings[k], *arguments[k])
             if errors:
                 raise errors[0]
             return is_last
@@ -178,16 +195,26 @@ class Launch:
         if needs_team(self._batch) and inputs.kind != DENSE:
             sets = min(math.ceil(inputs.y.shape[2] / _AXES_PER_WORKING_SET), _MOST_WORKING_SETS)
             rows = min(rows, sets * working_set(self._batch.a) // (parts * inputs.b.shape[1]))
-        return padded.py_func(rows)
+        return padded(rows)
 
-    def _team(self, memory: scratch.Memory, kept_rows: int, watch: Watch) -> Team:
-        return Team(
-            size=self._team_size,
-            start=_address(openmp()),
-            stride=memory.floats.size,
-            kept_rows=kept_rows,
-            watch=tuple(watch),
-        )
+    def _new_lattice(self) -> Lattice:
+        settings = self._batch.settings
+        return make_lattice(settings.cost_integers, settings.cost_floats)
+
+    def _team(self, memory: scratch.Memory, kept_rows: int) -> Team:
+        size = max(self._team_size, 1)
+        start = _address(openmp()) if size > 1 else 0
+        return Team(size=size, start=start, stride=memory.floats.size, kept_rows=kept_rows)
+
+
+def _components(inputs: Inputs, is_soft: bool, channels: int) -> list[Component]:
+    """Those that the cost and the marginals need. A product's values are gathered as points."""
+    is_needed = {
+        CLOUDS: inputs.kind not in (DENSE, GRID) or channels > 0,
+        GRIDS: inputs.kind == GRID,
+        UNBALANCED: is_soft,
+    }
+    return [component for component, needed in is_needed.items() if needed]
 
 
 def _address(function: Any) -> int:

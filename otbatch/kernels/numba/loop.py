@@ -16,6 +16,7 @@ from ...algorithm.schedule import (
 from .anderson import Trust, accept, extrapolate, new_history, reject
 from .annealing import Options, Scales, Stage, Trial, advance, first_stage
 from .blocks import LOG2_E
+from .components import WARM_START
 from .jit import routine
 from .sample import absorb, dual_value, measure_gap, sweep
 from .scratch import Work, history_in
@@ -80,10 +81,10 @@ def _sweeps(
         closing = close
 
 
-@routine
+@WARM_START.function
 def _is_fair_start(work: Work, point: Point, scales: Scales) -> bool:
     """Judge a warm start by its first sweep. All sizes are in bits."""
-    if work.soft is not None:  # far bins then have large potentials at no cost
+    if work.is_soft:  # far bins then have large potentials at no cost
         return point.error < COLD_ERROR
     extent = 0.0
     for j in range(work.m):
@@ -95,7 +96,7 @@ def _is_fair_start(work: Work, point: Point, scales: Scales) -> bool:
 @routine
 def _aim(work: Work, scales: Scales, tol: float) -> float:
     """The error at which the sample stops: ``tol``, or less if unbalanced; see ``schedule``."""
-    if work.soft is None:
+    if not work.is_soft:
         return tol
     softness = max(work.soft.softness_a, work.soft.softness_b)
     share = (

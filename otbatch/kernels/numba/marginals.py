@@ -15,8 +15,9 @@ as light, which ``sample.are_weights_faithful`` checks.
 import math
 
 from ...algorithm.schedule import DRIFT, WIDEST_RATIO
-from .blocks import LOG2_E, fill, multiply, sum_of
-from .jit import routine
+from .blocks import GRID, LOG2_E, fill, multiply, sum_of
+from .components import UNBALANCED
+from .jit import routine, separate
 from .pairs import cost_block
 from .scratch import Work
 from .simd import (
@@ -44,7 +45,7 @@ RATE_A, SOFTNESS_B, DAMPING_B = range(3)  # the entries of `Soft.rates`
 _WIDEST_STEP = math.log2(WIDEST_RATIO)
 
 
-@routine
+@UNBALANCED.function
 def lift_columns(work: Work, scale: float) -> None:
     """Before a kernel is built: set the rates, the lifts and the columns' bases."""
     soft = work.soft
@@ -86,7 +87,7 @@ def _heaviest_row(work: Work) -> int:
     return heaviest
 
 
-@routine
+@UNBALANCED.function
 def anchor_targets(work: Work) -> None:
     """After a kernel is built: set the rows' bases, and note the iterate.
 
@@ -131,7 +132,7 @@ def _fall(work: Work, j: int) -> Vector:
     return minimum(maximum(fall, -bound), bound)
 
 
-@routine
+@UNBALANCED.function
 def move_columns(work: Work, multiple: int) -> None:
     """Take this multiple of the last plain step, and set ``v`` and the columns' targets."""
     soft = work.soft
@@ -150,7 +151,7 @@ def move_columns(work: Work, multiple: int) -> None:
 @routine
 def drift_of(work: Work, j: int, log_v: Vector) -> Vector:
     """How far from the kernel's anchor these ``log_v`` take the scalings, or the targets."""
-    if work.soft is None:
+    if not work.is_soft:
         return absolute(log_v)
     targets = absolute(log_v - load(work.soft.anchor, j)) * work.soft.rates[SOFTNESS_B]
     return maximum(targets, absolute(log_v))
@@ -189,7 +190,7 @@ def _reach_far_columns(work: Work) -> None:
             work.soft.steps[j] += depth * work.soft.rates[DAMPING_B]
 
 
-@routine
+@UNBALANCED.function
 def compare_columns(work: Work) -> tuple[float, bool]:
     """Bring the plan to unit mass, and find the plain step. Return what ``sample.sweep`` does."""
     soft, tiny = work.soft, work.limits.tiny
@@ -207,12 +208,12 @@ def compare_columns(work: Work) -> tuple[float, bool]:
         error = error + load(work.b, j) * absolute(exp2(0.0 - step) - 1)
         drift = maximum(drift_of(work, j, load(work.log_v, j) + step), drift)
         lost = lost + if_less(tiny, marginal, 0.0, load(work.b, j))
-    if work.lattice is None and total(lost) > 0:
+    if work.kind != GRID and total(lost) > 0:
         _reach_far_columns(work)
     return total(error), largest(drift) <= DRIFT * work.limits.depth
 
 
-@routine
+@separate
 def _soft_mean(weights: Pointer, values: Pointer, size: int, rate: float) -> float:
     """``log2(sum(weights * 2**(rate * values))) / rate``, which tends to the mean as that falls."""
     secants = powers = filled(weights, 0.0)
@@ -226,7 +227,7 @@ def _soft_mean(weights: Pointer, values: Pointer, size: int, rate: float) -> flo
     return LOG2_E * total(secants) * (math.log1p(excess) / excess if excess else 1.0)
 
 
-@routine
+@UNBALANCED.function
 def soft_value(work: Work) -> float:
     """A number that rises with the dual objective at its best shift."""
     soft, log_sums, falls = work.soft, work.row_factors, work.column_factors
@@ -238,7 +239,7 @@ def soft_value(work: Work) -> float:
     return -from_rows - _soft_mean(soft.base_b, falls, work.width, soft.rates[SOFTNESS_B])
 
 
-@routine
+@UNBALANCED.function
 def column_penalty(work: Work) -> float:
     """``rho KL(column sums, targets)`` in bits, for a soft constraint on the columns."""
     divergence = filled(work.b, 0.0)
@@ -277,14 +278,12 @@ def mass_ratio(potential: float, softness: float) -> float:
 @routine
 def softness_of(work: Work) -> tuple[float, float]:
     """``1 / rho`` of each side."""
-    if work.soft is None:
-        return 0.0, 0.0
     return work.soft.softness_a, work.soft.softness_b
 
 
 @routine
 def coupling_of(work: Work) -> float:
     """The product of the two sides' dampings, at the kernel's scale."""
-    if work.soft is None:
+    if not work.is_soft:
         return 1.0
     return (1 - work.soft.rates[RATE_A]) * work.soft.rates[DAMPING_B]

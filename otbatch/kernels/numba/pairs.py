@@ -4,11 +4,11 @@ A block holds only the bins with mass. Its padding repeats the first of them.
 """
 
 import math
-from typing import Any
 
-from .blocks import COSINE, PRODUCT, distances, exponentiate, sum_of
+from .blocks import COSINE, DENSE, PRODUCT, distances, exponentiate, sum_of
+from .components import CLOUDS, KERNEL_MATRIX
 from .jit import routine, separate
-from .scratch import Matrix, Pairs, Points, Work
+from .scratch import Matrix, Points, Work
 from .simd import LANES, Pointer, absolute, at, filled, largest, load, maximum, store, total
 from .team import Part
 from .tiles import inner_products, transpose_rows
@@ -45,7 +45,7 @@ def gather_eight(given: Pointer, d: int, places: Pointer, target: Pointer, width
             target[axis * width + k] = given[places[k] * d + axis]
 
 
-@routine
+@separate
 def _gather_points(
     points: Points, given: Pointer, places: Pointer, target: Pointer, width: int, scales: Pointer
 ) -> None:
@@ -61,43 +61,40 @@ def _gather_points(
             store(target, place, load(target, place) * load(scales, 0))
 
 
-@routine
-def gather_x(points: Points, rows: Pointer, n: int) -> None:
-    for i in range(0, n, LANES):
+@CLOUDS.function
+def gather_x(work: Work, points: Points) -> None:
+    for i in range(0, work.n, LANES):
         target, scales = at(points.x, i * points.depth), at(points.scales_x, i)
-        _gather_points(points, points.given_x, at(rows, i), target, LANES, scales)
+        _gather_points(points, points.given_x, at(work.rows, i), target, LANES, scales)
 
 
-@routine
-def gather_y(points: Points, columns: Pointer, width: int) -> None:
-    for j in range(0, width, LANES):
+@CLOUDS.function
+def gather_y(work: Work, points: Points) -> None:
+    for j in range(0, work.width, LANES):
         target, scales = at(points.y, j), at(points.scales_y, j)
-        _gather_points(points, points.given_y, at(columns, j), target, width, scales)
+        _gather_points(points, points.given_y, at(work.columns, j), target, work.width, scales)
 
 
 @routine
-def gather(work: Work, pairs: Pairs) -> None:
-    """Prepare for ``fill_block``."""
-    if pairs.points is not None:
-        gather_x(pairs.points, work.rows, work.n)
-        gather_y(pairs.points, work.columns, work.width)
+def gather(work: Work, points: Points) -> None:
+    """Prepare for ``fill_pairs``."""
+    gather_x(work, points)
+    gather_y(work, points)
 
 
 @routine
 def are_measurable(work: Work) -> bool:
     """False if the cost has a point that could not be brought onto the sphere."""
-    if work.costs.points is None:
+    if work.kind != COSINE:
         return True
-    points = work.costs.points
-    if points.kind != COSINE:
-        return True
+    points = work.points
     return sum_of(points.scales_x, work.n) + sum_of(points.scales_y, work.width) < math.inf
 
 
 @separate
-def _read_rows(
-    matrix: Matrix, rows: Pointer, columns: Pointer, m: int, width: int, block: Pointer
-) -> None:
+def read_rows(work: Work, matrix: Matrix, i: int, block: Pointer) -> None:
+    """Fill a block with the matrix's eight rows from ``i`` on."""
+    rows, columns, m, width = at(work.rows, i), work.columns, work.m, work.width
     is_whole = matrix.column_stride == 1 and m == matrix.row_stride and m >= LANES
     for k in range(LANES):
         target, source = at(block, k * width), at(matrix.entries, rows[k] * matrix.row_stride)
@@ -111,51 +108,57 @@ def _read_rows(
                 target[j] = source[columns[j] * matrix.column_stride]
 
 
+@CLOUDS.function
+def fill_pairs(work: Work, points: Points, i: int, block: Pointer) -> None:
+    """With the distances or inner products of the eight rows from ``i`` on."""
+    x, width = at(points.x, i * points.depth), work.width
+    if points.kind == PRODUCT:
+        inner_products(x, points.y, width, points.depth, block, width)
+    else:
+        distances(points.kind, x, points.y, width, points.depth, block, width)
+
+
 @routine
-def fill_block(work: Work, pairs: Any, i: int, block: Pointer) -> None:
-    """With the eight rows from ``i`` on."""
-    if pairs.matrix is not None:
-        _read_rows(pairs.matrix, at(work.rows, i), work.columns, work.m, work.width, block)
-    if pairs.points is not None:
-        points, width = pairs.points, work.width
-        x = at(points.x, i * points.depth)
-        if points.kind == PRODUCT:
-            inner_products(x, points.y, width, points.depth, block, width)
-        else:
-            distances(points.kind, x, points.y, width, points.depth, block, width)
+def fill_costs(work: Work, i: int, block: Pointer) -> None:
+    """With those of the eight rows from ``i`` on."""
+    if work.kind == DENSE:
+        read_rows(work, work.matrix, i, block)
+    else:
+        fill_pairs(work, work.points, i, block)
 
 
 @routine
 def is_kept(work: Work, part: Part, i: int) -> bool:
     """Whether the block at row ``i`` has a place of its own. The others share the last one."""
-    if work.team is None:
-        return True
     return i - part.first < work.team.kept_rows
 
 
 @routine
 def place_of(work: Work, part: Part, i: int) -> int:
     """Of the block at row ``i``, in ``work.cost`` and in ``work.kernel``."""
-    if work.team is None:
-        return i * work.width
     return part.offset + min(i - part.first, work.team.kept_rows) * work.width
 
 
 @routine
 def cost_block(work: Work, part: Part, i: int) -> Pointer:
     block = at(work.cost, place_of(work, part, i))
-    if work.team is not None and not is_kept(work, part, i):
-        fill_block(work, work.costs, i, block)
+    if not is_kept(work, part, i):  # only a cloud has such rows
+        fill_pairs(work, work.points, i, block)
     return block
+
+
+@KERNEL_MATRIX.function
+def _rebuild_block(work: Work, part: Part, i: int, block: Pointer) -> None:
+    cost = cost_block(work, part, i)
+    exponentiate(cost, block, work.width, work.scale[0], at(work.phi, i), work.psi)
 
 
 @routine
 def kernel_block(work: Work, part: Part, i: int) -> Pointer:
     """After this call the block of the cost is at its place too."""
     block = at(work.kernel, place_of(work, part, i))
-    if work.team is not None and not is_kept(work, part, i):
-        cost = cost_block(work, part, i)
-        exponentiate(cost, block, work.width, work.scale[0], at(work.phi, i), work.psi)
+    if not is_kept(work, part, i):
+        _rebuild_block(work, part, i, block)
     return block
 
 

@@ -3,6 +3,7 @@
 import math
 
 from .blocks import CITYBLOCK, COSINE, EUCLIDEAN, clear
+from .components import CLOUDS
 from .jit import routine, separate
 from .pairs import add_to_points
 from .scratch import Points, Work, system_in
@@ -28,10 +29,10 @@ from .tiles import add_rows, row_dots
 _COMPACT = 256.0
 
 
-@routine
+@CLOUDS.function
 def shortest_pull(work: Work) -> float:
     """The least length of a pull that may come from matrix products."""
-    points = work.costs.points
+    points = work.points
     sizes = filled(points.y, 0.0)
     for j in range(0, points.depth * work.width, LANES):
         sizes = maximum(absolute(load(points.y, j)), sizes)
@@ -82,7 +83,7 @@ def _add_differences(
             pulls_x[axis * LANES + k] = total(pull)
 
 
-@routine
+@separate
 def _deliver_eight(
     work: Work,
     part: Part,
@@ -95,7 +96,7 @@ def _deliver_eight(
     target: Pointer,
 ) -> None:
     """Add the gradient, which is against the pulls, to ``count`` of the user's points."""
-    points = work.costs.points
+    points = work.points
     factors, along = filled(pulls, -1.0), filled(pulls, 0.0)
     if points.kind == COSINE:  # only the part along the sphere counts, whose squared radius is 1/2
         factors = 0.0 - load(scales, 0)
@@ -106,14 +107,14 @@ def _deliver_eight(
     add_to_points(pulls, stride, points.d, places, count, target, mine(part, work.tile), work.lanes)
 
 
-@routine
+@CLOUDS.function
 def start_pulls(work: Work, part: Part, wants_y: bool) -> None:
     clear(mine(part, system_in(work.shared, work.width).column_sums), work.width)
     if wants_y:
-        clear(mine(part, work.costs.points.pulls_y), work.costs.points.depth * work.width)
+        clear(mine(part, work.points.pulls_y), work.points.depth * work.width)
 
 
-@routine
+@CLOUDS.function
 def add_pulls(
     work: Work,
     part: Part,
@@ -132,7 +133,7 @@ def add_pulls(
         typical: The length of a pull under a squared distance.
         shortest: The result of ``shortest_pull``.
     """
-    points, width, system = work.costs.points, work.width, system_in(work.shared, work.width)
+    points, width, system = work.points, work.width, system_in(work.shared, work.width)
     x, pulls_x, pulls_y = (
         at(points.x, i * points.depth),
         mine(part, points.pulls_x),
@@ -157,10 +158,10 @@ def add_pulls(
         _deliver_eight(work, part, pulls_x, x, LANES, scales, at(work.rows, i), count, in_x)
 
 
-@routine
+@CLOUDS.function
 def finish_pulls(work: Work, in_y: Pointer) -> None:
     """Deliver those on the columns' points, once every block has been added."""
-    points, width = work.costs.points, work.width
+    points, width = work.points, work.width
     weights = system_in(work.shared, width).column_sums
     add_up(work, weights, width)
     add_up(work, points.pulls_y, points.depth * width)

@@ -13,15 +13,17 @@ no system: its U is 1.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from . import entropy
-from .blocks import LINEAR, LOG2_E, LOG_PLAN, REGULARIZED, clear, fill
-from .jit import routine
+from .blocks import GRID, LINEAR, LOG2_E, LOG_PLAN, PLAN, POTENTIALS, REGULARIZED, clear, fill
+from .components import OTHER_GRADIENTS, UNBALANCED
+from .internals.annotations import DoublePointer
+from .jit import routine, separate
 from .marginals import softness_of
-from .pairs import fill_block, kernel_block, place_of
+from .pairs import fill_pairs, kernel_block, place_of, read_rows
 from .sample import round_trip
-from .scratch import System, Work, system_in
+from .scratch import Matrix, Points, System, Work, system_in
 from .simd import LANES, Pointer, Vector, at, fma, if_less, load, log2, maximum, store
 from .team import Part, add_up, in_parts, mine, part_of
 from .tiles import add_rows, row_dots
@@ -31,8 +33,8 @@ class Output(NamedTuple):
     """A field of one solved sample, and its seed."""
 
     field: int
-    f: Pointer
-    g: Pointer
+    f: DoublePointer
+    g: DoublePointer
     reg: float
     mass: float
     """Of the plan."""
@@ -42,11 +44,13 @@ class Output(NamedTuple):
     """At a large rho the potentials hold opposite constants. This is the one in ``g``."""
     weight: float
     """The seed of a loss, and otherwise 1."""
-    seeds: Any
-    """W as ``Pairs``, or None."""
-    seed_f: Any
-    """None unless the field is the potentials."""
-    seed_g: Any
+    seed_matrix: Matrix
+    """W, for the plan and its logarithm."""
+    seed_factors: Points
+    """Whose inner products are W, for a product with the plan."""
+    seed_f: DoublePointer
+    """With ``seed_g``, for the potentials."""
+    seed_g: DoublePointer
 
 
 @routine
@@ -55,7 +59,7 @@ def prepare(work: Work, system: System) -> None:
     fill(system.ones, work.width, 1.0)
     for j in range(0, work.width, LANES):
         offsets = load(work.log_v, j) - load(work.log_b, j)
-        if work.lattice is not None:
+        if work.kind == GRID:
             offsets = if_less(0.0, load(work.b, j), offsets + load(work.psi, j), 0.0)
         store(system.log_offsets, j, offsets)
 
@@ -90,23 +94,25 @@ def logs_at(
 
 @routine
 def has_direct_terms(output: Output) -> bool:
-    return output.field == LINEAR or output.seeds is not None
+    return output.field != REGULARIZED and output.field != POTENTIALS
 
 
-@routine
+@separate
 def fill_direct_terms(work: Work, output: Output, part: Part, i: int, block: Pointer) -> None:
     """D in the eight rows from ``i`` on, whose ``kernel_block`` is in place."""
     width, system, log_sums = work.width, system_in(work.shared, work.width), mine(part, work.tile)
     inverse_sums = at(log_sums, LANES)
     store(log_sums, 0, log2(load(work.sums, i)))
     store(inverse_sums, 0, 1 / load(work.sums, i))
-    if output.seeds is not None:
-        fill_block(work, output.seeds, i, block)
+    if output.field in (PLAN, LOG_PLAN):
+        read_rows(work, output.seed_matrix, i, block)
+    elif output.field != LINEAR:
+        fill_pairs(work, output.seed_factors, i, block)
     for k in range(LANES):
         place, terms = place_of(work, part, i) + k * width, at(block, k * width)
         costs, kernel = at(work.cost, place), at(work.kernel, place)
         phi, log_sum, inverse = work.phi[i + k], log_sums[k], inverse_sums[k]
-        if output.seeds is None:
+        if output.field == LINEAR:
             for j in range(0, width, LANES):
                 shares = load(kernel, j) * load(work.v, j) * inverse
                 store(terms, j, shares * logs_at(work, system, costs, j, phi, log_sum))
@@ -137,7 +143,7 @@ def _sum_direct_terms(work: Work, index: int, output: Output) -> None:
         add_rows(block, width, at(work.row_factors, i), column_sums)
 
 
-@routine
+@UNBALANCED.function
 def _add_destroyed_costs(work: Work, system: System, output: Output) -> float:
     """For ``linear``: as the marginals change, so does what their parts of the cost add up to."""
     softness_a, softness_b = softness_of(work)
@@ -153,7 +159,7 @@ def _add_destroyed_costs(work: Work, system: System, output: Output) -> float:
     return imbalance
 
 
-@routine
+@OTHER_GRADIENTS.function
 def add_potentials_terms(
     work: Work, output: Output, rows: Pointer, columns: Pointer, sign: float
 ) -> float:
@@ -173,25 +179,29 @@ def add_potentials_terms(
     return imbalance
 
 
+@OTHER_GRADIENTS.function
+def _pose_potentials(work: Work, system: System, output: Output) -> float:
+    clear(work.row_offsets, work.n)
+    clear(system.unknowns, work.width)
+    imbalance = add_potentials_terms(work, output, work.row_offsets, system.unknowns, -1.0)
+    round_trip(work, system.unknowns, 0.0, system.column_sums)
+    for i in range(0, work.n, LANES):
+        store(work.row_unknowns, i, load(work.row_means, i))
+    return imbalance
+
+
 @routine
 def pose(work: Work, system: System, output: Output) -> float:
     """Set the right-hand sides of ``adjoint.solve_equations``, and return their imbalance."""
-    if output.seed_f is not None:
-        clear(work.row_offsets, work.n)
-        clear(system.unknowns, work.width)
-        imbalance = add_potentials_terms(work, output, work.row_offsets, system.unknowns, -1.0)
-        round_trip(work, system.unknowns, 0.0, system.column_sums)
-        for i in range(0, work.n, LANES):
-            store(work.row_unknowns, i, load(work.row_means, i))
-        return imbalance
-    if work.lattice is None:
+    if output.field == POTENTIALS:
+        return _pose_potentials(work, system, output)
+    if work.kind == GRID:
+        entropy.find_logs(work, system, work.row_unknowns, system.column_sums)
+    else:
         _sum_direct_terms(work, output)
         add_up(work, system.column_sums, work.width)
-    else:
-        entropy.find_logs(work, system, work.row_unknowns, system.column_sums)
-    if work.soft is None:
-        return 0.0
-    return _add_destroyed_costs(work, system, output) if output.field == LINEAR else 0.0
+    destroys_costs = work.is_soft and output.field == LINEAR
+    return _add_destroyed_costs(work, system, output) if destroys_costs else 0.0
 
 
 @routine

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from ...algorithm.schedule import DRIFT, WIDEST_RATIO
 from . import grid, marginals
-from .blocks import LOG2_E, choose_shifts, clear, exponentiate
-from .jit import routine
+from .blocks import GRID, LOG2_E, choose_shifts, clear, exponentiate
+from .components import GRIDS, KERNEL_MATRIX, UNBALANCED
+from .jit import routine, separate
 from .pairs import cost_block, is_kept, kernel_block, place_of
 from .scratch import Work
 from .simd import (
@@ -81,18 +82,18 @@ def _build_kernel(work: Work, index: int) -> None:
             exponentiate(cost, kernel, work.width, scale, at(work.phi, i), work.psi)
 
 
-@routine
+@KERNEL_MATRIX.function
 def absorb(work: Work, scale: float) -> bool:
     """Rebuild the kernel around ``work.scaling``. False if its integers are not exact."""
     work.scale[0] = scale
-    if work.soft is not None:
+    if work.is_soft:
         marginals.lift_columns(work, scale)
     range_of_psi = split_scaling(work)
-    if work.lattice is None:
+    if work.kind != GRID:
         _build_kernel(work)
     elif not grid.absorb(work):
         return False
-    if work.soft is not None:
+    if work.is_soft:
         marginals.anchor_targets(work)
     return are_shifts_exact(work, range_of_psi)
 
@@ -105,7 +106,7 @@ def _answer_rows(work: Work, i: int, products: Pointer, is_sweep: bool, gain: fl
         store(work.row_means, i, means)
         return load(work.u, i) * (load(work.row_offsets, i) + means * gain)
     store(work.sums, i, products)
-    if work.soft is not None:
+    if work.is_soft:
         store(work.target_a, i, marginals.row_targets(work, i, products))
     return load(work.target_a, i) / products
 
@@ -135,21 +136,26 @@ def _through_stored_rows(
             first += LANES
 
 
+@GRIDS.function
+def _through_grid(work: Work, values: Pointer, out: Pointer, is_sweep: bool, gain: float) -> None:
+    factors = work.u if is_sweep else work.row_factors
+    grid.to_rows(work, values, grid.PLAIN, factors)
+    for i in range(0, work.n, LANES):
+        store(factors, i, _answer_rows(work, i, load(factors, i), is_sweep, gain))
+    grid.to_columns(work, factors, grid.PLAIN, out)
+
+
 @routine
 def _through_rows(work: Work, values: Pointer, out: Pointer, is_sweep: bool, gain: float) -> None:
     """``out = K' answer(K values)``, with the answer of ``_answer_rows``."""
-    if work.lattice is None:
+    if work.kind == GRID:
+        _through_grid(work, values, out, is_sweep, gain)
+    else:
         _through_stored_rows(work, values, out, is_sweep, gain)
         add_up(work, out, work.width)
-    else:
-        factors = work.u if is_sweep else work.row_factors
-        grid.to_rows(work, values, grid.PLAIN, factors)
-        for i in range(0, work.n, LANES):
-            store(factors, i, _answer_rows(work, i, load(factors, i), is_sweep, gain))
-        grid.to_columns(work, factors, grid.PLAIN, out)
 
 
-@routine
+@KERNEL_MATRIX.function
 def round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
     """With the last sweep's plan P, set ``out = P' (row_offsets + gain * row_means)``.
 
@@ -192,26 +198,28 @@ def _compare_columns(work: Work) -> tuple[float, bool]:
     return total(error), largest(if_less(lowest * bound, 1.0, math.inf, highest - bound)) <= 0
 
 
-@routine
+@KERNEL_MATRIX.function
 def sweep(work: Work, multiple: int) -> tuple[float, bool]:
     """Both half-sweeps: at ``log_v``, or else this multiple of the plain step on from the last one.
 
     Return the error, and whether a plain step from here stays within the kernel's range.
     """
-    if work.soft is None:
+    if work.is_soft:
+        marginals.move_columns(work, multiple)
+    else:
         _move_columns(work, multiple)
-        _through_rows(work, work.v, work.marginal, True, 0.0)
-        return _compare_columns(work)
-    marginals.move_columns(work, multiple)
     _through_rows(work, work.v, work.marginal, True, 0.0)
-    return marginals.compare_columns(work)
+    return marginals.compare_columns(work) if work.is_soft else _compare_columns(work)
 
 
 @routine
 def are_weights_faithful(work: Work) -> bool:
     """Whether no weight that was raised, or lifted by ``marginals``, can have changed the plan."""
-    if work.soft is None:
-        return True
+    return not work.is_soft or _are_lifts_harmless(work)
+
+
+@UNBALANCED.function
+def _are_lifts_harmless(work: Work) -> bool:
     if not marginals.holds_the_weights(work):
         return False
     is_lifted, count = work.shared, filled(work.b, 0.0)  # the iteration is over
@@ -240,13 +248,13 @@ def _find_row_costs(work: Work, index: int) -> None:
         store(work.row_means, i, row_dots(products, width, work.v) / load(work.sums, i))
 
 
-@routine
+@KERNEL_MATRIX.function
 def find_row_costs(work: Work) -> None:
     """Set ``row_means`` to the mean cost of each row of the last sweep's plan."""
-    if work.lattice is None:
-        _find_row_costs(work)
-    else:
+    if work.kind == GRID:
         grid.find_row_costs(work, work.row_means, 1 / work.scale[0])
+    else:
+        _find_row_costs(work)
 
 
 @routine
@@ -262,7 +270,7 @@ def mean_cost(work: Work) -> float:
 @routine
 def dual_value(work: Work, moved: bool) -> float:
     """The dual objective at the last sweep. If that had ``moved``, this updates ``log_v``."""
-    if work.soft is not None:
+    if work.is_soft:
         return marginals.soft_value(work)
     value = filled(work.log_v, 0.0)
     for j in range(0, work.width, LANES):
@@ -285,7 +293,7 @@ class Gap(NamedTuple):
     """Of the loss, plus reg."""
 
 
-@routine
+@separate
 def measure_gap(work: Work) -> Gap:
     """Price the last sweep's misplaced mass."""
     worth_a = worth_b = gap = variance = filled(work.log_v, 0.0)
@@ -309,8 +317,8 @@ def measure_gap(work: Work) -> Gap:
         misplaced = b * (absolute(g) + size) * work.limits.cost_rounding
         variance = variance + (misplaced * g) * (misplaced * g)
     duality = first_order = 1.0 * total(gap)
-    if work.soft is not None:
-        duality = marginals.column_penalty(work) if work.soft.softness_b else first_order
+    if work.soft.softness_b:
+        duality = marginals.column_penalty(work)
     return Gap(
         duality, max(abs(first_order), duality) / size, math.sqrt(total(variance)) / size, size
     )

@@ -1,14 +1,16 @@
 """A thread's scratch memory. Rows and columns are padded to whole vectors, with bins of no mass."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...algorithm.schedule import HISTORY
-from .blocks import COSINE, Limits, padded
-from .inputs import Bins, Inputs, entry
+from .blocks import COSINE, DENSE, GRID, Limits, padded
+from .inputs import Bins, Inputs, Lattice, entry
+from .internals.annotations import DoublePointer, Doubles, IndexPointer, Indices, Reals
 from .jit import routine
 from .simd import CACHE_LINE, LANES, Pointer, aligned, at, pointer
+from .threads import Watch
 
 _ROW_VECTORS, _COLUMN_VECTORS = 8, 8
 _SOFT_ROW_VECTORS, _SOFT_COLUMN_VECTORS = 2, 4
@@ -23,10 +25,10 @@ _HISTORY_VECTORS = HISTORY + LANES + 1  # of eight numbers: `gram`, `system` and
 class Memory(NamedTuple):
     """What Python allocates for one thread, and its layout."""
 
-    floats: Any
+    floats: Reals
     """In the kernels' dtype. In a team it goes on with the other threads' floats."""
-    doubles: Any
-    indices: Any
+    doubles: Doubles
+    indices: Indices
     matrix_size: int
     """Of ``Work.cost``, and of ``Work.kernel``."""
     cloud_size: int
@@ -58,11 +60,16 @@ class Points(NamedTuple):
     pulls_y: Pointer  # (depth, width)
 
 
-class Pairs(NamedTuple):
-    """What gives a number to each pair of bins. At most one field is not None."""
+class Team(NamedTuple):
+    """The threads that share each sample; see ``team``. Mostly a thread is a team of its own."""
 
-    matrix: Matrix | None
-    points: Points | None
+    size: int
+    start: int
+    """The address of ``GOMP_parallel``. A team of one does not use it."""
+    stride: int
+    """From one thread's floats to the next's."""
+    kept_rows: int
+    """How many rows of its cost and kernel a part stores. It computes the others at each visit."""
 
 
 class Soft(NamedTuple):
@@ -78,20 +85,40 @@ class Soft(NamedTuple):
     steps: Pointer  # the plain step, in place of `Work.ratio`
 
 
+class Setting(NamedTuple):
+    """The arguments that every kernel has."""
+
+    inputs: Inputs
+    memory: Memory
+    limits: Limits
+    lattice: Lattice
+    team: Team
+    watch: Watch
+    is_soft: bool
+    """Whether to treat the samples as unbalanced."""
+    softness: tuple[float, float]
+    """``1 / rho`` of each side, or zeros unless ``is_soft``."""
+    table: Indices
+    """As ``jit.Loaded.table``."""
+
+
 class Work(NamedTuple):
     """A sample, and its memory. ``sample`` defines the symbols."""
 
     n: int
     m: int
     width: int
-    costs: Any
-    """``Pairs``."""
-    lattice: Any
-    """None unless the cost is a grid."""
-    team: Any
-    """A ``team.Team``, or None if one thread holds the whole sample."""
-    soft: Any
-    """``Soft``, or None if the sample is balanced."""
+    part_rows: int
+    """How many rows each thread of the team takes."""
+    setting: Setting
+    table: IndexPointer
+    team: Team
+    kind: int
+    """Of the cost. It says which of ``matrix``, ``points`` and ``setting.lattice`` is in use."""
+    matrix: Matrix
+    points: Points
+    is_soft: bool
+    soft: Soft
     limits: Limits
     cost: Pointer
     kernel: Pointer
@@ -122,11 +149,11 @@ class Work(NamedTuple):
     shared: Pointer  # seen as a `History` forward, and as a `System` backward
     spare: Pointer  # for the `Points` of a field or its seed
     # In other dtypes
-    scaling: Pointer  # the whole log-scaling psi + log_v of each column, in float64
-    earlier_g: Pointer  # at the end of the stage before this one, in float64
-    rows: Pointer  # where each bin is in the input
-    columns: Pointer
-    lanes: Pointer  # 0 to 7
+    scaling: DoublePointer  # the whole log-scaling psi + log_v of each column, in float64
+    earlier_g: DoublePointer  # at the end of the stage before this one, in float64
+    rows: IndexPointer  # where each bin is in the input
+    columns: IndexPointer
+    lanes: IndexPointer  # 0 to 7
 
 
 class History(NamedTuple):
@@ -169,8 +196,8 @@ def allocate(
     inputs: Inputs, threads: int, matrix_rows: int, channels: int, dtype: np.dtype
 ) -> list[Memory]:
     """Each thread's memory, with room in ``Work.spare`` for points with this many channels."""
-    height, width = padded.py_func(inputs.a.shape[1]), padded.py_func(inputs.b.shape[1])
-    depth = 0 if inputs.y is None else inputs.y.shape[2] + (inputs.kind == COSINE)
+    height, width = padded(inputs.a.shape[1]), padded(inputs.b.shape[1])
+    depth = inputs.y.shape[2] + (inputs.kind == COSINE)
     matrix_size, cloud_size = matrix_rows * width, _points_size(height, width, depth)
     size = (
         2 * matrix_size
@@ -213,36 +240,8 @@ def points_in(
 
 
 @routine
-def _costs_of(inputs: Inputs, sample: int, memory: Pointer, height: int, width: int) -> Any:
-    if inputs.x is None:
-        return Pairs(None, None)
-    x = entry(inputs.x, inputs.x_index, sample)
-    if inputs.y is None:
-        stride = inputs.x.shape[2]
-        return Pairs(Matrix(x, 1, stride) if inputs.is_transposed else Matrix(x, stride, 1), None)
-    y, d = entry(inputs.y, inputs.y_index, sample), inputs.y.shape[2]
-    return Pairs(None, points_in(memory, inputs.kind, x, y, d, height, width))
-
-
-class Setting(NamedTuple):
-    """The arguments that every kernel has."""
-
-    inputs: Inputs
-    memory: Memory
-    limits: Limits
-    lattice: Any
-    team: Any
-    softness: Any
-    """``1 / rho`` of each side, or None if balanced."""
-
-
-@routine
-def _soft_in(setting: Setting, rates: Pointer, rows: Pointer, columns: Pointer, width: int) -> Any:
-    if setting.softness is None:
-        return None
-    softness_a, softness_b = setting.softness
-    anchor, steps = at(columns, width), at(columns, 2 * width)
-    return Soft(softness_a, softness_b, rates, rows, columns, anchor, steps)
+def has_points(work: Work) -> bool:
+    return work.kind != DENSE and work.kind != GRID
 
 
 @routine
@@ -258,17 +257,33 @@ def make_work(setting: Setting, sample: int, bins: Bins) -> Work:
     per_column = at(soft_rows, _SOFT_ROW_VECTORS * height)
     soft_columns = at(per_column, _COLUMN_VECTORS * width)
     shared = at(soft_columns, _SOFT_COLUMN_VECTORS * width)
-    target_a = per_row if setting.softness is None else soft_rows
-    target_b = per_column if setting.softness is None else soft_columns
-    rates = at(singles, 2 * LANES)
+    target_a = soft_rows if setting.is_soft else per_row
+    target_b = soft_columns if setting.is_soft else per_column
+    soft = Soft(
+        softness_a=setting.softness[0],
+        softness_b=setting.softness[1],
+        rates=at(singles, 2 * LANES),
+        base_a=at(soft_rows, height),
+        base_b=at(soft_columns, width),
+        anchor=at(soft_columns, 2 * width),
+        steps=at(soft_columns, 3 * width),
+    )
+    x, y = entry(inputs.x, inputs.x_index, sample), entry(inputs.y, inputs.y_index, sample)
+    stride, threads = inputs.x.shape[2], setting.team.size
+    matrix = Matrix(x, 1, stride) if inputs.is_transposed else Matrix(x, stride, 1)
     return Work(
         n=bins.n,
         m=bins.m,
         width=padded(bins.m),
-        costs=_costs_of(inputs, sample, cloud, height, width),
-        lattice=setting.lattice,
+        part_rows=padded((bins.n + threads - 1) // threads),
+        setting=setting,
+        table=pointer(setting.table),
         team=setting.team,
-        soft=_soft_in(setting, rates, at(soft_rows, height), at(soft_columns, width), width),
+        kind=inputs.kind,
+        matrix=matrix,
+        points=points_in(cloud, inputs.kind, x, y, inputs.y.shape[2], height, width),
+        is_soft=setting.is_soft,
+        soft=soft,
         limits=setting.limits,
         cost=matrices,
         kernel=at(matrices, memory.matrix_size),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...algorithm.schedule import NEGLIGIBLE_MASS, NOISE, SYSTEM_SHARE, linear_gradient_scale
 from .adjoint import conjugate_gradients
 from .blocks import LOG2_E
+from .components import OTHER_GRADIENTS
 from .jit import routine
 from .marginals import coupling_of
 from .scratch import System, Work
@@ -43,7 +44,7 @@ class Accuracy(NamedTuple):
 @routine
 def _misplaced(work: Work, j: int) -> Vector:
     """The masses that a plain step would move in eight columns."""
-    if work.soft is None:
+    if not work.is_soft:
         return absolute(load(work.marginal, j) - load(work.b, j))
     return load(work.marginal, j) * absolute(load(work.soft.steps, j)) * (1 / LOG2_E)
 
@@ -104,7 +105,7 @@ def _largest_bound(work: Work, system: System) -> float:
     return 1.0 * largest(bounds)
 
 
-@routine
+@OTHER_GRADIENTS.function
 def system_tolerance(
     work: Work, system: System, needed: Accuracy, size: float, loss: float, budget: int
 ) -> float:

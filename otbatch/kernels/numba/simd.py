@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import models, register_model
 from numpy.polynomial import Chebyshev, Polynomial
 
-from . import internals
+from .internals.annotations import Pointer
+from .internals.routines import array_address, declare
 
 LANES = 8
 WIDE = 4 * LANES  # of a wide vector, whose independent parts hide each other's latency
 CACHE_LINE = 64  # bytes
 
-Pointer = Any
 Vector = Any
 Builder = Any
 
@@ -68,7 +68,7 @@ def _register(
     def lower(context: Any, builder: Builder, call: Any, values: Any) -> Any:
         def convert(value: Any, kind: Any) -> Any:
             if isinstance(kind, types.Array):
-                address = internals.array_address(context, builder, kind, value)
+                address = array_address(context, builder, kind, value)
                 return convert(address, types.CPointer(kind.dtype))
             if isinstance(kind, types.CPointer):
                 return Memory(value, context.get_value_type(kind.dtype))
@@ -84,16 +84,18 @@ def _register(
             return context.get_dummy_value()
         return result.address if isinstance(result, Memory) else result
 
-    internals.declare_type(function, returns)
-    for form in forms:
-        lower_builtin(function, *form)(lower)
+    def signature_for(*arguments: Any) -> Any:
+        result = returns(*arguments)
+        return result and result(*arguments)
+
+    declare(function, signature_for, lower, *forms)
 
 
 def _primitive(returns: Callable[..., Any], spread: bool = False) -> Callable[[Any], Any]:
     """Make a function callable from compiled code; ``returns`` maps argument types to its type."""
 
     def decorate(emit: Any) -> Any:
-        _register(emit, emit, returns, (types.VarArg(types.Any),), spread=spread)
+        _register(emit, emit, returns, spread=spread)
         return emit
 
     return decorate

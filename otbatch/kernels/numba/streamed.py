@@ -1,12 +1,14 @@
 """One pass over all pairs of two large clouds. See ``costs.base.Reduce``."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .blocks import KINDS, Limits, choose_shifts, distances, exponentiate, limits_of
+from .internals.annotations import Indices, Reals, Reals2D, Reals3D
+from .internals.references import contents
 from .jit import kernel
 from .simd import LANES, at, exp2, filled, fma, load, maximum, minimum, pointer, store
 from .threads import PAIRS_PER_RETURN, claim, share_out, thread_count
@@ -20,18 +22,18 @@ class Pass(NamedTuple):
     """The arguments and results of ``Reduce``, padded to pairs of vectors."""
 
     kind: int
-    x: Any
+    x: Reals3D
     """(B, n / 8, d, 8), viewed as (B, n, d)."""
-    y: Any
+    y: Reals3D
     """(B, d, m)."""
-    scales: Any
-    h: Any
-    values: Any
-    rows: Any
-    columns: Any
+    scales: Reals
+    h: Reals2D
+    values: Reals3D
+    rows: Reals3D
+    columns: Reals3D
     power: int
-    peaks: Any
-    sums: Any
+    peaks: Reals2D
+    sums: Reals3D
 
 
 def reduce(
@@ -58,7 +60,7 @@ def reduce(
         kind=kind,
         x=points,
         y=whole(y.mT),
-        scales=scale.numpy(),
+        scales=scale.contiguous().numpy(),
         h=whole(h, -torch.inf),
         values=whole(values),
         rows=whole(rows),
@@ -72,15 +74,15 @@ def reduce(
     threads = thread_count(blocks, LANES * y.shape[1])
     scratch = x.new_empty(threads, 2 * LANES * (_TILE + 1)).numpy()
     turn = max(1, PAIRS_PER_RETURN // (LANES * y[0].numel()))
-    share_out(lambda k, cursor: _reduce(cursor, scratch[k], limits, task), blocks, threads, turn)
+    run = _reduce.load(points.dtype)
+    share_out(lambda k, cursor: run(cursor, scratch[k], limits, task), blocks, threads, turn)
     return peak[:, :n], sums[..., :n]
 
 
-@kernel
-def _reduce(cursor: Any, scratch: Any, limit_fields: Any, task_fields: Any) -> bool:
+@kernel("large point clouds")
+def _reduce(cursor: Indices, scratch: Reals, limits: Limits, task: Pass) -> bool:
     """Take one turn of the cursor's blocks of eight rows. Return True if there were none."""
-    kind, x, y, scales, h, values, rows, columns, power, peaks, sums = task_fields
-    limits = Limits(*limit_fields)
+    kind, x, y, scales, h, values, rows, columns, power, peaks, sums = contents(task)
     height, d, size, channels = x.shape[1], x.shape[2], y.shape[2], values.shape[1]
     cost = pointer(scratch)
     block, phi = at(cost, LANES * _TILE), at(cost, 2 * LANES * _TILE)

@@ -8,18 +8,19 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from .internals.references import ADDRESS
 from .simd import I64, Builder, integer_primitive
 
 FLUSH = 1 << 15  # the bit in the control register of x86, which other processors need not set
 
 _IS_X86 = bool(binding.get_host_cpu_features().get("sse"))
-_I32, _ADDRESS = ir.IntType(32), ir.PointerType(ir.IntType(8))
+_I32 = ir.IntType(32)
 
 
 def _move_register(builder: Builder, instruction: str, cell: Any) -> None:
-    kind, name = ir.FunctionType(ir.VoidType(), [_ADDRESS]), f"llvm.x86.sse.{instruction}"
+    kind, name = ir.FunctionType(ir.VoidType(), [ADDRESS]), f"llvm.x86.sse.{instruction}"
     declared = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
-    builder.call(declared, [builder.bitcast(cell, _ADDRESS)])
+    builder.call(declared, [builder.bitcast(cell, ADDRESS)])
 
 
 @integer_primitive

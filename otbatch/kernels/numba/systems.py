@@ -1,30 +1,31 @@
 """The kernel of ``Engine.solve_system``, for the samples that the rule takes."""
 
 import math
-from typing import Any
 
 from .adjoint import conjugate_gradients, load_plan
 from .blocks import fill
+from .components import ADJOINT, KERNEL_MATRIX
 from .inputs import number, row
-from .internals import by_reference
+from .internals.annotations import Doubles2D, Indices
+from .internals.references import by_reference
 from .jit import kernel
 from .sample import scale_of
-from .scratch import make_work, system_in
-from .turns import FIRST_TURN, named_setting, next_turn
+from .scratch import Setting, make_work, system_in
+from .turns import FIRST_TURN, next_turn
 
 
-@kernel
+@kernel("higher derivatives", needs=[KERNEL_MATRIX, ADJOINT])
 def solve_systems(
-    cursor: Any,
-    common: Any,
-    potentials_g: Any,
-    rights: Any,
+    cursor: Indices,
+    setting: Setting,
+    potentials_g: Doubles2D,
+    rights: Doubles2D,
     budget: int,
     tol: float,
-    solutions: Any,
+    solutions: Doubles2D,
 ) -> bool:
     """Solve those of the cursor's samples. Return True once there are no more."""
-    setting, turn, steps = by_reference(named_setting(common)), FIRST_TURN, 0
+    turn, steps = FIRST_TURN, 0
     while True:
         turn = next_turn(cursor, setting, turn, steps)
         if turn.is_over:
@@ -35,7 +36,8 @@ def solve_systems(
         )
         scale = scale_of(work, number(setting.inputs.reg, turn.sample))
         is_solved = work.n > 0 and work.m > 0 and g[work.columns[0]] < math.inf
-        if not (is_solved and load_plan(work, g, scale)[0]):
+        is_usable, _ = load_plan(work, g, scale) if is_solved else (False, 0.0)
+        if not is_usable:
             continue
         system = system_in(work.shared, work.width)
         right, solution = row(rights, turn.sample), row(solutions, turn.sample)

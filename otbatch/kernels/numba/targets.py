@@ -1,7 +1,7 @@
 """Where the backward kernels add the gradients in a cost's two tensors."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,16 +9,17 @@ import torch
 from ...algorithm.batch import Batch, Table, Targets
 from .blocks import fill
 from .inputs import entry
+from .internals.annotations import Indices, Reals3D
 from .jit import routine
-from .launch import Launch, index_of, kernel_dtype
+from .launch import NO_ENTRIES, Launch, index_of, kernel_dtype
 from .simd import Pointer
 
 
 class Target(NamedTuple):
     """That of one tensor. It is empty if the gradient is not wanted."""
 
-    entries: Any
-    indices: Any
+    entries: Reals3D
+    indices: Indices
     must_clear: bool
     """Whether each sample has an uninitialised entry of its own."""
 
@@ -47,7 +48,7 @@ class CostTargets:
     def _for_threads(self, table: Table | None, batch: Batch, launch: Launch) -> list[Target]:
         indices = index_of(table, len(batch))
         if table is None:
-            return [Target(np.empty((0, 0, 0), launch.dtype), indices, False)] * launch.threads
+            return [Target(NO_ENTRIES[launch.dtype], indices, False)] * launch.threads
         if table.is_whole and table.entries.dtype == kernel_dtype(batch.settings):
             return [Target(table.entries.numpy(), indices, True)] * launch.threads
         copies = [np.zeros(table.entries.shape, launch.dtype) for _ in range(launch.threads)]

@@ -10,32 +10,18 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.extending import lower_builtin
 
-from . import internals, subnormals
-from .blocks import padded
-from .grid.lattice import Lattice
+from . import subnormals
+from .internals.references import ADDRESS, load_field
+from .internals.routines import compile_routine, declare
 from .jit import routine
-from .scratch import Work
+from .scratch import Team, Work
 from .simd import I64, LANES, Pointer, at, load, minimum, store
-from .threads import Watch, sees_interrupt
+from .threads import sees_interrupt
 
 _I32 = ir.IntType(32)
-_ADDRESS = ir.PointerType(ir.IntType(8))
-_TASK = ir.FunctionType(ir.VoidType(), [_ADDRESS])
-_START = ir.FunctionType(ir.VoidType(), [ir.PointerType(_TASK), _ADDRESS, _I32, _I32])
-
-
-class Team(NamedTuple):
-    size: int
-    start: int
-    """The address of ``GOMP_parallel``. A team of one does not use it."""
-    stride: int
-    """From one thread's floats to the next's."""
-    kept_rows: int
-    """How many rows of its cost and kernel a part stores. It computes the others at each visit."""
-    watch: Any
-    """A ``threads.Watch``, as a plain tuple."""
+_TASK = ir.FunctionType(ir.VoidType(), [ADDRESS])
+_START = ir.FunctionType(ir.VoidType(), [ir.PointerType(_TASK), ADDRESS, _I32, _I32])
 
 
 class Part(NamedTuple):
@@ -47,10 +33,8 @@ class Part(NamedTuple):
 
 @routine
 def part_of(work: Work, index: int) -> Part:
-    if work.team is None:
-        return Part(0, work.n, 0)
-    height = padded((work.n + work.team.size - 1) // work.team.size)
-    return Part(index * height, min((index + 1) * height, work.n), index * work.team.stride)
+    first = index * work.part_rows
+    return Part(first, min(first + work.part_rows, work.n), index * work.team.stride)
 
 
 @routine
@@ -64,33 +48,33 @@ def in_parts(function: Callable[..., None]) -> Any:
 
     The call returns once the function has run for the index of every part.
     """
-    compiled = routine(function)
-
-    def every_part(*arguments: Any) -> None:
-        raise NotImplementedError("only compiled code calls a pass")
 
     def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
         work_type, *other_types = call.args
-        kinds = (work_type, types.int64, *other_types)
+        compiled = compile_routine(function, (work_type, types.int64, *other_types), False)
 
         def emit_part(builder: Any, index: Any, values: Any) -> None:
-            internals.emit_call(context, builder, compiled, kinds, [values[0], index, *values[1:]])
+            compiled.emit_call(context, builder, [values[0], index, *values[1:]])
 
-        if work_type.record[Work._fields.index("team")] == types.none:
-            emit_part(builder, I64(0), values)
-        else:
-            team = internals.load_field(context, builder, work_type, values[0], "team")
-            _emit_fork(builder, team, values, emit_part)
+        team = load_field(context, builder, work_type, values[0], "team")
+        size, start = (
+            builder.extract_value(team, Team._fields.index(k)) for k in ("size", "start")
+        )
+        with builder.if_else(builder.icmp_signed(">", size, I64(1))) as (together, alone):
+            with together:
+                _emit_fork(builder, size, start, values, emit_part)
+            with alone:
+                emit_part(builder, I64(0), values)
         return context.get_dummy_value()
 
-    internals.declare_type(every_part, lambda *_: types.none)
-    lower_builtin(every_part, types.VarArg(types.Any))(lower)
-    return every_part
+    declare(function, lambda *arguments: types.none(*arguments), lower)
+    return function
 
 
-def _emit_fork(builder: Any, team: Any, values: Any, emit_part: Callable[..., None]) -> None:
+def _emit_fork(
+    builder: Any, size: Any, start: Any, values: Any, emit_part: Callable[..., None]
+) -> None:
     """Have the team run a task that takes the next part, until none is left."""
-    size, start = (builder.extract_value(team, Team._fields.index(k)) for k in ("size", "start"))
     contents = [I64(0), size, *values]
     layout = ir.LiteralStructType([value.type for value in contents])
 
@@ -119,40 +103,31 @@ def _emit_fork(builder: Any, team: Any, values: Any, emit_part: Callable[..., No
     for k, value in enumerate(contents):
         packed = builder.insert_value(packed, value, k)
     builder.store(packed, room)
-    address = builder.bitcast(room, _ADDRESS)
-    with builder.if_else(builder.icmp_signed(">", size, I64(1))) as (together, alone):
-        with together:
-            parallel = builder.inttoptr(start, ir.PointerType(_START))
-            builder.call(parallel, [task, address, builder.trunc(size, _I32), _I32(0)])
-        with alone:
-            builder.call(task, [address])
+    parallel = builder.inttoptr(start, ir.PointerType(_START))
+    job_address = builder.bitcast(room, ADDRESS)
+    builder.call(parallel, [task, job_address, builder.trunc(size, _I32), _I32(0)])
 
 
 @routine
 def add_up(work: Work, memory: Pointer, size: int) -> None:
     """Add the other parts' copies of these whole vectors to the first one's."""
-    if work.team is not None:
-        for index in range(1, work.team.size):
-            other = at(memory, index * work.team.stride)
-            for j in range(0, size, LANES):
-                store(memory, j, load(memory, j) + load(other, j))
+    for index in range(1, work.team.size):
+        other = at(memory, index * work.team.stride)
+        for j in range(0, size, LANES):
+            store(memory, j, load(memory, j) + load(other, j))
 
 
 @routine
 def take_least(work: Work, memory: Pointer, size: int) -> None:
     """As ``add_up``, with minima for sums."""
-    if work.team is not None:
-        for index in range(1, work.team.size):
-            other = at(memory, index * work.team.stride)
-            for j in range(0, size, LANES):
-                store(memory, j, minimum(load(memory, j), load(other, j)))
+    for index in range(1, work.team.size):
+        other = at(memory, index * work.team.stride)
+        for j in range(0, size, LANES):
+            store(memory, j, minimum(load(memory, j), load(other, j)))
 
 
 @routine
 def is_interrupted(work: Work) -> bool:
     """Count a sweep. A team's sample, or a grid's, can take too long for Ctrl-C to wait for."""
-    if work.team is not None:
-        return sees_interrupt(Watch(*work.team.watch))
-    if work.lattice is not None:
-        return sees_interrupt(Watch(*Lattice(*work.lattice).watch))
-    return False
+    watch = work.setting.watch
+    return watch.poll != 0 and sees_interrupt(watch)

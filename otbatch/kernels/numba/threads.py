@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from ..base import FIRST_PROCESS
+from .internals.annotations import Indices
 from .jit import routine
 from .simd import at, call_back, fetch_add, pointer
 
@@ -31,7 +32,7 @@ def thread_count(items: int, pairs: int) -> int:
 
 
 @routine
-def claim(cursor: Any) -> tuple[int, int]:
+def claim(cursor: Indices) -> tuple[int, int]:
     """The bounds of the items that this thread is to do next. There are none if all are taken."""
     first = fetch_add(at(pointer(cursor), _NEXT), cursor[_TURN])
     return first, min(first + cursor[_TURN], cursor[_END])
@@ -88,11 +89,14 @@ class Watch(NamedTuple):
     """How a kernel lets Python see Ctrl-C, within a sample that takes too long to wait for."""
 
     poll: int
-    """The address of a function from ``watch_for_interrupts``."""
+    """The address of a function from ``watch_for_interrupts``, or 0 if no sample is that long."""
     sweep_cost: int
     """In pairs."""
-    visited: Any
+    visited: Indices
     """One number: the pairs since the last poll."""
+
+
+NO_WATCH = Watch(0, 0, np.empty(0, np.int64))
 
 
 @routine

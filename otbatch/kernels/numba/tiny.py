@@ -9,17 +9,19 @@ from ...core.status import MASS_MISMATCH
 from . import lanes
 from .annealing import Options
 from .blocks import GRID
+from .components import KERNEL_MATRIX
 from .forward import Outputs
 from .inputs import Bins, Inputs, number, row
 from .intake import is_too_flat, take_geometry
-from .internals import by_reference
+from .internals.annotations import Doubles2D, Indices, Reals, Reals2D
+from .internals.references import by_reference
 from .jit import kernel, routine
 from .lanes import SAMPLE_VECTORS, Group
 from .sample import scale_of
-from .scratch import Work, make_work
+from .scratch import Setting, Work, make_work
 from .simd import LANES, Pointer, at, load, pointer, store
 from .tiles import transpose_rows
-from .turns import FIRST_TURN, named_setting, next_turn
+from .turns import FIRST_TURN, next_turn
 
 _LARGEST_SHIFT = 2.0**10  # of the least cost times scale: far below where distances round
 _ROUNDINGS = 4  # without absorbing, the exponents round by this much more than the tightest tol
@@ -30,10 +32,10 @@ STAGED = SAMPLE_VECTORS * LANES  # numbers of one sample: its cost, and then its
 class Waiting(NamedTuple):
     """Samples that wait for a group to fill."""
 
-    staged: Any
+    staged: Reals2D
     """(8, STAGED)."""
-    samples: Any
-    masses: Any
+    samples: Indices
+    masses: Doubles2D
     """(8, 2)."""
 
 
@@ -116,25 +118,20 @@ def _deliver(
     outputs.status[sample] = MASS_MISMATCH if abs(mass - mass_b) > options.mass_rtol * mass else 0
 
 
-@kernel
+@kernel("tiny problems", needs=[KERNEL_MATRIX])
 def try_samples(
-    cursor: Any,
-    common: Any,
-    memory: Any,
-    waiting_fields: Any,
-    option_fields: Any,
-    output_fields: Any,
+    cursor: Indices,
+    setting: Setting,
+    memory: Reals,
+    waiting: Waiting,
+    options: Options,
+    outputs: Outputs,
 ) -> bool:
     """Try the cursor's samples. Return True once there are no more.
 
     A sample that it leaves keeps an ``n_iter`` of 0.
     """
-    setting, waiting = by_reference(named_setting(common)), by_reference(Waiting(*waiting_fields))
-    inputs, options, outputs = (
-        setting.inputs,
-        Options(*option_fields),
-        by_reference(Outputs(*output_fields)),
-    )
+    inputs = setting.inputs
     group = by_reference(lanes.group_in(pointer(memory), inputs.a.shape[1], inputs.b.shape[1]))
     turn, count = FIRST_TURN, 0
     while True:

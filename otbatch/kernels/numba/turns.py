@@ -1,15 +1,14 @@
 """How a kernel goes through its thread's samples."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .blocks import Limits
-from .inputs import NO_BINS, Bins, Inputs
+from .inputs import NO_BINS, Bins
 from .intake import take_weights
-from .internals import by_reference
+from .internals.annotations import Indices
+from .internals.references import by_reference
 from .jit import routine
-from .scratch import Memory, Setting, make_work
+from .scratch import Setting, make_work
 from .simd import LANES
-from .team import Team
 from .threads import PAIRS_PER_RETURN, claim
 
 _SET_UP = 4  # sweeps' worth of work on a sample, besides its sweeps and its distances
@@ -34,25 +33,10 @@ FIRST_TURN = Turn(0, 0, NO_BINS, 0, False, False)
 
 
 @routine
-def _named_team(fields: Any) -> Any:
-    if fields is None:
-        return None
-    return Team(*fields)
-
-
-@routine
-def named_setting(fields: Any) -> Setting:
-    inputs, memory, limits, lattice, team, softness = fields
-    return Setting(
-        Inputs(*inputs), Memory(*memory), Limits(*limits), lattice, _named_team(team), softness
-    )
-
-
-@routine
-def next_turn(cursor: Any, setting: Setting, last: Turn, sweeps: int) -> Turn:
+def next_turn(cursor: Indices, setting: Setting, last: Turn, sweeps: int) -> Turn:
     """Move on from a sample that took this many sweeps, and load the next one's weights."""
     inputs, sample, end = setting.inputs, last.sample + 1, last.end
-    depth = 0 if inputs.y is None else inputs.y.shape[2]
+    depth = inputs.y.shape[2]
     pairs = (last.bins.n + LANES) * (last.bins.m + 4 * LANES)
     visited = last.visited + (sweeps + _SET_UP + depth) * pairs
     if sample >= end and visited >= PAIRS_PER_RETURN:

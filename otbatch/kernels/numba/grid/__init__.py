@@ -1,7 +1,6 @@
 """A sample on a grid, whose kernel is applied one axis at a time, in float64.
 
 Up to the ratio ``Limits.span`` it is ``narrow``, and ``phi`` is 0. Beyond that it is ``tiled``.
-``Work.lattice`` is a ``Lattice`` as a plain tuple.
 """
 
 import math
@@ -12,12 +11,14 @@ from ....algorithm.schedule import DRIFT
 from ....core.precision import LIMITS
 from ....costs.separable import WIDEST_BLOCK
 from ..blocks import LOG2_E, clear, fill, padded
-from ..internals import by_reference
+from ..components import GRIDS
+from ..inputs import Lattice
+from ..internals.references import by_reference
 from ..jit import routine, separate
 from ..scratch import Work
 from ..simd import LANES, Pointer, exp2, filled, load, store, total
 from . import narrow, tiled
-from .lattice import DROPPED, FACTORS_SCALE, ORDERS, Lattice, Room, factor_of, room_of
+from .lattice import DROPPED, FACTORS_SCALE, ORDERS, Room, factor_of, room_of
 
 PLAIN = 0
 """The ``orders`` of the kernel itself."""
@@ -27,18 +28,18 @@ _LIFT = 400.0  # added to psi, so that the lightest and farthest column is a nor
 _DIGITS = 53  # of float64, in bits
 
 
-@routine
+@GRIDS.function
 def diameter(work: Work) -> float:
     """The largest cost."""
-    lattice, result = Lattice(*work.lattice), 0.0
+    lattice, result = work.setting.lattice, 0.0
     for axis in range(lattice.sizes.size):
         result += (lattice.spacing[axis] * (lattice.sizes[axis] - 1)) ** 2
     return result
 
 
-@routine
+@GRIDS.function
 def is_narrow(work: Work, scale: float) -> bool:
-    sizes, is_short = Lattice(*work.lattice).sizes, True
+    sizes, is_short = work.setting.lattice.sizes, True
     for axis in range(sizes.size):
         is_short &= sizes[axis] <= WIDEST_BLOCK
     return is_short and scale * diameter(work) <= _SPAN
@@ -70,20 +71,20 @@ def _fill_factors(lattice: Lattice, room: Room, scale: float, is_whole: bool) ->
 def _depth(work: Work) -> float:
     """Entries below ``2**-depth`` round away in the lightest column, however ``v`` drifts."""
     lightest = work.limits.depth / 2  # to which an unbalanced column can fall
-    if work.soft is None:
+    if not work.is_soft:
         lightest = 0.0
         for j in range(work.m):
             lightest = max(lightest, -work.log_b[j])
     return min(2 * DRIFT * work.limits.depth + _DIGITS + lightest, work.limits.depth)
 
 
-@separate
+@GRIDS.function
 def absorb(work: Work) -> bool:
     """The counterpart of rebuilding a stored kernel. False if the sample must be declined.
 
     ``work.kernel`` is what the products multiply the columns by.
     """
-    lattice, scale = by_reference(Lattice(*work.lattice)), work.scale[0]
+    lattice, scale = work.setting.lattice, work.scale[0]
     room, is_whole = by_reference(room_of(lattice)), is_narrow(work, scale)
     if room.notes[FACTORS_SCALE] != scale:
         _fill_factors(lattice, room, scale, is_whole)
@@ -108,7 +109,7 @@ def absorb(work: Work) -> bool:
     return fits
 
 
-@routine
+@separate
 def _multiply(work: Work, lattice: Lattice, room: Room, orders: int, transposed: bool) -> Pointer:
     if is_narrow(work, work.scale[0]):
         return narrow.multiply(lattice, room, orders)
@@ -119,7 +120,7 @@ def _multiply(work: Work, lattice: Lattice, room: Room, orders: int, transposed:
 @separate
 def to_rows(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
     """``sums = K values``. The padding repeats the first row."""
-    lattice = by_reference(Lattice(*work.lattice))
+    lattice = work.setting.lattice
     room, places = by_reference(room_of(lattice)), lattice.places
     clear(room.image, room.cells)
     for j in range(work.m):
@@ -132,7 +133,7 @@ def to_rows(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
 @separate
 def to_columns(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
     """``sums = K' values``. What may have been dropped is added, so that no step overshoots."""
-    lattice = by_reference(Lattice(*work.lattice))
+    lattice = work.setting.lattice
     room, places = by_reference(room_of(lattice)), lattice.places
     clear(room.image, room.cells)
     for i in range(work.n):
@@ -144,7 +145,7 @@ def to_columns(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
 
 @routine
 def axes_of(work: Work) -> int:
-    return Lattice(*work.lattice).sizes.size
+    return work.setting.lattice.sizes.size
 
 
 @routine
@@ -153,7 +154,7 @@ def along(axis: int) -> int:
     return ORDERS**axis
 
 
-@routine
+@GRIDS.function
 def find_row_costs(work: Work, costs: Pointer, unit: float) -> None:
     """The mean of ``unit * scale * C`` over each row of the plan."""
     clear(costs, work.n)
@@ -164,7 +165,7 @@ def find_row_costs(work: Work, costs: Pointer, unit: float) -> None:
             store(costs, i, load(costs, i) + means * unit)
 
 
-@routine
+@separate
 def add_column_costs(work: Work, unit: float, sums: Pointer) -> None:
     """Add the sum of ``unit * scale * C`` over each column of the plan."""
     for axis in range(axes_of(work)):

@@ -7,26 +7,32 @@ and sweeps alone then never converge.
 
 import math
 
-from ..blocks import clear
-from ..jit import routine, separate
+from ..blocks import GRID, clear
+from ..components import GRIDS
+from ..jit import routine
 from ..sample import round_trip
 from ..scratch import Work
 from ..simd import Pointer
 from . import is_narrow
-from .lattice import Lattice, room_of
+from .lattice import room_of
 
 _ROUNDINGS = 8  # of a conductance, for each column
 
 
 @routine
 def applies(work: Work) -> bool:
-    sizes, long_axes = Lattice(*work.lattice).sizes, 0
+    return work.kind == GRID and _is_fine_line(work)
+
+
+@GRIDS.function
+def _is_fine_line(work: Work) -> bool:
+    sizes, long_axes = work.setting.lattice.sizes, 0
     for axis in range(sizes.size):
         long_axes += sizes[axis] > 1
     return long_axes == 1 and not is_narrow(work, work.scale[0])
 
 
-@separate
+@GRIDS.function
 def measure(work: Work) -> None:
     """Find the conductances of the last sweep's plan. They go to ``work.cost``."""
     ramp = response = conductances = work.cost  # each takes the place of the one before
@@ -40,7 +46,7 @@ def measure(work: Work) -> None:
         conductances[j] = max(crossing, 0.0) + noise
 
 
-@separate
+@GRIDS.function
 def add_solution(
     work: Work, right: Pointer, coupling: float, steepest: float, out: Pointer
 ) -> None:
@@ -49,7 +55,7 @@ def add_solution(
     Args:
         steepest: About the most by which x may change along a link, or inf.
     """
-    room, surplus = room_of(Lattice(*work.lattice)), 0.0
+    room, surplus = room_of(work.setting.lattice), 0.0
     steps, shares = room.image, room.second_image  # x_j = step_j + share_j * x_(j + 1)
     for j in range(work.m):
         surplus += right[j]

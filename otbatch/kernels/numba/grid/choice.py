@@ -45,7 +45,7 @@ def _is_cloud_faster(batch: Batch) -> bool:
     ratio = diameter(shape, spacing) / _least_reg(batch)
     if ratio > _STEEPEST_CLOUD:
         return False
-    sizes = [padded.py_func(size) for size in shape]
+    sizes = [padded(size) for size in shape]
     is_tiled = ratio > LIMITS[torch.float64].span
     per_cell = _PER_TILED_CELL if is_tiled else _PER_CELL + _PER_PARTNER * sum(sizes)
     most_pairs = per_cell * math.prod(sizes)

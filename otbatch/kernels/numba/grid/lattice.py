@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ....costs.separable import WIDEST_BLOCK
 from ..blocks import padded
+from ..inputs import Lattice
 from ..jit import routine
 from ..simd import LANES, Pointer, aligned, at, pointer
-from ..threads import Watch
 
 ORDERS = 3
 """The kernel can be multiplied by a power of each axis's part of the cost. These powers are the
@@ -23,19 +23,9 @@ _TILES, _MOST_TILTS = 12, 2**25
 _LINES = 2 * LANES + 2  # of the scratch: eight sources, eight targets, and two for one line's work
 
 
-class Lattice(NamedTuple):
-    """What Python allocates for one thread. Kernels hold it as a plain tuple."""
-
-    sizes: Any
-    spacing: Any
-    places: Any
-    """Of each cell, in an image."""
-    floats: Any
-    integers: Any
-    tilt_count: int
-    """How many of the floats each axis has for its tilts."""
-    watch: Any
-    """A ``threads.Watch``, as a plain tuple."""
+_NO_INDICES, _NO_DOUBLES = np.empty(0, np.int64), np.empty(0)
+NO_LATTICE = Lattice(_NO_INDICES, _NO_DOUBLES, _NO_INDICES, _NO_DOUBLES, np.empty(0, np.int32), 0)
+"""For the other costs."""
 
 
 class Room(NamedTuple):
@@ -65,8 +55,8 @@ FACTORS_SCALE, DROPPED = range(2)
 """The ``notes``: the scale of the factors, and a bound on what a column's sum has lost."""
 
 
-def make_lattice(shape: Sequence[int], spacing: Sequence[float], watch: Watch) -> Lattice:
-    sizes = [padded.py_func(size) for size in shape]
+def make_lattice(shape: Sequence[int], spacing: Sequence[float]) -> Lattice:
+    sizes = [padded(size) for size in shape]
     cells, line = math.prod(sizes), 2 * max(sizes)
     hot_tilts = 2 * cells * (max(sizes) // WIDEST_BLOCK + _TILES)
     tilt_count = max(2 * cells * _TILES, min(hot_tilts, _MOST_TILTS))
@@ -81,7 +71,6 @@ def make_lattice(shape: Sequence[int], spacing: Sequence[float], watch: Watch) -
         floats=floats,
         integers=np.empty(line + len(sizes) * cells, np.int32),
         tilt_count=tilt_count,
-        watch=tuple(watch),
     )
 
 

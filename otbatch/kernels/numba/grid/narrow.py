@@ -1,10 +1,11 @@
 """The product with a narrow grid's kernel: one whole matrix along each axis."""
 
 from ..blocks import clear, padded
+from ..inputs import Lattice
 from ..jit import separate
 from ..simd import LANES, Pointer, at
 from ..tiles import add_rows
-from .lattice import Lattice, Room, factor_of, order_along
+from .lattice import Room, factor_of, order_along
 
 
 @separate

@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from ....costs.separable import WIDEST_BLOCK
 from ..blocks import clear, fill, padded
+from ..inputs import Lattice
 from ..jit import routine, separate
 from ..simd import LANES, Pointer, Vector, at, exp2, filled, if_less, largest, load, maximum, store
 from ..tiles import add_rows, transpose_rows
-from .lattice import Lattice, Room, factor_of, order_along
+from .lattice import Room, factor_of, order_along
 
 # The range of the shared matrix, in bits. Blocks are as wide as the first figure allows, and a
 # vector at least. Up to the second, what float64 loses in the tilts is below the lightest column.

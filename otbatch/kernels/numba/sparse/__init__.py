@@ -33,7 +33,7 @@ def truncations(x: Tensor, y: Tensor, dtype: torch.dtype) -> tuple["Truncation",
 
 class Truncation:
     def __init__(self, rows: Tree, columns: Tree, dtype: np.dtype, least_entries: int) -> None:
-        self._rows, self._columns = rows, columns
+        self._rows, self._columns, self._dtype = rows, columns, dtype
         blocks, width = len(rows.points), LANES * len(columns.points)
         self._threads = thread_count(blocks, LANES * _USUAL_COLUMNS)
         self._levels = max(0, math.ceil(math.log2(blocks / _PATCHES)))
@@ -88,9 +88,10 @@ class Truncation:
         lists = np.empty((threads, self._levels + 2, blocks + 1), np.int32)
         lists[:, -1, 0], lists[:, -1, 1:] = blocks, np.arange(blocks)
         scores = np.empty((threads, blocks * LANES**2))
+        run = search_patches.load(self._dtype)
 
         def work(k: int, cursor: np.ndarray) -> bool:
-            return search_patches(cursor, search, self._stored, rooms[k], lists[k], scores[k])
+            return run(cursor, search, self._stored, rooms[k], lists[k], scores[k])
 
         share_out(work, len(search.progress), threads, 1)
 
@@ -103,10 +104,11 @@ class Truncation:
         sums = np.zeros((len(values), len(self._stored.peaks)))
         product = Product(values.contiguous().numpy(), power, rows, columns, sums)
         turn = PAIRS_PER_RETURN // (_ENTRIES_PER_ROW * LANES * len(values))
+        run = add_sums.load(self._dtype)
         for stored in self._parts():
 
             def work(_: int, cursor: np.ndarray, stored: Stored = stored) -> bool:
-                return add_sums(cursor, stored, product)
+                return run(cursor, stored, product)
 
             share_out(work, len(stored.starts), self._threads, turn)
         peaks = self._stored.peaks.take(self._places)
@@ -121,7 +123,7 @@ class Truncation:
         flows, scratch = np.zeros((count, count)), (np.empty(count * LANES), np.empty_like(cells))
         weights = values.contiguous().numpy(), _in_order(masses, self._rows, 0.0)
         for stored in self._parts():
-            add_flows(stored, *weights, cells, *scratch, flows)
+            add_flows.load(self._dtype)(stored, *weights, cells, *scratch, flows)
         lower = torch.from_numpy(flows)
         return CellGraph(torch.from_numpy(cells), lower + lower.T)
 

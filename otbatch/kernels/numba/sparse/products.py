@@ -1,7 +1,8 @@
 """The kernels that use the stored entries. They sum in float64."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ..internals.annotations import Doubles, Doubles2D, Indices
 from ..jit import kernel, routine
 from ..simd import (
     LANES,
@@ -26,11 +27,11 @@ _LEAST = 1e-300  # of a divisor or a logarithm's argument
 class Product(NamedTuple):
     """The arguments of ``Truncation.sums``, with what is per row in the order of the rows' tree."""
 
-    values: Any
+    values: Doubles2D
     power: int
-    rows: Any
-    columns: Any
-    sums: Any
+    rows: Doubles
+    columns: Doubles
+    sums: Doubles2D
 
 
 @routine
@@ -62,10 +63,9 @@ def _sum_with_logs(stored: Stored, product: Product, block: int, values: Pointer
     return sums
 
 
-@kernel
-def add_sums(cursor: Any, stored_fields: Any, product_fields: Any) -> bool:
+@kernel("the products of fine clouds")
+def add_sums(cursor: Indices, stored: Stored, product: Product) -> bool:
     """Take one turn of the cursor's blocks of rows. Return True if there were none."""
-    stored, product = Stored(*stored_fields), Product(*product_fields)
     first, end = claim(cursor)
     for block in range(first, end):
         for channel in range(
@@ -80,16 +80,22 @@ def add_sums(cursor: Any, stored_fields: Any, product_fields: Any) -> bool:
     return first >= end
 
 
-@kernel
+@kernel("the preconditioner of fine clouds")
 def add_flows(
-    stored_fields: Any, values: Any, masses: Any, cells: Any, shares: Any, owners: Any, flows: Any
+    stored: Stored,
+    values: Doubles,
+    masses: Doubles,
+    cells: Indices,
+    shares: Doubles,
+    owners: Indices,
+    flows: Doubles2D,
 ) -> None:
     """Add to the lower triangle of ``Truncation.flows``.
 
     Args:
         shares, owners: Scratch for one block: its rows' sums over some cells, and which those are.
     """
-    stored, runs = Stored(*stored_fields), pointer(shares)
+    runs = pointer(shares)
     for block in range(len(stored.starts)):
         count, sums = 0, filled(runs, _LEAST)
         place, end = stored.starts[block], stored.ends[block]

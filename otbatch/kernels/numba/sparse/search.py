@@ -14,7 +14,7 @@ import math
 from typing import Any, NamedTuple
 
 from ....costs.sparse import MOST_AXES
-from ..internals import by_reference
+from ..internals.annotations import Doubles, Doubles3D, Indices, Int32s, Int32s2D, Reals
 from ..jit import kernel, routine, separate
 from ..simd import (
     LANES,
@@ -41,32 +41,32 @@ _ROUNDING = 2.0**-48  # of a score, relative to its terms
 
 
 class Search(NamedTuple):
-    x: Any
+    x: Doubles3D
     """As ``Tree.points``, and so is ``y``."""
-    y: Any
-    columns: Any
+    y: Doubles3D
+    columns: Int32s
     """Their ``Tree.order``."""
-    h: Any
+    h: Doubles
     """In that order, with -inf in the padding. Its largest entry is 0."""
     range_of_h: float
     scale: float
     depth: float
     levels: int
     """A *patch* of ``2**levels`` blocks of rows is one thread's task."""
-    progress: Any
+    progress: Indices
     """For each patch, the first block that is yet to be stored."""
 
 
 class Stored(NamedTuple):
     """A block of rows has a list of columns, and a vector of eight entries for each."""
 
-    starts: Any
+    starts: Indices
     """Of each block's list, as ``ends`` is."""
-    ends: Any
-    columns: Any
-    entries: Any
+    ends: Indices
+    columns: Int32s
+    entries: Reals
     """``2**(score - peak)``."""
-    peaks: Any
+    peaks: Doubles
     """In the order of the rows' tree."""
 
 
@@ -186,7 +186,7 @@ def _store_block(
 
 @routine
 def _do_patch(
-    search: Search, stored: Stored, patch: int, room: Any, lists: Any, scores: Any
+    search: Search, stored: Stored, patch: int, room: Indices, lists: Int32s2D, scores: Doubles
 ) -> None:
     """Until ``room``, the range of the lists that is left to this thread, runs out."""
     first, end = search.progress[patch], min((patch + 1) << search.levels, len(search.x))
@@ -210,16 +210,15 @@ def _do_patch(
         search.progress[patch] = block + 1
 
 
-@kernel
+@kernel("the search in fine clouds")
 def search_patches(
-    cursor: Any, search_fields: Any, stored_fields: Any, room: Any, lists: Any, scores: Any
+    cursor: Indices, search: Search, stored: Stored, room: Indices, lists: Int32s2D, scores: Doubles
 ) -> bool:
     """Take one turn of the cursor's patches. Return True if there were none.
 
     Args:
         lists: Of blocks of columns: one for each level, and above them that of all.
     """
-    search, stored = by_reference(Search(*search_fields)), by_reference(Stored(*stored_fields))
     first, end = claim(cursor)
     for patch in range(first, end):
         _do_patch(search, stored, patch, room, lists, scores)

@@ -6,7 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from ....costs.sparse import MOST_AXES
-from ..jit import kernel, routine
+from ..internals.annotations import Doubles2D, Int32s
+from ..jit import FLOAT64, kernel, routine
 from ..simd import LANES
 
 
@@ -21,13 +22,13 @@ class Tree(NamedTuple):
         size, axes = given.shape
         points, order = np.zeros((size, MOST_AXES)), np.arange(size, dtype=np.int32)
         points[:, :axes] = given.numpy()
-        _sort(points, order)
+        _sort.load(FLOAT64)(points, order)
         blocks = np.pad(points, ((0, -size % LANES), (0, 0)), "edge").reshape(-1, LANES, MOST_AXES)
         return Tree(np.ascontiguousarray(blocks.transpose(0, 2, 1)), order)
 
 
 @routine
-def _longest_axis(points: Any, start: int, end: int) -> int:
+def _longest_axis(points: Doubles2D, start: int, end: int) -> int:
     longest, greatest = 0, 0.0
     for axis in range(MOST_AXES):
         low = high = points[start, axis]
@@ -39,14 +40,14 @@ def _longest_axis(points: Any, start: int, end: int) -> int:
 
 
 @routine
-def _swap(points: Any, order: Any, first: int, second: int) -> None:
+def _swap(points: Doubles2D, order: Int32s, first: int, second: int) -> None:
     order[first], order[second] = order[second], order[first]
     for axis in range(MOST_AXES):
         points[first, axis], points[second, axis] = points[second, axis], points[first, axis]
 
 
 @routine
-def _split(points: Any, order: Any, start: int, middle: int, end: int) -> None:
+def _split(points: Doubles2D, order: Int32s, start: int, middle: int, end: int) -> None:
     """Bring the lowest points along the longest axis before ``middle``, by Hoare's selection."""
     axis, low, high = _longest_axis(points, start, end), start, end - 1
     while low < high:
@@ -65,8 +66,8 @@ def _split(points: Any, order: Any, start: int, middle: int, end: int) -> None:
             high = right
 
 
-@kernel
-def _sort(points: Any, order: Any) -> None:
+@kernel("the trees of fine clouds", dtypes=[FLOAT64])
+def _sort(points: Doubles2D, order: Int32s) -> None:
     size, half = len(order), LANES
     while 2 * half < size:
         half *= 2

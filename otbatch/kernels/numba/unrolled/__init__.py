@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from ....algorithm.batch import Batch, Targets
-from ....algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs
+from ....algorithm.derivatives import MATRICES, Gradients, Needs
 from ....core.problem import Settings
 from ....costs.base import working_set
 from ....costs.point_cloud import METRICS
 from ...base import Output, PulledBack
-from ..blocks import FIELDS, LINEAR, limits_of
+from ..blocks import DENSE, FIELDS, LINEAR, limits_of
 from ..evaluation import opposite_product
 from ..forward import Outputs
-from ..launch import Launch, as_array, sweeps_between_interrupts
+from ..jit import Kernel
+from ..launch import NO_ENTRIES, Launch, sweeps_between_interrupts
+from ..seeds import seeds_of
 from ..simd import WIDE
 from ..targets import CostTargets
 from ..threads import PAIRS_PER_RETURN, share_out
@@ -39,7 +41,7 @@ def _sign(settings: Settings) -> float:
 
 
 def solve(launch: Launch, settings: Settings, outputs: Outputs) -> None:
-    _run_forward(launch, settings, LINEAR, np.empty((0, 0, 0), launch.dtype), outputs)
+    _run_forward(launch, settings, LINEAR, NO_ENTRIES[launch.dtype], outputs)
 
 
 def normalize(batch: Batch, field: str, out: Tensor) -> Tensor:
@@ -72,40 +74,27 @@ def _run_in_lanes(
     launch: Launch,
     batch: Batch,
     field: str,
-    kernel: Any,
+    kernel: Kernel,
     arguments: Sequence[tuple[Any, ...]],
     fixed: bool = False,
 ) -> None:
     settings, n, m = batch.settings, batch.a.shape[1], batch.b.shape[1]
     task = lanes.Task(len(batch), settings.n_iter, _sign(settings), field == "log_plan")
-    common = tuple(launch.inputs), tuple(limits_of(launch.dtype, launch.inputs.kind)), task
+    common = launch.inputs, limits_of(launch.dtype, launch.inputs.kind), task
+    loaded = kernel.load(launch.dtype)
     memories = [lanes.allocate(n, m, settings.n_iter, launch.dtype) for _ in arguments]
 
     def work(thread: int, cursor: np.ndarray) -> bool:
-        return kernel(cursor, *common, *memories[thread], *arguments[thread])
+        return loaded(cursor, *common, *memories[thread], *arguments[thread])
 
     turn = PAIRS_PER_RETURN // (WIDE * batch.pairs * settings.n_iter * _PASSES)
     share_out(work, math.ceil(len(batch) / WIDE), launch.threads, turn, fixed)
 
 
-def _seeds(output: Output, dtype: Any) -> backward.Seeds:
-    vector, matrix = np.zeros((1, 1)), np.zeros((1, 1, 0), dtype)
-    seeds = backward.Seeds(np.ones(1), vector, vector, matrix, matrix, matrix)
-    first, last = output.seeds[0], output.seeds[-1]
-    if output.field in LOSSES:
-        return seeds._replace(weights=as_array(first, np.float64))
-    if output.field == "potentials":
-        return seeds._replace(f=as_array(first, np.float64), g=as_array(last, np.float64))
-    if output.values is None:
-        return seeds._replace(matrix=as_array(first, dtype))
-    left, right = (first, output.values) if output.field == "apply" else (output.values, first)
-    return seeds._replace(left=as_array(left, dtype), right=as_array(right, dtype))
-
-
 def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack:
     settings, samples, launch = batch.settings, len(batch), Launch(batch)
     in_weights = needs.a or needs.b
-    seeds = _seeds(output, launch.dtype)
+    seeds = seeds_of(output, launch.dtype)
     outputs = backward.Outputs(
         in_a=np.zeros((samples if in_weights else 0, batch.a.shape[1])),
         in_b=np.zeros((samples if in_weights else 0, batch.b.shape[1])),
@@ -120,19 +109,19 @@ def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> P
 
     with CostTargets(targets, batch, launch) as cost_targets:
         per_thread, fixed = cost_targets.per_thread, cost_targets.are_copies()
-        is_tiny = launch.inputs.y is None and batch.pairs <= lanes.MOST_PAIRS
+        is_tiny = launch.inputs.kind == DENSE and batch.pairs <= lanes.MOST_PAIRS
         if is_tiny and output.field in MATRICES and not in_weights:
             arguments = [(seeds.matrix, outputs, x) for x, _ in per_thread]
             _run_in_lanes(launch, batch, output.field, lanes.pull_back_groups, arguments, fixed)
         if outputs.is_left.any():
             task = backward.Task(FIELDS.index(output.field), settings.n_iter, _sign(settings))
-            tapes = (sweeps.allocate(launch.inputs, settings.n_iter) for _ in per_thread)
+            jobs = (
+                backward.Job(task, seeds, outputs, *sweeps.allocate(launch.inputs, settings.n_iter))
+                for _ in per_thread
+            )
             launch.run(
                 backward.pull_back_samples,
-                [
-                    (task, seeds, outputs, *tape, *own)
-                    for tape, own in zip(tapes, per_thread, strict=True)
-                ],
+                [(job, *own) for job, own in zip(jobs, per_thread, strict=True)],
                 _PASSES * settings.n_iter,
                 channels=seeds.left.shape[2],
                 fixed=fixed,

@@ -15,18 +15,19 @@ The vectors borrow memory that the converged kernels use under other names:
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..backward import has_seed_on_empty_bin
-from ..blocks import LINEAR, LOG2_E, POTENTIALS, PRODUCT, REGULARIZED, clear, fill, padded
+from ..blocks import LINEAR, LOG2_E, POTENTIALS, REGULARIZED, clear, fill, padded
+from ..components import UNROLLED
 from ..gradients import Targets, wants_cost_gradient
 from ..inputs import Bins, Inputs, number, row
 from ..intake import has_defined_points
-from ..internals import by_reference
+from ..internals.annotations import Doubles, Doubles2D, Flags, Indices, Reals
+from ..internals.references import by_reference
 from ..jit import kernel, routine
-from ..pairs import gather
 from ..sample import scale_of
-from ..scratch import Matrix, Pairs, System, Work, make_work, points_in, system_in
+from ..scratch import Setting, System, Work, make_work, system_in
+from ..seeds import Seeds, has_seed_on_empty_bin, load_seed_factors, seed_matrix
 from ..simd import (
     LANES,
     Pointer,
@@ -42,7 +43,7 @@ from ..simd import (
 )
 from ..targets import Target, open_target
 from ..team import add_up, is_interrupted
-from ..turns import FIRST_TURN, named_setting, next_turn
+from ..turns import FIRST_TURN, next_turn
 from .gradient import Seed, deliver_gradient, sum_direct_terms
 from .sweeps import (
     BACKWARD,
@@ -62,47 +63,32 @@ class Task(NamedTuple):
     sign: float
 
 
-class Seeds(NamedTuple):
-    """As ``backward.Seeds``, with stand-ins for None, so that one kernel serves every field."""
-
-    weights: Any
-    f: Any
-    g: Any
-    matrix: Any
-    left: Any
-    right: Any
-
-
 class Outputs(NamedTuple):
     """The gradients come as zeros, and are empty if they are not wanted."""
 
-    in_a: Any
-    in_b: Any
-    in_reg: Any
-    is_wanted: Any
+    in_a: Doubles2D
+    in_b: Doubles2D
+    in_reg: Doubles
+    is_wanted: Flags
     """The other samples get only zeros."""
-    is_left: Any
+    is_left: Flags
     """Cleared for a sample that is done."""
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
+    """One thread's."""
+
     task: Task
     seeds: Seeds
     outputs: Outputs
-    tape_floats: Any
-    tape_integers: Any
+    tape_floats: Reals
+    tape_integers: Indices
 
 
 @routine
-def _seed_of(work: Work, job: _Job, sample: int, mass: float, reg: float) -> Seed:
-    seeds = job.seeds
-    matrix = Pairs(Matrix(row(seeds.matrix, sample), seeds.matrix.shape[2], 1), None)
-    left, right, channels = row(seeds.left, sample), row(seeds.right, sample), seeds.left.shape[2]
-    points = points_in(work.spare, PRODUCT, left, right, channels, padded(work.n), work.width)
-    product = Pairs(None, points)
-    if channels:
-        gather(work, product)
-    return Seed(job.task.field, mass * number(seeds.weights, sample), reg, matrix, product)
+def _seed_of(work: Work, job: Job, sample: int, mass: float, reg: float) -> Seed:
+    matrix, factors = seed_matrix(job.seeds, sample), load_seed_factors(work, job.seeds, sample)
+    return Seed(job.task.field, mass * number(job.seeds.weights, sample), reg, matrix, factors)
 
 
 @routine
@@ -157,10 +143,10 @@ def _pose(work: Work, run: Run, seed: Seed, seeds: Seeds, sample: int, mass: flo
     """Set the last sweep's adjoints, in ``row_offsets`` and ``unknowns``. Return what reg gets."""
     system = system_in(work.shared, work.width)
     fill(system.ones, work.width, 1.0)
-    for vector in (work.row_offsets, work.row_unknowns):
-        clear(vector, work.n)
-    for vector in (system.unknowns, system.residual):
-        clear(vector, work.width)
+    clear(work.row_offsets, work.n)
+    clear(work.row_unknowns, work.n)
+    clear(system.unknowns, work.width)
+    clear(system.residual, work.width)
     if seed.field == POTENTIALS or seed.field == REGULARIZED:
         _find_potentials(work, system, mass, seed.reg)
     if seed.field == POTENTIALS:
@@ -231,7 +217,7 @@ def _write_slopes(work: Work, bins: Bins, in_a: Pointer, in_b: Pointer) -> None:
 
 @routine
 def _pull_back_sample(
-    work: Work, inputs: Inputs, sample: int, bins: Bins, job: _Job, targets: Targets
+    work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: Targets
 ) -> bool:
     """False if the sample must be declined."""
     task, seeds, outputs, reg = job.task, job.seeds, job.outputs, number(inputs.reg, sample)
@@ -241,14 +227,11 @@ def _pull_back_sample(
         return False
     if work.n == 0 or work.m == 0:
         return has_defined_points(work)
-    if task.field == POTENTIALS and (
-        has_seed_on_empty_bin(row(seeds.f, sample), row(inputs.a, sample), inputs.a.shape[1])
-        or has_seed_on_empty_bin(row(seeds.g, sample), row(inputs.b, sample), inputs.b.shape[1])
-    ):
+    if task.field == POTENTIALS and has_seed_on_empty_bin(seeds, inputs, sample):
         return False
 
-    tape = by_reference(tape_in(job.tape_floats, job.tape_integers, work))
-    run = by_reference(Run(task.n_iter, work.kernel, False, tape))
+    tape = tape_in(job.tape_floats, job.tape_integers, work)
+    run = Run(task.n_iter, work.kernel, False, True, tape)
     if not run_sweeps(work, run, False):
         return False
     seed = by_reference(_seed_of(work, job, sample, bins.mass, reg))
@@ -265,24 +248,12 @@ def _pull_back_sample(
     return True
 
 
-@kernel
+@kernel("gradients of normalize and unroll", needs=[UNROLLED])
 def pull_back_samples(
-    cursor: Any,
-    common: Any,
-    task: Any,
-    seeds: Any,
-    output_fields: Any,
-    tape_floats: Any,
-    tape_integers: Any,
-    x_fields: Any,
-    y_fields: Any,
+    cursor: Indices, setting: Setting, job: Job, target_x: Target, target_y: Target
 ) -> bool:
     """Differentiate the cursor's samples that are left. Return True once there are no more."""
-    setting, outputs = by_reference(named_setting(common)), by_reference(Outputs(*output_fields))
-    target_x, target_y = Target(*x_fields), Target(*y_fields)
-    job = by_reference(
-        _Job(Task(*task), by_reference(Seeds(*seeds)), outputs, tape_floats, tape_integers)
-    )
+    outputs = job.outputs
     wanted, turn = (target_x.entries.size > 0, target_y.entries.size > 0), FIRST_TURN
     while True:
         turn = next_turn(cursor, setting, turn, job.task.n_iter)

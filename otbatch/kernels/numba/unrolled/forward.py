@@ -1,23 +1,26 @@
 """The kernel that runs each sample's sweeps, and writes either its matrix or its ``Result``."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....core.status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
 from ..blocks import LINEAR, LOG2_E, LOG_PLAN, along_row, fill
+from ..components import UNROLLED
 from ..forward import Outputs, write_potentials
 from ..inputs import Bins, Inputs, number, row
 from ..intake import has_defined_points
-from ..internals import by_reference
+from ..internals.annotations import Indices, Reals3D
+from ..internals.references import by_reference
 from ..jit import kernel, routine
 from ..pairs import write_rows
 from ..rounding import finite_logs
 from ..sample import scale_of
-from ..scratch import Work, make_work, system_in
+from ..scratch import Setting, Work, make_work, system_in
 from ..simd import LANES, Pointer, Vector, at, filled, fma, if_less, load, load_as, log2, store
 from ..team import in_parts, mine, part_of
 from ..tiles import row_dots
-from ..turns import FIRST_TURN, named_setting, next_turn
+from ..turns import FIRST_TURN, next_turn
+from ..unrolled.sweeps import no_tape
 from .sweeps import Run, costs_at, kernel_of, run_sweeps, take_logs
 
 
@@ -29,7 +32,7 @@ class Task(NamedTuple):
     sign: float
     tol: float
     mass_rtol: float
-    matrices: Any
+    matrices: Reals3D
 
 
 @in_parts
@@ -127,7 +130,7 @@ def _unroll_sample(
         return has_defined_points(work)
 
     is_in_place = is_matrix and is_whole and (height | stride) % LANES == 0
-    run = by_reference(Run(task.n_iter, room, is_in_place, None))
+    run = Run(task.n_iter, room, is_in_place, False, no_tape(work))
     if not run_sweeps(work, run, is_matrix):
         return False
     if task.field == LOG_PLAN or not is_matrix:
@@ -142,11 +145,10 @@ def _unroll_sample(
     return True
 
 
-@kernel
-def unroll_samples(cursor: Any, common: Any, task_fields: Any, output_fields: Any) -> bool:
+@kernel("normalize and unroll", needs=[UNROLLED])
+def unroll_samples(cursor: Indices, setting: Setting, task: Task, outputs: Outputs) -> bool:
     """Do the cursor's samples. Return True once there are no more."""
-    setting, task = by_reference(named_setting(common)), by_reference(Task(*task_fields))
-    outputs, turn = by_reference(Outputs(*output_fields)), FIRST_TURN
+    turn = FIRST_TURN
     while True:
         turn = next_turn(cursor, setting, turn, task.n_iter)
         if turn.is_over:

@@ -11,10 +11,11 @@ With the tape's vectors, the gradient in ``-C / reg`` is ``Q + sum of K * (rows'
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..blocks import (
     COSINE,
+    DENSE,
     LINEAR,
     LOG2_E,
     LOG_PLAN,
@@ -30,10 +31,10 @@ from ..blocks import (
 )
 from ..gradients import Targets
 from ..jit import routine, separate
-from ..pairs import write_rows
+from ..pairs import fill_pairs, write_rows
 from ..pulls import add_pulls, finish_pulls, shortest_pull, start_pulls
 from ..rounding import sum_or_zero
-from ..scratch import Work, system_in
+from ..scratch import Matrix, Points, Work, has_points, system_in
 from ..simd import (
     LANES,
     WIDE,
@@ -74,10 +75,10 @@ class Seed(NamedTuple):
     factor: float
     """The plan's mass, times the seed of a loss."""
     reg: float
-    matrix: Any
-    """``Pairs``, for the plan and its logarithm."""
-    product: Any
-    """``Pairs``, for ``apply``."""
+    matrix: Matrix
+    """For the plan and its logarithm."""
+    factors: Points
+    """For ``apply``."""
 
 
 @along_row
@@ -126,7 +127,8 @@ def _fill_direct_terms(
     elif seed.field == REGULARIZED:
         seeds, stride = system_in(work.shared, width).log_offsets, 0
     elif seed.field != LINEAR:
-        seeds = block_of(work, seed.product, i, block)
+        seeds = block
+        fill_pairs(work, seed.factors, i, block)
 
     for k in range(LANES):
         start, own = k * width, at(seeds, k * stride)
@@ -239,7 +241,7 @@ def _deliver(
     block = mine(part, system_in(work.shared, width).block)
     # A loss pays the cost itself. That of `regularized` is also a part of its entropy.
     to_cost, paid = -slope * work.scale[0] / LOG2_E, -seed.factor * seed.reg
-    if work.costs.points is not None:
+    if has_points(work):
         start_pulls(work, part, targets.wanted[1])
     for i in range(part.first, part.end, LANES):
         cost, kernel = costs_at(work, part, i), at(kernel_of(work, run, part), i * width)
@@ -256,9 +258,9 @@ def _deliver(
         for k in range(LANES * width // WIDE):
             store_wide(block, k, load_wide(block, k) * to_cost)
 
-        if work.costs.matrix is not None and targets.wanted[0]:
-            write_rows(work, i, block, targets.in_x, work.costs.matrix.row_stride, True)
-        if work.costs.points is not None and (targets.wanted[0] or targets.wanted[1]):
+        if work.kind == DENSE and targets.wanted[0]:
+            write_rows(work, i, block, targets.in_x, work.matrix.row_stride, True)
+        if has_points(work) and (targets.wanted[0] or targets.wanted[1]):
             typical = math.sqrt(seed.reg)
             add_pulls(work, part, i, block, cost, typical, shortest, targets.in_x, targets.wanted)
     store(mine(part, work.tally), 0, filled(work.tally, tally))
@@ -268,11 +270,11 @@ def _deliver(
 def deliver_gradient(work: Work, run: Run, seed: Seed, targets: Targets) -> float:
     """Add it to the targets. Return the gradient in reg through the last kernel's exponents."""
     slope, shortest = 1.0, 0.0  # of the metric
-    if work.costs.points is not None:
-        kind, shortest = work.costs.points.kind, shortest_pull(work)
+    if has_points(work):
+        kind, shortest = work.points.kind, shortest_pull(work)
         slope = 2.0 if kind in (SQEUCLIDEAN, COSINE) else 1.0
     _deliver(work, run, seed, targets, slope, shortest)
-    if work.costs.points is not None and targets.wanted[1]:
+    if has_points(work) and targets.wanted[1]:
         finish_pulls(work, targets.in_y)
     if not targets.wants_reg:
         return 0.0

@@ -13,7 +13,8 @@ import numpy as np
 
 from ..blocks import LOG2_E, Limits, fill
 from ..inputs import Inputs, entry, number, row
-from ..internals import by_reference
+from ..internals.annotations import Flags, Indices, Reals, Reals3D
+from ..internals.references import by_reference
 from ..jit import kernel, routine, separate
 from ..pairs import add_to_points, gather_eight
 from ..rounding import sum_or_zero
@@ -311,20 +312,19 @@ def _fill_plan(group: Group, task: Task) -> None:
                 store_wide(group.result, place, load_wide(group.kernel, place) * scaling * mass)
 
 
-@kernel
+@kernel("normalize on tiny matrices")
 def normalize_groups(
-    cursor: Any,
-    input_fields: Any,
-    limit_fields: Any,
-    task_fields: Any,
-    floats: Any,
-    integers: Any,
-    matrices: Any,
-    is_left: Any,
+    cursor: Indices,
+    inputs: Inputs,
+    limits: Limits,
+    task: Task,
+    floats: Reals,
+    integers: Indices,
+    matrices: Reals3D,
+    is_left: Flags,
 ) -> bool:
     """Write the matrices of the cursor's groups. Return True once there are no more."""
-    inputs, limits = by_reference(Inputs(*input_fields)), Limits(*limit_fields)
-    task, visited = Task(*task_fields), 0
+    visited = 0
     while visited < PAIRS_PER_RETURN:
         first, end = claim(cursor)
         if first >= end:
@@ -386,6 +386,13 @@ def _take_direct_terms(group: Group, task: Task, seeds: Any, limits: Limits) -> 
         _centre_row(group, i, sums, task.n_iter, limits)
 
 
+@routine
+def _invert_weights(side: Side) -> None:
+    """Replace them by minus their inverses."""
+    for k in range(side.size):
+        store_wide(side.weights, k, -1 / (load_wide(side.weights, k) + load_wide(side.is_empty, k)))
+
+
 @separate
 def _reverse(group: Group, n_iter: int) -> None:
     """Add to ``group.result`` what multiplies the kernel in the gradient.
@@ -393,11 +400,8 @@ def _reverse(group: Group, n_iter: int) -> None:
     A side's factor is minus its adjoint over its sum. It takes the place of the seed.
     """
     rows, columns, zeros = group.rows, group.columns, filled_wide(group.direct, 0.0)
-    for side in (rows, columns):  # from here on the weights are minus their inverses
-        for k in range(side.size):
-            store_wide(
-                side.weights, k, -1 / (load_wide(side.weights, k) + load_wide(side.is_empty, k))
-            )
+    _invert_weights(rows)
+    _invert_weights(columns)
     for sweep in range(n_iter, 0, -1):
         u, v, earlier_u = (
             _scalings(rows, sweep),
@@ -455,21 +459,19 @@ def _fill_gradient(group: Group, in_reg: bool, limits: Limits) -> None:
     store_wide(group.tally, 0, against_exponents * absolute(slope) * (-1 / LOG2_E))
 
 
-@kernel
+@kernel("gradients of normalize on tiny matrices")
 def pull_back_groups(
-    cursor: Any,
-    input_fields: Any,
-    limit_fields: Any,
-    task_fields: Any,
-    floats: Any,
-    integers: Any,
-    seeds: Any,
-    output_fields: Any,
-    target_fields: Any,
+    cursor: Indices,
+    inputs: Inputs,
+    limits: Limits,
+    task: Task,
+    floats: Reals,
+    integers: Indices,
+    seeds: Reals3D,
+    outputs: Outputs,
+    target: Target,
 ) -> bool:
     """Differentiate the cursor's groups, but not in the weights. True once there are no more."""
-    inputs, limits = by_reference(Inputs(*input_fields)), Limits(*limit_fields)
-    task, outputs, target = Task(*task_fields), Outputs(*output_fields), Target(*target_fields)
     visited = 0
     while visited < PAIRS_PER_RETURN:
         first, end = claim(cursor)

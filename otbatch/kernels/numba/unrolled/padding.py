@@ -1,6 +1,6 @@
 """The kernel of ``algorithm.padding``. It leaves a row or column at its first ordinary score."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....algorithm.batch import Batch
 from ..inputs import row
+from ..internals.annotations import Indices, Reals, Reals2D
 from ..jit import kernel, routine
 from ..launch import NUMPY, as_array, index_of
 from ..simd import Pointer, at, pointer
@@ -51,12 +52,17 @@ def _mark_columns(scores: Pointer, layout: Layout, a: Pointer, is_kept: Pointer)
             break
 
 
-@kernel
+@kernel("the padding of scores")
 def mark_samples(
-    memory: Any, layout_fields: Any, index: Any, a: Any, b: Any, rows: Any, columns: Any
+    memory: Reals,
+    layout: Layout,
+    index: Indices,
+    a: Reals2D,
+    b: Reals2D,
+    rows: Reals2D,
+    columns: Reals2D,
 ) -> None:
     """Write 1 for the rows and columns that are not padding."""
-    layout = Layout(*layout_fields)
     for sample in range(index.size):
         scores = at(pointer(memory), index[sample] * layout.sample_stride)
         _mark_rows(scores, layout, row(b, sample), row(rows, sample))
@@ -73,5 +79,5 @@ def unpadded(batch: Batch) -> tuple[Tensor, Tensor]:
     layout = Layout._make([*scores.shape[1:], *scores.stride(), lowest])
     a, b = as_array(batch.a, NUMPY[dtype]), as_array(batch.b, NUMPY[dtype])
     rows, columns = np.zeros(batch.a.shape, a.dtype), np.zeros(batch.b.shape, b.dtype)
-    mark_samples(memory, layout, index_of(batch.x, len(batch)), a, b, rows, columns)
+    mark_samples.load(a.dtype)(memory, layout, index_of(batch.x, len(batch)), a, b, rows, columns)
     return torch.from_numpy(rows), torch.from_numpy(columns)

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..blocks import choose_shifts, clear, exponentiate, fill, padded
+from ..blocks import DENSE, choose_shifts, clear, exponentiate, fill, padded
+from ..components import UNROLLED
 from ..inputs import Inputs
 from ..intake import has_raised_weights
-from ..jit import routine, separate
-from ..pairs import are_measurable, fill_block, gather, place_of
+from ..internals.annotations import IndexPointer, Indices, Reals
+from ..jit import routine
+from ..pairs import are_measurable, fill_pairs, gather, place_of, read_rows
 from ..sample import are_shifts_exact
-from ..scratch import Work
+from ..scratch import Matrix, Work, has_points
 from ..simd import (
     CACHE_LINE,
     LANES,
@@ -62,7 +64,7 @@ class Tape(NamedTuple):
     phi: Pointer
     """Of each stage, as ``psi`` is, at the place of its first sweep."""
     psi: Pointer
-    stages: Pointer
+    stages: IndexPointer
     """For each sweep, the first of its stage."""
 
 
@@ -71,19 +73,20 @@ class Run(NamedTuple):
     room: Pointer
     """If ``is_in_place``, a whole matrix for the kernel, such as the output."""
     is_in_place: bool
-    tape: Any
-    """None in forward."""
+    is_recorded: bool
+    """Whether the tape is kept, as it is in backward."""
+    tape: Tape
 
 
 def allocate(inputs: Inputs, n_iter: int) -> tuple[np.ndarray, np.ndarray]:
     """The floats and the integers of a ``Tape``."""
-    size = padded.py_func(inputs.a.shape[1]) + padded.py_func(inputs.b.shape[1])
+    size = padded(inputs.a.shape[1]) + padded(inputs.b.shape[1])
     floats = np.empty(3 * (n_iter + 1) * size + CACHE_LINE, inputs.a.dtype)
     return floats, np.empty(n_iter + 1, np.int64)
 
 
 @routine
-def tape_in(floats: Any, integers: Any, work: Work) -> Tape:
+def tape_in(floats: Reals, integers: Indices, work: Work) -> Tape:
     height, count, rows = padded(work.n), integers.size, aligned(pointer(floats))
     columns = at(rows, 2 * count * height)
     phi = at(columns, 2 * count * work.width)
@@ -91,21 +94,26 @@ def tape_in(floats: Any, integers: Any, work: Work) -> Tape:
 
 
 @routine
-def block_of(work: Work, pairs: Any, i: int, scratch: Pointer) -> Pointer:
-    """``fill_block``, unless the user's matrix already holds those rows as a block."""
-    if pairs.matrix is not None:
-        is_unpadded = work.m == work.width == pairs.matrix.row_stride and i + LANES <= work.n
-        if is_unpadded and work.rows[i + LANES - 1] == work.rows[i] + LANES - 1:
-            return at(pairs.matrix.entries, work.rows[i] * work.width)
-    fill_block(work, pairs, i, scratch)
+def no_tape(work: Work) -> Tape:
+    """A stand-in, for a run that is not recorded."""
+    return Tape(0, work.spare, work.spare, work.spare, work.spare, work.lanes)
+
+
+@routine
+def block_of(work: Work, matrix: Matrix, i: int, scratch: Pointer) -> Pointer:
+    """``read_rows``, unless the user's matrix already holds those rows as a block."""
+    is_unpadded = work.m == work.width == matrix.row_stride and i + LANES <= work.n
+    if is_unpadded and work.rows[i + LANES - 1] == work.rows[i] + LANES - 1:
+        return at(matrix.entries, work.rows[i] * work.width)
+    read_rows(work, matrix, i, scratch)
     return scratch
 
 
 @routine
 def costs_at(work: Work, part: Part, i: int) -> Pointer:
     """A matrix is read where it is, and distances are stored."""
-    if work.costs.matrix is not None:
-        return block_of(work, work.costs, i, mine(part, work.cost))
+    if work.kind == DENSE:
+        return block_of(work, work.matrix, i, mine(part, work.cost))
     return at(work.cost, place_of(work, part, i))
 
 
@@ -119,7 +127,7 @@ def kernel_of(work: Work, run: Run, part: Part) -> Pointer:
 def _store_distances(work: Work, index: int) -> None:
     part = part_of(work, index)
     for i in range(part.first, part.end, LANES):
-        fill_block(work, work.costs, i, costs_at(work, part, i))
+        fill_pairs(work, work.points, i, costs_at(work, part, i))
 
 
 @in_parts
@@ -138,7 +146,7 @@ def copy(source: Pointer, target: Pointer, size: int) -> None:
         store(target, j, load(source, j))
 
 
-@routine
+@UNROLLED.function
 def build_kernel(work: Work, run: Run) -> bool:
     """From ``psi``. False if the sample must be declined."""
     _build_parts(work, run)
@@ -151,7 +159,7 @@ def build_kernel(work: Work, run: Run) -> bool:
 @routine
 def _row_factors(work: Work, run: Run, i: int, products: Any, direction: int, sweep: int) -> Any:
     """From eight rows' products with the kernel, what they send back through it."""
-    if run.tape is not None and direction == BACKWARD:
+    if direction == BACKWARD:
         slots = at(run.tape.rows, i * run.tape.depth + 2 * sweep * LANES)
         u, a = load(slots, 0), load(work.a, i)
         adjoints = load(work.row_offsets, i) + u * products
@@ -162,7 +170,7 @@ def _row_factors(work: Work, run: Run, i: int, products: Any, direction: int, sw
     u = load(work.u, i) if direction == START else load(work.a, i) / products
     store(work.sums, i, products)
     store(work.u, i, u)
-    if run.tape is not None:
+    if run.is_recorded:
         slots = at(run.tape.rows, i * run.tape.depth + 2 * sweep * LANES)
         store(slots, 0, u)
         store(slots, LANES, filled(slots, 0.0))
@@ -189,7 +197,7 @@ def _through_parts(
             add_rows(at(kernel, i * width), width, at(work.row_factors, i), sums)
 
 
-@separate
+@UNROLLED.function
 def through_rows(work: Work, run: Run, values: Pointer, direction: int, sweep: int) -> None:
     """``marginal = K' _row_factors(K values)``, with one reading of the kernel."""
     _through_parts(work, run, values, direction, sweep)
@@ -273,7 +281,7 @@ def _update_v(work: Work, is_first: bool) -> bool:
 
 @routine
 def _record(work: Work, run: Run, sweep: int, stage: int) -> None:
-    if run.tape is not None:
+    if run.is_recorded:
         tape, width = run.tape, work.width
         copy(work.marginal, at(tape.columns, 2 * sweep * width), width)
         copy(work.v, at(tape.columns, (2 * sweep + 1) * width), width)
@@ -283,15 +291,15 @@ def _record(work: Work, run: Run, sweep: int, stage: int) -> None:
             copy(work.psi, at(tape.psi, sweep * width), width)
 
 
-@routine
+@UNROLLED.function
 def run_sweeps(work: Work, run: Run, stops_short: bool) -> bool:
     """At the scale in ``work.scale``. False if the sample must be declined.
 
     Args:
         stops_short: Leave the last sweep's pass to the caller, with its ``v`` and kernel in place.
     """
-    if work.costs.points is not None:
-        gather(work, work.costs)
+    if has_points(work):
+        gather(work, work.points)
         _store_distances(work)
     if has_raised_weights(work) or not are_measurable(work):
         return False

@@ -1,0 +1,20 @@
+"""The code that kernels share, or that only some calls need. ``jit`` explains components.
+
+A kernel may call a component's function only if the launch has loaded that component.
+"""
+
+from .jit import FLOAT64, Component
+
+# A kernel lists those of these that it needs.
+KERNEL_MATRIX = Component("the kernel matrix")
+ADJOINT = Component("the adjoint system")
+UNROLLED = Component("fixed iterations")
+
+# `Launch.run` adds these, from the cost and the marginals.
+CLOUDS = Component("point clouds")
+GRIDS = Component("grids", [FLOAT64])
+UNBALANCED = Component("unbalanced marginals")
+
+# The call that launches a kernel adds these.
+WARM_START = Component("warm starts")
+OTHER_GRADIENTS = Component("potentials and gradients in the weights or reg")
