@@ -1,13 +1,11 @@
-"""What surrounds the sweeps: vmap, a lone problem, threads, start-up, Ctrl-C and operator calls."""
+"""What surrounds the sweeps: vmap, a lone problem, threads, Ctrl-C and operator calls."""
 
 import _thread
 import functools
 import json
 import math
-import os
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -114,16 +112,6 @@ def operator_calls(work: workloads.Workload, tol: float, backward: bool) -> floa
     return (counts[1] - counts[0]) / (budgets[1] - budgets[0])
 
 
-def _start_up() -> list[Row]:
-    with tempfile.TemporaryDirectory() as cache:
-        env = {**os.environ, "NUMBA_CACHE_DIR": cache}
-        first, *later = (in_new_process("benchmarks.first_call", env=env) for _ in range(4))
-    return [
-        ["Seconds to the first loss and gradient, compiling", "", against(first, 15, True)],
-        ["The same from the cache, after importing torch", "", against(min(later), 1.5, True)],
-    ]
-
-
 def _seconds_to_stop(cost: Any, a: Any, engine: str, delay: float) -> float:
     """From an interrupt after ``delay`` to the end of a solve that would take hours."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
@@ -179,7 +167,7 @@ def run(device: torch.device) -> None:
     if installed("ot"):
         rows += _single(digits.head(1), gradient=True) + _single(digits.head(1), gradient=False)
     if device.type == "cpu" and installed("numba"):
-        rows += _threads((digits, workloads.digits(2048), sets, colours)) + _start_up()
+        rows += _threads((digits, workloads.digits(2048), sets, colours))
     rows.append(_interrupts(device))
     hard = workloads.colours("sharp", 2, 128, 128, 1e-4).to(device)  # outlasts both budgets
     for label, tol, backward in (

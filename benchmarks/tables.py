@@ -15,13 +15,17 @@ class Figure(NamedTuple):
     """A cell whose target is printed beside it, and left out of the docs."""
 
     measured: str
-    target: str
+    target: float
+    is_met: bool
 
     def __str__(self) -> str:
-        return f"{self.measured} ({self.target})"
+        return f"{self.measured} ({'' if self.is_met else 'misses '}{self.target:g})"
 
 
 Row = Sequence[str | Figure]
+
+misses: list[str] = []
+"""The printed rows in which a figure misses its target."""
 
 _unwritten: dict[str, list[Row]] = {}
 
@@ -31,8 +35,7 @@ def against(value: float, target: float | None, at_most: bool = False) -> str | 
     text = f"{value:.{0 if value >= 20 else 1 if value >= 3 else 2}f}"
     if target is None:
         return text
-    met = value <= target if at_most else value >= target
-    return Figure(text, f"{'' if met else 'misses '}{target:g}")
+    return Figure(text, target, value <= target if at_most else value >= target)
 
 
 def line(cells: Row) -> str:
@@ -51,7 +54,10 @@ def print_header(title: str, header: Sequence[str]) -> None:
 def print_row(cells: Row) -> None:
     """Add to the latest table."""
     print(line(cells), flush=True)
-    next(reversed(_unwritten.values())).append(cells)
+    title, rows = next(reversed(_unwritten.items()))
+    rows.append(cells)
+    if any(isinstance(cell, Figure) and not cell.is_met for cell in cells):
+        misses.append(f"{title}: {line(cells)}")
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Row]) -> None:

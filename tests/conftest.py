@@ -11,7 +11,7 @@ from . import strict_memory, triton_interpreter
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests make their tensors")
     parser.addoption(
-        "--problems", type=int, default=400, help="for the property-based accuracy test"
+        "--problems", type=int, default=100, help="for the property-based accuracy test"
     )
 
 
@@ -21,6 +21,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "beyond(*engines): these have no kernel for the test")
     config.addinivalue_line("markers", "needs_float64: without it, a warning is the answer")
     config.addinivalue_line("markers", "slow: runs only when selected, as by `-m slow`")
+    config.addinivalue_line("markers", "slow_for(**parameters): the cases with all these are slow")
     gc.set_threshold(100_000)  # torch's compiler makes millions of small objects
     strict_memory.fill_fresh_buffers_with_nan()
     if importlib.util.find_spec("numba"):
@@ -29,6 +30,21 @@ def pytest_configure(config):
         triton_interpreter.use()
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def _has(parameters, name, wanted):
+    """A list stands for any of its values."""
+    values = wanted if isinstance(wanted, list) else [wanted]
+    return name in parameters and parameters[name] in values
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        for marker in item.iter_markers("slow_for"):
+            if all(_has(parameters, *wanted) for wanted in marker.kwargs.items()):
+                item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

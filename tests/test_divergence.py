@@ -11,6 +11,7 @@ from .helpers import close, relative_error, simplex, spy, with_gradients
 
 @pytest.mark.parametrize("unbalanced", [None, 0.7, (math.inf, 2.0)], ids=str)
 @pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean"])
+@pytest.mark.slow_for(engine="reference", unbalanced=(math.inf, 2.0))
 def test_divergence_is_its_three_terms(engine, metric, unbalanced):
     inputs = (
         torch.rand(2, 5, 2),
@@ -67,6 +68,7 @@ def test_divergence_is_positive_and_zero_on_equal_inputs(fast_engine, dtype, unb
     assert same.max() < (1e-5 if dtype == torch.float32 else 1e-12)
 
 
+@pytest.mark.slow_for(engine="reference")
 def test_dense_and_grid_divergences_agree(engine):
     a = simplex(3, 6, zeros=0.3)
     b = simplex(3, 6)
@@ -78,6 +80,7 @@ def test_dense_and_grid_divergences_agree(engine):
     close(dense, grid)
 
 
+@pytest.mark.slow_for(engine="reference")
 def test_divergence_is_twice_converged_geomloss(engine):
     geomloss = pytest.importorskip("geomloss")
     x, y, a, b = torch.rand(12, 2), torch.rand(9, 2), simplex(12), simplex(9)

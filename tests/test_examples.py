@@ -67,6 +67,7 @@ def test_shape_fitting():
     assert Path("shape_fitting.png").exists()
 
 
+@pytest.mark.slow
 def test_sorting_digits():
     share_sorted = run("sorting_digits")
     assert share_sorted["before"] < 0.1 < 0.5 < share_sorted["after"]
@@ -99,12 +100,14 @@ def on_two_processes(name, *arguments):
     return subprocess.check_output(command, env=env, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_two_processes_find_the_clusters_of_one():
     alone, together = map(float, re.findall(r"([\d.]+)%", on_two_processes("balanced_clusters")))
     assert together == pytest.approx(100 * run("balanced_clusters"), abs=0.5)
     assert together > 70 > alone
 
 
+@pytest.mark.slow
 def test_two_processes_get_the_gradients_of_one():
     accuracy = run("data_parallel", gradients_file="one.pt")
     output = on_two_processes("data_parallel", "--gradients-file", "two.pt")

@@ -58,6 +58,7 @@ def assert_optimal(solution, cost, a, b, reg, mass, tol):
 @pytest.mark.parametrize("mass", [0.1, 0.5, 0.95])
 @pytest.mark.parametrize("ratio", [10, 300, 1e4])
 @pytest.mark.parametrize("kind", ["random", "points", "uniform"])
+@pytest.mark.slow_for(ratio=1e4)
 def test_optimality_down_to_a_small_reg(kind, ratio, mass, dtype):
     a, b = simplex(6, 30, zeros=0.2), 2 * simplex(6, 24, zeros=0.2)
     cost = torch.rand(6, 30, 24)
@@ -109,6 +110,7 @@ def inputs():
 
 
 @pytest.mark.parametrize("field", FIELDS)
+@pytest.mark.slow_for(field=["f", "g", "apply_transposed", "regularized"])
 def test_derivatives_of_two_orders(field):
     leaves = [t.clone().requires_grad_() for t in inputs()]
     function = field_of(field, tol=1e-13)
@@ -151,6 +153,7 @@ def test_unrolled_sweeps_are_the_references():
     close(unrolled[0].sum((-2, -1)), [0.75, 0.75])
 
 
+@pytest.mark.slow
 def test_batch_vmap_compile_and_loop_agree():
     cost, a, masses = torch.rand(5, 6), simplex(3, 5), torch.tensor([0.2, 0.5, 0.9])
 

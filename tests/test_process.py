@@ -102,6 +102,7 @@ def test_calls_from_several_threads(fast_engine):
 
 @pytest.mark.cpu
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.slow_for(fast_engine="torch")
 def test_forked_workers(fast_engine):
     python(f"""
 import torch, otbatch
@@ -166,6 +167,7 @@ ENDLESS = {
 @pytest.mark.cpu
 @pytest.mark.skipif(sys.platform != "linux", reason="signals")
 @pytest.mark.parametrize("case", ENDLESS)
+@pytest.mark.slow
 def test_an_interrupt_ends_a_solve_that_would_take_hours(numba, case):
     done = python(f"""
 import os, signal, threading, torch, otbatch

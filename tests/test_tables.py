@@ -1,7 +1,10 @@
-"""The benchmark writes its figures into the docs, without its targets."""
+"""The benchmark writes its figures into the docs, and fails if one misses its target."""
+
+from unittest import mock
 
 import pytest
 
+from benchmarks import __main__ as command
 from benchmarks import tables
 
 PAGE = """Before
@@ -16,6 +19,8 @@ stale
 @pytest.fixture
 def page(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "ROOT", tmp_path)
+    monkeypatch.setattr(tables, "misses", [])
+    monkeypatch.setattr(tables, "_unwritten", {})
     (tmp_path / "README.md").write_text(PAGE)
     return tmp_path / "README.md"
 
@@ -39,3 +44,21 @@ def test_a_table_without_a_place_is_an_error(page):
     tables.print_table("New", ["Ratio"], [["1"]])
     with pytest.raises(LookupError, match="table: New"):
         tables.write("race", "one")
+
+
+def run_a_section_that_measures(seconds):
+    def section():
+        tables.print_table("Waits", ["Seconds"], [[tables.against(seconds, 8, at_most=True)]])
+
+    with (
+        mock.patch("sys.argv", ["benchmarks", "--only", "compilation"]),
+        mock.patch.object(command, "keep_freed_memory"),
+        mock.patch.object(command.compilation, "run", section),
+    ):
+        command.main()
+
+
+def test_only_a_miss_ends_the_run_with_an_error(page):
+    run_a_section_that_measures(8.0)
+    with pytest.raises(SystemExit, match=r"Waits: \| 8.1 \(misses 8\)"):
+        run_a_section_that_measures(8.1)

@@ -28,8 +28,33 @@ def field_of(field, **options):
     return function
 
 
-@pytest.mark.parametrize("unbalanced", [None, 0.7, (math.inf, 0.5)], ids=str)
-@pytest.mark.parametrize("field", FIELDS)
+SLOW_SETTINGS = [
+    ("reference", None),
+    ("reference", 0.7),
+    ("torch", 0.3),
+    ("numba", (math.inf, 0.5)),
+]
+
+
+@pytest.mark.parametrize(
+    ("engine", "field", "unbalanced"),
+    [
+        # Each output once. Numba's second derivatives are torch's rule, around its own systems.
+        ("numba", "linear", None),
+        ("torch", "regularized", 0.7),
+        ("torch", "plan", (math.inf, 0.5)),
+        ("numba", "log_plan", 0.7),
+        ("torch", "f", None),
+        ("numba", "apply", None),
+        *(
+            pytest.param(engine, field, unbalanced, marks=pytest.mark.slow)
+            for engine, unbalanced in SLOW_SETTINGS
+            for field in FIELDS
+        ),
+    ],
+    ids=str,
+    indirect=["engine"],
+)
 def test_first_and_second_derivatives_match_finite_differences(engine, field, unbalanced):
     # The reference has the exact derivative of however few sweeps it runs.
     budget = {"n_iter": 3, "tol": 0} if engine == "reference" else {}
@@ -63,6 +88,7 @@ def test_each_gradient_alone_matches_the_reference(fast_engine, field, varied, s
 
 
 @pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.slow_for(fast_engine="torch")
 def test_apply_is_differentiable_in_its_values(fast_engine, transpose):
     def function(cost, values):
         return solve(cost, reg=0.3, tol=1e-12, engine=fast_engine).apply(values, transpose)

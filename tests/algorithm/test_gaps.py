@@ -45,6 +45,7 @@ def squared_distances(x, y):
     return (x[:, None] - y).square().sum(-1)
 
 
+@pytest.mark.slow_for(fast_engine="torch")
 def test_one_point_crosses_between_two_planes(fast_engine):
     x, y = lifted_clouds(1200)
     solution = solve(PointCloud(x, y), reg=2e-4, engine=fast_engine)
@@ -54,6 +55,7 @@ def test_one_point_crosses_between_two_planes(fast_engine):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_line_at_a_fine_blur_has_the_cost_of_sorting(fast_engine, seed):
     torch.manual_seed(seed)
     n, blur = 1000, 1e-4
@@ -66,6 +68,7 @@ def test_a_line_at_a_fine_blur_has_the_cost_of_sorting(fast_engine, seed):
 
 @pytest.mark.parametrize("accelerator", [Newton, IterativeNewton])
 @pytest.mark.parametrize("form", ["dense", "cloud"])
+@pytest.mark.slow_for(accelerator=IterativeNewton)
 def test_mass_crosses_between_many_clusters_and_to_an_outlier(accelerator, form, monkeypatch):
     if accelerator is IterativeNewton:
         monkeypatch.setattr("otbatch.routing.forward._NEWTON_PAIRS", 0)

@@ -9,6 +9,13 @@ beyond_triton = pytest.mark.beyond("triton")
 beyond_kernels = pytest.mark.beyond("numba", "triton")
 needs_float64 = pytest.mark.needs_float64
 
+# Triton's interpreter and the reference's textbook loop take seconds over a hard problem.
+slow_on_triton = [
+    pytest.mark.slow_for(engine="triton-float32"),
+    pytest.mark.slow_for(fast_engine="triton-float32"),
+]
+slow_on_reference = pytest.mark.slow_for(engine="reference")
+
 
 def in_float32():
     return torch.get_default_dtype() == torch.float32

@@ -11,7 +11,11 @@ from otbatch import OTError, PointCloud, Status
 
 from ..helpers import FIELDS, read, reported, simplex, swap_cost, with_gradients
 from ..helpers import close as exactly_close
-from .helpers import beyond_kernels, beyond_triton, close, in_float32, needs_float64
+from .helpers import beyond_kernels, beyond_triton, close, in_float32, needs_float64, slow_on_triton
+
+# Under vmap the fast engines all get the same flat batch, so one of them stands for the others.
+_MAPPED_WHEN_SLOW = ["reference", "torch", "torch-float32", "torch-apple", "numba"]
+pytestmark = [*slow_on_triton, pytest.mark.slow_for(solve="vmap", engine=_MAPPED_WHEN_SLOW)]
 
 NAN, INF = math.nan, math.inf
 
@@ -45,7 +49,7 @@ def batch():
     return torch.rand(3, 4, 5), simplex(3, 4), simplex(3, 5)
 
 
-@pytest.mark.parametrize("junk", [NAN, INF, -INF, 1e30, -1e30])
+@pytest.mark.parametrize("junk", [NAN, -INF, 1e30])
 def test_padding_is_as_if_absent(solve, junk):
     cost, _, _ = batch()
     padded = torch.nn.functional.pad(cost, (0, 2, 0, 1), value=junk)

@@ -11,7 +11,9 @@ from otbatch import normalize
 
 from ..helpers import close, simplex, weighted_sum, with_gradients
 from ..methods.test_normalization import plain_loop
-from .helpers import in_float32
+from .helpers import in_float32, slow_on_triton
+
+pytestmark = slow_on_triton
 
 SHAPES = {"tiny": (4, 6), "small": (20, 24)}  # Numba has a kernel for each
 
@@ -89,6 +91,7 @@ def test_padding_overrides_wanted_sums_and_ignores_masked_scores(engine):
 
 
 @pytest.mark.parametrize("n_iter", [3, None])
+@pytest.mark.slow_for(engine="reference")
 def test_each_sample_has_its_own_padding(engine, n_iter):
     def loss(scores):
         return weighted_sum(layer(scores))

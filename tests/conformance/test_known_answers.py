@@ -85,6 +85,7 @@ def test_tiny_reg_converges(fast_engine):
     assert abs(solution.linear - 0.2) <= (1e-4 if in_float32() else 1e-8)
 
 
+@pytest.mark.slow
 def test_tiny_reg_on_the_textbook_loop_is_reported_until_the_budget_suffices():
     # Each textbook sweep moves the potentials by about 0.8 reg, and they have 1e4 reg to go.
     a, b = torch.tensor([[0.6, 0.4], [0.4, 0.6]])
@@ -139,7 +140,10 @@ def test_divergence_of_two_points(engine):
     close(from_x(line(0, 1)), 0.0, 1e-14)
     close(grad(from_x)(line(0, 1)), line(0, 0), 1e-9)
     close(from_x(line(0.01, 1.01)), 1e-4, 1e-12)
-    close(from_x(line(0, 2)), 0.522741, DIGITS)
+    with reported() as causes:
+        close(from_x(line(0, 2)), 0.522741, DIGITS)
+    # Those two points trade so little mass that textbook iterations do not settle the derivative.
+    assert causes == [Status.NOT_CONVERGED] * (engine == "reference")
 
 
 def test_unbalanced_single_bins(engine):

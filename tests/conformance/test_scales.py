@@ -9,7 +9,16 @@ from otbatch import Grid, PointCloud, Status, divergence, solve
 
 from ..helpers import close as exactly_close
 from ..helpers import relative_error, simplex, small_working_set, with_gradients
-from .helpers import beyond_kernels, close, in_float32, needs_float64
+from .helpers import (
+    beyond_kernels,
+    close,
+    in_float32,
+    needs_float64,
+    slow_on_reference,
+    slow_on_triton,
+)
+
+pytestmark = [*slow_on_triton, slow_on_reference]
 
 LARGEST = torch.finfo(torch.float32).max
 

@@ -15,7 +15,9 @@ from ..helpers import simplex
 from ..properties.claims import NEGLIGIBLE, truth_of
 from ..properties.problems import Problems
 from ..properties.truth import CERTIFIED
-from .helpers import beyond_kernels
+from .helpers import beyond_kernels, slow_on_reference, slow_on_triton
+
+pytestmark = [*slow_on_triton, slow_on_reference]
 
 RTOL = 1e-2
 

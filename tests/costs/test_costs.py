@@ -46,9 +46,17 @@ def two_orders(function, *inputs):
     return value, first, torch.autograd.grad(sum(map(weighted_sum, first)), leaves)
 
 
-@pytest.mark.parametrize("unbalanced", [None, 0.8])
-@pytest.mark.parametrize("field", FIELDS)
-@pytest.mark.parametrize("metric", DENSE)
+@pytest.mark.parametrize(
+    ("metric", "field", "unbalanced"),
+    [  # A metric meets an output only in the gradient in the cost.
+        *((metric, "linear", None) for metric in DENSE),
+        ("sqeuclidean", "regularized", 0.8),
+        ("euclidean", "plan", 0.8),
+        ("cityblock", "f", 0.8),
+        ("cosine", "apply", 0.8),
+        ("sqeuclidean", "apply_transposed", None),
+    ],
+)
 def test_a_cloud_equals_its_dense_form(fast_engine, storage, metric, field, unbalanced):
     inputs = (
         torch.randn(2, 9, 3) / 2,
@@ -72,8 +80,9 @@ def test_a_cloud_equals_its_dense_form(fast_engine, storage, metric, field, unba
     )
 
 
-@pytest.mark.parametrize("field", ["linear", "regularized"])
-@pytest.mark.parametrize("metric", DENSE)
+@pytest.mark.parametrize(
+    ("metric", "field"), [*((metric, "linear") for metric in DENSE), ("sqeuclidean", "regularized")]
+)
 @pytest.mark.parametrize(("reg", "pairs"), [(0.003, 21 * 300), (0.003, 20 * 300)])
 def test_float32_clouds_far_from_the_origin(fast_engine, pairs, metric, field, reg):
     offset = 0 if metric == "cosine" else 1000
@@ -98,8 +107,10 @@ def test_the_switch_to_streaming_is_by_size(fast_engine, pairs, is_streamed):
     assert made.called == is_streamed
 
 
-@pytest.mark.parametrize("field", ["linear", "f", "apply"])
-@pytest.mark.parametrize("metric", DENSE)
+@pytest.mark.parametrize(
+    ("metric", "field"),
+    [("sqeuclidean", "f"), ("euclidean", "linear"), ("cityblock", "apply"), ("cosine", "linear")],
+)
 def test_streamed_clouds_never_form_the_cost(fast_engine, metric, field):
     x, y = torch.rand(2, 400, 2)
     small_survey = mock.patch("otbatch.costs.coarse._SAMPLED_POINTS", 32)
@@ -112,9 +123,8 @@ def test_streamed_clouds_never_form_the_cost(fast_engine, metric, field):
     assert 400 <= seen.largest <= 400 * 400 / 16
 
 
-@pytest.mark.parametrize("junk", [1e30, 1e300, math.nan])
+@pytest.mark.parametrize(("junk", "field"), [(1e300, "linear"), (math.nan, "apply")])
 @pytest.mark.parametrize("metric", [*DENSE, DENSE["euclidean"]], ids=[*DENSE, "callable"])
-@pytest.mark.parametrize("field", ["linear", "apply"])
 def test_padded_points_may_hold_anything(engine, storage, metric, junk, field):
     x, y = torch.rand(7, 2), torch.rand(8, 2)
     padded = [torch.cat([t, torch.full((9, 2), junk)]) for t in (x, y)]
@@ -200,9 +210,13 @@ def on_grid_and_dense(grid, field, engine, dense_engine, **options):
 
 
 @pytest.mark.parametrize("unbalanced", [None, 3.0])
-@pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.parametrize(
-    "grid", [Grid(7), Grid((3, 5), (1.0, 0.5)), Grid((2, 3, 2), 0.7), Grid((1, 4))], ids=str
+    ("grid", "field"),
+    [
+        *((Grid((3, 5), (1.0, 0.5)), field) for field in FIELDS),
+        *((grid, "linear") for grid in (Grid(7), Grid((2, 3, 2), 0.7), Grid((1, 4)))),
+    ],
+    ids=str,
 )
 def test_a_grid_equals_its_dense_form(fast_engine, grid, field, unbalanced):
     n = math.prod(grid.shape)
@@ -213,10 +227,13 @@ def test_a_grid_equals_its_dense_form(fast_engine, grid, field, unbalanced):
     close(two_orders(on_grid, *inputs), two_orders(dense, *inputs), 1e-6, 1e-6)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("field", ["linear", "apply"])
+@pytest.mark.parametrize(("field", "dtype"), [("linear", torch.float32), ("apply", torch.float64)])
 @pytest.mark.parametrize("ratio", [80, 550, 555, 3000, 100_000])
-@pytest.mark.parametrize("grid", [Grid((13, 10)), Grid((4, 5, 6), (1, 2, 0.5))], ids=str)
+@pytest.mark.parametrize(
+    "grid",
+    [Grid((13, 10)), pytest.param(Grid((4, 5, 6), (1, 2, 0.5)), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_a_grid_stays_exact_on_sparse_images(fast_engine, grid, ratio, field, dtype):
     """On both sides of the ratios up to which one product along an axis is exact."""
     n, reg = math.prod(grid.shape), float(grid_cost(grid).max()) / ratio

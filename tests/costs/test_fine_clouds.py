@@ -85,6 +85,8 @@ def truth(name, field, rho=None):
 @pytest.mark.parametrize("rho", [None, 0.5], ids=str)
 @pytest.mark.parametrize("field", ["regularized", "linear"])
 @pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.slow_for(field="regularized")
+@pytest.mark.slow_for(name=["outliers", "far clusters of unequal mass"], rho=None)
 def test_losses_and_all_their_gradients(numba, name, field, rho):
     with as_if_large() as routes:
         actual = outputs(PointCloud, name, field, engine=numba, unbalanced=rho)
@@ -94,6 +96,7 @@ def test_losses_and_all_their_gradients(numba, name, field, rho):
 
 
 @pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.slow_for(fast_engine="torch")
 def test_float32(fast_engine, name):
     with as_if_large() as routes:
         value, in_x, in_y, *_ = outputs(
@@ -106,6 +109,7 @@ def test_float32(fast_engine, name):
 
 
 @pytest.mark.parametrize("field", ["g", "apply_transposed", "plan"])
+@pytest.mark.slow
 def test_the_other_fields(numba, field):
     with as_if_large() as routes:
         actual = outputs(PointCloud, "a light far bin", field, engine=numba)
@@ -115,6 +119,7 @@ def test_the_other_fields(numba, field):
 
 
 @pytest.mark.parametrize("flaw", [math.nan, math.inf])
+@pytest.mark.slow_for(flaw=math.inf)
 def test_an_undefined_value_spoils_only_its_channel(numba, flaw):
     x, y, a, b, _ = trap("plain")
     values = y.clone()
@@ -137,6 +142,7 @@ def test_padding_may_hold_undefined_values(numba):
 
 
 @pytest.mark.parametrize("rho", [None, 0.5], ids=str)
+@pytest.mark.slow_for(rho=None)
 def test_the_divergence(numba, rho):
     def function(x, y):
         return divergence(PointCloud(x, y), reg=REG, unbalanced=rho, engine=numba)
@@ -188,6 +194,7 @@ def test_which_clouds_are_fine(numba, axes, metric, reg, is_fine):
     close(actual, solve(cloud, reg=reg, tol=1e-5, engine="torch").regularized, 1e-6)
 
 
+@pytest.mark.slow_for(fast_engine="torch")
 def test_fine_wide_and_bad_samples_in_one_batch(fast_engine):
     x, y, a, b, _ = trap("plain")
     x, a, reg = x.repeat(5, 1, 1), a.repeat(5, 1), torch.tensor([REG, 0.1, REG, REG, REG])

@@ -51,6 +51,7 @@ def test_newton_finishes_slow_problems_of_any_size(numba, n, finish):
     assert (solution.plan.sum(0) - 1 / n).abs().sum() <= 1e-9
 
 
+@pytest.mark.slow
 def test_newton_finishes_streamed_clouds(numba):
     with (
         small_working_set(10**4),

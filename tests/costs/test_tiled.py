@@ -22,8 +22,9 @@ def costs(kind):
     return cost[0] if kind == "one" else cost
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("unbalanced", [None, 0.5])
+@pytest.mark.parametrize(
+    ("dtype", "unbalanced"), [(torch.float32, None), (torch.float64, 0.5), (torch.bfloat16, 0.5)]
+)
 @pytest.mark.parametrize("field", ["linear", "regularized", "g", "apply"])
 @pytest.mark.parametrize("kind", ["plain", "one", "offset", "masked"])
 def test_values_and_gradients(kind, field, unbalanced, dtype):

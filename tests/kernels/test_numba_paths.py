@@ -231,6 +231,8 @@ def assert_a_signal_stops(run):
     def interrupt(*_):
         raise TimeoutError
 
+    if not hasattr(signal, "SIGALRM"):
+        pytest.skip("this system has no timer signal")
     run(engine="numba")  # which compiles
     before = signal.signal(signal.SIGALRM, interrupt)
     try:

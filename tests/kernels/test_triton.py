@@ -84,6 +84,7 @@ def loss(field, **options):
         (9, 1024, False),
     ],
 )
+@pytest.mark.slow_for(field="regularized")
 def test_a_batch_is_one_launch_each_way(launches, unchecked, field, n, m, shared):
     tensors = torch.rand(1 if shared else 2, n, m), 2 * simplex(2, n), 2 * simplex(2, m)
     assert not compare(loss(field), *tensors).called
@@ -108,6 +109,7 @@ def test_anything_else_falls_to_torch(launches, case):
         ("cosine", "regularized", 4),
     ],
 )
+@pytest.mark.slow_for(field="regularized")
 def test_small_clouds_with_padding_and_a_shared_side(launches, metric, field, d):
     x, y, a = torch.rand(2, 35, d), torch.rand(67, d), simplex(2, 35, zeros=0.2)
     x[a == 0] = math.nan
@@ -160,6 +162,7 @@ def test_a_batch_in_parts_with_partly_shared_inputs(launches, kind):
 
 
 @pytest.mark.parametrize("field", ["linear", "regularized", "plan"])
+@pytest.mark.slow_for(field=["regularized", "plan"])
 def test_empty_bins_infinite_costs_and_failed_samples(field):
     cost, a, b = torch.rand(6, 6, 7), simplex(6, 6), simplex(6, 7)
     a[0, 2] = b[0, 3] = b[4] = 0
@@ -195,6 +198,7 @@ def test_exponents_beyond_float32_are_handed_to_torch():
     assert [len(call.args[0]) for call in fallback.call_args_list] == [1]
 
 
+@pytest.mark.slow
 def test_budget_tol_masks_and_warm_starts():
     cost = torch.rand(2, 9, 8, dtype=torch.float32)
     mask = torch.arange(9) < torch.tensor([[9], [5]])
@@ -215,6 +219,7 @@ def test_budget_tol_masks_and_warm_starts():
     assert run(init=tight).n_iter.tolist() == [2, 2]
 
 
+@pytest.mark.slow
 def test_divergence():
     axis = torch.linspace(0, 1, 11)
     tensors = (axis[:, None] - axis) ** 2, simplex(2, 11), simplex(2, 11)
@@ -223,9 +228,19 @@ def test_divergence():
     ).called
 
 
-@pytest.mark.parametrize("field", ["linear", "regularized"])
-@pytest.mark.parametrize("rho", [0.02, 1.0, 300.0, (0.5, math.inf), (math.inf, 0.5)], ids=str)
-@pytest.mark.parametrize(("n", "m"), [(7, 19), (70, 5)])
+@pytest.mark.parametrize(
+    ("field", "rho", "n", "m"),
+    [
+        ("linear", 1.0, 7, 19),
+        ("regularized", (0.5, math.inf), 7, 19),
+        *(
+            pytest.param(field, rho, 70, 5, marks=pytest.mark.slow)
+            for field in ("linear", "regularized")
+            for rho in (0.02, 1.0, 300.0, (0.5, math.inf), (math.inf, 0.5))
+        ),
+    ],
+    ids=str,
+)
 def test_an_unbalanced_batch_is_one_launch_each_way(launches, field, rho, n, m):
     a, b = 2 * simplex(2, n, zeros=0.2), 3 * simplex(2, m, zeros=0.2)
 
@@ -325,6 +340,7 @@ def test_unrolled_sweeps_read_nothing_where_they_may_not(field, warm):
     ("field", "reg", "unbalanced"),
     [("linear", 0.1, None), ("regularized", 0.005, None), ("apply", 0.3, 1.0)],
 )
+@pytest.mark.slow
 def test_large_clouds(launches, field, reg, unbalanced):
     x = 100 + torch.rand(3, 70, 2)
     y = 100 + torch.rand(67, 2)

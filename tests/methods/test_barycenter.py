@@ -25,6 +25,7 @@ def plane(height, width):
 @pytest.mark.cpu
 @both
 @pytest.mark.parametrize("kind", ["dense", "grid"])
+@pytest.mark.slow_for(kind="dense")
 def test_the_barycenter_of_pot(kind, debias):
     ot = pytest.importorskip("ot")
     histograms, weights = simplex(3, 12), simplex(3)
@@ -68,6 +69,8 @@ def test_shifted_discs_meet_halfway_at_a_wide_reg():
 @pytest.mark.parametrize(
     ("kind", "reg"), [("grid", 1.5), ("grid", 5), ("grid", 100), ("dense", 5), ("points", 5)]
 )
+@pytest.mark.slow_for(reg=[1.5, 100])
+@pytest.mark.slow_for(kind="points")
 def test_a_digit_with_itself_is_that_digit_and_has_its_gradient(kind, reg):
     (digit,), grad_output = digits(3).float(), torch.randn(8, 8).float()
     points = 8 * torch.rand(64, 2)
@@ -104,6 +107,7 @@ def test_a_wide_reg_still_sets_the_coarse_shape():
 
 
 @pytest.mark.parametrize(("reg", "debias"), [(5, True), (1, True), (0.1, True), (0.1, False)])
+@pytest.mark.slow_for(reg=[5, 0.1])
 def test_the_default_gradient_is_that_of_finite_differences(reg, debias):
     histograms, weights = digits(*range(12)).view(4, 3, 8, 8), simplex(4, 3)
     grad_output, along_weights = torch.randn(4, 8, 8), torch.randn(4, 3)
@@ -122,6 +126,7 @@ def test_the_default_gradient_is_that_of_finite_differences(reg, debias):
         assert relative_error(own, (precise(steps) - precise(-steps)) / 2e-6) < 3e-3
 
 
+@pytest.mark.slow
 def test_narrow_harmonics_converge_to_the_mean_of_their_quantiles():
     """On a line, that is the barycenter at reg = 0. A reg of 1 moves its mass by under a bin."""
     histograms = spectra(1025, (40.0, 55.0), 1.5, 1e-4)
@@ -157,6 +162,7 @@ def objective(cost, histograms, weights, candidates, reg, debias):
 @both
 @pytest.mark.parametrize("ratio", [100, 1e3, 1e4])
 @pytest.mark.parametrize("kind", ["dense", "grid"])
+@pytest.mark.slow_for(ratio=1e4)
 def test_no_histogram_nearby_is_better_down_to_a_small_reg(kind, ratio, debias):
     dense, histograms, weights = plane(1, 12), simplex(3, 12, zeros=0.4), simplex(3)
     reg = float(dense.max()) / ratio
@@ -200,6 +206,7 @@ def test_slow_samples_get_newtons_steps():
 @both
 @pytest.mark.parametrize("cost", [plane(1, 6), Grid(6)], ids=["dense", "grid"])
 @pytest.mark.parametrize("reg", [0.6, 8])
+@pytest.mark.slow_for(reg=8)
 def test_first_derivatives(reg, cost, debias):
     def function(logits, weights, mass):
         histograms = mass * logits.softmax(-1)
@@ -314,6 +321,7 @@ def test_forbidden_pairs_keep_blocks_apart(reg, far, debias):
 
 @both
 @pytest.mark.parametrize("far", [math.inf, 3e38])
+@pytest.mark.slow_for(far=3e38)
 def test_histograms_that_cannot_meet_are_reported(far, debias):
     cost = plane(1, 8).masked_fill(plane(1, 8) > 2, far)
     with pytest.warns(otbatch.OTWarning, match="NOT_CONVERGED"):

@@ -111,6 +111,7 @@ def plan_of_pot(x, y, reg, **options):
 @pytest.mark.cpu
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("asymmetry", [0, 0.2])
+@pytest.mark.slow_for(fast_engine="torch")
 def test_the_plan_of_pot_from_its_start(fast_engine, asymmetry, is_fused):
     ot = pytest.importorskip("ot")
     x, y = (distances(n) + asymmetry * torch.rand(n, n) for n in (9, 7))
@@ -134,6 +135,7 @@ def test_the_plan_of_pot_from_its_start(fast_engine, asymmetry, is_fused):
 @pytest.mark.cpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("is_mirrored", [False, True])
+@pytest.mark.slow
 def test_no_worse_than_pot_in_float64(dtype, is_mirrored):
     x, y = line(10).expand(6, 10, 10) if is_mirrored else distances(6, 10), distances(6, 8)
     plans = torch.stack([plan_of_pot(*pair, 0.02) for pair in zip(x, y, strict=True)])
@@ -246,6 +248,7 @@ def test_a_result_as_init_is_kept(make):
         (directed, 0.01),
     ],
 )
+@pytest.mark.slow_for(reg=1e-4)
 def test_the_plan_solves_its_own_linearisation(make, reg, dtype):
     x, y, a, b = (t.to(dtype) for t in (make(6, 14), make(6, 11), simplex(6, 14), simplex(6, 11)))
     solution = gromov(x, y, a, b, reg=reg)
@@ -293,6 +296,7 @@ def test_second_derivatives_are_refused(position):
             second(point)
 
 
+@pytest.mark.slow_for(fast_engine="torch")
 def test_a_padded_batch_is_its_graphs_one_by_one(fast_engine):
     sizes, x, y = [(6, 4), (3, 5), (0, 0)], distances(3, 6), distances(3, 5)
     a, b = (torch.arange(n) < torch.tensor(sizes)[:, k, None] for k, n in enumerate((6, 5)))
@@ -310,6 +314,7 @@ def test_a_padded_batch_is_its_graphs_one_by_one(fast_engine):
     assert not whole.plan[1, 3:].any() and not whole.plan.requires_grad
 
 
+@pytest.mark.slow
 def test_batch_vmap_and_compile_agree():
     x, y = distances(3, 6), distances(5)
 

@@ -208,6 +208,7 @@ def test_a_compiled_graph_finds_the_padding_of_each_call(fast_engine, n_iter):
 
 @pytest.mark.parametrize("mapped", range(3), ids=["a", "b", "temperature"])
 @pytest.mark.parametrize("n_iter", [3, None])
+@pytest.mark.slow_for(engine="reference")
 def test_shared_scores_under_vmap(engine, n_iter, mapped):
     def layer(a, b, temperature):
         return normalize(scores, a, b, temperature=temperature, n_iter=n_iter, engine=engine)

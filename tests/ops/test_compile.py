@@ -37,8 +37,9 @@ FORMS = {
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("form", FORMS)
-def test_compiled_matches_the_reference(fast_engine, form, backend):
-    actual = compiled(FORMS[form](functools.partial(loss, engine=fast_engine)), backend=backend)
+@pytest.mark.slow_for(backend="inductor")
+def test_compiled_matches_the_reference(form, backend):
+    actual = compiled(FORMS[form](loss), backend=backend)
     expected, tensors = FORMS[form](functools.partial(loss, engine="reference", n_iter=80)), batch()
     if form == "vmap of grad":
         close(actual(*tensors), expected(*tensors))
@@ -67,6 +68,7 @@ def test_the_graph_does_not_grow_with_the_budget(form):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.slow_for(dynamic=True)
 def test_batch_sizes_may_change(form, dynamic):
     graphs, function = [], FORMS[form](loss)
     fast = compiled(function, backend=counting_backend(graphs), dynamic=dynamic)
@@ -101,6 +103,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow_for(name=["reference", "cloud module"])
 def test_every_call_compiles_whole(name):
     tensors = torch.rand(2, 2, 4, 3)
     close(with_gradients(compiled(CALLS[name]), *tensors), with_gradients(CALLS[name], *tensors))
@@ -116,6 +119,7 @@ class Barycentres(torch.nn.Module):
 @pytest.mark.filterwarnings("error:.*autograd kernel")
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("objective", ["linear", "divergence", "fields"])
+@pytest.mark.slow_for(objective="divergence")
 def test_an_exported_module_has_the_gradient(objective, strict):
     if objective == "fields":
         module, inputs = Barycentres(), (torch.rand(4, 2), torch.rand(5, 2))

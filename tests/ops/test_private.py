@@ -6,6 +6,7 @@ from ..helpers import python
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_transforms_work_without_the_private_shortcuts():
     """The names are hidden while otbatch is imported, since torch itself needs them."""
     python("""

@@ -93,8 +93,11 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("field", ["linear", "regularized", "plan", "apply"])
+# The transforms meet only the operators, whose rules are the same for every engine. A loss stands
+# for the other loss, and a product, which has one more input, for the matrices.
+@pytest.mark.parametrize("field", ["linear", "apply"])
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.slow_for(fast_engine="torch")
 def test_transform_matches_the_reference(fast_engine, name, field):
     tensors = batch()
     actual, expected = (
@@ -162,6 +165,7 @@ def test_meta_tensors(engine, field):
 
 @pytest.mark.parametrize("how", ["batched", "expanded", "vmap"])
 @pytest.mark.parametrize("reg", [0.1, 1e-3])
+@pytest.mark.slow_for(fast_engine="torch", reg=1e-3)
 def test_a_shared_cost_is_not_copied_per_sample(fast_engine, how, reg):
     cost, a = torch.rand(100, 100, dtype=torch.float16), simplex(64, 100).float().requires_grad_()
 

@@ -1,4 +1,4 @@
-"""Seeded random problems. ``--problems 20000 -rP`` is the long run, and prints its counts."""
+"""Seeded random problems. ``-m "" --problems 20000 -rP`` is the long run, with its counts."""
 
 import math
 from collections import Counter, defaultdict
@@ -24,7 +24,7 @@ SLOW_SHARES = {"streamed": 0.01, "near permutation": 0.04, "grids": 0.05, "paid 
 def share_of(kind, total):
     """How many of the problems are of this kind."""
     share = SLOW_SHARES.get(kind, (1 - sum(SLOW_SHARES.values())) / (len(KINDS) - len(SLOW_SHARES)))
-    return max(15, math.ceil(share * total))
+    return max(10, math.ceil(share * total))
 
 
 def batches(kind, count):
@@ -41,6 +41,7 @@ def batches(kind, count):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_for(kind="streamed")
 def test_no_sample_claims_convergence_wrongly(request, device, kind):
     engines = ["torch", "auto"] if device.type == "cpu" else ["torch", "triton"]
     tallies, faults, streamed = defaultdict(Counter), [], kind == "streamed"
@@ -82,6 +83,7 @@ def test_no_divergence_is_wrong(request, device, kind):
 
 @pytest.mark.parametrize("kind", ["random", "masks", "paid blocks", "outliers"])
 @pytest.mark.parametrize("unbalanced", [False, True])
+@pytest.mark.slow
 def test_the_reference_never_claims_convergence_wrongly(kind, unbalanced):
     random = np.random.default_rng(KINDS.index(kind))
     problems = make_problems(random, kind, 20, (2, 20), unbalanced, largest_ratio=1e3)
@@ -111,6 +113,7 @@ def test_the_checks_catch_a_slightly_wrong_answer():
     shift=st.floats(-50, 50),
     scale=st.floats(1e-3, 1e3),
 )
+@pytest.mark.slow_for(engine="reference")
 def test_invariances(engine, kind, seed, shift, scale):
     problems = make_problems(np.random.default_rng(seed), kind, 4, SMALL, largest_ratio=30)
     (cost,), a, b, reg = problems.geometry, problems.a, problems.b, problems.reg

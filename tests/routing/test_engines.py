@@ -215,6 +215,7 @@ def every_step(kind, x, a, reg, **options):
 
 @pytest.mark.parametrize("unbalanced", [None, 1.0])
 @pytest.mark.parametrize("kind", CASES)
+@pytest.mark.slow_for(kind="streamed")
 def test_the_torch_engine_reads_nothing_on_the_host(kind, unbalanced):
     tensors = torch.rand(2, 6, 2), simplex(2, 6), torch.tensor(0.5)
     with Operations() as quiet:
@@ -228,6 +229,8 @@ def test_the_torch_engine_reads_nothing_on_the_host(kind, unbalanced):
 
 @pytest.mark.parametrize("unbalanced", [None, 1.0])
 @pytest.mark.parametrize("kind", CASES)
+@pytest.mark.slow_for(kind=["shared", "cloud", "streamed"])
+@pytest.mark.slow_for(unbalanced=None)
 def test_every_tensor_is_made_on_the_inputs_device(kind, unbalanced):
     """On meta tensors, any read, copy to the host or mix of devices raises."""
     tensors = [torch.empty(shape, device="meta") for shape in ((2, 6, 2), (2, 6), ())]
@@ -239,6 +242,7 @@ def test_every_tensor_is_made_on_the_inputs_device(kind, unbalanced):
 
 
 @pytest.mark.parametrize("kind", CASES)
+@pytest.mark.slow_for(kind="streamed")
 def test_running_the_whole_budget_stays_converged(kind):
     tensors = torch.rand(2, 6, 2), simplex(2, 6, zeros=0.3), torch.tensor(0.05)
     whole = every_step(kind, *tensors, tol=0, check="ignore", n_iter=150)

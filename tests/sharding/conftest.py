@@ -12,11 +12,14 @@ import torch.distributed as dist
 
 import otbatch
 
+from ..strict_memory import fill_fresh_buffers_with_nan
+
 PATIENCE = 120  # seconds, after which a rank that waits for the others fails
 
 
 def _join(path, rank, size):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.uname().sysname == "Linux" else "lo0"
+    fill_fresh_buffers_with_nan()
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
     timeout = datetime.timedelta(seconds=PATIENCE)
@@ -66,7 +69,7 @@ def worlds(tmp_path_factory):
         world.stop()
 
 
-@pytest.fixture(params=[2, 3])
+@pytest.fixture(params=[2, pytest.param(3, marks=pytest.mark.slow)])
 def world(request, worlds):
     return worlds[request.param]
 

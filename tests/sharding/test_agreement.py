@@ -194,6 +194,7 @@ def check_subgroups():
     close(solution.plan, solve(cost, reg=0.1, engine="torch").plan[rows])
 
 
+@pytest.mark.slow
 def test_subgroups_work_apart(worlds):
     worlds[3](check_subgroups)
 

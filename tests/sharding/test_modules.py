@@ -65,6 +65,7 @@ def check_data_parallel(objective, options, division):
     ],
     ids=str,
 )
+@pytest.mark.slow_for(division="empty")
 def test_data_parallel_gives_the_gradients_of_one_process(world, objective, options, division):
     world(check_data_parallel, objective, options, division)
 

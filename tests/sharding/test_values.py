@@ -74,15 +74,29 @@ def check_fields(kind, mode, division, working_set=None, engine="torch"):
         compare(run, inputs, own_rows(N, division))
 
 
-@pytest.mark.parametrize("division", ["uneven", "empty"])
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", ["dense", "shared", "sqeuclidean", "cosine", "callable"])
+# How a cost is divided does not depend on the mode. So each kind and each mode comes twice.
+@pytest.mark.parametrize(
+    ("kind", "mode", "division"),
+    [
+        ("dense", "balanced", "uneven"),
+        ("shared", "unbalanced", "empty"),
+        ("sqeuclidean", "soft columns", "uneven"),
+        ("cosine", "unrolled", "empty"),
+        ("callable", "unrolled unbalanced", "uneven"),
+        pytest.param("dense", "unrolled unbalanced", "empty", marks=pytest.mark.slow),
+        pytest.param("shared", "unrolled", "uneven", marks=pytest.mark.slow),
+        pytest.param("sqeuclidean", "balanced", "empty", marks=pytest.mark.slow),
+        pytest.param("cosine", "unbalanced", "uneven", marks=pytest.mark.slow),
+        pytest.param("callable", "soft columns", "empty", marks=pytest.mark.slow),
+    ],
+)
 def test_every_field_and_its_gradients(world, kind, mode, division):
     world(check_fields, kind, mode, division)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("kind", ["dense", "euclidean"])
+@pytest.mark.slow
 def test_when_only_one_rank_outgrows_the_working_set(pair, kind, mode):
     pair(check_fields, kind, mode, "uneven", 4 * M)
 
@@ -93,6 +107,7 @@ def check_tuned_passes():
     assert passes.called
 
 
+@pytest.mark.slow
 def test_large_clouds_run_on_the_tuned_passes(pair, numba):
     pair(check_tuned_passes)
 
@@ -133,9 +148,17 @@ def check_divergence(kind, mode, division):
     compare(run, inputs, own_rows(N, division))
 
 
-@pytest.mark.parametrize("division", ["uneven", "empty"])
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("kind", ["shared", "sqeuclidean", "callable"])
+@pytest.mark.parametrize(
+    ("kind", "mode", "division"),
+    [
+        ("shared", "balanced", "empty"),
+        ("sqeuclidean", "unbalanced", "uneven"),
+        ("callable", "unrolled", "uneven"),
+        pytest.param("sqeuclidean", "balanced", "empty", marks=pytest.mark.slow),
+        pytest.param("callable", "soft columns", "empty", marks=pytest.mark.slow),
+        pytest.param("shared", "unrolled unbalanced", "uneven", marks=pytest.mark.slow),
+    ],
+)
 def test_the_divergence(world, kind, mode, division):
     world(check_divergence, kind, mode, division)
 
@@ -157,8 +180,15 @@ def check_normalize(weights, n_iter, division):
     compare(run, inputs, own_rows(N, division), 1e-6)
 
 
-@pytest.mark.parametrize("division", ["uneven", "empty"])
-@pytest.mark.parametrize("n_iter", [1, 3, 200, None])
+@pytest.mark.parametrize(
+    ("n_iter", "division"),
+    [
+        (1, "uneven"),
+        (3, "empty"),
+        (None, "uneven"),
+        pytest.param(200, "empty", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("weights", ["none", "masks", "sums", "padding"])
 def test_normalize(world, weights, n_iter, division):
     world(check_normalize, weights, n_iter, division)
@@ -233,6 +263,7 @@ def check_compiled():
         whole(torch.rand(N, 2), torch.rand(M, 2), dist.group.WORLD)
 
 
+@pytest.mark.slow
 def test_compiled_code_leaves_its_graph_for_the_call(pair):
     pair(check_compiled)
 

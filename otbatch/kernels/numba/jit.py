@@ -31,7 +31,9 @@ from .internals.routines import array_address, compile_routine, declare, declare
 if numba.config.DISABLE_JIT:
     raise KernelError("NUMBA_DISABLE_JIT is set, and otbatch's kernels do not run as Python.")
 
-FLOAT32, FLOAT64 = DTYPES = np.dtype(np.float32), np.dtype(np.float64)
+FLOAT32: np.dtype = np.dtype(np.float32)
+FLOAT64: np.dtype = np.dtype(np.float64)
+DTYPES = FLOAT32, FLOAT64
 
 UNITS: list["Unit"] = []
 _TABLE: list[Callable[..., Any]] = []  # the functions of all the components
