@@ -19,7 +19,7 @@ from .grid import chain
 from .intake import take_geometry
 from .jit import routine
 from .marginals import softness_of
-from .sample import absorb, are_weights_faithful, round_trip, sweep
+from .sample import absorb, are_weights_faithful, inlined_round_trip, round_trip, sweep
 from .scratch import System, Work
 from .simd import (
     LANES,
@@ -70,7 +70,7 @@ def load_plan(work: Work, g: Pointer, scale: float) -> tuple[bool, float]:
 @routine
 def _apply(work: Work, system: System, coupling: float) -> float:
     """Set ``image`` to the system's matrix times ``direction``, and return their dot product."""
-    round_trip(work, system.direction, -coupling, system.image)
+    inlined_round_trip(work, system.direction, -coupling, system.image)
     curvature = filled(system.image, 0.0)
     for j in range(0, work.width, LANES):
         direction = load(system.direction, j)

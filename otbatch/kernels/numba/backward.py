@@ -27,7 +27,7 @@ from .inputs import Bins, Inputs, number, row
 from .intake import has_raised_weights
 from .internals.annotations import DoublePointer, Doubles, Doubles2D, Flags, Indices
 from .internals.references import by_reference
-from .jit import kernel, routine
+from .jit import kernel, routine, separate
 from .marginals import log_mass, softness_of
 from .rule import Output, add_potentials_terms, is_loss, pose, prepare
 from .sample import mean_cost, scale_of
@@ -241,7 +241,7 @@ def _apply_rule(
     return _Outcome(False, solved.steps)
 
 
-@routine
+@separate
 def _pull_back_sample(
     work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: Targets
 ) -> _Outcome:

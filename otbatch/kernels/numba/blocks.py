@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...algorithm.schedule import DRIFT
 from ...core.precision import FLOAT32_DISTANCES, LEAST_FLOAT32_SPREAD
 from .internals.annotations import Real
 from .jit import routine, separate
@@ -46,9 +47,13 @@ class Limits(NamedTuple):
     tiny: Real
     """The least normal number."""
     huge: Real
+    root_of_tiny: Real
+    root_of_huge: Real
     eps: Real
     depth: Real
     """``-log2(tiny)``."""
+    widest_scaling: Real
+    """How far a scaling may drift from 1 before the kernel is rebuilt."""
     largest_shift: Real
     """The largest power of two that a kernel may absorb."""
     cost_rounding: Real
@@ -69,8 +74,11 @@ def limits_of(dtype: np.dtype, kind: int) -> Limits:
     return Limits(
         tiny=info.tiny,
         huge=info.max,
+        root_of_tiny=np.sqrt(info.tiny),
+        root_of_huge=np.sqrt(info.max),
         eps=info.eps,
         depth=dtype.type(-info.minexp),
+        widest_scaling=dtype.type(2 ** (DRIFT * -info.minexp)),
         largest_shift=dtype.type(largest_shift),
         cost_rounding=dtype.type(0 if kind == DENSE else info.eps / 2),
         least_spread=dtype.type(LEAST_FLOAT32_SPREAD if dtype == np.float32 else 0),

@@ -14,7 +14,7 @@ from .inputs import Bins, Inputs, number, row
 from .intake import restore_light_columns, take_geometry
 from .internals.annotations import DoublePointer, Doubles, Doubles2D, Flags, Indices
 from .internals.references import by_reference
-from .jit import kernel, routine
+from .jit import kernel, routine, separate
 from .marginals import mass_ratio
 from .sample import absorb, find_row_costs, round_trip, scale_of, sweep
 from .scratch import Setting, Work, make_work
@@ -52,7 +52,7 @@ def _find_responses(work: Work, given: DoublePointer) -> None:
         store(work.row_unknowns, i, load(work.row_unknowns, i) - load(work.row_means, i))
 
 
-@routine
+@separate
 def _extend_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> None:
     g, reg = row(task.g, sample), number(inputs.reg, sample)
     if work.n == 0 or task.declined[sample]:

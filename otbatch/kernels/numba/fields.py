@@ -20,7 +20,7 @@ from .inputs import Bins, Inputs, number, row
 from .intake import restore_light_columns, take_log_b
 from .internals.annotations import Doubles2D, Flags, Indices, Reals3D
 from .internals.references import by_reference
-from .jit import kernel, routine
+from .jit import kernel, routine, separate
 from .marginals import mass_ratio
 from .pairs import (
     add_to_points,
@@ -141,7 +141,7 @@ def _deliver_columns(work: Work, job: _Job) -> None:
         )
 
 
-@routine
+@separate
 def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> bool:
     """Return False if the sample must be declined."""
     f, g, result = row(task.f, sample), row(task.g, sample), row(task.results, sample)

@@ -13,9 +13,17 @@ from .blocks import GRID, fill
 from .components import KERNEL_MATRIX, UNBALANCED, WARM_START
 from .inputs import Bins, Inputs, number, row
 from .intake import has_defined_points, is_too_flat, take_geometry
-from .internals.annotations import DoublePointer, Doubles, Doubles2D, Flags, Indices, Int32s
+from .internals.annotations import (
+    DoublePointer,
+    Doubles,
+    Doubles2D,
+    Flags,
+    IndexPointer,
+    Indices,
+    Int32s,
+)
 from .internals.references import by_reference
-from .jit import kernel, routine
+from .jit import kernel, routine, separate
 from .loop import DECLINED, Outcome, is_plausible, iterate
 from .marginals import dual_term, log_mass, softness_of
 from .sample import are_weights_faithful, mean_cost, scale_of
@@ -102,14 +110,31 @@ def write_potentials(work: Work, f: Pointer, g: Pointer, scale: float, offset: f
         g[work.columns[j]] = (1.0 * work.psi[j] + work.log_v[j] - work.log_b[j]) * unit
 
 
-@routine
-def _worth(
-    weights: Pointer, potential: Pointer, places: Pointer, count: int, softness: float
+@UNBALANCED.function
+def _soft_worth(
+    work: Work,
+    weights: Pointer,
+    potential: DoublePointer,
+    places: IndexPointer,
+    count: int,
+    softness: float,
 ) -> float:
-    """One side's term of the dual objective."""
     worth = 0.0
     for k in range(count):
         worth += weights[places[k]] * dual_term(potential[places[k]], softness)
+    return worth
+
+
+@routine
+def _worth(
+    work: Work, weights: Pointer, potential: Pointer, places: Pointer, count: int, softness: float
+) -> float:
+    """One side's term of the dual objective."""
+    if softness:
+        return _soft_worth(work, weights, potential, places, count, softness)
+    worth = 0.0
+    for k in range(count):
+        worth += weights[places[k]] * potential[places[k]]
     return worth
 
 
@@ -141,12 +166,12 @@ def _finish_potentials(
     if work.is_soft:
         mass = _shift_potentials(work, a, b, f, g, reg)
     softness_a, softness_b = softness_of(work)
-    worth_a = _worth(a, f, work.rows, work.n, softness_a)
-    worth_b = _worth(b, g, work.columns, work.m, softness_b) * (mass_b / bins.mass_b)
+    worth_a = _worth(work, a, f, work.rows, work.n, softness_a)
+    worth_b = _worth(work, b, g, work.columns, work.m, softness_b) * (mass_b / bins.mass_b)
     return _Objective(mass, worth_a + worth_b + reg * (bins.mass * mass_b - mass))
 
 
-@routine
+@separate
 def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> int:
     """Return the sweeps that it took."""
     outputs, reg = task.outputs, number(inputs.reg, sample)

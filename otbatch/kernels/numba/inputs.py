@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from .internals.annotations import Doubles, Indices, Int32s, Reals2D, Reals3D
 from .jit import routine
-from .simd import Pointer, at, pointer
+from .simd import Pointer, at, at_byte, pointer
 
 
 class Inputs(NamedTuple):
@@ -56,7 +56,7 @@ def number(array: Any, sample: int) -> float:
 @routine
 def row(array: Any, sample: int) -> Pointer:
     """A sample's numbers in an array that has them for each sample, or a single time."""
-    return at(pointer(array), min(sample, len(array) - 1) * (array.size // len(array)))
+    return at_byte(pointer(array), min(sample, len(array) - 1) * array.strides[0])
 
 
 @routine

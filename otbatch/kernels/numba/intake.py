@@ -69,7 +69,7 @@ def take_weights(work: Work, inputs: Inputs, sample: int, last: Bins) -> Bins:
     n, m, mass, mass_b = last
     # A lighter column would underflow in the kernel. If unbalanced, it may gain mass, and is lifted
     # only while it has none.
-    lightest = work.limits.tiny if work.is_soft else math.sqrt(work.limits.tiny)
+    lightest = work.limits.tiny if work.is_soft else work.limits.root_of_tiny
     if n < 0 or len(inputs.a) > 1:
         size = inputs.a.shape[1]
         n, mass = _take_side(row(inputs.a, sample), size, work.a, work.rows, lightest)
@@ -87,7 +87,7 @@ def has_raised_weights(work: Work) -> bool:
         lightest = min(lightest, work.a[i], work.target_a[i])
     for j in range(work.m):
         lightest = min(lightest, work.b[j], work.target_b[j])
-    return lightest <= 2 * math.sqrt(work.limits.tiny)  # the factor allows for rounding
+    return lightest <= 2 * work.limits.root_of_tiny  # the factor allows for rounding
 
 
 @routine

@@ -48,7 +48,10 @@ def routine(function: Callable[..., Any]) -> Any:
 
 
 def separate(function: Callable[..., Any]) -> Any:
-    """A routine that is not inlined: it has many callers, or its loop needs every register."""
+    """A routine that need not be inlined: it has many callers, or its loop needs every register.
+
+    Within it, the fields of a ``Work`` are known not to change, and so stay in registers.
+    """
     declare_routine(function, is_inlined=False)
     return function
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from ...algorithm.schedule import NOISE
 from .blocks import LOG2_E
-from .jit import routine, separate
+from .jit import routine
 from .simd import (
     LANES,
     Pointer,
@@ -108,7 +108,7 @@ def group_in(memory: Pointer, n: int, m: int) -> Group:
     )
 
 
-@separate
+@routine
 def _sweep(group: Group) -> Vector:
     """Set ``sums`` and ``marginal`` from ``v``, and return the error."""
     end, error = group.m * LANES, filled(group.v, 0.0)

@@ -89,7 +89,7 @@ def logs_at(
     """L in eight columns of one row. It is finite."""
     exponent = fma(load(costs, j), -work.scale[0], load(work.psi, j) + phi)
     bits = exponent + load(system.log_offsets, j) - log_sum
-    return maximum(bits, -math.sqrt(work.limits.huge)) * (1 / LOG2_E)
+    return maximum(bits, -work.limits.root_of_huge) * (1 / LOG2_E)
 
 
 @routine

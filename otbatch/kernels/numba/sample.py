@@ -10,9 +10,9 @@ Logarithms are in bits, ``scale = log2(e) / reg``, and both sides have unit mass
 import math
 from typing import NamedTuple
 
-from ...algorithm.schedule import DRIFT, WIDEST_RATIO
+from ...algorithm.schedule import WIDEST_RATIO
 from . import grid, marginals
-from .blocks import GRID, LOG2_E, choose_shifts, clear, exponentiate
+from .blocks import GRID, LOG2_E, choose_shifts, clear, exponentiate, padded
 from .components import GRIDS, KERNEL_MATRIX, UNBALANCED
 from .jit import routine, separate
 from .pairs import cost_block, is_kept, kernel_block, place_of
@@ -36,13 +36,11 @@ from .simd import (
 from .team import add_up, in_parts, mine, part_of
 from .tiles import add_rows, row_dots
 
-_CACHED = 4096  # kernel entries that are still in the first cache when they are read again
-
 
 @routine
 def scale_of(work: Work, reg: float) -> float:
     """``log2(e) / reg`` as the dtype rounds it, or NaN if it is too extreme for the dtype."""
-    scale, bound = LOG2_E / reg, math.sqrt(work.limits.huge)
+    scale, bound = LOG2_E / reg, work.limits.root_of_huge
     work.scale[0] = scale  # which rounds it
     return 1.0 * work.scale[0] if 1 / bound < scale < bound else math.nan
 
@@ -125,15 +123,15 @@ def _through_stored_rows(
     clear(sums, width)
     first = part.first
     while first < part.end:
-        last, has_room = first, True
-        while last < part.end and has_room:
-            products = row_dots(kernel_block(work, part, last), width, values)
-            store(factors, last, _answer_rows(work, last, products, is_sweep, gain))
-            last += LANES
-            has_room = (last + LANES - first) * width <= _CACHED and is_kept(work, part, last)
-        while first < last:
-            add_rows(at(work.kernel, place_of(work, part, first)), width, at(factors, first), sums)
-            first += LANES
+        blocks = kernel_block(work, part, first)
+        kept_end = part.first + work.team.kept_rows  # up to here the blocks follow each other
+        end = max(min(first + work.cached_rows, part.end, kept_end), first + 1)
+        for i in range(first, end, LANES):
+            products = row_dots(at(blocks, (i - first) * width), width, values)
+            store(factors, i, _answer_rows(work, i, products, is_sweep, gain))
+        for i in range(first, end, LANES):
+            add_rows(at(blocks, (i - first) * width), width, at(factors, i), sums)
+        first = padded(end)
 
 
 @GRIDS.function
@@ -155,8 +153,8 @@ def _through_rows(work: Work, values: Pointer, out: Pointer, is_sweep: bool, gai
         add_up(work, out, work.width)
 
 
-@KERNEL_MATRIX.function
-def round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
+@routine
+def inlined_round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
     """With the last sweep's plan P, set ``out = P' (row_offsets + gain * row_means)``.
 
     It sets ``row_means`` to the mean of ``values`` over each row of P.
@@ -166,6 +164,12 @@ def round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
     _through_rows(work, work.column_factors, out, False, gain)
     for j in range(0, work.width, LANES):
         store(out, j, load(out, j) * load(work.v, j))
+
+
+@KERNEL_MATRIX.function
+def round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
+    """The same, compiled only once. It is for all callers but an inner loop."""
+    inlined_round_trip(work, values, gain, out)
 
 
 @routine
@@ -184,7 +188,7 @@ def _move_columns(work: Work, multiple: int) -> None:
 
 @routine
 def _compare_columns(work: Work) -> tuple[float, bool]:
-    tiny, bound = work.limits.tiny, exp2(filled(work.v, DRIFT * work.limits.depth))
+    tiny, bound = work.limits.tiny, filled(work.v, work.limits.widest_scaling)
     error = highest = filled(work.log_v, 0.0)
     lowest = filled(work.log_v, 1.0)
     for j in range(0, work.width, LANES):
@@ -198,7 +202,7 @@ def _compare_columns(work: Work) -> tuple[float, bool]:
     return total(error), largest(if_less(lowest * bound, 1.0, math.inf, highest - bound)) <= 0
 
 
-@KERNEL_MATRIX.function
+@routine
 def sweep(work: Work, multiple: int) -> tuple[float, bool]:
     """Both half-sweeps: at ``log_v``, or else this multiple of the plain step on from the last one.
 

@@ -12,6 +12,8 @@ from .jit import routine
 from .simd import CACHE_LINE, LANES, Pointer, aligned, at, pointer
 from .threads import Watch
 
+_CACHED = 4096  # kernel entries that are still in the first cache when they are read again
+
 _ROW_VECTORS, _COLUMN_VECTORS = 8, 8
 _SOFT_ROW_VECTORS, _SOFT_COLUMN_VECTORS = 2, 4
 _SINGLE_VECTORS = 3 + LANES  # of eight numbers: `scale`, `tally`, `Soft.rates` and `tile`
@@ -110,6 +112,8 @@ class Work(NamedTuple):
     width: int
     part_rows: int
     """How many rows each thread of the team takes."""
+    cached_rows: int
+    """How many rows of the kernel a pass can read twice for the price of once."""
     setting: Setting
     table: IndexPointer
     team: Team
@@ -271,11 +275,13 @@ def make_work(setting: Setting, sample: int, bins: Bins) -> Work:
     x, y = entry(inputs.x, inputs.x_index, sample), entry(inputs.y, inputs.y_index, sample)
     stride, threads = inputs.x.shape[2], setting.team.size
     matrix = Matrix(x, 1, stride) if inputs.is_transposed else Matrix(x, stride, 1)
+    cached_rows = max(_CACHED // padded(bins.m) & -LANES, LANES)
     return Work(
         n=bins.n,
         m=bins.m,
         width=padded(bins.m),
         part_rows=padded((bins.n + threads - 1) // threads),
+        cached_rows=cached_rows,
         setting=setting,
         table=pointer(setting.table),
         team=setting.team,

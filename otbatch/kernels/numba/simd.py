@@ -154,6 +154,13 @@ def at(builder: Builder, memory: Pointer, index: Any) -> Pointer:
     return memory._replace(address=address)
 
 
+@_primitive(lambda memory, _: memory)
+def at_byte(builder: Builder, memory: Pointer, offset: Any) -> Pointer:
+    """The address that is this many bytes further on."""
+    moved = builder.add(builder.ptrtoint(memory.address, I64), offset)
+    return memory._replace(address=builder.inttoptr(moved, memory.address.type))
+
+
 @_primitive(lambda memory: memory)
 def aligned(builder: Builder, memory: Pointer) -> Pointer:
     """The next start of a cache line, in an array of floats."""

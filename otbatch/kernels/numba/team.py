@@ -51,7 +51,7 @@ def in_parts(function: Callable[..., None]) -> Any:
 
     def lower(context: Any, builder: Any, call: Any, values: Any) -> Any:
         work_type, *other_types = call.args
-        compiled = compile_routine(function, (work_type, types.int64, *other_types), False)
+        compiled = compile_routine(function, (work_type, types.int64, *other_types), True)
 
         def emit_part(builder: Any, index: Any, values: Any) -> None:
             compiled.emit_call(context, builder, [values[0], index, *values[1:]])

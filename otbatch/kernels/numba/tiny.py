@@ -15,7 +15,7 @@ from .inputs import Bins, Inputs, number, row
 from .intake import is_too_flat, take_geometry
 from .internals.annotations import Doubles2D, Indices, Reals, Reals2D
 from .internals.references import by_reference
-from .jit import kernel, routine
+from .jit import kernel, routine, separate
 from .lanes import SAMPLE_VECTORS, Group
 from .sample import scale_of
 from .scratch import Setting, Work, make_work
@@ -56,7 +56,7 @@ def allocate(dtype: np.dtype) -> tuple[Any, Waiting]:
     return lanes.allocate(dtype), waiting
 
 
-@routine
+@separate
 def _stage(work: Work, group: Group, waiting: Waiting, lane: int, bins: Bins, reg: float) -> bool:
     """Put a sample in this lane, unless it is outside the range of ``lanes``."""
     scale = scale_of(work, reg)

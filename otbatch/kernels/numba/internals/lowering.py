@@ -68,7 +68,8 @@ class RoutineLowering(lowering.Lower):
     def setup_function(self, description: Any) -> None:
         kind = function_type(self.context, description.restype(*description.argtypes))
         self.function = ir.Function(self.module, kind, description.mangled_name)
-        self.function.attributes.add("alwaysinline" if description.inline else "noinline")
+        if description.inline:
+            self.function.attributes.add("alwaysinline")
         for argument, own in zip(self.function.args[2:], description.argtypes, strict=True):
             # Without this promise, a loop would load a tuple's fields again after each store.
             if isinstance(own, Reference) and not description.inline:

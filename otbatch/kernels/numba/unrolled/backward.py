@@ -24,7 +24,7 @@ from ..inputs import Bins, Inputs, number, row
 from ..intake import has_defined_points
 from ..internals.annotations import Doubles, Doubles2D, Flags, Indices, Reals
 from ..internals.references import by_reference
-from ..jit import kernel, routine
+from ..jit import kernel, routine, separate
 from ..sample import scale_of
 from ..scratch import Setting, System, Work, make_work, system_in
 from ..seeds import Seeds, has_seed_on_empty_bin, load_seed_factors, seed_matrix
@@ -215,7 +215,7 @@ def _write_slopes(work: Work, bins: Bins, in_a: Pointer, in_b: Pointer) -> None:
         in_b[work.columns[j]] = (1.0 * sums[j] / work.b[j] - mean) / bins.mass_b
 
 
-@routine
+@separate
 def _pull_back_sample(
     work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: Targets
 ) -> bool:

@@ -11,7 +11,7 @@ from ..inputs import Bins, Inputs, number, row
 from ..intake import has_defined_points
 from ..internals.annotations import Indices, Reals3D
 from ..internals.references import by_reference
-from ..jit import kernel, routine
+from ..jit import kernel, routine, separate
 from ..pairs import write_rows
 from ..rounding import finite_logs
 from ..sample import scale_of
@@ -108,7 +108,7 @@ def _write_result(
     outputs.error[sample] = error
 
 
-@routine
+@separate
 def _unroll_sample(
     work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task, outputs: Outputs
 ) -> bool:

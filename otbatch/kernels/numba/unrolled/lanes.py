@@ -221,7 +221,7 @@ def _build_kernel(group: Group, inputs: Inputs, limits: Limits, task: Task) -> N
     for lane in range(WIDE):
         group.scale[lane] = LOG2_E / number(inputs.reg, group.first + lane)
     scale = load_wide(group.scale, 0)
-    _flag(group, 1 / math.sqrt(limits.huge), minimum(scale, 1 / scale))
+    _flag(group, 1 / limits.root_of_huge, minimum(scale, 1 / scale))
     store_wide(group.scale, 0, scale * sign)
 
     _place_by_index(group, inputs.x_index)

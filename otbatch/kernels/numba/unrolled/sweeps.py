@@ -46,7 +46,6 @@ from ..tiles import add_rows, row_dots
 # it show in a column's sum, while that times the least v is above the third.
 _LOWEST_V, _HIGHEST_V, _LEAST_RECEIVED = -0.4, 0.16, -0.8
 
-_CACHED = 4096  # kernel entries that are still in the first cache when they are read again
 
 START, FORWARD, BACKWARD = range(3)
 
@@ -184,10 +183,9 @@ def _through_parts(
     """Several blocks go together, since the steps of a single one each wait for the one before."""
     part, width = part_of(work, index), work.width
     kernel, sums = kernel_of(work, run, part), mine(part, work.marginal)
-    height = max(_CACHED // width & -LANES, LANES)
     clear(sums, width)
-    for first in range(part.first, part.end, height):
-        end = min(first + height, part.end)
+    for first in range(part.first, part.end, work.cached_rows):
+        end = min(first + work.cached_rows, part.end)
         for i in range(first, end, LANES):
             products = filled(sums, 1.0)
             if direction != START:
