@@ -36,7 +36,7 @@ _PATIENCE = 1.0  # seconds: a peer that needs a longer step is not pursued
 def run_tests(device: torch.device) -> bool:
     """Conformance, then graph capture, TF32 and the kernels' own tests. True if all pass."""
     paths = ["tests/conformance", "tests/test_gpu.py", "tests/kernels/test_triton.py"]
-    paths += ["tests/costs/test_float32.py", "-k", "not apple"]
+    paths += ["tests/costs/test_float32.py", "-k", "not apple", "-m", ""]
     if device.type == "cpu":
         paths = ["tests/conformance/test_known_answers.py", "-k", "two_bins", "tests/test_gpu.py"]
     command = [sys.executable, "-m", "pytest", "--device", str(device), "--tb=short", *paths]

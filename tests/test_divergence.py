@@ -12,6 +12,7 @@ from .helpers import close, relative_error, simplex, spy, with_gradients
 @pytest.mark.parametrize("unbalanced", [None, 0.7, (math.inf, 2.0)], ids=str)
 @pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean"])
 @pytest.mark.slow_for(engine="reference", unbalanced=(math.inf, 2.0))
+@pytest.mark.slow_for(metric="euclidean")
 def test_divergence_is_its_three_terms(engine, metric, unbalanced):
     inputs = (
         torch.rand(2, 5, 2),

@@ -121,6 +121,7 @@ def test_derivatives_of_two_orders(field):
 
 
 @pytest.mark.parametrize("field", FIELDS)
+@pytest.mark.slow_for(field=["regularized", "g", "apply_transposed"])
 def test_the_reference_agrees_on_empty_bins_too(field):
     cost, a, b, reg, mass = inputs()
     a[0, 1] = b[2] = 0

@@ -135,6 +135,7 @@ os.wait()
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_the_kernels_run_on_a_preloaded_openmp(numba):
     """torch's CPU launcher preloads Intel's, and pins the main thread to one core."""
     runtime = Path(sys.prefix, "lib", "libiomp5.so")

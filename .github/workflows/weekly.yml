@@ -20,6 +20,8 @@ jobs:
       - run: pip install --constraint constraints.txt --editable '.[test]' ott-jax
       - run: python -m otbatch.compile
       - run: pytest -n auto --dist worksteal -m slow
+      - run: pytest -n auto --dist worksteal -m "" tests/properties --problems 2000
+      - run: pytest tests/test_docs.py  # with the block on OTT
 
   # If this passes on a release above the bound in pyproject.toml, raise the bound.
   newest-numba:

@@ -20,6 +20,7 @@ def converged_pot(a, b, cost, reg):
 @pytest.mark.parametrize("reg", [1.0, 0.05])
 @pytest.mark.parametrize(("n", "m"), [(1, 1), (1, 6), (7, 1), (5, 9), (16, 8), (33, 17)])
 @pytest.mark.parametrize(("batch", "cost_batch"), [((), ()), ((2, 2), (2, 1))])
+@pytest.mark.slow_for(engine="reference", reg=0.05)
 def test_values_and_gradients_match_converged_pot(engine, batch, cost_batch, n, m, reg):
     inputs = simplex(*batch, n), simplex(*batch, m), torch.rand(*cost_batch, n, m)
 
@@ -62,7 +63,7 @@ def truth(name, objective, device):
 
 @pytest.mark.parametrize("objective", ["linear", "regularized"])
 @pytest.mark.parametrize("name", list(workloads.WORKLOADS))
-@pytest.mark.slow_for(fast_engine="torch", name="images")
+@pytest.mark.slow_for(fast_engine="torch", name=["images", "grid"])
 def test_float32_defaults_are_accurate_on_the_workloads(fast_engine, device, name, objective):
     if name in ("images", "grid"):
         pytest.importorskip("mlxtend")

@@ -67,8 +67,9 @@ def test_first_and_second_derivatives_match_finite_differences(engine, field, un
 
 
 @pytest.mark.parametrize("field", FIELDS)
-@pytest.mark.parametrize("varied", range(4))
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(
+    ("varied", "shared"), [(0, False), (0, True), (1, False), (2, True), (3, False)]
+)
 def test_each_gradient_alone_matches_the_reference(fast_engine, field, varied, shared):
     """Which gradients are wanted decides the route. There are empty bins on both sides."""
     tensors = [

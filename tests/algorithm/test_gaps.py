@@ -45,7 +45,7 @@ def squared_distances(x, y):
     return (x[:, None] - y).square().sum(-1)
 
 
-@pytest.mark.slow_for(fast_engine="torch")
+@pytest.mark.slow
 def test_one_point_crosses_between_two_planes(fast_engine):
     x, y = lifted_clouds(1200)
     solution = solve(PointCloud(x, y), reg=2e-4, engine=fast_engine)
@@ -100,6 +100,7 @@ def test_mass_crosses_between_fine_clouds(numba):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.slow_for(dtype=torch.float64)
 def test_blocks_pay_a_large_cost_for_the_difference_of_their_masses(fast_engine, dtype):
     samples, n, reg = 48, 24, 1e-3
     blocks = torch.arange(n) % 4

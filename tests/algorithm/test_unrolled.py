@@ -132,6 +132,7 @@ def test_a_warm_solution_can_be_mapped_and_copied(fast_engine):
 
 
 @pytest.mark.parametrize("field", ["linear", "plan"])
+@pytest.mark.slow_for(fast_engine="torch")
 def test_forward_mode_and_higher_orders(fast_engine, field):
     def function(cost, reg):
         return read(solve(cost, reg=reg, n_iter=2, unroll=True, engine=fast_engine), field)

@@ -48,6 +48,7 @@ def clouds(mass_a=1, mass_b=1):
 @pytest.mark.parametrize("reach", [None, 0.7])
 @pytest.mark.parametrize("debias", [False, True])
 @pytest.mark.parametrize("mass", [1, 2.5])
+@pytest.mark.slow_for(mass=1)
 def test_values_and_potentials(cost, reach, debias, mass):
     arguments = clouds(mass, mass if reach is None else 1)
     options = {"blur": 0.4, "reach": reach, "debias": debias, **COSTS[cost]}

@@ -167,6 +167,7 @@ PATTERNS = [
 @pytest.mark.beyond("numba")
 @pytest.mark.parametrize("size", [1e5, 1e9, 1e20, math.inf])
 @pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.slow_for(size=1e9)
 def test_finite_scores_of_any_size_follow_exact_arithmetic(engine, pattern, size):
     def truth(step, temperature=Fraction(1, 2)):
         moved = [
@@ -203,6 +204,7 @@ def test_large_constants_leave_the_gradient_in_the_temperature_accurate(engine, 
 
 @pytest.mark.parametrize("size", [1e5, 1e20, math.inf])
 @pytest.mark.parametrize("pattern", ["low row", "high row", "low row and column", "both signs"])
+@pytest.mark.slow_for(size=1e20)
 def test_large_constants_do_not_change_the_limit(engine, pattern, size):
     scores = large_scores(pattern, size)
     truth = exact_loop(as_fractions(scores), 2, n_iter=60)

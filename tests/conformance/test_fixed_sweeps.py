@@ -32,6 +32,7 @@ def check(function, engine, *tensors, tolerance=1e-4):
 @pytest.mark.parametrize("field", ["linear", "regularized", "plan", "log_plan", "g"])
 @pytest.mark.parametrize("n_iter", [1, 6])
 @pytest.mark.parametrize("kind", ["dense", "cloud"])
+@pytest.mark.slow_for(engine="triton-float32", kind="cloud")
 def test_every_gradient(engine, kind, n_iter, field):
     def function(engine, x, y, a, b, reg):
         cost = x @ y.mT if kind == "dense" else PointCloud(x, y)
@@ -47,6 +48,7 @@ def test_every_gradient(engine, kind, n_iter, field):
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize("n_iter", [1, 30])
 @pytest.mark.parametrize("spread", [1, 1000])
+@pytest.mark.slow_for(engine="triton-float32", log=True)
 def test_scores_of_any_spread_with_masks_and_forbidden_pairs(engine, spread, n_iter, log):
     def function(engine, scores):
         return normalize(scores, rows, n_iter=n_iter, log=log, engine=engine)

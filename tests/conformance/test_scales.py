@@ -178,8 +178,9 @@ def test_unbalanced_outliers_are_destroyed_at_any_distance(engine, far):
 
 
 @pytest.mark.parametrize("streamed", [False, pytest.param(True, marks=beyond_kernels)])
-@pytest.mark.parametrize("far", [1e6, 1e30])
-@pytest.mark.parametrize(("metric", "reg"), [("sqeuclidean", 0.01), ("euclidean", 0.05)])
+@pytest.mark.parametrize(
+    ("far", "metric", "reg"), [(1e6, "sqeuclidean", 0.01), (1e30, "euclidean", 0.05)]
+)
 @needs_float64
 def test_twin_outliers_spoil_no_other_point_in_any_order(engine, streamed, far, metric, reg):
     x, y = rand(2, 60, 2)

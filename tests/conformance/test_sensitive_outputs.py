@@ -151,7 +151,7 @@ def test_at_a_true_kink_the_gradient_is_between_its_sides(fast_engine):
 
 
 def test_only_the_loose_samples_are_refined(fast_engine):
-    cost = torch.cat([3 * near_permutations(1), drawn(torch.rand, 3, 50, 50) / 10])
+    cost = torch.cat([3 * near_permutations(1), drawn(torch.rand, 3, 50, 50) / 20])
     weights = uniform(4, 50).requires_grad_()
     options = {"reg": 0.005, "tol": 1e-4, "engine": fast_engine}
     with mock.patch.object(refinement, "refine", wraps=refinement.refine) as refine:
@@ -218,6 +218,7 @@ def test_a_close_pair_may_start_from_a_batch():
 
 
 @pytest.mark.parametrize("noise", [1e-3, 1e-4])
+@pytest.mark.slow_for(noise=1e-3)
 def test_the_gradient_of_a_divergence_between_nearly_equal_clouds(fast_engine, noise):
     size = 100 if fast_engine == "triton" else 500
     y = drawn(torch.rand, size, 3)

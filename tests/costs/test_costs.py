@@ -84,6 +84,7 @@ def test_a_cloud_equals_its_dense_form(fast_engine, storage, metric, field, unba
     ("metric", "field"), [*((metric, "linear") for metric in DENSE), ("sqeuclidean", "regularized")]
 )
 @pytest.mark.parametrize(("reg", "pairs"), [(0.003, 21 * 300), (0.003, 20 * 300)])
+@pytest.mark.slow_for(metric="cityblock")
 def test_float32_clouds_far_from_the_origin(fast_engine, pairs, metric, field, reg):
     offset = 0 if metric == "cosine" else 1000
     inputs = [(torch.rand(size, 3) + offset).float() for size in (21, 300)] + [torch.tensor(reg)]
@@ -141,7 +142,7 @@ def test_padded_points_may_hold_anything(engine, storage, metric, junk, field):
 
 
 @pytest.mark.parametrize("metric", [*DENSE, DENSE["euclidean"]], ids=[*DENSE, "callable"])
-@pytest.mark.parametrize("junk", [math.nan, math.inf])
+@pytest.mark.parametrize("junk", [math.nan, pytest.param(math.inf, marks=pytest.mark.slow)])
 def test_a_bad_point_fails_only_its_sample(engine, storage, metric, junk):
     x, y = torch.rand(2, 7, 2), torch.rand(8, 2)
     x[1, 3, 0] = junk
@@ -234,6 +235,7 @@ def test_a_grid_equals_its_dense_form(fast_engine, grid, field, unbalanced):
     [Grid((13, 10)), pytest.param(Grid((4, 5, 6), (1, 2, 0.5)), marks=pytest.mark.slow)],
     ids=str,
 )
+@pytest.mark.slow_for(ratio=100_000)
 def test_a_grid_stays_exact_on_sparse_images(fast_engine, grid, ratio, field, dtype):
     """On both sides of the ratios up to which one product along an axis is exact."""
     n, reg = math.prod(grid.shape), float(grid_cost(grid).max()) / ratio

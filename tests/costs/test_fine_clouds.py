@@ -86,7 +86,9 @@ def truth(name, field, rho=None):
 @pytest.mark.parametrize("field", ["regularized", "linear"])
 @pytest.mark.parametrize("name", TRAPS)
 @pytest.mark.slow_for(field="regularized")
-@pytest.mark.slow_for(name=["outliers", "far clusters of unequal mass"], rho=None)
+@pytest.mark.slow_for(
+    name=["outliers", "far clusters of unequal mass", "a light far bin"], rho=None
+)
 def test_losses_and_all_their_gradients(numba, name, field, rho):
     with as_if_large() as routes:
         actual = outputs(PointCloud, name, field, engine=numba, unbalanced=rho)
@@ -97,6 +99,7 @@ def test_losses_and_all_their_gradients(numba, name, field, rho):
 
 @pytest.mark.parametrize("name", TRAPS)
 @pytest.mark.slow_for(fast_engine="torch")
+@pytest.mark.slow_for(name=["a light far bin", "outliers", "a line"])
 def test_float32(fast_engine, name):
     with as_if_large() as routes:
         value, in_x, in_y, *_ = outputs(
@@ -119,7 +122,7 @@ def test_the_other_fields(numba, field):
 
 
 @pytest.mark.parametrize("flaw", [math.nan, math.inf])
-@pytest.mark.slow_for(flaw=math.inf)
+@pytest.mark.slow
 def test_an_undefined_value_spoils_only_its_channel(numba, flaw):
     x, y, a, b, _ = trap("plain")
     values = y.clone()

@@ -83,6 +83,7 @@ def as_if_large(working_set):
 @pytest.mark.parametrize("field", ["regularized", "linear"])
 @pytest.mark.parametrize("name", TRAPS)
 @pytest.mark.parametrize("shape", GRIDS)
+@pytest.mark.slow_for(field="regularized", rho=30.0)
 def test_tiles_give_the_losses_and_all_their_gradients(numba, shape, name, field, rho):
     with left_to_torch() as names:
         actual = outputs(shape, name, field, engine=numba, unbalanced=rho)

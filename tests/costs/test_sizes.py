@@ -44,6 +44,7 @@ def clusters_against_a_blob(n):
 @pytest.mark.parametrize(
     ("n", "finish"), [(1024, Newton), (1100, IterativeNewton), (2048, IterativeNewton)]
 )
+@pytest.mark.slow_for(n=2048)
 def test_newton_finishes_slow_problems_of_any_size(numba, n, finish):
     with spy(finish, "_solve") as steps:
         solution = solve(clusters_against_a_blob(n), reg=0.02, engine=numba)

@@ -221,6 +221,7 @@ BROKEN_NUMBA = {
 
 
 @pytest.mark.parametrize("fault", BROKEN_NUMBA)
+@pytest.mark.slow_for(fault="no JIT")
 def test_auto_warns_once_and_uses_torch_if_numba_cannot_compile(fault, tmp_path):
     done = python(
         f"""

@@ -85,6 +85,7 @@ def loss(field, **options):
     ],
 )
 @pytest.mark.slow_for(field="regularized")
+@pytest.mark.slow_for(n=[128, 130])
 def test_a_batch_is_one_launch_each_way(launches, unchecked, field, n, m, shared):
     tensors = torch.rand(1 if shared else 2, n, m), 2 * simplex(2, n), 2 * simplex(2, m)
     assert not compare(loss(field), *tensors).called
@@ -319,6 +320,7 @@ def test_an_unrolled_loss_with_a_dear_column_has_its_gradient_from_torch(offset,
 
 @pytest.mark.parametrize("field", ["linear", "plan", "f"])
 @pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.slow_for(warm=True)
 def test_unrolled_sweeps_read_nothing_where_they_may_not(field, warm):
     """As on a GPU. The values are checked on the CPU, and meta tensors refuse any read."""
 

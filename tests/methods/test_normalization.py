@@ -181,6 +181,7 @@ def test_per_sample_gradients_under_vmap(engine, shape):
 
 
 @pytest.mark.parametrize("n_iter", [1, 3, 50])
+@pytest.mark.slow_for(fast_engine="torch")
 def test_a_compiled_graph_has_the_same_numbers(fast_engine, n_iter):
     def layer(scores, temperature):
         return normalize(scores, temperature=temperature, n_iter=n_iter, engine=fast_engine)
@@ -195,6 +196,7 @@ def test_a_compiled_graph_has_the_same_numbers(fast_engine, n_iter):
 
 
 @pytest.mark.parametrize("n_iter", [3, None])
+@pytest.mark.slow_for(fast_engine="torch")
 def test_a_compiled_graph_finds_the_padding_of_each_call(fast_engine, n_iter):
     def layer(scores):
         return normalize(scores, n_iter=n_iter, log=True, engine=fast_engine)

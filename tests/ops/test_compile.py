@@ -56,6 +56,7 @@ def counting_backend(sizes):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow_for(form=["loss", "vmap"])
 def test_the_graph_does_not_grow_with_the_budget(form):
     sizes = []
     for n_iter in (10, 1000):
@@ -69,6 +70,7 @@ def test_the_graph_does_not_grow_with_the_budget(form):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dynamic", [None, True])
 @pytest.mark.slow_for(dynamic=True)
+@pytest.mark.slow_for(form=["loss", "vmap of grad"])
 def test_batch_sizes_may_change(form, dynamic):
     graphs, function = [], FORMS[form](loss)
     fast = compiled(function, backend=counting_backend(graphs), dynamic=dynamic)
@@ -120,6 +122,7 @@ class Barycentres(torch.nn.Module):
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("objective", ["linear", "divergence", "fields"])
 @pytest.mark.slow_for(objective="divergence")
+@pytest.mark.slow_for(strict=True)
 def test_an_exported_module_has_the_gradient(objective, strict):
     if objective == "fields":
         module, inputs = Barycentres(), (torch.rand(4, 2), torch.rand(5, 2))

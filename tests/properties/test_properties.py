@@ -41,7 +41,7 @@ def batches(kind, count):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.slow_for(kind="streamed")
+@pytest.mark.slow_for(kind=["streamed", "nearly equal", "near permutation"])
 def test_no_sample_claims_convergence_wrongly(request, device, kind):
     engines = ["torch", "auto"] if device.type == "cpu" else ["torch", "triton"]
     tallies, faults, streamed = defaultdict(Counter), [], kind == "streamed"
@@ -62,6 +62,7 @@ def test_no_sample_claims_convergence_wrongly(request, device, kind):
 
 
 @pytest.mark.parametrize("kind", ["nearly equal", "counts", "clusters"])
+@pytest.mark.slow_for(kind="nearly equal")
 def test_no_divergence_is_wrong(request, device, kind):
     engines = ["torch", "auto"] if device.type == "cpu" else ["torch", "triton"]
     faults, checked, reported = [], 0, Counter()
@@ -87,6 +88,10 @@ def test_no_divergence_is_wrong(request, device, kind):
 def test_the_reference_never_claims_convergence_wrongly(kind, unbalanced):
     random = np.random.default_rng(KINDS.index(kind))
     problems = make_problems(random, kind, 20, (2, 20), unbalanced, largest_ratio=1e3)
+    # Textbook iterations need some rho / reg steps to find the mass, and would claim nothing.
+    problems = problems._replace(
+        rho=tuple(min(r, 1.0) if r < math.inf else r for r in problems.rho)
+    )
     counts, broken = check_claims(problems, truth_of(problems), "reference", torch.float64)
     assert not broken
     assert counts["converged"] > 0

@@ -34,6 +34,7 @@ def far_apart(n=30, samples=3):
     ("ratio", "shared"), [(333, True), (551, True), (553, False), (1200, False)]
 )
 @pytest.mark.parametrize("field", ["linear", "regularized"])
+@pytest.mark.slow_for(field="regularized")
 def test_one_product_serves_a_shared_cost_only_where_it_is_exact(ratio, shared, field):
     def run(engine):
         return with_gradients(
@@ -216,6 +217,7 @@ def every_step(kind, x, a, reg, **options):
 @pytest.mark.parametrize("unbalanced", [None, 1.0])
 @pytest.mark.parametrize("kind", CASES)
 @pytest.mark.slow_for(kind="streamed")
+@pytest.mark.slow_for(unbalanced=None, kind=["shared", "cloud"])
 def test_the_torch_engine_reads_nothing_on_the_host(kind, unbalanced):
     tensors = torch.rand(2, 6, 2), simplex(2, 6), torch.tensor(0.5)
     with Operations() as quiet:
@@ -229,7 +231,7 @@ def test_the_torch_engine_reads_nothing_on_the_host(kind, unbalanced):
 
 @pytest.mark.parametrize("unbalanced", [None, 1.0])
 @pytest.mark.parametrize("kind", CASES)
-@pytest.mark.slow_for(kind=["shared", "cloud", "streamed"])
+@pytest.mark.slow_for(kind=["shared", "cloud", "streamed", "grid"])
 @pytest.mark.slow_for(unbalanced=None)
 def test_every_tensor_is_made_on_the_inputs_device(kind, unbalanced):
     """On meta tensors, any read, copy to the host or mix of devices raises."""
