@@ -20,6 +20,7 @@ COSTS = {
 @pytest.mark.parametrize(
     "name", ["solve", "transport_cost", "complete", "plan", "apply_transposed", "pullback"]
 )
+@pytest.mark.slow_for(fast_engine="torch")
 def test_opcheck(fast_engine, kind, name):
     problem = make_problem(
         COSTS[kind](), simplex(2, 4), None, 0.5, 100, None, None, fast_engine, "warn"
