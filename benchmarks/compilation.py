@@ -9,7 +9,8 @@ from .contenders import installed
 from .measure import in_new_process, progress, timed
 from .tables import against, print_table
 
-_FIRST_LOSS, _TOUR, _CACHED_FIRST_LOSS = 8, 25.6, 1.5  # seconds, at most
+# In seconds, at most. Release 0.2.0 took 77 for the tour, and its target is a third of that.
+_FIRST_LOSS, _TOUR, _CACHED_FIRST_LOSS = 8, 25.6, 1.5
 _RUNS = 3  # of which the best counts
 
 

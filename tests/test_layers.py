@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import itertools
 import re
 from pathlib import Path
 
@@ -71,8 +72,9 @@ def test_an_upward_import_is_noticed():
 )
 def test_what_is_confined_stays_so(pattern, homes):
     found = [path.as_posix() for path, text in SOURCES.items() if re.search(pattern, text)]
-    assert [path for path in found if not path.startswith(tuple(homes))] == []
-    assert bool(found) == bool(homes)
+    in_homes = {home: [path for path in found if path.startswith(home)] for home in homes}
+    assert all(in_homes.values())
+    assert sorted(found) == sorted(itertools.chain(*in_homes.values()))
 
 
 def test_no_module_hides_a_public_name():

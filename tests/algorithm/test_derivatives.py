@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -28,30 +29,23 @@ def field_of(field, **options):
     return function
 
 
-SLOW_SETTINGS = [
-    ("reference", None),
-    ("reference", 0.7),
-    ("torch", 0.3),
-    ("numba", (math.inf, 0.5)),
+# Each kind of output once. The other combinations are slow tests.
+QUICK = [
+    ("numba", "linear", None),
+    ("torch", "regularized", 0.7),
+    ("torch", "plan", (math.inf, 0.5)),
+    ("numba", "log_plan", 0.7),
+    ("torch", "f", None),
+    ("numba", "apply", None),
 ]
+EVERY_CASE = itertools.product(
+    ["reference", "torch", "numba"], FIELDS, [None, 0.7, (math.inf, 0.5)]
+)
 
 
 @pytest.mark.parametrize(
     ("engine", "field", "unbalanced"),
-    [
-        # Each output once. Numba's second derivatives are torch's rule, around its own systems.
-        ("numba", "linear", None),
-        ("torch", "regularized", 0.7),
-        ("torch", "plan", (math.inf, 0.5)),
-        ("numba", "log_plan", 0.7),
-        ("torch", "f", None),
-        ("numba", "apply", None),
-        *(
-            pytest.param(engine, field, unbalanced, marks=pytest.mark.slow)
-            for engine, unbalanced in SLOW_SETTINGS
-            for field in FIELDS
-        ),
-    ],
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in EVERY_CASE],
     ids=str,
     indirect=["engine"],
 )

@@ -49,7 +49,7 @@ def batch():
     return torch.rand(3, 4, 5), simplex(3, 4), simplex(3, 5)
 
 
-@pytest.mark.parametrize("junk", [NAN, -INF, 1e30])
+@pytest.mark.parametrize("junk", [NAN, INF, -INF, 1e30, -1e30])
 def test_padding_is_as_if_absent(solve, junk):
     cost, _, _ = batch()
     padded = torch.nn.functional.pad(cost, (0, 2, 0, 1), value=junk)

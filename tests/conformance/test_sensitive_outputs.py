@@ -151,6 +151,7 @@ def test_at_a_true_kink_the_gradient_is_between_its_sides(fast_engine):
 
 
 def test_only_the_loose_samples_are_refined(fast_engine):
+    """The random costs are smooth enough to pass the check even at an error of exactly ``tol``."""
     cost = torch.cat([3 * near_permutations(1), drawn(torch.rand, 3, 50, 50) / 20])
     weights = uniform(4, 50).requires_grad_()
     options = {"reg": 0.005, "tol": 1e-4, "engine": fast_engine}

@@ -2,6 +2,10 @@
 
 import gc
 import shutil
+import signal
+import sys
+import threading
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from unittest import mock
 
@@ -88,10 +92,24 @@ def test_a_damaged_cache_file_is_compiled_and_stored_again(folders, damage):
     assert [is_compiled_anew(), is_compiled_anew()] == [True, False]
 
 
-def test_a_cache_that_cannot_be_written_is_still_read(folders):
+def test_a_file_that_holds_another_kernel_is_not_used(folders):
+    new_kernel().load(jit.FLOAT32)
+    (path,) = folders[0].glob("*/*")
+    path.rename(path.with_name(path.name.replace("32", "64")))
     assert is_compiled_anew()
-    with mock.patch.object(Path, "write_bytes", side_effect=PermissionError):
+
+
+def test_loading_from_the_cache_writes_nothing(folders):
+    """So a read-only folder serves."""
+    assert is_compiled_anew()
+    with spy(Path, "write_bytes") as writes, spy(Path, "mkdir") as new_folders:
         assert not is_compiled_anew()
+    assert not (writes.called or new_folders.called)
+
+
+def test_a_chosen_folder_is_the_only_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    assert cache.folders() == [tmp_path / "otbatch"]
 
 
 @pytest.mark.parametrize(("blocked", "is_cached"), [(1, True), (2, False)])
@@ -111,20 +129,35 @@ def test_a_failed_compilation_is_not_repeated_and_spares_the_other_dtype(folders
     assert kernel.load(jit.FLOAT64)(1, 5, 1) == 5
 
 
-def test_an_interrupted_compilation_is_taken_up_again(folders):
-    kernel = new_kernel()
-    interrupt = mock.patch.object(
-        machine_code, "compile_entry_point", side_effect=KeyboardInterrupt
-    )
-    with interrupt, pytest.raises(KeyboardInterrupt):
-        kernel.load(jit.FLOAT64)
-    assert gc.isenabled()
+@pytest.mark.skipif(sys.platform != "linux", reason="signals")
+def test_an_interrupt_within_llvm_reaches_the_caller_and_harms_no_later_call(folders):
+    has_interrupted = threading.Event()
+
+    def interrupt(_):
+        """LLVM calls this through ctypes, which would drop an exception."""
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        has_interrupted.wait(5)
+
+    kernel, handler = new_kernel(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    hook = property(lambda library: False, lambda library, is_done: is_done and interrupt(library))
+    try:
+        with (
+            mock.patch.object(machine_code._Whole, "_compiled", hook, create=True),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            kernel.load(jit.FLOAT64)
+    finally:
+        has_interrupted.set()
+        signal.signal(signal.SIGINT, handler)
     assert kernel.load(jit.FLOAT64)(1, 5, 1) == 5
+    assert gc.isenabled()
 
 
 def fingerprint_after_editing(name):
-    read = Path.read_bytes
-    with mock.patch.object(Path, "read_bytes", lambda p: read(p) + b"#" * (p == PACKAGE / name)):
+    def edited(loader, path):
+        return Path(path).read_bytes() + b"#" * (Path(path) == PACKAGE / name)
+
+    with mock.patch.object(SourceFileLoader, "get_data", edited):
         return cache.fingerprint.__wrapped__()
 
 
@@ -178,6 +211,22 @@ print(solution.n_iter.item(), solution.linear.item().hex())
     assert ["compiling" in done.stderr for done in (cold, warm, edited)] == [True, False, True]
     assert warm.stdout == cold.stdout
     assert int(edited.stdout.split()[0]) > int(cold.stdout.split()[0])
+
+
+@pytest.mark.slow
+def test_the_kernels_compile_from_a_zipped_package(tmp_path):
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(PACKAGE, tmp_path / "copy" / "otbatch", ignore=ignored)
+    archive = shutil.make_archive(tmp_path / "package", "zip", tmp_path / "copy")
+    code = f"""
+import sys
+sys.path.insert(0, {archive!r})
+import torch, otbatch
+print(otbatch.__file__, otbatch.solve(torch.ones(9, 9), reg=1.0, engine="numba").linear.item())
+"""
+    path, loss = python(code, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split()
+    assert path.startswith(archive)
+    assert float(loss) == pytest.approx(1.0)
 
 
 COMPILE = "import runpy; runpy.run_module('otbatch.compile', run_name='__main__', alter_sys=True)"

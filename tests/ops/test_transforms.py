@@ -93,11 +93,10 @@ TRANSFORMS = {
 }
 
 
-# The transforms meet only the operators, whose rules are the same for every engine. A loss stands
-# for the other loss, and a product, which has one more input, for the matrices.
-@pytest.mark.parametrize("field", ["linear", "apply"])
+@pytest.mark.parametrize("field", ["linear", "regularized", "plan", "apply"])
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.slow_for(fast_engine="torch")
+@pytest.mark.slow_for(fast_engine="torch")  # the operators' rules are the same for every engine
+@pytest.mark.slow_for(field=["regularized", "plan"])
 def test_transform_matches_the_reference(fast_engine, name, field):
     tensors = batch()
     actual, expected = (

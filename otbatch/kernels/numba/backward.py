@@ -84,7 +84,7 @@ _DECLINED, _NOTHING_TO_DO = _Outcome(True, 0), _Outcome(False, 0)
 
 
 class Job(NamedTuple):
-    """What all the threads share."""
+    """What the kernel reads and writes, besides the gradients in the cost."""
 
     task: Task
     needed: Accuracy

@@ -8,6 +8,7 @@ import os
 import sys
 import uuid
 from pathlib import Path
+from typing import Any
 
 import numba
 from numba.misc.appdirs import user_cache_dir
@@ -15,29 +16,36 @@ from numba.misc.appdirs import user_cache_dir
 from .internals.machine_code import processor
 from .internals.routines import DECLARED
 
-_HERE = Path(__file__).parent
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
+_COMPILER = f"{__package__}.internals", f"{__package__}.jit"
 
 
 def folders() -> list[Path]:
     """Files are read from all of them, and written to the first one that is writable."""
-    chosen = Path(numba.config.CACHE_DIR or _HERE / "__pycache__")
-    return [folder / "otbatch" for folder in (chosen, Path(user_cache_dir("numba", False)))]
+    if numba.config.CACHE_DIR:
+        return [Path(numba.config.CACHE_DIR, "otbatch")]
+    return [Path(__file__).with_name("__pycache__"), Path(user_cache_dir("otbatch", False))]
+
+
+def _source_of(module_name: str) -> bytes:
+    """Through the module's loader, which can also read from an archive."""
+    module: Any = sys.modules[module_name]
+    return module.__loader__.get_data(module.__file__)
 
 
 @functools.cache
 def fingerprint() -> str:
     """Of what the kernels are built from, and of what they are built for.
 
-    The sources are the files that hold compiled code or its compiler. Of the rest of the package,
+    The sources are the modules that hold compiled code or its compiler. Of the rest of the package,
     only the numbers that compiled code reads count.
     """
     functions = list(filter(inspect.isfunction, DECLARED))
-    sources = {Path(inspect.getfile(function)) for function in functions}
-    sources.update(_HERE.glob("internals/*.py"), [_HERE / "jit.py"])
+    modules = {function.__module__ for function in functions}
+    modules.update(name for name in list(sys.modules) if name.startswith(_COMPILER))
     digest = hashlib.sha256(f"{numba.__version__} {sys.version_info[:2]} {processor()}".encode())
-    for source in sorted(sources):
-        digest.update(source.read_bytes())
+    for name in sorted(modules):
+        digest.update(_source_of(name))
     for function in functions:  # in their order, which is also that of the components' table
         values = map(function.__globals__.get, function.__code__.co_names)
         numbers = [value for value in values if isinstance(value, int | float | tuple)]
@@ -45,27 +53,28 @@ def fingerprint() -> str:
     return digest.hexdigest()[:16]
 
 
-def _paths(name: str) -> list[Path]:
-    return [folder / fingerprint() / name for folder in folders()]
+def _checksum(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(f"{fingerprint()} {name}".encode() + content).digest()
 
 
 def read(name: str) -> bytes | None:
-    """A damaged file counts as absent: its machine code would load, and then crash."""
-    for path in _paths(name):
+    """A damaged or misplaced file counts as absent: its machine code would load, and then crash."""
+    for folder in folders():
         with contextlib.suppress(OSError):
-            stored = path.read_bytes()
+            stored = (folder / fingerprint() / name).read_bytes()
             checksum, content = stored[:_CHECKSUM_SIZE], stored[_CHECKSUM_SIZE:]
-            if hashlib.sha256(content).digest() == checksum:
+            if _checksum(name, content) == checksum:
                 return content
     return None
 
 
 def write(name: str, content: bytes) -> None:
     """Another process sees the whole file or none. If no folder takes it, nothing happens."""
-    for path in _paths(name):
+    for folder in folders():
+        path = folder / fingerprint() / name
         draft = path.with_name(uuid.uuid4().hex)
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(hashlib.sha256(content).digest() + content)
+            draft.write_bytes(_checksum(name, content) + content)
             os.replace(draft, path)
             return

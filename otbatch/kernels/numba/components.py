@@ -10,8 +10,8 @@ KERNEL_MATRIX = Component("the kernel matrix")
 ADJOINT = Component("the adjoint system")
 UNROLLED = Component("fixed iterations")
 
-# `Launch.run` adds these, from the cost and the marginals.
-CLOUDS = Component("point clouds")
+# `Launch.run` adds these, from the cost and the marginals. It loads a product's values as points.
+CLOUDS = Component("point clouds and products")
 GRIDS = Component("grids", [FLOAT64])
 UNBALANCED = Component("unbalanced marginals")
 

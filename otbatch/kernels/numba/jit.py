@@ -13,7 +13,9 @@ make a second variant.
 import functools
 import gc
 import logging
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numba
@@ -72,30 +74,34 @@ class Unit:
     def file_name(self, dtype: np.dtype) -> str:
         return "_".join([*self.purpose.split(), dtype.name])
 
-    def is_loaded(self, dtype: np.dtype) -> bool:
-        """Whether it is, after a look in the cache."""
-        if dtype not in self._compiled and (content := cache.read(self.file_name(dtype))):
-            self._compiled[dtype] = machine_code.from_bytes(content)
-        return dtype in self._compiled
+    def is_cached(self, dtype: np.dtype) -> bool:
+        return cache.read(self.file_name(dtype)) is not None
 
-    def has_failed(self, dtype: np.dtype) -> bool:
-        return dtype in self._failures
+    def has_been_tried(self, dtype: np.dtype) -> bool:
+        return dtype in self._compiled or dtype in self._failures
 
-    def compile(self, dtype: np.dtype) -> None:
-        """Only once, even if that fails, since a failure takes seconds."""
+    def prepare(self, dtype: np.dtype) -> None:
+        """Load it from the cache, or compile it. A failure is kept, since it may take seconds."""
+        try:
+            content = cache.read(self.file_name(dtype))
+            compiled = machine_code.from_bytes(content) if content else self._compile(dtype)
+        except Exception as error:  # a Numba that does not fit can raise anything
+            self._failures[dtype] = error
+        else:
+            self._compiled[dtype] = compiled
+
+    def _compile(self, dtype: np.dtype) -> Any:
         function, arguments = self._entry(numba.from_dtype(dtype))
         function.__qualname__ = f"{self.file_name(dtype)}_{cache.fingerprint()}"  # its symbol
         was_collecting = gc.isenabled()
         gc.disable()  # the compiler makes millions of objects, and frees few
         try:
-            self._compiled[dtype] = machine_code.compile_entry_point(function, arguments)
-        except Exception as error:  # a Numba that does not fit can raise anything
-            self._failures[dtype] = error
-        else:
-            cache.write(self.file_name(dtype), machine_code.to_bytes(self._compiled[dtype]))
+            compiled = machine_code.compile_entry_point(function, arguments)
         finally:
             if was_collecting:
                 gc.enable()
+        cache.write(self.file_name(dtype), machine_code.to_bytes(compiled))
+        return compiled
 
     def entry_point(self, dtype: np.dtype) -> Callable[[tuple[Any, ...]], Any]:
         if error := self._failures.get(dtype):
@@ -162,6 +168,8 @@ class Loaded(NamedTuple):
 
 
 class Kernel(Unit):
+    """``kernel.load(dtype, *components)`` gives a function to call."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -187,13 +195,7 @@ class Kernel(Unit):
     def _load(self, dtype: np.dtype, *optional: Component) -> Loaded:
         """With the components that it always needs, and these. It compiles what is not cached."""
         components = *self._needs, *optional
-        with machine_code.COMPILER_LOCK:
-            units = (unit for unit in (self, *components) if not unit.has_failed(dtype))
-            missing = [unit for unit in units if not unit.is_loaded(dtype)]
-            if missing:
-                _announce(missing, dtype)
-            for unit in missing:
-                unit.compile(dtype)
+        _without_signals(functools.partial(_prepare, [self, *components], dtype))
         table = np.zeros(len(_TABLE), np.int64)
         for component in components:
             component.entry_point(dtype)((table,))
@@ -207,10 +209,24 @@ def kernel(
     return lambda function: Kernel(function, purpose, needs, dtypes)
 
 
-def _announce(units: Sequence[Unit], dtype: np.dtype) -> None:
-    """Explain the wait. This logs, because a warning could be turned into an error."""
-    purposes = ", ".join(unit.purpose for unit in units)
-    logging.getLogger("otbatch").warning(
-        f"otbatch is compiling its {dtype} CPU kernels for {purposes}. "
-        "This takes some seconds, and is cached."
-    )
+def _without_signals(task: Callable[[], None]) -> None:
+    """LLVM calls back into Python, where Ctrl-C would be lost. Only the main thread gets it."""
+    if threading.current_thread() is not threading.main_thread():
+        return task()
+    helper = ThreadPoolExecutor(1)
+    done = helper.submit(task)
+    helper.shutdown(wait=False)
+    return done.result()
+
+
+def _prepare(units: Sequence[Unit], dtype: np.dtype) -> None:
+    """A wait is announced by the logger, because a warning could be turned into an error."""
+    with machine_code.COMPILER_LOCK:
+        new = [unit for unit in units if not unit.has_been_tried(dtype)]
+        if purposes := ", ".join(unit.purpose for unit in new if not unit.is_cached(dtype)):
+            logging.getLogger("otbatch").warning(
+                f"otbatch is compiling its {dtype} CPU kernels for {purposes}. "
+                "This takes some seconds, and is cached."
+            )
+        for unit in new:
+            unit.prepare(dtype)

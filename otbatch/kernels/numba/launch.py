@@ -164,7 +164,7 @@ class Launch:
             return Watch(_address(polls[-1]), sweep_cost(self._batch), np.zeros(1, np.int64))
 
         has_long_samples = self._team_size or inputs.kind == GRID
-        settings = [
+        per_thread = [
             scratch.Setting(
                 inputs=inputs,
                 memory=memory,
@@ -180,7 +180,7 @@ class Launch:
         ]
 
         def work(k: int, cursor: np.ndarray) -> bool:
-            is_last = loaded(cursor, settings[k], *arguments[k])
+            is_last = loaded(cursor, per_thread[k], *arguments[k])
             if errors:
                 raise errors[0]
             return is_last
@@ -208,7 +208,7 @@ class Launch:
 
 
 def _components(inputs: Inputs, is_soft: bool, channels: int) -> list[Component]:
-    """Those that the cost and the marginals need. A product's values are gathered as points."""
+    """Those that the cost and the marginals need."""
     is_needed = {
         CLOUDS: inputs.kind not in (DENSE, GRID) or channels > 0,
         GRIDS: inputs.kind == GRID,

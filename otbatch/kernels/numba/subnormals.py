@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 
-from .internals.references import ADDRESS
+from .internals.references import ADDRESS, new_cell
 from .simd import I64, Builder, integer_primitive
 
 FLUSH = 1 << 15  # the bit in the control register of x86, which other processors need not set
@@ -28,8 +28,7 @@ def swap_mode(builder: Builder, mode: Any) -> Any:
     """Set this thread's mode to ``FLUSH`` or 0, and return what it was."""
     if not _IS_X86:
         return mode
-    with builder.goto_entry_block():
-        cell = builder.alloca(_I32)
+    cell = new_cell(builder, _I32)
     _move_register(builder, "stmxcsr", cell)
     register = builder.load(cell, typ=_I32)
     builder.store(

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 
 from . import subnormals
-from .internals.references import ADDRESS, load_field
+from .internals.references import ADDRESS, load_field, new_cell
 from .internals.routines import compile_routine, declare
 from .jit import routine
 from .scratch import Team, Work
@@ -97,8 +97,7 @@ def _emit_fork(
     subnormals.swap_mode(inner, mode)
     inner.ret_void()
 
-    with builder.goto_entry_block():
-        room = builder.alloca(layout)
+    room = new_cell(builder, layout)
     packed = layout(None)
     for k, value in enumerate(contents):
         packed = builder.insert_value(packed, value, k)

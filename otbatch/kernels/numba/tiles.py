@@ -11,6 +11,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from .internals.references import new_cell
 from .simd import (
     I64,
     LANES,
@@ -84,8 +85,7 @@ def _accumulate(
 ) -> list[Vector]:
     """A ``_loop`` that carries vectors in registers: ``carried = update(index, carried)``."""
     kind = starts[0].type
-    with builder.goto_entry_block():  # only cells from there are promoted to registers
-        cells = [builder.alloca(kind) for _ in starts]
+    cells = [new_cell(builder, kind) for _ in starts]
     for cell, start in zip(cells, starts, strict=True):
         builder.store(start, cell)
     with loop as index:

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils, lowering
 from numba.core.ir import Assign, Expr, Var
 
-from .references import ADDRESS, Reference
+from .references import ADDRESS, Reference, new_cell
 
 _LOOP_STEPS = ("getiter", "iternext", "pair_first", "pair_second")
 
@@ -28,19 +28,14 @@ def function_type(context: Any, signature: Any) -> Any:
 def emit_call(context: Any, builder: Any, callee: Any, signature: Any, values: Any) -> Any:
     """Call an LLVM function of that type. Routines raise nothing, so its status is not read."""
     result_type = context.get_return_type(signature.return_type)
-    result = _new_cell(builder, result_type)
-    exception = _new_cell(builder, ADDRESS)
+    result = new_cell(builder, result_type)
+    exception = new_cell(builder, ADDRESS)
     exception = builder.bitcast(exception, callee.function_type.args[1])
     builder.call(callee, [result, exception, *values])
     if signature.return_type == types.none:
         return context.get_dummy_value()
     returned = builder.load(result, typ=result_type)
     return context.get_returned_value(builder, signature.return_type, returned)
-
-
-def _new_cell(builder: Any, kind: Any) -> Any:
-    with builder.goto_entry_block():  # only cells from there are promoted to registers
-        return builder.alloca(kind)
 
 
 def _is_phi(statement: Any) -> bool:
@@ -98,7 +93,7 @@ class RoutineLowering(lowering.Lower):
     def _cell(self, name: str) -> Any:
         if name not in self._cells:
             kind = self.context.get_value_type(self.typeof(name))
-            self._cells[name] = _new_cell(self.builder, kind)
+            self._cells[name] = new_cell(self.builder, kind)
         return self._cells[name]
 
     def _outgoing_values(self, block: Any) -> Iterator[tuple[str, Any]]:
@@ -149,7 +144,7 @@ class RoutineLowering(lowering.Lower):
             raise TypeError(f"A routine can loop over a range, but not over {self.typeof(name)}.")
         stop, step = builder.extract_value(operand, 1), builder.extract_value(operand, 2)
         if operation == "getiter":
-            cell = _new_cell(builder, stop.type)
+            cell = new_cell(builder, stop.type)
             builder.store(builder.extract_value(operand, 0), cell)
             return self._pack(kind, [cell, stop, step])
         cell = builder.extract_value(operand, 0)

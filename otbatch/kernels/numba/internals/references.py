@@ -47,9 +47,10 @@ def _advance(builder: Any, address: Any, offset: int) -> Any:
     return builder.gep(address, [cgutils.intp_t(offset)], True, source_etype=ir.IntType(8))
 
 
-def _new_room(builder: Any, kind: Any) -> Any:
-    with builder.goto_entry_block():
-        return builder.bitcast(builder.alloca(kind), ADDRESS)
+def new_cell(builder: Any, kind: Any) -> Any:
+    """Room on the stack for one value of an LLVM type."""
+    with builder.goto_entry_block():  # only cells from there are promoted to registers
+        return builder.alloca(kind)
 
 
 @extending.lower_getattr_generic(Reference)
@@ -65,9 +66,9 @@ def by_reference(typing_context: Any, record: Any) -> Any:
     """The address of a copy of the named tuple. It lasts until the calling function returns."""
 
     def emit(context: Any, builder: Any, call: Any, values: Any) -> Any:
-        room = _new_room(builder, values[0].type)
-        builder.store(values[0], builder.bitcast(room, ir.PointerType(values[0].type)))
-        return room
+        cell = new_cell(builder, values[0].type)
+        builder.store(values[0], cell)
+        return builder.bitcast(cell, ADDRESS)
 
     return Reference(record)(record), emit
 
@@ -87,7 +88,7 @@ def contents(typing_context: Any, reference: Any) -> Any:
 def _from_python(kind: Reference, given: Any, unboxer: Any) -> Any:
     """Write a Python tuple's fields in place. Of an array it checks only that it is one."""
     builder, python = unboxer.builder, unboxer.pyapi
-    room = _new_room(builder, unboxer.context.get_value_type(kind.record))
+    room = builder.bitcast(new_cell(builder, unboxer.context.get_value_type(kind.record)), ADDRESS)
     failed = cgutils.false_bit
     for index, field_type in enumerate(kind.record):
         field = python.tuple_getitem(given, index)

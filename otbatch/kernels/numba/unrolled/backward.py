@@ -76,7 +76,7 @@ class Outputs(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One thread's."""
+    """What the kernel reads and writes, besides the gradients in the cost."""
 
     task: Task
     seeds: Seeds

@@ -20,8 +20,7 @@ from ..simd import LANES, Pointer, Vector, at, filled, fma, if_less, load, load_
 from ..team import in_parts, mine, part_of
 from ..tiles import row_dots
 from ..turns import FIRST_TURN, next_turn
-from ..unrolled.sweeps import no_tape
-from .sweeps import Run, costs_at, kernel_of, run_sweeps, take_logs
+from .sweeps import Run, costs_at, kernel_of, no_tape, run_sweeps, take_logs
 
 
 class Task(NamedTuple):
