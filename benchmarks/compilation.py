@@ -34,7 +34,8 @@ def run() -> None:
     first, whole = map(min, zip(*(_cold_tour() for _ in range(_RUNS)), strict=True))
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "otbatch.compile"]
-        filling, _ = timed(lambda: subprocess.run(command, env=_environment(cache), check=True))
+        options = {"env": _environment(cache), "stdout": sys.stderr, "check": True}
+        filling, _ = timed(lambda: subprocess.run(command, **options))
         cached_first, cached_whole = map(min, zip(*map(_tour, [cache] * _RUNS), strict=True))
     rows = [
         [

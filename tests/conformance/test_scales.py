@@ -21,6 +21,7 @@ from .helpers import (
 pytestmark = [*slow_on_triton, slow_on_reference]
 
 LARGEST = torch.finfo(torch.float32).max
+LONG = 3000  # iterations, in which the reference settles its derivative too
 
 
 def rand(*shape):
@@ -42,7 +43,7 @@ def test_a_large_cost_that_the_plan_avoids_acts_as_inf(engine):
 
     def run(large):
         leaf = cost.masked_fill(mask, large).requires_grad_()
-        solution = solve(leaf, reg=0.01, tol=1e-4, engine=engine)
+        solution = solve(leaf, reg=0.01, tol=1e-4, n_iter=LONG, engine=engine)
         gradient = torch.autograd.grad(solution.linear, leaf)[0]
         return solution.linear, solution.regularized, gradient, solution.n_iter
 
@@ -220,7 +221,7 @@ def test_one_outlier_spoils_no_other_points_gradient(engine, side):
 
 def test_twin_outliers_add_nothing_to_a_divergence(engine):
     x, y = rand(2, 20, 2)
-    options = {"reg": 0.1, "engine": engine}
+    options = {"reg": 0.1, "n_iter": LONG, "engine": engine}
     expected = divergence(PointCloud(x[1:], y[1:]), **options)
     x[0] = y[0] = 1e6
     close(divergence(PointCloud(x, y), **options) * 20, expected * 19, 1e-6)
