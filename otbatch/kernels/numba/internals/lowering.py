@@ -63,8 +63,7 @@ class RoutineLowering(lowering.Lower):
     def setup_function(self, description: Any) -> None:
         kind = function_type(self.context, description.restype(*description.argtypes))
         self.function = ir.Function(self.module, kind, description.mangled_name)
-        if description.inline:
-            self.function.attributes.add("alwaysinline")
+        self.function.attributes.add("alwaysinline" if description.inline else "noinline")
         for argument, own in zip(self.function.args[2:], description.argtypes, strict=True):
             # Without this promise, a loop would load a tuple's fields again after each store.
             if isinstance(own, Reference) and not description.inline:
