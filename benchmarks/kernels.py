@@ -5,7 +5,7 @@ import functools
 import torch
 
 import otbatch
-from otbatch.costs.base import working_set
+from otbatch.core.memory import working_set
 
 from . import workloads
 from .contenders import installed

@@ -44,7 +44,7 @@ def variants(sizes: tuple[int, ...]) -> Iterator[tuple[str, Any, dict[str, Any]]
         yield f"its gradient, {shape}", unrolled.pull_back_tiles, {**tile, "FIELD": field}
     options = {**tiles.unrolled_tile(64, 64), "FIELD": "regularized"}
     yield "gradient of unrolled regularized, 64 x 64", unrolled.pull_back_tiles, options
-    yield "adjoint system, 64 x 64", backward.solve_systems, tiles.sample_tile(64, 64)
+
     for metric in ("sqeuclidean", "euclidean", "cityblock"):
         yield f"{metric} costs", distances.pair_costs, {"METRIC": metric, **tiles.PAIR_TILE}
         options = {"METRIC": metric, "OWN_ARE_ROWS": metric != "euclidean", **tiles.PULL_TILE}

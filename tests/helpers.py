@@ -92,7 +92,7 @@ def spy(owner, name):
 def small_working_set(size, largest_cloud=1):
     """Makes small problems take the chunked and streamed routes, with tiles of this size."""
     with (
-        mock.patch.dict("otbatch.costs.base.WORKING_SET", cpu=size, other=size),
+        mock.patch.dict("otbatch.core.memory.WORKING_SET", cpu=size, other=size),
         mock.patch("otbatch.costs.base.TILE_COPIES", 1),
         mock.patch("otbatch.kernels.base.LARGEST_CLOUD", largest_cloud),
     ):

@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
+from ..core.memory import working_set
 from ..core.precision import TIGHTEST_TOL, divide, positive, solve_linear
 from ..core.problem import Settings
-from ..costs.base import Kernel, working_set
+from ..costs.base import Kernel
 from .cells import CellSystem
 from .marginals import greatest_softness, marginals
 from .over_rows import OverRows
@@ -38,11 +39,6 @@ _SHORT_RUN = 30
 
 _CELL_RIDGE = 1e-9  # below the smooth modes, and above what a truncated kernel has lost of them
 
-# A float32 solver gains four or five digits a round. The tightest target needs three such rounds.
-_REFINEMENTS = 3
-
-EngineSolver = Callable[[Tensor, float], Tensor]
-"""``(right, accuracy) -> v``, both (B, m): a tuned engine's ``solve_system``, on these samples."""
 
 Condition = Callable[[Tensor, Tensor], Tensor]
 """``(v, residual)``: for which samples conjugate gradients are to go on."""
@@ -162,15 +158,14 @@ class System:
         self,
         equations: Equations,
         target: Tensor,
-        engine: EngineSolver | None,
         may_factorise: bool,
         each_column: bool,
     ) -> Adjoint:
         """Solve until the residual is below ``target``.
 
-        ``engine`` does what it can, conjugate gradients go on from there, and a factorisation takes
-        over if they are slow. If it may not, they give up at that point. A target of 0 asks for the
-        factorisation at once, if the system is small enough, and otherwise for the tightest one.
+        A factorisation takes over from conjugate gradients if they are slow. If it may not, they
+        give up at that point. A target of 0 asks for the factorisation at once, if the system is
+        small enough, and otherwise for the tightest one.
 
         Args:
             each_column: Whether light columns must be solved as well as the others.
@@ -186,8 +181,6 @@ class System:
         v, residual = torch.zeros_like(right), right
         tightest = TIGHTEST_TOL[right.dtype] * self._norm(right)
         aim = target.where(target > 0, torch.inf if direct else tightest)
-        if engine is not None:
-            v, residual = self._refine(right, aim, engine)
         allowed = COLUMN_SLACK * aim / _total(self._weights)
 
         def is_unsolved(v: Tensor, residual: Tensor) -> Tensor:
@@ -202,32 +195,6 @@ class System:
             residual = self._centre(right - self._apply(v))
         is_short = steps <= _SHORT_RUN and not each_column
         return self._finish(equations, self._plain_step(right, v, residual, is_short), residual)
-
-    def _refine(self, right: Tensor, target: Tensor, engine: EngineSolver) -> tuple[Tensor, Tensor]:
-        """v and its residual, after ``engine`` has solved for the residual a few times.
-
-        The residual is computed here, in the working dtype, and a correction is kept only if it
-        shrinks that. So the result does not depend on the accuracy of ``engine``.
-        """
-        v, residual = torch.zeros_like(right), right
-        norm = self._norm(residual)
-        running = norm > target
-        for _ in range(_REFINEMENTS):
-            if not running.any():
-                break
-            accuracy = float((target / norm).where(running, 1).min())
-            size = norm / _total(self._weights)  # it gets a right-hand side of unit L1 norm
-            scaled = (self._share * residual / size).where(running & (self._share > 0), 0)
-            correction = engine(scaled[:, 0], accuracy)[:, None] * size
-            new_v = self._centre(v + correction)
-            new_residual = self._centre(right - self._apply(new_v))
-            new_norm = self._norm(new_residual)
-            improved = running & (new_norm < norm / 2)
-            v = new_v.where(improved, v)
-            residual = new_residual.where(improved, residual)
-            norm = new_norm.where(improved, norm)
-            running = improved & (norm > target)
-        return v, residual
 
     def _plain_step(self, right: Tensor, v: Tensor, residual: Tensor, is_short: bool) -> Tensor:
         """Settle the columns that are too light to show in the norm, and the empty ones."""

@@ -13,10 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.memory import working_set
 from ..core.problem import Problem, Settings
 from ..core.ranks import ranks_of
 from ..costs import Cost
-from ..costs.base import NO_PASSES, Passes, working_set
+from ..costs.base import NO_PASSES, Passes
 from ..costs.description import Request, cost_class
 from ..costs.float32 import Float32Form
 

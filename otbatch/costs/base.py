@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..core.memory import working_set
 from ..core.precision import LIMITS, divide, zero_nonfinite
 from ..core.problem import Settings
 
@@ -21,17 +22,9 @@ Wanted = tuple[bool, bool]
 """Which of the two are needed. The other may be None."""
 
 
-# 32 MB keeps a CPU near its last cache. A GPU needs more work per launch.
-WORKING_SET = {"cpu": 2**22, "other": 2**26}
-
 TILE_COPIES = 16  # a tile's temporaries, and room for the allocator to lag behind
 
 SAMPLED_ROWS = 32  # of a large cost: they show annealing its sizes, for a small part of one pass
-
-
-def working_set(tensor: Tensor) -> int:
-    """How many numbers one chunk of a batch may hold on this tensor's device."""
-    return WORKING_SET["cpu" if tensor.is_cpu else "other"]
 
 
 def row_tiles(rows: int, row: Tensor) -> list[slice]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..core.memory import working_set
 from ..core.precision import LIMITS, divide
 from ..core.problem import Problem, Settings
-from .base import working_set
 from .cloud import Cloud
 
 HEATING = 4.0  # a coarser problem has this times the reg, and cells twice as wide

@@ -5,9 +5,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..core.memory import working_set
 from ..core.problem import Problem
 from ..core.ranks import Ranks, ranks_of
-from .base import Cost, CostGradients, working_set
+from .base import Cost, CostGradients
 from .dense import Dense, SharedDense
 from .description import Bins, CostTensors, Description, Given, GroundCost, Request
 from .tiled import Tiled

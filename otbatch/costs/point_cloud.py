@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..core.memory import working_set
 from ..core.precision import FLOAT32_OUTLIERS
 from ..core.problem import Problem
 from ..core.ranks import Ranks, ranks_of
-from .base import Cost, CostGradients, working_set
+from .base import Cost, CostGradients
 from .cloud import Cloud
 from .coarse import Coarser, coarser_cloud, fine_clouds, may_be_fine
 from .description import CostTensors, Description, Given, GroundCost, Request

@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from ..core.memory import working_set
 from ..core.precision import DEFAULT_TOL, zero_nonfinite
 from ..core.problem import Problem
-from .base import CellGraph, Kernel, Truncate, Truncation, working_set
+from .base import CellGraph, Kernel, Truncate, Truncation
 from .cloud import Cloud
 from .streamed import Reducing, ReducingKernel
 

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from ..algorithm.batch import Batch, Samples, Targets
@@ -15,9 +14,6 @@ from ..costs.base import Passes
 
 # A forked child inherits no OpenMP threads. This is noted on import, long before any kernel loads.
 FIRST_PROCESS = os.getpid()
-
-# The best relative residual that is worth seeking in ``solve_system``, by the kernels' dtype.
-SYSTEM_ACCURACY = {torch.float32: 1e-5, torch.float64: 1e-13}
 
 # In working sets: up to this many pairs, an engine may solve clouds without storing all of them.
 # Beyond it, eight rows of a square cost outgrow the cache, and the tiles of a `Reduce` do better.
@@ -113,14 +109,6 @@ class Engine(Protocol):
 
     def find_loose(self, batch: Batch, optimum: Optimum, field: str) -> Tensor | None:
         """At least the samples that ``algorithm.looseness`` would find; None if it cannot tell."""
-
-    def solve_system(self, batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Tensor:
-        """For the rule, if balanced: v (B, m) with ``diag(P' 1) v - P' diag(1 / P 1) P v = right``.
-
-        P is the plan of ``g`` with unit mass, and ``right`` has a zero sum and an L1 norm of 1. The
-        engine aims at a residual of ``accuracy``, or as near as its dtype gets. Where it fails it
-        returns 0. The caller checks the residual, so no mask is needed.
-        """
 
     def pull_back(
         self, batch: Batch, output: Output, needs: Needs, targets: Targets

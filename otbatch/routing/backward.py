@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..algorithm import fields, unrolled
-from ..algorithm.adjoint import Adjoint, EngineSolver, Equations, System
+from ..algorithm.adjoint import Adjoint, Equations, System
 from ..algorithm.batch import Batch, Chunk, Samples, Table
 from ..algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs, Rule
 from ..algorithm.looseness import is_sensitive
@@ -23,16 +23,10 @@ from ..algorithm.partial_rule import rule_for
 from ..algorithm.schedule import SLOW_MODE, system_tolerance
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.ranks import ranks_of
-from ..costs.dense import SharedDense
-from ..costs.sparse import Sparse
 from ..kernels.base import Output, lacks_potentials
 from .engines import engine_for, has_rounded_f, takes_float32_products
 from .sensitive import AccuratePotentials, make_accurate
 from .tighter import further_tolerances, iterate_further
-
-# From these sizes on, torch solves the systems of a shared cost as fast as Numba does, or faster.
-_SHARING_SAMPLES = 8
-_SHARED_PAIRS = 2**16
 
 _PLAN_TEMPORARIES = 4  # matrices of a sample's size that the rule for `plan` holds at once
 
@@ -177,7 +171,6 @@ def _at_potentials(
         destinations.add(rule.regularized(*output.seeds))
         return None
 
-    engine = engine_for(batch) if settings.may_read() and settings.balanced() else None
     # The gradients of the other fields, of unbalanced losses and of a divergence are differences
     # of far larger terms.
     in_float32 = output.field in LOSSES and settings.balanced() and takes_float32_products(batch)
@@ -186,13 +179,10 @@ def _at_potentials(
     for samples, chunk in _chunks(replace(batch, in_float32=in_float32), output, destinations):
         own = output.select(samples)
         f, g = fields.complete(chunk.wide(), own.f, own.g) if must_complete else (own.f, own.g)
-        engine_solver = None
-        if engine and not _torch_is_faster(chunk):
-            engine_solver = functools.partial(engine.solve_system, batch.select(samples), g)
         own = own._replace(f=f, g=g)
         tols = None if accurate is None else accurate.system_tol[samples, None, None]
         pulled = _in_float32(chunk, own, needs, tols)
-        gradients, residual = pulled or _pull_back(chunk.wide(), own, needs, tols, engine_solver)
+        gradients, residual = pulled or _pull_back(chunk.wide(), own, needs, tols)
         destinations.select(samples).add(gradients.in_tensors_of(batch.select(samples).gather()))
         if residual is not None:
             residuals.append(residual)
@@ -205,18 +195,11 @@ def _in_float32(chunk: Chunk, output: Output, needs: Needs, tols: Tensor | None)
         return None
     if tols is not None and (tols < TIGHTEST_TOL[chunk.cost.product_dtype]).any():
         return None
-    gradients, residual = _pull_back(chunk, output, needs, tols, None)
+    gradients, residual = _pull_back(chunk, output, needs, tols)
     tol = chunk.settings.tol
     if residual is not None and tol > 0 and not (residual <= tol).all():
         return None
     return _Pulled(gradients, residual)
-
-
-def _torch_is_faster(chunk: Chunk) -> bool:
-    """Whether the form skips most pairs, or one large matrix product serves all the samples."""
-    (samples, n), m = chunk.a.shape, chunk.b.shape[1]
-    is_large = samples >= _SHARING_SAMPLES and n * m > _SHARED_PAIRS
-    return isinstance(chunk.cost, Sparse) or (isinstance(chunk.cost, SharedDense) and is_large)
 
 
 def _tolerance(field: str, chunk: Chunk, needs: Needs) -> Tensor | float:
@@ -230,9 +213,7 @@ def _tolerance(field: str, chunk: Chunk, needs: Needs) -> Tensor | float:
     return (SLOW_MODE * slowest).clamp(tightest, max(tol, tightest))
 
 
-def _pull_back(
-    chunk: Chunk, output: Output, needs: Needs, tols: Tensor | None, engine: EngineSolver | None
-) -> _Pulled:
+def _pull_back(chunk: Chunk, output: Output, needs: Needs, tols: Tensor | None) -> _Pulled:
     """``tols`` are those of a sensitive output."""
     tol = _tolerance(output.field, chunk, needs)
     if tols is not None:
@@ -240,7 +221,7 @@ def _pull_back(
     may_factorise = chunk.cost.product_dtype is None  # a narrow system's matrix is too noisy
 
     def solve(system: System, equations: Equations, size: Tensor) -> Adjoint:
-        return system.solve(equations, tol * size, engine, may_factorise, tols is not None)
+        return system.solve(equations, tol * size, may_factorise, tols is not None)
 
     rule = rule_for(chunk.settings)(
         a=chunk.a,

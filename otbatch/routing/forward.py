@@ -13,9 +13,9 @@ from ..algorithm.batch import Batch, Samples
 from ..algorithm.loop import Leg
 from ..algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, direct_after
 from ..algorithm.screening import invalidated
+from ..core.memory import working_set
 from ..core.problem import Optimum, Problem, Result
 from ..core.status import NOT_CONVERGED
-from ..costs.base import working_set
 from . import multiscale
 from .engines import engine_for, has_rounded_f, takes_float32_products, tuned_engine
 

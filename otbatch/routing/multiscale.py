@@ -13,8 +13,8 @@ from ..algorithm.batch import Batch
 from ..algorithm.loop import Leg
 from ..algorithm.marginals import marginals
 from ..algorithm.schedule import COARSE_TOL, COLD_ERROR
+from ..core.memory import working_set
 from ..core.problem import Problem, Result
-from ..costs.base import working_set
 from ..costs.description import cost_class
 
 Solve = Callable[[Batch, None], Result]

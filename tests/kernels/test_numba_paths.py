@@ -12,7 +12,7 @@ from otbatch.costs.streamed import Fused
 from otbatch.routing import backward
 
 from ..helpers import FIELDS, close, read, relative_error, simplex, spy
-from .helpers import against_torch, called, on_lattices, taken, teams_of
+from .helpers import against_torch, called, on_lattices, teams_of
 
 pytestmark = pytest.mark.cpu
 pytest.importorskip("numba")
@@ -254,44 +254,21 @@ def test_a_signal_stops_a_large_grid_within_its_sample():
     assert_a_signal_stops(lambda **options: solve(Grid((50, 50)), a, reg=4.0, **options))
 
 
-def kernels_run():
-    from otbatch.kernels.numba import forward, tiny
-
-    return taken(
-        {"lanes": [(tiny.try_samples, "load")], "alone": [(forward.solve_samples, "load")]}
-    )
-
-
-@pytest.mark.parametrize(
-    ("shape", "options", "expected"),
-    [
-        ((8, 8), {}, ["lanes"]),
-        ((1, 5), {}, ["lanes"]),
-        ((3, 1), {}, ["lanes"]),
-        ((9, 8), {}, ["alone"]),
-        ((8, 9), {}, ["alone"]),
-        ((4, 4), {"reg": 0.023}, ["lanes"]),
-        ((4, 4), {"reg": 0.022}, ["lanes", "alone"]),
-        ((4, 4), {"n_iter": 31, "reg": 1.0}, ["alone"]),
-        ((4, 4), {"n_iter": 32, "reg": 1.0}, ["lanes"]),
-    ],
-)
+@pytest.mark.parametrize("shape", [(8, 8), (1, 5), (3, 1), (9, 8), (8, 9)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_tiny_samples_run_in_lanes_within_their_range(shape, options, expected, dtype):
+def test_samples_of_about_one_vector_agree_with_torch(shape, dtype):
     cost, a = torch.rand(19, *shape), 3 * simplex(19, shape[0], zeros=0.2)
     cost[:, 0, 0], cost[:, -1, -1] = 0, 1
-    b, options = 3 * simplex(19, shape[1], zeros=0.2), {"reg": 0.05, **options}
-    with kernels_run() as names:
-        actual = solve(cost.to(dtype), a.to(dtype), b.to(dtype), engine="numba", **options)
-    assert names == expected
-    truth = solve(cost, a, b, reg=options["reg"], engine="torch")
+    b = 3 * simplex(19, shape[1], zeros=0.2)
+    actual = solve(cost.to(dtype), a.to(dtype), b.to(dtype), reg=0.05, engine="numba")
+    truth = solve(cost, a, b, reg=0.05, engine="torch")
     for field in ("linear", "regularized", "plan"):
         assert relative_error(read(actual, field), read(truth, field)) < (
             2e-4 if dtype == torch.float32 else 1e-8
         )
 
 
-def test_a_lane_does_not_depend_on_the_others():
+def test_a_sample_does_not_depend_on_the_others():
     cost = torch.rand(20, 5, 6).float()
     cost[3, 0, 0], cost[4, 1, 1], cost[5] = math.nan, math.inf, 100 * cost[5]
     options = {"reg": 0.03, "engine": "numba", "check": "ignore"}

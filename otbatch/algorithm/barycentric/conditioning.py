@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...costs.base import working_set
+from ...core.memory import working_set
 from ...costs.description import cost_class
 from .inputs import Mixtures
 

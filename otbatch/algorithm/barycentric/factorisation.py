@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ...core.memory import working_set
 from ...core.precision import positive, zero_nonfinite
-from ...costs.base import working_set
 from .mixture import UNREACHED, Mixture
 
 MOST_CELLS = 256

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.memory import working_set
 from ...core.problem import Problem
 from ...core.status import EMPTY, INVALID, MASS_MISMATCH
 from ...costs import Cost
-from ...costs.base import NO_PASSES, working_set
+from ...costs.base import NO_PASSES
 from ...costs.dense import Dense
 from ...costs.description import Request, cost_class
 from ..batch import Batch

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from ...core.memory import working_set
 from ...core.precision import zero_nonfinite
-from ...costs.base import CostGradients, Survey, Wanted, working_set
+from ...costs.base import CostGradients, Survey, Wanted
 from ...costs.dense import Dense
 from ...costs.matrix import Negated
 from ..batch import Chunk

@@ -12,14 +12,13 @@ from torch import Tensor
 
 from ...algorithm.batch import Batch, Targets
 from ...algorithm.derivatives import Needs
-from ...algorithm.schedule import loss_tolerance, stage_patience, trial_patience
-from ...core.precision import TIGHTEST_TOL
+from ...core.memory import working_set
 from ...core.problem import Result, Settings
-from ...costs.base import Passes, working_set
+from ...costs.base import Passes
 from .. import base
 from ..base import Attempt, Output, PulledBack
-from . import derivatives, evaluation, forward, tiny, unrolled
-from .annealing import Options
+from . import derivatives, evaluation, forward, unrolled
+from .annealing import options_for
 from .blocks import KINDS
 from .components import WARM_START
 from .grid.choice import best_form, fits_tiles, in_best_form, is_small
@@ -38,12 +37,10 @@ __all__ = [
     "passes",
     "pull_back",
     "solve",
-    "solve_system",
     "unpadded",
 ]
 
 
-solve_system = in_best_form(derivatives.solve_system)
 find_loose = in_best_form(derivatives.find_loose)
 extend = in_best_form(evaluation.extend)
 
@@ -104,23 +101,8 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
 def _converge(
     launch: Launch, settings: Settings, init: Tensor | None, budget: int, outputs: forward.Outputs
 ) -> None:
-    options = Options(
-        budget=budget,
-        is_last_leg=budget == settings.n_iter,
-        tol=float(settings.tol),
-        trial_tol=settings.trial_tol(),
-        loss_tol=loss_tolerance(settings.tol),
-        patience=stage_patience(settings.n_iter),
-        trial_patience=trial_patience(settings.n_iter),
-        mass_rtol=settings.mass_rtol,
-        symmetric=settings.symmetric(),
-    )
+    options = options_for(settings, budget)
     inits = np.empty((0, 0)) if init is None else as_array(init, np.float64)
-    may_be_tiny = settings.balanced() and init is None
-    if may_be_tiny and tiny.suits(launch.inputs, options, TIGHTEST_TOL[settings.dtype]):
-        memories = (tiny.allocate(launch.dtype) for _ in range(launch.threads))
-        launch.run(tiny.try_samples, [(*memory, options, outputs) for memory in memories])
-    if not outputs.n_iter.all():
-        arguments = [(forward.Task(inits, options, outputs),)] * launch.threads
-        is_soft, components = not settings.balanced(), [] if init is None else [WARM_START]
-        launch.run(forward.solve_samples, arguments, budget, is_soft=is_soft, components=components)
+    arguments = [(forward.Task(inits, options, outputs),)] * launch.threads
+    is_soft, components = not settings.balanced(), [] if init is None else [WARM_START]
+    launch.run(forward.solve_samples, arguments, budget, is_soft=is_soft, components=components)

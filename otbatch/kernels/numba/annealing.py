@@ -27,7 +27,11 @@ from ...algorithm.schedule import (
     WARM_PROGRESS,
     WARM_RESERVE,
     WARM_WINDOW,
+    loss_tolerance,
+    stage_patience,
+    trial_patience,
 )
+from ...core.problem import Settings
 from .blocks import LOG2_E
 from .intake import Costs, highest_cost, paid_cost
 from .jit import routine
@@ -49,6 +53,20 @@ class Options(NamedTuple):
     trial_patience: int
     mass_rtol: float
     symmetric: bool
+
+
+def options_for(settings: Settings, budget: int) -> Options:
+    return Options(
+        budget=budget,
+        is_last_leg=budget == settings.n_iter,
+        tol=float(settings.tol),
+        trial_tol=settings.trial_tol(),
+        loss_tol=loss_tolerance(settings.tol),
+        patience=stage_patience(settings.n_iter),
+        trial_patience=trial_patience(settings.n_iter),
+        mass_rtol=settings.mass_rtol,
+        symmetric=settings.symmetric(),
+    )
 
 
 class Scales(NamedTuple):

@@ -10,8 +10,8 @@ from ...algorithm.looseness import is_sensitive
 from ...algorithm.schedule import Allowance, allowance, direct_after, system_tolerance
 from ...core.precision import TIGHTEST_TOL
 from ...core.problem import Optimum
-from ..base import SYSTEM_ACCURACY, Output, PulledBack
-from . import backward, systems
+from ..base import Output, PulledBack
+from . import backward
 from .blocks import FIELDS
 from .components import OTHER_GRADIENTS
 from .evaluation import extend_side, opposite_product
@@ -29,14 +29,6 @@ def _budget(batch: Batch) -> int:
     budget = min(batch.settings.n_iter, sweeps_between_interrupts(batch))
     patience = direct_after(batch.b.shape[1]) if batch.settings.tol > 0 else None
     return min(budget, patience or budget)
-
-
-def solve_system(batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Tensor:
-    launch, budget, solutions = Launch(batch), _budget(batch), np.zeros(right.shape)
-    tol = max(accuracy, SYSTEM_ACCURACY[kernel_dtype(batch.settings)])
-    arguments = as_array(g, np.float64), as_array(right, np.float64), budget, tol, solutions
-    launch.run(systems.solve_systems, [arguments] * launch.threads, budget)
-    return torch.from_numpy(solutions).to(right.dtype)
 
 
 def _side_outputs(samples: int, size: int) -> backward.SideOutputs:

@@ -175,8 +175,6 @@ def _finish_potentials(
 def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> int:
     """Return the sweeps that it took."""
     outputs, reg = task.outputs, number(inputs.reg, sample)
-    if outputs.n_iter[sample]:  # `tiny` has solved it
-        return 0
     # The potential of a bin that moves nothing.
     fill(row(outputs.f, sample), outputs.f.shape[1], math.inf)
     fill(row(outputs.g, sample), outputs.g.shape[1], math.inf)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...algorithm.batch import Batch, Table
 from ...algorithm.marginals import marginals
+from ...core.memory import working_set
 from ...core.problem import Settings
-from ...costs.base import working_set
 from ...costs.separable import WIDEST_BLOCK
 from . import scratch
 from .blocks import DENSE, GRID, KINDS, limits_of, padded

@@ -20,12 +20,13 @@ from ...algorithm.batch import Batch, Targets
 from ...algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs
 from ...algorithm.marginals import marginals
 from ...algorithm.schedule import loss_tolerance, stage_patience, trial_patience
+from ...core.memory import working_set
 from ...core.precision import LEAST_FLOAT32_SPREAD, TIGHTEST_TOL, divide
 from ...core.problem import Optimum, Result, Settings
-from ...costs.base import Passes, working_set
-from ..base import SYSTEM_ACCURACY, Attempt, Output, PulledBack, lacks_potentials
+from ...costs.base import Passes
+from ..base import Attempt, Output, PulledBack, lacks_potentials
 from . import jit, unrolled
-from .backward import pull_back_samples, solve_systems
+from .backward import pull_back_samples
 from .forward import solve_samples
 from .inputs import MATRIX_KINDS, Inputs, parts, strided
 from .streamed import reduce_pairs
@@ -187,26 +188,6 @@ def find_loose(batch: Batch, optimum: Optimum, field: str) -> None:
     """As ``evaluate``."""
 
 
-def solve_system(batch: Batch, g: Tensor, right: Tensor, accuracy: float) -> Tensor:
-    solutions = g.new_empty(g.shape)
-    for samples, part in parts(batch):
-        inputs = Inputs(part)
-        jit.launch(
-            solve_systems,
-            (len(part),),
-            g.device,
-            **inputs.arguments(),
-            largest_shift=inputs.largest_shift,
-            potentials_g=g[samples].contiguous(),
-            rights=right[samples].contiguous(),
-            solutions=solutions[samples],
-            budget=_adjoint_budget(batch),
-            tol=max(accuracy, SYSTEM_ACCURACY[torch.float32]),
-            **sample_tile(batch.a.shape[1], batch.b.shape[1]),
-        )
-    return solutions
-
-
 def _adjoint_budget(batch: Batch) -> int:
     return min(batch.settings.n_iter, capacity(batch))
 
@@ -293,7 +274,7 @@ def _pull_back_unbalanced(
 
 
 def _system_tolerance(settings: Settings, is_sensitive: bool) -> float:
-    tol = min(settings.tol, SYSTEM_ACCURACY[torch.float32]) if is_sensitive else settings.tol
+    tol = min(settings.tol, 1e-5) if is_sensitive else settings.tol
     return max(tol, TIGHTEST_TOL[torch.float32])
 
 

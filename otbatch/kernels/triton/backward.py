@@ -188,54 +188,6 @@ def _conjugate_gradients(
 
 
 @triton.jit(do_not_specialize=c.PLAIN_INTEGERS)
-def solve_systems(
-    costs: tl.tensor,
-    cost_stride: tl.int64,
-    weights_a: tl.tensor,
-    a_stride: tl.int64,
-    weights_b: tl.tensor,
-    b_stride: tl.int64,
-    regs: tl.tensor,
-    reg_stride: tl.int64,
-    n: tl.int32,
-    m: tl.int32,
-    largest_shift: tl.float32,
-    potentials_g: tl.tensor,
-    rights: tl.tensor,
-    solutions: tl.tensor,
-    budget: tl.int32,
-    tol: tl.float32,
-    GROUPS: tl.constexpr,
-    ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """``Engine.solve_system`` for one sample in each program."""
-    index = tl.program_id(0).to(tl.int64)
-    sample = load_sample(
-        costs + index * cost_stride,
-        weights_a + index * a_stride,
-        weights_b + index * b_stride,
-        regs + index * reg_stride,
-        n,
-        m,
-        0.0,
-        0.0,
-        GROUPS,
-        ROWS,
-        LANES,
-    )
-    columns = tl.arange(0, GROUPS * LANES)
-    g = tl.load(potentials_g + index * m + columns, sample.b > 0, c.INF)
-    plan, marginal, is_exact = _load_plan(sample, g, largest_shift)
-    solution = tl.zeros(marginal.shape, tl.float32)
-    if _is_solved(g) & is_exact:
-        right = tl.load(rights + index * m + columns, sample.b > 0, 0.0).to(tl.float32)
-        adjoint, residual = _conjugate_gradients(sample, plan, marginal, right, 1.0, budget, tol)
-        solution = tl.where(residual <= tol, adjoint, 0.0)
-    tl.store(solutions + index * m + columns, solution, columns < m)
-
-
-@triton.jit(do_not_specialize=c.PLAIN_INTEGERS)
 def pull_back_samples(
     costs: tl.tensor,
     cost_stride: tl.int64,

@@ -9,9 +9,9 @@ import triton
 from torch import Tensor
 
 from ...algorithm.batch import Batch, Table, Targets
+from ...core.memory import working_set
 from ...core.precision import FLOAT32_DISTANCES
 from ...costs import general_form
-from ...costs.base import working_set
 from ...costs.sphere import measured_as, off_sphere, on_sphere
 from . import constants as c
 from . import jit

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from ....algorithm.batch import Batch, Table
+from ....core.memory import working_set
 from ....core.precision import LIMITS
-from ....costs.base import working_set
 from ....costs.separable import diameter
 from ..blocks import LOG2_E, padded
 from ..launch import NUMPY

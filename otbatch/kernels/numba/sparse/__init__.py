@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....costs.base import CellGraph, working_set
+from ....core.memory import working_set
+from ....costs.base import CellGraph
 from ..launch import NUMPY
 from ..simd import LANES
 from ..threads import PAIRS_PER_RETURN, share_out, thread_count

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ....algorithm.batch import Batch, Targets
 from ....algorithm.derivatives import MATRICES, Gradients, Needs
+from ....core.memory import working_set
 from ....core.problem import Settings
-from ....costs.base import working_set
 from ....costs.point_cloud import METRICS
 from ...base import Output, PulledBack
 from ..blocks import DENSE, FIELDS, LINEAR, limits_of
