@@ -183,7 +183,7 @@ def _on_threads(threads: int, step: Step) -> Step:
     return run
 
 
-def _sweeps(samples: int, n: int, m: int, device: torch.device) -> Step:
+def _iterations(samples: int, n: int, m: int, device: torch.device) -> Step:
     work = workloads.sets("shape", samples, n, m).to(device)
     return _plain(work, tol=0, n_iter=20, check="ignore")
 
@@ -202,8 +202,10 @@ def sizes(device: torch.device) -> Iterator[Comparison]:
             steps = (_on_threads(threads, _lone(size, device)) for threads in (2, 1))
             yield Comparison(f"Two threads over one, one cloud of {size} points", *steps, None)
     for samples, n, m in ((16, 8192, 8), (16, 8, 8192), (16384, 8, 8), (65536, 4, 4)):
-        label = f"{samples} x {n} x {m} over 16 x 256 x 256, 20 sweeps"
-        yield Comparison(label, _sweeps(samples, n, m, device), _sweeps(16, 256, 256, device), None)
+        label = f"{samples} x {n} x {m} over 16 x 256 x 256, 20 iterations"
+        yield Comparison(
+            label, _iterations(samples, n, m, device), _iterations(16, 256, 256, device), None
+        )
 
 
 GROUPS = (fields, unbalanced, learned, zeros, dimensions, sizes)

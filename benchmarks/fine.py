@@ -19,7 +19,7 @@ from .tables import against, print_header, print_row
 Outputs = tuple[Tensor, Tensor]
 
 _CLOUDS = (20_000, 2e-4), (200_000, 2e-5)  # points, and reg
-_PEER_SWEEPS = 1000  # as our own budget
+_PEER_ITERATIONS = 1000  # as our own budget
 
 
 class Case(NamedTuple):
@@ -104,7 +104,7 @@ def _ott(a: Tensor, b: Tensor, reg: float) -> Callable[[], Outputs]:
         grid = Grid([jnp.arange(size, dtype=jnp.float32) for size in a.shape[1:]], epsilon=reg)
         weights = jax.nn.softmax(logits), jnp.maximum(other / other.sum(), 1e-12)
         momentum = Momentum(start=20)
-        options = {"threshold": 1e-3, "max_iterations": _PEER_SWEEPS, "momentum": momentum}
+        options = {"threshold": 1e-3, "max_iterations": _PEER_ITERATIONS, "momentum": momentum}
         return linear.solve(grid, *weights, **options).reg_ot_cost
 
     step = jax.jit(jax.vmap(jax.value_and_grad(loss)))

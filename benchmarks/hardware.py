@@ -136,7 +136,7 @@ def run_unbalanced(device: torch.device) -> None:
         print_row([work.name, *cells, *(f"{error:.0e}" for error in errors(result, truth))])
 
 
-def run_fixed_sweeps(device: torch.device) -> None:
+def run_fixed_iterations(device: torch.device) -> None:
     header = ["Use", "triton", "torch", "Best eager loop", "That over triton", "Largest error"]
     print_header("Milliseconds for `normalize` and its gradient", header)
     loops = (
@@ -147,7 +147,7 @@ def run_fixed_sweeps(device: torch.device) -> None:
     )
     for use in (use for use in unrolled.USES if use.trains):
         if device.type == "cpu":
-            use = use._replace(shape=(2, *(min(size, 8) for size in use.shape[1:])), sweeps=2)
+            use = use._replace(shape=(2, *(min(size, 8) for size in use.shape[1:])), iterations=2)
         scores = unrolled.scores_for(use, device)
         seed = torch.randn_like(scores)
         steps = [functools.partial(unrolled.step, loop, use, scores, seed) for loop in loops]
@@ -171,7 +171,7 @@ def main() -> None:
     print(describe(device), flush=True)
     passed = only == "speed" or run_tests(device)
     if only != "tests":
-        run_fixed_sweeps(device)
+        run_fixed_iterations(device)
         run_unbalanced(device)
         run_speed(device)
     sys.exit(0 if passed else "Some tests failed; see above.")

@@ -22,7 +22,9 @@ def _peak(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * _PEAK_SIZE**3 / best_times(lambda: matrix @ matrix, seconds=15)[0]
 
 
-def _seconds_per_sweep(work: workloads.Workload, engine: str, budgets: tuple[int, int]) -> float:
+def _seconds_per_iteration(
+    work: workloads.Workload, engine: str, budgets: tuple[int, int]
+) -> float:
     """From the difference between two budgets, so that all that happens once drops out."""
     solve = functools.partial(
         otbatch.solve, *work.inputs(work.leaf), reg=work.reg, tol=0, engine=engine
@@ -33,7 +35,7 @@ def _seconds_per_sweep(work: workloads.Workload, engine: str, budgets: tuple[int
 
 
 def _flops(work: workloads.Workload, drops_empty_bins: bool) -> float:
-    """Of a sweep's two products with the kernel. Exponentials and acceleration do not count."""
+    """Of an iteration's two products with the kernel. Exponentials and acceleration do not count."""
     n, m = work.sizes
     if work.as_grid:
         return 4 * len(work) * n * 2 * work.side
@@ -51,7 +53,9 @@ def run(device: torch.device) -> None:
     for work in [*(workloads.WORKLOADS[name]() for name in names), uniform_clouds(5000)]:
         streamed = work.name == "uniform"
         for engine in [tuned] * installed(tuned) + ["torch"]:
-            seconds = _seconds_per_sweep(work.to(device), engine, (3, 6) if streamed else (48, 96))
+            seconds = _seconds_per_iteration(
+                work.to(device), engine, (3, 6) if streamed else (48, 96)
+            )
             flops = _flops(work, engine == "numba")
             if streamed:  # Numba recomputes what it does not store; the others all, twice
                 pairs = work.sizes[0] * work.sizes[1]
@@ -67,5 +71,5 @@ def run(device: torch.device) -> None:
             progress(line(rows[-1]))
     for dtype, peak in peaks.items():
         rows.append([f"`torch.matmul` in {str(dtype)[6:]}", "-", "-", f"{peak / 1e9:.1f}", "100%"])
-    header = ["Workload", "Engine", "Microseconds per sweep", "GFLOP/s", "Share of the peak"]
+    header = ["Workload", "Engine", "Microseconds per iteration", "GFLOP/s", "Share of the peak"]
     print_table("Kernels", header, rows)

@@ -1,4 +1,4 @@
-"""What surrounds the sweeps: vmap, a lone problem, threads, Ctrl-C and operator calls."""
+"""What surrounds the iterations: vmap, a lone problem, threads, Ctrl-C and operator calls."""
 
 import _thread
 import functools
@@ -94,7 +94,7 @@ def _is_launch(event: Any) -> bool:
 
 
 def operator_calls(work: workloads.Workload, tol: float, backward: bool) -> float:
-    """The torch engine's calls per sweep, as the difference between two budgets."""
+    """The torch engine's calls per iteration, as the difference between two budgets."""
     counts, budgets = [], (48, 72)
     for n_iter in budgets:
         leaf = work.leaf.detach().requires_grad_()
@@ -171,8 +171,8 @@ def run(device: torch.device) -> None:
     rows.append(_interrupts(device))
     hard = workloads.colours("sharp", 2, 128, 128, 1e-4).to(device)  # outlasts both budgets
     for label, tol, backward in (
-        ("sweep", 1e-5, False),
-        ("sweep at tol=0", 0, False),
+        ("iteration", 1e-5, False),
+        ("iteration at tol=0", 0, False),
         ("adjoint step", 0, True),
     ):
         rows.append(

@@ -92,7 +92,7 @@ def run(device: torch.device) -> None:
         ("Clouds of 6,000 points, `regularized`", ("clouds", 6_000, "auto"), None, None),
         ("A matrix of 8192 x 8192, `linear`", ("dense", 8192, "auto"), None, 0.6),
         ("The same, torch engine", ("dense", 8192, "torch"), None, 0.6),
-        ("`normalize`, 2048 x 3000, 3 sweeps", ("assignments", 2048, "auto"), None, None),
+        ("`normalize`, 2048 x 3000, 3 iterations", ("assignments", 2048, "auto"), None, None),
     ):
         (alone, whole), (together, share) = (_measure(ranks, *arguments) for ranks in (1, 2))
         rows.append(

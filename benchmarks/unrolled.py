@@ -1,4 +1,4 @@
-"""``normalize`` against the loops that people write by hand, on the same number of sweeps."""
+"""``normalize`` against the loops that people write by hand, on the same number of iterations."""
 
 import functools
 import json
@@ -25,7 +25,7 @@ class Use(NamedTuple):
     shape: tuple[int, ...]
     spread: float
     """The standard deviation of the normal scores."""
-    sweeps: int
+    iterations: int
     trains: bool
     target: float
 
@@ -41,33 +41,33 @@ USES = (
 )
 
 
-def by_division(scores: Tensor, sweeps: int) -> Tensor:
+def by_division(scores: Tensor, iterations: int) -> Tensor:
     """In place, if no gradient is wanted."""
     matrix, divide = scores.exp(), Tensor.div if scores.requires_grad else Tensor.div_
-    for _ in range(sweeps):
+    for _ in range(iterations):
         matrix = divide(matrix, matrix.sum(-2, keepdim=True))
         matrix = divide(matrix, matrix.sum(-1, keepdim=True))
     return matrix
 
 
-def by_scalings(scores: Tensor, sweeps: int) -> Tensor:
+def by_scalings(scores: Tensor, iterations: int) -> Tensor:
     kernel, u = scores.exp(), torch.ones_like(scores[..., 0]).unsqueeze(-2)
     rows, columns = scores.shape[-2:]
-    for _ in range(sweeps):
+    for _ in range(iterations):
         v = (rows / columns) / (u @ kernel)
         u = 1 / (v @ kernel.mT)
     return u.mT * kernel * v if scores.requires_grad else kernel.mul_(u.mT).mul_(v)
 
 
-def by_logsumexp(scores: Tensor, sweeps: int) -> Tensor:
-    for _ in range(sweeps):
+def by_logsumexp(scores: Tensor, iterations: int) -> Tensor:
+    for _ in range(iterations):
         scores = scores - scores.logsumexp(-2, keepdim=True)
         scores = scores - scores.logsumexp(-1, keepdim=True)
     return scores.exp()
 
 
 def with_engine(engine: str) -> Loop:
-    return lambda scores, sweeps: otbatch.normalize(scores, n_iter=sweeps, engine=engine)
+    return lambda scores, iterations: otbatch.normalize(scores, n_iter=iterations, engine=engine)
 
 
 LOOPS: dict[str, Loop] = {
@@ -86,7 +86,7 @@ def scores_for(use: Use, device: torch.device | str) -> Tensor:
 
 
 def step(loop: Loop, use: Use, scores: Tensor, seed: Tensor) -> list[Tensor]:
-    matrix = loop(scores, use.sweeps)
+    matrix = loop(scores, use.iterations)
     return [matrix, *torch.autograd.grad(matrix, scores, seed)] if use.trains else [matrix]
 
 
@@ -99,7 +99,7 @@ def _saved_megabytes(loop: Loop, use: Use, scores: Tensor) -> float:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loop(scores, use.sweeps)
+        loop(scores, use.iterations)
     storages.pop(scores.untyped_storage().data_ptr(), None)
     return sum(storages.values()) / 2**20
 
@@ -108,9 +108,9 @@ def _peak_megabytes(name: str, loop: str) -> float:
     """The rise of a new process's peak in one step, once the kernels are loaded."""
     use = next(use for use in USES if use.name == name)
     scores = scores_for(use, "cpu")
-    LOOPS[loop](scores[..., :64, :8192], use.sweeps)
+    LOOPS[loop](scores[..., :64, :8192], use.iterations)
     before = resident("VmRSS")
-    LOOPS[loop](scores, use.sweeps)
+    LOOPS[loop](scores, use.iterations)
     return resident("VmHWM") - before
 
 
@@ -142,7 +142,7 @@ def _race(use: Use, device: torch.device) -> Row:
             f"{_saved_megabytes(LOOPS[k], use, scores):.2f}" for k in ("auto", eager)
         )
     return [
-        f"{use.name}, {' x '.join(map(str, use.shape))}, {use.sweeps} sweeps",
+        f"{use.name}, {' x '.join(map(str, use.shape))}, {use.iterations} iterations",
         milliseconds(times["auto"]),
         f"{milliseconds(times[eager])} ({eager})",
         against(times[eager] / times["auto"], use.target),
@@ -162,7 +162,7 @@ def run(device: torch.device) -> None:
         "torch engine over its rival",
         "MB saved for backward, otbatch / loop",
     ]
-    print_header("Fixed sweeps", header)
+    print_header("Fixed iterations", header)
     for use in USES:
         print_row(_race(use, device))
     if device.type == "cpu" and sys.platform == "linux":

@@ -66,7 +66,7 @@ def check_options(
 ) -> tuple[float, float]:
     """Raise on a wrong option, and return ``(rho_a, rho_b)``."""
     if isinstance(n_iter, bool) or not isinstance(n_iter, (int, numbers.Integral)) or n_iter < 1:
-        raise ValueError(f"n_iter is {n_iter!r}. Pass a whole number of sweeps, 1 or more.")
+        raise ValueError(f"n_iter is {n_iter!r}. Pass a whole number of iterations, 1 or more.")
     if tol is not None and not (isinstance(tol, _REAL) and 0 <= tol < math.inf):
         raise ValueError(f"tol is {tol!r}. Pass a number >= 0, or None for the dtype's default.")
     check_choice("engine", engine, ENGINES)

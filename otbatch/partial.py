@@ -71,7 +71,7 @@ def at_unit_mass(problem: Problem, mass: float | Tensor) -> tuple[Problem, Masse
 
 
 def times_mass(values: Tensor, mass: Tensor, failed: Tensor) -> Tensor:
-    """A field that is in proportion to the plan. A failed sample passes no gradient to its mass."""
+    """An output that is in proportion to the plan. A failed sample passes no gradient to its mass."""
     own = (..., *[None] * (values.ndim - failed.ndim))
     product = values.masked_fill(failed[own], 0) * mass[own].to(values.dtype)
     return product.masked_fill(failed[own], math.nan)

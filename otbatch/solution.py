@@ -86,7 +86,7 @@ class Solution:
 
     @property
     def n_iter(self) -> Tensor:
-        """The sweeps that each sample took."""
+        """The iterations that each sample took."""
         return self._result.n_iter
 
     @property
@@ -200,7 +200,7 @@ class Solution:
         if not self._is_current():
             raise RuntimeError(
                 "An input of solve was changed in place, so this Solution no longer matches it. "
-                "Read its fields before the change, or pass a clone."
+                "Read its outputs before the change, or pass a clone."
             )
 
     def _evaluate(self, compute: Callable[[], Any]) -> Any:
@@ -227,27 +227,27 @@ class Solution:
         sharding.together(group, self._check_current)
         sharding.agree(group, lambda: (None, {"the call": f"reading {name}"}))
 
-    def _loss(self, field: str, dtype: torch.dtype) -> Tensor:
+    def _loss(self, output: str, dtype: torch.dtype) -> Tensor:
         if self._masses is None:
-            return self._solved_loss(field, dtype)
-        value = self._solved_loss(field, self._problem.settings.working_dtype)
-        if field == "linear":
+            return self._solved_loss(output, dtype)
+        value = self._solved_loss(output, self._problem.settings.working_dtype)
+        if output == "linear":
             return self._times_mass(value).to(dtype)
         return partial.regularized(value, self._problem.reg, self._masses, self._failed()).to(dtype)
 
     def _times_mass(self, values: Tensor, extra_dims: int = 0) -> Tensor:
-        """From the engines' field to the user's. It may have more batch dimensions."""
+        """From the engines' output to the user's. It may have more batch dimensions."""
         if self._masses is None:
             return values
         return partial.times_mass(values, self._masses.moved, self._failed()[(None,) * extra_dims])
 
-    def _solved_loss(self, field: str, dtype: torch.dtype) -> Tensor:
-        problem, optimum, value = self._problem, self._optimum(), getattr(self._result, field)
+    def _solved_loss(self, output: str, dtype: torch.dtype) -> Tensor:
+        problem, optimum, value = self._problem, self._optimum(), getattr(self._result, output)
         if problem.settings.is_reference():
             return value.to(dtype)
-        if field == "linear":
+        if output == "linear":
             value = operators.transport_cost(problem.detached(), *optimum, value)
-        return attach(field, problem, None, optimum, value.to(dtype))[0]
+        return attach(output, problem, None, optimum, value.to(dtype))[0]
 
     def _potentials(self) -> tuple[Tensor, ...]:
         """Differentiable, and right up to the constant that balanced ones can trade."""
@@ -280,15 +280,15 @@ class Solution:
             sides.append(potential[..., : math.prod(bins)].unflatten(-1, bins).to(self._dtype))
         return tuple(sides)
 
-    def _matrix(self, field: str) -> Tensor:
+    def _matrix(self, output: str) -> Tensor:
         self._check_size()
         problem, optimum = self._problem, self._optimum()
         if problem.settings.is_reference():
-            matrix = reference.matrix_of(problem, self._result, field)
+            matrix = reference.matrix_of(problem, self._result, output)
         else:
-            matrix = operators.evaluate(problem.detached(), field, None, *optimum)
-            (matrix,) = attach(field, problem, None, optimum, matrix)
-        if field == "plan":
+            matrix = operators.evaluate(problem.detached(), output, None, *optimum)
+            (matrix,) = attach(output, problem, None, optimum, matrix)
+        if output == "plan":
             matrix = self._times_mass(matrix)
         elif self._masses is not None:
             log_mass = partial.log_of(self._masses.moved)[..., None, None].to(matrix.dtype)
@@ -323,9 +323,9 @@ class Solution:
         problem = with_batch_ndim(self._problem, ndim)
         lead = (None,) * (ndim - self.status.ndim)
         optimum = Optimum(*[t if t is None else t[lead] for t in self._optimum()])  # type: ignore[arg-type]
-        field = "apply_transposed" if transpose else "apply"
-        product = operators.evaluate(problem.detached(), field, values.detach(), *optimum)
-        return self._times_mass(attach(field, problem, values, optimum, product)[0], len(lead))
+        output = "apply_transposed" if transpose else "apply"
+        product = operators.evaluate(problem.detached(), output, values.detach(), *optimum)
+        return self._times_mass(attach(output, problem, values, optimum, product)[0], len(lead))
 
 
 def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:

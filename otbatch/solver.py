@@ -50,7 +50,7 @@ def solve(
         a: Weights (..., n). None is uniform; a boolean tensor is a mask, false on padding.
         b: Weights (..., m). In a balanced problem they are rescaled to the mass of ``a``.
         reg: The regularisation, in the cost's units.
-        n_iter: The most sweeps that a sample gets.
+        n_iter: The most iterations that a sample gets.
         tol: The marginal error at which a sample may stop: by default 1e-4 in float32 and 1e-9 in
             float64. 0 runs the whole budget.
         unbalanced: ``rho`` or ``(rho_a, rho_b)``: replace the constraints by the penalties
@@ -58,8 +58,8 @@ def solve(
         init: A ``Solution`` or a pair ``(f, g)`` to start from.
         engine: "auto", "torch", "numba", "triton" or "reference".
         check: How a sample's ``Status`` is reported: "warn", "raise" or "ignore".
-        unroll: Run exactly ``n_iter`` textbook sweeps, and differentiate those. ``tol`` then only
-            decides ``converged``, and there is no report of ``NOT_CONVERGED``.
+        unroll: Run exactly ``n_iter`` textbook iterations, and differentiate those. ``tol`` then
+            only decides ``converged``, and there is no report of ``NOT_CONVERGED``.
         partial: Move only this much mass, a number or a tensor (...), and at most each weight.
         group: A ``torch.distributed`` process group. Each rank then passes its own rows of one
             problem, and the same columns.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from otbatch import Grid, PointCloud, SinkhornLoss, divergence, normalize, solve
-from otbatch.algorithm import potentials
+from otbatch.algorithm import torch_engine
 from otbatch.routing import forward
 
 from .helpers import close, relative_error, simplex, spy, with_gradients
@@ -140,7 +140,7 @@ def test_every_shape_of_tile(n, m, field):
 
         return with_gradients(loss, *(t.to(dtype) for t in tensors))
 
-    with spy(potentials, "solve") as fallback:
+    with spy(torch_engine, "solve") as fallback:
         actual = run("triton", torch.float32)
     assert not fallback.called
     close(actual, run("triton", torch.float32), 0.0)

@@ -74,7 +74,9 @@ def test_optimality_down_to_a_small_reg(kind, ratio, mass, dtype):
 @pytest.mark.parametrize("accelerator", [Newton, IterativeNewton])
 def test_newtons_steps_finish_slow_samples(accelerator, monkeypatch):
     cost, a, b = torch.rand(4, 20, 20), simplex(4, 20), simplex(4, 20)
-    monkeypatch.setattr(forward, "_newton_leg", lambda _: forward._NewtonLeg(accelerator, 40, 25))
+    monkeypatch.setattr(
+        forward, "_newton_phase", lambda _: forward._NewtonPhase(accelerator, 40, 25)
+    )
     with spy(accelerator, "propose") as steps:
         solution = solve(cost, a, b, reg=0.01, partial=0.8)
     assert 0 < steps.call_count < 40
@@ -146,7 +148,7 @@ def test_every_form_of_a_cost(kind, field):
         close(run(cost), expected, 1e-6)
 
 
-def test_unrolled_sweeps_are_the_references():
+def test_unrolled_iterations_are_the_references():
     options = {"n_iter": 3, "tol": 0, "engine": "reference", "check": "ignore"}
     arguments = inputs()
     unrolled = with_gradients(field_of("plan", n_iter=3, unroll=True), *arguments)

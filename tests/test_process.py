@@ -160,7 +160,7 @@ print(len(cores))
 
 ENDLESS = {
     "many samples": "torch.rand(1, 200, 200), torch.rand(10**5, 200).softmax(-1), n_iter=1000",
-    "many sweeps": "torch.rand(2, 200, 200), n_iter=10**9",
+    "many iterations": "torch.rand(2, 200, 200), n_iter=10**9",
     "large clouds": "otbatch.PointCloud(*torch.rand(2, 10**6, 3))",
 }
 

@@ -98,7 +98,7 @@ def test_a_warm_start_gives_the_same_answer_sooner(fast_engine, as_pair, unbalan
 
 
 @pytest.mark.parametrize("name", ["digits", "colours", "sharp"])
-def test_a_warm_start_after_a_small_step_halves_the_sweeps(fast_engine, device, name):
+def test_a_warm_start_after_a_small_step_halves_the_iterations(fast_engine, device, name):
     work = workloads.WORKLOADS[name]().head(16).to(device)
     leaf = work.leaf.clone().requires_grad_()
     first = solve(*work.inputs(leaf), reg=work.reg, engine=fast_engine)

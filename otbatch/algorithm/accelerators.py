@@ -8,6 +8,7 @@ from torch.linalg import vecdot
 
 from ..core.precision import divide, solve_linear, zero_nonfinite
 from .cells import CellSystem
+from .iteration import Iteration, Point
 from .linearisation import kernel_at, newton_gradient, system_at
 from .schedule import (
     FIRST_RADIUS,
@@ -20,7 +21,6 @@ from .schedule import (
     newton_products,
 )
 from .spare import is_spare
-from .sweep import Point, Sweep
 
 _LEAST_RIDGE = 1e-13  # a balanced system without one is singular
 
@@ -31,12 +31,12 @@ class Accelerator(Protocol):
     needs_matrix: bool
     """Whether each sample must hold its own cost matrix."""
 
-    def __init__(self, sweep: Sweep) -> None: ...
+    def __init__(self, iteration: Iteration) -> None: ...
 
     def propose(
         self, x: Tensor, point: Point, accepted: Tensor, wanted: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The plain step's end and a better iterate, after the sweep at ``x``.
+        """The plain step's end and a better iterate, after the iteration at ``x``.
 
         Only the ``wanted`` samples (B, 1) will use the better one.
         """
@@ -99,9 +99,9 @@ class Anderson(History):
     leaps = False
     needs_matrix = False
 
-    def __init__(self, sweep: Sweep) -> None:
-        super().__init__(sweep.share)
-        self._root, self._taken = sweep.share.sqrt(), torch.zeros_like(sweep.share[:, :1])
+    def __init__(self, iteration: Iteration) -> None:
+        super().__init__(iteration.share)
+        self._root, self._taken = iteration.share.sqrt(), torch.zeros_like(iteration.share[:, :1])
         self._radius = self._taken + FIRST_RADIUS
 
     def propose(
@@ -133,9 +133,9 @@ class TwoLevel(Anderson):
     # Times the error over the trust radius. It keeps the step of a nearly separate cell in bounds.
     _RIDGE = 0.1
 
-    def __init__(self, sweep: Sweep) -> None:
-        super().__init__(sweep)
-        self._sweep, self._age = sweep, 0
+    def __init__(self, iteration: Iteration) -> None:
+        super().__init__(iteration)
+        self._iteration, self._age = iteration, 0
         self._system: CellSystem | None = None
 
     def _mixed_end(self, mixture: Tensor, point: Point) -> Tensor:
@@ -147,16 +147,16 @@ class TwoLevel(Anderson):
             return end
         step = self._system.solve(divide(_mix(mixture, self._residuals), self._root))
         return end.sub_(
-            step.sub_(vecdot(step, self._sweep.share)).masked_fill_(self._sweep.empty_b, 0)
+            step.sub_(vecdot(step, self._iteration.share)).masked_fill_(self._iteration.empty_b, 0)
         )
 
     def _system_at(self, point: Point) -> CellSystem | None:
-        sweep, plan = self._sweep, self._sweep.plan(point)
-        graph = kernel_at(sweep, point).cell_graph(plan.b, plan.rows)
+        iteration, plan = self._iteration, self._iteration.plan(point)
+        graph = kernel_at(iteration, point).cell_graph(plan.b, plan.rows)
         if graph is None:
             return None
         ridge = self._RIDGE * point.error / self._radius + _LEAST_RIDGE
-        return CellSystem(graph, plan.columns, sweep.damping_a * sweep.damping_b, ridge)
+        return CellSystem(graph, plan.columns, iteration.damping_a * iteration.damping_b, ridge)
 
 
 class Newton:
@@ -173,9 +173,9 @@ class Newton:
     _RESIZING = 4.0  # the radius grows by this after an accepted step, and shrinks after another
     _LARGEST_RADIUS = 1e6  # where no plan exists, longer steps would soon round the iterate away
 
-    def __init__(self, sweep: Sweep) -> None:
-        self._sweep = sweep
-        self._radius = torch.full_like(sweep.share[:, :1], FIRST_RADIUS)
+    def __init__(self, iteration: Iteration) -> None:
+        self._iteration = iteration
+        self._radius = torch.full_like(iteration.share[:, :1], FIRST_RADIUS)
         self._taken = torch.zeros_like(self._radius)  # the last step's length; 0 for a plain one
 
     def forget(self, samples: Tensor) -> None:
@@ -193,17 +193,17 @@ class Newton:
         if wanted.any():
             gradient = newton_gradient(point).where(wanted, 0)
             step = self._solve(x, point, gradient, ridge=gradient.abs() / radius + _LEAST_RIDGE)
-            step = zero_nonfinite(step).masked_fill(self._sweep.empty_b, 0)
+            step = zero_nonfinite(step).masked_fill(self._iteration.empty_b, 0)
         length = step.abs().amax(-1, keepdim=True)
         self._taken = length.minimum(radius)
         return x - point.correction, x + step * (radius / length).clamp_max(1)
 
     def _solve(self, x: Tensor, point: Point, gradient: Tensor, ridge: Tensor) -> Tensor:
-        sweep, over_rows = self._sweep, self._sweep.over_rows
-        scaled = sweep.cost.matrix() / sweep.eps[..., None]
+        iteration, over_rows = self._iteration, self._iteration.over_rows
+        scaled = iteration.cost.matrix() / iteration.eps[..., None]
         scaled.nan_to_num_(torch.inf, torch.inf, torch.inf)
-        rows = zero_nonfinite(((x + sweep.log_b)[:, None] - scaled).softmax(-1))
-        logs = (sweep.log_a - point.minus_f)[:, None] - scaled.mT
+        rows = zero_nonfinite(((x + iteration.log_b)[:, None] - scaled).softmax(-1))
+        logs = (iteration.log_a - point.minus_f)[:, None] - scaled.mT
         # Taking out the peak first keeps the digits of the sum, however large the potentials are.
         terms = logs.sub_(over_rows.largest(logs)).exp_()
         columns = zero_nonfinite(terms.div_(over_rows.total(terms)))
@@ -213,7 +213,7 @@ class Newton:
             columns = _pooled(columns, x - point.correction, log_columns)
         for shares in (rows, columns):  # products that are subnormal would be slow
             torch.threshold_(shares, torch.finfo(shares.dtype).tiny ** 0.5, 0.0)
-        coupling = sweep.damping_a * sweep.damping_b * torch.ones_like(sweep.eps)
+        coupling = iteration.damping_a * iteration.damping_b * torch.ones_like(iteration.eps)
         system = over_rows.matmul(columns, rows) * -coupling[..., None]
         system.diagonal(dim1=-2, dim2=-1).add_(1 + ridge)
         return solve_linear(system, gradient)
@@ -234,6 +234,6 @@ class IterativeNewton(Newton):
     _ACCURACY = 0.02  # of a step: more would be lost to the curvature, or to the next step
 
     def _solve(self, x: Tensor, point: Point, gradient: Tensor, ridge: Tensor) -> Tensor:
-        system = system_at(self._sweep, point, ridge)
-        budget = newton_products(self._sweep.settings.n_iter)
+        system = system_at(self._iteration, point, ridge)
+        budget = newton_products(self._iteration.settings.n_iter)
         return system.solve_roughly(gradient[:, None], self._ACCURACY, budget)[:, 0]

@@ -1,4 +1,4 @@
-"""At which regularisation each sample sweeps, and when it starts again.
+"""At which regularisation each sample iterations, and when it starts again.
 
 ``algorithm.schedule`` gives the rules. Per-sample numbers are (B, 1) here.
 """
@@ -13,10 +13,10 @@ from ..core.precision import zero_nonfinite
 from ..core.problem import Settings
 from ..costs import Cost
 from . import schedule
+from .iteration import Point
 from .marginals import marginals
 from .over_rows import OverRows
 from .schedule import COOLING, FAR_GAP, FIRST_RATIO, HOTTEST
-from .sweep import Point
 
 
 class Spread(NamedTuple):
@@ -81,7 +81,7 @@ class Trial:
         self._least_error = self._last_window_error = torch.full_like(ratio, math.inf)
 
     def record(self, error: Tensor, count: int) -> Tensor:
-        """Note the error of sweep number ``count``, and return which samples are on a plateau."""
+        """Note the error of iteration number ``count``, and return which samples are on a plateau."""
         self._least_error = least = self._least_error.fmin(error)
         if count == 1:
             self._last_window_error = least.where(self.warm, math.inf)
@@ -111,11 +111,11 @@ class Start(NamedTuple):
     final: Tensor
     """The regularisation of the last stage that goes with that ``g``; see ``plan_reg``."""
     is_trusted: bool
-    """Whether the starts are kept, whatever their first sweeps show."""
+    """Whether the starts are kept, whatever their first iterations show."""
 
 
 class Change(NamedTuple):
-    """What is to follow a sweep."""
+    """What is to follow an iteration."""
 
     eps: Tensor
     restarts: Tensor | None
@@ -126,7 +126,7 @@ class Annealing:
     """The stages of a chunk's samples. ``eps`` is the regularisation of the present one.
 
     Args:
-        anneals: Whether the samples may sweep at anything but ``reg``.
+        anneals: Whether the samples may iteration at anything but ``reg``.
         is_reheating: Whether they begin as after a failed trial: each stage runs to the goal, and
             starts from potentials that are extrapolated from the last two.
     """
@@ -164,7 +164,7 @@ class Annealing:
         return self._trial is not None
 
     def advance(self, point: Point, accepted: Tensor, count: int, goal: Tensor) -> Change:
-        """Judge sweep number ``count``. An error within ``goal`` passes a trial."""
+        """Judge iteration number ``count``. An error within ``goal`` passes a trial."""
         trial, n_iter, age = self._trial, self._settings.n_iter, count - self._stage_start
         stage_tol = self._stage_tol
         if self._may_reheat:
@@ -205,7 +205,7 @@ class Annealing:
         return _snapped(self.eps / COOLING, self.final).where(settled, self.eps)
 
     def _is_fair_start(self, point: Point) -> Tensor:
-        """Judge a warm start by its first sweep."""
+        """Judge a warm start by its first iteration."""
         fair = point.error < schedule.COLD_ERROR
         if not self._settings.balanced():
             return fair  # the far bins of an unbalanced problem have large potentials at no cost

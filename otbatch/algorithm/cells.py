@@ -1,7 +1,7 @@
-"""The sweeps' linear system, restricted to vectors that are constant on each cell of columns.
+"""The iterations' linear system, restricted to vectors that are constant on each cell of columns.
 
-At a fine blur a sweep moves mass only between neighbours, so smooth errors take thousands of
-sweeps to die out. This small system removes them at once.
+At a fine blur an iteration moves mass only between neighbours, so smooth errors take thousands of
+iterations to die out. This small system removes them at once.
 """
 
 import torch

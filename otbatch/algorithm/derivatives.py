@@ -1,7 +1,7 @@
-"""The derivative rule, for every field, cost and engine.
+"""The derivative rule, for every output, cost and engine.
 
 It differentiates the optimality condition, ``K b = exp(-f / rho_a)`` and its transpose, never the
-iterations. Each field supplies the right-hand side of one linear system (``adjoint``)
+iterations. Each output supplies the right-hand side of one linear system (``adjoint``)
 and reads its gradients off the solution. The rule uses only differentiable operations, so on a
 stored kernel autograd derives forward mode and every higher order from it.
 
@@ -26,7 +26,7 @@ from .over_rows import OverRows
 from .plan import deepest_log, plan_reg, usable_inputs
 
 LOSSES = ("linear", "regularized")
-"""The fields with one number per sample."""
+"""The outputs with one number per sample."""
 MATRICES = ("plan", "log_plan")
 """Those with one per pair."""
 
@@ -85,7 +85,7 @@ class _Side:
         depth = LIMITS[self.potential.dtype].depth  # an empty bin's ratio can exceed any bound
         return self.marginal.ratio(self.potential, depth) * self.known
 
-    def regularized_slope(self, other_mass: Tensor, reg: Tensor) -> Tensor:
+    def regularized_gradient(self, other_mass: Tensor, reg: Tensor) -> Tensor:
         slope = self.marginal.dual_term(self.potential) + reg * (other_mass - self.ratio)
         if self.marginal.is_hard:
             return slope * self.known
@@ -95,7 +95,7 @@ class _Side:
 
 
 class Rule:
-    """The vector-Jacobian products of one solution's fields.
+    """The vector-Jacobian products of one solution's outputs.
 
     Args:
         a, b, reg: As the user gave them.
@@ -143,31 +143,33 @@ class Rule:
         self.residual = divide(residual, size)[..., 0, 0]
         return u, v
 
-    def _scalar(self, seed: Tensor) -> Tensor:
-        return self._settings.widen(seed).masked_fill(self._failed, 0)[..., None, None]
+    def _scalar(self, cotangent: Tensor) -> Tensor:
+        return self._settings.widen(cotangent).masked_fill(self._failed, 0)[..., None, None]
 
-    def pullback(self, field: str, seeds: Sequence[Tensor], values: Tensor | None) -> Gradients:
-        """The gradients of ``sum(seeds * field)``, per sample."""
-        if field == "linear":
-            return self.linear(*seeds)
-        if field == "regularized":
-            return self.regularized(*seeds)
-        if field == "potentials":
-            return self.potentials(*seeds)
-        if field == "plan":
-            return self.plan(*seeds)
-        if field == "log_plan":
-            return self.log_plan(*seeds)
+    def pullback(
+        self, output: str, cotangents: Sequence[Tensor], values: Tensor | None
+    ) -> Gradients:
+        """The gradients of ``sum(cotangents * output)``, per sample."""
+        if output == "linear":
+            return self.linear(*cotangents)
+        if output == "regularized":
+            return self.regularized(*cotangents)
+        if output == "potentials":
+            return self.potentials(*cotangents)
+        if output == "plan":
+            return self.plan(*cotangents)
+        if output == "log_plan":
+            return self.log_plan(*cotangents)
         assert values is not None
-        return self.apply(seeds[0], values, field == "apply_transposed")
+        return self.apply(cotangents[0], values, output == "apply_transposed")
 
-    def regularized(self, seed: Tensor) -> Gradients:
+    def regularized(self, cotangent: Tensor) -> Gradients:
         """By the envelope theorem, with no linear system."""
-        w, a, b, reg, needs = self._scalar(seed), self._a, self._b, self._reg, self._needs
+        w, a, b, reg, needs = self._scalar(cotangent), self._a, self._b, self._reg, self._needs
         mass_a, mass_b = self._over_rows.total(a), _total(b)
         in_a, in_b = self._weight_slopes(
-            lambda: w * self._rows.regularized_slope(mass_b, reg),
-            lambda: w * self._columns.regularized_slope(mass_a, reg),
+            lambda: w * self._rows.regularized_gradient(mass_b, reg),
+            lambda: w * self._columns.regularized_gradient(mass_a, reg),
         )
         terms = [Term(0, w * a, b)] if needs.x or needs.y or needs.reg else []
         in_reg = None
@@ -175,9 +177,15 @@ class Rule:
             in_reg = w * (mass_a * mass_b - self._over_rows.total(a * self._rows.ratio))
         return self._assemble(terms, in_a, in_b, in_reg)
 
-    def linear(self, seed: Tensor) -> Gradients:
+    def linear(self, cotangent: Tensor) -> Gradients:
         """Through ``C = f + g - reg log K``: only ``log K``, which is of order 1, is solved for."""
-        w, a, b, rows, columns = self._scalar(seed), self._a, self._b, self._rows, self._columns
+        w, a, b, rows, columns = (
+            self._scalar(cotangent),
+            self._a,
+            self._b,
+            self._rows,
+            self._columns,
+        )
         entropy_a = self._kernel.product(b, power=1)
         entropy_b = self._over_rows.kernel_product(self._kernel, a, power=1)
         part_a, part_b = rows.potential, columns.potential
@@ -203,16 +211,18 @@ class Rule:
         )
         return self._assemble(terms, in_a, in_b, -w * self._over_rows.total(a * entropy_a))
 
-    def potentials(self, seed_f: Tensor, seed_g: Tensor) -> Gradients:
+    def potentials(self, cotangent_f: Tensor, cotangent_g: Tensor) -> Gradients:
         """Up to the constant that a balanced ``f`` and ``g`` can trade."""
-        term, u, v = self._through_potentials(seed_f[..., None, :], seed_g[..., None, :])
+        term, u, v = self._through_potentials(cotangent_f[..., None, :], cotangent_g[..., None, :])
         return self._assemble([term], *self._slopes(u, v), None)
 
-    def _through_potentials(self, seed_f: Tensor, seed_g: Tensor) -> tuple[Term, Tensor, Tensor]:
+    def _through_potentials(
+        self, cotangent_f: Tensor, cotangent_g: Tensor
+    ) -> tuple[Term, Tensor, Tensor]:
         """The gradient in the cost, and the system's solution."""
         diagonal_a, diagonal_b = self._system.diagonal_a, self._system.diagonal_b
-        p = self._over_diagonal(0, seed_f.where(self._rows.known, 0))
-        q = self._over_diagonal(1, seed_g.where(self._columns.known, 0))
+        p = self._over_diagonal(0, cotangent_f.where(self._rows.known, 0))
+        q = self._over_diagonal(1, cotangent_g.where(self._columns.known, 0))
         s = -self._kernel.product(q)
         t = -self._over_rows.kernel_product(self._kernel, p)
         total_f = self._over_rows.total(p * diagonal_a) * self._damping(self._rows)
@@ -220,42 +230,45 @@ class Rule:
         u, v = self._solve(Equations(s, t, total_g - total_f))
         return self._pairs(p + self._a * u, self._a, q + self._b * v), u, v
 
-    def _over_diagonal(self, side: int, seed: Tensor) -> Tensor:
-        """A zero seed stays zero even if the diagonal is zero."""
+    def _over_diagonal(self, side: int, cotangent: Tensor) -> Tensor:
+        """A zero cotangent stays zero even if the diagonal is zero."""
         diagonal = self._system.diagonal_b if side else self._system.diagonal_a
-        return seed / diagonal.where((seed != 0) | (diagonal > 0), 1)
+        return cotangent / diagonal.where((cotangent != 0) | (diagonal > 0), 1)
 
-    def log_plan(self, seed: Tensor) -> Gradients:
+    def log_plan(self, cotangent: Tensor) -> Gradients:
         """Of ``log P = log a + log b + (f + g - C) / reg``, wherever that is finite."""
         a, b, reg, kernel, needs = self._a, self._b, self._reg, self._kernel, self._needs
         assert isinstance(kernel, StoredKernel)
         slack = self._rows.potential.mT + self._columns.potential - kernel.cost.matrix()
         rows, columns = (a > 0) & self._rows.known, (b > 0) & self._columns.known
-        seed = self._settings.widen(seed).where(rows.mT & columns & slack.isfinite(), 0)
-        seed_a, seed_b = seed.sum(-1)[..., None, :], self._over_rows.total(seed.mT).mT
-        term, u, v = self._through_potentials(seed_a / reg, seed_b / reg)
+        cotangent = self._settings.widen(cotangent).where(rows.mT & columns & slack.isfinite(), 0)
+        cotangent_a, cotangent_b = (
+            cotangent.sum(-1)[..., None, :],
+            self._over_rows.total(cotangent.mT).mT,
+        )
+        term, u, v = self._through_potentials(cotangent_a / reg, cotangent_b / reg)
         in_a, in_b = self._weight_slopes(
-            lambda: reg * self._reaction(0, u, v) + divide(seed_a, a),
-            lambda: reg * self._reaction(1, u, v) + divide(seed_b, b),
+            lambda: reg * self._reaction(0, u, v) + divide(cotangent_a, a),
+            lambda: reg * self._reaction(1, u, v) + divide(cotangent_b, b),
         )
         if not (needs.x or needs.y or needs.reg):
             return Gradients(a=_as_weights(in_a), b=_as_weights(in_b))
-        in_cost = kernel.matrix * (term.left.mT @ term.right) - seed / reg
+        in_cost = kernel.matrix * (term.left.mT @ term.right) - cotangent / reg
         logs = log_kernel(slack, reg[..., 0, 0], deepest_log(slack.dtype)) if needs.reg else None
         return self._from_matrix(in_cost, logs, in_a, in_b)
 
-    def plan(self, seed: Tensor) -> Gradients:
-        """Of ``sum(W * P)``, for the seed W. docs/internals.md derives it.
+    def plan(self, cotangent: Tensor) -> Gradients:
+        """Of ``sum(W * P)``, for the cotangent W. docs/internals.md derives it.
 
         The gradient in the cost is ``P * (u + v - W / reg)``. The last term is what a change of C
         does at fixed potentials, and u and v account for the potentials' answer to it.
         """
         a, b, kernel = self._a, self._b, self._kernel
         assert isinstance(kernel, StoredKernel)
-        # Where the plan is zero, a seed may be undefined, as that of its logarithm is.
+        # Where the plan is zero, a cotangent may be undefined, as that of its logarithm is.
         moves_mass = (a > 0).mT & (b > 0)
-        counts = (kernel.matrix > 0) & (moves_mass | seed.isfinite())
-        direct = self._settings.widen(seed).where(counts, 0) / self._reg
+        counts = (kernel.matrix > 0) & (moves_mass | cotangent.isfinite())
+        direct = self._settings.widen(cotangent).where(counts, 0) / self._reg
         weighted = kernel.matrix * direct
         u, v = self._solve(Equations(b @ weighted.mT, self._over_rows.matmul(a, weighted), 0.0))
         in_a, in_b = self._slopes(u, v)
@@ -277,10 +290,10 @@ class Rule:
         in_x, in_y = self._kernel.cost.pullback(in_cost, wanted) if any(wanted) else (None, None)
         return Gradients(in_x, in_y, _as_weights(in_a), _as_weights(in_b), in_reg)
 
-    def apply(self, seed: Tensor, values: Tensor, transposed: bool) -> Gradients:
+    def apply(self, cotangent: Tensor, values: Tensor, transposed: bool) -> Gradients:
         """Of ``P @ values``, or of ``P' @ values``: as ``plan``, with ``W = left' right``."""
         a, b, reg, widen = self._a, self._b, self._reg, self._settings.widen
-        left, right = (values.mT, seed.mT) if transposed else (seed.mT, values.mT)
+        left, right = (values.mT, cotangent.mT) if transposed else (cotangent.mT, values.mT)
         left = widen(left).where(self._rows.known & ((a > 0) | left.isfinite()), 0)
         right = widen(right).where(self._columns.known & ((b > 0) | right.isfinite()), 0)
         to_rows = self._kernel.product(b * right)

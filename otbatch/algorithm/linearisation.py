@@ -8,10 +8,10 @@ from ..core.precision import LIMITS, is_finite
 from ..costs.base import Kernel
 from .adjoint import System
 from .batch import Chunk
+from .iteration import Iteration, Point
 from .plan import usable_inputs
 from .schedule import NEGLIGIBLE_MASS
 from .spare import is_spare
-from .sweep import Point, Sweep
 
 
 def moving_weights(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,15 +20,15 @@ def moving_weights(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     return a * is_finite(f), b * is_finite(g)
 
 
-def iterate_of(g: Tensor, eps: Tensor, sweep: Sweep) -> Tensor:
+def iterate_of(g: Tensor, eps: Tensor, iteration: Iteration) -> Tensor:
     """``g / eps``, without a constant that would only round the rest away."""
-    lowest = g.masked_fill(sweep.empty_b, math.inf).amin(-1, keepdim=True)
-    return ((g - lowest) / eps).masked_fill(sweep.empty_b, 0)
+    lowest = g.masked_fill(iteration.empty_b, math.inf).amin(-1, keepdim=True)
+    return ((g - lowest) / eps).masked_fill(iteration.empty_b, 0)
 
 
-def has_mass(sweep: Sweep, point: Point) -> Tensor:
+def has_mass(iteration: Iteration, point: Point) -> Tensor:
     """The columns that should get, or do get, more than a negligible share of the mass."""
-    targets = sweep.plan(point).columns
+    targets = iteration.plan(point).columns
     masses = targets * point.excess.clamp(0, LIMITS[targets.dtype].depth).exp()
     return masses > NEGLIGIBLE_MASS * targets.sum(-1, keepdim=True)
 
@@ -42,26 +42,26 @@ def newton_gradient(point: Point) -> Tensor:
     return (-point.excess).clamp_max(1).expm1()
 
 
-def kernel_at(sweep: Sweep, point: Point) -> Kernel:
-    f = (-sweep.eps * point.minus_f).where(sweep.log_a > -math.inf, math.inf)
-    g = (sweep.eps * point.g).masked_fill(sweep.empty_b, math.inf)
-    return sweep.cost.kernel(f, g, sweep.eps[:, 0])
+def kernel_at(iteration: Iteration, point: Point) -> Kernel:
+    f = (-iteration.eps * point.minus_f).where(iteration.log_a > -math.inf, math.inf)
+    g = (iteration.eps * point.g).masked_fill(iteration.empty_b, math.inf)
+    return iteration.cost.kernel(f, g, iteration.eps[:, 0])
 
 
-def system_at(sweep: Sweep, point: Point, ridge: Tensor | None = None) -> System:
+def system_at(iteration: Iteration, point: Point, ridge: Tensor | None = None) -> System:
     """The identity less the Jacobian of the plain step, with a ridge (B, 1) or (B, m)."""
-    a, b = sweep.log_a.exp(), sweep.log_b.exp()
+    a, b = iteration.log_a.exp(), iteration.log_b.exp()
     spare = None
-    if sweep.settings.partial:
+    if iteration.settings.partial:
         spare_rows = is_spare(-point.minus_f, a, 1.0)
         spare_columns = is_spare(point.g - point.correction, b, 1.0)
         spare = spare_rows[:, None], spare_columns[:, None]
     return System(
-        kernel=kernel_at(sweep, point),
+        kernel=kernel_at(iteration, point),
         a=a[:, None],
         b=b[:, None],
-        reg=sweep.eps[:, None],
-        settings=sweep.settings,
+        reg=iteration.eps[:, None],
+        settings=iteration.settings,
         ridge=None if ridge is None else ridge[:, None],
         spare=spare,
     )

@@ -17,11 +17,11 @@ from ..core.precision import TIGHTEST_TOL
 from ..core.problem import Settings
 from .batch import Batch, Chunk
 from .derivatives import Needs
-from .fields import transport_cost
+from .iteration import Iteration
 from .linearisation import has_mass, iterate_of, moving_weights, system_at
+from .outputs import transport_cost
 from .over_rows import OverRows
 from .schedule import SYSTEM_SHARE, allowance, linear_gradient_scale, promises_accuracy
-from .sweep import Sweep
 
 
 class Check(NamedTuple):
@@ -37,47 +37,47 @@ def may_be_loose(settings: Settings) -> bool:
     return promises_accuracy(settings.stopping_tol()) and not settings.symmetric()
 
 
-def is_sensitive(settings: Settings, field: str, needs: Needs) -> bool:
+def is_sensitive(settings: Settings, output: str, needs: Needs) -> bool:
     """Whether these gradients of an output follow the potentials themselves."""
-    return may_be_loose(settings) and (needs.a or needs.b or field in ("potentials", "log_plan"))
+    return may_be_loose(settings) and (needs.a or needs.b or output in ("potentials", "log_plan"))
 
 
-def check(batch: Batch, f: Tensor, g: Tensor, field: str) -> Check:
+def check(batch: Batch, f: Tensor, g: Tensor, output: str) -> Check:
     """Judge the potentials by what this output tolerates.
 
     Newton's step would measure the error of ``g``. This bounds that step for all marginal errors
     of the present size, so it also finds a plan whose blocks are in balance only by chance. The
     adjoint system magnifies its residual by the same factor.
     """
-    parts = [_check_chunk(chunk, f[own], g[own], field) for own, chunk in batch.chunks()]
+    parts = [_check_chunk(chunk, f[own], g[own], output) for own, chunk in batch.chunks()]
     return Check(*map(torch.cat, zip(*parts, strict=True)))
 
 
-def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, field: str) -> Check:
+def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, output: str) -> Check:
     settings, reg = chunk.settings, chunk.reg[:, None]
-    sweep = Sweep(chunk.cost, *moving_weights(chunk, f, g), settings)
-    sweep.cool(reg)
-    point = sweep(iterate_of(g, reg, sweep))
-    masses = sweep.plan(point).columns
+    iteration = Iteration(chunk.cost, *moving_weights(chunk, f, g), settings)
+    iteration.cool(reg)
+    point = iteration(iterate_of(g, reg, iteration))
+    masses = iteration.plan(point).columns
     shares = masses / masses.sum(-1, keepdim=True)
     distances = (point.g - vecdot(shares, point.g)[:, None]).abs()
     deviation = vecdot(shares, distances)[:, None]
 
     # Rounded distances or potentials give a slightly different plan from the one that was solved.
-    rounding = torch.finfo(settings.dtype).eps * deviation + sweep.noise(point)
+    rounding = torch.finfo(settings.dtype).eps * deviation + iteration.noise(point)
     is_converged = point.error <= 2 * (settings.tol + rounding)
     error = point.error.clamp_min(TIGHTEST_TOL[reg.dtype])
-    errors = (point.excess.expm1().abs() + error).where(is_converged & ~sweep.empty_b, 0)
-    rtol, ceiling = allowance(field, settings.role)
-    system = system_at(sweep, point)
+    errors = (point.excess.expm1().abs() + error).where(is_converged & ~iteration.empty_b, 0)
+    rtol, ceiling = allowance(output, settings.role)
+    system = system_at(iteration, point)
     bounds = system.bound_solutions(errors[:, None], ceiling, settings.n_iter)[:, 0]
 
-    counts = is_converged & has_mass(sweep, point)
+    counts = is_converged & has_mass(iteration, point)
     bounds, distances = bounds.where(counts, 0), distances.where(counts, 0)
     mean_distance = distances.sum(-1, keepdim=True) / counts.sum(-1, keepdim=True)
     sizes = distances + mean_distance
-    if field == "linear":
-        moved = sweep.mass * masses.sum(-1, keepdim=True)
+    if output == "linear":
+        moved = iteration.mass * masses.sum(-1, keepdim=True)
         magnification = bounds.amax(-1, keepdim=True) / error
         scale = linear_gradient_scale(_excess_cost(chunk, f, g, moved) / reg, magnification)
         sizes = sizes.fmin(scale)  # which is NaN if no mass moves

@@ -47,7 +47,7 @@ class OverRows:
     def multiply(self, product: Product, values: Tensor) -> Tensor:
         return self.ranks.sum(product.multiply(values, transpose=True))
 
-    def half_sweep(self, operator: LogSumExp, values: Tensor) -> Tensor:
+    def half_iteration(self, operator: LogSumExp, values: Tensor) -> Tensor:
         """Each column's log-sum-exp."""
         logs = operator(values, transpose=True)
         return self.ranks.logsumexp(logs, self.ranks.maximum(logs))[0]

@@ -29,8 +29,8 @@ class PartialRule(Rule):
         return System(*arguments, spare=(rows, columns))
 
     @cached_property
-    def _pooled_seeds(self) -> list[Tensor | float]:
-        """Of each side's level, if the field is the potentials."""
+    def _pooled_cotangents(self) -> list[Tensor | float]:
+        """Of each side's level, if the output is the potentials."""
         return [0.0, 0.0]
 
     def _pool(self, side: int) -> Pool:
@@ -49,8 +49,8 @@ class PartialRule(Rule):
         self._equations = equations
         return super()._solve(equations, size)
 
-    def _over_diagonal(self, side: int, seed: Tensor) -> Tensor:
-        spread, self._pooled_seeds[side] = self._pool(side).spread(seed)
+    def _over_diagonal(self, side: int, cotangent: Tensor) -> Tensor:
+        spread, self._pooled_cotangents[side] = self._pool(side).spread(cotangent)
         return spread
 
     def _reaction(self, side: int, u: Tensor, v: Tensor) -> Tensor:
@@ -58,10 +58,12 @@ class PartialRule(Rule):
         s, t, _ = self._equations
         other = self._a * u if side else self._b * v
         own = (t if side else s) - self._kernel.product(other, transpose=bool(side))
-        return own - self._ratios(side) * (self._pool(side).mean(own) + self._pooled_seeds[side])
+        return own - self._ratios(side) * (
+            self._pool(side).mean(own) + self._pooled_cotangents[side]
+        )
 
-    def regularized(self, seed: Tensor) -> Gradients:
-        w, a, b, reg, needs = self._scalar(seed), self._a, self._b, self._reg, self._needs
+    def regularized(self, cotangent: Tensor) -> Gradients:
+        w, a, b, reg, needs = self._scalar(cotangent), self._a, self._b, self._reg, self._needs
         in_a, in_b = self._weight_slopes(
             lambda: w * (self._scarcity(0) - reg * self._ratios(0)),
             lambda: w * (self._scarcity(1) - reg * self._ratios(1)),
@@ -69,8 +71,8 @@ class PartialRule(Rule):
         terms = [Term(0, w * a, b)] if needs.x or needs.y or needs.reg else []
         return self._assemble(terms, in_a, in_b, -w * self._rows.known.any(-1, keepdim=True))
 
-    def linear(self, seed: Tensor) -> Gradients:
-        w, a, b, reg = self._scalar(seed), self._a, self._b, self._reg
+    def linear(self, cotangent: Tensor) -> Gradients:
+        w, a, b, reg = self._scalar(cotangent), self._a, self._b, self._reg
         entropy_a = self._kernel.product(b, power=1)
         entropy_b = self._kernel.product(a, power=1, transpose=True)
         u, v = self._solve(Equations(-entropy_a, -entropy_b, 0.0), size=torch.ones_like(reg))

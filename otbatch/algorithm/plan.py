@@ -49,7 +49,7 @@ def plan_reg(reg: Tensor, g: Tensor, b: Tensor, settings: Settings) -> Tensor:
 
     A plan that must use an enormous cost is thus blurred rather than lost, and pays that cost. Its
     sample is ``NOT_CONVERGED``. Columns under a soft constraint give up such mass instead, and
-    textbook sweeps never reach it.
+    textbook iterations never reach it.
     """
     _, columns = marginals(settings)
     if not columns.is_hard or settings.is_reference() or settings.unroll:

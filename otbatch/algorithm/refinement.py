@@ -14,6 +14,7 @@ from torch.linalg import vecdot
 from ..core.precision import DEFAULT_TOL, LIMITS, zero_nonfinite
 from .annealing import find_spread
 from .batch import Batch, Chunk
+from .iteration import Iteration, Point
 from .linearisation import has_mass, iterate_of, moving_weights, newton_gradient, system_at
 from .over_rows import OverRows
 from .plan import extent
@@ -23,7 +24,6 @@ from .schedule import (
     direct_after,
     newton_products,
 )
-from .sweep import Point, Sweep
 
 # Each column's ridge is its error over this radius, which then bounds the step. A flow that is too
 # small grows by at most exp(radius / 2) / radius beyond what is needed.
@@ -69,13 +69,13 @@ def _refine_chunk(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
     """Take Newton's steps from ``g``, or if those stall, down from a large regularisation."""
     settings, reg = chunk.settings, chunk.reg[:, None]
     a, b = moving_weights(chunk, f, g)
-    sweep = Sweep(chunk.cost, a, b, settings)
+    iteration = Iteration(chunk.cost, a, b, settings)
     everyone = torch.ones_like(reg, dtype=torch.bool)
-    may_anneal = chunk.cost.anneals and _can_factorise(sweep)
-    x = iterate_of(g, reg, sweep)
-    sweep.cool(reg)
-    first_error = sweep(x).error
-    _, point, is_solved = _newton(sweep, reg, x, everyone, gives_up=may_anneal)
+    may_anneal = chunk.cost.anneals and _can_factorise(iteration)
+    x = iterate_of(g, reg, iteration)
+    iteration.cool(reg)
+    first_error = iteration(x).error
+    _, point, is_solved = _newton(iteration, reg, x, everyone, gives_up=may_anneal)
     new_f, new_g = -reg * point.minus_f, reg * point.g
     is_better = is_solved | (point.error < first_error)
     if may_anneal and not is_solved.all():
@@ -90,8 +90,8 @@ def _refine_chunk(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
     )
 
 
-def _can_factorise(sweep: Sweep) -> bool:
-    return direct_after(sweep.share.shape[1]) is not None
+def _can_factorise(iteration: Iteration) -> bool:
+    return direct_after(iteration.share.shape[1]) is not None
 
 
 def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _Stage:
@@ -104,25 +104,27 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _
     whole = OverRows(settings).survey(cost, a > 0, b > 0, may_read=True).spread
     near = find_spread(cost, a, b, reg, whole, settings, seeks_far_costs=True).near
     eps = (near.maximum(extent(g, b)[:, None]) / _HOTTEST_RATIO).maximum(reg)
-    sweep, cold = Sweep(cost, a, b, settings), torch.zeros_like(b)
-    stage = _newton(sweep, eps, cold, samples, gives_up=True, has_one_ridge=True)
+    iteration, cold = Iteration(cost, a, b, settings), torch.zeros_like(b)
+    stage = _newton(iteration, eps, cold, samples, gives_up=True, has_one_ridge=True)
 
     # What is left must cross a far cost. It is below tol, so each block's b takes it up.
     if settings.balanced() and (is_blocked := samples & ~stage.is_solved).any():
-        sweep = Sweep(cost, a, (b * stage.point.excess.exp()).where(is_blocked, b), settings)
-        stage = _newton(sweep, eps, cold.where(is_blocked, stage.x), samples, gives_up=False)
+        iteration = Iteration(
+            cost, a, (b * stage.point.excess.exp()).where(is_blocked, b), settings
+        )
+        stage = _newton(iteration, eps, cold.where(is_blocked, stage.x), samples, gives_up=False)
 
     g_per_eps = cold
     while (samples & (eps > reg)).any():
         g, colder = eps * stage.x, (eps / COOLING).maximum(reg)
-        start = iterate_of(g + g_per_eps * (colder - eps), colder, sweep)
-        stage = _newton(sweep, colder, start, samples, gives_up=False)
+        start = iterate_of(g + g_per_eps * (colder - eps), colder, iteration)
+        stage = _newton(iteration, colder, start, samples, gives_up=False)
         g_per_eps, eps = zero_nonfinite((colder * stage.x - g) / (colder - eps)), colder
     return stage
 
 
 def _newton(
-    sweep: Sweep,
+    iteration: Iteration,
     eps: Tensor,
     x: Tensor,
     samples: Tensor,
@@ -134,32 +136,32 @@ def _newton(
     With one ridge for all columns, the error that a block cannot get rid of ends evenly spread.
     """
     running, errors = samples, []
-    x, point = _plain_step(sweep, eps, x, running)
-    for _ in range(_MOST_STEPS if _can_factorise(sweep) else _MOST_ITERATIVE_STEPS):
-        noise, error = _noise(sweep, x, point), _largest_error(sweep, x, point)
-        step = _newton_step(sweep, point, noise, running, error if has_one_ridge else None)
-        length = step.where(has_mass(sweep, point), 0).abs().amax(-1, keepdim=True)
+    x, point = _plain_step(iteration, eps, x, running)
+    for _ in range(_MOST_STEPS if _can_factorise(iteration) else _MOST_ITERATIVE_STEPS):
+        noise, error = _noise(iteration, x, point), _largest_error(iteration, x, point)
+        step = _newton_step(iteration, point, noise, running, error if has_one_ridge else None)
+        length = step.where(has_mass(iteration, point), 0).abs().amax(-1, keepdim=True)
         is_last = (error <= noise) & (length <= _LAST_STEP)
         errors.append(error)
         if len(errors) > _PATIENCE:
             has_stalled = ~(error < errors[-1 - _PATIENCE] / 2)
             is_last |= has_stalled & ((error <= _STALLED_ERROR * noise) | gives_up)
-        x, point = _take_step(sweep, x, step, point.value - noise / 10, running)
+        x, point = _take_step(iteration, x, step, point.value - noise / 10, running)
         running = running & ~is_last
         if not running.any():
             break
-    is_solved = _largest_error(sweep, x, point) <= _STALLED_ERROR * _noise(sweep, x, point)
+    is_solved = _largest_error(iteration, x, point) <= _STALLED_ERROR * _noise(iteration, x, point)
     return _Stage(x, point, samples & is_solved)
 
 
-def _largest_error(sweep: Sweep, x: Tensor, point: Point) -> Tensor:
+def _largest_error(iteration: Iteration, x: Tensor, point: Point) -> Tensor:
     """The relative error of the worst column that counts, beyond the rounding of its iterate."""
     errors = point.excess.abs() - NOISE * torch.finfo(x.dtype).eps * x.abs()
-    return errors.clamp_min(0).where(has_mass(sweep, point), 0).amax(-1, keepdim=True)
+    return errors.clamp_min(0).where(has_mass(iteration, point), 0).amax(-1, keepdim=True)
 
 
 def _take_step(
-    sweep: Sweep, x: Tensor, step: Tensor, least_value: Tensor, samples: Tensor
+    iteration: Iteration, x: Tensor, step: Tensor, least_value: Tensor, samples: Tensor
 ) -> tuple[Tensor, Point]:
     """Newton's step and then a plain one.
 
@@ -167,44 +169,48 @@ def _take_step(
     shortened until the dual objective is at least ``least_value``.
     """
     for _ in range(_SHORTENINGS):
-        following, point = _plain_step(sweep, sweep.eps, x + step, samples)
+        following, point = _plain_step(iteration, iteration.eps, x + step, samples)
         is_worse = samples & ~(point.value >= least_value)
-        if not (sweep.settings.partial and is_worse.any()):
+        if not (iteration.settings.partial and is_worse.any()):
             break
         step = (step / _SHORTENING).where(is_worse, step)
     return following, point
 
 
-def _plain_step(sweep: Sweep, eps: Tensor, x: Tensor, samples: Tensor) -> tuple[Tensor, Point]:
+def _plain_step(
+    iteration: Iteration, eps: Tensor, x: Tensor, samples: Tensor
+) -> tuple[Tensor, Point]:
     """The next iterate and its point. This step settles a light column, however far off it is."""
-    sweep.cool(eps)
-    correction = sweep(x).correction.where(samples, 0)
-    if sweep.logsumexp.reach is not None and correction.abs().max() > sweep.logsumexp.reach:
-        sweep.cool(eps)
-    return x - correction, sweep(x - correction)
+    iteration.cool(eps)
+    correction = iteration(x).correction.where(samples, 0)
+    if iteration.logsumexp.reach is not None and correction.abs().max() > iteration.logsumexp.reach:
+        iteration.cool(eps)
+    return x - correction, iteration(x - correction)
 
 
-def _noise(sweep: Sweep, x: Tensor, point: Point) -> Tensor:
+def _noise(iteration: Iteration, x: Tensor, point: Point) -> Tensor:
     """The rounding in the error. The opposite constants of a large rho have no part in it."""
-    plan = sweep.plan(point)
+    plan = iteration.plan(point)
     mass = plan.columns.sum(-1, keepdim=True)
-    mean_cost = vecdot(plan.columns, plan.g)[:, None] - sweep.over_rows.dot(plan.rows, plan.minus_f)
+    mean_cost = vecdot(plan.columns, plan.g)[:, None] - iteration.over_rows.dot(
+        plan.rows, plan.minus_f
+    )
     size = zero_nonfinite((vecdot(plan.columns, x.abs())[:, None] + mean_cost.abs()) / mass)
     return NOISE * torch.finfo(x.dtype).eps * (size + LIMITS[x.dtype].reach)
 
 
 def _newton_step(
-    sweep: Sweep, point: Point, noise: Tensor, samples: Tensor, common_error: Tensor | None
+    iteration: Iteration, point: Point, noise: Tensor, samples: Tensor, common_error: Tensor | None
 ) -> Tensor:
     gradient = newton_gradient(point).where(samples, 0)
     errors = gradient.abs() if common_error is None else common_error
     ridge = (errors - noise).clamp_min(0) / _RADIUS
-    columns, may_factorise = gradient.shape[1], _can_factorise(sweep)
-    budget = newton_products(sweep.settings.n_iter)
+    columns, may_factorise = gradient.shape[1], _can_factorise(iteration)
+    budget = newton_products(iteration.settings.n_iter)
     if may_factorise:
         budget = 0 if columns <= _SMALL_SYSTEM else columns // 2
     # No residual gets far below the rounding of the right-hand side.
     accuracy = (noise / 100 / point.error).clamp(_STEP_ACCURACY, 0.5)[:, None]
-    system = system_at(sweep, point, ridge)
+    system = system_at(iteration, point, ridge)
     step = system.solve_roughly(gradient[:, None], accuracy, budget, may_factorise)[:, 0]
-    return zero_nonfinite(step).masked_fill(sweep.empty_b, 0).clamp(-2 * _RADIUS, 2 * _RADIUS)
+    return zero_nonfinite(step).masked_fill(iteration.empty_b, 0).clamp(-2 * _RADIUS, 2 * _RADIUS)

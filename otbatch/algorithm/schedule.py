@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-# Annealing. Below a ratio range(C) / reg of FIRST_RATIO it saves no sweeps, so it starts there.
+# Annealing. Below a ratio range(C) / reg of FIRST_RATIO it saves no iterations, so it starts there.
 FIRST_RATIO = 40.0
 COOLING = 4.0  # each stage divides reg by this
 LAST_STAGE = 1.5  # a stage within this factor of the requested reg is not worth its own kernel
@@ -18,7 +18,8 @@ STAGE_SLOPE, LEAST_STAGE_TOL, STAGE_TOL = 1.0, 2e-4, 5e-2
 HOTTEST = 1e12  # times reg. A hotter start leaves potentials that round, and is a last resort.
 
 # Trials. A start that may be wrong is on trial until its error reaches tol. It fails when a window
-# of sweeps ends on a plateau: near the least error so far, and with too little progress in that.
+# of iterations ends on a plateau: near the least error so far, and with too little progress in
+# that.
 PLATEAU_BAND = 1.02  # an error further above the least one means that the iterate is still moving
 
 # Far costs, such as masks and outliers. Annealing from them would leave potentials of their size,
@@ -29,9 +30,9 @@ RUNGS = 12  # passes in search of such a gap; any two of them climb by FAR_GAP o
 # Cold stages have plateaus of their own. So a trial that starts above DEEP_TRIAL * reg stays in its
 # first stage until it is decided, and is dropped if that takes more than `trial_patience`.
 DEEP_TRIAL = 6.0
-FAR_WINDOW = 8  # sweeps
+FAR_WINDOW = 8  # iterations
 FAR_PROGRESS = 0.99  # each window must bring the error below this share of the last one's
-FAR_RESERVE = 2  # a restart is useless unless this many times the sweeps so far are left for it
+FAR_RESERVE = 2  # a restart is useless unless this many times the iterations so far are left for it
 
 # Reheating: after such a trial has failed, annealing starts again from higher up. Each stage then
 # runs to tol. The next starts from potentials extrapolated along a line in eps, because plain
@@ -41,12 +42,12 @@ REHEATING = 1e6  # each later factor
 OVERHEATING = 16.0  # the last start is this far above the usual one: far costs carry mass at once
 
 # A warm start is on trial too, and gives way to a cold one if it fails.
-COLD_ERROR = 0.5  # its first sweep must misplace less than this share of the mass
+COLD_ERROR = 0.5  # its first iteration must misplace less than this share of the mass
 # Its range must be explained by that of the near costs, or else by a loss that pays far ones.
 # Blocks that are set further apart than that would show no error, but round the loss away.
 WARM_RANGE = 100.0  # times the costs' range: potentials can add up along a chain of pairs
 WARM_RANGE_PAID = 1000.0  # times the loss
-WARM_WINDOW = 4  # sweeps, times 1, 3, 5 and so on if a cold start would cool 1, 2, 3 times
+WARM_WINDOW = 4  # iterations, times 1, 3, 5 and so on if a cold start would cool 1, 2, 3 times
 WARM_PROGRESS = 0.8
 WARM_RESERVE = 6  # as FAR_RESERVE. It is larger, since a slow warm start is still a fair answer.
 
@@ -77,9 +78,9 @@ SHRINKAGE = 3.0  # and after a rejected one
 STEEPEST_LINK = 2.0  # a step along a line changes by less between neighbours, or it is not linear
 NOISE = 8.0  # roundings by which the dual objective may drop, and a marginal may be off
 
-# Over-relaxation. Where an extrapolation costs more than a sweep, these steps follow each, as
+# Over-relaxation. Where an extrapolation costs more than an iteration, these steps follow each, as
 # multiples of the plain one. With the plain step that ends them they damp every fast mode, and do
-# about as well per sweep as extrapolating each time. Only the last may be 1.
+# about as well per iteration as extrapolating each time. Only the last may be 1.
 RELAXATIONS = (2, 4, 1)
 WIDEST_RATIO = 2.0  # only so much of a marginal's ratio to its target is amplified
 
@@ -115,9 +116,9 @@ LEAST_DIVERGENCE_TOL = 1e-12
 ROUNDED_MASS = 2e-7
 
 
-def system_tolerance(field: str, tol: float) -> float:
-    """The relative residual that a field's system aims at, if its dtype gets there."""
-    return tol if field == "linear" else tol * CANCELLATION
+def system_tolerance(output: str, tol: float) -> float:
+    """The relative residual that an output's system aims at, if its dtype gets there."""
+    return tol if output == "linear" else tol * CANCELLATION
 
 
 class Allowance(NamedTuple):
@@ -134,7 +135,7 @@ def promises_accuracy(tol: float) -> bool:
     return 0 < tol <= LOSS_TOL
 
 
-def allowance(field: str, role: str) -> Allowance:
+def allowance(output: str, role: str) -> Allowance:
     """What this output tolerates.
 
     The gradient of ``regularized`` is ``g`` itself, so the estimate of its error need only stay in
@@ -142,11 +143,11 @@ def allowance(field: str, role: str) -> Allowance:
     the blocks: some ten ``reg``, or at an empty bin a share of the gradient. The other outputs
     follow ``exp(g / reg)``.
     """
-    if field == "regularized" and role != "alone":  # a divergence takes most of g off again
+    if output == "regularized" and role != "alone":  # a divergence takes most of g off again
         return Allowance(relative=SENSITIVE_RTOL / 20, absolute=0.2)
-    if field == "regularized":
+    if output == "regularized":
         return Allowance(relative=SENSITIVE_RTOL / 2, absolute=0.2)
-    if field == "linear":
+    if output == "linear":
         return Allowance(relative=SENSITIVE_RTOL / 10, absolute=0.025)
     return Allowance(relative=SENSITIVE_RTOL / 3, absolute=SENSITIVE_RTOL / 3)
 
@@ -185,12 +186,12 @@ def misses(error: Tensor, own_tol: Tensor) -> Tensor:
 
 
 def stage_patience(n_iter: int) -> int:
-    """The most sweeps that an annealing stage gets. A dozen stages fit any budget."""
+    """The most iterations that an annealing stage gets. A dozen stages fit any budget."""
     return max(1, min(40, n_iter // 12))
 
 
 def trial_patience(n_iter: int) -> int:
-    """The most sweeps that a first stage on trial gets. It needs a few windows."""
+    """The most iterations that a first stage on trial gets. It needs a few windows."""
     return stage_patience(4 * n_iter)
 
 
@@ -205,13 +206,13 @@ def loss_tolerance(tol: float) -> float:
 
 
 def newton_products(n_iter: int) -> int:
-    """The most conjugate-gradient steps, each as dear as a sweep, within one of Newton's steps."""
+    """The most conjugate-gradient steps, each as dear as an iteration, within one of Newton's steps."""
     return n_iter // 2
 
 
 def direct_after(columns: int) -> int | None:
-    """After how many sweeps a dense factorisation is the cheaper way on, if it ever is.
+    """After how many iterations a dense factorisation is the cheaper way on, if it ever is.
 
-    Annealing takes up to 200, and twenty Newton steps cost about two sweeps per column.
+    Annealing takes up to 200, and twenty Newton steps cost about two iterations per column.
     """
     return 200 + 2 * columns if columns <= 1024 else None

@@ -74,7 +74,9 @@ class Pool:
         """``values / ratios``, with the ``mean`` on the spare bins."""
         return self.mean(values).where(self.spare, divide(values, self._own_ratios))
 
-    def spread(self, seed: Tensor) -> tuple[Tensor, Tensor]:
-        """A seed on the potentials over the ratios, and the pool's share of it per unit weight."""
-        pooled = divide(seed.where(self.spare, 0).sum(-1, keepdim=True), self.mass)
-        return (pooled * self._weights).where(self.spare, divide(seed, self._own_ratios)), pooled
+    def spread(self, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+        """A cotangent on the potentials over the ratios, and the pool's share of it per unit weight."""
+        pooled = divide(cotangent.where(self.spare, 0).sum(-1, keepdim=True), self.mass)
+        return (pooled * self._weights).where(
+            self.spare, divide(cotangent, self._own_ratios)
+        ), pooled

@@ -67,7 +67,7 @@ def sinkhorn2(
         method: Any of POT's names. They all run the same solver, and agree at convergence.
         numItermax: ``n_iter`` of ``solve``.
         stopThr: ``tol`` of ``solve``. With 0, a final error above the default still warns.
-        verbose: Print the sweeps and the error at the end.
+        verbose: Print the iterations and the error at the end.
         log: Also return a dictionary with the keys of all of POT's methods.
         warn: Whether statuses are reported.
         warmstart: ``(log u, log v)``; for the stabilised methods, ``(alpha, beta)``.
@@ -158,10 +158,12 @@ def _log(solution: Solution, inputs: Inputs) -> dict[str, Any]:
     a, b, columns, convert = inputs.a, inputs.b, inputs.columns, inputs.returned
     eps = per_bin(inputs.reg)
     b = b * divide(a.sum(-1, keepdim=True), b.sum(-1, keepdim=True))
-    sweeps: Any = solution.n_iter - 1  # POT gives the index of the last iteration
-    if not torch.compiler.is_compiling() and not private.is_mapped(sweeps):
-        sweeps = int(sweeps.max()) if columns or sweeps.ndim == 0 else convert(sweeps)
-    log = {"err": [convert(solution.error)], "niter": sweeps, "n_iter": sweeps}
+    iterations: Any = solution.n_iter - 1  # POT gives the index of the last iteration
+    if not torch.compiler.is_compiling() and not private.is_mapped(iterations):
+        iterations = (
+            int(iterations.max()) if columns or iterations.ndim == 0 else convert(iterations)
+        )
+    log = {"err": [convert(solution.error)], "niter": iterations, "n_iter": iterations}
     for name, potential_name, weights, potential in (
         ("u", "alpha", a, solution.f),
         ("v", "beta", b, solution.g),

@@ -98,7 +98,7 @@ def warn_of_unknown(keywords: Collection[str], known: Collection[str]) -> None:
 
 
 def print_summary(solution: Solution) -> None:
-    print(f"Sweeps: {solution.n_iter.tolist()}. Marginal error: {solution.error.tolist()}.")
+    print(f"Iterations: {solution.n_iter.tolist()}. Marginal error: {solution.error.tolist()}.")
 
 
 def as_tensor(name: str, value: Any, like: Tensor | None) -> Tensor:

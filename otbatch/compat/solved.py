@@ -1,4 +1,4 @@
-"""What other libraries' conventions need of a solution, besides its fields."""
+"""What other libraries' conventions need of a solution, besides its outputs."""
 
 import math
 

@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     working_dtype: torch.dtype = torch.float64
     """Of the potentials, and of all plain-torch arithmetic."""
     unroll: bool = False
-    """Whether to run exactly ``n_iter`` textbook sweeps, and to differentiate those."""
+    """Whether to run exactly ``n_iter`` textbook iterations, and to differentiate those."""
     weights: str = "any"
     """What is known of them without a read: "uniform" if none were given, "masks" if each side is
     uniform on the bins that have mass, and otherwise "any"."""
@@ -58,7 +58,7 @@ class Settings(NamedTuple):
         return _changed(self, {"engine": "torch"})
 
     def as_partial(self) -> "Settings":
-        """Its unrolled sweeps are the reference engine's."""
+        """Its unrolled iterations are the reference engine's."""
         engine = "reference" if self.unroll else self.engine
         return _changed(self, {"engine": engine, "partial": True})
 
@@ -139,7 +139,7 @@ class Optimum(NamedTuple):
     g: Tensor
     is_tuned: Tensor
     start: Tensor | None = None
-    """The ``f`` of a warm start under ``unroll``, whose derivative repeats the sweeps."""
+    """The ``f`` of a warm start under ``unroll``, whose derivative repeats the iterations."""
 
 
 class Result(NamedTuple):

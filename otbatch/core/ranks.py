@@ -161,7 +161,7 @@ def group_of(settings: Settings) -> "dist.ProcessGroup":
     if settings.group not in _GROUPS:
         raise RuntimeError(
             "This was solved across a process group that is gone, or in another process. Read the "
-            "fields of a Solution before it is saved or its group is destroyed."
+            "outputs of a Solution before it is saved or its group is destroyed."
         )
     return _GROUPS[settings.group]
 
@@ -202,8 +202,8 @@ class _Sum(torch.autograd.Function):
         return _reduced(values, dist.ReduceOp.SUM, group)
 
     @staticmethod
-    def backward(ctx: Any, seed: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(seed, ctx.group), None
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        return _Sum.apply(cotangent, ctx.group), None
 
 
 class _Replicated(torch.autograd.Function):
@@ -213,5 +213,5 @@ class _Replicated(torch.autograd.Function):
         return values.view_as(values)
 
     @staticmethod
-    def backward(ctx: Any, seed: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(seed / ctx.group.size(), ctx.group), None
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
+        return _Sum.apply(cotangent / ctx.group.size(), ctx.group), None

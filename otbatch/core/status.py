@@ -75,7 +75,7 @@ CAUSES = {
         "Normalise both, or pass unbalanced=."
     ),
     Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: a sample did not reach tol within n_iter sweeps, so its loss is "
+        "NOT_CONVERGED: a sample did not reach tol within n_iter iterations, so its loss is "
         "approximate. Raise n_iter, reg or tol, and check that infinite costs leave a valid plan. "
         "If its error is already small, the costs that it pays are too large against reg for the "
         "arithmetic to resolve: raise reg or lower those costs."

@@ -110,7 +110,7 @@ class Term(NamedTuple):
 
 
 class LogSumExp(ABC):
-    """``h -> log sum_j exp(h_j - C_ij / reg)`` at one ``reg``: half of a sweep."""
+    """``h -> log sum_j exp(h_j - C_ij / reg)`` at one ``reg``: half of an iteration."""
 
     reach: float | Tensor | None = None
     """If there is a limit, results are exact while ``h`` stays this close to that of the first
@@ -121,7 +121,7 @@ class LogSumExp(ABC):
         """Map (..., m) to (..., n), or the reverse. ``h`` may hold -inf, and is overwritten."""
 
 
-class HalfSweep(NamedTuple):
+class HalfIteration(NamedTuple):
     """A call of a ``LogSumExp``."""
 
     h: Tensor
@@ -132,8 +132,8 @@ class HalfSweep(NamedTuple):
 class Product(LogSumExp):
     """One that is ``log(M exp(h + before)) + after``, with a matrix M for each direction.
 
-    For balanced sweeps the two are each other's transposes, and ``before`` and ``after`` trade
-    places, so that a sweep need not return to the log domain between its halves.
+    For balanced iterations the two are each other's transposes, and ``before`` and ``after`` trade
+    places, so that an iteration need not return to the log domain between its halves.
     """
 
     dtype: torch.dtype
@@ -266,8 +266,8 @@ class Cost(ABC):
         """Inspect the costs, given which points have mass."""
 
     @abstractmethod
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
-        """Prepare half-sweeps. In balanced sweeps the two directions may share their work."""
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
+        """Prepare half-iterations. In balanced iterations the two directions may share their work."""
 
     @abstractmethod
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
@@ -285,7 +285,7 @@ class Cost(ABC):
         """This form with float32 products, for these samples; or else itself."""
         return self
 
-    def resolves(self, halves: Sequence[HalfSweep], reg: Tensor) -> Tensor:
+    def resolves(self, halves: Sequence[HalfIteration], reg: Tensor) -> Tensor:
         """For which samples these are in its range. In a stored form they always are."""
         return torch.ones_like(reg, dtype=torch.bool)
 

@@ -137,8 +137,8 @@ class Cloud(Cost):
         )
         return Survey(rows, columns, diameter**2 if self.metric == "sqeuclidean" else diameter)
 
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
-        return Absorbed(self.matrix(), reg, for_balanced_sweeps)
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
+        return Absorbed(self.matrix(), reg, for_balanced_iterations)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return StoredKernel(self, f, g, reg)

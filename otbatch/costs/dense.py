@@ -56,10 +56,10 @@ class Dense(Cost):
         spread = highs.where(live_a, -math.inf).amax(-1) - least
         return Survey(rows, columns, spread.nan_to_num(0.0, neginf=0.0), least)
 
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         if self._defined is None:
             self._defined = self.matrix().nan_to_num(math.inf, math.inf, math.inf)
-        return Absorbed(self._defined, reg, for_balanced_sweeps)
+        return Absorbed(self._defined, reg, for_balanced_iterations)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return StoredKernel(self, f, g, reg)
@@ -87,7 +87,7 @@ class Rounded(Dense):
 
 
 class SharedDense(Dense):
-    """One matrix and one ``reg`` for the whole batch, so that a half-sweep is one product."""
+    """One matrix and one ``reg`` for the whole batch, so that a half-iteration is one product."""
 
     anneals = is_stored = False
 
@@ -115,7 +115,7 @@ class SharedDense(Dense):
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         return Survey.all_finite(self._spread, self._least)
 
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         return Gibbs(_product_with(self._gibbs), self._least / reg[..., None])
 
     def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> Cost:

@@ -13,7 +13,17 @@ from torch import Tensor
 from ..core.precision import LEAST_FLOAT32_SPREAD, LIMITS, divide, positive, zero_nonfinite
 from ..core.problem import Settings
 from ..core.ranks import ranks_of
-from .base import Cost, CostGradients, HalfSweep, Kernel, LogSumExp, Scales, Survey, Term, Wanted
+from .base import (
+    Cost,
+    CostGradients,
+    HalfIteration,
+    Kernel,
+    LogSumExp,
+    Scales,
+    Survey,
+    Term,
+    Wanted,
+)
 from .factored import Gibbs, MomentKernel, Multiply, traded_exponents
 from .stored import Absorbed, StoredKernel, exponents, row_peaks
 
@@ -104,8 +114,8 @@ class Float32Stored(Float32Form):
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         return self._source.pullback(gradient if self._is_rounded else gradient.double(), wanted)
 
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
-        product = self._source.logsumexp(reg, for_balanced_sweeps)
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
+        product = self._source.logsumexp(reg, for_balanced_iterations)
         assert isinstance(product, Absorbed)
         product.dtype, product.reach = torch.float32, self._reach
         return product
@@ -202,11 +212,11 @@ class Float32Factored(Float32Form):
         self.multiplier, self.least = multiplier, least
         self._span = KERNEL_LIFT / factors - _LEAST_ENTRY - _MARGIN
 
-    def resolves(self, halves: Sequence[HalfSweep], reg: Tensor) -> Tensor:
+    def resolves(self, halves: Sequence[HalfIteration], reg: Tensor) -> Tensor:
         depths = (half.h.logsumexp(-1) - half.results.amin(-1) for half in halves)
         return functools.reduce(torch.maximum, depths) <= self._span + self.least / reg
 
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         offset = self.least / reg[:, None] + KERNEL_LIFT
         product = Gibbs(self.multiplier(reg, 0), offset, _VECTOR_LIFT)
         product.dtype = torch.float32

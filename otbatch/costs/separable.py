@@ -16,7 +16,7 @@ from .float32 import KERNEL_LIFT, Float32Factored, is_too_flat, lifted
 from .stored import scaled_exp_, scaled_weights
 
 WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
-# Multiply-adds for each cell in a product. With fewer, a sweep's time goes to its vectors.
+# Multiply-adds for each cell in a product. With fewer, an iteration's time goes to its vectors.
 _LEAST_FLOAT32_WORK = 128
 
 
@@ -103,7 +103,7 @@ class Separable(Cost):
             axes.append(_BlockedAxis(size, centres, offsets, separations, reg, axis == marked))
         return _Blocked(axes)
 
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         if self.is_narrow:
             return Gibbs(self.multiplier(reg), reg.new_zeros(1, 1))
         return self.blocked(reg)

@@ -16,7 +16,8 @@ MOST_AXES = 3  # in more, cells rule out few pairs
 
 _DROPPED = 0.05  # the most that a sum may lose, as a share of tol
 _MARGIN = 5.0  # nats by which the columns' exponents may move apart before the next search
-# A system on this many cells, times the cube root of the columns, takes about a sweep to factorise.
+# A system on this many cells, times the cube root of the columns, takes about an iteration to
+# factorise.
 _CELLS = 28
 _BIT = math.log(2)
 

@@ -51,7 +51,7 @@ class Streamed(Cost):
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
         return torch.cat([tile.mean_costs(g, b, reg) for _, tile in _tiles(self.cloud)], -1)
 
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         return _TiledLogSumExp(self.cloud, reg)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
@@ -108,7 +108,7 @@ class _TiledKernel(Kernel):
 class Reducing(Streamed):
     """Clouds all of whose passes are ``sums``, which run in a tuned engine's kernel."""
 
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         return _ReducingLogSumExp(self, reg)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:

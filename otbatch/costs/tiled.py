@@ -48,8 +48,8 @@ class Tiled(Cost):
         rows, columns, costs, origin = self._narrow.scales(live_a, live_b, reg)
         return Scales(self._widen(rows), self._widen(columns), costs, origin)
 
-    def logsumexp(self, reg: Tensor, for_balanced_sweeps: bool = False) -> LogSumExp:
-        return _TiledAbsorbed(self.entries, reg, for_balanced_sweeps)
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
+        return _TiledAbsorbed(self.entries, reg, for_balanced_iterations)
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
         return _mean_costs(self.entries, self.tile, g, b, reg)

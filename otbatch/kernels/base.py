@@ -28,35 +28,35 @@ class Attempt(NamedTuple):
     result: Result
     declined: Tensor
     """The samples that are outside the engine's range. They have the status ``NOT_CONVERGED``, and
-    their other fields mean nothing."""
+    their other outputs mean nothing."""
 
 
-class Output(NamedTuple):
-    """A field of a solved batch, and the seeds of its vector-Jacobian product."""
+class Vjp(NamedTuple):
+    """An output of a solved batch, and the cotangents of its vector-Jacobian product."""
 
-    field: str
+    output: str
     f: Tensor
     g: Tensor
     is_tuned: Tensor
     """As in ``Result``. An engine may decline the other samples unseen."""
     start: Tensor | None
     """As in ``Optimum``."""
-    seeds: Sequence[Tensor]
+    cotangents: Sequence[Tensor]
     values: Tensor | None
     """Those of ``apply``."""
 
-    def select(self, samples: Samples) -> "Output":
-        seeds = [seed[samples] for seed in self.seeds]
+    def select(self, samples: Samples) -> "Vjp":
+        cotangents = [cotangent[samples] for cotangent in self.cotangents]
         values = None if self.values is None else self.values[samples]
         f, g, is_tuned = self.f[samples], self.g[samples], self.is_tuned[samples]
         start = None if self.start is None else self.start[samples]
-        return Output(self.field, f, g, is_tuned, start, seeds, values)
+        return Vjp(self.output, f, g, is_tuned, start, cotangents, values)
 
 
-def lacks_potentials(output: Output, needs: Needs) -> Tensor | None:
+def lacks_potentials(vjp: Vjp, needs: Needs) -> Tensor | None:
     """The samples with an empty bin on a side whose gradient is wanted; None if there is none."""
     lacking = None
-    for needed, potential in ((needs.a, output.f), (needs.b, output.g)):
+    for needed, potential in ((needs.a, vjp.f), (needs.b, vjp.g)):
         # This test is the quicker, though a failed sample's NaN also gets past it.
         if needed and not potential.max().item() < math.inf:
             own = potential.isposinf().any(-1)
@@ -82,16 +82,16 @@ class Engine(Protocol):
         """Those that it has for these settings."""
 
     def capacity(self, batch: Batch) -> int:
-        """For how many sweeps it supports this batch; 0 if not at all."""
+        """For how many iterations it supports this batch; 0 if not at all."""
 
     def solve(self, batch: Batch, init: Tensor | None, budget: int) -> Attempt:
-        """Run up to ``budget`` sweeps from ``g = init``.
+        """Run up to ``budget`` iterations from ``g = init``.
 
         It gives a sample the status that ``algorithm.screening`` would, or declines it.
         """
 
     def evaluate(
-        self, batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
+        self, batch: Batch, output: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
     ) -> Tensor | None:
         """Write the plan, its logarithm, or its product with ``values`` to ``out``.
 
@@ -101,17 +101,17 @@ class Engine(Protocol):
     def unpadded(self, batch: Batch) -> tuple[Tensor, Tensor] | None:
         """As ``algorithm.padding.unpadded``, or None if it has no kernel for this."""
 
-    def normalize(self, batch: Batch, field: str, out: Tensor) -> Tensor | None:
-        """``evaluate`` for the plan or its logarithm, from unrolled sweeps that it runs itself."""
+    def normalize(self, batch: Batch, output: str, out: Tensor) -> Tensor | None:
+        """``evaluate`` for the plan or its logarithm, from unrolled iterations that it runs itself."""
 
     def extend(self, batch: Batch, f: Tensor, g: Tensor) -> Tensor | None:
         """Give the empty bins their potentials, in place. It returns what ``evaluate`` does."""
 
-    def find_loose(self, batch: Batch, optimum: Optimum, field: str) -> Tensor | None:
+    def find_loose(self, batch: Batch, optimum: Optimum, output: str) -> Tensor | None:
         """At least the samples that ``algorithm.looseness`` would find; None if it cannot tell."""
 
     def pull_back(
-        self, batch: Batch, output: Output, needs: Needs, targets: Targets
+        self, batch: Batch, vjp: Vjp, needs: Needs, targets: Targets
     ) -> PulledBack | None:
         """The whole rule, fused; or None if it has no kernel for this.
 

@@ -30,11 +30,11 @@ def normalize(
     group: Group = None,
     engine: str = "auto",
 ) -> Tensor:
-    """``diag(u) exp(scores / temperature) diag(v)``, after ``n_iter`` Sinkhorn sweeps.
+    """``diag(u) exp(scores / temperature) diag(v)``, after ``n_iter`` Sinkhorn iterations.
 
-    A sweep normalises the columns and then the rows. So each row sums to 1, and each column tends
-    to ``n / m``. The derivative is that of those sweeps. Like a softmax it returns the dtype of
-    ``scores``, and gives NaN for a bad sample without a warning.
+    An iteration normalises the columns and then the rows. So each row sums to 1, and each column
+    tends to ``n / m``. The derivative is that of those iterations. Like a softmax it returns the
+    dtype of ``scores``, and gives NaN for a bad sample without a warning.
 
     Args:
         scores: (..., n, m). -inf forbids a pair. A row or column that holds only -inf and the
@@ -51,9 +51,11 @@ def normalize(
     tensor([[0.7311, 0.2689],
             [0.2689, 0.7311]])
     """
-    scores, field = together(group, _checked, scores, log), "log_plan" if log else "plan"
-    sweeps = 1 if n_iter is None else n_iter
-    options = Options(sweeps, tol=None, unbalanced=None, engine=engine, check="ignore", unroll=True)
+    scores, output = together(group, _checked, scores, log), "log_plan" if log else "plan"
+    iterations = 1 if n_iter is None else n_iter
+    options = Options(
+        iterations, tol=None, unbalanced=None, engine=engine, check="ignore", unroll=True
+    )
     facts = {"the call": "normalize", "n_iter": n_iter, "log": log, "b": _holds_sums(b)}
     _, problem = pose(group, Scores(scores), a, b, temperature, options, lambda *_: facts)
     if problem.settings.weights != "uniform" and not _holds_sums(a):
@@ -63,11 +65,11 @@ def normalize(
     if n_iter is None:
         matrix = _converged(without_padding(problem, *unpadded(problem)), log, group)
     elif problem.settings.is_reference():
-        matrix = reference.normalized(without_padding(problem, *unpadded(problem)), field)
+        matrix = reference.normalized(without_padding(problem, *unpadded(problem)), output)
     else:
-        matrix, rows, columns, is_tuned = operators.normalize(problem.detached(), field)
+        matrix, rows, columns, is_tuned = operators.normalize(problem.detached(), output)
         optimum = Optimum(rows[..., :0], columns[..., :0], is_tuned)  # backward needs no potentials
-        (matrix,) = attach(field, without_padding(problem, rows, columns), None, optimum, matrix)
+        (matrix,) = attach(output, without_padding(problem, rows, columns), None, optimum, matrix)
     n, m = scores.shape[-2:]  # a side without bins has been given one
     matrix = matrix if n and m else matrix[..., :n, :m]
     return finite_in(matrix, scores.dtype) if log else matrix.to(scores.dtype)

@@ -53,7 +53,7 @@ class _Arguments(NamedTuple):
     """x, y, a, b, reg, and the values of ``apply``: the order of ``Needs`` and ``Gradients``."""
     optimum: Optimum
     per_output: tuple[Any, ...]
-    """The field's outputs for ``_Attach``, and their seeds for ``_Pullback``."""
+    """The field's outputs for ``_Attach``, and their cotangents for ``_Pullback``."""
 
     @staticmethod
     def of(flat: Sequence[Any]) -> "_Arguments":
@@ -133,14 +133,14 @@ class _Attach(torch.autograd.Function):
         _save(ctx, _Arguments.of(flat).with_per_output(()))
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = _Arguments.of(ctx.saved_tensors)
         _, *flags = ctx.needs_input_grad
         spec = ctx.spec.needing(_Arguments.of(flags).inputs)
-        arguments = saved.with_per_output(_or_zeros(seeds, ctx.output_types, saved.optimum.f))
+        arguments = saved.with_per_output(_or_zeros(cotangents, ctx.output_types, saved.optimum.f))
         pull_back = _Pullback.apply if private.may_be_differentiated() else _Pullback.forward
         in_inputs = _only(pull_back(spec, *arguments.flat()), spec.needs)
-        return None, *in_inputs, *(None for _ in (*saved.optimum, *seeds))
+        return None, *in_inputs, *(None for _ in (*saved.optimum, *cotangents))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *flat_tangents: Tensor | None) -> Outputs:
@@ -149,7 +149,7 @@ class _Attach(torch.autograd.Function):
         zeros = _or_zeros([None] * len(ctx.output_types), ctx.output_types, saved.optimum.f)
         if spec.field in LOSSES:
             return (_tangent_of_loss(spec, saved, tangents, *zeros),)
-        # The rule is linear in its seeds, and its transpose maps tangents to tangents.
+        # The rule is linear in its cotangents, and its transpose maps tangents to tangents.
         transpose = torch.func.vjp(functools.partial(_dense_rule, spec, *saved.flat()), *zeros)[1]
         return transpose(_present(tangents))
 
@@ -183,10 +183,10 @@ class _Pullback(torch.autograd.Function):
     def forward(spec: _Spec, *flat: Any) -> Outputs:
         arguments = _Arguments.of(flat)
         problem, values = arguments.problem_and_values(spec.settings)
-        seed = arguments.per_output[0]
-        second_seed = arguments.per_output[1] if spec.field == "potentials" else None
+        cotangent = arguments.per_output[0]
+        second_cotangent = arguments.per_output[1] if spec.field == "potentials" else None
         return operators.pullback(
-            problem, values, spec.needs, spec.field, *arguments.optimum, seed, second_seed
+            problem, values, spec.needs, spec.field, *arguments.optimum, cotangent, second_cotangent
         )
 
     @staticmethod
@@ -197,14 +197,20 @@ class _Pullback(torch.autograd.Function):
         ctx.mark_non_differentiable(*_present(_only(output, unneeded)))
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         _, *varied = ctx.needs_input_grad
         gradients, transpose = _vjp(
             functools.partial(_dense_rule, ctx.spec), ctx.saved_tensors, varied
         )
-        own_seeds = [seed for seed, needed in zip(seeds, ctx.spec.needs, strict=True) if needed]
-        pairs = zip(own_seeds, gradients, strict=True)
-        cotangents = tuple(torch.zeros_like(like) if seed is None else seed for seed, like in pairs)
+        own_cotangents = [
+            cotangent
+            for cotangent, needed in zip(cotangents, ctx.spec.needs, strict=True)
+            if needed
+        ]
+        pairs = zip(own_cotangents, gradients, strict=True)
+        cotangents = tuple(
+            torch.zeros_like(like) if cotangent is None else cotangent for cotangent, like in pairs
+        )
         return None, *_scatter(transpose(cotangents), varied)
 
     @staticmethod
@@ -252,8 +258,10 @@ def _save_exported(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
 def _backward_exported(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
     problem_flags, (_, values_flag, *other_flags) = unpack(ctx.needs_input_grad)
     spec = ctx.spec.needing((*problem_flags.tensors(), values_flag))
-    seeds = (first, second) if spec.field == "potentials" else (first,)
-    *in_problem, in_values = _only(_Pullback.apply(spec, *ctx.saved_tensors, *seeds), spec.needs)
+    cotangents = (first, second) if spec.field == "potentials" else (first,)
+    *in_problem, in_values = _only(
+        _Pullback.apply(spec, *ctx.saved_tensors, *cotangents), spec.needs
+    )
     in_settings, in_field = (None for _ in Settings._fields), None
     return *in_problem, *in_settings, in_field, in_values, *(None for _ in other_flags)
 
@@ -303,8 +311,8 @@ def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
 
 
 def _through_the_reference(spec: _Spec, arguments: _Arguments) -> Outputs:
-    """``_dense_rule`` for unrolled sweeps: autograd follows the reference engine's."""
-    seeds = arguments.per_output
+    """``_dense_rule`` for unrolled iterations: autograd follows the reference engine's."""
+    cotangents = arguments.per_output
 
     def field(*inputs: Any) -> Outputs:
         problem, values = _Arguments(inputs, arguments.optimum, ()).problem_and_values(
@@ -312,11 +320,12 @@ def _through_the_reference(spec: _Spec, arguments: _Arguments) -> Outputs:
         )
         outputs = reference.outputs(problem, arguments.optimum.start, spec.field, values)
         return tuple(
-            t.to(seed.dtype).expand_as(seed) for t, seed in zip(outputs, seeds, strict=True)
+            t.to(cotangent.dtype).expand_as(cotangent)
+            for t, cotangent in zip(outputs, cotangents, strict=True)
         )
 
     _, transpose = _vjp(field, arguments.inputs, spec.needs)
-    return transpose(seeds)
+    return transpose(cotangents)
 
 
 def _vjp(
@@ -353,12 +362,12 @@ def _scatter(tensors: Sequence[Tensor], places: Sequence[bool]) -> tuple[Tensor 
 
 
 def _or_zeros(
-    seeds: Sequence[Tensor | None], types: Sequence[tuple[Any, torch.dtype]], like: Tensor
+    cotangents: Sequence[Tensor | None], types: Sequence[tuple[Any, torch.dtype]], like: Tensor
 ) -> Outputs:
-    """The seeds, with zeros of each output's shape and dtype for the absent ones."""
+    """The cotangents, with zeros of each output's shape and dtype for the absent ones."""
     return tuple(
-        like.new_zeros(shape, dtype=dtype) if seed is None else seed
-        for seed, (shape, dtype) in zip(seeds, types, strict=True)
+        like.new_zeros(shape, dtype=dtype) if cotangent is None else cotangent
+        for cotangent, (shape, dtype) in zip(cotangents, types, strict=True)
     )
 
 

@@ -31,7 +31,7 @@ _CAUSES = {
         "weighted mean. Normalise them."
     ),
     Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: a barycenter did not reach tol within n_iter sweeps, so it is approximate. "
+        "NOT_CONVERGED: a barycenter did not reach tol within n_iter iterations, so it is approximate. "
         "Raise n_iter or tol."
     ),
 }

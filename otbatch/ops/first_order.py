@@ -37,8 +37,8 @@ class _Once(torch.autograd.Function):
         ctx.save_for_forward(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, seed: Tensor) -> Tensor:
-        return final(seed, *ctx.saved_tensors)
+    def backward(ctx: Any, cotangent: Tensor) -> Tensor:
+        return final(cotangent, *ctx.saved_tensors)
 
     jvp = backward
 
@@ -55,7 +55,7 @@ class _Final(torch.autograd.Function):
         pass
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> Tensor:
+    def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
         raise NotImplementedError("gromov and barycenter have only first derivatives.")
 
     jvp = backward

@@ -22,12 +22,12 @@ from ..algorithm.screening import (
 from ..core.problem import Optimum, Problem, Result
 from ..core.ranks import ranks_of
 from ..core.status import NOT_CONVERGED
-from ..kernels.base import Output
+from ..kernels.base import Vjp
 from ..routing import backward, forward, sensitive, tighter
 from .registry import Outputs, Shape, operator
 
 OPTIMUM = "Tensor f, Tensor g, Tensor is_tuned, Tensor? start"
-"""Its fields, in an operator's schema."""
+"""Its outputs, in an operator's schema."""
 _RESULT = f"({', '.join('Tensor' for _ in Result._fields)})"
 
 
@@ -36,12 +36,12 @@ def _flat_optimum(shape: Shape, *fields: Any) -> Optimum:
     return Optimum(*flat)
 
 
-def _accurate_optimum(batch: Batch, shape: Shape, fields: Sequence[Any], field: str) -> Optimum:
-    """The flat optimum, accurate enough for this field. A sample that is not is reported."""
+def _accurate_optimum(batch: Batch, shape: Shape, fields: Sequence[Any], output: str) -> Optimum:
+    """The flat optimum, accurate enough for this output. A sample that is not is reported."""
     optimum = _flat_optimum(shape, *fields)
     if not may_be_loose(batch.settings):
         return optimum
-    own = sensitive.make_accurate_for_reading(batch, optimum, field)
+    own = sensitive.make_accurate_for_reading(batch, optimum, output)
     report_inaccurate(batch.settings, unflatten(own.is_still_loose, shape))
     return Optimum(own.f, own.g, optimum.is_tuned & ~own.was_loose)
 
@@ -74,7 +74,7 @@ def _allocate_result(problem: Problem, shape: Shape, *_: Any) -> Outputs:
 
 @operator(f"Tensor? init, Tensor? unit) -> {_RESULT}", _allocate_result)
 def solve(problem: Problem, shape: Shape, init: Tensor | None, unit: Tensor | None) -> Outputs:
-    """The fields of ``Result``. The report is part of the call, so a compiler cannot drop it."""
+    """The outputs of ``Result``. The report is part of the call, so a compiler cannot drop it."""
     # Samples that only repeat along an expanded dimension are solved once.
     # Ranks might differ on which those are, so a group solves them all.
     given, dims = (*problem.tensors(), init), 0 if problem.settings.group else len(shape)
@@ -136,52 +136,52 @@ def complete(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     *optimum, exact = arguments
     batch = forward.make_batch(problem, shape)
     # Higher derivatives need more accuracy than f and g, which are the gradients of `regularized`.
-    field = "potentials" if exact else "regularized"
-    f, g = forward.complete(batch, _accurate_optimum(batch, shape, optimum, field), exact)
+    output = "potentials" if exact else "regularized"
+    f, g = forward.complete(batch, _accurate_optimum(batch, shape, optimum, output), exact)
     return unflatten(f, shape), unflatten(g, shape)
 
 
 def _allocate_field(
-    problem: Problem, shape: Shape, field: str, values: Tensor | None, *_: Any
+    problem: Problem, shape: Shape, output: str, values: Tensor | None, *_: Any
 ) -> Outputs:
-    rows = (problem.b if field == "apply_transposed" else problem.a).shape[-1]
+    rows = (problem.b if output == "apply_transposed" else problem.a).shape[-1]
     columns = (problem.b if values is None else values).shape[-1]
     return (problem.a.new_empty((*shape, rows, columns), dtype=problem.settings.dtype),)
 
 
-@operator(f"str field, Tensor? values, {OPTIMUM}) -> Tensor", _allocate_field)
+@operator(f"str output, Tensor? values, {OPTIMUM}) -> Tensor", _allocate_field)
 def evaluate(
-    problem: Problem, shape: Shape, field: str, values: Tensor | None, *optimum: Tensor
+    problem: Problem, shape: Shape, output: str, values: Tensor | None, *optimum: Tensor
 ) -> Outputs:
     """``P``, ``log P``, ``P @ values`` or ``P' @ values``."""
-    (result,) = _allocate_field(problem, (math.prod(shape),), field, values)
+    (result,) = _allocate_field(problem, (math.prod(shape),), output, values)
     batch = forward.make_batch(problem, shape)
     values = None if values is None else flatten(values, shape)
-    if field == "log_plan":
-        flat = _accurate_optimum(batch, shape, optimum, field)
+    if output == "log_plan":
+        flat = _accurate_optimum(batch, shape, optimum, output)
     else:
         flat = _flat_optimum(shape, *optimum)
-    forward.evaluate(batch, field, flat, values, result)
+    forward.evaluate(batch, output, flat, values, result)
     return (unflatten(result, shape),)
 
 
-def _allocate_normalized(problem: Problem, shape: Shape, field: str) -> Outputs:
-    (matrix,) = _allocate_field(problem, shape, field, None)
+def _allocate_normalized(problem: Problem, shape: Shape, output: str) -> Outputs:
+    (matrix,) = _allocate_field(problem, shape, output, None)
     rows, columns = (matrix.new_empty((*shape, size)) for size in matrix.shape[-2:])
     return matrix, rows, columns, matrix.new_empty(shape, dtype=torch.bool)
 
 
-@operator("str field) -> (Tensor, Tensor, Tensor, Tensor)", _allocate_normalized)
-def normalize(problem: Problem, shape: Shape, field: str) -> Outputs:
+@operator("str output) -> (Tensor, Tensor, Tensor, Tensor)", _allocate_normalized)
+def normalize(problem: Problem, shape: Shape, output: str) -> Outputs:
     """The unrolled plan or its logarithm, what ``padding.unpadded`` gives, and ``is_tuned``.
 
     It is ``solve`` and ``evaluate`` in one, so that the kernel is built only once.
     """
     batch = forward.make_batch(problem, shape)
     rows, columns = forward.unpadded(batch)
-    (matrix,) = _allocate_field(problem, (len(batch),), field, None)
+    (matrix,) = _allocate_field(problem, (len(batch),), output, None)
     is_tuned = matrix.new_empty(len(batch), dtype=torch.bool)
-    forward.normalize(batch, rows, columns, field, matrix, is_tuned)
+    forward.normalize(batch, rows, columns, output, matrix, is_tuned)
     return tuple(unflatten(t, shape) for t in (matrix, rows, columns, is_tuned))
 
 
@@ -201,7 +201,7 @@ def _allocate_gradients(
 
 
 @operator(
-    f"Tensor? values, bool[] needs, str field, {OPTIMUM}, Tensor seed, Tensor? second_seed)"
+    f"Tensor? values, bool[] needs, str output, {OPTIMUM}, Tensor cotangent, Tensor? second_cotangent)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _allocate_gradients,
 )
@@ -210,37 +210,37 @@ def pullback(
     shape: Shape,
     values: Tensor | None,
     needs: Sequence[bool],
-    field: str,
+    output: str,
     f: Tensor,
     g: Tensor,
     is_tuned: Tensor,
     start: Tensor | None,
-    *seeds: Tensor | None,
+    *cotangents: Tensor | None,
 ) -> Outputs:
-    """The gradients of ``sum(seeds * field)``, each of its input's shape, or else empty."""
+    """The gradients of ``sum(cotangents * output)``, each of its input's shape, or else empty."""
     settings, inputs = problem.settings, (*problem.tensors(), values)
-    ranks, (seed, second_seed) = ranks_of(settings), seeds
-    # What every rank has in full gets the sum of their seeds.
-    if field in (*LOSSES, "apply_transposed") and seed is not None:
-        seed = ranks.sum(seed)
-    seeds = seed, None if second_seed is None else ranks.sum(second_seed)
+    ranks, (cotangent, second_cotangent) = ranks_of(settings), cotangents
+    # What every rank has in full gets the sum of their cotangents.
+    if output in (*LOSSES, "apply_transposed") and cotangent is not None:
+        cotangent = ranks.sum(cotangent)
+    cotangents = cotangent, None if second_cotangent is None else ranks.sum(second_cotangent)
     gradients = [
         _new_target(t, shape, settings.dtype) if needed and t is not None else None
         for t, needed in zip(inputs, needs, strict=True)
     ]
-    output = Output(
-        field=field,
+    vjp = Vjp(
+        output=output,
         f=flatten(f, shape),
         g=flatten(g, shape),
         is_tuned=flatten(is_tuned, shape),
         start=None if start is None else flatten(start, shape),
-        seeds=[flatten(seed, shape) for seed in seeds if seed is not None],
+        cotangents=[flatten(cotangent, shape) for cotangent in cotangents if cotangent is not None],
         values=None if values is None else flatten(values, shape),
     )
     tables = backward.Destinations(*(None if t is None else Table.of(t, shape) for t in gradients))
-    residual = backward.accumulate(forward.make_batch(problem, shape), output, tables)
+    residual = backward.accumulate(forward.make_batch(problem, shape), vjp, tables)
     if settings.group:  # each rank has found these in full, and its copy is to get a share
-        for table in (tables.b, tables.reg, tables.values if field == "apply" else None):
+        for table in (tables.b, tables.reg, tables.values if output == "apply" else None):
             if table is not None:
                 table.entries.div_(ranks.size)
     if residual is not None:

@@ -1,4 +1,4 @@
-"""Give a batch to an engine, hand what that leaves to the next, and compute the lazy fields."""
+"""Give a batch to an engine, hand what that leaves to the next, and compute the lazy outputs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..algorithm import fields, padding, potentials, refinement, unrolled
+from ..algorithm import outputs, padding, refinement, torch_engine, unrolled
 from ..algorithm.accelerators import Accelerator, Anderson, IterativeNewton, Newton
 from ..algorithm.batch import Batch, Samples
-from ..algorithm.loop import Leg
+from ..algorithm.loop import Phase
 from ..algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, direct_after
 from ..algorithm.screening import invalidated
 from ..core.memory import working_set
@@ -44,17 +44,17 @@ def solve(batch: Batch, init: Tensor | None, rejected: Tensor | None = None) -> 
     return invalidated(result, rejected)
 
 
-class _NewtonLeg(NamedTuple):
+class _NewtonPhase(NamedTuple):
     """How the slow samples of a batch are finished."""
 
     accelerator: type[Accelerator]
     steps: int
-    """Taken out of the budget of sweeps."""
+    """Taken out of the budget of iterations."""
     patience: int | None
-    """After how many sweeps it is the cheaper way on, if it ever is."""
+    """After how many iterations it is the cheaper way on, if it ever is."""
 
 
-def _newton_leg(batch: Batch) -> _NewtonLeg | None:
+def _newton_phase(batch: Batch) -> _NewtonPhase | None:
     settings = batch.settings
     if settings.tol == 0 or settings.n_iter < NEWTON_BUDGET:
         return None
@@ -62,18 +62,18 @@ def _newton_leg(batch: Batch) -> _NewtonLeg | None:
     patience = direct_after(batch.b.shape[1])
     can_factorise = patience is not None and batch.pairs <= _NEWTON_PAIRS
     if can_factorise:
-        return _NewtonLeg(Newton, steps, patience)
-    return _NewtonLeg(IterativeNewton, steps, None)
+        return _NewtonPhase(Newton, steps, patience)
+    return _NewtonPhase(IterativeNewton, steps, None)
 
 
 def _solve(batch: Batch, init: Tensor | None, is_handed_on: bool = False) -> Result:
-    """The first leg is from coarse to fine, the tuned engine's, or else torch's loop.
+    """The first phase is from coarse to fine, the tuned engine's, or else torch's loop.
 
     Slow samples then get Newton's steps.
     """
     if batch.settings.unroll:
         return _unroll(batch, init)
-    n_iter, engine, newton = batch.settings.n_iter, engine_for(batch), _newton_leg(batch)
+    n_iter, engine, newton = batch.settings.n_iter, engine_for(batch), _newton_phase(batch)
     budget = n_iter - newton.steps if newton else n_iter
     is_fine = None if engine and batch.settings.kind == "grid" else multiscale.fine_samples(batch)
     if is_fine is not None and not is_fine.all():
@@ -83,9 +83,9 @@ def _solve(batch: Batch, init: Tensor | None, is_handed_on: bool = False) -> Res
     elif engine:
         result, declined = engine.solve(batch, init, min(budget, engine.capacity(batch)))
     else:
-        leg = Leg(budget, newton.patience if newton else None)
+        phase = Phase(budget, newton.patience if newton else None)
         in_float32 = not is_handed_on and takes_float32_products(batch)
-        result = potentials.solve(replace(batch, in_float32=in_float32), init, leg)
+        result = torch_engine.solve(replace(batch, in_float32=in_float32), init, phase)
     may_have_left_work = engine is not None or newton is not None
     if not (may_have_left_work and batch.may_route() and result.status.any()):
         return result
@@ -94,7 +94,7 @@ def _solve(batch: Batch, init: Tensor | None, is_handed_on: bool = False) -> Res
         _solve_on_torch(batch, init, result, declined.nonzero()[:, 0])
     if newton:
         _finish_by_newton(batch, result, newton)
-    # Budget is left if the first leg ended early: at its patience, or at the engine's capacity.
+    # Budget is left if the first phase ended early: at its patience, or at the engine's capacity.
     _resume(batch, result, n_iter, Anderson, result.g)
     return result
 
@@ -128,7 +128,7 @@ def unpadded(batch: Batch) -> tuple[Tensor, Tensor]:
 
 
 def normalize(
-    batch: Batch, rows: Tensor, columns: Tensor, field: str, out: Tensor, is_tuned: Tensor
+    batch: Batch, rows: Tensor, columns: Tensor, output: str, out: Tensor, is_tuned: Tensor
 ) -> None:
     """Write the unrolled plan or its logarithm, and which samples a tuned engine did.
 
@@ -139,16 +139,16 @@ def normalize(
     _, _, a, b, _, settings = padding.without_padding(weights, rows, columns)
     batch = replace(batch, a=a, b=b, settings=settings)
     engine = engine_for(batch)
-    declined = engine.normalize(batch, field, out) if engine else None
+    declined = engine.normalize(batch, output, out) if engine else None
     if declined is None:
         is_tuned.zero_()
-        unrolled.write_plan(batch, field, out)
+        unrolled.write_plan(batch, output, out)
         return
     torch.logical_not(declined, out=is_tuned)
     if batch.may_route() and declined.any():
         samples = declined.nonzero()[:, 0]
         own = out.new_empty(len(samples), *out.shape[1:])
-        unrolled.write_plan(batch.select(samples), field, own)
+        unrolled.write_plan(batch.select(samples), output, own)
         out[samples] = own
 
 
@@ -162,7 +162,7 @@ def _solve_on_torch(batch: Batch, init: Tensor | None, result: Result, samples: 
         field[samples] = update
 
 
-def _finish_by_newton(batch: Batch, result: Result, newton: _NewtonLeg) -> None:
+def _finish_by_newton(batch: Batch, result: Result, newton: _NewtonPhase) -> None:
     """Take Newton's steps from where each unfinished sample is, and then anneal again with them.
 
     A few steps finish a sample that is near its solution. If mass has yet to cross a gap, the
@@ -192,7 +192,7 @@ def _finish_by_newton(batch: Batch, result: Result, newton: _NewtonLeg) -> None:
 def _resume(
     batch: Batch,
     result: Result,
-    sweeps: Tensor | int,
+    iterations: Tensor | int,
     accelerator: type[Accelerator],
     start: Tensor | None,
 ) -> None:
@@ -201,12 +201,12 @@ def _resume(
     They begin at ``g = start``, or else cold.
     """
     is_unfinished = (result.status & NOT_CONVERGED) != 0
-    budgets = (batch.settings.n_iter - result.n_iter).clamp_max(sweeps).where(is_unfinished, 0)
+    budgets = (batch.settings.n_iter - result.n_iter).clamp_max(iterations).where(is_unfinished, 0)
     for budget in sorted(set(budgets[budgets > 0].tolist())):
         samples = (budgets == budget).nonzero()[:, 0]
         init = None if start is None else start[samples]
-        leg = Leg(budget, is_trusted=init is not None)
-        more = potentials.solve(batch.select(samples), init, leg, accelerator)
+        phase = Phase(budget, is_trusted=init is not None)
+        more = torch_engine.solve(batch.select(samples), init, phase, accelerator)
         n_iter = result.n_iter[samples] + more.n_iter
         better = ((more.status & NOT_CONVERGED) == 0) | (more.error <= result.error[samples])
         for field, update in zip(result, more, strict=True):
@@ -226,14 +226,16 @@ def transport_cost(batch: Batch, optimum: Optimum, linear: Tensor) -> None:
     left = replace(batch.select(samples), in_float32=takes_float32_products(batch))
     for part, chunk in left.chunks():
         own = samples[part]
-        linear[own] = fields.transport_cost(chunk, f[own], g[own]).to(linear.dtype)
+        linear[own] = outputs.transport_cost(chunk, f[own], g[own]).to(linear.dtype)
 
 
 def complete(batch: Batch, optimum: Optimum, exact: bool) -> tuple[Tensor, Tensor]:
-    """Extend the potentials to the empty bins. If ``exact``, see ``fields.complete``."""
+    """Extend the potentials to the empty bins. If ``exact``, see ``outputs.complete``."""
     f, g, is_tuned, _ = optimum
     new_f, new_g = (t.clone(memory_format=torch.contiguous_format) for t in (f, g))
-    if batch.settings.unroll:  # g follows the f before the last, and only torch's sweeps keep it
+    if (
+        batch.settings.unroll
+    ):  # g follows the f before the last, and only torch's iterations keep it
         if engine_for(batch) is None or optimum.start is not None:
             return new_f, new_g
         if not batch.may_route():
@@ -247,24 +249,24 @@ def complete(batch: Batch, optimum: Optimum, exact: bool) -> tuple[Tensor, Tenso
     for left, part in _leftovers(batch, declined, is_tuned):
         chunks = part.chunks()
         own_f, own_g = f[left], g[left]
-        parts = [fields.complete(chunk, own_f[among], own_g[among]) for among, chunk in chunks]
+        parts = [outputs.complete(chunk, own_f[among], own_g[among]) for among, chunk in chunks]
         new_f[left], new_g[left] = map(torch.cat, zip(*parts, strict=True))
     return new_f, new_g
 
 
 def evaluate(
-    batch: Batch, field: str, optimum: Optimum, values: Tensor | None, out: Tensor
+    batch: Batch, output: str, optimum: Optimum, values: Tensor | None, out: Tensor
 ) -> None:
     """Write the plan, its logarithm, or its product with ``values``."""
     f, g, is_tuned, _ = optimum
     engine = engine_for(batch, is_tuned)
-    declined = engine.evaluate(batch, field, f, g, values, out) if engine else None
+    declined = engine.evaluate(batch, output, f, g, values, out) if engine else None
     for samples, part in _leftovers(batch, declined, is_tuned):
         own = out[samples]
         if values is None:
-            _write_plan(part, f[samples], g[samples], field == "log_plan", own)
+            _write_plan(part, f[samples], g[samples], output == "log_plan", own)
         else:
-            _write_product(part, f[samples], g[samples], values[samples], field != "apply", own)
+            _write_product(part, f[samples], g[samples], values[samples], output != "apply", own)
         if isinstance(samples, Tensor):
             out[samples] = own
 
@@ -285,7 +287,7 @@ def _write_plan(batch: Batch, f: Tensor, g: Tensor, log: bool, out: Tensor) -> N
     for start in range(0, len(batch), count):
         samples = slice(start, start + count)
         problem = batch.select(samples).gather()
-        fields.write_plan(problem, f[samples], g[samples], log, out[samples], height)
+        outputs.write_plan(problem, f[samples], g[samples], log, out[samples], height)
 
 
 def _write_product(
@@ -294,5 +296,5 @@ def _write_product(
     is_rounded = has_rounded_f(batch)
     for samples, chunk in batch.chunks():
         own = f[samples], g[samples]
-        own_f, own_g = fields.complete(chunk, *own) if is_rounded else own
-        out[samples] = fields.apply_plan(chunk, own_f, own_g, values[samples], transpose)
+        own_f, own_g = outputs.complete(chunk, *own) if is_rounded else own
+        out[samples] = outputs.apply_plan(chunk, own_f, own_g, values[samples], transpose)

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..algorithm import potentials
+from ..algorithm import torch_engine
 from ..algorithm.accelerators import TwoLevel
 from ..algorithm.batch import Batch
-from ..algorithm.loop import Leg
+from ..algorithm.loop import Phase
 from ..algorithm.marginals import marginals
 from ..algorithm.schedule import COARSE_TOL, COLD_ERROR
 from ..core.memory import working_set
@@ -23,22 +23,22 @@ Solve = Callable[[Batch, None], Result]
 def fine_samples(batch: Batch) -> Tensor | None:
     """A mask, or None if there are none."""
     is_small = batch.pairs <= working_set(batch.a)
-    if is_small or batch.settings.symmetric():  # a few sweeps solve a self term
+    if is_small or batch.settings.symmetric():  # a few iterations solve a self term
         return None
     is_fine = cost_class(batch.settings).fine_samples(batch.gather())
     return is_fine if is_fine is not None and is_fine.any() else None
 
 
 def solve(batch: Batch, init: Tensor | None, budget: int, solve_coarser: Solve) -> Result:
-    """Only the sweeps at the finest level count towards ``budget``."""
+    """Only the iterations at the finest level count towards ``budget``."""
     start = batch.b.new_empty(batch.b.shape, dtype=batch.settings.working_dtype)
     is_cold = torch.ones_like(batch.reg, dtype=torch.bool)
     if init is not None:
-        first = potentials.solve(batch, init, Leg(1))
+        first = torch_engine.solve(batch, init, Phase(1))
         start, is_cold = first.g, ~(first.error < COLD_ERROR)
     if len(samples := is_cold.nonzero()[:, 0]):
         start[samples] = _coarse_start(batch.select(samples), solve_coarser)
-    return potentials.solve(batch, start, Leg(budget, is_trusted=True), TwoLevel)
+    return torch_engine.solve(batch, start, Phase(budget, is_trusted=True), TwoLevel)
 
 
 def _coarse_start(batch: Batch, solve_coarser: Solve) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..algorithm import looseness, refinement
 from ..algorithm.batch import Batch
-from ..algorithm.sweep import has_light_bins
+from ..algorithm.iteration import has_light_bins
 from ..core.problem import Optimum
 from .engines import engine_for
 from .tighter import further_tolerances, iterate_further, solve_afresh
@@ -28,10 +28,10 @@ class AccuratePotentials(NamedTuple):
 
 
 def make_accurate(
-    batch: Batch, f: Tensor, g: Tensor, field: str, suspects: Tensor | None = None
+    batch: Batch, f: Tensor, g: Tensor, output: str, suspects: Tensor | None = None
 ) -> AccuratePotentials:
     """Check the samples, or only the ``suspects``, and refine those that are loose."""
-    was_loose, system_tol = _check(batch, f, g, field, suspects)
+    was_loose, system_tol = _check(batch, f, g, output, suspects)
     if not was_loose.any():
         return AccuratePotentials(f, g, was_loose, was_loose, system_tol)
 
@@ -40,30 +40,30 @@ def make_accurate(
         if len(own := is_loose.nonzero()[:, 0]):
             part = batch.select(own)
             f[own], g[own] = iterate_further(part, f[own], g[own], tol)
-            is_loose[own], system_tol[own] = looseness.check(part, f[own], g[own], field)
+            is_loose[own], system_tol[own] = looseness.check(part, f[own], g[own], output)
 
     # A sample that is solved to rounding may be at a kink, where it would never pass the check.
     is_unsolved = torch.zeros_like(is_loose)
     if len(own := is_loose.nonzero()[:, 0]):
         f[own], g[own], is_solved = refinement.refine(batch.select(own), f[own], g[own])
         is_unsolved[own] = ~is_solved
-    is_still_loose = _check(batch, f, g, field, is_unsolved).is_loose
+    is_still_loose = _check(batch, f, g, output, is_unsolved).is_loose
     return AccuratePotentials(f, g, was_loose, is_still_loose, system_tol.masked_fill(is_loose, 0))
 
 
-def make_accurate_for_reading(batch: Batch, optimum: Optimum, field: str) -> AccuratePotentials:
+def make_accurate_for_reading(batch: Batch, optimum: Optimum, output: str) -> AccuratePotentials:
     """The same, after a tuned engine has cleared the samples that it can.
 
     In a backward pass, the engine's own kernel does that part.
     """
     f, g, is_tuned, _ = optimum
     engine = engine_for(batch, is_tuned)
-    suspects = engine.find_loose(batch, optimum, field) if engine else None
+    suspects = engine.find_loose(batch, optimum, output) if engine else None
     for tol in further_tolerances(batch.settings):
         if engine and suspects is not None and len(own := (suspects & is_tuned).nonzero()[:, 0]):
             f, g, part = f.clone(), g.clone(), batch.select(own)
             f[own], g[own] = iterate_further(part, f[own], g[own], tol)
-            still_loose = engine.find_loose(part, Optimum(f[own], g[own], is_tuned[own]), field)
+            still_loose = engine.find_loose(part, Optimum(f[own], g[own], is_tuned[own]), output)
             assert still_loose is not None
             suspects[own] = still_loose
 
@@ -74,7 +74,7 @@ def make_accurate_for_reading(batch: Batch, optimum: Optimum, field: str) -> Acc
         if len(own := is_distorted.nonzero()[:, 0]):
             f, g = f.clone(), g.clone()
             f[own], g[own] = solve_afresh(batch.select(own), f[own], g[own])
-    accurate = make_accurate(batch, f, g, field, suspects)
+    accurate = make_accurate(batch, f, g, output, suspects)
     return accurate._replace(was_loose=accurate.was_loose | is_distorted)
 
 
@@ -85,12 +85,12 @@ def _is_light_on_both_sides(batch: Batch) -> Tensor:
 
 
 def _check(
-    batch: Batch, f: Tensor, g: Tensor, field: str, samples: Tensor | None
+    batch: Batch, f: Tensor, g: Tensor, output: str, samples: Tensor | None
 ) -> looseness.Check:
     """Check the samples in this mask. The others pass."""
     if samples is None:
-        return looseness.check(batch, f, g, field)
+        return looseness.check(batch, f, g, output)
     is_loose, system_tol = torch.zeros_like(samples), torch.full_like(g[:, 0], math.inf)
     if len(own := samples.nonzero()[:, 0]):
-        is_loose[own], system_tol[own] = looseness.check(batch.select(own), f[own], g[own], field)
+        is_loose[own], system_tol[own] = looseness.check(batch.select(own), f[own], g[own], output)
     return looseness.Check(is_loose, system_tol)

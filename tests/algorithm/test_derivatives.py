@@ -50,7 +50,7 @@ EVERY_CASE = itertools.product(
     indirect=["engine"],
 )
 def test_first_and_second_derivatives_match_finite_differences(engine, field, unbalanced):
-    # The reference has the exact derivative of however few sweeps it runs.
+    # The reference has the exact derivative of however few iterations it runs.
     budget = {"n_iter": 3, "tol": 0} if engine == "reference" else {}
     function, point = field_of(field, engine=engine, unbalanced=unbalanced, **budget), inputs()
     batched = {"check_batched_grad": True, "fast_mode": True}

@@ -1,4 +1,4 @@
-"""``unroll=True``: the reference engine's sweeps, and their derivative."""
+"""``unroll=True``: the reference engine's iterations, and their derivative."""
 
 import copy
 import math

@@ -127,7 +127,7 @@ def test_budget_warn_and_verbose(capsys):
     with pytest.warns(otbatch.OTWarning, match="NOT_CONVERGED"):
         otbatch.sinkhorn(a, b[0], cost, 0.01, numItermax=2)
     otbatch.sinkhorn(a, b[0], cost, 0.01, numItermax=2, warn=False, verbose=True)
-    assert "Sweeps: 2" in capsys.readouterr().out
+    assert "Iterations: 2" in capsys.readouterr().out
     with pytest.warns(UserWarning, match="n_iter.*ignored"):
         otbatch.sinkhorn2(a, b[0], cost, 0.3, n_iter=5, tau=1e3)
 

@@ -87,7 +87,7 @@ def test_tiny_reg_converges(fast_engine):
 
 @pytest.mark.slow
 def test_tiny_reg_on_the_textbook_loop_is_reported_until_the_budget_suffices():
-    # Each textbook sweep moves the potentials by about 0.8 reg, and they have 1e4 reg to go.
+    # Each textbook iteration moves the potentials by about 0.8 reg, and they have 1e4 reg to go.
     a, b = torch.tensor([[0.6, 0.4], [0.4, 0.6]])
     with reported() as causes:
         solve(swap_cost(), a, b, reg=1e-4, engine="reference")

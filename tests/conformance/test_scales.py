@@ -54,7 +54,7 @@ def test_a_large_cost_that_the_plan_avoids_acts_as_inf(engine):
 
 
 @pytest.mark.parametrize("reg", [0.1, 0.002])
-def test_a_band_of_allowed_pairs_takes_about_as_many_sweeps_as_with_inf(fast_engine, reg):
+def test_a_band_of_allowed_pairs_takes_about_as_many_iterations_as_with_inf(fast_engine, reg):
     index = torch.arange(24)
     cost, outside = rand(24, 24), (index[:, None] - index).abs() > 5
     forbidden, masked = (

@@ -202,7 +202,7 @@ def test_a_refinement_that_goes_wrong_is_dropped_and_reported():
     solution = otbatch.solve(cost, reg=0.005, tol=1e-4, engine="torch")
     unchecked = otbatch.solve(cost, reg=0.005, tol=1.0001e-4, engine="torch").g
 
-    def wild_step(sweep, point, *_):
+    def wild_step(iteration, point, *_):
         return 10 * torch.randn_like(point.g)
 
     with mock.patch.object(refinement, "_newton_step", wild_step), pytest.warns(OTWarning):

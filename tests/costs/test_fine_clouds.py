@@ -222,7 +222,7 @@ def test_a_poor_warm_start_gives_way_to_the_coarse_one(numba, noise, starts_coar
     close(warm.regularized, cold.regularized, 1e-9)
 
 
-def test_the_system_on_cells_saves_most_of_the_sweeps(numba):
+def test_the_system_on_cells_saves_most_of_the_iterations(numba):
     cloud = PointCloud(torch.rand(700, 2), torch.rand(700, 2) ** 2)
     with small_working_set(2**17):
         with_cells = solve(cloud, reg=4e-4, tol=1e-5, engine=numba).n_iter

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from otbatch import Grid, divergence, solve
-from otbatch.algorithm import potentials
+from otbatch.algorithm import torch_engine
 from otbatch.routing import backward, multiscale
 
 from ..helpers import close, read, relative_error, small_working_set, spy, with_gradients
-from ..kernels.helpers import called, on_lattices
+from ..kernels.helpers import called, on_separable_grids
 from .test_costs import grid_cost
 
 pytestmark = pytest.mark.cpu
@@ -68,7 +68,7 @@ def agree(actual, expected):
 
 @contextlib.contextmanager
 def left_to_torch():
-    with on_lattices(), called((potentials, "solve"), (backward, "_by_rule")) as names:
+    with on_separable_grids(), called((torch_engine, "solve"), (backward, "_by_rule")) as names:
         yield names
 
 
@@ -133,7 +133,7 @@ def test_a_product_with_a_large_plan(numba):
 
 
 def test_a_sample_whose_tiles_do_not_fit_is_handed_on(numba):
-    cramped = mock.patch.multiple("otbatch.kernels.numba.grid.lattice", _TILES=1, _MOST_TILTS=1)
+    cramped = mock.patch.multiple("otbatch.kernels.numba.grid.separable", _TILES=1, _MOST_TILTS=1)
     with cramped, left_to_torch() as names:
         actual = outputs("image", "sparse images", "linear", engine=numba)
     assert "solve" in names
@@ -141,7 +141,7 @@ def test_a_sample_whose_tiles_do_not_fit_is_handed_on(numba):
 
 
 @pytest.mark.parametrize("bins", [1024, 1025])
-def test_spectra_converge_in_few_sweeps(numba, bins):
+def test_spectra_converge_in_few_iterations(numba, bins):
     """On a line, the unregularised cost is that of the sorted plan, and the blur adds little."""
     distances = (
         torch.arange(bins) - torch.tensor([[[57.0]], [[101.0]]]) * torch.arange(1, 9)[:, None]

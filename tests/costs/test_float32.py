@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from otbatch import Grid, PointCloud, divergence, solve
-from otbatch.algorithm import potentials
+from otbatch.algorithm import torch_engine
 from otbatch.costs import dense, float32
 from otbatch.routing import backward
 
@@ -149,7 +149,7 @@ def test_a_sample_with_potentials_far_apart_is_solved_again_alone(kind, unbalanc
         cost = line(128).to(a) if kind == "shared" else Grid(128, 1 / 127)
         return loss(reg=1 / 500, unbalanced=unbalanced)(cost, a * (a > 0), b * (b > 0))
 
-    with spy(potentials, "solve") as solves:
+    with spy(torch_engine, "solve") as solves:
         against_float64(run, a, b, tolerance=2e-3)
     calls = [(len(call.args[0]), call.args[0].in_float32) for call in solves.call_args_list]
     assert calls[:2] == [(2, True), (1, False)]
@@ -193,7 +193,7 @@ def test_light_columns_far_from_the_start_are_settled(unbalanced):
 @pytest.mark.parametrize(("share", "is_wide"), [(1e-9, False), (1e-11, True)])
 def test_light_bins_on_both_sides_get_float64(share, is_wide):
     a, b = torch.tensor([[0.5, 0.5, 1e-30], [0.7, 0.3, share]])
-    with spy(potentials, "solve") as solves:
+    with spy(torch_engine, "solve") as solves:
         against_float64(loss(reg=0.1), torch.rand(2, 3, 3), a, b)
     assert solves.call_count == 2 + is_wide  # one is the truth's
 

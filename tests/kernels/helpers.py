@@ -43,13 +43,13 @@ def teams_of(threads, working_set):
         mock.patch.object(torch, "get_num_threads", return_value=threads),
         mock.patch.object(launch, "_LEAST_PART", 1),
         small_working_set(working_set, largest_cloud=64),
-        mock.patch.object(launch, "Team", side_effect=launch.Team) as made,
+        mock.patch.object(launch, "Sharing", side_effect=launch.Sharing) as made,
     ):
         sizes = set()
         yield sizes
     sizes.update(call.kwargs["size"] for call in made.call_args_list)
 
 
-def on_lattices():
+def on_separable_grids():
     """Keeps a small grid from running as a cloud only because that is faster."""
     return mock.patch("otbatch.kernels.numba.grid.choice._is_cloud_faster", return_value=False)

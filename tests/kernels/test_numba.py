@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import otbatch
-from otbatch.algorithm import potentials
+from otbatch.algorithm import torch_engine
 from otbatch.kernels.base import KernelError
 
 from ..helpers import close, python, simplex, spy, with_gradients
@@ -255,7 +255,7 @@ def test_one_broken_kernel_does_not_switch_off_the_others(broken):
             plan_with_gradient("auto")
         with (
             pytest.warns(UserWarning, match="falls back") as seen,
-            spy(potentials, "solve") as slow,
+            spy(torch_engine, "solve") as slow,
         ):
             results = [plan_with_gradient("auto") for _ in range(2)]
     assert len(seen) == 1

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from otbatch import Grid, PointCloud, divergence, solve
-from otbatch.algorithm import fields, potentials
+from otbatch.algorithm import outputs, torch_engine
 from otbatch.costs.streamed import Fused
 from otbatch.routing import backward
 
 from ..helpers import FIELDS, close, read, relative_error, simplex, spy
-from .helpers import against_torch, called, on_lattices, teams_of
+from .helpers import against_torch, called, on_separable_grids, teams_of
 
 pytestmark = pytest.mark.cpu
 pytest.importorskip("numba")
@@ -22,13 +22,13 @@ RHOS = [None, 1.0, (math.inf, 0.3), (20.0, math.inf)]
 
 def left_to_torch():
     """Collects the steps that the kernels did not do."""
-    steps = [(fields, name) for name in ("complete", "write_plan", "apply_plan")]
-    return called((potentials, "solve"), (backward, "_by_rule"), *steps)
+    steps = [(outputs, name) for name in ("complete", "write_plan", "apply_plan")]
+    return called((torch_engine, "solve"), (backward, "_by_rule"), *steps)
 
 
 def compare(function, *tensors, tolerance=1e-6):
     """Check the output and its gradients, and return what was left to torch."""
-    with on_lattices():
+    with on_separable_grids():
         return against_torch(left_to_torch, function, *tensors, tolerance=tolerance)
 
 

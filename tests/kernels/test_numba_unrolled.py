@@ -1,4 +1,4 @@
-"""Numba's unrolled sweeps on both sides of their limits, against the float64 torch engine."""
+"""Numba's unrolled iterations on both sides of their limits, against the float64 torch engine."""
 
 import math
 
@@ -24,7 +24,7 @@ def compare(function, *tensors, tolerance=3e-5):
     routes = {
         "lanes": [(lanes.normalize_groups, "load"), (lanes.pull_back_groups, "load")],
         "alone": [(forward.unroll_samples, "load"), (backward.pull_back_samples, "load")],
-        "torch": [(unrolled, "Sweeps"), (unrolled, "Reversal")],
+        "torch": [(unrolled, "Iterations"), (unrolled, "Reversal")],
     }
     tensors = [tensor.float() for tensor in tensors]
     return set(against_torch(lambda: taken(routes), function, *tensors, tolerance=tolerance))
@@ -52,7 +52,7 @@ def test_a_light_row_leaves_its_lane(share, expected):
 
 @pytest.mark.parametrize(("n_iter", "expected"), [(10, LANES), (50, LANES | ALONE)])
 def test_scalings_that_drift_leave_their_lane(n_iter, expected):
-    """Seven rows have only one column within reach, so each sweep moves its potential."""
+    """Seven rows have only one column within reach, so each iteration moves its potential."""
 
     def function(engine, scores):
         return normalize(scores, n_iter=n_iter, log=True, engine=engine)

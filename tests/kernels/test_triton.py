@@ -14,7 +14,7 @@ import torch
 
 import otbatch
 from otbatch import Grid, PointCloud, Status
-from otbatch.algorithm import looseness, potentials, unrolled
+from otbatch.algorithm import looseness, torch_engine, unrolled
 from otbatch.core.problem import Settings
 from otbatch.routing import backward, engines
 
@@ -57,7 +57,7 @@ def unchecked():
 def compare(function, *tensors, atol=5e-4):
     """``function(engine, *tensors)`` and its gradients, in float32, against float64."""
     single = [t.float() for t in tensors]
-    with spy(potentials, "solve") as fallback:
+    with spy(torch_engine, "solve") as fallback:
         actual = with_gradients(lambda *t: function("triton", *t), *single)
     expected = with_gradients(lambda *t: function("reference", *t), *(t.double() for t in single))
     torch.testing.assert_close(
@@ -136,7 +136,7 @@ def test_an_undefined_point_is_invalid_even_if_the_other_side_is_empty():
 def test_distances_that_float32_rounds_too_coarsely_are_handed_to_torch(apart, declined):
     x, y = torch.rand(2, 4, 1, dtype=torch.float32)
     cloud = PointCloud(x, y + apart)
-    with spy(potentials, "solve") as fallback:
+    with spy(torch_engine, "solve") as fallback:
         actual = loss("linear")("triton", cloud)
     assert fallback.called == declined
     close(actual, loss("linear")("torch", cloud), 0, 1e-4)
@@ -287,7 +287,7 @@ def test_normalize_is_one_launch_each_way_with_many_tiny_samples_to_a_program(sh
     def run(engine, scores, temperature):
         return otbatch.normalize(scores, temperature=temperature, n_iter=3, engine=engine)
 
-    with spy(jit, "launch") as launch, spy(unrolled, "Sweeps") as on_torch:
+    with spy(jit, "launch") as launch, spy(unrolled, "Iterations") as on_torch:
         compare(run, 3 * torch.randn(shape), torch.rand(shape[0]) + 1, atol=5e-4)
     assert [call.args[1] for call in launch.call_args_list] == [(programs,)] * 2
     assert not on_torch.called
@@ -321,7 +321,7 @@ def test_an_unrolled_loss_with_a_dear_column_has_its_gradient_from_torch(offset,
 @pytest.mark.parametrize("field", ["linear", "plan", "f"])
 @pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.slow_for(warm=True)
-def test_unrolled_sweeps_read_nothing_where_they_may_not(field, warm):
+def test_unrolled_iterations_read_nothing_where_they_may_not(field, warm):
     """As on a GPU. The values are checked on the CPU, and meta tensors refuse any read."""
 
     def run(engine, cost):

@@ -187,7 +187,7 @@ def test_a_bin_that_was_wrongly_emptied_does_not_pass_for_converged():
     assert (run(tol=1e-4) - run(tol=1e-11)).abs().sum(-1).max() < 5e-3
 
 
-def test_sweeps_alone_fill_a_wrongly_emptied_bin_again():
+def test_iterations_alone_fill_a_wrongly_emptied_bin_again():
     histograms = digits(*range(48)).view(16, 3, 8, 8)
     barycenter(Grid((8, 8)), histograms, reg=1, tol=1e-7, n_iter=400, check="raise")
 
@@ -232,7 +232,7 @@ def test_one_sided_slopes_at_an_empty_bin_and_a_zero_weight(debias):
 
 
 @both
-def test_a_factorisation_gives_the_gradient_of_the_sweeps(debias, monkeypatch):
+def test_a_factorisation_gives_the_gradient_of_the_iterations(debias, monkeypatch):
     def run():
         function = lambda *t: barycenter(Grid(9), *t, reg=0.5, debias=debias)  # noqa: E731
         return with_gradients(function, *arguments)
@@ -245,7 +245,7 @@ def test_a_factorisation_gives_the_gradient_of_the_sweeps(debias, monkeypatch):
     assert factorised.called
 
 
-def test_backward_keeps_nothing_for_each_sweep():
+def test_backward_keeps_nothing_for_each_iteration():
     def saved(n_iter):
         sizes, histograms = [], simplex(2, 3, 9).requires_grad_()
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id):

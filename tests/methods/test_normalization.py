@@ -237,7 +237,7 @@ def test_forward_mode_and_second_derivatives(engine):
     close(derivatives(lambda scores: normalize(scores, n_iter=3, engine=engine)), expected)
 
 
-def test_backward_keeps_nothing_of_the_sweeps(fast_engine):
+def test_backward_keeps_nothing_of_the_iterations(fast_engine):
     def keep(tensor):
         sizes.append(0 if tensor.data_ptr() == scores.data_ptr() else tensor.numel())
         return tensor

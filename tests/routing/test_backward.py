@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from otbatch import Grid, PointCloud, solve
-from otbatch.algorithm import fields
+from otbatch.algorithm import outputs
 
 from ..helpers import close, read, simplex, spy, with_gradients
 
@@ -29,7 +29,7 @@ def gradients(kind, field, engine, x, a):
 def test_only_a_plans_slope_at_an_empty_bin_is_handed_on(numba, field, handed_on):
     x, a = torch.rand(5, 6, 2), simplex(5, 6)
     a[3] = torch.tensor([0.5, 0, 0.25, 0.25, 0, 0])
-    with spy(fields, "complete") as completed:
+    with spy(outputs, "complete") as completed:
         actual = gradients("dense", field, numba, x, a)
     assert [len(call.args[1]) for call in completed.call_args_list] == handed_on
     close(actual, gradients("dense", field, "reference", x, a))

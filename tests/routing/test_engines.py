@@ -7,8 +7,8 @@ import torch
 
 import otbatch
 from otbatch import Grid, PointCloud, solve
-from otbatch.algorithm import accelerators, potentials
-from otbatch.algorithm.sweep import Sweep
+from otbatch.algorithm import accelerators, torch_engine
+from otbatch.algorithm.iteration import Iteration
 from otbatch.costs.dense import SharedDense
 
 from ..helpers import (
@@ -58,7 +58,7 @@ def test_different_regs_do_not_share_a_kernel():
 def test_numba_declines_exponents_that_float32_cannot_hold(numba, offset, declined):
     cost = torch.randint(8, (4, 6, 7)).float() / 8
     cost[1] += offset
-    with spy(potentials, "solve") as fallback:
+    with spy(torch_engine, "solve") as fallback:
         actual = with_gradients(lambda c: solve(c, reg=0.1, engine=numba).linear, cost)
     assert [len(call.args[0]) for call in fallback.call_args_list] == [1] * declined
     close(
@@ -108,7 +108,7 @@ def test_newton_finishes_plans_near_a_permutation(fast_engine):
 def test_the_torch_engine_over_relaxes_only_small_problems(n, relaxed):
     cloud = PointCloud(*torch.rand(2, n, 1))
     cost = torch.stack([(cloud.x - cloud.y.T) ** 2] * 2)
-    with spy(Sweep, "relax") as relax:
+    with spy(Iteration, "relax") as relax:
         actual = solve(cost, reg=0.3, engine="torch").linear
     assert relax.called == relaxed
     close(actual[0], solve(cloud, reg=0.3, engine="reference").linear)

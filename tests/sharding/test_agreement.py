@@ -213,7 +213,7 @@ def messages(call, n_iter):
     return sizes
 
 
-def check_messages(kind, options, per_sweep):
+def check_messages(kind, options, per_iteration):
     n, m = 300, 20
     cost = torch.rand(n, m) if kind == "dense" else PointCloud(torch.rand(n, 2), torch.rand(m, 2))
 
@@ -222,12 +222,12 @@ def check_messages(kind, options, per_sweep):
 
     with small_working_set(2000 if kind == "streamed" else 2**22):
         short, long = messages(call, 16), messages(call, 48)
-    assert len(long) - len(short) == 32 * per_sweep
+    assert len(long) - len(short) == 32 * per_iteration
     assert m <= max(long) <= m + dist.get_world_size()
 
 
 @pytest.mark.parametrize(
-    ("kind", "options", "per_sweep"),
+    ("kind", "options", "per_iteration"),
     [
         ("dense", {}, 1),
         ("cloud", {}, 1),
@@ -238,8 +238,10 @@ def check_messages(kind, options, per_sweep):
     ],
     ids=str,
 )
-def test_a_sweep_sends_one_or_two_vectors_of_the_columns_size(world, kind, options, per_sweep):
-    world(check_messages, kind, options, per_sweep)
+def test_an_iteration_sends_one_or_two_vectors_of_the_columns_size(
+    world, kind, options, per_iteration
+):
+    world(check_messages, kind, options, per_iteration)
 
 
 def check_logging():

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import otbatch
 from otbatch import PointCloud, divergence, normalize, solve
-from otbatch.algorithm import potentials
+from otbatch.algorithm import torch_engine
 from otbatch.algorithm.accelerators import Newton
 from otbatch.costs.float32 import Float32Factored, Float32Stored
 from otbatch.costs.streamed import Fused
@@ -122,9 +122,9 @@ def check_float32(kind, form):
         solution = solve(cost_of(**tensors), a, b, reg=reg, engine="torch", tol=1e-5, group=group)
         return {name: (getattr(solution, name), None) for name in ("linear", "regularized")}
 
-    with spy(form, "logsumexp") as sweeps:
+    with spy(form, "logsumexp") as iterations:
         compare(run, inputs, own_rows(40, "uneven" if kind == "dense" else "empty"), 1e-5, 1e-3)
-    assert sweeps.call_count >= 2  # with the group, and without
+    assert iterations.call_count >= 2  # with the group, and without
 
 
 @pytest.mark.parametrize(
@@ -227,7 +227,7 @@ def check_hard_costs(name):
 
 
 @pytest.mark.parametrize("name", ["sharp", "offsets", "masked", "forbidden"])
-def test_hard_costs_take_about_the_sweeps_of_one_process(world, name):
+def test_hard_costs_take_about_the_iterations_of_one_process(world, name):
     world(check_hard_costs, name)
 
 
@@ -272,7 +272,7 @@ def _a_rank_with_only_light_rows():
     rank = dist.get_rank()
     cost, b = torch.rand(2, 2, 3).float(), torch.tensor([0.5, 0.5, 1e-20]).float()
     a = torch.full((2,), (0.5, 1e-20)[rank]).float()
-    with spy(potentials, "solve") as solved:
+    with spy(torch_engine, "solve") as solved:
         solve(cost, a, b, reg=0.1, engine="torch", group=dist.group.WORLD)
     assert [call.args[0].in_float32 for call in solved.call_args_list] == [True, False]
 

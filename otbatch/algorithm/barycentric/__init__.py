@@ -46,7 +46,7 @@ class _Phase(NamedTuple):
 
 
 def _patience(mixtures: Mixtures) -> int | None:
-    """After how many sweeps a factorisation takes over, if one may."""
+    """After how many iterations a factorisation takes over, if one may."""
     settings, bins = mixtures.batch.settings, mixtures.log_histograms.shape[-1]
     patience = direct_after(min(bins, MOST_CELLS))
     if patience is None or bins > _MOST_FACTORISED:
@@ -57,7 +57,7 @@ def _patience(mixtures: Mixtures) -> int | None:
 
 
 def _converge(mixtures: Mixtures, goal: Goal, start: Tensor | None) -> _Phase:
-    """By sweeps, and by Newton's steps for the slow samples."""
+    """By iterations, and by Newton's steps for the slow samples."""
     settings, patience = mixtures.batch.settings, _patience(mixtures)
     samples, count, bins = mixtures.log_histograms.shape
     shapes = (count + 1, bins), (1, bins), (1, 1)
@@ -67,7 +67,7 @@ def _converge(mixtures: Mixtures, goal: Goal, start: Tensor | None) -> _Phase:
             x, eps = loop.cold_start(mixture, settings.may_read())
         else:
             x, eps = start[part], mixture.reg
-        reached = loop.by_sweeps(mixture, x, eps, patience or settings.n_iter, settings)
+        reached = loop.by_iterations(mixture, x, eps, patience or settings.n_iter, settings)
         for output, update in zip(result, reached, strict=True):
             output[part] = update
 

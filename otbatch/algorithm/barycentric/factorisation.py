@@ -1,4 +1,4 @@
-"""The Jacobian of a sweep as dense matrices, and the solution of its linear system.
+"""The Jacobian of an iteration as dense matrices, and the solution of its linear system.
 
 A large problem is factorised on cells of neighbouring bins. That is only a preconditioner, but it
 holds the slow modes, in which whole clusters trade mass.

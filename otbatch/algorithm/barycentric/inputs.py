@@ -24,7 +24,7 @@ _MATRICES = 6  # the same for Newton's steps
 
 
 class Goal(NamedTuple):
-    """What to solve for. The fields after the first are a ``Mixture``'s, for the whole batch."""
+    """What to solve for. The outputs after the first are a ``Mixture``'s, for the whole batch."""
 
     is_wanted: Tensor
     """(B, 1, 1). Only samples that can be solved are."""

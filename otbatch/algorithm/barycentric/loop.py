@@ -1,7 +1,7 @@
-"""The two ways to a barycenter: accelerated sweeps, and Newton's steps for the slow samples.
+"""The two ways to a barycenter: accelerated iterations, and Newton's steps for the slow samples.
 
-Both anneal. The debiased problem has no objective that a sweep must improve, so both judge a step
-by its error. Per-sample numbers are (B, 1, 1).
+Both anneal. The debiased problem has no objective that an iteration must improve, so both judge a
+step by its error. Per-sample numbers are (B, 1, 1).
 """
 
 import math
@@ -23,8 +23,8 @@ from ..schedule import (
     stage_patience,
 )
 from .factorisation import Factorisation, cells_of
+from .iteration import Iteration, Jacobian, Point, extrapolate
 from .mixture import Mixture
-from .sweep import Jacobian, Point, Sweep, extrapolate
 
 _COOLING = 3.0
 _HOTTEST = 1e3  # times reg. Costs beyond that are masks, which the start ignores.
@@ -32,8 +32,11 @@ _SETBACK = 4.0  # a step that multiplies the error by more is undone
 _FORGIVENESS = 1.5  # of the least error after each such step, so that a plateau can be left
 _STAGE_TOL = 0.03
 
-_REFILL_PERIOD = 10  # sweeps
-_REFILL_GAIN, _FULLEST_REFILL = 10.0, 0.1  # times the growth of a sweep; of the mass around the bin
+_REFILL_PERIOD = 10  # iterations
+_REFILL_GAIN, _FULLEST_REFILL = (
+    10.0,
+    0.1,
+)  # times the growth of an iteration; of the mass around the bin
 
 # Mass that a stage leaves on the wrong side of a gap takes many of Newton's steps to cross it
 # later. So their stages end at tol, within these bounds.
@@ -44,8 +47,8 @@ _LEAST_RIDGE = 1e-13
 _DEBIASING_RIDGE = 1e-5  # bins that nearly coincide would otherwise turn a tiny error into spikes
 _LONGEST_STEP = 1e3
 _PROGRESS, _IDLE_STEPS = 0.8, 12  # a sample gives up if so many steps do not bring this share
-# A step on cells is refined by iteration, and more sweeps follow it to settle each cell's bins.
-_STEP_ACCURACY, _STEP_ITERATIONS, _SETTLING_SWEEPS = 0.1, 30, 21
+# A step on cells is refined by iteration, and more iterations follow it to settle each cell's bins.
+_STEP_ACCURACY, _STEP_ITERATIONS, _SETTLING_ITERATIONS = 0.1, 30, 21
 
 
 class Reached(NamedTuple):
@@ -77,7 +80,7 @@ def _cooled(x: Tensor, ratio: Tensor) -> Tensor:
 def _refill(mixture: Mixture, x: Tensor, point: Point) -> Tensor:
     """What to add to the iterate (B, 1, n) on the bins that debiasing has wrongly emptied.
 
-    Sweeps multiply such a bin by little more than 1, and would take thousands to fill it again.
+    Iterations multiply such a bin by little more than 1, and would take thousands to fill it again.
     """
     d, logsumexp = x[:, -1], mixture.forms[1].logsumexp
     around = logsumexp(mixture.reg.flatten())(d.clone())
@@ -88,16 +91,18 @@ def _refill(mixture: Mixture, x: Tensor, point: Point) -> Tensor:
     return lift.where((growth > point.error[:, 0]) & (lift > 1), 0)[:, None]
 
 
-def by_sweeps(mixture: Mixture, x: Tensor, eps: Tensor, budget: int, settings: Settings) -> Reached:
-    """A sample that has converged keeps its iterate. The last sweep is at ``reg``."""
+def by_iterations(
+    mixture: Mixture, x: Tensor, eps: Tensor, budget: int, settings: Settings
+) -> Reached:
+    """A sample that has converged keeps its iterate. The last iteration is at ``reg``."""
     reg, may_read = mixture.reg, settings.may_read()
     eps = eps if budget > 1 else reg
     plain = anchor = x
-    sweep, history = Sweep(mixture, eps), History(x.flatten(1))
+    iteration, history = Iteration(mixture, eps), History(x.flatten(1))
     least_error, age = torch.full_like(reg, math.inf), torch.zeros_like(reg)
     radius = torch.full_like(reg, FIRST_RADIUS)
     for count in range(1, budget + 1):
-        point, swept = sweep(x), x
+        point, swept = iteration(x), x
         finished = (eps == reg) & (point.error <= mixture.tol)
         if count == budget or (settings.tol > 0 and finished.all()):
             break
@@ -126,8 +131,8 @@ def by_sweeps(mixture: Mixture, x: Tensor, eps: Tensor, budget: int, settings: S
             x, eps = plain.where(cools, x), cooler.where(cools, eps)
             least_error, age = least_error.masked_fill(cools, math.inf), age.masked_fill(cools, 0)
             history.forget(cools[:, 0])
-        if must_absorb or (sweep.reach and not (x - anchor).abs().max() < sweep.reach):
-            sweep, anchor = Sweep(mixture, eps), x
+        if must_absorb or (iteration.reach and not (x - anchor).abs().max() < iteration.reach):
+            iteration, anchor = Iteration(mixture, eps), x
     return Reached(x, point.barycenter, point.error)
 
 
@@ -141,7 +146,7 @@ def by_newton(mixture: Mixture, x: Tensor, eps: Tensor, settings: Settings) -> R
 
 
 def _newton_steps(mixture: Mixture, x: Tensor, eps: Tensor, settings: Settings) -> Reached:
-    """The best iterate at ``reg``. A step that is undone gives way to a plain sweep."""
+    """The best iterate at ``reg``. A step that is undone gives way to a plain iteration."""
     reg, (least_ridge, first_ridge) = mixture.reg, _RIDGES
     plain, cells, stage_tol = x, cells_of(mixture), mixture.tol.clamp(*NEWTON_STAGE_TOLS)
     ridge, idle = torch.full_like(reg, first_ridge), torch.zeros_like(reg)
@@ -149,11 +154,11 @@ def _newton_steps(mixture: Mixture, x: Tensor, eps: Tensor, settings: Settings) 
     best = Reached(x, x[:, :1], last_error)
     is_active = torch.ones_like(reg, dtype=torch.bool)
     for _ in range(NEWTON_STEPS):
-        point = Sweep(mixture, eps)(x)
+        point = Iteration(mixture, eps)(x)
         accepted = point.error < _SETBACK * last_error
         if not accepted.all():
             x = x.where(accepted, plain)
-            point = Sweep(mixture, eps)(x)
+            point = Iteration(mixture, eps)(x)
         is_best = is_active & (eps == reg) & (point.error < best.error)
         reached = x, point.barycenter, point.error
         best = Reached(*(new.where(is_best, old) for new, old in zip(reached, best, strict=True)))
@@ -181,7 +186,7 @@ def _newton_steps(mixture: Mixture, x: Tensor, eps: Tensor, settings: Settings) 
 def _newton_step(
     mixture: Mixture, x: Tensor, point: Point, cells: Tensor, ridge: Tensor, settings: Settings
 ) -> Tensor:
-    """The next iterate. Two plain sweeps follow the step, and settle the bins that it overshot."""
+    """The next iterate. Two plain iterations follow the step, and settle the bins that it overshot."""
     slack = point.correction[:, -1:].abs() + _DEBIASING_RIDGE
     factorisation = Factorisation(mixture, x, point.barycenter, cells, ridge, slack)
     if factorisation.is_exact:
@@ -192,7 +197,7 @@ def _newton_step(
         step, _ = jacobian.solve(-point.correction, ridge, factorisation, _STEP_ITERATIONS, tol)
     x = x + step.clamp_(-_LONGEST_STEP, _LONGEST_STEP)
     for _ in range(2):
-        x = x - Sweep(mixture, mixture.reg)(x).correction
+        x = x - Iteration(mixture, mixture.reg)(x).correction
     if mixture.debias and not factorisation.is_exact:
-        return by_sweeps(mixture, x, mixture.reg, _SETTLING_SWEEPS, settings).x
+        return by_iterations(mixture, x, mixture.reg, _SETTLING_ITERATIONS, settings).x
     return x

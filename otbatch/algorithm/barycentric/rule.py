@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...core.precision import divide, zero_nonfinite
 from .factorisation import Factorisation, cells_of
+from .iteration import Iteration, Jacobian
 from .mixture import Mixture
-from .sweep import Jacobian, Sweep
 
-# A light bin that each sweep still lowers by this much is on its way to 0. It is taken the rest of
-# the way, or it would attract the mass that is added to a histogram's empty bins.
+# A light bin that each iteration still lowers by this much is on its way to 0. It is taken the rest
+# of the way, or it would attract the mass that is added to a histogram's empty bins.
 _LIGHT, _EMPTYING, _DROP = 1e-7, 1e-3, 40.0
 _RIDGE = 1e-10  # a plan that splits into blocks leaves a constant free on each
 
@@ -27,17 +27,17 @@ class Pulled(NamedTuple):
     weights: Tensor
     prior: Tensor
     residual: Tensor
-    """(B, 1, 1), relative to the seed."""
+    """(B, 1, 1), relative to the cotangent."""
 
 
 def pull_back(
     mixture: Mixture, x: Tensor, grad_output: Tensor, budget: int, factorises: bool, stops: bool
 ) -> Pulled:
     """``grad_output`` is (B, 1, n). If it ``stops``, a sample does so at its ``tol``."""
-    point = Sweep(mixture, mixture.reg)(x)
+    point = Iteration(mixture, mixture.reg)(x)
     is_emptied = (point.correction[:, -1:] > _EMPTYING) & (point.barycenter < _LIGHT)
     x = x - _DROP * is_emptied
-    jacobian = Jacobian(mixture, x, Sweep(mixture, mixture.reg)(x))
+    jacobian = Jacobian(mixture, x, Iteration(mixture, mixture.reg)(x))
     barycenter = jacobian.barycenter
 
     def centred(values: Tensor, weights: Tensor, dim: int = -1) -> Tensor:

@@ -41,22 +41,22 @@ def solve(problem: Problem, init: Tensor | None, unit: Tensor | None) -> Result:
 
 
 def outputs(
-    problem: Problem, init: Tensor | None, field: str, values: Tensor | None
+    problem: Problem, init: Tensor | None, output: str, values: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """A field, by the name that the derivative rule has for it."""
+    """An output, by the name that the derivative rule has for it."""
     if problem.settings.kind == "scores":
-        return (normalized(problem, field),)
+        return (normalized(problem, output),)
     result = _solve(problem, init)
-    if field in LOSSES:
-        return (getattr(result, field),)
-    if field == "potentials":
+    if output in LOSSES:
+        return (getattr(result, output),)
+    if output == "potentials":
         return result.f, result.g
     if values is None:
-        return (matrix_of(problem, result, field),)
-    return (product_of(problem, result, values, field == "apply_transposed"),)
+        return (matrix_of(problem, result, output),)
+    return (product_of(problem, result, values, output == "apply_transposed"),)
 
 
-def normalized(problem: Problem, field: str) -> Tensor:
+def normalized(problem: Problem, output: str) -> Tensor:
     """The plan of scores, or its logarithm. No potential could hold the digits of large scores.
 
     So the loop runs on the reduced scores. Its first iteration removes a constant in a column, and
@@ -73,19 +73,19 @@ def normalized(problem: Problem, field: str) -> Tensor:
     near = cost.minimum(bound).where(cost.isfinite(), cost)
     reduced = Problem(with_value(settings.widen(scores), -near), None, a, b, reg, settings)
     first_f = -zero_nonfinite(row_constants[..., 0]).where(a > 0, 0)
-    matrix = matrix_of(reduced, _solve(reduced, None, first_f), field)
-    if field == "plan":
+    matrix = matrix_of(reduced, _solve(reduced, None, first_f), output)
+    if output == "plan":
         return matrix
     beyond = saturate(zero_nonfinite(cost - near) / fixed_reg, cost.dtype)
     return finite_in(matrix - beyond * (fixed_reg / usable_reg), settings.dtype)
 
 
-def matrix_of(problem: Problem, result: Result, field: str) -> Tensor:
+def matrix_of(problem: Problem, result: Result, output: str) -> Tensor:
     """The plan or its logarithm. Autograd follows it through the cost and the potentials."""
     f, g, failed = result.f, result.g, (result.status & FAILED) != 0
     usable, settings = usable_with(problem, f, g, failed), problem.settings
     slack = exact_slack(general_form(problem).matrix(), f, g, usable, settings)
-    entries = log_plan_entries if field == "log_plan" else plan_entries
+    entries = log_plan_entries if output == "log_plan" else plan_entries
     return entries(slack, usable).to(settings.dtype).masked_fill(failed[..., None, None], math.nan)
 
 

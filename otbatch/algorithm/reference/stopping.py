@@ -19,7 +19,7 @@ from ..schedule import (
     promises_accuracy,
 )
 
-_NEAR = 0.1  # an error below which potentials move by less than reg in a sweep
+_NEAR = 0.1  # an error below which potentials move by less than reg in an iteration
 # An error in the potentials' derivative reaches a loss's gradient times the range of g / reg. Up to
 # this range that is harmless. Beyond it, the probe must be smaller in proportion.
 _HARMLESS_RANGE = 30
@@ -29,7 +29,7 @@ _LIGHT = 1e-8
 
 
 class Update(NamedTuple):
-    """Half of a sweep."""
+    """Half of an iteration."""
 
     potential: Tensor
     shares: Tensor
@@ -40,9 +40,9 @@ class Stopping:
     """Each sample's progress.
 
     The derivative of an iterate can lag far behind its value: a symmetric problem is solved by its
-    first sweep. So a sample runs until its error is within ``tol``, and also until a *probe* has
-    died away. That is a fixed perturbation of ``g``, carried through the Jacobian of each sweep.
-    A sample whose probe is still fading at the end of the budget has not converged.
+    first iteration. So a sample runs until its error is within ``tol``, and also until a *probe*
+    has died away. That is a fixed perturbation of ``g``, carried through the Jacobian of each
+    iteration. A sample whose probe is still fading at the end of the budget has not converged.
 
     Args:
         moving: The inputs, with no weight on the bins that take no part.
@@ -70,7 +70,7 @@ class Stopping:
         return ((self.error < _NEAR) | (self._settings.stopping_tol() == 0))[..., None]
 
     def weights(self) -> tuple[Tensor, Tensor]:
-        """``a`` and ``b`` for the next sweep. Only their derivatives differ between sweeps.
+        """``a`` and ``b`` for the next iteration. Only their derivatives differ between iterations.
 
         Far from the solution, a light bin's slope is so large that its rounding would never fade.
         Such a bin passes no gradient until its sample is near.
@@ -81,7 +81,7 @@ class Stopping:
         return a, b
 
     def record(self, moved: Tensor, f: Tensor, g: Tensor, rows: Update, columns: Update) -> None:
-        """Judge a sweep, which has taken the samples in ``moved`` to ``(f, g)``."""
+        """Judge an iteration, which has taken the samples in ``moved`` to ``(f, g)``."""
         settings, was_near = self._settings, self._is_near()
         excess = ((g - columns.potential).detach() / self._reg).where(self._share > 0, 0)
         self.error = (self._share * excess.expm1().abs()).sum(-1).where(moved, self.error)
@@ -104,7 +104,7 @@ class Stopping:
         self._lags, self._probe = lags.where(moved, self._lags), probe
 
     def _swept_probe(self, rows: Update, columns: Update) -> Tensor:
-        """The probe, times the Jacobian of a sweep."""
+        """The probe, times the Jacobian of an iteration."""
         swept = (columns.shares @ (rows.shares @ self._probe[..., None]))[..., 0]
         for marginal in marginals(self._settings):
             swept = swept * marginal.in_units_of(self._reg).damping()

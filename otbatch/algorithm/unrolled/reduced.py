@@ -1,4 +1,4 @@
-"""A stored cost, less the constants that the first sweep would remove."""
+"""A stored cost, less the constants that the first iteration would remove."""
 
 from torch import Tensor
 
@@ -16,8 +16,8 @@ _TILES_PER_WORKING_SET = 16  # the temporaries of a tile then stay in a CPU's ca
 class Reduced(Dense):
     """The least cost of every row and of every column is 0, among its partners with mass.
 
-    So one kernel serves both halves of the first sweep, and the potentials stay small however
-    large the costs are. This holds for balanced sweeps only: a penalty feels the constants.
+    So one kernel serves both halves of the first iteration, and the potentials stay small however
+    large the costs are. This holds for balanced iterations only: a penalty feels the constants.
     """
 
     def __init__(self, chunk: Chunk) -> None:

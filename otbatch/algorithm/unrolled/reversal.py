@@ -1,7 +1,7 @@
-"""The derivative of the sweeps: run them again, and then backwards, as products with vectors.
+"""The derivative of the iterations: run them again, and then backwards, as products with vectors.
 
-Each half-sweep adds a term of rank one to what multiplies its stage's kernel in the gradient. So
-the gradient in the cost is formed once a stage, and nothing of that size is kept.
+Each half-iteration adds a term of rank one to what multiplies its stage's kernel in the gradient.
+So the gradient in the cost is formed once a stage, and nothing of that size is kept.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from ..batch import Chunk
 from ..derivatives import Gradients, Needs
 from ..reduction import keeps_empty_bins
 from ..reference import has_slope
-from .sweeps import Side, Stage, Sweeps
+from .iterations import Iterations, Side, Stage
 
 
 def _times_cost(term: Term, stage: Stage) -> list[Term]:
@@ -27,13 +27,13 @@ def _times_cost(term: Term, stage: Stage) -> list[Term]:
 
 
 class Reversal:
-    """The vector-Jacobian product of one field of a chunk's sweeps. It can be used once."""
+    """The vector-Jacobian product of one output of a chunk's iterations. It can be used once."""
 
     def __init__(self, chunk: Chunk, start: Tensor | None, needs: Needs) -> None:
         self._chunk, self._settings, self._needs = chunk, chunk.settings, needs
-        self._sweeps = sweeps = Sweeps(chunk, start, records=True)
-        self._rows, self._columns, self._reg = sweeps.rows, sweeps.columns, sweeps.reg
-        self._last, self._over_rows = sweeps.stages[-1], sweeps.over_rows
+        self._iterations = iterations = Iterations(chunk, start, records=True)
+        self._rows, self._columns, self._reg = iterations.rows, iterations.columns, iterations.reg
+        self._last, self._over_rows = iterations.stages[-1], iterations.over_rows
         sides = self._rows, self._columns
         self._in_potential = {side: torch.zeros_like(side.weights) for side in sides}
         self._in_weights = {side: torch.zeros_like(side.weights) for side in sides}
@@ -44,27 +44,30 @@ class Reversal:
         ``_matrix``."""
         self._matrix: Tensor | None = None
 
-    def pullback(self, field: str, seeds: Sequence[Tensor], values: Tensor | None) -> Gradients:
-        """The gradients of ``sum(seeds * field)``, per sample."""
-        widened, in_values = [self._settings.widen(seed) for seed in seeds], None
+    def pullback(
+        self, output: str, cotangents: Sequence[Tensor], values: Tensor | None
+    ) -> Gradients:
+        """The gradients of ``sum(cotangents * output)``, per sample."""
+        widened, in_values = [self._settings.widen(cotangent) for cotangent in cotangents], None
         if values is not None:
-            in_values = self._apply(widened[0], values, field == "apply_transposed")
+            in_values = self._apply(widened[0], values, output == "apply_transposed")
         else:
-            getattr(self, f"_{field}")(*widened)
-        for stage in reversed(self._sweeps.stages):
+            getattr(self, f"_{output}")(*widened)
+        for stage in reversed(self._iterations.stages):
             self._reverse(stage)
 
         # The first f is a constant in the cost's units.
         self._in_reg -= (
-            self._over_rows.dot(self._in_potential[self._rows], self._sweeps.first_f) / self._reg
+            self._over_rows.dot(self._in_potential[self._rows], self._iterations.first_f)
+            / self._reg
         )
         in_a, in_b = self._weight_slopes() if self._needs.a or self._needs.b else (None, None)
         return Gradients(*self._in_cost, in_a, in_b, self._in_reg[:, 0, 0], in_values)
 
-    # What each field gives at fixed potentials
+    # What each output gives at fixed potentials
 
-    def _seed_of_loss(self, seed: Tensor) -> Tensor:
-        return seed.masked_fill(self._sweeps.failed, 0)[:, None, None]
+    def _cotangent_of_loss(self, cotangent: Tensor) -> Tensor:
+        return cotangent.masked_fill(self._iterations.failed, 0)[:, None, None]
 
     def _add_slopes(self, side: Side, slopes: Tensor) -> None:
         """Of a function of the plan, which moves with a potential as with the log of a weight."""
@@ -76,7 +79,7 @@ class Reversal:
 
         Return the products of ``P * log(K)**power`` with ``right`` and ``left``, over the weights.
         """
-        rows, columns, kernel = self._rows, self._columns, self._sweeps.kernel_of(self._last)
+        rows, columns, kernel = self._rows, self._columns, self._iterations.kernel_of(self._last)
         left = rows.weights * rows.scaling * term.left
         right = columns.weights * columns.scaling * term.right
         to_rows = rows.scaling * rows.product(kernel, right, term.power)
@@ -96,86 +99,91 @@ class Reversal:
         rows, columns = self._rows, self._columns
         return Term(0, factor * rows.weights * rows.scaling, columns.weights * columns.scaling)
 
-    def _linear(self, seed: Tensor) -> None:
+    def _linear(self, cotangent: Tensor) -> None:
         """``sum(P C)``, where C is ``reg (f + g - log K)`` plus the sides' offsets."""
-        seed, rows, columns = self._seed_of_loss(seed), self._rows, self._columns
-        whole = Term(0, seed * self._reg * rows.active, torch.ones_like(columns.weights))
+        cotangent, rows, columns = self._cotangent_of_loss(cotangent), self._rows, self._columns
+        whole = Term(0, cotangent * self._reg * rows.active, torch.ones_like(columns.weights))
         for term in _times_cost(whole, self._last):
             self._add_weighted_sum(term)
-        self._add_sum_over_bins(seed * rows.offsets, seed * columns.offsets)
-        self._terms.append(self._plan_term(seed * self._reg))
+        self._add_sum_over_bins(cotangent * rows.offsets, cotangent * columns.offsets)
+        self._terms.append(self._plan_term(cotangent * self._reg))
         if self._needs.reg:
-            self._in_reg += self._against_cost([self._plan_term(seed)], self._last)
+            self._in_reg += self._against_cost([self._plan_term(cotangent)], self._last)
 
-    def _regularized(self, seed: Tensor) -> None:
+    def _regularized(self, cotangent: Tensor) -> None:
         """As a function of the plan, its slope is ``f + g`` plus those of the penalties."""
-        seed, sweeps, reg = self._seed_of_loss(seed), self._sweeps, self._reg
+        cotangent, iterations, reg = self._cotangent_of_loss(cotangent), self._iterations, self._reg
         rows, columns = self._rows, self._columns
-        soft_minima = sweeps.soft_minima(columns)
-        f, g = (zero_nonfinite(sweeps.in_cost_units(side)) for side in (rows, columns))
+        soft_minima = iterations.soft_minima(columns)
+        f, g = (zero_nonfinite(iterations.in_cost_units(side)) for side in (rows, columns))
         if not rows.marginal.is_hard:  # the rows are optimal
             f = torch.zeros_like(f)
         if not columns.marginal.is_hard:
             g = g + (columns.potential - soft_minima) / columns.marginal.softness
-        self._add_sum_over_bins(seed * f, seed * g)
-        self._terms.append(self._plan_term(seed * reg))
+        self._add_sum_over_bins(cotangent * f, cotangent * g)
+        self._terms.append(self._plan_term(cotangent * reg))
 
         # At a fixed plan
         mass_a, mass_b = self._over_rows.total(rows.given), columns.given.sum(-1, keepdim=True)
-        ratio_a, ratio_b = sweeps.row_ratios(), sweeps.column_ratios(soft_minima)
+        ratio_a, ratio_b = iterations.row_ratios(), iterations.column_ratios(soft_minima)
         for side, ratio, other_mass in ((rows, ratio_a, mass_b), (columns, ratio_b, mass_a)):
             penalty = 0 if side.marginal.is_hard else (1 - ratio) / side.marginal.softness
-            self._in_weights[side] += seed * (reg * (other_mass - ratio) + penalty)
+            self._in_weights[side] += cotangent * (reg * (other_mass - ratio) + penalty)
         entropy = self._over_rows.dot(rows.weights * ratio_a, rows.potential - 1)
         entropy = entropy + (columns.weights * ratio_b * columns.potential).sum(-1, keepdim=True)
-        self._in_reg += seed * (entropy + mass_a * mass_b)
+        self._in_reg += cotangent * (entropy + mass_a * mass_b)
 
-    def _potentials(self, seed_f: Tensor, seed_g: Tensor) -> None:
-        seed_f = seed_f[:, None].where(self._rows.active, 0)
-        seed_g = seed_g[:, None].where(self._columns.active, 0)
-        self._in_potential = {self._rows: self._reg * seed_f, self._columns: self._reg * seed_g}
-        self._in_reg += self._over_rows.dot(seed_f, self._rows.potential)
-        self._in_reg += (seed_g * self._columns.potential).sum(-1, keepdim=True)
+    def _potentials(self, cotangent_f: Tensor, cotangent_g: Tensor) -> None:
+        cotangent_f = cotangent_f[:, None].where(self._rows.active, 0)
+        cotangent_g = cotangent_g[:, None].where(self._columns.active, 0)
+        self._in_potential = {
+            self._rows: self._reg * cotangent_f,
+            self._columns: self._reg * cotangent_g,
+        }
+        self._in_reg += self._over_rows.dot(cotangent_f, self._rows.potential)
+        self._in_reg += (cotangent_g * self._columns.potential).sum(-1, keepdim=True)
 
-    def _plan(self, seed: Tensor) -> None:
-        rows, columns, kernel = self._rows, self._columns, self._sweeps.kernel_of(self._last)
+    def _plan(self, cotangent: Tensor) -> None:
+        rows, columns, kernel = self._rows, self._columns, self._iterations.kernel_of(self._last)
         assert isinstance(kernel, StoredKernel)
-        # Where the plan is zero, a seed may be undefined, as that of its logarithm is.
+        # Where the plan is zero, a cotangent may be undefined, as that of its logarithm is.
         counts = kernel.matrix > 0
         if keeps_empty_bins(self._settings):
-            counts &= ((rows.weights > 0).mT & (columns.weights > 0)) | seed.isfinite()
-        weighted = seed.where(counts, 0).mul_(kernel.matrix)
+            counts &= ((rows.weights > 0).mT & (columns.weights > 0)) | cotangent.isfinite()
+        weighted = cotangent.where(counts, 0).mul_(kernel.matrix)
         _, left, right = self._plan_term(torch.ones_like(self._reg))
         self._add_slopes(rows, rows.scaling * (right @ weighted.mT))
         self._add_slopes(columns, columns.scaling * self._over_rows.matmul(left, weighted))
         self._matrix = weighted.mul_(right).mul_(-left.mT)
 
-    def _log_plan(self, seed: Tensor) -> None:
+    def _log_plan(self, cotangent: Tensor) -> None:
         rows, columns = self._rows, self._columns
         counts = (
-            (rows.weights > 0).mT & (columns.weights > 0) & self._sweeps.cost.matrix().isfinite()
+            (rows.weights > 0).mT
+            & (columns.weights > 0)
+            & self._iterations.cost.matrix().isfinite()
         )
-        seed = seed.where(counts, 0)
-        self._add_slopes(rows, divide(seed.sum(-1)[:, None], rows.weights))
-        self._add_slopes(columns, divide(self._over_rows.total(seed.mT).mT, columns.weights))
-        self._matrix = seed.neg_()
+        cotangent = cotangent.where(counts, 0)
+        self._add_slopes(rows, divide(cotangent.sum(-1)[:, None], rows.weights))
+        self._add_slopes(columns, divide(self._over_rows.total(cotangent.mT).mT, columns.weights))
+        self._matrix = cotangent.neg_()
 
-    def _apply(self, seed: Tensor, values: Tensor, transposed: bool) -> Tensor:
+    def _apply(self, cotangent: Tensor, values: Tensor, transposed: bool) -> Tensor:
         """Return the gradient in the values."""
         rows, columns, values = self._rows, self._columns, self._settings.widen(values)
-        left, right = (values.mT, seed.mT) if transposed else (seed.mT, values.mT)
+        left, right = (values.mT, cotangent.mT) if transposed else (cotangent.mT, values.mT)
         left = left.where(rows.active & ((rows.weights > 0) | left.isfinite()), 0)
         right = right.where(columns.active & ((columns.weights > 0) | right.isfinite()), 0)
         to_rows, to_columns = self._add_weighted_sum(Term(0, left, right))
         return (rows.weights * to_rows if transposed else columns.weights * to_columns).mT
 
-    # Through the sweeps
+    # Through the iterations
 
     def _reverse(self, stage: Stage) -> None:
-        sweeps, kernel = self._sweeps, self._sweeps.kernel_of(stage)
+        iterations, kernel = self._iterations, self._iterations.kernel_of(stage)
         lefts, rights = [], []
         for step in reversed(stage.steps):
-            side, other = step.side, sweeps.other(step.side)
+            side, other = step.side, iterations.other(step.side)
             adjoint = self._in_potential.pop(side)
             if not side.marginal.is_hard:  # then the stage is this step, whose damping feels reg
                 adjoint = adjoint * side.damping
@@ -188,15 +196,17 @@ class Reversal:
             self._in_potential[other] = from_step.add_(self._in_potential.get(other, 0))
             if self._needs.a or self._needs.b:
                 slopes = step.source * response
-                is_first = step is sweeps.stages[0].steps[0]  # a cold start has no weights
-                self._in_weights[other] -= slopes.where(sweeps.is_warm, 0) if is_first else slopes
+                is_first = step is iterations.stages[0].steps[0]  # a cold start has no weights
+                self._in_weights[other] -= (
+                    slopes.where(iterations.is_warm, 0) if is_first else slopes
+                )
             lefts.append(step.weighted if side.is_columns else factors)
             rights.append(factors if side.is_columns else step.weighted)
         self._deliver(stage, Term(0, torch.cat(lefts, -2), torch.cat(rights, -2)))
 
     def _against_cost(self, terms: Sequence[Term], stage: Stage) -> Tensor:
         """The sum of the terms times ``C / reg``."""
-        kernel, total = self._sweeps.kernel_of(stage), torch.zeros_like(self._reg)
+        kernel, total = self._iterations.kernel_of(stage), torch.zeros_like(self._reg)
         for power, left, right in (part for term in terms for part in _times_cost(term, stage)):
             total += self._over_rows.total(
                 (left * kernel.product(right, power)).sum(-2, keepdim=True)
@@ -205,7 +215,7 @@ class Reversal:
 
     def _deliver(self, stage: Stage, term: Term) -> None:
         """Add a stage's gradient in ``C / reg``. This is the last use of its kernel."""
-        cost, reg, needs = self._sweeps.cost, self._reg, self._needs
+        cost, reg, needs = self._iterations.cost, self._reg, self._needs
         terms, matrix = [term, *self._terms], self._matrix
         self._terms, self._matrix = [], None  # they go with the last stage, which comes first
         if needs.reg:
@@ -215,7 +225,7 @@ class Reversal:
             self._in_reg -= self._over_rows.total(row_sums)[:, None] / reg**2
         if not (needs.x or needs.y):
             return
-        kernel, wanted = self._sweeps.kernel_of(stage), (needs.x, needs.y)
+        kernel, wanted = self._iterations.kernel_of(stage), (needs.x, needs.y)
         if matrix is None:
             terms = [term._replace(left=term.left / reg) for term in terms]
             gradients = kernel.pullback(terms, wanted)
@@ -235,7 +245,7 @@ class Reversal:
         in_a, in_b = self._in_weights[rows][:, 0], self._in_weights[columns][:, 0]
         active_a, active_b = rows.active[:, 0], columns.active[:, 0]
         if not self._settings.balanced():
-            solved = ~self._sweeps.failed[:, None]
+            solved = ~self._iterations.failed[:, None]
             counts_a = solved & has_slope(chunk.a, active_a, chunk.b)
             counts_b = solved & has_slope(chunk.b, active_b, self._over_rows.total(chunk.a))
             return in_a.where(counts_a, 0), in_b.where(counts_b, 0)

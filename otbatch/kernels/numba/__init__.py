@@ -16,13 +16,13 @@ from ...core.memory import working_set
 from ...core.problem import Result, Settings
 from ...costs.base import Passes
 from .. import base
-from ..base import Attempt, Output, PulledBack
+from ..base import Attempt, PulledBack, Vjp
 from . import derivatives, evaluation, forward, unrolled
 from .annealing import options_for
 from .blocks import KINDS
 from .components import WARM_START
 from .grid.choice import best_form, fits_tiles, in_best_form, is_small
-from .launch import Launch, as_array, sweeps_between_interrupts
+from .launch import Launch, as_array, iterations_between_interrupts
 from .sparse import truncations
 from .streamed import reduce
 from .unrolled import normalize
@@ -59,21 +59,21 @@ def capacity(batch: Batch) -> int:
         fits = True
     else:
         fits = settings.kind in KINDS and batch.pairs <= base.LARGEST_CLOUD * working_set(batch.a)
-    return sweeps_between_interrupts(batch) if fits else 0
+    return iterations_between_interrupts(batch) if fits else 0
 
 
 def evaluate(
-    batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
+    batch: Batch, output: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
 ) -> Tensor | None:
-    return evaluation.evaluate(best_form(batch, needs_pairs=True), field, f, g, values, out)
+    return evaluation.evaluate(best_form(batch, needs_pairs=True), output, f, g, values, out)
 
 
-def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
-    if output.values is not None and output.values.shape[2] == 0:
+def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledBack | None:
+    if vjp.values is not None and vjp.values.shape[2] == 0:
         return None
-    batch = best_form(batch, needs_pairs=output.field not in derivatives.WITH_VECTOR_SEEDS)
+    batch = best_form(batch, needs_pairs=vjp.output not in derivatives.WITH_VECTOR_COTANGENTS)
     kernels = unrolled if batch.settings.unroll else derivatives
-    return kernels.pull_back(batch, output, needs, targets)
+    return kernels.pull_back(batch, vjp, needs, targets)
 
 
 @in_best_form

@@ -1,4 +1,4 @@
-"""The adjoint system of one sample, whatever the field. See ``algorithm.adjoint``.
+"""The adjoint system of one sample, whatever the output. See ``algorithm.adjoint``.
 
 With the plan P at unit mass, its column sums c, and the softness ``reg / rho`` of each side::
 
@@ -19,7 +19,8 @@ from .grid import chain
 from .intake import take_geometry
 from .jit import routine
 from .marginals import softness_of
-from .sample import absorb, are_weights_faithful, inlined_round_trip, round_trip, sweep
+from .passes import is_interrupted
+from .sample import absorb, are_weights_faithful, inlined_round_trip, iteration, round_trip
 from .scratch import System, Work
 from .simd import (
     LANES,
@@ -34,7 +35,6 @@ from .simd import (
     store,
     total,
 )
-from .team import is_interrupted
 
 
 class Solved(NamedTuple):
@@ -63,7 +63,7 @@ def load_plan(work: Work, g: Pointer, scale: float) -> tuple[bool, float]:
         work.scaling[j] = g[work.columns[j]] * scale + work.log_b[j]
     if not (costs.usable and scale < math.inf and absorb(work, scale)):
         return False, costs.least
-    sweep(work, 0)
+    iteration(work, 0)
     return are_weights_faithful(work), costs.least
 
 

@@ -43,7 +43,7 @@ class Trust(NamedTuple):
     """The numbers that go with a ``History``."""
 
     length: int
-    """How many differences count. It is -1 before a kernel's first sweep."""
+    """How many differences count. It is -1 before a kernel's first iteration."""
     radius: float
     taken: float
     """The largest entry of the last extrapolation."""
@@ -78,7 +78,7 @@ def _averaging_steps(work: Work, width: int) -> Vector:
 def accept(
     work: Work, history: History, width: int, trust: Trust, averages: bool
 ) -> tuple[Trust, float]:
-    """Note the plain step of an accepted sweep. Also return the largest drift after it.
+    """Note the plain step of an accepted iteration. Also return the largest drift after it.
 
     Args:
         averages: Step to the mean of ``f`` and ``g`` instead, which suits a self term.

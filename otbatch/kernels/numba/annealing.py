@@ -1,4 +1,4 @@
-"""At which scale a sample sweeps, and when it starts again.
+"""At which scale a sample iterations, and when it starts again.
 
 These follow ``algorithm.annealing``, with ``scale = log2(e) / eps`` in place of ``eps``.
 """
@@ -43,8 +43,8 @@ class Options(NamedTuple):
     """What all the samples of a call share."""
 
     budget: int
-    is_last_leg: bool
-    """Whether no sweeps are left once the budget is spent."""
+    is_last_phase: bool
+    """Whether no iterations are left once the budget is spent."""
     tol: float
     trial_tol: float
     """``tol``, or its default if that is 0."""
@@ -58,7 +58,7 @@ class Options(NamedTuple):
 def options_for(settings: Settings, budget: int) -> Options:
     return Options(
         budget=budget,
-        is_last_leg=budget == settings.n_iter,
+        is_last_phase=budget == settings.n_iter,
         tol=float(settings.tol),
         trial_tol=settings.trial_tol(),
         loss_tol=loss_tolerance(settings.tol),
@@ -85,7 +85,7 @@ class Stage(NamedTuple):
 
     scale: float
     start: int
-    """The number of sweeps before it."""
+    """The number of iterations before it."""
     tol: float
     first: float
     """The scale of the latest cold start. It is below ``Scales.first`` after a reheating."""
@@ -157,13 +157,13 @@ def warm_trial(ratio: float) -> Trial:
 
 @routine
 def cold_trial(running: bool, count: int) -> Trial:
-    """The trial of a cold start after this many sweeps."""
+    """The trial of a cold start after this many iterations."""
     return Trial(running, False, FAR_WINDOW, count, math.inf, math.inf)
 
 
 @routine
 def _record(trial: Trial, error: float, count: int, budget: int) -> tuple[Trial, bool]:
-    """Note the error of sweep number ``count``, and say whether it is on a plateau."""
+    """Note the error of iteration number ``count``, and say whether it is on a plateau."""
     least = error if error < trial.least_error else trial.least_error
     window_start, last = trial.window_start, trial.last_window_error
     failed = False
@@ -188,9 +188,9 @@ def advance(
     accepted: bool,
     is_fair_start: bool,
 ) -> tuple[Stage, Trial, bool]:
-    """Judge sweep number ``count``. Return the next stage and trial, and whether to start cold.
+    """Judge iteration number ``count``. Return the next stage and trial, and whether to start cold.
 
-    ``is_fair_start`` is what the sweep says of a warm start, if it is the first.
+    ``is_fair_start`` is what the iteration says of a warm start, if it is the first.
     """
     age, first, stage_tol = count - stage.start, stage.first, stage.tol
     settled = (accepted and error < stage_tol) or age >= options.patience
@@ -213,7 +213,7 @@ def advance(
             trial = cold_trial(not (passed or deep), count)
 
     scale = stage.scale
-    if count == options.budget - 1:  # the last sweep is always at reg
+    if count == options.budget - 1:  # the last iteration is always at reg
         scale = scales.final
     elif restarts:
         scale = first

@@ -1,4 +1,4 @@
-"""The backward kernel: the whole rule, for any field."""
+"""The backward kernel: the whole rule, for any output."""
 
 import math
 from typing import NamedTuple
@@ -14,14 +14,20 @@ from .adjoint import (
 )
 from .blocks import LINEAR, LOG_PLAN, POTENTIALS, REGULARIZED, clear
 from .components import ADJOINT, KERNEL_MATRIX, UNBALANCED
+from .cotangents import (
+    Cotangents,
+    cotangent_matrix,
+    has_cotangent_on_empty_bin,
+    load_cotangent_factors,
+)
 from .gradients import (
-    Slopes,
     Targets,
+    WeightGradients,
     deliver_cost_gradient,
     mean_log_kernel,
-    size_of_slopes,
+    size_of_weight_gradients,
     wants_cost_gradient,
-    write_slopes,
+    write_weight_gradients,
 )
 from .inputs import Bins, Inputs, number, row
 from .intake import has_raised_weights
@@ -29,10 +35,9 @@ from .internals.annotations import DoublePointer, Doubles, Doubles2D, Flags, Ind
 from .internals.references import by_reference
 from .jit import kernel, routine, separate
 from .marginals import log_mass, softness_of
-from .rule import Output, add_potentials_terms, is_loss, pose, prepare
+from .rule import SampleVjp, add_potentials_terms, is_loss, pose, prepare
 from .sample import mean_cost, scale_of
 from .scratch import Setting, System, Work, make_work, system_in
-from .seeds import Seeds, has_seed_on_empty_bin, load_seed_factors, seed_matrix
 from .sensitivity import Accuracy, system_tolerance
 from .simd import LANES, Pointer, load, store
 from .targets import Target, open_target
@@ -45,7 +50,7 @@ _SLOW_ERROR = 7e-3
 class Task(NamedTuple):
     """What to differentiate."""
 
-    field: int
+    output: int
     f: Doubles2D
     g: Doubles2D
     budget: int
@@ -58,7 +63,7 @@ class Task(NamedTuple):
 
 
 class SideOutputs(NamedTuple):
-    """``gradients.Slopes`` for each sample. They are empty if no weights want a gradient."""
+    """``gradients.WeightGradients`` for each sample. They are empty if no weights want a gradient."""
 
     gradient: Doubles2D
     responses: Doubles2D
@@ -88,7 +93,7 @@ class Job(NamedTuple):
 
     task: Task
     needed: Accuracy
-    seeds: Seeds
+    cotangents: Cotangents
     outputs: Outputs
     rows: SideOutputs
     columns: SideOutputs
@@ -107,25 +112,25 @@ def _mass_and_shift(
 
 
 @routine
-def _describe(work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job) -> Output:
+def _describe(work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job) -> SampleVjp:
     f, g = row(job.task.f, sample), row(job.task.g, sample)
     mass, mass_b, shift = bins.mass, bins.mass, 0.0
     if work.is_soft:
         mass, mean_g = _mass_and_shift(work, row(inputs.a, sample), f, g)
-        mass_b, shift = bins.mass_b, mean_g if job.task.field == LINEAR else 0.0
-    return Output(
-        field=job.task.field,
+        mass_b, shift = bins.mass_b, mean_g if job.task.output == LINEAR else 0.0
+    return SampleVjp(
+        output=job.task.output,
         f=f,
         g=g,
         reg=number(inputs.reg, sample),
         mass=mass,
         log_mass_b=math.log(mass_b),
         shift=shift,
-        weight=number(job.seeds.weights, sample),
-        seed_matrix=seed_matrix(job.seeds, sample),
-        seed_factors=load_seed_factors(work, job.seeds, sample),
-        seed_f=row(job.seeds.f, sample),
-        seed_g=row(job.seeds.g, sample),
+        weight=number(job.cotangents.weights, sample),
+        cotangent_matrix=cotangent_matrix(job.cotangents, sample),
+        cotangent_factors=load_cotangent_factors(work, job.cotangents, sample),
+        cotangent_f=row(job.cotangents.f, sample),
+        cotangent_g=row(job.cotangents.g, sample),
     )
 
 
@@ -138,38 +143,36 @@ def _are_finite(potential: Pointer, places: Pointer, count: int) -> bool:
 
 
 @routine
-def _can_pose(work: Work, inputs: Inputs, sample: int, output: Output, job: Job) -> bool:
+def _can_pose(work: Work, inputs: Inputs, sample: int, vjp: SampleVjp, job: Job) -> bool:
     """Whether the weights that the kernel has raised or dropped leave this output right.
 
     ``f``, ``g`` and ``log_plan`` count every bin alike, however light it is. So they and their
     gradients need the true weights. Their values come here as a check with no gradient wanted.
     """
-    if output.field == POTENTIALS and has_seed_on_empty_bin(job.seeds, inputs, sample):
+    if vjp.output == POTENTIALS and has_cotangent_on_empty_bin(job.cotangents, inputs, sample):
         return False
     is_only_a_check = job.needed.absolute > 0 and not job.rows.gradient.size
-    needs_true_weights = is_only_a_check or output.field in (POTENTIALS, LOG_PLAN)
+    needs_true_weights = is_only_a_check or vjp.output in (POTENTIALS, LOG_PLAN)
     return not (needs_true_weights and has_raised_weights(work))
 
 
 @routine
-def _slowest_mode(work: Work, output: Output, job: Job) -> float:
+def _slowest_mode(work: Work, vjp: SampleVjp, job: Job) -> float:
     """About the least eigenvalue that a gradient feels; 0 if balanced, or if no slope is wanted."""
     softness_a, softness_b = softness_of(work)
-    return output.reg * max(softness_a, softness_b) if job.rows.gradient.size else 0.0
+    return vjp.reg * max(softness_a, softness_b) if job.rows.gradient.size else 0.0
 
 
 @routine
 def _solve(
-    work: Work, system: System, output: Output, imbalance: float, job: Job, tol: float
+    work: Work, system: System, vjp: SampleVjp, imbalance: float, job: Job, tol: float
 ) -> tuple[Solved, bool]:
     """Also return whether that is accurate enough."""
-    task, slowest = job.task, _slowest_mode(work, output, job)
+    task, slowest = job.task, _slowest_mode(work, vjp, job)
     aim = min(tol, max(SLOW_MODE * slowest, work.limits.eps)) if slowest > 0 else tol
-    size = 1.0 if output.field == LINEAR else size_of_equations(work, system)
+    size = 1.0 if vjp.output == LINEAR else size_of_equations(work, system)
     column_tol = COLUMN_SLACK * tol if job.needed.absolute > 0 else math.inf
-    solved = solve_equations(
-        work, system, output.reg, imbalance, size, task.budget, aim, column_tol
-    )
+    solved = solve_equations(work, system, vjp.reg, imbalance, size, task.budget, aim, column_tol)
     is_accurate = solved.residual <= tol
     if work.is_soft:
         # The residual does not show the rounding of a large V, as where blocks hardly trade mass.
@@ -177,33 +180,35 @@ def _solve(
         is_accurate &= eps * mean_size <= task.worst_residual * size
         if slowest > 0:
             error = (max(solved.worst_share, eps * size) + eps * largest_size) / slowest
-            is_accurate &= error <= _SLOW_ERROR * size_of_slopes(work, system, output, solved)
+            is_accurate &= error <= _SLOW_ERROR * size_of_weight_gradients(
+                work, system, vjp, solved
+            )
     is_finite = solved.residual + size < math.inf
     return solved, is_finite and (is_accurate or not task.must_converge)
 
 
 @routine
-def _slopes(side: SideOutputs, sample: int, live: int) -> Slopes:
+def _slopes(side: SideOutputs, sample: int, live: int) -> WeightGradients:
     side.has_empty_bins[sample] = live < side.gradient.shape[1]
-    return Slopes(
+    return WeightGradients(
         row(side.gradient, sample), row(side.responses, sample), row(side.transform, sample)
     )
 
 
 @routine
-def _complete_unknowns(work: Work, system: System, output: Output, solved: Solved) -> None:
+def _complete_unknowns(work: Work, system: System, vjp: SampleVjp, solved: Solved) -> None:
     """Add to U and V what the gradient in the cost has besides."""
-    constant = solved.constant + (1 if is_loss(output) else 0)
+    constant = solved.constant + (1 if is_loss(vjp) else 0)
     for i in range(0, work.n, LANES):
         store(work.row_unknowns, i, load(work.row_unknowns, i) + constant)
-    if output.field == POTENTIALS:
-        add_potentials_terms(work, output, work.row_unknowns, system.unknowns, 1.0)
+    if vjp.output == POTENTIALS:
+        add_potentials_terms(work, vjp, work.row_unknowns, system.unknowns, 1.0)
 
 
 @routine
 def _apply_rule(
     work: Work,
-    output: Output,
+    vjp: SampleVjp,
     sample: int,
     bins: Bins,
     given_b: Pointer,
@@ -213,29 +218,29 @@ def _apply_rule(
 ) -> _Outcome:
     """Differentiate a sample whose plan is loaded, with this relative residual in its system."""
     outputs, system = job.outputs, system_in(work.shared, work.width)
-    if output.field != REGULARIZED or wants_cost_gradient(targets):
+    if vjp.output != REGULARIZED or wants_cost_gradient(targets):
         prepare(work, system)
     # Mostly reg acts as a change of the cost by log K. `in_reg` is what it does besides.
     solved, is_accurate, in_reg = NOT_POSED, True, 0.0
-    if output.field == REGULARIZED:
+    if vjp.output == REGULARIZED:
         clear(work.row_unknowns, work.n)
         clear(system.unknowns, work.width)
-        in_reg = bins.mass * math.exp(output.log_mass_b) - output.mass
+        in_reg = bins.mass * math.exp(vjp.log_mass_b) - vjp.mass
     else:
-        imbalance = pose(work, system, output)
-        if output.field == LINEAR and targets.wants_reg:
-            in_reg = -output.mass * mean_log_kernel(work, output)
-        solved, is_accurate = _solve(work, system, output, imbalance, job, tol)
+        imbalance = pose(work, system, vjp)
+        if vjp.output == LINEAR and targets.wants_reg:
+            in_reg = -vjp.mass * mean_log_kernel(work, vjp)
+        solved, is_accurate = _solve(work, system, vjp, imbalance, job, tol)
     if not is_accurate:
         return _Outcome(True, solved.steps)
 
     outputs.residual[sample] = solved.residual
     if job.rows.gradient.size:
         rows, columns = _slopes(job.rows, sample, work.n), _slopes(job.columns, sample, work.m)
-        write_slopes(work, system, output, solved, bins, given_b, rows, columns)
+        write_weight_gradients(work, system, vjp, solved, bins, given_b, rows, columns)
     if wants_cost_gradient(targets):
-        _complete_unknowns(work, system, output, solved)
-        in_reg = output.weight * in_reg + deliver_cost_gradient(work, system, output, targets)
+        _complete_unknowns(work, system, vjp, solved)
+        in_reg = vjp.weight * in_reg + deliver_cost_gradient(work, system, vjp, targets)
     if targets.wants_reg:
         outputs.in_reg[sample] = in_reg
     return _Outcome(False, solved.steps)
@@ -254,7 +259,7 @@ def _pull_back_sample(
     if not (_are_finite(f, work.rows, work.n) and _are_finite(g, work.columns, work.m)):
         return _DECLINED
     is_sensitive = job.needed.absolute > 0
-    needs_plan = wants_cost_gradient(targets) or job.task.field != REGULARIZED or is_sensitive
+    needs_plan = wants_cost_gradient(targets) or job.task.output != REGULARIZED or is_sensitive
     reg = number(inputs.reg, sample)
     is_usable, least_cost = load_plan(work, g, scale_of(work, reg)) if needs_plan else (True, 0.0)
     if not is_usable:
@@ -262,14 +267,14 @@ def _pull_back_sample(
     tol, system = job.task.tol, system_in(work.shared, work.width)
     if is_sensitive:
         size = abs(g[work.columns[0]]) / reg
-        loss = (mean_cost(work) - least_cost) / reg if job.task.field == LINEAR else math.inf
+        loss = (mean_cost(work) - least_cost) / reg if job.task.output == LINEAR else math.inf
         tol = min(tol, system_tolerance(work, system, job.needed, size, loss, job.task.budget))
     if tol < SYSTEM_SHARE * job.needed.tightest_tol:
         return _Outcome(True, job.task.budget)
-    output = _describe(work, inputs, sample, bins, job)
-    if not (output.mass < math.inf and _can_pose(work, inputs, sample, output, job)):
+    vjp = _describe(work, inputs, sample, bins, job)
+    if not (vjp.mass < math.inf and _can_pose(work, inputs, sample, vjp, job)):
         return _DECLINED
-    return _apply_rule(work, output, sample, bins, row(inputs.b, sample), job, targets, tol)
+    return _apply_rule(work, vjp, sample, bins, row(inputs.b, sample), job, targets, tol)
 
 
 @kernel("gradients", needs=[KERNEL_MATRIX, ADJOINT])

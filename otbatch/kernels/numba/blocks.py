@@ -37,8 +37,8 @@ KINDS = ("dense", "sqeuclidean", "euclidean", "cityblock", "cosine", "grid")
 DENSE, SQEUCLIDEAN, EUCLIDEAN, CITYBLOCK, COSINE, GRID = range(len(KINDS))
 PRODUCT = len(KINDS)  # of points whose inner products are wanted. It is no cost.
 
-FIELDS = ("linear", "regularized", "potentials", "plan", "log_plan", "apply", "apply_transposed")
-LINEAR, REGULARIZED, POTENTIALS, PLAN, LOG_PLAN, APPLY, APPLY_TRANSPOSED = range(len(FIELDS))
+OUTPUTS = ("linear", "regularized", "potentials", "plan", "log_plan", "apply", "apply_transposed")
+LINEAR, REGULARIZED, POTENTIALS, PLAN, LOG_PLAN, APPLY, APPLY_TRANSPOSED = range(len(OUTPUTS))
 
 
 class Limits(NamedTuple):

@@ -9,28 +9,28 @@ from typing import NamedTuple
 
 from .blocks import LINEAR, REGULARIZED, clear
 from .components import KERNEL_MATRIX
-from .gradients import envelope_slope
+from .gradients import envelope_gradient
 from .inputs import Bins, Inputs, number, row
 from .intake import restore_light_columns, take_geometry
 from .internals.annotations import DoublePointer, Doubles, Doubles2D, Flags, Indices
 from .internals.references import by_reference
 from .jit import kernel, routine, separate
 from .marginals import mass_ratio
-from .sample import absorb, find_row_costs, round_trip, scale_of, sweep
+from .sample import absorb, find_row_costs, iteration, round_trip, scale_of
 from .scratch import Setting, Work, make_work
 from .simd import LANES, at, load, log2, store
 from .turns import FIRST_TURN, next_turn
 
 
 class Task(NamedTuple):
-    field: int
+    output: int
     """A loss for its slopes, or else ``POTENTIALS``."""
     g: Doubles2D
     mass_b: Doubles
     """As the plan uses ``b``."""
     softness_a: float
     responses: Doubles2D
-    """Of the columns, and the ``transform`` of the rows, as in ``gradients.Slopes``."""
+    """Of the columns, and the ``transform`` of the rows, as in ``gradients.WeightGradients``."""
     transform: Doubles2D
     results: Doubles2D
     """Only the empty rows are written."""
@@ -66,8 +66,8 @@ def _extend_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Ta
     if not absorb(work, scale):
         return
     task.declined[sample] = False
-    sweep(work, 0)
-    if task.field == LINEAR:
+    iteration(work, 0)
+    if task.output == LINEAR:
         _find_responses(work, row(task.responses, sample))
 
     log_sums, results = work.row_factors, row(task.results, sample)
@@ -78,11 +78,11 @@ def _extend_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Ta
     for i in range(work.n):
         f = ((1.0 * work.phi[i] - log_sums[i]) / scale - offset) / (1 + reg * task.softness_a)
         result = f
-        if task.field == LINEAR:
+        if task.output == LINEAR:
             result = mass_ratio(f, task.softness_a) * work.row_unknowns[i]
-        if task.field == REGULARIZED:
-            result = envelope_slope(f, task.softness_a, reg)
-        if task.field == LINEAR or task.field == REGULARIZED:
+        if task.output == REGULARIZED:
+            result = envelope_gradient(f, task.softness_a, reg)
+        if task.output == LINEAR or task.output == REGULARIZED:
             result = (result + task.transform[sample, 0]) * task.transform[sample, 1]
         results[work.rows[i]] = result
         task.declined[sample] |= not abs(result) < math.inf

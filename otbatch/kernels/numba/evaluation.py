@@ -1,4 +1,4 @@
-"""The engine's calls for the fields that are computed only when they are read."""
+"""The engine's calls for the outputs that are computed only when they are read."""
 
 from typing import Any
 
@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 
 from ...algorithm.batch import Batch
-from ..base import Output
-from . import empty_bins, fields
-from .blocks import FIELDS, POTENTIALS
+from ..base import Vjp
+from . import empty_bins, plans
+from .blocks import OUTPUTS, POTENTIALS
 from .launch import NO_ENTRIES, Launch, as_array
 
 
 def evaluate(
-    batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
+    batch: Batch, output: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
 ) -> Tensor | None:
     if batch.settings.kind == "grid" or not out.numel():
         return None
     launch = Launch(batch)
-    task = fields.Task(
-        field=FIELDS.index(field),
+    task = plans.Task(
+        output=OUTPUTS.index(output),
         f=as_array(f, np.float64),
         g=as_array(g, np.float64),
         softness_a=launch.softness[0],
@@ -30,16 +30,16 @@ def evaluate(
     )
     channels = 0 if values is None else values.shape[2]
     arguments = [(task,)] * launch.threads
-    launch.run(fields.evaluate_samples, arguments, 1 + channels, stores=False, channels=channels)
+    launch.run(plans.evaluate_samples, arguments, 1 + channels, stores=False, channels=channels)
     return torch.from_numpy(task.declined)
 
 
-def opposite_product(batch: Batch, output: Output) -> tuple[Tensor, np.ndarray]:
+def opposite_product(batch: Batch, vjp: Vjp) -> tuple[Tensor, np.ndarray]:
     """The gradient in the values of a product, and the samples that it declines."""
-    assert output.values is not None
-    field = "apply_transposed" if output.field == "apply" else "apply"
-    product = output.f.new_empty(output.values.shape, dtype=batch.settings.dtype)
-    declined = evaluate(batch, field, output.f, output.g, output.seeds[0], product)
+    assert vjp.values is not None
+    output = "apply_transposed" if vjp.output == "apply" else "apply"
+    product = vjp.f.new_empty(vjp.values.shape, dtype=batch.settings.dtype)
+    declined = evaluate(batch, output, vjp.f, vjp.g, vjp.cotangents[0], product)
     return product, np.asarray(declined)
 
 
@@ -58,7 +58,7 @@ def extend_side(
     launch: Launch,
     batch: Batch,
     side: int,
-    field: int,
+    output: int,
     other_potential: Tensor,
     responses: Any,
     transform: Any,
@@ -69,7 +69,7 @@ def extend_side(
     inputs = launch.transposed() if side else launch.inputs
     other_weights = launch.inputs.a if batch.settings.balanced() else inputs.b
     task = empty_bins.Task(
-        field=field,
+        output=output,
         g=as_array(other_potential, np.float64),
         mass_b=other_weights.sum(-1, np.float64),
         softness_a=launch.softness[side],

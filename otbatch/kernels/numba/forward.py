@@ -173,7 +173,7 @@ def _finish_potentials(
 
 @separate
 def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> int:
-    """Return the sweeps that it took."""
+    """Return the iterations that it took."""
     outputs, reg = task.outputs, number(inputs.reg, sample)
     # The potential of a bin that moves nothing.
     fill(row(outputs.f, sample), outputs.f.shape[1], math.inf)
@@ -191,7 +191,7 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
         return task.options.budget  # as far as anyone knows
     mass, regularized = _finish_potentials(work, inputs, sample, bins, scale, outputs)
     if not mass < math.inf:
-        return outcome.sweeps
+        return outcome.iterations
 
     status = 0
     if not outcome.converged:  # the dual objective is then no plan's
@@ -203,17 +203,17 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
     outputs.linear[sample] = mass * mean_cost(work)
     outputs.regularized[sample] = regularized
     outputs.error[sample] = outcome.error
-    outputs.n_iter[sample] = outcome.sweeps
-    return outcome.sweeps
+    outputs.n_iter[sample] = outcome.iterations
+    return outcome.iterations
 
 
 @kernel("the iteration", needs=[KERNEL_MATRIX])
 def solve_samples(cursor: Indices, setting: Setting, task: Task) -> bool:
     """Solve the cursor's samples. Return True once there are no more."""
-    turn, sweeps = FIRST_TURN, 0
+    turn, iterations = FIRST_TURN, 0
     while True:
-        turn = next_turn(cursor, setting, turn, sweeps)
+        turn = next_turn(cursor, setting, turn, iterations)
         if turn.is_over:
             return turn.is_last
         work = by_reference(make_work(setting, turn.sample, turn.bins))
-        sweeps = _solve_sample(work, setting.inputs, turn.sample, turn.bins, task)
+        iterations = _solve_sample(work, setting.inputs, turn.sample, turn.bins, task)

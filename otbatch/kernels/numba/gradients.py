@@ -12,9 +12,15 @@ from .internals.annotations import DoublePointer
 from .jit import routine
 from .marginals import dual_term, mass_ratio, softness_of
 from .pairs import kernel_block, place_of, write_rows
-from .pulls import add_pulls, finish_pulls, shortest_pull, start_pulls
+from .passes import Part, add_up, in_parts, mine, part_of
+from .point_gradients import (
+    add_point_gradients,
+    finish_point_gradients,
+    shortest_point_gradient,
+    start_point_gradients,
+)
 from .rule import (
-    Output,
+    SampleVjp,
     column_part,
     fill_direct_terms,
     has_direct_terms,
@@ -24,7 +30,6 @@ from .rule import (
 )
 from .scratch import System, Work, has_points, system_in
 from .simd import LANES, Pointer, at, filled, load, log2, store, total
-from .team import Part, add_up, in_parts, mine, part_of
 
 
 class Targets(NamedTuple):
@@ -36,12 +41,12 @@ class Targets(NamedTuple):
     wants_reg: bool
 
 
-class Slopes(NamedTuple):
+class WeightGradients(NamedTuple):
     """Where one side's gradient in the weights goes, and what its empty bins need."""
 
     gradient: DoublePointer
     responses: DoublePointer
-    """For ``linear``: the slopes before the marginal's ratio, the rescaling and the seed."""
+    """For ``linear``: the slopes before the marginal's ratio, the rescaling and the cotangent."""
     transform: DoublePointer
     """Two numbers. A gradient is the second times the sum of the first and a raw slope."""
 
@@ -52,13 +57,13 @@ def wants_cost_gradient(targets: Targets) -> bool:
 
 
 @routine
-def _fill_gradient(work: Work, output: Output, part: Part, i: int, factor: float) -> Pointer:
+def _fill_gradient(work: Work, vjp: SampleVjp, part: Part, i: int, factor: float) -> Pointer:
     """``factor`` times the gradient in the cost, in the eight rows from ``i`` on."""
     width, system = work.width, system_in(work.shared, work.width)
     kernel, block = kernel_block(work, part, i), mine(part, system.block)
-    is_direct = has_direct_terms(output)
+    is_direct = has_direct_terms(vjp)
     if is_direct:
-        fill_direct_terms(work, output, part, i, block)
+        fill_direct_terms(work, vjp, part, i, block)
     for k in range(LANES):
         entries, row = at(block, k * width), at(kernel, k * width)
         of_kernel, unknown = filled(row, factor * work.u[i + k]), work.row_unknowns[i + k]
@@ -90,125 +95,125 @@ def _against_logs(work: Work, part: Part, i: int, block: Pointer) -> float:
 
 @in_parts
 def _deliver(
-    work: Work, index: int, output: Output, targets: Targets, factor: float, shortest: float
+    work: Work, index: int, vjp: SampleVjp, targets: Targets, factor: float, shortest: float
 ) -> None:
     """Tally the sum of the gradient times L, if that is wanted."""
     part, against_logs = part_of(work, index), 0.0
     if has_points(work):
-        start_pulls(work, part, targets.wanted[1])
+        start_point_gradients(work, part, targets.wanted[1])
     for i in range(part.first, part.end, LANES):
-        block = _fill_gradient(work, output, part, i, factor)
+        block = _fill_gradient(work, vjp, part, i, factor)
         if targets.wants_reg:
             against_logs += _against_logs(work, part, i, block)
         if work.kind == DENSE and targets.wanted[0]:
             write_rows(work, i, block, targets.in_x, work.matrix.row_stride, True)
         if has_points(work) and (targets.wanted[0] or targets.wanted[1]):
-            lengths, typical = at(work.cost, place_of(work, part, i)), math.sqrt(output.reg)
-            add_pulls(
+            lengths, typical = at(work.cost, place_of(work, part, i)), math.sqrt(vjp.reg)
+            add_point_gradients(
                 work, part, i, block, lengths, typical, shortest, targets.in_x, targets.wanted
             )
     store(mine(part, work.tally), 0, filled(work.tally, against_logs))
 
 
 @OTHER_GRADIENTS.function
-def _against_row_constants(work: Work, output: Output, row_sums: Pointer) -> float:
+def _against_row_constants(work: Work, vjp: SampleVjp, row_sums: Pointer) -> float:
     result = 0.0
     for i in range(work.n):
-        result += row_sums[i] * row_constant(work, output, i)
+        result += row_sums[i] * row_constant(work, vjp, i)
     return result
 
 
 @routine
-def deliver_cost_gradient(work: Work, system: System, output: Output, targets: Targets) -> float:
+def deliver_cost_gradient(work: Work, system: System, vjp: SampleVjp, targets: Targets) -> float:
     """Add it to the targets. If that is wanted, return its sum with ``log K`` for weights."""
-    factor = output.weight * output.mass
+    factor = vjp.weight * vjp.mass
     if work.kind == GRID:  # which has no tensors, so only reg can be wanted
-        against_logs = entropy.against_logs(work, system, output.field == LINEAR)
-        return factor * (against_logs + _against_row_constants(work, output, work.row_unknowns))
+        against_logs = entropy.against_logs(work, system, vjp.output == LINEAR)
+        return factor * (against_logs + _against_row_constants(work, vjp, work.row_unknowns))
     slope, shortest = 1.0, 0.0  # of the metric
     if has_points(work):
-        kind, shortest = work.points.kind, shortest_pull(work)
+        kind, shortest = work.points.kind, shortest_point_gradient(work)
         slope = 2.0 if kind in (SQEUCLIDEAN, COSINE) else 1.0
-    _deliver(work, output, targets, factor * slope, shortest)
+    _deliver(work, vjp, targets, factor * slope, shortest)
     if has_points(work) and targets.wanted[1]:
-        finish_pulls(work, targets.in_y)
+        finish_point_gradients(work, targets.in_y)
     if not targets.wants_reg:
         return 0.0
     add_up(work, work.tally, LANES)
-    return (work.tally[0] + _against_row_constants(work, output, work.row_means)) / slope
+    return (work.tally[0] + _against_row_constants(work, vjp, work.row_means)) / slope
 
 
 @OTHER_GRADIENTS.function
-def mean_log_kernel(work: Work, output: Output) -> float:
+def mean_log_kernel(work: Work, vjp: SampleVjp) -> float:
     """That of ``log K`` over the plan, once ``linear`` is posed and until it is solved."""
     softness_a, _ = softness_of(work)
     result = 0.0
     for i in range(work.n):
-        mean_log = -work.row_unknowns[i] - softness_a * row_part(work, output, i)
-        result += work.target_a[i] * (mean_log + row_constant(work, output, i))
+        mean_log = -work.row_unknowns[i] - softness_a * row_part(work, vjp, i)
+        result += work.target_a[i] * (mean_log + row_constant(work, vjp, i))
     return result
 
 
 @routine
-def envelope_slope(potential: float, softness: float, reg: float) -> float:
+def envelope_gradient(potential: float, softness: float, reg: float) -> float:
     """That of ``regularized`` at one bin, but for ``reg`` times the other side's mass."""
     return dual_term(potential, softness) - reg * mass_ratio(potential, softness)
 
 
 @routine
 def _column_slope(
-    work: Work, system: System, output: Output, solved: Solved, side: Slopes, j: int
+    work: Work, system: System, vjp: SampleVjp, solved: Solved, side: WeightGradients, j: int
 ) -> float:
     _, softness = softness_of(work)
-    g, reg = output.g[work.columns[j]], output.reg
-    if output.field == REGULARIZED:
-        return envelope_slope(g, softness, reg)
+    g, reg = vjp.g[work.columns[j]], vjp.reg
+    if vjp.output == REGULARIZED:
+        return envelope_gradient(g, softness, reg)
     response = reg * (system.unknowns[j] + solved.constant_b)
     gain = mass_ratio(g, softness) * (1 + reg * softness) * work.marginal[j] / work.target_b[j]
-    if output.field == LINEAR:
-        response += column_part(work, output, j)
+    if vjp.output == LINEAR:
+        response += column_part(work, vjp, j)
         side.responses[work.columns[j]] = response
         gain = gain if work.is_soft else 1.0
     return gain * response
 
 
 @routine
-def _row_slope(work: Work, output: Output, solved: Solved, side: Slopes, i: int) -> float:
+def _row_slope(work: Work, vjp: SampleVjp, solved: Solved, side: WeightGradients, i: int) -> float:
     softness, _ = softness_of(work)
-    f, reg = output.f[work.rows[i]], output.reg
-    if output.field == REGULARIZED:
-        return envelope_slope(f, softness, reg)
+    f, reg = vjp.f[work.rows[i]], vjp.reg
+    if vjp.output == REGULARIZED:
+        return envelope_gradient(f, softness, reg)
     response = reg * (work.row_unknowns[i] + solved.constant_a)
-    if output.field == LINEAR:
-        response += row_part(work, output, i)
+    if vjp.output == LINEAR:
+        response += row_part(work, vjp, i)
         side.responses[work.rows[i]] = response
     return mass_ratio(f, softness) * (1 + reg * softness) * response
 
 
 @OTHER_GRADIENTS.function
-def write_slopes(
+def write_weight_gradients(
     work: Work,
     system: System,
-    output: Output,
+    vjp: SampleVjp,
     solved: Solved,
     bins: Bins,
     given_b: Pointer,
-    rows: Slopes,
-    columns: Slopes,
+    rows: WeightGradients,
+    columns: WeightGradients,
 ) -> None:
     """The gradients in the weights, on the bins with mass."""
     slopes_b, mean = work.scaling, 0.0  # the plan has been built from that
     for j in range(work.m):
-        slopes_b[j] = _column_slope(work, system, output, solved, columns, j)
+        slopes_b[j] = _column_slope(work, system, vjp, solved, columns, j)
         mean += slopes_b[j] * given_b[work.columns[j]] / bins.mass_b
-    both_masses = output.reg if output.field == REGULARIZED else 0.0  # the factor of their product
-    offset_a, factor_a = both_masses * bins.mass_b, output.weight
-    offset_b, factor_b = both_masses * bins.mass, output.weight
+    both_masses = vjp.reg if vjp.output == REGULARIZED else 0.0  # the factor of their product
+    offset_a, factor_a = both_masses * bins.mass_b, vjp.weight
+    offset_b, factor_b = both_masses * bins.mass, vjp.weight
     if not work.is_soft:  # through the rescaling of b
         offset_a = 2 * offset_b + mean
         offset_b, factor_b = -mean, factor_b * bins.mass / bins.mass_b
     for i in range(work.n):
-        slope = _row_slope(work, output, solved, rows, i)
+        slope = _row_slope(work, vjp, solved, rows, i)
         rows.gradient[work.rows[i]] = factor_a * (slope + offset_a)
     for j in range(work.m):
         columns.gradient[work.columns[j]] = factor_b * (slopes_b[j] + offset_b)
@@ -217,13 +222,13 @@ def write_slopes(
 
 
 @OTHER_GRADIENTS.function
-def size_of_slopes(work: Work, system: System, output: Output, solved: Solved) -> float:
+def size_of_weight_gradients(work: Work, system: System, vjp: SampleVjp, solved: Solved) -> float:
     """The mean size of the responses on both sides, over ``reg``."""
-    size, of_parts = 0.0, 1 / output.reg if output.field == LINEAR else 0.0
+    size, of_parts = 0.0, 1 / vjp.reg if vjp.output == LINEAR else 0.0
     for i in range(work.n):
         unknown = work.row_unknowns[i] + solved.constant_a
-        size += work.target_a[i] * abs(unknown + of_parts * row_part(work, output, i))
+        size += work.target_a[i] * abs(unknown + of_parts * row_part(work, vjp, i))
     for j in range(work.m):
         unknown = system.unknowns[j] + solved.constant_b
-        size += work.marginal[j] * abs(unknown + of_parts * column_part(work, output, j))
+        size += work.marginal[j] * abs(unknown + of_parts * column_part(work, vjp, j))
     return size

@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
     """Whether a dense cost in ``x`` has the columns first."""
 
 
-class Lattice(NamedTuple):
+class SeparableGrid(NamedTuple):
     """A grid, and what Python allocates for it on one thread."""
 
     sizes: Indices

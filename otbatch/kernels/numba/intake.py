@@ -12,6 +12,7 @@ from .components import CLOUDS, KERNEL_MATRIX
 from .inputs import Bins, Inputs, row
 from .jit import routine, separate
 from .pairs import cost_block, fill_costs, gather, place_of
+from .passes import in_parts, mine, part_of, take_least
 from .scratch import Work, has_points
 from .simd import (
     LANES,
@@ -27,7 +28,6 @@ from .simd import (
     minimum,
     store,
 )
-from .team import in_parts, mine, part_of, take_least
 from .tiles import row_peaks
 
 _LARGEST_COORDINATE = LIMITS[torch.float64].coordinate

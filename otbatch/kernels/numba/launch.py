@@ -17,10 +17,10 @@ from ...costs.separable import WIDEST_BLOCK
 from . import scratch
 from .blocks import DENSE, GRID, KINDS, limits_of, padded
 from .components import CLOUDS, GRIDS, UNBALANCED
-from .grid.lattice import NO_LATTICE, make_lattice
-from .inputs import Inputs, Lattice
+from .grid.separable import NO_GRID, make_separable_grid
+from .inputs import Inputs, SeparableGrid
 from .jit import DTYPES, FLOAT32, FLOAT64, Component, Kernel
-from .scratch import Team
+from .scratch import Sharing
 from .simd import LANES
 from .threads import (
     NO_WATCH,
@@ -50,7 +50,7 @@ def kernel_dtype(settings: Settings) -> torch.dtype:
     return torch.float64 if settings.kind == "grid" else settings.dtype
 
 
-def sweep_cost(batch: Batch) -> int:
+def iteration_cost(batch: Batch) -> int:
     """In pairs, with what the padding and the vector work around the products are worth."""
     n, m, settings = batch.a.shape[1], batch.b.shape[1], batch.settings
     per_row = m
@@ -73,25 +73,25 @@ def index_of(table: Table | None, samples: int) -> np.ndarray:
     return np.arange(samples) if table.is_whole else np.ascontiguousarray(table.index.numpy())
 
 
-def needs_team(batch: Batch) -> bool:
+def must_share(batch: Batch) -> bool:
     """Whether a sample is too large for each thread to hold one."""
     return batch.settings.kind != "grid" and batch.pairs > working_set(batch.a)
 
 
-def sweeps_between_interrupts(batch: Batch) -> int:
+def iterations_between_interrupts(batch: Batch) -> int:
     """The most that a sample may take. A large one can be stopped between them."""
     if batch.pairs > working_set(batch.a):
         return batch.settings.n_iter
     return _UNINTERRUPTED // ((batch.a.shape[1] + LANES) * (batch.b.shape[1] + 4 * LANES))
 
 
-def _team_size(batch: Batch) -> int:
+def _sharing_threads(batch: Batch) -> int:
     """How many threads share each sample; 0 if each takes samples of its own."""
     threads = torch.get_num_threads()
-    if batch.settings.kind == "grid" or not (len(batch) < threads or needs_team(batch)):
+    if batch.settings.kind == "grid" or not (len(batch) < threads or must_share(batch)):
         return 0
     size = min(threads, batch.a.shape[1] // LANES, batch.pairs // _LEAST_PART) if openmp() else 1
-    if needs_team(batch):
+    if must_share(batch):
         return max(size, 1)
     return size if size > len(batch) else 0
 
@@ -115,8 +115,8 @@ class Launch:
         )
         rows, columns = marginals(settings)
         self.softness = rows.softness, columns.softness
-        self._team_size = _team_size(batch)
-        self.threads = 1 if self._team_size else thread_count(samples, batch.pairs)
+        self._sharing_threads = _sharing_threads(batch)
+        self.threads = 1 if self._sharing_threads else thread_count(samples, batch.pairs)
         """How many take samples."""
 
     def transposed(self) -> Inputs:
@@ -131,7 +131,7 @@ class Launch:
         self,
         kernel: Kernel,
         arguments: Sequence[tuple[Any, ...]],
-        sweeps: int = 1,
+        iterations: int = 1,
         inputs: Inputs | None = None,
         is_soft: bool = False,
         stores: bool = True,
@@ -142,7 +142,7 @@ class Launch:
         """Run ``kernel(cursor, setting, *arguments[thread])`` until all the samples are done.
 
         Args:
-            sweeps: The most that a sample takes.
+            iterations: The most that a sample takes.
             inputs: In place of the batch's own.
             is_soft: Whether the kernel is to treat the samples as unbalanced.
             stores: Whether it holds more than one block of the cost and the kernel.
@@ -154,23 +154,23 @@ class Launch:
         loaded = kernel.load(self.dtype, *components, *_components(inputs, is_soft, channels))
         kept_rows = self._kept_rows(inputs) if stores else 0
         matrix_rows = 1 if inputs.kind == GRID else kept_rows + LANES
-        holders = self._team_size or self.threads
+        holders = self._sharing_threads or self.threads
         memories = scratch.allocate(inputs, holders, matrix_rows, channels, self.dtype)
         errors: list[BaseException] = []
         polls = []  # which must outlive the kernels
 
         def new_watch() -> Watch:
             polls.append(watch_for_interrupts(errors))
-            return Watch(_address(polls[-1]), sweep_cost(self._batch), np.zeros(1, np.int64))
+            return Watch(_address(polls[-1]), iteration_cost(self._batch), np.zeros(1, np.int64))
 
-        has_long_samples = self._team_size or inputs.kind == GRID
+        has_long_samples = self._sharing_threads or inputs.kind == GRID
         per_thread = [
             scratch.Setting(
                 inputs=inputs,
                 memory=memory,
                 limits=limits_of(self.dtype, inputs.kind),
-                lattice=self._new_lattice() if inputs.kind == GRID else NO_LATTICE,
-                team=self._team(memory, kept_rows),
+                separable=self._new_grid() if inputs.kind == GRID else NO_GRID,
+                sharing=self._sharing(memory, kept_rows),
                 watch=new_watch() if has_long_samples else NO_WATCH,
                 is_soft=is_soft,
                 softness=self.softness if is_soft else (0.0, 0.0),
@@ -185,26 +185,26 @@ class Launch:
                 raise errors[0]
             return is_last
 
-        turn = max(1, PAIRS_PER_RETURN // (sweeps * sweep_cost(self._batch)))
+        turn = max(1, PAIRS_PER_RETURN // (iterations * iteration_cost(self._batch)))
         share_out(work, len(self._batch), self.threads, turn, fixed)
 
     def _kept_rows(self, inputs: Inputs) -> int:
         """How many rows a thread stores."""
-        parts = max(self._team_size, 1)
+        parts = max(self._sharing_threads, 1)
         rows = math.ceil(inputs.a.shape[1] / parts)
-        if needs_team(self._batch) and inputs.kind != DENSE:
+        if must_share(self._batch) and inputs.kind != DENSE:
             sets = min(math.ceil(inputs.y.shape[2] / _AXES_PER_WORKING_SET), _MOST_WORKING_SETS)
             rows = min(rows, sets * working_set(self._batch.a) // (parts * inputs.b.shape[1]))
         return padded(rows)
 
-    def _new_lattice(self) -> Lattice:
+    def _new_grid(self) -> SeparableGrid:
         settings = self._batch.settings
-        return make_lattice(settings.cost_integers, settings.cost_floats)
+        return make_separable_grid(settings.cost_integers, settings.cost_floats)
 
-    def _team(self, memory: scratch.Memory, kept_rows: int) -> Team:
-        size = max(self._team_size, 1)
+    def _sharing(self, memory: scratch.Memory, kept_rows: int) -> Sharing:
+        size = max(self._sharing_threads, 1)
         start = _address(openmp()) if size > 1 else 0
-        return Team(size=size, start=start, stride=memory.floats.size, kept_rows=kept_rows)
+        return Sharing(size=size, start=start, stride=memory.floats.size, kept_rows=kept_rows)
 
 
 def _components(inputs: Inputs, is_soft: bool, channels: int) -> list[Component]:

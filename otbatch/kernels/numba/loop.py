@@ -18,12 +18,12 @@ from .annealing import Options, Scales, Stage, Trial, advance, first_stage
 from .blocks import LOG2_E
 from .components import WARM_START
 from .jit import routine
-from .sample import absorb, dual_value, measure_gap, sweep
+from .passes import is_interrupted
+from .sample import absorb, dual_value, iteration, measure_gap
 from .scratch import Work, history_in
 from .simd import LANES, Pointer, load, store
-from .team import is_interrupted
 
-_RELAXED_PAIRS = 2**14  # up to this size an extrapolation takes a good part of a sweep
+_RELAXED_PAIRS = 2**14  # up to this size an extrapolation takes a good part of an iteration
 
 is_plausible = routine(is_plausible_start)
 
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
     declined: bool
     error: float
-    sweeps: int
+    iterations: int
     converged: bool
     duality_gap: float
 
@@ -42,9 +42,9 @@ DECLINED = Outcome(True, 0.0, 0, False, 0.0)
 
 
 class Point(NamedTuple):
-    """What the last of a few sweeps found."""
+    """What the last of a few iterations found."""
 
-    sweeps: int
+    iterations: int
     """All of them so far."""
     error: float
     value: float
@@ -55,19 +55,19 @@ class Point(NamedTuple):
 
 
 @routine
-def _sweeps(
+def _iterations(
     work: Work, count: int, budget: int, target: float, closing: bool, may_relax: bool
 ) -> Point:
-    """A sweep at the iterate, and then the cheap ones of ``RELAXATIONS`` while those are safe.
+    """An iteration at the iterate, and then the cheap ones of ``RELAXATIONS`` while those are safe.
 
     Args:
-        count: Of the sweeps so far.
+        count: Of the iterations so far.
         target: The error that counts as close; 0 if none does.
         closing: Whether the iterate is a plain step on from a close point.
     """
     multiple = relaxations = 0
     while True:
-        error, is_step_in_range = sweep(work, multiple)
+        error, is_step_in_range = iteration(work, multiple)
         count += 1
         # A column of tiny weight adds almost nothing to the error, even if its potential is far
         # off. The last plain step corrects it only if that step stays in the kernel's range.
@@ -83,7 +83,7 @@ def _sweeps(
 
 @WARM_START.function
 def _is_fair_start(work: Work, point: Point, scales: Scales) -> bool:
-    """Judge a warm start by its first sweep. All sizes are in bits."""
+    """Judge a warm start by its first iteration. All sizes are in bits."""
     if work.is_soft:  # far bins then have large potentials at no cost
         return point.error < COLD_ERROR
     extent = 0.0
@@ -132,7 +132,7 @@ def iterate(work: Work, scales: Scales, trial: Trial, options: Options) -> Outco
     stage = first_stage(scales, trial.warm)
     relaxes = work.n * work.m <= _RELAXED_PAIRS and not options.symmetric
     target = _aim(work, scales, options.tol)
-    goal = options.tol if options.is_last_leg else target  # the error that counts as converged
+    goal = options.tol if options.is_last_phase else target  # the error that counts as converged
     count = 0
     must_absorb = True
     closing = False  # within the target, with one plain step to go
@@ -142,8 +142,8 @@ def iterate(work: Work, scales: Scales, trial: Trial, options: Options) -> Outco
         if is_interrupted(work) or (must_absorb and not absorb(work, stage.scale)):
             return DECLINED
         aim = target if stage.scale == scales.final else 0.0
-        point = _sweeps(work, count, budget, aim, closing, guarded and relaxes)
-        count = point.sweeps
+        point = _iterations(work, count, budget, aim, closing, guarded and relaxes)
+        count = point.iterations
         if point.may_stop:
             gap = measure_gap(work)
             if gap.rounding > options.loss_tol:

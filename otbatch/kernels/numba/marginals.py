@@ -4,12 +4,12 @@ With ``x = g * scale`` and the softness ``eps / rho`` of each side, the plan's r
 proportion to ``a * softmin**rate_a``, where ``softmin = sums / 2**phi`` and
 ``rate_a = softness_a / (1 + softness_a)``. Its column sums are to be in proportion to
 ``b * 2**(-softness_b * x)``. These *targets* are kept at unit mass, which is the best constant
-shift of ``algorithm.sweep``. The shift and the true mass are found only at the end, in float64.
+shift of ``algorithm.iteration``. The shift and the true mass are found only at the end, in float64.
 
-The *bases* are the targets as they were when the kernel was built, so that a sweep needs only small
-exponents. A column whose mass is destroyed would underflow in the kernel. Its weight is *lifted*,
-in ``log_b``, to the lightest that the kernel holds. That changes no potential unless some row is
-as light, which ``sample.are_weights_faithful`` checks.
+The *bases* are the targets as they were when the kernel was built, so that an iteration needs only
+small exponents. A column whose mass is destroyed would underflow in the kernel. Its weight is
+*lifted*, in ``log_b``, to the lightest that the kernel holds. That changes no potential unless some
+row is as light, which ``sample.are_weights_faithful`` checks.
 """
 
 import math
@@ -19,6 +19,7 @@ from .blocks import GRID, LOG2_E, fill, multiply, sum_of
 from .components import UNBALANCED
 from .jit import routine, separate
 from .pairs import cost_block
+from .passes import in_parts, mine, part_of, take_least
 from .scratch import Work
 from .simd import (
     LANES,
@@ -38,7 +39,6 @@ from .simd import (
     store,
     total,
 )
-from .team import in_parts, mine, part_of, take_least
 
 RATE_A, SOFTNESS_B, DAMPING_B = range(3)  # the entries of `Soft.rates`
 
@@ -192,7 +192,7 @@ def _reach_far_columns(work: Work) -> None:
 
 @UNBALANCED.function
 def compare_columns(work: Work) -> tuple[float, bool]:
-    """Bring the plan to unit mass, and find the plain step. Return what ``sample.sweep`` does."""
+    """Bring the plan to unit mass, and find the plain step. Return what ``sample.iteration`` does."""
     soft, tiny = work.soft, work.limits.tiny
     unit_a, unit_b = 1 / sum_of(work.target_a, work.n), 1 / sum_of(work.target_b, work.width)
     multiply(work.target_a, work.n, unit_a)

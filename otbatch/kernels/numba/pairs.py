@@ -8,9 +8,9 @@ import math
 from .blocks import COSINE, DENSE, PRODUCT, distances, exponentiate, sum_of
 from .components import CLOUDS, KERNEL_MATRIX
 from .jit import routine, separate
+from .passes import Part
 from .scratch import Matrix, Points, Work
 from .simd import LANES, Pointer, absolute, at, filled, largest, load, maximum, store, total
-from .team import Part
 from .tiles import inner_products, transpose_rows
 
 _ON_SPHERE = math.sqrt(0.5)  # at this radius, a squared distance is 1 - cos
@@ -130,13 +130,13 @@ def fill_costs(work: Work, i: int, block: Pointer) -> None:
 @routine
 def is_kept(work: Work, part: Part, i: int) -> bool:
     """Whether the block at row ``i`` has a place of its own. The others share the last one."""
-    return i - part.first < work.team.kept_rows
+    return i - part.first < work.sharing.kept_rows
 
 
 @routine
 def place_of(work: Work, part: Part, i: int) -> int:
     """Of the block at row ``i``, in ``work.cost`` and in ``work.kernel``."""
-    return part.offset + min(i - part.first, work.team.kept_rows) * work.width
+    return part.offset + min(i - part.first, work.sharing.kept_rows) * work.width
 
 
 @routine

@@ -1,4 +1,4 @@
-"""One sample in a thread's cache: its kernel and its sweep.
+"""One sample in a thread's cache: its kernel and its iteration.
 
 Logarithms are in bits, ``scale = log2(e) / reg``, and both sides have unit mass. The plan is
 ``u K v``, with the kernel ``K = 2**(phi + psi - scale * C)``, the iterate ``v = 2**log_v``, and
@@ -16,6 +16,7 @@ from .blocks import GRID, LOG2_E, choose_shifts, clear, exponentiate, padded
 from .components import GRIDS, KERNEL_MATRIX, UNBALANCED
 from .jit import routine, separate
 from .pairs import cost_block, is_kept, kernel_block, place_of
+from .passes import add_up, in_parts, mine, part_of
 from .scratch import Work
 from .simd import (
     LANES,
@@ -33,7 +34,6 @@ from .simd import (
     store,
     total,
 )
-from .team import add_up, in_parts, mine, part_of
 from .tiles import add_rows, row_dots
 
 
@@ -97,9 +97,9 @@ def absorb(work: Work, scale: float) -> bool:
 
 
 @routine
-def _answer_rows(work: Work, i: int, products: Pointer, is_sweep: bool, gain: float) -> Pointer:
+def _answer_rows(work: Work, i: int, products: Pointer, is_iteration: bool, gain: float) -> Pointer:
     """From eight rows' products with the kernel, find their factors for the way back."""
-    if not is_sweep:
+    if not is_iteration:
         means = products / load(work.sums, i)
         store(work.row_means, i, means)
         return load(work.u, i) * (load(work.row_offsets, i) + means * gain)
@@ -111,7 +111,7 @@ def _answer_rows(work: Work, i: int, products: Pointer, is_sweep: bool, gain: fl
 
 @in_parts
 def _through_stored_rows(
-    work: Work, index: int, values: Pointer, out: Pointer, is_sweep: bool, gain: float
+    work: Work, index: int, values: Pointer, out: Pointer, is_iteration: bool, gain: float
 ) -> None:
     """It reads the kernel from memory once.
 
@@ -119,43 +119,47 @@ def _through_stored_rows(
     before.
     """
     part, width = part_of(work, index), work.width
-    factors, sums = work.u if is_sweep else work.row_factors, mine(part, out)
+    factors, sums = work.u if is_iteration else work.row_factors, mine(part, out)
     clear(sums, width)
     first = part.first
     while first < part.end:
         blocks = kernel_block(work, part, first)
-        kept_end = part.first + work.team.kept_rows  # up to here the blocks follow each other
+        kept_end = part.first + work.sharing.kept_rows  # up to here the blocks follow each other
         end = max(min(first + work.cached_rows, part.end, kept_end), first + 1)
         for i in range(first, end, LANES):
             products = row_dots(at(blocks, (i - first) * width), width, values)
-            store(factors, i, _answer_rows(work, i, products, is_sweep, gain))
+            store(factors, i, _answer_rows(work, i, products, is_iteration, gain))
         for i in range(first, end, LANES):
             add_rows(at(blocks, (i - first) * width), width, at(factors, i), sums)
         first = padded(end)
 
 
 @GRIDS.function
-def _through_grid(work: Work, values: Pointer, out: Pointer, is_sweep: bool, gain: float) -> None:
-    factors = work.u if is_sweep else work.row_factors
+def _through_grid(
+    work: Work, values: Pointer, out: Pointer, is_iteration: bool, gain: float
+) -> None:
+    factors = work.u if is_iteration else work.row_factors
     grid.to_rows(work, values, grid.PLAIN, factors)
     for i in range(0, work.n, LANES):
-        store(factors, i, _answer_rows(work, i, load(factors, i), is_sweep, gain))
+        store(factors, i, _answer_rows(work, i, load(factors, i), is_iteration, gain))
     grid.to_columns(work, factors, grid.PLAIN, out)
 
 
 @routine
-def _through_rows(work: Work, values: Pointer, out: Pointer, is_sweep: bool, gain: float) -> None:
+def _through_rows(
+    work: Work, values: Pointer, out: Pointer, is_iteration: bool, gain: float
+) -> None:
     """``out = K' answer(K values)``, with the answer of ``_answer_rows``."""
     if work.kind == GRID:
-        _through_grid(work, values, out, is_sweep, gain)
+        _through_grid(work, values, out, is_iteration, gain)
     else:
-        _through_stored_rows(work, values, out, is_sweep, gain)
+        _through_stored_rows(work, values, out, is_iteration, gain)
         add_up(work, out, work.width)
 
 
 @routine
 def inlined_round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
-    """With the last sweep's plan P, set ``out = P' (row_offsets + gain * row_means)``.
+    """With the last iteration's plan P, set ``out = P' (row_offsets + gain * row_means)``.
 
     It sets ``row_means`` to the mean of ``values`` over each row of P.
     """
@@ -203,8 +207,8 @@ def _compare_columns(work: Work) -> tuple[float, bool]:
 
 
 @routine
-def sweep(work: Work, multiple: int) -> tuple[float, bool]:
-    """Both half-sweeps: at ``log_v``, or else this multiple of the plain step on from the last one.
+def iteration(work: Work, multiple: int) -> tuple[float, bool]:
+    """Both half-iterations: at ``log_v``, or else this multiple of the plain step on from the last one.
 
     Return the error, and whether a plain step from here stays within the kernel's range.
     """
@@ -254,7 +258,7 @@ def _find_row_costs(work: Work, index: int) -> None:
 
 @KERNEL_MATRIX.function
 def find_row_costs(work: Work) -> None:
-    """Set ``row_means`` to the mean cost of each row of the last sweep's plan."""
+    """Set ``row_means`` to the mean cost of each row of the last iteration's plan."""
     if work.kind == GRID:
         grid.find_row_costs(work, work.row_means, 1 / work.scale[0])
     else:
@@ -273,7 +277,7 @@ def mean_cost(work: Work) -> float:
 
 @routine
 def dual_value(work: Work, moved: bool) -> float:
-    """The dual objective at the last sweep. If that had ``moved``, this updates ``log_v``."""
+    """The dual objective at the last iteration. If that had ``moved``, this updates ``log_v``."""
     if work.is_soft:
         return marginals.soft_value(work)
     value = filled(work.log_v, 0.0)
@@ -292,14 +296,14 @@ class Gap(NamedTuple):
     duality: float
     relative: float
     rounding: float
-    """The part of the loss's error that is due to rounded distances, which no sweep removes."""
+    """The part of the loss's error that is due to rounded distances, which no iteration removes."""
     size: float
     """Of the loss, plus reg."""
 
 
 @separate
 def measure_gap(work: Work) -> Gap:
-    """Price the last sweep's misplaced mass."""
+    """Price the last iteration's misplaced mass."""
     worth_a = worth_b = gap = variance = filled(work.log_v, 0.0)
     for i in range(0, work.n, LANES):
         f = load(work.phi, i) - log2(load(work.sums, i))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...algorithm.schedule import HISTORY
 from .blocks import COSINE, DENSE, GRID, Limits, padded
-from .inputs import Bins, Inputs, Lattice, entry
+from .inputs import Bins, Inputs, SeparableGrid, entry
 from .internals.annotations import DoublePointer, Doubles, IndexPointer, Indices, Reals
 from .jit import routine
 from .simd import CACHE_LINE, LANES, Pointer, aligned, at, pointer
@@ -58,11 +58,11 @@ class Points(NamedTuple):
     y: Pointer  # (depth, width)
     scales_x: Pointer  # for cosines: what each point has been multiplied by
     scales_y: Pointer
-    pulls_x: Pointer  # (depth, 8): sums for the points of one block of rows
-    pulls_y: Pointer  # (depth, width)
+    gradients_x: Pointer  # (depth, 8): sums for the points of one block of rows
+    gradients_y: Pointer  # (depth, width)
 
 
-class Team(NamedTuple):
+class Sharing(NamedTuple):
     """The threads that share each sample; see ``team``. Mostly a thread is a team of its own."""
 
     size: int
@@ -93,8 +93,8 @@ class Setting(NamedTuple):
     inputs: Inputs
     memory: Memory
     limits: Limits
-    lattice: Lattice
-    team: Team
+    separable: SeparableGrid
+    sharing: Sharing
     watch: Watch
     is_soft: bool
     """Whether to treat the samples as unbalanced."""
@@ -116,9 +116,9 @@ class Work(NamedTuple):
     """How many rows of the kernel a pass can read twice for the price of once."""
     setting: Setting
     table: IndexPointer
-    team: Team
+    sharing: Sharing
     kind: int
-    """Of the cost. It says which of ``matrix``, ``points`` and ``setting.lattice`` is in use."""
+    """Of the cost. It says which of ``matrix``, ``points`` and ``setting.separable`` is in use."""
     matrix: Matrix
     points: Points
     is_soft: bool
@@ -151,7 +151,7 @@ class Work(NamedTuple):
     ratio: Pointer  # b / marginal, by which a plain step multiplies v
     column_factors: Pointer  # for a product with the kernel, within one routine
     shared: Pointer  # seen as a `History` forward, and as a `System` backward
-    spare: Pointer  # for the `Points` of a field or its seed
+    spare: Pointer  # for the `Points` of an output or its cotangent
     # In other dtypes
     scaling: DoublePointer  # the whole log-scaling psi + log_v of each column, in float64
     earlier_g: DoublePointer  # at the end of the stage before this one, in float64
@@ -238,8 +238,8 @@ def points_in(
         y=at(memory, depth * height),
         scales_x=scales,
         scales_y=at(scales, height),
-        pulls_x=pulls,
-        pulls_y=at(pulls, depth * LANES),
+        gradients_x=pulls,
+        gradients_y=at(pulls, depth * LANES),
     )
 
 
@@ -273,7 +273,7 @@ def make_work(setting: Setting, sample: int, bins: Bins) -> Work:
         steps=at(soft_columns, 3 * width),
     )
     x, y = entry(inputs.x, inputs.x_index, sample), entry(inputs.y, inputs.y_index, sample)
-    stride, threads = inputs.x.shape[2], setting.team.size
+    stride, threads = inputs.x.shape[2], setting.sharing.size
     matrix = Matrix(x, 1, stride) if inputs.is_transposed else Matrix(x, stride, 1)
     cached_rows = max(_CACHED // padded(bins.m) & -LANES, LANES)
     return Work(
@@ -284,7 +284,7 @@ def make_work(setting: Setting, sample: int, bins: Bins) -> Work:
         cached_rows=cached_rows,
         setting=setting,
         table=pointer(setting.table),
-        team=setting.team,
+        sharing=setting.sharing,
         kind=inputs.kind,
         matrix=matrix,
         points=points_in(cloud, inputs.kind, x, y, inputs.y.shape[2], height, width),

@@ -90,7 +90,7 @@ class Watch(NamedTuple):
 
     poll: int
     """The address of a function from ``watch_for_interrupts``, or 0 if no sample is that long."""
-    sweep_cost: int
+    iteration_cost: int
     """In pairs."""
     visited: Indices
     """One number: the pairs since the last poll."""
@@ -101,9 +101,9 @@ NO_WATCH = Watch(0, 0, np.empty(0, np.int64))
 
 @routine
 def sees_interrupt(watch: Watch) -> bool:
-    """Count a sweep, and poll if it is time to."""
+    """Count an iteration, and poll if it is time to."""
     visited = pointer(watch.visited)
-    visited[0] += watch.sweep_cost
+    visited[0] += watch.iteration_cost
     if visited[0] < PAIRS_PER_RETURN // 4:
         return False
     visited[0] = 0

@@ -11,7 +11,7 @@ from .scratch import Setting, make_work
 from .simd import LANES
 from .threads import PAIRS_PER_RETURN, claim
 
-_SET_UP = 4  # sweeps' worth of work on a sample, besides its sweeps and its distances
+_SET_UP = 4  # iterations' worth of work on a sample, besides its iterations and its distances
 
 
 class Turn(NamedTuple):
@@ -33,12 +33,12 @@ FIRST_TURN = Turn(0, 0, NO_BINS, 0, False, False)
 
 
 @routine
-def next_turn(cursor: Indices, setting: Setting, last: Turn, sweeps: int) -> Turn:
-    """Move on from a sample that took this many sweeps, and load the next one's weights."""
+def next_turn(cursor: Indices, setting: Setting, last: Turn, iterations: int) -> Turn:
+    """Move on from a sample that took this many iterations, and load the next one's weights."""
     inputs, sample, end = setting.inputs, last.sample + 1, last.end
     depth = inputs.y.shape[2]
     pairs = (last.bins.n + LANES) * (last.bins.m + 4 * LANES)
-    visited = last.visited + (sweeps + _SET_UP + depth) * pairs
+    visited = last.visited + (iterations + _SET_UP + depth) * pairs
     if sample >= end and visited >= PAIRS_PER_RETURN:
         return Turn(sample, end, last.bins, visited, True, False)
     if sample >= end:

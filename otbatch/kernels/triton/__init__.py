@@ -24,7 +24,7 @@ from ...core.memory import working_set
 from ...core.precision import LEAST_FLOAT32_SPREAD, TIGHTEST_TOL, divide
 from ...core.problem import Optimum, Result, Settings
 from ...costs.base import Passes
-from ..base import Attempt, Output, PulledBack, lacks_potentials
+from ..base import Attempt, PulledBack, Vjp, lacks_potentials
 from . import jit, unrolled
 from .backward import pull_back_samples
 from .forward import solve_samples
@@ -40,7 +40,9 @@ _MOST_PAIRS = 2**21  # of a sample: an estimate of where torch, on the whole GPU
 _LARGEST_UNREAD = 128
 _LARGEST_RHO = 1e30  # the kernels get 1 / rho in float32
 _UNINTERRUPTED = 2**34  # pairs visited by one program, which Ctrl-C cannot stop: meant as a second
-_MOST_SWEEPS = 10**5  # the same for a small sample, whose sweep takes microseconds whatever it is
+_MOST_ITERATIONS = (
+    10**5
+)  # the same for a small sample, whose iteration takes microseconds whatever it is
 
 
 def passes(settings: Settings) -> Passes:
@@ -99,7 +101,7 @@ def capacity(batch: Batch) -> int:
         fits = settings.balanced() and max(n, m) <= _LARGEST_UNREAD
     soft = [marginal for marginal in marginals(settings) if not marginal.is_hard]
     holds_rhos = all(1 / _LARGEST_RHO < marginal.softness < _LARGEST_RHO for marginal in soft)
-    return min(_MOST_SWEEPS, _UNINTERRUPTED // batch.pairs) if fits and holds_rhos else 0
+    return min(_MOST_ITERATIONS, _UNINTERRUPTED // batch.pairs) if fits and holds_rhos else 0
 
 
 def _marginal_arguments(settings: Settings) -> dict[str, Any]:
@@ -165,14 +167,14 @@ def _solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
 
 
 def evaluate(
-    batch: Batch, field: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
+    batch: Batch, output: str, f: Tensor, g: Tensor, values: Tensor | None, out: Tensor
 ) -> None:
     """It has no kernel for this."""
 
 
-def normalize(batch: Batch, field: str, out: Tensor) -> Tensor:
+def normalize(batch: Batch, output: str, out: Tensor) -> Tensor:
     for samples, part in parts(batch):
-        unrolled.normalize(part, field, out[samples])
+        unrolled.normalize(part, output, out[samples])
     return out.new_zeros(len(batch), dtype=torch.bool)
 
 
@@ -184,7 +186,7 @@ def extend(batch: Batch, f: Tensor, g: Tensor) -> None:
     """As ``evaluate``."""
 
 
-def find_loose(batch: Batch, optimum: Optimum, field: str) -> None:
+def find_loose(batch: Batch, optimum: Optimum, output: str) -> None:
     """As ``evaluate``."""
 
 
@@ -192,48 +194,46 @@ def _adjoint_budget(batch: Batch) -> int:
     return min(batch.settings.n_iter, capacity(batch))
 
 
-def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack | None:
+def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledBack | None:
     needs_weights = needs.a or needs.b
     if needs_weights and not batch.may_route():  # the empty bins could not be found
         return None
     is_in_place = batch.settings.kind in MATRIX_KINDS and (not targets[0] or targets[0].is_whole)
     room = 0 if is_in_place else batch.pairs
     if batch.settings.unroll:
-        return _pull_back_unrolled(batch, output, needs, targets, room)
-    if output.field not in LOSSES or needs.reg:
+        return _pull_back_unrolled(batch, vjp, needs, targets, room)
+    if vjp.output not in LOSSES or needs.reg:
         return None
     if batch.settings.balanced():
-        return _pull_back_loss(batch, output, needs, targets, room)
-    if not any(targets) or (needs_weights and output.field == "linear"):
+        return _pull_back_loss(batch, vjp, needs, targets, room)
+    if not any(targets) or (needs_weights and vjp.output == "linear"):
         return None
-    return _pull_back_unbalanced(batch, output, needs, targets, room)
+    return _pull_back_unbalanced(batch, vjp, needs, targets, room)
 
 
 def _in_parts(
-    pull: Callable[[Batch, Output, Targets], tuple[Tensor, ...]],
+    pull: Callable[[Batch, Vjp, Targets], tuple[Tensor, ...]],
     batch: Batch,
-    output: Output,
+    vjp: Vjp,
     targets: Targets,
     room: int,
 ) -> list[Tensor]:
     """Call ``pull`` on parts that hold ``room`` more numbers a sample, and join its results."""
     pieces = [
-        pull(
-            part, output.select(samples), [target and target.select(samples) for target in targets]
-        )
+        pull(part, vjp.select(samples), [target and target.select(samples) for target in targets])
         for samples, part in parts(batch, room)
     ]
     return [_joined(results) for results in zip(*pieces, strict=True)]
 
 
 def _pull_back_unrolled(
-    batch: Batch, output: Output, needs: Needs, targets: Targets, room: int
+    batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, room: int
 ) -> PulledBack | None:
     fields = MATRICES + LOSSES if batch.may_route() else MATRICES  # a loss may be declined
-    if output.field not in fields or output.start is not None:
+    if vjp.output not in fields or vjp.start is not None:
         return None
     room += unrolled.tape_size(batch)
-    in_a, in_b, in_reg, declined = _in_parts(unrolled.pull_back, batch, output, targets, room)
+    in_a, in_b, in_reg, declined = _in_parts(unrolled.pull_back, batch, vjp, targets, room)
     incomplete = None
     if needs.a or needs.b:
         incomplete = ((batch.a == 0).any(-1) & needs.a) | ((batch.b == 0).any(-1) & needs.b)
@@ -242,35 +242,35 @@ def _pull_back_unrolled(
 
 
 def _pull_back_loss(
-    batch: Batch, output: Output, needs: Needs, targets: Targets, room: int
+    batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, room: int
 ) -> PulledBack:
-    is_sensitive = looseness.is_sensitive(batch.settings, output.field, needs)
+    is_sensitive = looseness.is_sensitive(batch.settings, vjp.output, needs)
     pull = functools.partial(_pull_back, tol=_system_tolerance(batch.settings, is_sensitive))
-    in_a, in_b, residual, declined = _in_parts(pull, batch, output, targets, room)
+    in_a, in_b, residual, declined = _in_parts(pull, batch, vjp, targets, room)
     gradients = Gradients(a=in_a if needs.a else None, b=in_b if needs.b else None)
-    incomplete = lacks_potentials(output, needs)
+    incomplete = lacks_potentials(vjp, needs)
     if is_sensitive:
-        is_loose, system_tol = looseness.check(batch, output.f, output.g, output.field)
-        if output.field == "linear":
+        is_loose, system_tol = looseness.check(batch, vjp.f, vjp.g, vjp.output)
+        if vjp.output == "linear":
             is_loose |= system_tol < _system_tolerance(batch.settings, is_sensitive)
         incomplete = is_loose if incomplete is None else incomplete | is_loose
     return PulledBack(gradients, residual, declined, incomplete)
 
 
 def _pull_back_unbalanced(
-    batch: Batch, output: Output, needs: Needs, targets: Targets, room: int
+    batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, room: int
 ) -> PulledBack:
     """The kernel gives the gradient in the cost. The slopes of ``regularized`` need no kernel."""
     rows, _ = marginals(batch.settings)
-    row_sums = rows.sums(batch.settings.widen(batch.a), output.f)
+    row_sums = rows.sums(batch.settings.widen(batch.a), vjp.f)
     moved = row_sums.sum(-1)
-    g = output.g.where(output.is_tuned[:, None], math.inf)  # the kernel then skips the others
+    g = vjp.g.where(vjp.is_tuned[:, None], math.inf)  # the kernel then skips the others
     at_unit_mass = replace(batch, a=divide(row_sums, moved[:, None]))
-    own = output._replace(g=g, seeds=[output.seeds[0] * moved])
+    own = vjp._replace(g=g, cotangents=[vjp.cotangents[0] * moved])
     pull = functools.partial(_pull_back, tol=_system_tolerance(batch.settings, is_sensitive=False))
     in_a, in_b, residual, declined = _in_parts(pull, at_unit_mass, own, targets, room)
     incomplete = torch.ones_like(declined) if needs.a or needs.b else None
-    return PulledBack(Gradients(a=in_a, b=in_b), residual, declined | ~output.is_tuned, incomplete)
+    return PulledBack(Gradients(a=in_a, b=in_b), residual, declined | ~vjp.is_tuned, incomplete)
 
 
 def _system_tolerance(settings: Settings, is_sensitive: bool) -> float:
@@ -278,10 +278,10 @@ def _system_tolerance(settings: Settings, is_sensitive: bool) -> float:
     return max(tol, TIGHTEST_TOL[torch.float32])
 
 
-def _pull_back(batch: Batch, output: Output, targets: Targets, tol: float) -> tuple[Tensor, ...]:
+def _pull_back(batch: Batch, vjp: Vjp, targets: Targets, tol: float) -> tuple[Tensor, ...]:
     """The gradients in ``a`` and ``b``, the residuals, and the declined samples."""
-    settings, inputs, seeds = batch.settings, Inputs(batch), strided(output.seeds[0])
-    f, g = output.f, output.g
+    settings, inputs, cotangents = batch.settings, Inputs(batch), strided(vjp.cotangents[0])
+    f, g = vjp.f, vjp.g
     in_a = f.new_empty(f.shape, dtype=torch.float32)
     in_b = g.new_empty(g.shape, dtype=torch.float32)
     residual = f.new_empty(len(batch))
@@ -296,8 +296,8 @@ def _pull_back(batch: Batch, output: Output, targets: Targets, tol: float) -> tu
         largest_shift=inputs.largest_shift,
         potentials_f=f.contiguous(),
         potentials_g=g.contiguous(),
-        seeds=seeds.tensor,
-        seed_stride=seeds.stride,
+        cotangents=cotangents.tensor,
+        cotangent_stride=cotangents.stride,
         in_costs=in_costs,
         wants_cost=int(wants_cost),
         in_a=in_a,
@@ -307,7 +307,7 @@ def _pull_back(batch: Batch, output: Output, targets: Targets, tol: float) -> tu
         budget=_adjoint_budget(batch),
         tol=tol,
         must_converge=int(settings.tol > 0),
-        of_linear=int(output.field == "linear"),
+        of_linear=int(vjp.output == "linear"),
         **_marginal_arguments(settings),
         **sample_tile(f.shape[1], g.shape[1]),
     )

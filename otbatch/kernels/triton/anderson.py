@@ -20,7 +20,7 @@ class History(NamedTuple):
     gram: tl.tensor
     """Of ``residual_changes``."""
     length: tl.tensor
-    """How many differences count. It is -1 before a stage's first sweep."""
+    """How many differences count. It is -1 before a stage's first iteration."""
     radius: tl.tensor
     taken: tl.tensor
     """The largest entry of the last extrapolation."""
@@ -58,7 +58,7 @@ def with_state(history: History, length: tl.tensor, radius: tl.tensor, taken: tl
 
 @triton.jit
 def accept(history: History, end: tl.tensor, residual: tl.tensor) -> History:
-    """Note the plain step of an accepted sweep."""
+    """Note the plain step of an accepted iteration."""
     is_slot = tl.arange(0, c.SLOTS) == tl.maximum(history.length, 0) % c.HISTORY
     end_change = (history.end - end).to(tl.float32)
     change = residual - history.residual

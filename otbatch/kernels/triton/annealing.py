@@ -1,4 +1,4 @@
-"""At which scale a sample sweeps, and when it starts again. See ``algorithm.schedule``."""
+"""At which scale a sample iterations, and when it starts again. See ``algorithm.schedule``."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Stage(NamedTuple):
 
     scale: tl.tensor
     start: tl.tensor
-    """The number of sweeps before it."""
+    """The number of iterations before it."""
     tol: tl.tensor
     first: tl.tensor
     """The scale of the next cold start."""
@@ -101,7 +101,7 @@ def _scale_for(spread: tl.tensor, final: tl.tensor, anneals: tl.tensor) -> tl.te
 
 @triton.jit
 def _cold_trial(running: tl.tensor, count: tl.tensor) -> Trial:
-    """The trial of a cold start after this many sweeps."""
+    """The trial of a cold start after this many iterations."""
     unknown = tl.full((), c.INF, tl.float32)
     window = tl.full((), c.FAR_WINDOW, tl.int32)
     return Trial(running, tl.full((), 0, tl.int1), window, count, unknown, unknown)
@@ -114,27 +114,27 @@ def begin(
     """The first stage and its trial, given the ranges of the near costs and of all."""
     first = _scale_for(near, final, anneals)
     for_all_costs = _scale_for(whole, final, anneals)
-    no_sweeps = tl.full((), 0, tl.int32)
+    no_iterations = tl.full((), 0, tl.int32)
     stage = Stage(
         scale=tl.where(warm, final, first),
-        start=no_sweeps,
+        start=no_iterations,
         tol=tl.minimum(tl.maximum(first / final * c.STAGE_SLOPE, c.LEAST_STAGE_TOL), c.STAGE_TOL),
         first=first,
         for_all_costs=for_all_costs,
         reheated=tl.full((), 0, tl.int1),
     )
-    trial = _cold_trial(first > for_all_costs, no_sweeps)
+    trial = _cold_trial(first > for_all_costs, no_iterations)
     if warm:
         ratio = near * final / c.LOG2_E
         coolings = tl.log(tl.maximum(ratio / c.FIRST_RATIO, 1.0)) / c.LOG_COOLING
         window = tl.maximum(2 * (coolings + 0.5).to(tl.int32) - 1, 1) * c.WARM_WINDOW
-        trial = Trial(warm, warm, window, no_sweeps, trial.least_error, trial.last_window_error)
+        trial = Trial(warm, warm, window, no_iterations, trial.least_error, trial.last_window_error)
     return stage, trial
 
 
 @triton.jit
 def _record(trial: Trial, error: tl.tensor, count: tl.tensor, budget: tl.tensor) -> tuple:
-    """Note the error of sweep number ``count``, and say whether it is on a plateau."""
+    """Note the error of iteration number ``count``, and say whether it is on a plateau."""
     least = tl.where(error < trial.least_error, error, trial.least_error)
     ended = count - trial.window_start >= trial.window
     progress = tl.where(trial.warm, c.WARM_PROGRESS, c.FAR_PROGRESS)
@@ -179,9 +179,9 @@ def advance(
     accepted: tl.tensor,
     is_fair_start: tl.tensor,
 ) -> tuple:
-    """Judge sweep number ``count``. Return the next stage and trial, and whether to start cold.
+    """Judge iteration number ``count``. Return the next stage and trial, and whether to start cold.
 
-    ``is_fair_start`` is what the sweep says of a warm start, if it is the first.
+    ``is_fair_start`` is what the iteration says of a warm start, if it is the first.
     """
     age = count - stage.start
     settled = (accepted & (error < stage.tol)) | (age >= options.patience)
@@ -205,7 +205,9 @@ def advance(
     cooler = stage.scale * c.COOLING
     cooler = tl.where(cooler * c.LAST_STAGE < final, cooler, final)
     scale = tl.where(restarts, stage.first, tl.where(settled, cooler, stage.scale))
-    scale = tl.where(count == options.budget - 1, final, scale)  # the last sweep is always at reg
+    scale = tl.where(
+        count == options.budget - 1, final, scale
+    )  # the last iteration is always at reg
     following = Stage(
         scale=scale,
         start=tl.where(restarts | (scale != stage.scale), count, stage.start),

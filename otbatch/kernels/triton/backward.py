@@ -204,8 +204,8 @@ def pull_back_samples(
     largest_shift: tl.float32,
     potentials_f: tl.tensor,
     potentials_g: tl.tensor,
-    seeds: tl.tensor,
-    seed_stride: tl.int64,
+    cotangents: tl.tensor,
+    cotangent_stride: tl.int64,
     in_costs: tl.tensor,
     wants_cost: tl.int32,
     in_a: tl.tensor,
@@ -242,7 +242,7 @@ def pull_back_samples(
         ROWS,
         LANES,
     )
-    seed = tl.load(seeds + index * seed_stride)
+    cotangent = tl.load(cotangents + index * cotangent_stride)
     columns = tl.arange(0, GROUPS * LANES)
     g = tl.load(potentials_g + index * m + columns, sample.b > 0, c.INF)
     solved = _is_solved(g)
@@ -274,7 +274,7 @@ def pull_back_samples(
     slope_b = g + sample.reg * tl.where(of_linear != 0, adjoint, sample.mass - 1)
     slope_b = tl.where(sample.b > 0, slope_b, 0.0)
     mean = tl.sum(slope_b * sample.given_b) / sample.mass_b  # through the rescaling of b
-    slope_b = seed * (slope_b - mean) * (sample.mass / sample.mass_b)
+    slope_b = cotangent * (slope_b - mean) * (sample.mass / sample.mass_b)
     slope_b = tl.where(tl.where(usable, sample.b, 0.0) > 0, slope_b, 0.0)
     tl.store(in_b + index * m + columns, slope_b, columns < m)
 
@@ -293,11 +293,11 @@ def pull_back_samples(
         inside = rows.indices < n
         live = tl.where(usable, rows.a, 0.0) > 0
         f = tl.load(potentials_f + index * n + rows.indices, live, 0.0)
-        slope_a = seed * (f + sample.reg * (row_adjoint + offset_a) + mean)
+        slope_a = cotangent * (f + sample.reg * (row_adjoint + offset_a) + mean)
         tl.store(in_a + index * n + rows.indices, tl.where(live, slope_a, 0.0), inside)
 
         if wants_cost != 0:
-            gradient *= (rows.a * (seed * sample.mass)).to(tl.float32)[None, :, None]
+            gradient *= (rows.a * (cotangent * sample.mass)).to(tl.float32)[None, :, None]
             gradient = tl.where(live[None, :, None] & (plan.columns.v > 0), gradient, 0.0)
             places = in_costs + index * n * m + tile_offsets(sample, rows.indices)
             tl.store(places, gradient, inside[None, :, None] & (sample.tile_columns < m))

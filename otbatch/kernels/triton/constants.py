@@ -13,7 +13,7 @@ _SINGLE = torch.finfo(torch.float32)
 # Triton would compile a kernel again whenever one of these became 1 or a multiple of 16.
 PLAIN_INTEGERS = (
     *("n", "m", "budget", "patience", "trial_patience"),
-    *("cost_stride", "a_stride", "b_stride", "reg_stride", "seed_stride"),
+    *("cost_stride", "a_stride", "b_stride", "reg_stride", "cotangent_stride"),
     *("has_init", "symmetric", "wants_cost", "must_converge", "of_linear", "of_log", "count"),
 )
 

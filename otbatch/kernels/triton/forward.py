@@ -41,10 +41,10 @@ class Gap(NamedTuple):
 
 
 @triton.jit
-def _sweep(
+def _iteration(
     sample: Sample, options: Options, scaling: tl.tensor, scale: tl.tensor, potentials: tl.tensor
 ) -> Point:
-    """A sweep. That of a self term also writes ``f * scale`` to the pointer ``potentials``."""
+    """An iteration. That of a self term also writes ``f * scale`` to the pointer ``potentials``."""
     psi, _, v = split(sample, scaling)
     columns = Columns(across_tile(sample, psi), across_tile(sample, v), scale)
     received = zero_tile(sample)
@@ -102,7 +102,7 @@ def _measure_gap(
 def _averaging_step(
     sample: Sample, scaling: tl.tensor, potentials: tl.tensor, SOFT: tl.constexpr
 ) -> tl.tensor:
-    """Half of ``f - g``, less a constant. On a self term it converges in a few sweeps."""
+    """Half of ``f - g``, less a constant. On a self term it converges in a few iterations."""
     tl.debug_barrier()  # other threads wrote f
     f = tl.load(potentials + tl.arange(0, sample.b.shape[0]), sample.b > 0, 0.0)
     tl.debug_barrier()  # and will write it again
@@ -149,17 +149,17 @@ def _iterate(
     gap = tl.full((), 0, tl.float32)
     target = soft.first_target(sample, options.tol, near) if SOFT else options.tol
     level = tl.full((), 0, tl.float64)
-    value_to_reach = tl.full((), -c.INF, tl.float64)  # a sweep below this undoes its step
+    value_to_reach = tl.full((), -c.INF, tl.float64)  # an iteration below this undoes its step
     closing = tl.full((), 0, tl.int1)  # within the target, with one plain step to go
     converged = tl.full((), 0, tl.int1)
     declined = tl.full((), 0, tl.int1)
     running = tl.full((), 1, tl.int1)
     while running:
         if SOFT:
-            point = soft.sweep(sample, options, scaling, stage.scale, potentials, level)
+            point = soft.iteration(sample, options, scaling, stage.scale, potentials, level)
             level = point.level
         else:
-            point = _sweep(sample, options, scaling, stage.scale, potentials)
+            point = _iteration(sample, options, scaling, stage.scale, potentials)
         count += 1
         error = point.error
         accepted = point.value >= value_to_reach
@@ -355,7 +355,7 @@ def solve_samples(
         solvable = status != c.INVALID
         status &= c.INVALID
 
-    sweeps = tl.full((), 0, tl.int32)
+    iterations = tl.full((), 0, tl.int32)
     solved = tl.full((), 0, tl.int1)
     converged = tl.full((), 0, tl.int1)
     if fits:
@@ -367,11 +367,11 @@ def solve_samples(
                 solved = soft.write_solution(sample, outcome, out)
             else:
                 _write_solution(sample, outcome, out)
-            sweeps = outcome.sweeps
+            iterations = outcome.iterations
             converged = outcome.converged & solved
     if ~solved:
         _write_unsolved(sample, status == c.EMPTY, out)
     tl.store(declined + index, solvable & ~solved)
     tl.store(out.is_tuned, True)
-    tl.store(out.n_iter, sweeps)
+    tl.store(out.n_iter, iterations)
     tl.store(out.status, status | tl.where(solvable & ~converged, c.NOT_CONVERGED, 0))

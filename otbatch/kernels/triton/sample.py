@@ -4,10 +4,10 @@ A tile of the cost is (groups, rows, lanes), with column ``group * lanes + lane`
 Triton gives each row to a single warp, so that a sum along a row needs no shared memory.
 
 Logarithms are in bits, and a *scale* is ``log2(e) / reg``. The iterate is the columns' *scaling*,
-``g * scale + log2(b)``, in float64. Each sweep splits it into an integer ``psi`` and a factor ``v``
-near 1, and finds the integer ``phi`` that brings each row's largest term near 1. The kernel is then
-``2 ** (phi + psi - scale * C)``. Its exponent is one fused multiply-add, so it is rounded only
-after the large terms have cancelled.
+``g * scale + log2(b)``, in float64. Each iteration splits it into an integer ``psi`` and a factor
+``v`` near 1, and finds the integer ``phi`` that brings each row's largest term near 1. The kernel
+is then ``2 ** (phi + psi - scale * C)``. Its exponent is one fused multiply-add, so it is rounded
+only after the large terms have cancelled.
 """
 
 from typing import NamedTuple
@@ -81,7 +81,7 @@ class Rows(NamedTuple):
 
 
 class Point(NamedTuple):
-    """What a sweep finds at an iterate."""
+    """What an iteration finds at an iterate."""
 
     marginal: tl.tensor
     """The plan's column sums, at unit mass."""
@@ -108,7 +108,7 @@ class Outcome(NamedTuple):
     declined: tl.tensor
     scaling: tl.tensor
     error: tl.tensor
-    sweeps: tl.tensor
+    iterations: tl.tensor
     converged: tl.tensor
     duality_gap: tl.tensor
 

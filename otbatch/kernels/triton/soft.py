@@ -1,10 +1,10 @@
-"""The sweep of an unbalanced sample. ``sample`` defines the terms.
+"""The iteration of an unbalanced sample. ``sample`` defines the terms.
 
 With the softness ``eps / rho`` of each side, the plan's row sums are in proportion to
 ``a * 2**(-rate * F)``, where F is the rows' undamped potential and ``rate`` is
 ``softness_a / (1 + softness_a)``. Its column sums are to be in proportion to
 ``b * 2**(-softness_b * x)``, where ``x = g * scale``. Both are kept at unit mass, which is the best
-constant shift of ``algorithm.sweep``. A column whose mass is destroyed would underflow, so the
+constant shift of ``algorithm.iteration``. A column whose mass is destroyed would underflow, so the
 columns are summed in the log domain.
 """
 
@@ -131,7 +131,7 @@ def _best_shift(sample: Sample, rates: Rates, rows: Tilted, columns: Tilted) -> 
 
 
 @triton.jit
-def sweep(
+def iteration(
     sample: Sample,
     options: Options,
     scaling: tl.tensor,
@@ -139,10 +139,10 @@ def sweep(
     potentials: tl.tensor,
     level: tl.tensor,
 ) -> Point:
-    """A sweep, which also writes F to the pointer ``potentials``.
+    """An iteration, which also writes F to the pointer ``potentials``.
 
     Args:
-        level: The last sweep's. Taking it off keeps the exponents that matter small.
+        level: The last iteration's. Taking it off keeps the exponents that matter small.
     """
     rates = rates_at(sample, scale)
     psi, fraction, v = split(sample, scaling)

@@ -12,13 +12,13 @@ from ....core.precision import LIMITS
 from ....costs.separable import WIDEST_BLOCK
 from ..blocks import LOG2_E, clear, fill, padded
 from ..components import GRIDS
-from ..inputs import Lattice
+from ..inputs import SeparableGrid
 from ..internals.references import by_reference
 from ..jit import routine, separate
 from ..scratch import Work
 from ..simd import LANES, Pointer, exp2, filled, load, store, total
 from . import narrow, tiled
-from .lattice import DROPPED, FACTORS_SCALE, ORDERS, Room, factor_of, room_of
+from .separable import DROPPED, FACTORS_SCALE, ORDERS, Room, factor_of, room_of
 
 PLAIN = 0
 """The ``orders`` of the kernel itself."""
@@ -31,25 +31,25 @@ _DIGITS = 53  # of float64, in bits
 @GRIDS.function
 def diameter(work: Work) -> float:
     """The largest cost."""
-    lattice, result = work.setting.lattice, 0.0
-    for axis in range(lattice.sizes.size):
-        result += (lattice.spacing[axis] * (lattice.sizes[axis] - 1)) ** 2
+    separable, result = work.setting.separable, 0.0
+    for axis in range(separable.sizes.size):
+        result += (separable.spacing[axis] * (separable.sizes[axis] - 1)) ** 2
     return result
 
 
 @GRIDS.function
 def is_narrow(work: Work, scale: float) -> bool:
-    sizes, is_short = work.setting.lattice.sizes, True
+    sizes, is_short = work.setting.separable.sizes, True
     for axis in range(sizes.size):
         is_short &= sizes[axis] <= WIDEST_BLOCK
     return is_short and scale * diameter(work) <= _SPAN
 
 
 @routine
-def _fill_factors(lattice: Lattice, room: Room, scale: float, is_whole: bool) -> None:
+def _fill_factors(separable: SeparableGrid, room: Room, scale: float, is_whole: bool) -> None:
     """Each axis's kernel, whole or that of a tile, times each power of its scaled cost."""
     for axis in range(room.axes):
-        size, step = lattice.sizes[axis], scale * lattice.spacing[axis] ** 2
+        size, step = separable.sizes[axis], scale * separable.spacing[axis] ** 2
         width = padded(size) if is_whole else tiled.block_width(size, step)
         plain, once, twice = (
             factor_of(room, axis, 0),
@@ -84,10 +84,10 @@ def absorb(work: Work) -> bool:
 
     ``work.kernel`` is what the products multiply the columns by.
     """
-    lattice, scale = work.setting.lattice, work.scale[0]
-    room, is_whole = by_reference(room_of(lattice)), is_narrow(work, scale)
+    separable, scale = work.setting.separable, work.scale[0]
+    room, is_whole = by_reference(room_of(separable)), is_narrow(work, scale)
     if room.notes[FACTORS_SCALE] != scale:
-        _fill_factors(lattice, room, scale, is_whole)
+        _fill_factors(separable, room, scale, is_whole)
     if is_whole:
         room.notes[DROPPED] = 0
         clear(work.phi, work.n)
@@ -101,31 +101,33 @@ def absorb(work: Work) -> bool:
     fill(room.image, room.cells, -math.inf)
     clear(work.kernel, work.width)
     for j in range(work.m):
-        room.image[lattice.places[work.columns[j]]] = work.psi[j]
+        room.image[separable.places[work.columns[j]]] = work.psi[j]
         work.kernel[j] = 1
-    fits = tiled.build(lattice, room, scale, depth, work.lanes)
+    fits = tiled.build(separable, room, scale, depth, work.lanes)
     for i in range(padded(work.n)):
-        work.phi[i] = -room.image[lattice.places[work.rows[i]]]
+        work.phi[i] = -room.image[separable.places[work.rows[i]]]
     return fits
 
 
 @separate
-def _multiply(work: Work, lattice: Lattice, room: Room, orders: int, transposed: bool) -> Pointer:
+def _multiply(
+    work: Work, separable: SeparableGrid, room: Room, orders: int, transposed: bool
+) -> Pointer:
     if is_narrow(work, work.scale[0]):
-        return narrow.multiply(lattice, room, orders)
-    tiled.multiply(lattice, room, work.scale[0], orders, transposed, work.lanes)
+        return narrow.multiply(separable, room, orders)
+    tiled.multiply(separable, room, work.scale[0], orders, transposed, work.lanes)
     return room.image
 
 
 @separate
 def to_rows(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
     """``sums = K values``. The padding repeats the first row."""
-    lattice = work.setting.lattice
-    room, places = by_reference(room_of(lattice)), lattice.places
+    separable = work.setting.separable
+    room, places = by_reference(room_of(separable)), separable.places
     clear(room.image, room.cells)
     for j in range(work.m):
         room.image[places[work.columns[j]]] = values[j] * work.kernel[j]
-    image = _multiply(work, lattice, room, orders, False)
+    image = _multiply(work, separable, room, orders, False)
     for i in range(padded(work.n)):
         sums[i] = image[places[work.rows[i]]]
 
@@ -133,19 +135,19 @@ def to_rows(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
 @separate
 def to_columns(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
     """``sums = K' values``. What may have been dropped is added, so that no step overshoots."""
-    lattice = work.setting.lattice
-    room, places = by_reference(room_of(lattice)), lattice.places
+    separable = work.setting.separable
+    room, places = by_reference(room_of(separable)), separable.places
     clear(room.image, room.cells)
     for i in range(work.n):
         room.image[places[work.rows[i]]] = values[i]
-    image, dropped = _multiply(work, lattice, room, orders, True), room.notes[DROPPED]
+    image, dropped = _multiply(work, separable, room, orders, True), room.notes[DROPPED]
     for j in range(work.width):
         sums[j] = (image[places[work.columns[j]]] + dropped) * work.kernel[j]
 
 
 @routine
 def axes_of(work: Work) -> int:
-    return work.setting.lattice.sizes.size
+    return work.setting.separable.sizes.size
 
 
 @routine

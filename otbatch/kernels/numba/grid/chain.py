@@ -1,8 +1,8 @@
-"""On a line at a fine blur, the sweeps' linear system is nearly that of a chain, which is solved.
+"""On a line at a fine blur, the iterations' linear system is nearly that of a chain, which is solved.
 
 A *link* joins neighbouring columns. Its *conductance* is the mass that crosses it when the iterate
 rises by 1 from each column to the next. Along a histogram these can differ by many powers of ten,
-and sweeps alone then never converge.
+and iterations alone then never converge.
 """
 
 import math
@@ -14,7 +14,7 @@ from ..sample import round_trip
 from ..scratch import Work
 from ..simd import Pointer
 from . import is_narrow
-from .lattice import room_of
+from .separable import room_of
 
 _ROUNDINGS = 8  # of a conductance, for each column
 
@@ -26,7 +26,7 @@ def applies(work: Work) -> bool:
 
 @GRIDS.function
 def _is_fine_line(work: Work) -> bool:
-    sizes, long_axes = work.setting.lattice.sizes, 0
+    sizes, long_axes = work.setting.separable.sizes, 0
     for axis in range(sizes.size):
         long_axes += sizes[axis] > 1
     return long_axes == 1 and not is_narrow(work, work.scale[0])
@@ -34,7 +34,7 @@ def _is_fine_line(work: Work) -> bool:
 
 @GRIDS.function
 def measure(work: Work) -> None:
-    """Find the conductances of the last sweep's plan. They go to ``work.cost``."""
+    """Find the conductances of the last iteration's plan. They go to ``work.cost``."""
     ramp = response = conductances = work.cost  # each takes the place of the one before
     for j in range(work.width):
         ramp[j] = j
@@ -55,7 +55,7 @@ def add_solution(
     Args:
         steepest: About the most by which x may change along a link, or inf.
     """
-    room, surplus = room_of(work.setting.lattice), 0.0
+    room, surplus = room_of(work.setting.separable), 0.0
     steps, shares = room.image, room.second_image  # x_j = step_j + share_j * x_(j + 1)
     for j in range(work.m):
         surplus += right[j]

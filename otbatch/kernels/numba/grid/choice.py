@@ -17,8 +17,8 @@ from ..blocks import LOG2_E, padded
 from ..launch import NUMPY
 from .tiled import STEEPEST
 
-# Up to this many of a cloud's pairs for each cell of a lattice, the cloud is the faster. A lattice
-# pays for each cell, and for each of its partners along an axis.
+# Up to this many of a cloud's pairs for each cell of a separable grid, the cloud is the faster. A
+# separable grid pays for each cell, and for each of its partners along an axis.
 _PER_CELL, _PER_PARTNER = 60.0, 0.9
 _PER_TILED_CELL = 250.0
 # Of the largest cost to reg. Beyond it, a float32 cloud's samples begin to be declined.
@@ -72,7 +72,7 @@ def best_form(batch: Batch, needs_pairs: bool = False) -> Batch:
     """The batch, or else the same with a cloud for its grid.
 
     Args:
-        needs_pairs: Whether the work is something that no lattice can do.
+        needs_pairs: Whether the work is something that no separable grid can do.
     """
     if batch.settings.kind != "grid" or batch.settings.unroll or not is_small(batch):
         return batch

@@ -1,26 +1,26 @@
 """The product with a narrow grid's kernel: one whole matrix along each axis."""
 
 from ..blocks import clear, padded
-from ..inputs import Lattice
+from ..inputs import SeparableGrid
 from ..jit import separate
 from ..simd import LANES, Pointer, at
 from ..tiles import add_rows
-from .lattice import Room, factor_of, order_along
+from .separable import Room, factor_of, order_along
 
 
 @separate
-def multiply(lattice: Lattice, room: Room, orders: int) -> Pointer:
+def multiply(separable: SeparableGrid, room: Room, orders: int) -> Pointer:
     """Apply ``2**(-scale * C)`` to ``room.image``. Return where the result is."""
     source, target, inner = room.image, room.second_image, room.cells
     for axis in range(room.axes):
-        size = padded(lattice.sizes[axis])
+        size = padded(separable.sizes[axis])
         factor, inner = factor_of(room, axis, order_along(orders, axis)), inner // size
         clear(target, room.cells)
         for start in range(0, room.cells, size * inner):
             for k in range(0, size, LANES):
                 if inner == 1:
                     add_rows(at(factor, k * size), size, at(source, start + k), at(target, start))
-                for i in range(lattice.sizes[axis] if inner > 1 else 0):
+                for i in range(separable.sizes[axis] if inner > 1 else 0):
                     block, row = at(source, start + k * inner), at(target, start + i * inner)
                     add_rows(block, inner, at(factor, i * size + k), row)
         source, target = target, source

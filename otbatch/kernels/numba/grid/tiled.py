@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from ....costs.separable import WIDEST_BLOCK
 from ..blocks import clear, fill, padded
-from ..inputs import Lattice
+from ..inputs import SeparableGrid
 from ..jit import routine, separate
 from ..simd import LANES, Pointer, Vector, at, exp2, filled, if_less, largest, load, maximum, store
 from ..tiles import add_rows, transpose_rows
-from .lattice import Room, factor_of, order_along
+from .separable import Room, factor_of, order_along
 
 # The range of the shared matrix, in bits. Blocks are as wide as the first figure allows, and a
 # vector at least. Up to the second, what float64 loses in the tilts is below the lightest column.
@@ -57,11 +57,13 @@ def block_width(size: int, step: float) -> int:
 
 
 @routine
-def _open_axis(lattice: Lattice, room: Room, index: int, scale: float, absent: float) -> Axis:
+def _open_axis(
+    separable: SeparableGrid, room: Room, index: int, scale: float, absent: float
+) -> Axis:
     """``absent`` is put beyond the ends of its source lines."""
-    size, step, inner = lattice.sizes[index], scale * lattice.spacing[index] ** 2, 1
+    size, step, inner = separable.sizes[index], scale * separable.spacing[index] ** 2, 1
     for later in range(index + 1, room.axes):
-        inner *= padded(lattice.sizes[later])
+        inner *= padded(separable.sizes[later])
     width = block_width(size, step)
     blocks = (size + width - 1) // width
     length = blocks * width
@@ -171,10 +173,10 @@ def _fill_tilts(
 
 
 @separate
-def build(lattice: Lattice, room: Room, scale: float, depth: float, lanes: Pointer) -> bool:
+def build(separable: SeparableGrid, room: Room, scale: float, depth: float, lanes: Pointer) -> bool:
     """Replace ``psi`` in ``room.image`` by the rows' peaks. False if the tiles do not fit."""
     for index in range(room.axes):
-        axis = _open_axis(lattice, room, index, scale, -math.inf)
+        axis = _open_axis(separable, room, index, scale, -math.inf)
         width, length, lines = axis.width, axis.blocks * axis.width, room.cells // padded(axis.size)
         for k in range(width):
             axis.second_spare[k] = k - (width - 1) / 2
@@ -259,12 +261,17 @@ def _through_line(
 
 @separate
 def multiply(
-    lattice: Lattice, room: Room, scale: float, orders: int, transposed: bool, lanes: Pointer
+    separable: SeparableGrid,
+    room: Room,
+    scale: float,
+    orders: int,
+    transposed: bool,
+    lanes: Pointer,
 ) -> None:
     """Apply the kernel or its transpose to ``room.image``, in place."""
     for turn in range(room.axes):
         index = room.axes - 1 - turn if transposed else turn
-        axis, order = _open_axis(lattice, room, index, scale, 0.0), order_along(orders, index)
+        axis, order = _open_axis(separable, room, index, scale, 0.0), order_along(orders, index)
         tilts, lines = at(room.tilts, index * room.tilt_count), room.cells // padded(axis.size)
         for first in range(0, lines, LANES):
             count = min(LANES, lines - first)

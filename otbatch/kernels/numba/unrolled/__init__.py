@@ -1,4 +1,4 @@
-"""The engine's calls under ``unroll``. Backward runs the sweeps again, so forward keeps nothing."""
+"""The engine's calls under ``unroll``. Backward runs the iterations again, so forward keeps nothing."""
 
 import math
 from collections.abc import Sequence
@@ -13,26 +13,30 @@ from ....algorithm.derivatives import MATRICES, Gradients, Needs
 from ....core.memory import working_set
 from ....core.problem import Settings
 from ....costs.point_cloud import METRICS
-from ...base import Output, PulledBack
-from ..blocks import DENSE, FIELDS, LINEAR, limits_of
+from ...base import PulledBack, Vjp
+from ..blocks import DENSE, LINEAR, OUTPUTS, limits_of
+from ..cotangents import cotangents_of
 from ..evaluation import opposite_product
 from ..forward import Outputs
 from ..jit import Kernel
-from ..launch import NO_ENTRIES, Launch, sweeps_between_interrupts
-from ..seeds import seeds_of
+from ..launch import NO_ENTRIES, Launch, iterations_between_interrupts
 from ..simd import WIDE
 from ..targets import CostTargets
 from ..threads import PAIRS_PER_RETURN, share_out
-from . import backward, forward, lanes, sweeps
+from . import backward, forward, iterations, lanes
 
-_PASSES = 4  # over a sample's pairs in backward, for each sweep
+_PASSES = 4  # over a sample's pairs in backward, for each iteration
 
 
 def suits(batch: Batch) -> bool:
     settings = batch.settings
     is_small_cloud = settings.kind in METRICS and batch.pairs <= working_set(batch.a)
     is_stored = settings.kind in ("dense", "scores") or is_small_cloud
-    return is_stored and settings.balanced() and settings.n_iter <= sweeps_between_interrupts(batch)
+    return (
+        is_stored
+        and settings.balanced()
+        and settings.n_iter <= iterations_between_interrupts(batch)
+    )
 
 
 def _sign(settings: Settings) -> float:
@@ -44,23 +48,23 @@ def solve(launch: Launch, settings: Settings, outputs: Outputs) -> None:
     _run_forward(launch, settings, LINEAR, NO_ENTRIES[launch.dtype], outputs)
 
 
-def normalize(batch: Batch, field: str, out: Tensor) -> Tensor:
+def normalize(batch: Batch, output: str, out: Tensor) -> Tensor:
     launch, matrices, declined = Launch(batch), out.numpy(), np.ones(len(batch), np.bool_)
     if batch.pairs <= lanes.MOST_PAIRS:
         arguments = [(matrices, declined)] * launch.threads
-        _run_in_lanes(launch, batch, field, lanes.normalize_groups, arguments)
+        _run_in_lanes(launch, batch, output, lanes.normalize_groups, arguments)
     if declined.any():
         numbers, counts, vectors = np.empty(0), np.empty(0, np.int32), np.empty((0, 0))
         unused = Outputs(vectors, vectors, numbers, numbers, numbers, counts, counts, declined)
-        _run_forward(launch, batch.settings, FIELDS.index(field), matrices, unused)
+        _run_forward(launch, batch.settings, OUTPUTS.index(output), matrices, unused)
     return torch.from_numpy(declined)
 
 
 def _run_forward(
-    launch: Launch, settings: Settings, field: int, matrices: np.ndarray, outputs: Outputs
+    launch: Launch, settings: Settings, output: int, matrices: np.ndarray, outputs: Outputs
 ) -> None:
     task = forward.Task(
-        field=field,
+        output=output,
         n_iter=settings.n_iter,
         sign=_sign(settings),
         tol=float(settings.tol),
@@ -73,13 +77,13 @@ def _run_forward(
 def _run_in_lanes(
     launch: Launch,
     batch: Batch,
-    field: str,
+    output: str,
     kernel: Kernel,
     arguments: Sequence[tuple[Any, ...]],
     fixed: bool = False,
 ) -> None:
     settings, n, m = batch.settings, batch.a.shape[1], batch.b.shape[1]
-    task = lanes.Task(len(batch), settings.n_iter, _sign(settings), field == "log_plan")
+    task = lanes.Task(len(batch), settings.n_iter, _sign(settings), output == "log_plan")
     common = launch.inputs, limits_of(launch.dtype, launch.inputs.kind), task
     loaded = kernel.load(launch.dtype)
     memories = [lanes.allocate(n, m, settings.n_iter, launch.dtype) for _ in arguments]
@@ -91,39 +95,41 @@ def _run_in_lanes(
     share_out(work, math.ceil(len(batch) / WIDE), launch.threads, turn, fixed)
 
 
-def pull_back(batch: Batch, output: Output, needs: Needs, targets: Targets) -> PulledBack:
+def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledBack:
     settings, samples, launch = batch.settings, len(batch), Launch(batch)
     in_weights = needs.a or needs.b
-    seeds = seeds_of(output, launch.dtype)
+    cotangents = cotangents_of(vjp, launch.dtype)
     outputs = backward.Outputs(
         in_a=np.zeros((samples if in_weights else 0, batch.a.shape[1])),
         in_b=np.zeros((samples if in_weights else 0, batch.b.shape[1])),
         in_reg=np.zeros(samples if needs.reg else 0),
-        is_wanted=output.is_tuned.numpy().copy(),
+        is_wanted=vjp.is_tuned.numpy().copy(),
         is_left=np.ones(samples, np.bool_),
     )
     in_values = None
     if needs.values:
-        in_values, declined = opposite_product(batch, output)
+        in_values, declined = opposite_product(batch, vjp)
         outputs.is_wanted[declined] = False
 
     with CostTargets(targets, batch, launch) as cost_targets:
         per_thread, fixed = cost_targets.per_thread, cost_targets.are_copies()
         is_tiny = launch.inputs.kind == DENSE and batch.pairs <= lanes.MOST_PAIRS
-        if is_tiny and output.field in MATRICES and not in_weights:
-            arguments = [(seeds.matrix, outputs, x) for x, _ in per_thread]
-            _run_in_lanes(launch, batch, output.field, lanes.pull_back_groups, arguments, fixed)
+        if is_tiny and vjp.output in MATRICES and not in_weights:
+            arguments = [(cotangents.matrix, outputs, x) for x, _ in per_thread]
+            _run_in_lanes(launch, batch, vjp.output, lanes.pull_back_groups, arguments, fixed)
         if outputs.is_left.any():
-            task = backward.Task(FIELDS.index(output.field), settings.n_iter, _sign(settings))
+            task = backward.Task(OUTPUTS.index(vjp.output), settings.n_iter, _sign(settings))
             jobs = (
-                backward.Job(task, seeds, outputs, *sweeps.allocate(launch.inputs, settings.n_iter))
+                backward.Job(
+                    task, cotangents, outputs, *iterations.allocate(launch.inputs, settings.n_iter)
+                )
                 for _ in per_thread
             )
             launch.run(
                 backward.pull_back_samples,
                 [(job, *own) for job, own in zip(jobs, per_thread, strict=True)],
                 _PASSES * settings.n_iter,
-                channels=seeds.left.shape[2],
+                channels=cotangents.left.shape[2],
                 fixed=fixed,
             )
 

@@ -1,14 +1,14 @@
-"""The kernel that differentiates each sample's sweeps: it runs them again, and then backwards.
+"""The kernel that differentiates each sample's iterations: it runs them again, and then backwards.
 
 The *adjoints* are the gradients in ``log u`` and ``log v``. Each of these is the log of a weight
-plus the rest, so a weight's slope times that weight is the sum of its adjoints over the sweeps.
+plus the rest, so a weight's slope times that weight is the sum of its adjoints over the iterations.
 
 The vectors borrow memory that the converged kernels use under other names:
 
     ==================  ======================  =========================
     Holds               On the rows (``Work``)  On the columns
     ==================  ======================  =========================
-    a sweep's adjoints  ``row_offsets``         ``System.unknowns``
+    an iteration's adjoints  ``row_offsets``         ``System.unknowns``
     their running sums  ``row_unknowns``        ``System.residual``
     the potentials      ``row_means``           ``System.log_offsets``
     ==================  ======================  =========================
@@ -19,15 +19,21 @@ from typing import NamedTuple
 
 from ..blocks import LINEAR, LOG2_E, POTENTIALS, REGULARIZED, clear, fill, padded
 from ..components import UNROLLED
+from ..cotangents import (
+    Cotangents,
+    cotangent_matrix,
+    has_cotangent_on_empty_bin,
+    load_cotangent_factors,
+)
 from ..gradients import Targets, wants_cost_gradient
 from ..inputs import Bins, Inputs, number, row
 from ..intake import has_defined_points
 from ..internals.annotations import Doubles, Doubles2D, Flags, Indices, Reals
 from ..internals.references import by_reference
 from ..jit import kernel, routine, separate
+from ..passes import add_up, is_interrupted
 from ..sample import scale_of
 from ..scratch import Setting, System, Work, make_work, system_in
-from ..seeds import Seeds, has_seed_on_empty_bin, load_seed_factors, seed_matrix
 from ..simd import (
     LANES,
     Pointer,
@@ -42,15 +48,14 @@ from ..simd import (
     store,
 )
 from ..targets import Target, open_target
-from ..team import add_up, is_interrupted
 from ..turns import FIRST_TURN, next_turn
-from .gradient import Seed, deliver_gradient, sum_direct_terms
-from .sweeps import (
+from .gradient import Cotangent, deliver_gradient, sum_direct_terms
+from .iterations import (
     BACKWARD,
     Run,
     build_kernel,
     copy,
-    run_sweeps,
+    run_iterations,
     take_logs,
     tape_in,
     through_rows,
@@ -58,7 +63,7 @@ from .sweeps import (
 
 
 class Task(NamedTuple):
-    field: int
+    output: int
     n_iter: int
     sign: float
 
@@ -79,16 +84,21 @@ class Job(NamedTuple):
     """What the kernel reads and writes, besides the gradients in the cost."""
 
     task: Task
-    seeds: Seeds
+    cotangents: Cotangents
     outputs: Outputs
     tape_floats: Reals
     tape_integers: Indices
 
 
 @routine
-def _seed_of(work: Work, job: Job, sample: int, mass: float, reg: float) -> Seed:
-    matrix, factors = seed_matrix(job.seeds, sample), load_seed_factors(work, job.seeds, sample)
-    return Seed(job.task.field, mass * number(job.seeds.weights, sample), reg, matrix, factors)
+def _cotangent_of(work: Work, job: Job, sample: int, mass: float, reg: float) -> Cotangent:
+    matrix, factors = (
+        cotangent_matrix(job.cotangents, sample),
+        load_cotangent_factors(work, job.cotangents, sample),
+    )
+    return Cotangent(
+        job.task.output, mass * number(job.cotangents.weights, sample), reg, matrix, factors
+    )
 
 
 @routine
@@ -105,7 +115,7 @@ def _find_potentials(work: Work, system: System, mass: float, reg: float) -> Non
 
 
 @routine
-def _seed_potentials(work: Work, system: System, reg: float, f: Pointer, g: Pointer) -> float:
+def _cotangent_potentials(work: Work, system: System, reg: float, f: Pointer, g: Pointer) -> float:
     """A potential is reg times ``log u - log a``. Return what that gives reg."""
     in_reg = 0.0
     for i in range(work.n):
@@ -120,7 +130,7 @@ def _seed_potentials(work: Work, system: System, reg: float, f: Pointer, g: Poin
 
 
 @routine
-def _seed_regularized(work: Work, system: System, seed: Seed, mass: float) -> float:
+def _cotangent_regularized(work: Work, system: System, cotangent: Cotangent, mass: float) -> float:
     """What the weights get at a fixed plan, and ``a`` for ``f``. Return what reg gets.
 
     Every column's slope holds ``reg * mass``, which the rescaling of b hands to the rows. It is put
@@ -129,55 +139,63 @@ def _seed_regularized(work: Work, system: System, seed: Seed, mass: float) -> fl
     entropy = 0.0
     for i in range(work.n):
         slope = work.phi[i] / LOG2_E + work.row_means[i] + 2 * mass - 1
-        work.row_unknowns[i] = seed.factor * seed.reg * work.a[i] * slope
+        work.row_unknowns[i] = cotangent.factor * cotangent.reg * work.a[i] * slope
         entropy += 1.0 * work.a[i] * work.row_means[i]
     for j in range(work.m):
         received = 1.0 * work.marginal[j] * work.v[j]
-        system.residual[j] = -seed.factor * seed.reg * received
+        system.residual[j] = -cotangent.factor * cotangent.reg * received
         entropy += received * work.log_v[j]
-    return seed.factor * (entropy + mass - 1)
+    return cotangent.factor * (entropy + mass - 1)
 
 
 @routine
-def _pose(work: Work, run: Run, seed: Seed, seeds: Seeds, sample: int, mass: float) -> float:
-    """Set the last sweep's adjoints, in ``row_offsets`` and ``unknowns``. Return what reg gets."""
+def _pose(
+    work: Work, run: Run, cotangent: Cotangent, cotangents: Cotangents, sample: int, mass: float
+) -> float:
+    """Set the last iteration's adjoints, in ``row_offsets`` and ``unknowns``. Return what reg gets."""
     system = system_in(work.shared, work.width)
     fill(system.ones, work.width, 1.0)
     clear(work.row_offsets, work.n)
     clear(work.row_unknowns, work.n)
     clear(system.unknowns, work.width)
     clear(system.residual, work.width)
-    if seed.field == POTENTIALS or seed.field == REGULARIZED:
-        _find_potentials(work, system, mass, seed.reg)
-    if seed.field == POTENTIALS:
-        return _seed_potentials(work, system, seed.reg, row(seeds.f, sample), row(seeds.g, sample))
-    sum_direct_terms(work, run, seed)
+    if cotangent.output == POTENTIALS or cotangent.output == REGULARIZED:
+        _find_potentials(work, system, mass, cotangent.reg)
+    if cotangent.output == POTENTIALS:
+        return _cotangent_potentials(
+            work, system, cotangent.reg, row(cotangents.f, sample), row(cotangents.g, sample)
+        )
+    sum_direct_terms(work, run, cotangent)
     add_up(work, system.unknowns, work.width)
-    if seed.field == LINEAR:
+    if cotangent.output == LINEAR:
         for i in range(work.n):
-            work.row_unknowns[i] = seed.factor * work.a[i] * work.phi[i] / work.scale[0]
-    return _seed_regularized(work, system, seed, mass) if seed.field == REGULARIZED else 0.0
+            work.row_unknowns[i] = cotangent.factor * work.a[i] * work.phi[i] / work.scale[0]
+    return (
+        _cotangent_regularized(work, system, cotangent, mass)
+        if cotangent.output == REGULARIZED
+        else 0.0
+    )
 
 
 @routine
 def _reverse(work: Work, run: Run) -> None:
-    """Fill the tape's factors, from the last sweep back."""
+    """Fill the tape's factors, from the last iteration back."""
     tape, width, system = run.tape, work.width, system_in(work.shared, work.width)
     stage = tape.stages[run.n_iter]
-    clear(at(tape.columns, 2 * run.n_iter * width), width)  # no sweep follows
-    for sweep in range(run.n_iter, 0, -1):
+    clear(at(tape.columns, 2 * run.n_iter * width), width)  # no iteration follows
+    for iteration in range(run.n_iter, 0, -1):
         if is_interrupted(work):
             break
-        if tape.stages[sweep] != stage:
-            stage = tape.stages[sweep]
+        if tape.stages[iteration] != stage:
+            stage = tape.stages[iteration]
             copy(at(tape.psi, stage * width), work.psi, width)
             build_kernel(work, run)
-        factors = at(tape.columns, 2 * sweep * width)
+        factors = at(tape.columns, 2 * iteration * width)
         v, earlier = at(factors, width), at(factors, -2 * width)
-        through_rows(work, run, factors, BACKWARD, sweep)
+        through_rows(work, run, factors, BACKWARD, iteration)
         for j in range(0, width, LANES):
             adjoints = load(system.unknowns, j) + load(v, j) * load(work.marginal, j)
-            store(system.unknowns, j, filled(v, 0.0))  # which held the seeds
+            store(system.unknowns, j, filled(v, 0.0))  # which held the cotangents
             store(system.residual, j, load(system.residual, j) + adjoints)
             store(
                 earlier, j, if_less(0.0, load(work.b, j), (0.0 - adjoints) / load(earlier, j), 0.0)
@@ -220,29 +238,34 @@ def _pull_back_sample(
     work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: Targets
 ) -> bool:
     """False if the sample must be declined."""
-    task, seeds, outputs, reg = job.task, job.seeds, job.outputs, number(inputs.reg, sample)
+    task, cotangents, outputs, reg = (
+        job.task,
+        job.cotangents,
+        job.outputs,
+        number(inputs.reg, sample),
+    )
     scale = scale_of(work, reg)
     work.scale[0] = task.sign * scale
     if not (outputs.is_wanted[sample] and bins.mass + bins.mass_b + scale < math.inf):
         return False
     if work.n == 0 or work.m == 0:
         return has_defined_points(work)
-    if task.field == POTENTIALS and has_seed_on_empty_bin(seeds, inputs, sample):
+    if task.output == POTENTIALS and has_cotangent_on_empty_bin(cotangents, inputs, sample):
         return False
 
     tape = tape_in(job.tape_floats, job.tape_integers, work)
     run = Run(task.n_iter, work.kernel, False, True, tape)
-    if not run_sweeps(work, run, False):
+    if not run_iterations(work, run, False):
         return False
-    seed = by_reference(_seed_of(work, job, sample, bins.mass, reg))
-    in_reg = _pose(work, run, seed, seeds, sample, bins.mass)
+    cotangent = by_reference(_cotangent_of(work, job, sample, bins.mass, reg))
+    in_reg = _pose(work, run, cotangent, cotangents, sample, bins.mass)
     _reverse(work, run)
     if not _fits_dtype(work, run):
         return False
     if outputs.in_a.size:
         _write_slopes(work, bins, row(outputs.in_a, sample), row(outputs.in_b, sample))
     if wants_cost_gradient(targets):
-        in_reg += deliver_gradient(work, run, seed, targets)
+        in_reg += deliver_gradient(work, run, cotangent, targets)
     if targets.wants_reg:
         outputs.in_reg[sample] = in_reg
     return True

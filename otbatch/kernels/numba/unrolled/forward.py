@@ -1,4 +1,4 @@
-"""The kernel that runs each sample's sweeps, and writes either its matrix or its ``Result``."""
+"""The kernel that runs each sample's iterations, and writes either its matrix or its ``Result``."""
 
 import math
 from typing import NamedTuple
@@ -13,18 +13,18 @@ from ..internals.annotations import Indices, Reals3D
 from ..internals.references import by_reference
 from ..jit import kernel, routine, separate
 from ..pairs import write_rows
+from ..passes import in_parts, mine, part_of
 from ..rounding import finite_logs
 from ..sample import scale_of
 from ..scratch import Setting, Work, make_work, system_in
 from ..simd import LANES, Pointer, Vector, at, filled, fma, if_less, load, load_as, log2, store
-from ..team import in_parts, mine, part_of
 from ..tiles import row_dots
 from ..turns import FIRST_TURN, next_turn
-from .sweeps import Run, costs_at, kernel_of, no_tape, run_sweeps, take_logs
+from .iterations import Run, costs_at, kernel_of, no_tape, run_iterations, take_logs
 
 
 class Task(NamedTuple):
-    field: int
+    output: int
     """``LINEAR`` for a ``Result``. For a matrix, the outputs are empty but for ``declined``, which
     comes false for the samples that are already done."""
     n_iter: int
@@ -36,7 +36,7 @@ class Task(NamedTuple):
 
 @in_parts
 def _write_matrix(work: Work, index: int, run: Run, is_log: bool, mass: float, stride: int) -> None:
-    """The last sweep's rows, fused with the writing of the result to ``run.room``."""
+    """The last iteration's rows, fused with the writing of the result to ``run.room``."""
     part, width = part_of(work, index), work.width
     kernel = kernel_of(work, run, part)
     for i in range(part.first, part.end, LANES):
@@ -112,13 +112,15 @@ def _unroll_sample(
     work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task, outputs: Outputs
 ) -> bool:
     """False if the sample must be declined."""
-    reg, is_matrix = number(inputs.reg, sample), task.field != LINEAR
+    reg, is_matrix = number(inputs.reg, sample), task.output != LINEAR
     scale, height, stride = scale_of(work, reg), inputs.a.shape[1], inputs.b.shape[1]
     work.scale[0] = task.sign * scale
     room, is_whole = work.kernel, work.n == height and work.m == stride
     if is_matrix:
         room = row(task.matrices, sample)
-        fill(room, 0 if is_whole else height * stride, -math.inf if task.field == LOG_PLAN else 0.0)
+        fill(
+            room, 0 if is_whole else height * stride, -math.inf if task.output == LOG_PLAN else 0.0
+        )
     else:
         fill(row(outputs.f, sample), height, math.inf)
         fill(row(outputs.g, sample), stride, math.inf)
@@ -130,12 +132,12 @@ def _unroll_sample(
 
     is_in_place = is_matrix and is_whole and (height | stride) % LANES == 0
     run = Run(task.n_iter, room, is_in_place, False, no_tape(work))
-    if not run_sweeps(work, run, is_matrix):
+    if not run_iterations(work, run, is_matrix):
         return False
-    if task.field == LOG_PLAN or not is_matrix:
+    if task.output == LOG_PLAN or not is_matrix:
         take_logs(work)
     if is_matrix:
-        _write_matrix(work, run, task.field == LOG_PLAN, bins.mass, stride)
+        _write_matrix(work, run, task.output == LOG_PLAN, bins.mass, stride)
         return True
     _write_result(work, run, sample, bins.mass, reg, outputs)
     is_mismatched = abs(bins.mass - bins.mass_b) > task.mass_rtol * bins.mass
@@ -152,7 +154,7 @@ def unroll_samples(cursor: Indices, setting: Setting, task: Task, outputs: Outpu
         turn = next_turn(cursor, setting, turn, task.n_iter)
         if turn.is_over:
             return turn.is_last
-        if task.field == LINEAR or outputs.declined[turn.sample]:
+        if task.output == LINEAR or outputs.declined[turn.sample]:
             work = by_reference(make_work(setting, turn.sample, turn.bins))
             is_done = _unroll_sample(work, setting.inputs, turn.sample, turn.bins, task, outputs)
             outputs.declined[turn.sample] = not is_done

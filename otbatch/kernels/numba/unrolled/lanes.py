@@ -1,6 +1,6 @@
 """The kernels for tiny matrices: a group of samples at once, one in each lane of a wide vector.
 
-They build one kernel, whose rows and columns all peak at 1, and watch every sweep's ``v``. A
+They build one kernel, whose rows and columns all peak at 1, and watch every iteration's ``v``. A
 sample that leaves its range, or has any flaw, is left to ``forward`` or ``backward``.
 
 Here a "matrix" or "vector" has a wide vector for each of its entries.
@@ -74,7 +74,7 @@ class Side(NamedTuple):
     """``phi`` or ``psi``."""
     factors: Pointer
     scalings: Pointer
-    """u or v of every sweep."""
+    """u or v of every iteration."""
 
 
 class Group(NamedTuple):
@@ -264,24 +264,24 @@ def _product(
 
 
 @routine
-def _scalings(side: Side, sweep: int) -> Pointer:
-    return _entry_at(side.scalings, sweep * side.size)
+def _scalings(side: Side, iteration: int) -> Pointer:
+    return _entry_at(side.scalings, iteration * side.size)
 
 
 @separate
-def _run_sweeps(group: Group, n_iter: int, keeps_all: bool) -> None:
-    """Unless it keeps all, every sweep's scalings go to the place of the last one's."""
+def _run_iterations(group: Group, n_iter: int, keeps_all: bool) -> None:
+    """Unless it keeps all, every iteration's scalings go to the place of the last one's."""
     rows, columns = group.rows, group.columns
     lowest = highest = filled_wide(group.scale, 1.0)
     u = rows.scalings
-    for sweep in range(1, n_iter + 1):
-        v = _scalings(columns, sweep if keeps_all else n_iter)
+    for iteration in range(1, n_iter + 1):
+        v = _scalings(columns, iteration if keeps_all else n_iter)
         for j in range(columns.size):
             is_empty = load_wide(columns.is_empty, j)
             scaling = load_wide(columns.weights, j) / _product(group, columns, rows, j, u, is_empty)
             store_wide(v, j, scaling)
             lowest, highest = minimum(scaling + is_empty, lowest), maximum(scaling, highest)
-        u = _scalings(rows, sweep if keeps_all else n_iter)
+        u = _scalings(rows, iteration if keeps_all else n_iter)
         for i in range(rows.size):
             sums = _product(group, rows, columns, i, v, load_wide(rows.is_empty, i))
             store_wide(u, i, load_wide(rows.weights, i) / sums)
@@ -294,7 +294,7 @@ def _solve_group(group: Group, inputs: Inputs, limits: Limits, task: Task, keeps
     _take_weights(group, group.columns, inputs.b)
     _take_weights(group, group.rows, inputs.a)
     _build_kernel(group, inputs, limits, task)
-    _run_sweeps(group, task.n_iter, keeps_all)
+    _run_iterations(group, task.n_iter, keeps_all)
 
 
 @routine
@@ -361,11 +361,11 @@ def _centre_row(group: Group, i: int, row_sum: Vector, n_iter: int, limits: Limi
 
 
 @routine
-def _take_direct_terms(group: Group, task: Task, seeds: Any, limits: Limits) -> None:
+def _take_direct_terms(group: Group, task: Task, cotangents: Any, limits: Limits) -> None:
     """The gradient in ``log P``, with centred rows."""
     rows, columns, zeros = group.rows, group.columns, filled_wide(group.direct, 0.0)
-    _place_in_order(group, len(seeds))
-    _gather(group, pointer(seeds), rows.size * columns.size, group.direct)
+    _place_in_order(group, len(cotangents))
+    _gather(group, pointer(cotangents), rows.size * columns.size, group.direct)
     if not task.is_log:
         _fill_plan(group, task)
     for j in range(columns.size):
@@ -377,7 +377,7 @@ def _take_direct_terms(group: Group, task: Task, seeds: Any, limits: Limits) -> 
             terms = load_wide(group.direct, place)
             if task.is_log:
                 terms = if_less(-math.inf, load_wide(group.exponents, place), terms, 0.0)
-            else:  # where the plan is zero, a seed may be undefined, as that of its logarithm is
+            else:  # where the plan is zero, a cotangent may be undefined, as that of its logarithm is
                 plan = load_wide(group.result, place)
                 terms = if_less(0.0, plan, plan * terms, 0.0)
             sums = sums + terms
@@ -397,20 +397,20 @@ def _invert_weights(side: Side) -> None:
 def _reverse(group: Group, n_iter: int) -> None:
     """Add to ``group.result`` what multiplies the kernel in the gradient.
 
-    A side's factor is minus its adjoint over its sum. It takes the place of the seed.
+    A side's factor is minus its adjoint over its sum. It takes the place of the cotangent.
     """
     rows, columns, zeros = group.rows, group.columns, filled_wide(group.direct, 0.0)
     _invert_weights(rows)
     _invert_weights(columns)
-    for sweep in range(n_iter, 0, -1):
+    for iteration in range(n_iter, 0, -1):
         u, v, earlier_u = (
-            _scalings(rows, sweep),
-            _scalings(columns, sweep),
-            _scalings(rows, sweep - 1),
+            _scalings(rows, iteration),
+            _scalings(columns, iteration),
+            _scalings(rows, iteration - 1),
         )
         for i in range(rows.size):
             adjoint = load_wide(rows.factors, i)
-            if sweep < n_iter:
+            if iteration < n_iter:
                 adjoint = load_wide(u, i) * _product(
                     group, rows, columns, i, columns.factors, zeros
                 )
@@ -418,7 +418,7 @@ def _reverse(group: Group, n_iter: int) -> None:
         for j in range(columns.size):
             scaling = load_wide(v, j)
             adjoint = scaling * _product(group, columns, rows, j, rows.factors, zeros)
-            if sweep == n_iter:
+            if iteration == n_iter:
                 adjoint = adjoint + load_wide(columns.factors, j)
             factor = adjoint * (scaling * load_wide(columns.weights, j))
             store_wide(columns.factors, j, factor)
@@ -467,7 +467,7 @@ def pull_back_groups(
     task: Task,
     floats: Reals,
     integers: Indices,
-    seeds: Reals3D,
+    cotangents: Reals3D,
     outputs: Outputs,
     target: Target,
 ) -> bool:
@@ -483,7 +483,7 @@ def pull_back_groups(
             _solve_group(group, inputs, limits, task, True)
             for lane in range(group.samples):
                 group.flaws[lane] += not outputs.is_wanted[group.first + lane]
-            _take_direct_terms(group, task, seeds, limits)
+            _take_direct_terms(group, task, cotangents, limits)
             _reverse(group, task.n_iter)
             _fill_gradient(group, outputs.in_reg.size > 0, limits)
             if target.must_clear:

@@ -1,7 +1,7 @@
-"""The derivative of the sweeps: run them again, keep their scalings, and go through them backwards.
+"""The derivative of the iterations: run them again, keep their scalings, and go through them backwards.
 
-A half-sweep sets ``scaling = log(weights) - logsumexp(logs + other scaling)``. So its adjoint goes
-to the log-weights as it is, and to ``logs`` and the other scaling by the terms' shares.
+A half-iteration sets ``scaling = log(weights) - logsumexp(logs + other scaling)``. So its adjoint
+goes to the log-weights as it is, and to ``logs`` and the other scaling by the terms' shares.
 """
 
 from typing import NamedTuple
@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 
 from .. import constants as c
-from .sweeps import (
+from .iterations import (
     Inputs,
     Places,
     Scaling,
     Side,
     Tile,
     first_scaling,
-    half_sweep,
+    half_iteration,
     load_tile,
     log_plan,
     lowest,
@@ -30,7 +30,7 @@ from .sweeps import (
 
 
 class Tape(NamedTuple):
-    """Where one side's scalings go. Those of sweep k have the slots 2k and 2k + 1."""
+    """Where one side's scalings go. Those of iteration k have the slots 2k and 2k + 1."""
 
     pointers: tl.tensor
     exists: tl.tensor
@@ -39,7 +39,7 @@ class Tape(NamedTuple):
 
 
 class Direct(NamedTuple):
-    """The gradients of a field that do not pass through the plan."""
+    """The gradients of an output that do not pass through the plan."""
 
     in_a: tl.tensor
     in_b: tl.tensor
@@ -56,37 +56,37 @@ class Adjoints(NamedTuple):
 
 
 @triton.jit
-def _write(tape: Tape, sweep: tl.tensor, scaling: Scaling) -> None:
-    tl.store(tape.pointers + 2 * sweep * tape.stride, scaling.whole, tape.exists)
-    tl.store(tape.pointers + (2 * sweep + 1) * tape.stride, scaling.fraction, tape.exists)
+def _write(tape: Tape, iteration: tl.tensor, scaling: Scaling) -> None:
+    tl.store(tape.pointers + 2 * iteration * tape.stride, scaling.whole, tape.exists)
+    tl.store(tape.pointers + (2 * iteration + 1) * tape.stride, scaling.fraction, tape.exists)
 
 
 @triton.jit
-def _read(tape: Tape, sweep: tl.tensor) -> Scaling:
+def _read(tape: Tape, iteration: tl.tensor) -> Scaling:
     return Scaling(
-        tl.load(tape.pointers + 2 * sweep * tape.stride, tape.exists, 0.0),
-        tl.load(tape.pointers + (2 * sweep + 1) * tape.stride, tape.exists, 0.0),
+        tl.load(tape.pointers + 2 * iteration * tape.stride, tape.exists, 0.0),
+        tl.load(tape.pointers + (2 * iteration + 1) * tape.stride, tape.exists, 0.0),
     )
 
 
 @triton.jit
 def _record(tile: Tile, row_tape: Tape, column_tape: Tape, n_iter: tl.tensor) -> None:
-    """The rows' first scaling counts as that of sweep 0."""
-    sweep = n_iter * 0
+    """The rows' first scaling counts as that of iteration 0."""
+    iteration = n_iter * 0
     rows = first_scaling(tile)
-    _write(row_tape, sweep, rows)
-    while sweep < n_iter:
-        sweep += 1
-        columns = half_sweep(tile, tile.columns, rows, 1)
-        rows = half_sweep(tile, tile.rows, columns, 2)
-        _write(column_tape, sweep, columns)
-        _write(row_tape, sweep, rows)
+    _write(row_tape, iteration, rows)
+    while iteration < n_iter:
+        iteration += 1
+        columns = half_iteration(tile, tile.columns, rows, 1)
+        rows = half_iteration(tile, tile.rows, columns, 2)
+        _write(column_tape, iteration, columns)
+        _write(row_tape, iteration, rows)
     tl.debug_barrier()  # other threads read them
 
 
 @triton.jit
 def _shares(tile: Tile, side: Side, own: Scaling, other: Scaling) -> tl.tensor:
-    """Those of the terms in the half-sweep that gave ``side`` its scaling."""
+    """Those of the terms in the half-iteration that gave ``side`` its scaling."""
     return tl.exp(log_plan(tile, Scaling(own.whole, own.fraction - side.log_weights), other))
 
 
@@ -102,24 +102,24 @@ def _difference_or_zero(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _reverse(
-    tile: Tile, row_tape: Tape, column_tape: Tape, n_iter: tl.tensor, seed: tl.tensor
+    tile: Tile, row_tape: Tape, column_tape: Tape, n_iter: tl.tensor, cotangent: tl.tensor
 ) -> Adjoints:
     """From the gradient in the logarithm of the plan."""
-    in_logs = seed
-    in_rows = over_columns(seed)
+    in_logs = cotangent
+    in_rows = over_columns(cotangent)
     in_log_a = tl.zeros_like(in_rows)
     in_log_b = tl.zeros_like(tile.columns.log_weights)
-    sweep = n_iter
-    rows = _read(row_tape, sweep)
-    while sweep > 0:
-        columns = _read(column_tape, sweep)
+    iteration = n_iter
+    rows = _read(row_tape, iteration)
+    while iteration > 0:
+        columns = _read(column_tape, iteration)
         terms = _shares(tile, tile.rows, rows, columns) * in_rows
         in_logs = _difference_or_zero(in_logs, terms)
         in_log_a += in_rows
         in_columns = over_rows(in_logs)  # the later iterations have left nothing in these sums
 
-        sweep -= 1
-        rows = _read(row_tape, sweep)
+        iteration -= 1
+        rows = _read(row_tape, iteration)
         terms = _shares(tile, tile.columns, columns, rows) * in_columns
         in_logs = _difference_or_zero(in_logs, terms)
         in_log_b += in_columns
@@ -128,8 +128,8 @@ def _reverse(
 
 
 @triton.jit
-def _seed_of_loss(tile: Tile, rows: Scaling, columns: Scaling, FIELD: tl.constexpr) -> tuple:
-    """The gradient in the log of the plan, over ``reg``, and the ``Direct`` terms of a unit seed.
+def _cotangent_of_loss(tile: Tile, rows: Scaling, columns: Scaling, OUTPUT: tl.constexpr) -> tuple:
+    """The gradient in the log of the plan, over ``reg``, and the ``Direct`` terms of a unit cotangent.
 
     The row sums are exact, so what is constant along a row is only a slope in its weight.
     """
@@ -139,7 +139,7 @@ def _seed_of_loss(tile: Tile, rows: Scaling, columns: Scaling, FIELD: tl.constex
     prices = tile.columns.offsets
     in_b = tl.zeros_like(prices)
     in_reg = tl.zeros_like(tile.reg)
-    if FIELD == "regularized":
+    if OUTPUT == "regularized":
         mass = tile.rows.mass
         in_a = potential(tile, tile.rows, rows) + tile.reg * (mass - 1)
         prices = potential(tile, tile.columns, columns)
@@ -151,7 +151,7 @@ def _seed_of_loss(tile: Tile, rows: Scaling, columns: Scaling, FIELD: tl.constex
     least = lowest(tile.columns, prices)
     above = tl.where(tile.columns.live, (prices - least) / tile.reg, 0.0).to(tl.float32)
     usable = tl.max(above, 2, keep_dims=True) < c.WIDEST_PRICES
-    if FIELD == "linear":
+    if OUTPUT == "linear":
         above = above - tile.logs
     return tl.where(plan > 0, plan * above, 0.0), Direct(in_a + least, in_b, in_reg, usable)
 
@@ -193,8 +193,8 @@ def pull_back_tiles(
     m: tl.int32,
     budget: tl.int32,
     is_tuned: tl.tensor,
-    seeds: tl.tensor,
-    seed_stride: tl.int64,
+    cotangents: tl.tensor,
+    cotangent_stride: tl.int64,
     tapes: tl.tensor,
     in_costs: tl.tensor,
     wants_cost: tl.int32,
@@ -202,7 +202,7 @@ def pull_back_tiles(
     in_b: tl.tensor,
     in_regs: tl.tensor,
     declined: tl.tensor,
-    FIELD: tl.constexpr,
+    OUTPUT: tl.constexpr,
     SAMPLES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -225,22 +225,24 @@ def pull_back_tiles(
 
     usable = tl.load(is_tuned + places.samples, places.has_sample, False)
     is_solved = tile.status == 0
-    if FIELD == "plan" or FIELD == "log_plan":
-        # Where the plan is zero, a seed may be undefined, as that of its logarithm is.
+    if OUTPUT == "plan" or OUTPUT == "log_plan":
+        # Where the plan is zero, a cotangent may be undefined, as that of its logarithm is.
         counts = tile.logs > -c.INF
-        seed = tl.load(seeds + pair_offsets(places, seed_stride), counts, 0.0)
-        if FIELD == "plan":
+        cotangent = tl.load(cotangents + pair_offsets(places, cotangent_stride), counts, 0.0)
+        if OUTPUT == "plan":
             plan = tl.exp(log_plan(tile, rows, columns))
-            seed = tl.where(plan > 0, plan * seed, 0.0)
+            cotangent = tl.where(plan > 0, plan * cotangent, 0.0)
         weight = tl.zeros_like(tile.reg)
         unit = weight + 1
         direct = Direct(weight, weight, weight, usable)
     else:
-        seed, direct = _seed_of_loss(tile, rows, columns, FIELD)
-        weight = tl.load(seeds + places.samples * seed_stride, is_solved, 0.0).to(tl.float64)
+        cotangent, direct = _cotangent_of_loss(tile, rows, columns, OUTPUT)
+        weight = tl.load(cotangents + places.samples * cotangent_stride, is_solved, 0.0).to(
+            tl.float64
+        )
         unit = weight * tile.reg
         usable &= direct.usable
-    adjoints = _reverse(tile, row_tape, column_tape, budget, seed)
+    adjoints = _reverse(tile, row_tape, column_tape, budget, cotangent)
 
     slope_a = unit * adjoints.log_a * tl.exp(-tile.rows.log_weights.to(tl.float64))
     slope_b = unit * adjoints.log_b * tl.exp(-tile.columns.log_weights.to(tl.float64))
@@ -257,7 +259,7 @@ def pull_back_tiles(
 
     if wants_cost != 0:
         gradient = adjoints.logs * (-unit / tile.reg).to(tl.float32)
-        if FIELD == "linear" or FIELD == "regularized":
+        if OUTPUT == "linear" or OUTPUT == "regularized":
             last_rows, last_columns = _read(row_tape, budget), _read(column_tape, budget)
             gradient += weight.to(tl.float32) * tl.exp(log_plan(tile, last_rows, last_columns))
         gradient = tl.where(usable & (tile.logs > -c.INF), sign * gradient, 0.0)

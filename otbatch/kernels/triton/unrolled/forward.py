@@ -1,15 +1,15 @@
-"""The kernels that run the sweeps, and write either a matrix or a ``Result``."""
+"""The kernels that run the iterations, and write either a matrix or a ``Result``."""
 
 import triton
 import triton.language as tl
 
 from ....core.problem import Result
 from .. import constants as c
-from .sweeps import (
+from .iterations import (
     Inputs,
     Tile,
     first_scaling,
-    half_sweep,
+    half_iteration,
     load_costs,
     load_tile,
     log_plan,
@@ -25,12 +25,12 @@ from .sweeps import (
 @triton.jit
 def _run(tile: Tile, n_iter: tl.tensor) -> tuple:
     """The last scalings of the rows and of the columns."""
-    columns = half_sweep(tile, tile.columns, first_scaling(tile), 1)
-    rows = half_sweep(tile, tile.rows, columns, 2)
+    columns = half_iteration(tile, tile.columns, first_scaling(tile), 1)
+    rows = half_iteration(tile, tile.rows, columns, 2)
     count = tl.full((), 1, tl.int32)
     while count < n_iter:
-        columns = half_sweep(tile, tile.columns, rows, 1)
-        rows = half_sweep(tile, tile.rows, columns, 2)
+        columns = half_iteration(tile, tile.columns, rows, 1)
+        rows = half_iteration(tile, tile.rows, columns, 2)
         count += 1
     return rows, columns
 
@@ -61,7 +61,7 @@ def normalize_tiles(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Write each sample's plan after ``budget`` sweeps, or its logarithm."""
+    """Write each sample's plan after ``budget`` iterations, or its logarithm."""
     inputs = Inputs(
         costs, cost_stride, weights_a, a_stride, weights_b, b_stride, regs, reg_stride, sign
     )

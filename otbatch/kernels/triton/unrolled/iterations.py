@@ -1,7 +1,7 @@
-"""Textbook sweeps on a tile (samples, rows, columns) that holds whole samples.
+"""Textbook iterations on a tile (samples, rows, columns) that holds whole samples.
 
-The tile is ``-C / reg``, less the constants that the first sweep would remove. Those are taken off
-exactly, once. So the potentials stay small whatever the costs are, and no sample is declined.
+The tile is ``-C / reg``, less the constants that the first iteration would remove. Those are taken
+off exactly, once. So the potentials stay small whatever the costs are, and no sample is declined.
 Logarithms are natural here. A vector has the size 1 along the other side's axis.
 """
 
@@ -181,7 +181,7 @@ def first_scaling(tile: Tile) -> Scaling:
 
 
 @triton.jit
-def half_sweep(tile: Tile, side: Side, other: Scaling, AXIS: tl.constexpr) -> Scaling:
+def half_iteration(tile: Tile, side: Side, other: Scaling, AXIS: tl.constexpr) -> Scaling:
     """The scaling that gives ``side`` its sums. The other side lies along ``AXIS``."""
     peaks = tl.floor(tl.max(tile.logs + other.whole, AXIS, keep_dims=True))
     peaks = tl.where(side.live, peaks, 0.0)

@@ -1,8 +1,8 @@
-"""One sweep towards a barycenter, and its derivative. The cost is symmetric.
+"""One iteration towards a barycenter, and its derivative. The cost is symmetric.
 
 The iterate is (B, k + 1, n), in units of the stage's ``eps``: the logarithm of each plan's column
 scaling, and last ``d``, that of the barycenter's plan to itself. With ``L(h)`` for the log-sum-exp
-of ``h - C / eps``, a sweep is (Benamou et al., 2015; Janati, Cuturi and Gramfort, 2020)::
+of ``h - C / eps``, an iteration is (Benamou et al., 2015; Janati, Cuturi and Gramfort, 2020)::
 
     received_k = L(log a_k - L(g_k))
     mean = (sum_k w_k received_k + prior_weight (log prior - d)) / (1 + prior_weight)
@@ -27,7 +27,7 @@ from .mixture import UNREACHED, Mixture
 
 class Point(NamedTuple):
     correction: Tensor
-    """The iterate less this is where the sweep leads."""
+    """The iterate less this is where the iteration leads."""
     error: Tensor
     """(B, 1, 1). The mean L1 error of the plans' column sums, plus that of the plan to itself."""
     barycenter: Tensor
@@ -38,7 +38,7 @@ def _on_rows(operator: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
     return operator(h.flatten(0, 1)).view_as(h)
 
 
-class Sweep:
+class Iteration:
     """At the regularisation ``eps`` (B, 1, 1), within ``reach`` of its first iterate."""
 
     def __init__(self, mixture: Mixture, eps: Tensor) -> None:
@@ -89,10 +89,10 @@ def extrapolate(history: History, x: Tensor, point: Point, accepted: Tensor) -> 
 
 
 class Jacobian:
-    """That of a sweep at the iterate ``x``, through the derivative of each ``L``.
+    """That of an iteration at the iterate ``x``, through the derivative of each ``L``.
 
-    A bin that the debiased barycenter leaves empty has no finite ``d``, and each sweep lowers it by
-    its ``slack``. Adding that to the system's diagonal keeps the bin empty.
+    A bin that the debiased barycenter leaves empty has no finite ``d``, and each iteration lowers
+    it by its ``slack``. Adding that to the system's diagonal keeps the bin empty.
     """
 
     def __init__(self, mixture: Mixture, x: Tensor, point: Point) -> None:
@@ -113,7 +113,7 @@ class Jacobian:
         return lambda values: _on_rows(lambda v: kernel.product(v[:, None]), values), sums
 
     def product(self, step: Tensor, tilt: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-        """What a sweep makes of a small step, with ``-reg <tilt, barycenter>`` in the objective.
+        """What an iteration makes of a small step, with ``-reg <tilt, barycenter>`` in the objective.
 
         Return the changes of the iterate and of the log barycenter.
         """

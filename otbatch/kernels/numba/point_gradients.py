@@ -6,6 +6,7 @@ from .blocks import CITYBLOCK, COSINE, EUCLIDEAN, clear
 from .components import CLOUDS
 from .jit import routine, separate
 from .pairs import add_to_points
+from .passes import Part, add_up, mine
 from .scratch import Points, Work, system_in
 from .simd import (
     LANES,
@@ -21,7 +22,6 @@ from .simd import (
     store,
     total,
 )
-from .team import Part, add_up, mine
 from .tiles import add_rows, row_dots
 
 # Matrix products round in proportion to the points' coordinates, and not to the length of a pull.
@@ -30,7 +30,7 @@ _COMPACT = 256.0
 
 
 @CLOUDS.function
-def shortest_pull(work: Work) -> float:
+def shortest_point_gradient(work: Work) -> float:
     """The least length of a pull that may come from matrix products."""
     points = work.points
     sizes = filled(points.y, 0.0)
@@ -66,11 +66,16 @@ def _divide_by_lengths(block: Pointer, lengths: Pointer, width: int) -> float:
 
 @separate
 def _add_differences(
-    points: Points, x: Pointer, block: Pointer, width: int, pulls_x: Pointer, pulls_y: Pointer
+    points: Points,
+    x: Pointer,
+    block: Pointer,
+    width: int,
+    gradients_x: Pointer,
+    gradients_y: Pointer,
 ) -> None:
     """For any clouds: each pair pulls its points together, along the metric's slope."""
     for axis in range(points.depth):
-        others, received = at(points.y, axis * width), at(pulls_y, axis * width)
+        others, received = at(points.y, axis * width), at(gradients_y, axis * width)
         for k in range(LANES):
             own, pull = x[axis * LANES + k], filled(block, 0.0)
             for j in range(0, width, LANES):
@@ -80,7 +85,7 @@ def _add_differences(
                 force = load(block, k * width + j) * gap
                 pull = pull + force
                 store(received, j, load(received, j) - force)
-            pulls_x[axis * LANES + k] = total(pull)
+            gradients_x[axis * LANES + k] = total(pull)
 
 
 @separate
@@ -108,14 +113,14 @@ def _deliver_eight(
 
 
 @CLOUDS.function
-def start_pulls(work: Work, part: Part, wants_y: bool) -> None:
+def start_point_gradients(work: Work, part: Part, wants_y: bool) -> None:
     clear(mine(part, system_in(work.shared, work.width).column_sums), work.width)
     if wants_y:
-        clear(mine(part, work.points.pulls_y), work.points.depth * work.width)
+        clear(mine(part, work.points.gradients_y), work.points.depth * work.width)
 
 
 @CLOUDS.function
-def add_pulls(
+def add_point_gradients(
     work: Work,
     part: Part,
     i: int,
@@ -131,42 +136,42 @@ def add_pulls(
     Args:
         lengths: The block of the cost.
         typical: The length of a pull under a squared distance.
-        shortest: The result of ``shortest_pull``.
+        shortest: The result of ``shortest_point_gradient``.
     """
     points, width, system = work.points, work.width, system_in(work.shared, work.width)
-    x, pulls_x, pulls_y = (
+    x, gradients_x, gradients_y = (
         at(points.x, i * points.depth),
-        mine(part, points.pulls_x),
-        mine(part, points.pulls_y),
+        mine(part, points.gradients_x),
+        mine(part, points.gradients_y),
     )
     length = (
         1.0 * _divide_by_lengths(block, lengths, width) if points.kind == EUCLIDEAN else typical
     )
     if points.kind == CITYBLOCK or length < shortest:
-        _add_differences(points, x, block, width, pulls_x, pulls_y)
+        _add_differences(points, x, block, width, gradients_x, gradients_y)
     else:
         if wanted[0]:
-            multiply_rows(block, width, points.y, points.depth, pulls_x)
+            multiply_rows(block, width, points.y, points.depth, gradients_x)
             weights = row_dots(block, width, system.ones)
             for place in range(0, points.depth * LANES, LANES):
-                store(pulls_x, place, load(pulls_x, place) - load(x, place) * weights)
-        if wanted[1]:  # `finish_pulls` takes off the columns' own points
-            multiply_columns(block, width, x, points.depth, pulls_y)
+                store(gradients_x, place, load(gradients_x, place) - load(x, place) * weights)
+        if wanted[1]:  # `finish_point_gradients` takes off the columns' own points
+            multiply_columns(block, width, x, points.depth, gradients_y)
             multiply_columns(block, width, system.ones, 1, mine(part, system.column_sums))
     if wanted[0]:
         scales, count = at(points.scales_x, i), min(LANES, work.n - i)
-        _deliver_eight(work, part, pulls_x, x, LANES, scales, at(work.rows, i), count, in_x)
+        _deliver_eight(work, part, gradients_x, x, LANES, scales, at(work.rows, i), count, in_x)
 
 
 @CLOUDS.function
-def finish_pulls(work: Work, in_y: Pointer) -> None:
+def finish_point_gradients(work: Work, in_y: Pointer) -> None:
     """Deliver those on the columns' points, once every block has been added."""
     points, width = work.points, work.width
     weights = system_in(work.shared, width).column_sums
     add_up(work, weights, width)
-    add_up(work, points.pulls_y, points.depth * width)
+    add_up(work, points.gradients_y, points.depth * width)
     for j in range(0, width, LANES):
-        pulls, own = at(points.pulls_y, j), at(points.y, j)
+        pulls, own = at(points.gradients_y, j), at(points.y, j)
         for place in range(0, points.depth * width, width):
             store(pulls, place, load(pulls, place) - load(own, place) * load(weights, j))
         scales, count = at(points.scales_y, j), min(LANES, work.m - j)

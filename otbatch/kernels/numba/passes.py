@@ -15,7 +15,7 @@ from . import subnormals
 from .internals.references import ADDRESS, load_field, new_cell
 from .internals.routines import compile_routine, declare
 from .jit import routine
-from .scratch import Team, Work
+from .scratch import Sharing, Work
 from .simd import I64, LANES, Pointer, at, load, minimum, store
 from .threads import sees_interrupt
 
@@ -34,7 +34,7 @@ class Part(NamedTuple):
 @routine
 def part_of(work: Work, index: int) -> Part:
     first = index * work.part_rows
-    return Part(first, min(first + work.part_rows, work.n), index * work.team.stride)
+    return Part(first, min(first + work.part_rows, work.n), index * work.sharing.stride)
 
 
 @routine
@@ -56,9 +56,9 @@ def in_parts(function: Callable[..., None]) -> Any:
         def emit_part(builder: Any, index: Any, values: Any) -> None:
             compiled.emit_call(context, builder, [values[0], index, *values[1:]])
 
-        team = load_field(context, builder, work_type, values[0], "team")
+        sharing = load_field(context, builder, work_type, values[0], "sharing")
         size, start = (
-            builder.extract_value(team, Team._fields.index(k)) for k in ("size", "start")
+            builder.extract_value(sharing, Sharing._fields.index(k)) for k in ("size", "start")
         )
         with builder.if_else(builder.icmp_signed(">", size, I64(1))) as (together, alone):
             with together:
@@ -110,8 +110,8 @@ def _emit_fork(
 @routine
 def add_up(work: Work, memory: Pointer, size: int) -> None:
     """Add the other parts' copies of these whole vectors to the first one's."""
-    for index in range(1, work.team.size):
-        other = at(memory, index * work.team.stride)
+    for index in range(1, work.sharing.size):
+        other = at(memory, index * work.sharing.stride)
         for j in range(0, size, LANES):
             store(memory, j, load(memory, j) + load(other, j))
 
@@ -119,14 +119,14 @@ def add_up(work: Work, memory: Pointer, size: int) -> None:
 @routine
 def take_least(work: Work, memory: Pointer, size: int) -> None:
     """As ``add_up``, with minima for sums."""
-    for index in range(1, work.team.size):
-        other = at(memory, index * work.team.stride)
+    for index in range(1, work.sharing.size):
+        other = at(memory, index * work.sharing.stride)
         for j in range(0, size, LANES):
             store(memory, j, minimum(load(memory, j), load(other, j)))
 
 
 @routine
 def is_interrupted(work: Work) -> bool:
-    """Count a sweep. A team's sample, or a grid's, can take too long for Ctrl-C to wait for."""
+    """Count an iteration. A team's sample, or a grid's, can take too long for Ctrl-C to wait for."""
     watch = work.setting.watch
     return watch.poll != 0 and sees_interrupt(watch)

@@ -12,26 +12,26 @@ from ..core.status import EMPTY, FAILED, NOT_CONVERGED
 from .accelerators import Accelerator, Anderson
 from .annealing import find_spread
 from .batch import Batch, Chunk
-from .loop import Leg, Loop
+from .iteration import Iteration
+from .loop import Loop, Phase
 from .marginals import marginals
 from .over_rows import OverRows
 from .plan import Usable, usable_inputs
 from .screening import screen
-from .sweep import Sweep
 
 
 def solve(
-    batch: Batch, init: Tensor | None, leg: Leg, accelerator: type[Accelerator] = Anderson
+    batch: Batch, init: Tensor | None, phase: Phase, accelerator: type[Accelerator] = Anderson
 ) -> Result:
     """Solve every sample. One that is beyond float32 products starts again without them."""
     system_size = batch.b.shape[1] ** 2 if accelerator.needs_matrix else 0
     parts = []
     for samples, chunk in batch.chunks(stored=accelerator.needs_matrix, extra=system_size):
         start = None if init is None else init[samples]
-        result, declined = _solve(chunk, start, leg, accelerator)
+        result, declined = _solve(chunk, start, phase, accelerator)
         if declined is not None and len(left := declined.nonzero()[:, 0]):
             wide = replace(batch.select(samples).select(left), in_float32=False)
-            solved = solve(wide, None if start is None else start[left], leg, accelerator)
+            solved = solve(wide, None if start is None else start[left], phase, accelerator)
             for field, update in zip(result, solved, strict=True):
                 field[left] = update
         parts.append(result)
@@ -39,7 +39,7 @@ def solve(
 
 
 def _solve(
-    chunk: Chunk, init: Tensor | None, leg: Leg, accelerator: type[Accelerator]
+    chunk: Chunk, init: Tensor | None, phase: Phase, accelerator: type[Accelerator]
 ) -> tuple[Result, Tensor | None]:
     """The result, and ``Iterate.declined``."""
     cost, settings = chunk.cost, chunk.settings
@@ -51,12 +51,12 @@ def _solve(
     reg = usable.reg[:, None]
 
     # Newton's steps do not keep f = g, so they treat a self term like any other problem.
-    sweep_settings = settings.in_role("alone") if accelerator.leaps else settings
-    sweep = Sweep(cost, moving_a, moving_b, sweep_settings)
+    iteration_settings = settings.in_role("alone") if accelerator.leaps else settings
+    iteration = Iteration(cost, moving_a, moving_b, iteration_settings)
     # Newton's annealing starts above all the costs, since a trial would use up its few steps.
-    seeks_far_costs = leg.budget > 1 and not (leg.is_trusted or accelerator.leaps)
+    seeks_far_costs = phase.budget > 1 and not (phase.is_trusted or accelerator.leaps)
     spread = find_spread(cost, moving_a, moving_b, reg, screening.spread, settings, seeks_far_costs)
-    last = Loop(sweep, accelerator(sweep), reg, spread, init, leg).run()
+    last = Loop(iteration, accelerator(iteration), reg, spread, init, phase).run()
     f = last.f.where(moving_a > 0, math.inf)
     g = last.g.where(moving_b > 0, math.inf)
     unfinished = (moving_b.amax(-1) > 0) & ~last.converged
@@ -67,7 +67,7 @@ def _solve(
     regularized = saturate(regularized, settings.dtype).where(unfinished, regularized)
 
     overflows = (f.amax(-1) + g.amax(-1)).isnan()  # as an unbalanced plan can
-    failed = failed | sweep.over_rows.ranks.any(overflows)
+    failed = failed | iteration.over_rows.ranks.any(overflows)
     result = Result(
         f=f.masked_fill(failed[:, None], math.nan),
         g=g.masked_fill(failed[:, None], math.nan),
@@ -82,7 +82,7 @@ def _solve(
 
 
 def _dual_objective(f: Tensor, g: Tensor, usable: Usable, settings: Settings) -> Tensor:
-    """At potentials whose row sums are exact, as they are after every sweep."""
+    """At potentials whose row sums are exact, as they are after every iteration."""
     (a, b, reg), (rows, columns) = usable, marginals(settings)
     over_rows = OverRows(settings)
     from_rows, from_columns = over_rows.ranks.sum(rows.dual(a, f))[:, 0], columns.dual(b, g)[:, 0]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..core.precision import is_finite, saturate
 from ..core.problem import Problem
-from ..costs.base import HalfSweep
+from ..costs.base import HalfIteration
 from ..costs.description import cost_class
 from ..costs.stored import exponents
 from .batch import Chunk
@@ -69,7 +69,7 @@ def is_resolved(chunk: Chunk, f: Tensor, g: Tensor) -> bool:
         return True
     (a, b, reg), _ = _usable(chunk, f, g)
     rows, columns = (exponents(potential, reg)[:, 0] for potential in (f, g))
-    halves = [HalfSweep(columns + b.log(), -rows), HalfSweep(rows + a.log(), -columns)]
+    halves = [HalfIteration(columns + b.log(), -rows), HalfIteration(rows + a.log(), -columns)]
     return bool(OverRows(chunk.settings).ranks.all(chunk.cost.resolves(halves, reg).all()))
 
 
@@ -90,7 +90,7 @@ def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
         new_f = _capped(new_f, f, a)
     if may_read and known_b.all():
         return new_f, g
-    from_rows = over_rows.half_sweep(logsumexp, (f / eps + a.log()).where(known_a, -math.inf))
+    from_rows = over_rows.half_iteration(logsumexp, (f / eps + a.log()).where(known_a, -math.inf))
     is_new = solved & survey.columns.isfinite() & ~known_b
     new_g = (-eps * columns.damping() * from_rows).where(is_new, g)
     return new_f, _capped(new_g, g, b) if chunk.settings.partial else new_g

@@ -1,4 +1,4 @@
-"""One Sinkhorn sweep, as a function of the iterate ``x = g / reg``."""
+"""One Sinkhorn iteration, as a function of the iterate ``x = g / reg``."""
 
 import math
 from typing import NamedTuple
@@ -10,15 +10,15 @@ from torch.linalg import vecdot
 from ..core.precision import LIMITS, divide, positive
 from ..core.problem import Settings
 from ..costs import Cost
-from ..costs.base import HalfSweep, Product
+from ..costs.base import HalfIteration, Product
 from .accuracy import Gap, Plan, measure_gap
 from .marginals import marginals
 from .over_rows import OverRows
 from .schedule import NOISE, RELAXATIONS, WIDEST_RATIO, loss_tolerance
 from .spare import capped
 
-_RELAXED_FOOTPRINT = 2**21  # beyond it the products are all of a sweep's time
-_ROUNDINGS = 2  # of an entry of the iterate, in one sweep
+_RELAXED_FOOTPRINT = 2**21  # beyond it the products are all of an iteration's time
+_ROUNDINGS = 2  # of an entry of the iterate, in one iteration
 # The logarithm of the mass that narrow products carry. It keeps light bins within float32's range,
 # and leaves room for the lifts of `costs.float32`.
 _NARROW_LOG_MASS = 17.0
@@ -27,7 +27,7 @@ _LIGHT_SHARE = 1e-10
 
 
 class Point(NamedTuple):
-    """What a sweep finds at an iterate. Each field is (B, k), in units of the stage's reg."""
+    """What an iteration finds at an iterate. Each output is (B, k), in units of the stage's reg."""
 
     minus_f: Tensor
     g: Tensor
@@ -45,7 +45,7 @@ class Point(NamedTuple):
 
 
 class _Trip(NamedTuple):
-    """The first three fields of ``Point``, and what ``Sweep._row_terms`` adds up to."""
+    """The first three outputs of ``Point``, and what ``Iteration._row_terms`` adds up to."""
 
     minus_f: Tensor
     g: Tensor
@@ -64,8 +64,8 @@ def has_light_bins(shares: Tensor) -> Tensor:
     return ((shares > 0) & (shares < _LIGHT_SHARE)).any(-1)
 
 
-class Sweep:
-    """The sweep of a chunk whose weights (B, n) and (B, m) are zero on every inactive bin."""
+class Iteration:
+    """The iteration of a chunk whose weights (B, n) and (B, m) are zero on every inactive bin."""
 
     def __init__(self, cost: Cost, a: Tensor, b: Tensor, settings: Settings) -> None:
         self.cost, self.settings, self.over_rows = cost, settings, OverRows(settings)
@@ -79,7 +79,7 @@ class Sweep:
         self._a, self.log_a = self._floored(a, mass_a, mass)
         self._b, self.log_b = self._floored(b, mass_b, mass)
 
-        # The weights as a balanced sweep's products carry them.
+        # The weights as a balanced iteration's products carry them.
         lift = _NARROW_LOG_MASS if cost.product_dtype else 0.0
         self._carried_mass = math.exp(lift)
         self._carried_a = (self._a * self._carried_mass).to(self._dtype)
@@ -92,7 +92,7 @@ class Sweep:
     def _floored(self, weights: Tensor, own: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
         """The weights over ``mass``, and their logarithms. The lightest are raised.
 
-        Only in a balanced sweep does a column depend on the range of the rows' kernel.
+        Only in a balanced iteration does a column depend on the range of the rows' kernel.
         """
         limits = LIMITS[self._dtype if self.settings.balanced() else weights.dtype]
         raised = weights.maximum(own * math.exp(-limits.lightest))
@@ -118,7 +118,7 @@ class Sweep:
         """The gap of ``plan``."""
         if not self.settings.balanced():
             return measure_gap(self.plan(point), point.excess / self.damping_b)
-        # The same, from what the sweep has already computed. The mass is 1.
+        # The same, from what the iteration has already computed. The mass is 1.
         centred = point.g - vecdot(self._b, point.g)[:, None]
         duality = vecdot(point.surplus, centred)[:, None]
         return Gap(duality, duality.abs() / (point.value.abs() + 1))
@@ -153,14 +153,14 @@ class Sweep:
         if not self.settings.balanced():
             rows, columns = rows / self.damping_a, columns / self.damping_b
         halves = [
-            HalfSweep(point.g + self.log_b, rows.masked_fill(self._a == 0, math.inf)),
-            HalfSweep(self.log_a - point.minus_f, columns.masked_fill(self.empty_b, math.inf)),
+            HalfIteration(point.g + self.log_b, rows.masked_fill(self._a == 0, math.inf)),
+            HalfIteration(self.log_a - point.minus_f, columns.masked_fill(self.empty_b, math.inf)),
         ]
         return in_range & self._ranks.all(self.cost.resolves(halves, self.eps[:, 0]))[:, None]
 
     def __call__(self, x: Tensor) -> Point:
         if self.settings.partial:
-            return self._capped_sweep(x)
+            return self._capped_iteration(x)
         if self.settings.balanced():
             minus_f, g, excess, from_rows, whole_minus_f = self._round_trip(x)
             value = vecdot(self._b, g)[:, None].sub_(from_rows)
@@ -172,14 +172,14 @@ class Sweep:
         surplus = self._minus_share.addcmul(excess.exp(), self.share)
         error = surplus.abs().sum(-1, keepdim=True)
         if whole_minus_f is not None:
-            # Averaging f and g converges in a few sweeps. The last step is the usual one, which
+            # Averaging f and g converges in a few iterations. The last step is the usual one, which
             # also settles the lightest bins.
             half = ((g + whole_minus_f) / 2).masked_fill_(self.empty_b, 0)
             half = (half - vecdot(half, self.share)[:, None]).masked_fill_(self.empty_b, 0)
             correction = half.where(error > self.settings.tol, excess)
         return Point(minus_f, g, excess, correction, surplus, error, value)
 
-    def _capped_sweep(self, x: Tensor) -> Point:
+    def _capped_iteration(self, x: Tensor) -> Point:
         """Each half caps its soft minima at the level that moves a unit mass."""
         rows = self.logsumexp(x + self.log_b)
         f, from_rows = capped(-rows, self._a)
@@ -195,7 +195,7 @@ class Sweep:
         return Point(-f, x, excess, excess, surplus, error, value, log_sums)
 
     def _row_terms(self, gains: Tensor, minus_f: Tensor) -> list[Tensor]:
-        """What else a sweep sums over the rows. Between ranks it travels with the columns' sums."""
+        """What else an iteration sums over the rows. Between ranks it travels with the columns' sums."""
         terms = [vecdot(self._a, gains)[:, None]]
         return [*terms, self._ranks.placed(minus_f)] if self.settings.symmetric() else terms
 
@@ -217,12 +217,12 @@ class Sweep:
         return _Trip(minus_f, x, excess, *totals)
 
     def can_relax(self) -> bool:
-        """Whether sweeps can stay out of the log domain, and are then far cheaper."""
+        """Whether iterations can stay out of the log domain, and are then far cheaper."""
         plain = self.settings.balanced() and not self.settings.symmetric()
         return plain and self._is_small and isinstance(self.logsumexp, Product)
 
     def relax(self, x: Tensor, may_over_relax: Tensor) -> tuple[Tensor, Tensor]:
-        """A sweep for each of ``RELAXATIONS``. Return the whole step, and who was within ``tol``.
+        """An iteration for each of ``RELAXATIONS``. Return the whole step, and who was within ``tol``.
 
         Samples (B, 1) that may not over-relax take plain steps. Far from the solution the products
         may leave the dtype's range, so the step is only a proposal; it is finite.
@@ -243,7 +243,7 @@ class Sweep:
         return step.nan_to_num_(0.0, 0.0, 0.0), error <= self.settings.tol * self._carried_mass
 
     def _damped_round_trip(self, x: Tensor) -> _Trip:
-        """A sweep, with the shift of ``g`` that is best for the dual.
+        """An iteration, with the shift of ``g`` that is best for the dual.
 
         The shift makes the two target marginals weigh the same. Without it the iteration slows
         down in proportion to ``rho / reg`` (Sejourne, Vialard and Peyre, 2022).

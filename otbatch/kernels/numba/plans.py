@@ -31,18 +31,18 @@ from .pairs import (
     gather_y,
     write_rows,
 )
-from .pulls import multiply_columns, multiply_rows
+from .passes import add_up, in_parts, mine, part_of
+from .point_gradients import multiply_columns, multiply_rows
 from .rounding import finite_logs
 from .sample import are_shifts_exact, scale_of, split_scaling
 from .scratch import Points, Setting, Work, has_points, make_work, points_in
 from .simd import LANES, Pointer, at, exp2, filled, fma, load, log2, store
-from .team import add_up, in_parts, mine, part_of
 from .tiles import row_dots
 from .turns import FIRST_TURN, next_turn
 
 
 class Task(NamedTuple):
-    field: int
+    output: int
     f: Doubles2D
     g: Doubles2D
     softness_a: float
@@ -55,7 +55,7 @@ class Task(NamedTuple):
 class _Job(NamedTuple):
     """One sample's."""
 
-    field: int
+    output: int
     a: Pointer
     f: Pointer
     softness_a: float
@@ -95,44 +95,44 @@ def _fill_logs(work: Work, job: _Job, i: int, cost: Pointer, block: Pointer) -> 
 def _evaluate(work: Work, index: int, job: _Job) -> None:
     part, width, scale = part_of(work, index), work.width, work.scale[0]
     cost, block = mine(part, work.cost), mine(part, work.kernel)
-    if job.field == APPLY_TRANSPOSED:
-        clear(mine(part, job.values.pulls_y), job.stride * width)
+    if job.output == APPLY_TRANSPOSED:
+        clear(mine(part, job.values.gradients_y), job.stride * width)
     for i in range(part.first, part.end, LANES):
         fill_costs(work, i, cost)
         store(work.phi, i, choose_shifts(cost, width, scale, work.psi, work.limits.eps))
         exponentiate(cost, block, width, scale, at(work.phi, i), work.psi)
         store(work.sums, i, row_dots(block, width, work.v))
-        if job.field == LOG_PLAN:
+        if job.output == LOG_PLAN:
             _fill_logs(work, job, i, cost, block)
         else:
             _scale_to_plan(work, job, i, block)
 
-        if job.field in (PLAN, LOG_PLAN):
+        if job.output in (PLAN, LOG_PLAN):
             write_rows(work, i, block, job.result, job.stride, False)
-        elif job.field == APPLY:
-            sums, tile = mine(part, job.values.pulls_x), mine(part, work.tile)
+        elif job.output == APPLY:
+            sums, tile = mine(part, job.values.gradients_x), mine(part, work.tile)
             multiply_rows(block, width, job.values.y, job.stride, sums)
             places, count = at(work.rows, i), min(LANES, work.n - i)
             add_to_points(sums, LANES, job.stride, places, count, job.result, tile, work.lanes)
         else:
             x = at(job.values.x, i * job.stride)
-            multiply_columns(block, width, x, job.stride, mine(part, job.values.pulls_y))
+            multiply_columns(block, width, x, job.stride, mine(part, job.values.gradients_y))
 
 
 @routine
 def _take_values(work: Work, task: Task, sample: int) -> Points:
     given, channels = row(task.values, sample), task.values.shape[2]
     values = points_in(work.spare, PRODUCT, given, given, channels, padded(work.n), work.width)
-    if task.field == APPLY:
+    if task.output == APPLY:
         gather_y(work, values)
-    elif task.field == APPLY_TRANSPOSED:
+    elif task.output == APPLY_TRANSPOSED:
         gather_x(work, values)
     return values
 
 
 @routine
 def _deliver_columns(work: Work, job: _Job) -> None:
-    width, sums = work.width, job.values.pulls_y
+    width, sums = work.width, job.values.gradients_y
     add_up(work, sums, job.stride * width)
     for j in range(0, width, LANES):
         places, count = at(work.columns, j), min(LANES, work.m - j)
@@ -146,8 +146,8 @@ def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: 
     """Return False if the sample must be declined."""
     f, g, result = row(task.f, sample), row(task.g, sample), row(task.results, sample)
     _, height, stride = task.results.shape
-    if task.field in (APPLY, APPLY_TRANSPOSED) or work.n * work.m < height * stride:
-        fill(result, height * stride, -math.inf if task.field == LOG_PLAN else 0.0)
+    if task.output in (APPLY, APPLY_TRANSPOSED) or work.n * work.m < height * stride:
+        fill(result, height * stride, -math.inf if task.output == LOG_PLAN else 0.0)
     scale = scale_of(work, number(inputs.reg, sample))
     if math.isnan(g[0] + scale) or work.n == 0 or work.m == 0:
         return not math.isnan(g[0] + scale)
@@ -162,9 +162,9 @@ def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: 
     if has_points(work):
         gather(work, work.points)
     values = _take_values(work, task, sample)
-    job = _Job(task.field, row(inputs.a, sample), f, task.softness_a, values, result, stride)
+    job = _Job(task.output, row(inputs.a, sample), f, task.softness_a, values, result, stride)
     _evaluate(work, by_reference(job))
-    if task.field == APPLY_TRANSPOSED:
+    if task.output == APPLY_TRANSPOSED:
         _deliver_columns(work, job)
     return are_shifts_exact(work, range_of_psi) and are_measurable(work)
 

@@ -1,8 +1,8 @@
-"""The textbook sweeps of one sample, as products with a kernel that is rebuilt when it must be.
+"""The textbook iterations of one sample, as products with a kernel that is rebuilt when it must be.
 
-The symbols are those of ``sample``. Sweep t takes ``v = b / received`` from the sweep before, and
-finds ``u = a / (K v)`` and ``received = K' u`` in one pass. Sweep 0 is the start, whose ``u``
-undoes ``phi``. A *stage* is a run of sweeps on one kernel.
+The symbols are those of ``sample``. Iteration t takes ``v = b / received`` from the iteration
+before, and finds ``u = a / (K v)`` and ``received = K' u`` in one pass. Iteration 0 is the start,
+whose ``u`` undoes ``phi``. A *stage* is a run of iterations on one kernel.
 """
 
 import math
@@ -17,6 +17,7 @@ from ..intake import has_raised_weights
 from ..internals.annotations import IndexPointer, Indices, Reals
 from ..jit import routine
 from ..pairs import are_measurable, fill_pairs, gather, place_of, read_rows
+from ..passes import Part, add_up, in_parts, is_interrupted, mine, part_of, take_least
 from ..sample import are_shifts_exact
 from ..scratch import Matrix, Work, has_points
 from ..simd import (
@@ -38,7 +39,6 @@ from ..simd import (
     pointer,
     store,
 )
-from ..team import Part, add_up, in_parts, is_interrupted, mine, part_of, take_least
 from ..tiles import add_rows, row_dots
 
 # In shares of `Limits.depth`. Each row of the kernel peaks at 1, and entries below `2**-depth` are
@@ -51,20 +51,20 @@ START, FORWARD, BACKWARD = range(3)
 
 
 class Tape(NamedTuple):
-    """The sweeps' vectors. Those on the rows times those on the columns make the gradient."""
+    """The iterations' vectors. Those on the rows times those on the columns make the gradient."""
 
     depth: int
-    """Two vectors a sweep."""
+    """Two vectors an iteration."""
     rows: Pointer
-    """(height / 8, depth, 8): a sweep's u, and then its factor for v."""
+    """(height / 8, depth, 8): an iteration's u, and then its factor for v."""
     columns: Pointer
-    """(depth, width): a sweep's factor for u, and then its v. Until the sweeps are reversed, the
+    """(depth, width): an iteration's factor for u, and then its v. Until the iterations are reversed, the
     factor's place holds ``received``."""
     phi: Pointer
-    """Of each stage, as ``psi`` is, at the place of its first sweep."""
+    """Of each stage, as ``psi`` is, at the place of its first iteration."""
     psi: Pointer
     stages: IndexPointer
-    """For each sweep, the first of its stage."""
+    """For each iteration, the first of its stage."""
 
 
 class Run(NamedTuple):
@@ -156,13 +156,15 @@ def build_kernel(work: Work, run: Run) -> bool:
 
 
 @routine
-def _row_factors(work: Work, run: Run, i: int, products: Any, direction: int, sweep: int) -> Any:
+def _row_factors(
+    work: Work, run: Run, i: int, products: Any, direction: int, iteration: int
+) -> Any:
     """From eight rows' products with the kernel, what they send back through it."""
     if direction == BACKWARD:
-        slots = at(run.tape.rows, i * run.tape.depth + 2 * sweep * LANES)
+        slots = at(run.tape.rows, i * run.tape.depth + 2 * iteration * LANES)
         u, a = load(slots, 0), load(work.a, i)
         adjoints = load(work.row_offsets, i) + u * products
-        store(work.row_offsets, i, filled(slots, 0.0))  # which held the seeds
+        store(work.row_offsets, i, filled(slots, 0.0))  # which held the cotangents
         store(work.row_unknowns, i, load(work.row_unknowns, i) + adjoints)
         store(slots, LANES, 0.0 - adjoints * (u / maximum(a, work.limits.tiny)))
         return load(slots, LANES)
@@ -170,7 +172,7 @@ def _row_factors(work: Work, run: Run, i: int, products: Any, direction: int, sw
     store(work.sums, i, products)
     store(work.u, i, u)
     if run.is_recorded:
-        slots = at(run.tape.rows, i * run.tape.depth + 2 * sweep * LANES)
+        slots = at(run.tape.rows, i * run.tape.depth + 2 * iteration * LANES)
         store(slots, 0, u)
         store(slots, LANES, filled(slots, 0.0))
     return u
@@ -178,7 +180,7 @@ def _row_factors(work: Work, run: Run, i: int, products: Any, direction: int, sw
 
 @in_parts
 def _through_parts(
-    work: Work, index: int, run: Run, values: Pointer, direction: int, sweep: int
+    work: Work, index: int, run: Run, values: Pointer, direction: int, iteration: int
 ) -> None:
     """Several blocks go together, since the steps of a single one each wait for the one before."""
     part, width = part_of(work, index), work.width
@@ -190,15 +192,15 @@ def _through_parts(
             products = filled(sums, 1.0)
             if direction != START:
                 products = row_dots(at(kernel, i * width), width, values)
-            store(work.row_factors, i, _row_factors(work, run, i, products, direction, sweep))
+            store(work.row_factors, i, _row_factors(work, run, i, products, direction, iteration))
         for i in range(first, end, LANES):
             add_rows(at(kernel, i * width), width, at(work.row_factors, i), sums)
 
 
 @UNROLLED.function
-def through_rows(work: Work, run: Run, values: Pointer, direction: int, sweep: int) -> None:
+def through_rows(work: Work, run: Run, values: Pointer, direction: int, iteration: int) -> None:
     """``marginal = K' _row_factors(K values)``, with one reading of the kernel."""
-    _through_parts(work, run, values, direction, sweep)
+    _through_parts(work, run, values, direction, iteration)
     add_up(work, work.marginal, work.width)
 
 
@@ -278,61 +280,62 @@ def _update_v(work: Work, is_first: bool) -> bool:
 
 
 @routine
-def _record(work: Work, run: Run, sweep: int, stage: int) -> None:
+def _record(work: Work, run: Run, iteration: int, stage: int) -> None:
     if run.is_recorded:
         tape, width = run.tape, work.width
-        copy(work.marginal, at(tape.columns, 2 * sweep * width), width)
-        copy(work.v, at(tape.columns, (2 * sweep + 1) * width), width)
-        tape.stages[sweep] = stage
-        if stage == sweep:
-            copy(work.phi, at(tape.phi, sweep * padded(work.n)), work.n)
-            copy(work.psi, at(tape.psi, sweep * width), width)
+        copy(work.marginal, at(tape.columns, 2 * iteration * width), width)
+        copy(work.v, at(tape.columns, (2 * iteration + 1) * width), width)
+        tape.stages[iteration] = stage
+        if stage == iteration:
+            copy(work.phi, at(tape.phi, iteration * padded(work.n)), work.n)
+            copy(work.psi, at(tape.psi, iteration * width), width)
 
 
 @UNROLLED.function
-def run_sweeps(work: Work, run: Run, stops_short: bool) -> bool:
+def run_iterations(work: Work, run: Run, stops_short: bool) -> bool:
     """At the scale in ``work.scale``. False if the sample must be declined.
 
     Args:
-        stops_short: Leave the last sweep's pass to the caller, with its ``v`` and kernel in place.
+        stops_short: Leave the last iteration's pass to the caller, with its ``v`` and kernel in
+            place.
     """
     if has_points(work):
         gather(work, work.points)
         _store_distances(work)
     if has_raised_weights(work) or not are_measurable(work):
         return False
-    sweep = stage = retries = 0
+    iteration = stage = retries = 0
     must_build = True
     while not is_interrupted(work):
         if must_build:
-            if sweep == 0:
+            if iteration == 0:
                 _choose_first_psi(work, retries > 0)
             else:
                 _absorb_v(work)
             if not build_kernel(work, run):
                 return False
-            if sweep == 0:
+            if iteration == 0:
                 _choose_first_u(work)
-            stage = sweep
-        if stops_short and sweep == run.n_iter:
+            stage = iteration
+        if stops_short and iteration == run.n_iter:
             return True
-        through_rows(work, run, work.v, FORWARD if sweep else START, sweep)
-        if sweep < run.n_iter and not _are_columns_exact(work):
+        through_rows(work, run, work.v, FORWARD if iteration else START, iteration)
+        if iteration < run.n_iter and not _are_columns_exact(work):
             if retries:
                 return False
             must_build, retries = True, 1
             continue
-        _record(work, run, sweep, stage)
-        if sweep == run.n_iter:
+        _record(work, run, iteration, stage)
+        if iteration == run.n_iter:
             return True
-        must_build = not _update_v(work, sweep == 0)
-        sweep, retries = sweep + 1, 0
+        must_build = not _update_v(work, iteration == 0)
+        iteration, retries = iteration + 1, 0
     return False
 
 
 @routine
 def take_logs(work: Work) -> None:
-    """Set ``log_b``, and ``log_v`` from the last sweep."""
+    """Set ``log_b``, and ``log_v`` from the last iteration."""
     for j in range(0, work.width, LANES):
         store(work.log_b, j, log2(maximum(load(work.b, j), work.limits.tiny)))
         store(work.log_v, j, log2(maximum(load(work.v, j), work.limits.tiny)))

@@ -9,7 +9,7 @@ import torch
 
 from ....costs.separable import WIDEST_BLOCK
 from ..blocks import padded
-from ..inputs import Lattice
+from ..inputs import SeparableGrid
 from ..jit import routine
 from ..simd import LANES, Pointer, aligned, at, pointer
 
@@ -24,12 +24,14 @@ _LINES = 2 * LANES + 2  # of the scratch: eight sources, eight targets, and two 
 
 
 _NO_INDICES, _NO_DOUBLES = np.empty(0, np.int64), np.empty(0)
-NO_LATTICE = Lattice(_NO_INDICES, _NO_DOUBLES, _NO_INDICES, _NO_DOUBLES, np.empty(0, np.int32), 0)
+NO_GRID = SeparableGrid(
+    _NO_INDICES, _NO_DOUBLES, _NO_INDICES, _NO_DOUBLES, np.empty(0, np.int32), 0
+)
 """For the other costs."""
 
 
 class Room(NamedTuple):
-    """The layout of a ``Lattice``."""
+    """The layout of a ``SeparableGrid``."""
 
     axes: int
     cells: int
@@ -55,7 +57,7 @@ FACTORS_SCALE, DROPPED = range(2)
 """The ``notes``: the scale of the factors, and a bound on what a column's sum has lost."""
 
 
-def make_lattice(shape: Sequence[int], spacing: Sequence[float]) -> Lattice:
+def make_separable_grid(shape: Sequence[int], spacing: Sequence[float]) -> SeparableGrid:
     sizes = [padded(size) for size in shape]
     cells, line = math.prod(sizes), 2 * max(sizes)
     hot_tilts = 2 * cells * (max(sizes) // WIDEST_BLOCK + _TILES)
@@ -64,7 +66,7 @@ def make_lattice(shape: Sequence[int], spacing: Sequence[float]) -> Lattice:
     room = 2 * LANES + 2 * cells + _LINES * line + len(sizes) * per_axis
     floats = torch.empty(room, dtype=torch.float64, device="cpu").numpy()
     floats[: 2 * LANES] = math.nan  # no factors yet
-    return Lattice(
+    return SeparableGrid(
         sizes=np.array(shape, np.int64),
         spacing=np.array(spacing, np.float64),
         places=np.arange(cells).reshape(sizes)[tuple(map(slice, shape))].flatten(),
@@ -75,12 +77,12 @@ def make_lattice(shape: Sequence[int], spacing: Sequence[float]) -> Lattice:
 
 
 @routine
-def room_of(lattice: Lattice) -> Room:
-    axes, cells, longest = lattice.sizes.size, 1, 0
+def room_of(separable: SeparableGrid) -> Room:
+    axes, cells, longest = separable.sizes.size, 1, 0
     for axis in range(axes):
-        cells *= padded(lattice.sizes[axis])
-        longest = max(longest, padded(lattice.sizes[axis]))
-    notes, factor_size = aligned(pointer(lattice.floats)), min(longest, WIDEST_BLOCK) ** 2
+        cells *= padded(separable.sizes[axis])
+        longest = max(longest, padded(separable.sizes[axis]))
+    notes, factor_size = aligned(pointer(separable.floats)), min(longest, WIDEST_BLOCK) ** 2
     lines = at(notes, LANES + 2 * cells)
     factors = at(lines, _LINES * 2 * longest)
     return Room(
@@ -90,12 +92,12 @@ def room_of(lattice: Lattice) -> Room:
         image=at(notes, LANES),
         second_image=at(notes, LANES + cells),
         lines=lines,
-        hull=pointer(lattice.integers),
+        hull=pointer(separable.integers),
         factors=factors,
         factor_size=factor_size,
         tilts=at(factors, axes * ORDERS * factor_size),
-        tilt_count=lattice.tilt_count,
-        bands=at(pointer(lattice.integers), 2 * longest),
+        tilt_count=separable.tilt_count,
+        bands=at(pointer(separable.integers), 2 * longest),
     )
 
 

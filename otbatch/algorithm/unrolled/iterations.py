@@ -1,8 +1,8 @@
-"""The textbook sweeps of a chunk, in stages. The half-sweeps of one stage share a kernel.
+"""The textbook iterations of a chunk, in stages. The half-iterations of one stage share a kernel.
 
 A kernel is exact only near the potentials that it was built from. They are never read to find out
 how far they have moved: a bound on their drift fixes the stages in advance. Where there is no
-bound, each half-sweep is a stage, in the log domain.
+bound, each half-iteration is a stage, in the log domain.
 
 Potentials are in units of ``reg`` here. Vectors are (B, 1, size), and numbers (B, 1, 1).
 """
@@ -27,7 +27,7 @@ from .reduced import Reduced
 
 # The least float32. A weight that is lighter against the heaviest counts as this share of it.
 _LIGHTEST_SHARE = 2.0**-149
-_SETTLING = 4  # half-sweeps, after which the drift from any start is bounded, on empty bins too
+_SETTLING = 4  # half-iterations, after which the drift from any start is bounded, on empty bins too
 
 
 class Side:
@@ -67,7 +67,7 @@ class Side:
 
 
 class Step(NamedTuple):
-    """A half-sweep, whose terms have the shares ``result * K * weighted``."""
+    """A half-iteration, whose terms have the shares ``result * K * weighted``."""
 
     side: Side
     """The one that it updates."""
@@ -86,7 +86,7 @@ class Stage(NamedTuple):
     steps: list[Step]
 
 
-class Sweeps:
+class Iterations:
     """Runs them all. Unless it ``records``, it keeps only the last stage, and no step."""
 
     def __init__(self, chunk: Chunk, start: Tensor | None, records: bool = False) -> None:
@@ -138,7 +138,9 @@ class Sweeps:
         """The side's next potential before damping, from the log domain."""
         other, logsumexp = self.other(side), self.cost.logsumexp(self.reg[:, 0, 0])
         logs = (other.potential + (other.weights if weights is None else weights).log())[:, 0]
-        sums = self.over_rows.half_sweep(logsumexp, logs) if side.is_columns else logsumexp(logs)
+        sums = (
+            self.over_rows.half_iteration(logsumexp, logs) if side.is_columns else logsumexp(logs)
+        )
         return zero_nonfinite(-sums[:, None]).where(side.active, 0)
 
     def row_ratios(self) -> Tensor:
@@ -152,15 +154,15 @@ class Sweeps:
         return logs.exp() * self.columns.active
 
     def _longest_stage(self) -> int:
-        """In sweeps; 0 if every half-sweep needs the log domain.
+        """In iterations; 0 if every half-iteration needs the log domain.
 
-        Once the row sums are exact, a sweep moves the columns' potentials apart by no more than
-        ``-log`` of the least share of ``a`` times that of ``b``. If float32 weights may not be
+        Once the row sums are exact, an iteration moves the columns' potentials apart by no more
+        than ``-log`` of the least share of ``a`` times that of ``b``. If float32 weights may not be
         read, this raises them to ``_LIGHTEST_SHARE``, so that the bound is known.
         """
         settings, sides = self._settings, (self.rows, self.columns)
         if not self._has_drift_bound or (settings.n_iter == 1 and keeps_empty_bins(settings)):
-            return 0  # after one sweep, an empty column's potential can be out of any range
+            return 0  # after one iteration, an empty column's potential can be out of any range
         ranks, (n, m) = self.over_rows.ranks, (side.weights.shape[-1] for side in sides)
         drift = math.log(ranks.all_rows(n) * m)
         drift += 1  # a margin, which also keeps it positive for a single pair
@@ -175,8 +177,8 @@ class Sweeps:
                 side.weights = side.weights.maximum(lightest).where(side.weights > 0, 0)
         elif settings.weights == "any":
             return 0
-        sweeps = int(LIMITS[self.reg.dtype].span / drift)
-        return sweeps if sweeps > 1 else 0
+        iterations = int(LIMITS[self.reg.dtype].span / drift)
+        return iterations if iterations > 1 else 0
 
     def _run(self, longest: int) -> None:
         rows, done, count = self.rows, 0, 2 * self._settings.n_iter
@@ -193,7 +195,7 @@ class Sweeps:
             done, weights = done + length, rows.weights
 
     def _take_logs(self, side: Side, weights: Tensor) -> None:
-        """A stage of one half-sweep."""
+        """A stage of one half-iteration."""
         other, anchor = self.other(side), self.soft_minima(side, weights)
         other.scaling = torch.ones_like(weights)
         step = Step(side, other.scaling, weights, torch.ones_like(anchor))
@@ -202,15 +204,15 @@ class Sweeps:
         side.potential = side.damping * anchor
         side.scaling = (side.potential - anchor).clamp_max(self._depth).exp()
 
-    def _multiply(self, sweeps: int, weights: Tensor, is_first: bool) -> None:
-        """A stage of whole sweeps. The first has the kernel of the reduced cost itself."""
+    def _multiply(self, iterations: int, weights: Tensor, is_first: bool) -> None:
+        """A stage of whole iterations. The first has the kernel of the reduced cost itself."""
         rows, columns = self.rows, self.columns
         f = torch.zeros_like(rows.potential) if is_first else rows.potential
         stage = Stage(f, columns.potential, [])
         self.stages.append(stage)
         kernel, least_sum = self.kernel_of(stage), math.exp(-self._depth)
         scaling = (rows.potential - f).exp()
-        for _ in range(sweeps):
+        for _ in range(iterations):
             for side in (columns, rows):
                 source, weighted = scaling, weights * scaling
                 scaling = side.product(kernel, weighted).clamp_min_(least_sum).reciprocal_()

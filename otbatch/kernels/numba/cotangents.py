@@ -1,0 +1,78 @@
+"""The cotangents of a vector-Jacobian product, as both backward kernels read them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...algorithm.derivatives import LOSSES
+from ..base import Vjp
+from .blocks import PRODUCT, padded
+from .inputs import Inputs, row
+from .internals.annotations import DoublePointer, Doubles, Doubles2D, Reals3D
+from .jit import routine
+from .launch import as_array
+from .pairs import gather
+from .scratch import Matrix, Points, Work, points_in
+from .simd import Pointer
+
+
+class Cotangents(NamedTuple):
+    """Those that the output does not have are stand-ins."""
+
+    weights: Doubles
+    """Of a loss. For the other outputs it is a single 1."""
+    f: Doubles2D
+    g: Doubles2D
+    matrix: Reals3D
+    left: Reals3D
+    """With ``right``, for a cotangent ``left @ right'`` of the plan."""
+    right: Reals3D
+
+
+def cotangents_of(vjp: Vjp, dtype: np.dtype) -> Cotangents:
+    vector, matrix = np.zeros((1, 0)), np.zeros((1, 1, 0), dtype)
+    cotangents = Cotangents(np.ones(1), vector, vector, matrix, matrix, matrix)
+    first, last = vjp.cotangents[0], vjp.cotangents[-1]
+    if vjp.output in LOSSES:
+        return cotangents._replace(weights=as_array(first, np.float64))
+    if vjp.output == "potentials":
+        return cotangents._replace(f=as_array(first, np.float64), g=as_array(last, np.float64))
+    if vjp.values is None:
+        return cotangents._replace(matrix=as_array(first, dtype))
+    left, right = (first, vjp.values) if vjp.output == "apply" else (vjp.values, first)
+    return cotangents._replace(left=as_array(left, dtype), right=as_array(right, dtype))
+
+
+@routine
+def cotangent_matrix(cotangents: Cotangents, sample: int) -> Matrix:
+    return Matrix(row(cotangents.matrix, sample), cotangents.matrix.shape[2], 1)
+
+
+@routine
+def load_cotangent_factors(work: Work, cotangents: Cotangents, sample: int) -> Points:
+    """``left`` and ``right``, in ``work.spare``."""
+    left, right, channels = (
+        row(cotangents.left, sample),
+        row(cotangents.right, sample),
+        cotangents.left.shape[2],
+    )
+    factors = points_in(work.spare, PRODUCT, left, right, channels, padded(work.n), work.width)
+    if channels:
+        gather(work, factors)
+    return factors
+
+
+@routine
+def _has_cotangent_on_empty_bin(cotangent: DoublePointer, weights: Pointer, size: int) -> bool:
+    found = False
+    for k in range(size):
+        found |= weights[k] == 0 and cotangent[k] != 0
+    return found
+
+
+@routine
+def has_cotangent_on_empty_bin(cotangents: Cotangents, inputs: Inputs, sample: int) -> bool:
+    """Of ``f`` or of ``g``."""
+    f, g = row(cotangents.f, sample), row(cotangents.g, sample)
+    on_rows = _has_cotangent_on_empty_bin(f, row(inputs.a, sample), inputs.a.shape[1])
+    return on_rows or _has_cotangent_on_empty_bin(g, row(inputs.b, sample), inputs.b.shape[1])
