@@ -14,7 +14,6 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -50,11 +49,6 @@ def _costs(samples: int, n: int, m: int) -> Workload:
     return Workload(f"{samples} costs of {n} x {m}", "costs", 0.05, torch.rand(samples, n, m))
 
 
-def _clouds(samples: int, points: int, d: int) -> Workload:
-    x, y = torch.rand(2, samples, points, d) * (3 / d) ** 0.5
-    return Workload(f"{samples} clouds of {points} in {d}-D", "points", 0.02, x, y)
-
-
 def _histograms(samples: int, side: int) -> Workload:
     logits, target = torch.randn(2, samples, side**2)
     name = f"{samples} histograms of {side} x {side}"
@@ -65,24 +59,19 @@ def workloads(device: torch.device) -> Iterator[Workload]:
     """Seeded random problems: the benchmark's shapes, and the edges of the kernels' range."""
     torch.manual_seed(0)
     if device.type == "cpu":
-        yield from (_costs(2, 8, 8), _clouds(2, 8, 3), _histograms(2, 3))
+        yield from (_costs(2, 8, 8), _histograms(2, 3))
         return
     yield _histograms(8, 8)
     yield _costs(1024, 32, 32)
     yield _costs(2**17, 8, 8)
     yield _costs(256, 128, 128)
+    yield _costs(32, 1024, 1024)
     yield _costs(1, 2048, 1024)
     yield _costs(1, 2048, 1025)
     yield _costs(1, 2**17, 16)
-    yield _clouds(32, 256, 3)
-    yield _clouds(32, 1024, 3)
-    yield _clouds(32, 1025, 3)
-    yield _clouds(64, 100, 768)
-    yield _clouds(64, 1024, 768)
     yield _histograms(256, 8)
     yield _histograms(64, 28)
     yield _histograms(2048, 28)
-    yield replace(_histograms(64, 28), name="64 images of 28 x 28, Grid", as_grid=True)
 
 
 def _peer_seconds(
@@ -121,21 +110,6 @@ def run_speed(device: torch.device) -> None:
             print_row([work.name, f"`{objective}`", *_race(work.to(device), objective)])
 
 
-def run_unbalanced(device: torch.device) -> None:
-    header = ["Workload", "triton", "torch", "torch over triton", "Loss error", "Gradient error"]
-    print_header("Milliseconds for `linear` and its gradient at `unbalanced=1`", header)
-    torch.manual_seed(0)
-    on_gpu = [_costs(1024, 32, 32), _clouds(32, 256, 3)]
-    for work in on_gpu if device.type == "cuda" else [_costs(2, 8, 8)]:
-        step = functools.partial(work.to(device).solve, "linear", unbalanced=1.0)
-        truth = work.to(device).to(torch.float64).solve("linear", unbalanced=1.0, engine="torch")
-        result = step(engine="triton")  # compiles
-        steps = (functools.partial(step, engine=engine) for engine in ("triton", "torch"))
-        triton, plain = best_times(*steps, seconds=_SECONDS, least=2)
-        cells = milliseconds(triton), milliseconds(plain), f"{plain / triton:.1f}"
-        print_row([work.name, *cells, *(f"{error:.0e}" for error in errors(result, truth))])
-
-
 def run_fixed_iterations(device: torch.device) -> None:
     header = ["Use", "triton", "torch", "Best eager loop", "That over triton", "Largest error"]
     print_header("Milliseconds for `normalize` and its gradient", header)
@@ -149,10 +123,10 @@ def run_fixed_iterations(device: torch.device) -> None:
         if device.type == "cpu":
             use = use._replace(shape=(2, *(min(size, 8) for size in use.shape[1:])), iterations=2)
         scores = unrolled.scores_for(use, device)
-        seed = torch.randn_like(scores)
-        steps = [functools.partial(unrolled.step, loop, use, scores, seed) for loop in loops]
+        cotangent = torch.randn_like(scores)
+        steps = [functools.partial(unrolled.step, loop, use, scores, cotangent) for loop in loops]
         wide = scores.detach().double().requires_grad_()
-        truth = unrolled.step(unrolled.by_logsumexp, use, wide, seed.double())
+        truth = unrolled.step(unrolled.by_logsumexp, use, wide, cotangent.double())
         pairs = zip(steps[0](), truth, strict=True)
         error = max(((own - true).abs().max() / true.abs().max()).item() for own, true in pairs)
         triton, plain, *by_hand = best_times(*steps, seconds=_SECONDS, least=2)
@@ -172,7 +146,6 @@ def main() -> None:
     passed = only == "speed" or run_tests(device)
     if only != "tests":
         run_fixed_iterations(device)
-        run_unbalanced(device)
         run_speed(device)
     sys.exit(0 if passed else "Some tests failed; see above.")
 

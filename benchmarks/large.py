@@ -42,11 +42,7 @@ def _print_drop_in(device: torch.device) -> None:
 def run(device: torch.device) -> None:
     progress("-- large clouds")
     work = uniform_clouds(POINTS).to(device)
-    engines = ["auto"] + ["triton"] * (device.type == "cuda" and installed("triton"))
-    steps = {
-        f"otbatch, {e}": lambda e=e: work.solve("regularized", engine=e, check="raise")
-        for e in engines
-    }
+    steps = {"otbatch, auto": lambda: work.solve("regularized", check="raise")}
     if installed("geomloss") and installed("pykeops"):
         from geomloss import SamplesLoss
 

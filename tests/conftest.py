@@ -23,11 +23,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only when selected, as by `-m slow`")
     config.addinivalue_line("markers", "slow_for(**parameters): the cases with all these are slow")
     gc.set_threshold(100_000)  # torch's compiler makes millions of small objects
+    if config.getoption("device") == "cpu" and importlib.util.find_spec("triton"):
+        triton_interpreter.use()  # before torch's deterministic mode imports Triton
     strict_memory.fill_fresh_buffers_with_nan()
     if importlib.util.find_spec("numba"):
         strict_memory.check_kernel_arguments()
-    if config.getoption("device") == "cpu" and importlib.util.find_spec("triton"):
-        triton_interpreter.use()
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores
 

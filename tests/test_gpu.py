@@ -106,9 +106,9 @@ def test_compiling_to_reduce_overhead(gpu_engine, options):
     assert solved_eagerly.called == (not options)
 
 
-@pytest.mark.parametrize(("options", "taken"), [({}, COSTS), (CAPTURABLE, ("dense", "shared"))])
+@pytest.mark.parametrize(("options", "taken"), [({}, ("dense", "shared")), (CAPTURABLE, ())])
 @pytest.mark.parametrize("kind", COSTS)
-def test_triton_takes_only_dense_costs_if_it_may_not_read(kind, options, taken):
+def test_triton_solves_only_dense_costs_and_only_if_it_may_read(kind, options, taken):
     x, a = inputs()
     with spy(pytest.importorskip("otbatch.kernels.triton"), "solve") as tuned:
         solve(COSTS[kind](x), a, reg=0.05, engine="triton", **options)
@@ -124,19 +124,18 @@ def test_a_shared_cost_has_the_same_gradient_in_every_run(gpu_engine):
     close(first, second, 0.0)
 
 
-@pytest.mark.parametrize("field", ["linear", "regularized"])
+@pytest.mark.parametrize("output", ["linear", "regularized"])
 @pytest.mark.parametrize("n", [3, 100, 1500])
 @pytest.mark.parametrize("m", [5, 32, 50, 128, 200, 511, 1024])
-def test_every_shape_of_tile(n, m, field):
+def test_every_shape_of_tile(n, m, output):
     """Threads share data only on a GPU, and differently for each shape."""
     pytest.importorskip("triton", minversion="3.6")
     tensors = torch.rand(5, n, 2), torch.rand(5, m, 2), simplex(5, n), simplex(5, m)
 
     def run(engine, dtype):
         def loss(x, y, a, b):
-            if field == "regularized":
-                return divergence(PointCloud(x, y), a, b, reg=0.02, engine=engine, tol=1e-5)
-            return solve(PointCloud(x, y), a, b, reg=0.02, engine=engine, tol=1e-5).linear
+            cost = (x[:, :, None] - y[:, None]).square().sum(-1)
+            return getattr(solve(cost, a, b, reg=0.02, engine=engine, tol=1e-5), output)
 
         return with_gradients(loss, *(t.to(dtype) for t in tensors))
 
@@ -145,6 +144,18 @@ def test_every_shape_of_tile(n, m, field):
     assert not fallback.called
     close(actual, run("triton", torch.float32), 0.0)
     assert max(map(relative_error, actual, run("torch", torch.float64))) < 2e-3
+
+
+@pytest.mark.parametrize("size", [5, 50, 200, 1024])
+def test_the_threads_of_a_self_term_exchange_its_potential(size):
+    pytest.importorskip("triton", minversion="3.6")
+    points = torch.rand(size, 2)
+    tensors = (points[:, None] - points).square().sum(-1), simplex(5, size), simplex(5, size)
+    actual, again = (
+        divergence(*(t.float() for t in tensors), reg=0.02, engine="triton") for _ in range(2)
+    )
+    close(actual, again, 0.0)
+    assert relative_error(actual, divergence(*tensors, reg=0.02, engine="torch")) < 2e-3
 
 
 @pytest.mark.parametrize("precision", ["highest", "high"])

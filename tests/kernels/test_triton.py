@@ -16,13 +16,12 @@ import otbatch
 from otbatch import Grid, PointCloud, Status
 from otbatch.algorithm import looseness, torch_engine, unrolled
 from otbatch.core.problem import Settings
-from otbatch.routing import backward, engines
+from otbatch.routing import engines
 
 from ..helpers import (
     Operations,
     close,
     read,
-    relative_error,
     simplex,
     small_working_set,
     spy,
@@ -66,13 +65,13 @@ def compare(function, *tensors, atol=5e-4):
     return fallback
 
 
-def loss(field, **options):
+def loss(output, **options):
     return lambda engine, *tensors: read(
-        otbatch.solve(*tensors, **{"reg": 0.1, "check": "ignore", **options}, engine=engine), field
+        otbatch.solve(*tensors, **{"reg": 0.1, "check": "ignore", **options}, engine=engine), output
     )
 
 
-@pytest.mark.parametrize("field", ["linear", "regularized"])
+@pytest.mark.parametrize("output", ["linear", "regularized"])
 @pytest.mark.parametrize(
     ("n", "m", "shared"),
     [
@@ -84,87 +83,56 @@ def loss(field, **options):
         (9, 1024, False),
     ],
 )
-@pytest.mark.slow_for(field="regularized")
+@pytest.mark.slow_for(output="regularized")
 @pytest.mark.slow_for(n=[128, 130])
-def test_a_batch_is_one_launch_each_way(launches, unchecked, field, n, m, shared):
+def test_a_batch_is_one_launch_each_way(launches, unchecked, output, n, m, shared):
     tensors = torch.rand(1 if shared else 2, n, m), 2 * simplex(2, n), 2 * simplex(2, m)
-    assert not compare(loss(field), *tensors).called
+    assert not compare(loss(output), *tensors).called
     assert launches == ["solve_samples", "pull_back_samples"]
 
 
-@pytest.mark.parametrize("case", ["too wide", "too many pairs", "float64", "huge rho"])
-def test_anything_else_falls_to_torch(launches, case):
-    shape = {"too wide": (3, 1025), "too many pairs": (2049, 1024)}.get(case, (3, 3))
-    cost = torch.rand(shape, dtype=None if case == "float64" else torch.float32)
-    function = loss("regularized", unbalanced=1e31 if case == "huge rho" else None)
+@pytest.mark.parametrize(
+    ("make_cost", "options"),
+    [
+        pytest.param(lambda: torch.rand(3, 1025).float(), {}, id="too wide"),
+        pytest.param(lambda: torch.rand(2049, 1024).float(), {}, id="too many pairs"),
+        pytest.param(lambda: torch.rand(3, 3), {}, id="float64"),
+        pytest.param(lambda: torch.rand(3, 3).float(), {"unbalanced": 1.0}, id="unbalanced"),
+        pytest.param(lambda: torch.rand(3, 3).float(), {"unroll": True, "n_iter": 2}, id="unroll"),
+        pytest.param(lambda: PointCloud(*torch.rand(2, 3, 2).float()), {}, id="cloud"),
+        pytest.param(lambda: Grid(3), {"a": torch.ones(3).float() / 3}, id="grid"),
+    ],
+)
+def test_anything_else_falls_to_torch(launches, make_cost, options):
+    cost, function = make_cost(), loss("regularized", **options)
     close(function("triton", cost), function("torch", cost), 0.0)
     assert not launches
 
 
-@pytest.mark.parametrize(
-    ("metric", "field", "d"),
-    [
-        ("sqeuclidean", "linear", 3),
-        ("euclidean", "regularized", 2),
-        ("cityblock", "linear", 1),
-        ("cosine", "regularized", 4),
-    ],
-)
-@pytest.mark.slow_for(field="regularized")
-def test_small_clouds_with_padding_and_a_shared_side(launches, metric, field, d):
-    x, y, a = torch.rand(2, 35, d), torch.rand(67, d), simplex(2, 35, zeros=0.2)
-    x[a == 0] = math.nan
-
-    def run(engine, x, y):
-        return loss(field, reg=0.3)(engine, PointCloud(x, y, metric), a.to(x))
-
-    assert not compare(run, x, y, atol=5e-5).called
-    assert launches.count("pull_points") == 2
+def test_the_solver_is_left_to_torch_where_nothing_may_be_read(launches):
+    cost, function = torch.rand(2, 4, 5).float(), loss("linear", tol=0, n_iter=10)
+    with mock.patch.object(Settings, "may_route", return_value=False):
+        close(function("triton", cost), function("torch", cost), 0.0)
+    assert not launches
 
 
-def test_an_undefined_point_is_invalid_even_if_the_other_side_is_empty():
-    x, y = torch.rand(2, 3, 3, 2, dtype=torch.float32)
-    x[0, 0, 0] = x[1, 0, 1] = y[2, 1, 0] = math.inf
-    a = torch.tensor([[1, 1, 1], [0, 1, 1], [0, 0, 0]]).bool()
-    b = torch.tensor([[0, 0, 0], [0, 0, 0], [1, 1, 1]]).bool()
-    for name in ("triton", "reference"):
-        status = loss("status")(name, PointCloud(x, y), a, b)
-        assert status.tolist() == [Status.INVALID, Status.EMPTY, Status.INVALID]
-
-
-@pytest.mark.parametrize(("apart", "declined"), [(3.0, False), (200.0, True), (1e25, True)])
-def test_distances_that_float32_rounds_too_coarsely_are_handed_to_torch(apart, declined):
-    x, y = torch.rand(2, 4, 1, dtype=torch.float32)
-    cloud = PointCloud(x, y + apart)
-    with spy(torch_engine, "solve") as fallback:
-        actual = loss("linear")("triton", cloud)
-    assert fallback.called == declined
-    close(actual, loss("linear")("torch", cloud), 0, 1e-4)
-
-
-def test_a_small_grid(launches, unchecked):
-    def run(engine, a, b):
-        return loss("linear", reg=0.05)(engine, Grid((3, 5), (0.2, 0.1)), a, b)
-
-    assert not compare(run, *simplex(2, 2, 15).unflatten(-1, (3, 5))).called
-    assert launches == ["solve_samples", "pull_back_samples"]
-
-
-@pytest.mark.parametrize("kind", ["dense", "cloud"])
-def test_a_batch_in_parts_with_partly_shared_inputs(launches, kind):
-    def run(engine, x, y, a):
-        cost = PointCloud(x, y) if kind == "cloud" else x @ y.mT
-        return loss("linear", reg=0.5)(engine, cost, a)
+@pytest.mark.parametrize("kernel", ["solve_samples", "normalize_tiles"])
+def test_a_batch_in_parts_with_partly_shared_inputs(launches, kernel):
+    def run(engine, cost, a):
+        if kernel == "solve_samples":
+            return loss("linear", reg=0.5)(engine, cost, a)
+        return otbatch.normalize(cost, a.detach(), n_iter=2, engine=engine)
 
     with small_working_set(30):
-        fallback = compare(run, torch.rand(2, 1, 5, 1), torch.rand(6, 1), simplex(2, 2, 5))
+        fallback = compare(run, torch.rand(2, 1, 5, 6), simplex(2, 2, 5))
     assert not fallback.called
-    assert min(launches.count("solve_samples"), launches.count("pull_back_samples")) > 1
+    assert launches.count(kernel) > 1
+    assert len(launches) - launches.count(kernel) > 1
 
 
-@pytest.mark.parametrize("field", ["linear", "regularized", "plan"])
-@pytest.mark.slow_for(field=["regularized", "plan"])
-def test_empty_bins_infinite_costs_and_failed_samples(field):
+@pytest.mark.parametrize("output", ["linear", "regularized", "plan"])
+@pytest.mark.slow_for(output=["regularized", "plan"])
+def test_empty_bins_infinite_costs_and_failed_samples(output):
     cost, a, b = torch.rand(6, 6, 7), simplex(6, 6), simplex(6, 7)
     a[0, 2] = b[0, 3] = b[4] = 0
     cost[0, 2] = math.nan
@@ -172,8 +140,8 @@ def test_empty_bins_infinite_costs_and_failed_samples(field):
     cost[2, 1, 1] = math.nan
     cost[3, :, 0] = math.inf
     a[5, 0] = -1
-    assert not compare(lambda engine, c: loss(field)(engine, c, a.to(c), b.to(c)), cost).called
-    compare(loss(field), cost, a, b, atol=2e-3)
+    assert not compare(lambda engine, c: loss(output)(engine, c, a.to(c), b.to(c)), cost).called
+    compare(loss(output), cost, a, b, atol=2e-3)
     status = loss("status")("triton", cost.float(), a.float(), b.float())
     assert status.tolist() == [
         Status.MASS_MISMATCH,
@@ -185,17 +153,30 @@ def test_empty_bins_infinite_costs_and_failed_samples(field):
     ]
 
 
-@pytest.mark.parametrize("field", ["linear", "regularized"])
+@pytest.mark.parametrize("output", ["linear", "regularized"])
 @pytest.mark.slow
-def test_small_reg(field):
+def test_small_reg(output):
     axis = torch.linspace(0, 1, 9)
     tensors = (axis[:, None] - axis) ** 2, simplex(2, 9), simplex(2, 9)
-    assert not compare(loss(field, reg=1e-3, n_iter=20_000), *tensors, atol=2e-3).called
+    assert not compare(loss(output, reg=1e-3, n_iter=20_000), *tensors, atol=2e-3).called
 
 
 def test_exponents_beyond_float32_are_handed_to_torch():
     cost = torch.randint(8, (2, 4, 5)) / 8 + torch.tensor([1e4, 1e6])[:, None, None]
     fallback = compare(loss("plan"), cost)
+    assert [len(call.args[0]) for call in fallback.call_args_list] == [1]
+
+
+def test_a_sample_that_must_pay_a_far_cost_is_handed_to_torch():
+    """Both samples are masked, and only in the second must mass cross the mask."""
+    cost, a = torch.rand(4, 4), torch.tensor([[1, 1, 1, 1], [1.5, 1.5, 0.5, 0.5]]) / 4
+    cost[:2, 2:] = cost[2:, :2] = 1e6
+
+    def run(engine, cost):
+        name = "torch" if engine == "reference" else engine  # which cannot cross the mask in time
+        return loss("linear", n_iter=200)(name, cost, a.to(cost)) / torch.tensor([1, 1e6])
+
+    fallback = compare(run, cost)
     assert [len(call.args[0]) for call in fallback.call_args_list] == [1]
 
 
@@ -230,57 +211,6 @@ def test_divergence():
 
 
 @pytest.mark.parametrize(
-    ("field", "rho", "n", "m"),
-    [
-        ("linear", 1.0, 7, 19),
-        ("regularized", (0.5, math.inf), 7, 19),
-        *(
-            pytest.param(field, rho, 70, 5, marks=pytest.mark.slow)
-            for field in ("linear", "regularized")
-            for rho in (0.02, 1.0, 300.0, (0.5, math.inf), (math.inf, 0.5))
-        ),
-    ],
-    ids=str,
-)
-def test_an_unbalanced_batch_is_one_launch_each_way(launches, field, rho, n, m):
-    a, b = 2 * simplex(2, n, zeros=0.2), 3 * simplex(2, m, zeros=0.2)
-
-    def run(engine, cost):
-        name = "torch" if engine == "reference" else engine  # which is slow at a large rho
-        return loss(field, unbalanced=rho)(name, cost, a.to(cost), b.to(cost))
-
-    with spy(backward, "_hand_on") as handed:
-        fallback = compare(run, torch.rand(2, n, m), atol=1e-2 if rho == 300 else 5e-4)
-    assert torch.float32 not in [call.args[0].settings.dtype for call in fallback.call_args_list]
-    assert not handed.called
-    assert launches == ["solve_samples", "pull_back_samples"]
-
-
-def test_an_unbalanced_divergence_between_clouds_with_outliers(launches):
-    def run(engine, x, y, a):
-        return otbatch.divergence(PointCloud(x, y), a, reg=0.05, unbalanced=0.3, engine=engine)
-
-    x, y = torch.rand(2, 12, 2)
-    x[0], y[3] = 6.0, -5.0
-    assert not compare(run, x, y, 2 * simplex(12)).called
-    assert launches.count("pull_back_samples") == 3
-
-
-def test_unbalanced_samples_beyond_the_kernel_are_handed_to_torch():
-    cost, a, b = torch.rand(6, 4, 5), simplex(6, 4), simplex(6, 5)
-    cost[1, 0] = math.inf
-    a[2, 1], b[3], cost[4, 0, 0] = 1e-25, 0, math.nan
-    cost[5] -= 200
-
-    def run(engine, cost):
-        value = loss("linear", unbalanced=1.0)(engine, cost, a.to(cost), b.to(cost))
-        return value[:5]
-
-    fallback = compare(run, cost)
-    assert [len(call.args[0]) for call in fallback.call_args_list] == [4]
-
-
-@pytest.mark.parametrize(
     ("shape", "programs"), [((70, 4, 4), 3), ((3, 1, 1), 1), ((2, 128, 128), 2), ((1, 3, 4096), 1)]
 )
 def test_normalize_is_one_launch_each_way_with_many_tiny_samples_to_a_program(shape, programs):
@@ -293,78 +223,37 @@ def test_normalize_is_one_launch_each_way_with_many_tiny_samples_to_a_program(sh
     assert not on_torch.called
 
 
-@pytest.mark.parametrize("case", ["too large", "unbalanced", "warm start"])
-def test_other_unrolled_problems_fall_to_torch(launches, case):
-    cost = torch.rand((129, 128) if case == "too large" else (3, 3), dtype=torch.float32)
-    options = {"unbalanced": {"unbalanced": 1.0}, "warm start": {"init": (cost[0], cost[1])}}
-    function = loss("linear", unroll=True, n_iter=2, **options.get(case, {}))
+def test_normalize_leaves_a_large_matrix_to_torch(launches):
+    scores = torch.rand(129, 128, dtype=torch.float32)
     results = (
-        with_gradients(functools.partial(function, own), cost) for own in ("triton", "torch")
+        with_gradients(functools.partial(otbatch.normalize, n_iter=2, engine=engine), scores)
+        for engine in ("triton", "torch")
     )
     close(*results, 0.0)
     assert not launches
 
 
-@pytest.mark.parametrize(("offset", "declined"), [(90.0, False), (1e5, True)])
-def test_an_unrolled_loss_with_a_dear_column_has_its_gradient_from_torch(offset, declined):
-    cost = torch.randint(8, (2, 4, 5)) / 8
-    cost[1, :, 0] += offset
+def test_normalize_leaves_gradients_in_the_sums_to_torch(launches):
+    def run(engine, scores, a, b):
+        return otbatch.normalize(scores, a, b, n_iter=3, engine=engine)
 
-    def run(engine, cost):
-        return loss("linear", unroll=True, n_iter=30)(engine, cost) / torch.tensor([1, offset])
-
-    with spy(unrolled, "Reversal") as on_torch:
-        compare(run, cost, atol=1e-5)
-    assert [len(call.args[0].a) for call in on_torch.call_args_list] == [1] * declined
+    compare(run, torch.randn(2, 4, 5), simplex(2, 4), simplex(2, 5))
+    assert launches == ["normalize_tiles"]
 
 
-@pytest.mark.parametrize("field", ["linear", "plan", "f"])
-@pytest.mark.parametrize("warm", [False, True])
-@pytest.mark.slow_for(warm=True)
-def test_unrolled_iterations_read_nothing_where_they_may_not(field, warm):
+def test_normalize_reads_nothing_where_it_may_not():
     """As on a GPU. The values are checked on the CPU, and meta tensors refuse any read."""
 
-    def run(engine, cost):
-        mask = torch.arange(4, device=cost.device) != 2
-        init = (cost[0, :, 0].detach(), cost[0, 0].detach()) if warm else None
-        value = loss(field, unroll=True, n_iter=3, init=init)(engine, cost, mask)
-        return value + otbatch.normalize(cost, engine=engine)[0, 0, 0]
+    def run(engine, scores):
+        mask = torch.arange(4, device=scores.device) != 2
+        return otbatch.normalize(scores, mask, n_iter=3, engine=engine)
 
     with mock.patch.object(Settings, "may_route", return_value=False):
         compare(run, torch.rand(2, 4, 5))
-    cost = torch.empty(2, 4, 5, dtype=torch.float32, device="meta", requires_grad=True)
+    scores = torch.empty(2, 4, 5, dtype=torch.float32, device="meta", requires_grad=True)
     with mock.patch.object(jit, "launch") as launch, Operations():
-        run("triton", cost).sum().backward()
-    assert launch.call_count >= 2
-
-
-@pytest.mark.parametrize(
-    ("field", "reg", "unbalanced"),
-    [("linear", 0.1, None), ("regularized", 0.005, None), ("apply", 0.3, 1.0)],
-)
-@pytest.mark.slow
-def test_large_clouds(launches, field, reg, unbalanced):
-    x = 100 + torch.rand(3, 70, 2)
-    y = 100 + torch.rand(67, 2)
-    a = simplex(3, 70, zeros=0.2)
-    b = simplex(67)
-    x[1, 0], a[1, 0], x[2, 1], a[2, 1] = 1e30, 0, math.nan, 0.1
-
-    def run(engine, x, y, reg):
-        return loss(field, reg=reg, unbalanced=unbalanced, n_iter=5000)(
-            engine, PointCloud(x, y), a.to(x), b.to(x)
-        )
-
-    single = [t.float() for t in (x, y, torch.tensor(reg))]
-    with small_working_set(70 * 67 - 1):
-        value, *gradients = with_gradients(lambda *t: run("triton", *t), *single)
-    expected, *expected_gradients = with_gradients(
-        lambda *t: run("reference", *t), *(t.double() for t in single)
-    )
-    assert set(launches) == {"reduce_pairs"}
-    assert value[2].isnan().all()
-    assert relative_error(value[:2], expected[:2]) < 1e-3
-    assert max(map(relative_error, gradients, expected_gradients)) < 1e-2
+        run("triton", scores).sum().backward()
+    assert launch.call_count == 2
 
 
 def test_too_old_a_triton_is_refused_by_name():
@@ -382,8 +271,7 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_and_the_small_ones_spill_noth
         command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count(" / ") == 2 + 32 * 2 * 2  # the title, then 32 kernels on each
+    assert done.stdout.count(" / ") == 2 + 16 * 2 * 2  # the title, then 16 kernels on each
     small = [line for line in done.stdout.splitlines() if re.search(" (4|32|64) x ", line)]
-    spilling = [line for line in small if re.findall(r"/ (\d+) /", line) != ["0", "0"]]
-    assert len(small) == 16
-    assert all("unrolled regularized" in line for line in spilling)  # as docs/gpu.md shows
+    assert len(small) == 10
+    assert all(re.findall(r"/ (\d+) /", line) == ["0", "0"] for line in small)

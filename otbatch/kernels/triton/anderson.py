@@ -8,7 +8,7 @@ import triton.language as tl
 from . import constants as c
 
 
-class History(NamedTuple):
+class StepRing(NamedTuple):
     """The last plain steps. A ring of slots holds the differences between successive ones."""
 
     end: tl.tensor
@@ -27,9 +27,9 @@ class History(NamedTuple):
 
 
 @triton.jit
-def new_history(scaling: tl.tensor) -> History:
+def new_history(scaling: tl.tensor) -> StepRing:
     slots = tl.zeros((c.SLOTS, scaling.shape[0]), tl.float32)
-    return History(
+    return StepRing(
         end=scaling,
         residual=tl.zeros(scaling.shape, tl.float32),
         end_changes=slots,
@@ -42,9 +42,10 @@ def new_history(scaling: tl.tensor) -> History:
 
 
 @triton.jit
-def with_state(history: History, length: tl.tensor, radius: tl.tensor, taken: tl.tensor) -> History:
-    """The same steps, with other scalars."""
-    return History(
+def _with_scalars(
+    history: StepRing, length: tl.tensor, radius: tl.tensor, taken: tl.tensor
+) -> StepRing:
+    return StepRing(
         end=history.end,
         residual=history.residual,
         end_changes=history.end_changes,
@@ -57,7 +58,7 @@ def with_state(history: History, length: tl.tensor, radius: tl.tensor, taken: tl
 
 
 @triton.jit
-def accept(history: History, end: tl.tensor, residual: tl.tensor) -> History:
+def accept(history: StepRing, end: tl.tensor, residual: tl.tensor) -> StepRing:
     """Note the plain step of an accepted iteration."""
     is_slot = tl.arange(0, c.SLOTS) == tl.maximum(history.length, 0) % c.HISTORY
     end_change = (history.end - end).to(tl.float32)
@@ -65,7 +66,7 @@ def accept(history: History, end: tl.tensor, residual: tl.tensor) -> History:
     changes = tl.where(is_slot[:, None], change[None, :], history.residual_changes)
     overlaps = tl.sum(changes * change[None, :], 1)
     gram = tl.where(is_slot[:, None], overlaps[None, :], history.gram)
-    return History(
+    return StepRing(
         end=end,
         residual=residual,
         end_changes=tl.where(is_slot[:, None], end_change[None, :], history.end_changes),
@@ -78,20 +79,20 @@ def accept(history: History, end: tl.tensor, residual: tl.tensor) -> History:
 
 
 @triton.jit
-def reject(history: History) -> History:
+def reject(history: StepRing) -> StepRing:
     """Forget the differences, and trust the next extrapolation less."""
     radius = history.taken / c.SHRINKAGE + c.LEAST_RADIUS
-    return with_state(history, history.length * 0, radius, history.taken * 0)
+    return _with_scalars(history, history.length * 0, radius, history.taken * 0)
 
 
 @triton.jit
-def restart(history: History) -> History:
+def restart(history: StepRing) -> StepRing:
     """Forget every step, as a new stage must."""
-    return with_state(history, history.length * 0 - 1, history.radius, history.taken * 0)
+    return _with_scalars(history, history.length * 0 - 1, history.radius, history.taken * 0)
 
 
 @triton.jit
-def _mixture(history: History) -> tl.tensor:
+def _mixture(history: StepRing) -> tl.tensor:
     """The weights of the slots, by Gauss-Jordan elimination."""
     slots = tl.arange(0, c.SLOTS)
     count = tl.minimum(history.length, c.HISTORY)
@@ -120,10 +121,10 @@ def _mixture(history: History) -> tl.tensor:
 
 
 @triton.jit
-def extrapolate(history: History) -> tuple:
+def extrapolate(history: StepRing) -> tuple:
     """The history after the extrapolation, and the next iterate."""
     jump = tl.sum(_mixture(history)[:, None] * history.end_changes, 0)
     size = tl.max(tl.abs(jump))
     scaling = history.end + jump * (history.radius / tl.maximum(size, history.radius))
     taken = tl.minimum(size, history.radius)
-    return with_state(history, history.length, history.radius, taken), scaling
+    return _with_scalars(history, history.length, history.radius, taken), scaling

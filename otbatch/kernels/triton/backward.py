@@ -1,7 +1,6 @@
-"""The adjoint system, and the whole rule for the two losses.
+"""The gradients of the two losses: one launch differentiates a batch.
 
-``sample`` and ``soft`` define the terms. A row's *shares* are its entries of the plan, over their
-sum. An unbalanced sample comes with the plan's row sums in place of ``a``.
+``sample`` defines the terms. A row's *shares* are its entries of the plan, over their sum.
 """
 
 from typing import NamedTuple
@@ -11,51 +10,35 @@ import triton.language as tl
 
 from . import constants as c
 from .sample import (
-    Columns,
-    Rows,
-    Sample,
+    ProgramSample,
+    TileColumns,
+    TileRows,
     across_tile,
     are_exact,
     centred,
     column_sums,
-    less_mean,
     load_rows,
     load_sample,
-    row_potentials,
     row_sums,
     scale_fits,
     split,
     tile_offsets,
     zero_tile,
 )
-from .soft import Rates, rates_at
 
 
-class Plan(NamedTuple):
+class TiledPlan(NamedTuple):
     """A solution, in the form in which its tiles are rebuilt."""
 
-    columns: Columns
+    columns: TileColumns
     v: tl.tensor
     """As a plain vector."""
     log_offsets: tl.tensor
     """What each column adds to the kernel's exponent, in ``log2 K``."""
-    x: tl.tensor
-    """``g * scale``, less a constant."""
-
-
-class Penalties(NamedTuple):
-    """What soft constraints change in the system of ``linear``.
-
-    The cost is ``reg * (F + x - log K)``. Here ``x`` has its mean under the plan taken off, and F
-    has that added.
-    """
-
-    rates: Rates
-    mean_x: tl.tensor
 
 
 @triton.jit
-def _shares_and_logs(rows: Rows, plan: Plan) -> tuple:
+def _shares_and_logs(rows: TileRows, plan: TiledPlan) -> tuple:
     """A tile's shares, and its ``log K``."""
     shares = rows.kernel * plan.columns.v * (1 / rows.sums)[None, :, None]
     bits = rows.exponent + plan.log_offsets - tl.log2(rows.sums)[None, :, None]
@@ -63,15 +46,14 @@ def _shares_and_logs(rows: Rows, plan: Plan) -> tuple:
 
 
 @triton.jit
-def _load_plan(sample: Sample, g: tl.tensor, largest_shift: tl.tensor) -> tuple:
+def _load_plan(sample: ProgramSample, g: tl.tensor) -> tuple:
     """The plan of ``g``, its column sums, and whether float32 holds it."""
-    scaling = centred(sample, g * sample.final + sample.log_b)
+    scaling = centred(sample, g * sample.final_scale + sample.log_b)
     psi, fraction, v = split(sample, scaling)
-    plan = Plan(
-        columns=Columns(across_tile(sample, psi), across_tile(sample, v), sample.final),
+    plan = TiledPlan(
+        columns=TileColumns(across_tile(sample, psi), across_tile(sample, v), sample.final_scale),
         v=v,
         log_offsets=across_tile(sample, fraction - sample.log_b),
-        x=scaling - sample.log_b,
     )
     received = zero_tile(sample)
     largest_phi = tl.zeros(sample.tile_rows.shape, tl.float32)
@@ -82,17 +64,11 @@ def _load_plan(sample: Sample, g: tl.tensor, largest_shift: tl.tensor) -> tuple:
         largest_phi = tl.maximum(largest_phi, tl.abs(rows.phi))
         start += sample.tile_rows.shape[0]
     marginal = tl.maximum(column_sums(sample, received) * v, c.TINY)
-    return plan, marginal, scale_fits(sample) & are_exact(largest_phi, psi, largest_shift)
+    return plan, marginal, scale_fits(sample) & are_exact(largest_phi, psi)
 
 
 @triton.jit
-def _is_solved(g: tl.tensor) -> tl.tensor:
-    """False for a sample that failed, or is empty."""
-    return tl.max(tl.where(g < c.INF, 1, 0)) > 0
-
-
-@triton.jit
-def _right_hand_side(sample: Sample, plan: Plan) -> tl.tensor:
+def _right_hand_side(sample: ProgramSample, plan: TiledPlan) -> tl.tensor:
     """Of the adjoint system of ``linear``, with the rows' unknowns eliminated."""
     total = zero_tile(sample)
     start = sample.n * 0
@@ -106,38 +82,7 @@ def _right_hand_side(sample: Sample, plan: Plan) -> tl.tensor:
 
 
 @triton.jit
-def _row_adjoint(rows: Rows, penalties: Penalties, means: tl.tensor) -> tl.tensor:
-    """The rows' unknowns, from each row's mean of ``log K`` plus the columns' unknowns."""
-    rates = penalties.rates
-    destroyed = rates.rate * (row_potentials(rows) + penalties.mean_x) / c.LOG2_E
-    return -(rates.damping_a * means + destroyed).to(tl.float32)
-
-
-@triton.jit
-def _soft_right_hand_side(
-    sample: Sample, plan: Plan, marginal: tl.tensor, penalties: Penalties
-) -> tuple:
-    """As ``_right_hand_side``, and then the constant in the unknowns' sum."""
-    rates = penalties.rates
-    total = zero_tile(sample)
-    costs = tl.zeros(sample.tile_rows.shape, tl.float64)
-    start = sample.n * 0
-    while start < sample.n:
-        rows = load_rows(sample, start, plan.columns)
-        shares, logs = _shares_and_logs(rows, plan)
-        mean_logs = row_sums(shares * logs)
-        known = _row_adjoint(rows, penalties, mean_logs)
-        total -= rows.a[None, :, None] * shares * (known[None, :, None] + logs)
-        costs += rows.a * ((row_potentials(rows) + penalties.mean_x) / c.LOG2_E - mean_logs)
-        start += sample.tile_rows.shape[0]
-    destroyed = (rates.softness_b / c.LOG2_E).to(tl.float32) * less_mean(marginal, plan.x)
-    right = (column_sums(sample, total) - destroyed * marginal) * rates.damping_b.to(tl.float32)
-    constant = rates.rate * rates.rate * tl.sum(costs) / (rates.rate + rates.softness_b)
-    return right, constant.to(tl.float32)
-
-
-@triton.jit
-def _through_rows(sample: Sample, plan: Plan, vector: tl.tensor) -> tl.tensor:
+def _through_rows(sample: ProgramSample, plan: TiledPlan, vector: tl.tensor) -> tl.tensor:
     """``P' diag(1 / a) P vector``."""
     weighted = across_tile(sample, vector * plan.v)
     total = zero_tile(sample)
@@ -152,18 +97,10 @@ def _through_rows(sample: Sample, plan: Plan, vector: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _conjugate_gradients(
-    sample: Sample,
-    plan: Plan,
-    marginal: tl.tensor,
-    right: tl.tensor,
-    coupling: tl.tensor,
-    budget: tl.tensor,
-    tol: tl.tensor,
+    sample: ProgramSample, plan: TiledPlan, marginal: tl.tensor, budget: tl.tensor, tol: tl.tensor
 ) -> tuple:
-    """The columns' unknowns of the adjoint system, and the L1 norm of its residual.
-
-    Both are without their constants. ``coupling`` is the product of the two sides' dampings.
-    """
+    """The columns' unknowns of the adjoint system, centred, and the L1 norm of its residual."""
+    right = _right_hand_side(sample, plan)
     residual = right - marginal * tl.sum(right)
     adjoint = tl.zeros(marginal.shape, tl.float32)
     direction = residual / marginal
@@ -171,7 +108,7 @@ def _conjugate_gradients(
     norm = tl.sum(tl.abs(residual))
     count = tl.full((), 0, tl.int32)
     while (norm > tol) & (count < budget):
-        image = marginal * direction - coupling * _through_rows(sample, plan, direction)
+        image = marginal * direction - _through_rows(sample, plan, direction)
         curvature = tl.sum(direction * image)
         length = tl.where(curvature > 0, energy / curvature, 0.0)
         adjoint += length * direction
@@ -199,9 +136,6 @@ def pull_back_samples(
     reg_stride: tl.int64,
     n: tl.int32,
     m: tl.int32,
-    softness_a: tl.float32,
-    softness_b: tl.float32,
-    largest_shift: tl.float32,
     potentials_f: tl.tensor,
     potentials_g: tl.tensor,
     cotangents: tl.tensor,
@@ -216,7 +150,6 @@ def pull_back_samples(
     tol: tl.float32,
     must_converge: tl.int32,
     of_linear: tl.int32,
-    SOFT: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
@@ -226,7 +159,6 @@ def pull_back_samples(
     Args:
         must_converge: Whether to decline a sample whose residual stays above ``tol``.
         of_linear: Whether the loss is ``linear``, and not ``regularized``.
-        SOFT: Whether the samples are unbalanced. Their ``in_a`` and ``in_b`` then mean nothing.
     """
     index = tl.program_id(0).to(tl.int64)
     sample = load_sample(
@@ -236,8 +168,6 @@ def pull_back_samples(
         regs + index * reg_stride,
         n,
         m,
-        softness_a,
-        softness_b,
         GROUPS,
         ROWS,
         LANES,
@@ -245,38 +175,23 @@ def pull_back_samples(
     cotangent = tl.load(cotangents + index * cotangent_stride)
     columns = tl.arange(0, GROUPS * LANES)
     g = tl.load(potentials_g + index * m + columns, sample.b > 0, c.INF)
-    solved = _is_solved(g)
-    plan, marginal, is_exact = _load_plan(sample, g, largest_shift)
+    solved = tl.max(tl.where(g < c.INF, 1, 0)) > 0  # false if the sample failed, or is empty
+    plan, marginal, is_exact = _load_plan(sample, g)
     usable = solved & is_exact
     adjoint = tl.zeros(marginal.shape, tl.float32)
     residual = tl.full((), 0, tl.float32)
-    rates = rates_at(sample, sample.final)
-    penalties = Penalties(rates, tl.sum(marginal * plan.x) / tl.sum(marginal.to(tl.float64)))
-    constant = tl.full((), 0, tl.float32)
     if usable & (of_linear != 0):
-        if SOFT:
-            right, constant = _soft_right_hand_side(sample, plan, marginal, penalties)
-            coupling = (rates.damping_a * rates.damping_b).to(tl.float32)
-            aim = tol * rates.damping_b.to(tl.float32)
-            adjoint, residual = _conjugate_gradients(
-                sample, plan, marginal, right, coupling, budget, aim
-            )
-            residual /= rates.damping_b.to(tl.float32)
-        else:
-            right = _right_hand_side(sample, plan)
-            adjoint, residual = _conjugate_gradients(
-                sample, plan, marginal, right, 1.0, budget, tol
-            )
+        adjoint, residual = _conjugate_gradients(sample, plan, marginal, budget, tol)
         usable = (residual <= tol) | ((must_converge == 0) & (residual < c.INF))
     tl.store(residuals + index, tl.where(usable, residual, 0.0))
     tl.store(declined + index, solved & ~usable)
 
-    slope_b = g + sample.reg * tl.where(of_linear != 0, adjoint, sample.mass - 1)
-    slope_b = tl.where(sample.b > 0, slope_b, 0.0)
-    mean = tl.sum(slope_b * sample.given_b) / sample.mass_b  # through the rescaling of b
-    slope_b = cotangent * (slope_b - mean) * (sample.mass / sample.mass_b)
-    slope_b = tl.where(tl.where(usable, sample.b, 0.0) > 0, slope_b, 0.0)
-    tl.store(in_b + index * m + columns, slope_b, columns < m)
+    gradient_b = g + sample.reg * tl.where(of_linear != 0, adjoint, sample.mass - 1)
+    gradient_b = tl.where(sample.b > 0, gradient_b, 0.0)
+    mean = tl.sum(gradient_b * sample.given_b) / sample.mass_b  # through the rescaling of b
+    gradient_b = cotangent * (gradient_b - mean) * (sample.mass / sample.mass_b)
+    gradient_b = tl.where(tl.where(usable, sample.b, 0.0) > 0, gradient_b, 0.0)
+    tl.store(in_b + index * m + columns, gradient_b, columns < m)
 
     tile_adjoint = across_tile(sample, adjoint)
     offset_a = tl.where(of_linear != 0, tl.log(sample.mass), sample.mass - 1)
@@ -286,15 +201,14 @@ def pull_back_samples(
         gradient, logs = _shares_and_logs(rows, plan)
         row_adjoint = tl.zeros((ROWS,), tl.float32)
         if of_linear != 0:
-            means = row_sums(gradient * (logs + tile_adjoint))
-            row_adjoint = _row_adjoint(rows, penalties, means) + constant if SOFT else -means
+            row_adjoint = -row_sums(gradient * (logs + tile_adjoint))
             gradient *= 1 + row_adjoint[None, :, None] + tile_adjoint + logs
 
         inside = rows.indices < n
         live = tl.where(usable, rows.a, 0.0) > 0
         f = tl.load(potentials_f + index * n + rows.indices, live, 0.0)
-        slope_a = cotangent * (f + sample.reg * (row_adjoint + offset_a) + mean)
-        tl.store(in_a + index * n + rows.indices, tl.where(live, slope_a, 0.0), inside)
+        gradient_a = cotangent * (f + sample.reg * (row_adjoint + offset_a) + mean)
+        tl.store(in_a + index * n + rows.indices, tl.where(live, gradient_a, 0.0), inside)
 
         if wants_cost != 0:
             gradient *= (rows.a * (cotangent * sample.mass)).to(tl.float32)[None, :, None]

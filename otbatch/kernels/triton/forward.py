@@ -1,4 +1,8 @@
-"""The annealed, accelerated iteration: one launch solves a batch. See ``sample`` for the terms."""
+"""The annealed, accelerated iteration: one launch solves a batch. See ``sample`` for the terms.
+
+Two kinds of start may be wrong: a warm one, and one that anneals without regard to far costs. If
+such a start has not converged when the budget ends, the sample is declined.
+"""
 
 from typing import NamedTuple
 
@@ -7,15 +11,11 @@ import triton.language as tl
 
 from ...core.problem import Result
 from . import constants as c
-from . import soft
 from .anderson import accept, extrapolate, new_history, reject, restart
-from .annealing import Survey, advance, begin, near_spread, survey
+from .annealing import CostRange, first_scale, near_spread, next_scale, stage_tolerance, survey
 from .sample import (
-    Columns,
-    Options,
-    Outcome,
-    Point,
-    Sample,
+    ProgramSample,
+    TileColumns,
     across_tile,
     are_exact,
     centred,
@@ -23,96 +23,100 @@ from .sample import (
     less_mean,
     load_rows,
     load_sample,
-    mean_costs,
     row_potentials,
+    row_sums,
     scale_fits,
     split,
     zero_tile,
 )
 
 
-class Gap(NamedTuple):
-    duality: tl.tensor
-    """The plan's objective less the dual one."""
-    excess: tl.tensor
-    """The losses' error over what is allowed. It is in proportion to the marginals' error."""
-    rounding: tl.tensor
-    """What the rounding of the costs may add to that."""
+class LaunchOptions(NamedTuple):
+    """What all the samples of a launch share."""
+
+    budget: tl.tensor
+    patience: tl.tensor
+    """The most iterations that a stage of the annealing gets."""
+    tol: tl.tensor
+    trial_tol: tl.tensor
+    """A start that may be wrong is kept if it ends within this error."""
+    loss_tol: tl.tensor
+    symmetric: tl.tensor
+    """Whether the samples are self terms of a divergence."""
+
+
+class IterationOutput(NamedTuple):
+    """What an iteration finds at an iterate."""
+
+    marginal: tl.tensor
+    """The plan's column sums, at unit mass."""
+    step: tl.tensor
+    """Sinkhorn's plain step."""
+    error: tl.tensor
+    dual: tl.tensor
+    """The dual objective times the scale. A plain step never lowers it."""
+    is_exact: tl.tensor
+    """Whether float32 could hold the exponents. If not, the rest means nothing."""
+
+
+class LoopEnd(NamedTuple):
+    """How a sample's iterations ended."""
+
+    declined: tl.tensor
+    scaling: tl.tensor
+    error: tl.tensor
+    iterations: tl.tensor
+    converged: tl.tensor
+    duality_gap: tl.tensor
 
 
 @triton.jit
 def _iteration(
-    sample: Sample, options: Options, scaling: tl.tensor, scale: tl.tensor, potentials: tl.tensor
-) -> Point:
+    sample: ProgramSample,
+    options: LaunchOptions,
+    scaling: tl.tensor,
+    scale: tl.tensor,
+    potentials: tl.tensor,
+) -> IterationOutput:
     """An iteration. That of a self term also writes ``f * scale`` to the pointer ``potentials``."""
     psi, _, v = split(sample, scaling)
-    columns = Columns(across_tile(sample, psi), across_tile(sample, v), scale)
+    columns = TileColumns(across_tile(sample, psi), across_tile(sample, v), scale)
     received = zero_tile(sample)
-    worth = tl.zeros(sample.tile_rows.shape, tl.float64)
+    row_terms = tl.zeros(sample.tile_rows.shape, tl.float64)
     largest_phi = tl.zeros(sample.tile_rows.shape, tl.float32)
     start = sample.n * 0
     while start < sample.n:
         rows = load_rows(sample, start, columns)
         received += rows.kernel * (rows.a / rows.sums)[None, :, None]
         f = row_potentials(rows)
-        worth += rows.a * f
+        row_terms += rows.a * f
         largest_phi = tl.maximum(largest_phi, tl.abs(rows.phi))
         if options.symmetric:
             tl.store(potentials + rows.indices, f, rows.indices < sample.n)
         start += sample.tile_rows.shape[0]
     marginal = tl.maximum(column_sums(sample, received) * v, c.TINY)
-    value = tl.sum(worth) + tl.sum(sample.b * (scaling - sample.log_b))
-    return Point(
+    return IterationOutput(
         marginal=marginal,
-        target=sample.b,
         step=tl.where(sample.b > 0, tl.log2(sample.b / marginal), 0.0),
         error=tl.sum(tl.abs(marginal - sample.b)),
-        noise=tl.full((), 0, tl.float32),
-        value=value,
-        loss=value,
-        level=tl.full((), 0, tl.float64),
-        exact=are_exact(largest_phi, psi, options.largest_shift),
+        dual=tl.sum(row_terms) + tl.sum(sample.b * (scaling - sample.log_b)),
+        is_exact=are_exact(largest_phi, psi),
     )
 
 
 @triton.jit
-def _loss_size(point: Point) -> tl.tensor:
-    return tl.abs(point.loss).to(tl.float32) + c.LOG2_E
-
-
-@triton.jit
-def _measure_gap(
-    sample: Sample, options: Options, scaling: tl.tensor, point: Point, SOFT: tl.constexpr
-) -> Gap:
-    g = less_mean(point.target, scaling - sample.log_b)
-    duality = tl.sum((point.marginal - point.target) * g)
-    size = tl.abs(duality)
-    allowed = _loss_size(point) * options.loss_tol
-    if SOFT:  # noqa: SIM102 (this one is decided at compile time)
-        if sample.softness_b > 0:
-            duality = soft.penalty(sample, point)
-            size = tl.maximum(size, tl.sqrt(duality * allowed))
-    # A column pays about |g| + the loss, and the rounding of that misplaces a share of its mass.
-    misplaced = point.target * (tl.abs(g) + _loss_size(point)) * options.cost_rounding
-    rounding = tl.sqrt(tl.sum((misplaced * g) * (misplaced * g)))
-    return Gap(duality, size / allowed, rounding / allowed)
-
-
-@triton.jit
-def _averaging_step(
-    sample: Sample, scaling: tl.tensor, potentials: tl.tensor, SOFT: tl.constexpr
-) -> tl.tensor:
+def _averaging_step(sample: ProgramSample, scaling: tl.tensor, potentials: tl.tensor) -> tl.tensor:
     """Half of ``f - g``, less a constant. On a self term it converges in a few iterations."""
     tl.debug_barrier()  # other threads wrote f
     f = tl.load(potentials + tl.arange(0, sample.b.shape[0]), sample.b > 0, 0.0)
     tl.debug_barrier()  # and will write it again
-    if SOFT:
-        f *= soft.rates_at(sample, sample.final).damping_a
     return less_mean(sample.b, f - (scaling - sample.log_b)) / 2
 
 
 @triton.jit
-def _warm_start(sample: Sample, init: tl.tensor, given: tl.tensor, whole: tl.tensor) -> tuple:
+def _warm_start(
+    sample: ProgramSample, init: tl.tensor, given: tl.tensor, whole: tl.tensor
+) -> tuple:
     """Whether to start from ``init``, and the first ``g * scale``. An unknown entry is lowest."""
     g = tl.full(sample.b.shape, c.INF, tl.float64)
     if given:
@@ -121,64 +125,62 @@ def _warm_start(sample: Sample, init: tl.tensor, given: tl.tensor, whole: tl.ten
     lowest = tl.min(tl.where(known, g, c.INF))
     g = tl.where(known, g - lowest, 0.0)
     warm = (lowest < c.INF) & (tl.max(g) <= (whole + sample.reg) * c.WARM_RANGE)
-    return warm, tl.where(warm, g * sample.final, 0.0)
+    return warm, tl.where(warm, g * sample.final_scale, 0.0)
 
 
 @triton.jit
 def _iterate(
-    sample: Sample,
-    options: Options,
-    costs: Survey,
+    sample: ProgramSample,
+    options: LaunchOptions,
+    costs: CostRange,
     init: tl.tensor,
     has_init: tl.tensor,
     potentials: tl.tensor,
-    SOFT: tl.constexpr,
-) -> Outcome:
+) -> LoopEnd:
     whole = costs.largest - costs.least
     near = near_spread(sample, costs)
-    warm, first_g = _warm_start(sample, init, has_init, whole)
-    # The part of a warm start's range that the near costs do not explain must be paid in the loss.
-    unexplained = tl.max(first_g).to(tl.float32) - (near * sample.final + c.LOG2_E) * c.WARM_RANGE
     anneals = (options.budget > 1) & ~options.symmetric
-    stage, trial = begin(near, whole, sample.final, anneals, warm)
+    cold_scale = first_scale(near, sample.final_scale, anneals)
+    ignores_far_costs = cold_scale > first_scale(whole, sample.final_scale, anneals)
+    stage_tol = stage_tolerance(cold_scale, sample.final_scale)
+
+    warm, first_g = _warm_start(sample, init, has_init, whole)
+    # A warm start with a wider range than the near costs explain is plausible only at a large loss.
+    unexplained = (
+        tl.max(first_g).to(tl.float32) - (near * sample.final_scale + c.LOG2_E) * c.WARM_RANGE
+    )
+    scale = tl.where(warm, sample.final_scale, cold_scale)
     scaling = centred(sample, first_g + sample.log_b)
     history = new_history(scaling)
 
     count = tl.full((), 0, tl.int32)
+    stage_start = count
     error = tl.full((), 0, tl.float32)
     gap = tl.full((), 0, tl.float32)
-    target = soft.first_target(sample, options.tol, near) if SOFT else options.tol
-    level = tl.full((), 0, tl.float64)
-    value_to_reach = tl.full((), -c.INF, tl.float64)  # an iteration below this undoes its step
-    closing = tl.full((), 0, tl.int1)  # within the target, with one plain step to go
+    stopping_error = options.tol  # it is lowered if the loss needs that
+    least_dual = tl.full((), -c.INF, tl.float64)  # an iteration below this undoes its step
+    closing = tl.full((), 0, tl.int1)  # within the stopping error, with one plain step to go
     converged = tl.full((), 0, tl.int1)
     declined = tl.full((), 0, tl.int1)
     running = tl.full((), 1, tl.int1)
     while running:
-        if SOFT:
-            point = soft.iteration(sample, options, scaling, stage.scale, potentials, level)
-            level = point.level
-        else:
-            point = _iteration(sample, options, scaling, stage.scale, potentials)
+        point = _iteration(sample, options, scaling, scale, potentials)
         count += 1
         error = point.error
-        accepted = point.value >= value_to_reach
-        is_within = error <= tl.maximum(target, point.noise)
-        close = (stage.scale == sample.final) & is_within & (options.tol > 0)
-        # If the sum of a tiny column underflows, its step is clipped, and the error does not show
-        # it. An unbalanced iteration sums the columns in the log domain.
-        if not SOFT:
-            close &= tl.max(point.step) < c.LONGEST_STEP
-        declined = ~point.exact
+        declined = ~point.is_exact
+        accepted = point.dual >= least_dual
+        loss_size = tl.abs(point.dual).to(tl.float32) + c.LOG2_E
+        close = (scale == sample.final_scale) & (error <= stopping_error) & (options.tol > 0)
+        # If a tiny column's sum underflows, its step is clipped, and the error does not show it.
+        close &= tl.max(point.step) < c.LONGEST_STEP
         if (count == options.budget) | (close & closing):
-            measured = _measure_gap(sample, options, scaling, point, SOFT)
-            gap = measured.duality
-            declined |= measured.rounding > 1
-            converged = (error <= options.tol) & (measured.excess <= 1)
-            # Aim at the error that the loss needs. One that is all rounding is left to torch.
-            target = tl.minimum(error / measured.excess * 0.5, options.tol)
-            is_in_reach = target > tl.maximum(point.noise, c.ROUNDING)
-            running = ~converged & (count < options.budget) & is_in_reach
+            g = less_mean(sample.b, scaling - sample.log_b)
+            gap = tl.sum((point.marginal - sample.b) * g)
+            excess = tl.abs(gap) / (loss_size * options.loss_tol)
+            converged = (error <= options.tol) & (excess <= 1)
+            # The gap is in proportion to the error. Torch goes on where float32 cannot close it.
+            stopping_error = tl.minimum(error / excess * 0.5, options.tol)
+            running = ~converged & (count < options.budget) & (stopping_error > c.ROUNDING)
             close = tl.full((), 0, tl.int1)
         closing = close & accepted
         running &= ~declined
@@ -187,35 +189,40 @@ def _iterate(
             if accepted:
                 step = point.step
                 if options.symmetric & ~closing:
-                    step = _averaging_step(sample, scaling, potentials, SOFT)
+                    step = _averaging_step(sample, scaling, potentials)
                 history = accept(history, scaling + step, step * tl.sqrt(sample.b))
             else:
                 history = reject(history)
 
-            is_explained = unexplained <= _loss_size(point) * c.WARM_RANGE_PAID
-            is_fair_start = (error < c.COLD_ERROR) & is_explained
-            scale = stage.scale
-            stage, trial, restarts = advance(
-                stage, trial, options, sample.final, count, error, accepted, is_fair_start
-            )
+            is_plausible = (error < c.COLD_ERROR) & (unexplained <= loss_size * c.WARM_RANGE_PAID)
+            restarts = warm & ~is_plausible & (count == 1) & (options.budget > 2)
+            warm &= ~restarts
+            settled = (accepted & (error < stage_tol)) | (count - stage_start >= options.patience)
+            new_scale = tl.where(settled, next_scale(scale, sample.final_scale), scale)
+            new_scale = tl.where(restarts, cold_scale, new_scale)
+            is_last_next = count == options.budget - 1  # the last iteration is always at reg
+            new_scale = tl.where(is_last_next, sample.final_scale, new_scale)
 
             scaling = history.end
-            value_to_reach = tl.full((), -c.INF, tl.float64)
-            if stage.start == count:  # a new stage
-                # Unlike the other engines, this does not extrapolate between reheated stages:
-                # float32 declines all but a few of those.
-                g = tl.where(restarts, 0.0, scaling - sample.log_b) * (stage.scale / scale)
-                scaling = centred(sample, g + sample.log_b)
+            least_dual = tl.full((), -c.INF, tl.float64)
+            if restarts | (new_scale != scale):
+                new_g = tl.where(restarts, 0.0, scaling - sample.log_b) * (new_scale / scale)
+                scaling = centred(sample, new_g + sample.log_b)
                 history = restart(history)
+                scale = new_scale
+                stage_start = count
                 closing = tl.full((), 0, tl.int1)
-            elif (history.length > 0) & ~closing & (count < options.budget - 1):
+            elif (history.length > 0) & ~closing & ~is_last_next:
                 history, scaling = extrapolate(history)
-                value_to_reach = point.value - c.SLACK
-    return Outcome(declined, scaling, error, count, converged, gap)
+                least_dual = point.dual - c.SLACK
+
+    is_on_trial = (warm | ignores_far_costs) & (options.budget >= c.SHORTEST_TRIAL)
+    declined |= is_on_trial & (error > options.trial_tol)
+    return LoopEnd(declined, scaling, error, count, converged, gap)
 
 
 @triton.jit
-def _screen(sample: Sample, costs: Survey, mass_rtol: tl.tensor) -> tl.tensor:
+def _screen(sample: ProgramSample, costs: CostRange, mass_rtol: tl.tensor) -> tl.tensor:
     """Every status but ``NOT_CONVERGED``."""
     is_finite = sample.reg + sample.mass + sample.mass_b < c.INF
     valid = (costs.least > -c.INF) & (sample.reg > 0) & is_finite
@@ -226,21 +233,22 @@ def _screen(sample: Sample, costs: Survey, mass_rtol: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _write_solution(sample: Sample, outcome: Outcome, out: Result) -> None:
+def _write_solution(sample: ProgramSample, outcome: LoopEnd, out: Result) -> None:
     """Write the potentials and the losses through the sample's pointers ``out``."""
     psi, _, v = split(sample, outcome.scaling)
-    columns = Columns(across_tile(sample, psi), across_tile(sample, v), sample.final)
-    unit = 1 / sample.final.to(tl.float64)
+    columns = TileColumns(across_tile(sample, psi), across_tile(sample, v), sample.final_scale)
+    unit = 1 / sample.final_scale.to(tl.float64)
     offset = sample.reg * tl.log(sample.mass)
     linear = tl.zeros(sample.tile_rows.shape, tl.float64)
-    worth = linear
+    row_terms = linear
     start = sample.n * 0
     while start < sample.n:
         rows = load_rows(sample, start, columns)
         inside = rows.indices < sample.n
-        linear += rows.a.to(tl.float64) * mean_costs(rows, columns)
+        paid = tl.where(rows.cost < c.INF, rows.kernel * columns.v * rows.cost, 0.0)
+        linear += rows.a.to(tl.float64) * (row_sums(paid) / rows.sums)
         f = row_potentials(rows) * unit - offset
-        worth += f * tl.load(sample.a_pointer + rows.indices, inside, 0.0)
+        row_terms += f * tl.load(sample.a_pointer + rows.indices, inside, 0.0)
         tl.store(out.f + rows.indices, tl.where(rows.a > 0, f, c.INF), inside)
         start += sample.tile_rows.shape[0]
 
@@ -250,12 +258,12 @@ def _write_solution(sample: Sample, outcome: Outcome, out: Result) -> None:
     tl.store(out.linear, sample.mass * tl.sum(linear))
     per_mass = tl.sum(g * sample.given_b) / sample.mass_b + sample.reg * (sample.mass - 1)
     per_mass += tl.where(outcome.converged, 0.0, outcome.duality_gap * unit)  # the plan's own
-    tl.store(out.regularized, tl.sum(worth) + sample.mass * per_mass)
+    tl.store(out.regularized, tl.sum(row_terms) + sample.mass * per_mass)
     tl.store(out.error, outcome.error)
 
 
 @triton.jit
-def _write_unsolved(sample: Sample, is_empty: tl.tensor, out: Result) -> None:
+def _write_unsolved(sample: ProgramSample, is_empty: tl.tensor, out: Result) -> None:
     potential = tl.where(is_empty, c.INF, float("nan"))
     start = sample.n * 0
     while start < sample.n:
@@ -282,33 +290,22 @@ def solve_samples(
     reg_stride: tl.int64,
     n: tl.int32,
     m: tl.int32,
-    softness_a: tl.float32,
-    softness_b: tl.float32,
-    largest_shift: tl.float32,
-    cost_rounding: tl.float32,
     inits: tl.tensor,
     has_init: tl.int32,
     results: Result,
     declined: tl.tensor,
     budget: tl.int32,
     patience: tl.int32,
-    trial_patience: tl.int32,
     tol: tl.float32,
     trial_tol: tl.float32,
     loss_tol: tl.float32,
     mass_rtol: tl.float32,
-    least_spread: tl.float32,
     symmetric: tl.int32,
-    SOFT: tl.constexpr,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Solve one sample in each program. A stride leads from one sample's input to the next's.
-
-    Args:
-        SOFT: Whether the samples are unbalanced.
-    """
+    """Solve one sample in each program. A stride leads from one sample's input to the next's."""
     index = tl.program_id(0).to(tl.int64)
     sample = load_sample(
         costs + index * cost_stride,
@@ -317,8 +314,6 @@ def solve_samples(
         regs + index * reg_stride,
         n,
         m,
-        softness_a,
-        softness_b,
         GROUPS,
         ROWS,
         LANES,
@@ -333,42 +328,32 @@ def solve_samples(
         status=results.status + index,
         is_tuned=results.is_tuned + index,
     )
-    options = Options(
+    options = LaunchOptions(
         budget=budget,
         patience=patience,
-        trial_patience=trial_patience,
         tol=tl.full((), tol, tl.float32),
         trial_tol=tl.full((), trial_tol, tl.float32),
         loss_tol=tl.full((), loss_tol, tl.float32),
-        largest_shift=tl.full((), largest_shift, tl.float32),
-        cost_rounding=tl.full((), cost_rounding, tl.float32),
         symmetric=symmetric != 0,
     )
     own_costs = survey(sample)
     status = _screen(sample, own_costs, mass_rtol)
     solvable = (status == 0) | (status == c.MASS_MISMATCH)
-    spread = (own_costs.largest - own_costs.least) * sample.final
-    is_too_flat = (spread > 0) & (spread < least_spread * c.LOG2_E)
+    spread = (own_costs.largest - own_costs.least) * sample.final_scale
+    is_too_flat = (spread > 0) & (spread < c.LEAST_SPREAD * c.LOG2_E)
     fits = solvable & scale_fits(sample) & ~is_too_flat
-    if SOFT:  # a sample with mass that has nowhere to go is declined
-        fits &= soft.is_in_range(sample)
-        solvable = status != c.INVALID
-        status &= c.INVALID
 
     iterations = tl.full((), 0, tl.int32)
     solved = tl.full((), 0, tl.int1)
     converged = tl.full((), 0, tl.int1)
     if fits:
         init = inits + index * m
-        outcome = _iterate(sample, options, own_costs, init, has_init != 0, out.f, SOFT)
+        outcome = _iterate(sample, options, own_costs, init, has_init != 0, out.f)
         solved = ~outcome.declined
         if solved:
-            if SOFT:
-                solved = soft.write_solution(sample, outcome, out)
-            else:
-                _write_solution(sample, outcome, out)
+            _write_solution(sample, outcome, out)
             iterations = outcome.iterations
-            converged = outcome.converged & solved
+            converged = outcome.converged
     if ~solved:
         _write_unsolved(sample, status == c.EMPTY, out)
     tl.store(declined + index, solvable & ~solved)

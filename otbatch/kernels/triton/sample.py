@@ -18,7 +18,7 @@ import triton.language as tl
 from . import constants as c
 
 
-class Sample(NamedTuple):
+class ProgramSample(NamedTuple):
     """A problem, with weights of unit mass. A mass is NaN if one of its weights is invalid."""
 
     cost_pointer: tl.tensor
@@ -31,35 +31,15 @@ class Sample(NamedTuple):
     b: tl.tensor
     log_b: tl.tensor
     reg: tl.tensor
-    final: tl.tensor
+    final_scale: tl.tensor
     """The scale of ``reg``."""
-    softness_a: tl.tensor
-    """``1 / rho``, as is ``softness_b``."""
-    softness_b: tl.tensor
     tile_rows: tl.tensor
     """The indices (rows,) of the first tile."""
     tile_columns: tl.tensor
     """The indices (groups, 1, lanes) of every tile."""
 
 
-class Options(NamedTuple):
-    """What all the samples of a launch share. ``algorithm.schedule`` explains the first six."""
-
-    budget: tl.tensor
-    patience: tl.tensor
-    trial_patience: tl.tensor
-    tol: tl.tensor
-    trial_tol: tl.tensor
-    loss_tol: tl.tensor
-    largest_shift: tl.tensor
-    """A sample whose ``phi`` or ``psi`` reaches this is declined."""
-    cost_rounding: tl.tensor
-    """The relative error of the costs."""
-    symmetric: tl.tensor
-    """Whether the samples are self terms."""
-
-
-class Columns(NamedTuple):
+class TileColumns(NamedTuple):
     """An iterate at one scale, in the shape of a tile. ``v`` is 0 on the columns without mass."""
 
     psi: tl.tensor
@@ -67,7 +47,7 @@ class Columns(NamedTuple):
     scale: tl.tensor
 
 
-class Rows(NamedTuple):
+class TileRows(NamedTuple):
     """A tile of rows, at an iterate."""
 
     indices: tl.tensor
@@ -78,39 +58,6 @@ class Rows(NamedTuple):
     phi: tl.tensor
     sums: tl.tensor
     """Of ``kernel * v``; 1 on the rows without mass."""
-
-
-class Point(NamedTuple):
-    """What an iteration finds at an iterate."""
-
-    marginal: tl.tensor
-    """The plan's column sums, at unit mass."""
-    target: tl.tensor
-    """What they are to be."""
-    step: tl.tensor
-    """The plain one."""
-    error: tl.tensor
-    noise: tl.tensor
-    """The rounding in ``error``, if it may be more than the usual."""
-    value: tl.tensor
-    """It rises with the dual objective, which a plain step never lowers."""
-    loss: tl.tensor
-    """The mean of ``f + g`` under the plan."""
-    level: tl.tensor
-    """If unbalanced, the logarithm of the rows' mass before it was brought to 1."""
-    exact: tl.tensor
-    """Whether float32 could hold the exponents. If not, the rest means nothing."""
-
-
-class Outcome(NamedTuple):
-    """How a sample's iteration ended."""
-
-    declined: tl.tensor
-    scaling: tl.tensor
-    error: tl.tensor
-    iterations: tl.tensor
-    converged: tl.tensor
-    duality_gap: tl.tensor
 
 
 @triton.jit
@@ -132,12 +79,10 @@ def load_sample(
     reg_pointer: tl.tensor,
     n: tl.tensor,
     m: tl.tensor,
-    softness_a: tl.tensor,
-    softness_b: tl.tensor,
     GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
-) -> Sample:
+) -> ProgramSample:
     """From the pointers to one sample's inputs."""
     tile_rows = tl.arange(0, ROWS)
     tile_columns = tl.arange(0, GROUPS)[:, None, None] * LANES + tl.arange(0, LANES)[None, None, :]
@@ -154,7 +99,7 @@ def load_sample(
     mass_b = tl.sum(_checked(weights))
     b = _unit_weights(weights, mass_b)
     reg = tl.load(reg_pointer)
-    return Sample(
+    return ProgramSample(
         cost_pointer=cost_pointer,
         a_pointer=a_pointer,
         n=n,
@@ -165,23 +110,21 @@ def load_sample(
         b=b,
         log_b=tl.log2(tl.maximum(b, c.TINY)),
         reg=reg,
-        final=(1 / reg * c.LOG2_E).to(tl.float32),
-        softness_a=tl.full((), softness_a, tl.float32),
-        softness_b=tl.full((), softness_b, tl.float32),
+        final_scale=(1 / reg * c.LOG2_E).to(tl.float32),
         tile_rows=tile_rows,
         tile_columns=tile_columns,
     )
 
 
 @triton.jit
-def scale_fits(sample: Sample) -> tl.tensor:
+def scale_fits(sample: ProgramSample) -> tl.tensor:
     """Whether float32 holds the final scale, with room for its products."""
-    return (sample.final < c.LARGEST_SCALE) & (sample.final * c.LARGEST_SCALE > 1)
+    return (sample.final_scale < c.LARGEST_SCALE) & (sample.final_scale * c.LARGEST_SCALE > 1)
 
 
 @triton.jit
-def _dealt_afresh(vector: tl.tensor) -> tl.tensor:
-    """The same vector, which Triton may deal out to the threads in another way.
+def _redistributed(vector: tl.tensor) -> tl.tensor:
+    """The same vector, which Triton may distribute over the threads in another way.
 
     Beside a tile, every warp holds all of a vector. Without this copy through shared memory, that
     layout spreads to all the vectors of the iteration, and they no longer fit the registers.
@@ -190,13 +133,13 @@ def _dealt_afresh(vector: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def across_tile(sample: Sample, vector: tl.tensor) -> tl.tensor:
+def across_tile(sample: ProgramSample, vector: tl.tensor) -> tl.tensor:
     """One of the columns' vectors, in the shape that broadcasts against a tile."""
-    return tl.reshape(_dealt_afresh(vector), sample.tile_columns.shape)
+    return tl.reshape(_redistributed(vector), sample.tile_columns.shape)
 
 
 @triton.jit
-def zero_tile(sample: Sample) -> tl.tensor:
+def zero_tile(sample: ProgramSample) -> tl.tensor:
     return tl.zeros((sample.tile_columns + sample.tile_rows[None, :, None]).shape, tl.float32)
 
 
@@ -211,26 +154,21 @@ def row_peaks(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def column_sums(sample: Sample, tile: tl.tensor) -> tl.tensor:
-    return _dealt_afresh(tl.reshape(tl.sum(tile, 1), sample.b.shape))
+def column_sums(sample: ProgramSample, tile: tl.tensor) -> tl.tensor:
+    return _redistributed(tl.reshape(tl.sum(tile, 1), sample.b.shape))
 
 
 @triton.jit
-def column_peaks(sample: Sample, tile: tl.tensor) -> tl.tensor:
-    return _dealt_afresh(tl.reshape(tl.max(tile, 1), sample.b.shape))
-
-
-@triton.jit
-def tile_offsets(sample: Sample, rows: tl.tensor) -> tl.tensor:
+def tile_offsets(sample: ProgramSample, rows: tl.tensor) -> tl.tensor:
     """The places of these rows' entries in a matrix (n, m)."""
     offsets = (rows * sample.m)[None, :, None] + sample.tile_columns
-    # Triton deals out threads to the axes in the order of this hint, and would otherwise break the
+    # Triton assigns threads to the axes in the order of this hint, and would otherwise break the
     # tie between groups and rows differently in each release. Only the last axis is vectorised.
     return tl.max_contiguous(offsets, [1, 2, offsets.shape[2]])
 
 
 @triton.jit
-def load_costs(sample: Sample, start: tl.tensor, live_columns: tl.tensor) -> tuple:
+def load_costs(sample: ProgramSample, start: tl.tensor, live_columns: tl.tensor) -> tuple:
     """The weights of the rows from ``start`` on, and their costs: +inf where a bin has no mass."""
     rows = start + sample.tile_rows
     inside = rows < sample.n
@@ -244,14 +182,14 @@ def load_costs(sample: Sample, start: tl.tensor, live_columns: tl.tensor) -> tup
 
 
 @triton.jit
-def centred(sample: Sample, scaling: tl.tensor) -> tl.tensor:
+def centred(sample: ProgramSample, scaling: tl.tensor) -> tl.tensor:
     """The scaling with the same plan whose largest entry is 0. It is 0 where there is no mass."""
     live = sample.b > 0
     return tl.where(live, scaling - tl.max(tl.where(live, scaling, -c.INF)), 0.0)
 
 
 @triton.jit
-def split(sample: Sample, scaling: tl.tensor) -> tuple:
+def split(sample: ProgramSample, scaling: tl.tensor) -> tuple:
     """``psi``, the fraction that is left, and ``v``."""
     psi = tl.floor(scaling + 0.5)
     fraction = (scaling - psi).to(tl.float32)
@@ -259,38 +197,32 @@ def split(sample: Sample, scaling: tl.tensor) -> tuple:
 
 
 @triton.jit
-def load_rows(sample: Sample, start: tl.tensor, columns: Columns) -> Rows:
+def load_rows(sample: ProgramSample, start: tl.tensor, columns: TileColumns) -> TileRows:
     a, cost = load_costs(sample, start, columns.v > 0)
     peaks = row_peaks(columns.psi - columns.scale * cost)
     phi = tl.where(a > 0, tl.floor(-peaks), 0.0)
-    slope = tl.full(cost.shape, -columns.scale, tl.float32)
-    exponent = tl.fma(cost, slope, phi[None, :, None] + columns.psi)
+    factor = tl.full(cost.shape, -columns.scale, tl.float32)
+    exponent = tl.fma(cost, factor, phi[None, :, None] + columns.psi)
     kernel = tl.exp2(exponent)
     sums = tl.where(a > 0, row_sums(kernel * columns.v), 1.0)
-    return Rows(start + sample.tile_rows, a, cost, exponent, kernel, phi, sums)
+    return TileRows(start + sample.tile_rows, a, cost, exponent, kernel, phi, sums)
 
 
 @triton.jit
-def row_potentials(rows: Rows) -> tl.tensor:
+def row_potentials(rows: TileRows) -> tl.tensor:
     """``f * scale``, in float64."""
     return rows.phi.to(tl.float64) - tl.log2(rows.sums)
 
 
 @triton.jit
-def mean_costs(rows: Rows, columns: Columns) -> tl.tensor:
-    """Of each row, under the plan."""
-    paid = tl.where(rows.cost < c.INF, rows.kernel * columns.v * rows.cost, 0.0)
-    return row_sums(paid) / rows.sums
-
-
-@triton.jit
 def less_mean(weights: tl.tensor, vector: tl.tensor) -> tl.tensor:
-    """A float64 vector less its mean under the weights, in float32. It is 0 where they are."""
+    """A float64 vector less its mean under the weights, in float32. It is 0 without weight."""
     wide = weights.to(tl.float64)
     return tl.where(wide > 0, vector - tl.sum(wide * vector) / tl.sum(wide), 0.0).to(tl.float32)
 
 
 @triton.jit
-def are_exact(largest_phi: tl.tensor, psi: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def are_exact(largest_phi: tl.tensor, psi: tl.tensor) -> tl.tensor:
     """Whether the integers are small enough for float32."""
-    return (tl.max(largest_phi) < limit) & (tl.max(tl.where(tl.abs(psi) < limit, 0, 1)) == 0)
+    is_psi_exact = tl.max(tl.where(tl.abs(psi) < c.EXACT, 0, 1)) == 0  # NaN fails this too
+    return (tl.max(largest_phi) < c.EXACT) & is_psi_exact

@@ -15,9 +15,6 @@ _PAIRS_PER_WARP = 1024
 _THREAD_REGISTERS = 255  # the hardware's limits
 _PROGRAM_REGISTERS = 2**16
 
-PAIR_TILE = {"ROWS": 32, "COLUMNS": 64, "num_warps": 4}
-PULL_TILE = {"OWN": 32, "OTHERS": 32, "num_warps": 4}
-
 
 def _registers(warps: int) -> int:
     """Left to itself, the assembler spills registers in order to fit more programs on the chip."""
@@ -61,8 +58,3 @@ def unrolled_tile(n: int, m: int) -> dict[str, int]:
         "num_warps": warps,
         "maxnreg": _registers(warps),
     }
-
-
-def streamed_tile(channels: int) -> dict[str, int]:
-    """The options of ``reduce_pairs``. A matrix product needs 16 channels or more."""
-    return {"ROWS": 64, "COLUMNS": 64, "CHANNELS": 1 if channels == 1 else 16, "num_warps": 4}

@@ -1,4 +1,4 @@
-"""The engine's calls under ``unroll``. Backward runs the iterations again, so forward keeps nothing."""
+"""Launch the kernels of ``normalize``. Backward runs the iterations again, so nothing is kept."""
 
 from typing import Any
 
@@ -6,85 +6,60 @@ import torch
 import triton
 from torch import Tensor
 
-from ....algorithm.batch import Batch, Targets
-from ....core.problem import Result
+from ....algorithm.batch import Batch, Table
 from ...base import Vjp
 from .. import jit
-from ..inputs import Inputs, strided
+from ..inputs import common_arguments, cost_gradient, gradient_size, parts, strided
 from ..tiles import MOST_UNROLLED_PAIRS, unrolled_tile
 from .backward import pull_back_tiles
-from .forward import normalize_tiles, unroll_tiles
+from .forward import normalize_tiles
 
 _MOST_ITERATIONS = 10**4  # a scaling's whole part then stays exact, however fast it drifts
 
 
-def suits(batch: Batch) -> bool:
+def supports(batch: Batch) -> bool:
     settings, tile = batch.settings, unrolled_tile(batch.a.shape[1], batch.b.shape[1])
     fits = tile["ROWS"] * tile["COLUMNS"] <= MOST_UNROLLED_PAIRS
-    return fits and settings.balanced() and settings.n_iter <= _MOST_ITERATIONS
+    return settings.kind == "scores" and fits and settings.n_iter <= _MOST_ITERATIONS
 
 
-def tape_size(batch: Batch) -> int:
-    """How many numbers backward holds for each sample's iterations."""
-    return (2 * batch.settings.n_iter + 2) * (batch.a.shape[1] + batch.b.shape[1])
-
-
-def _launch(kernel: Any, batch: Batch, inputs: Inputs, **arguments: Any) -> None:
+def _launch(kernel: Any, batch: Batch, output: str, **arguments: Any) -> None:
     tile = unrolled_tile(batch.a.shape[1], batch.b.shape[1])
     jit.launch(
         kernel,
         (triton.cdiv(len(batch), tile["SAMPLES"]),),
         batch.a.device,
-        **inputs.arguments(),
-        sign=-1.0 if batch.settings.kind == "scores" else 1.0,
+        **common_arguments(batch),
         count=len(batch),
         budget=batch.settings.n_iter,
+        of_log=int(output == "log_plan"),
         **arguments,
         **tile,
     )
 
 
-def solve(batch: Batch, result: Result, declined: Tensor) -> None:
-    inputs = Inputs(batch)
-    _launch(
-        unroll_tiles,
-        batch,
-        inputs,
-        cost_rounding=inputs.cost_rounding,
-        results=result,
-        declined=declined,
-        tol=float(batch.settings.tol),
-        mass_rtol=batch.settings.mass_rtol,
-    )
-
-
 def normalize(batch: Batch, output: str, out: Tensor) -> None:
-    _launch(normalize_tiles, batch, Inputs(batch), matrices=out, of_log=int(output == "log_plan"))
+    """Write the plan or its logarithm to ``out``."""
+    for samples, part in parts(batch):
+        _launch(normalize_tiles, part, output, matrices=out[samples])
 
 
-def pull_back(batch: Batch, vjp: Vjp, targets: Targets) -> tuple[Tensor, ...]:
-    """The gradients in ``a``, ``b`` and ``reg``, and the declined samples."""
-    inputs, cotangents, wants_cost = Inputs(batch), strided(vjp.cotangents[0]), any(targets)
-    in_a, in_b = (cotangents.tensor.new_empty(weights.shape) for weights in (batch.a, batch.b))
-    in_reg = in_a.new_empty(len(batch), dtype=torch.float64)
-    declined = in_a.new_empty(len(batch), dtype=torch.bool)
-    in_costs = inputs.new_cost_gradient(targets) if wants_cost else in_a  # which is then unused
-    _launch(
-        pull_back_tiles,
-        batch,
-        inputs,
-        is_tuned=vjp.is_tuned.contiguous(),
-        cotangents=cotangents.tensor,
-        cotangent_stride=cotangents.stride,
-        tapes=in_a.new_empty(len(batch) * tape_size(batch)),
-        in_costs=in_costs,
-        wants_cost=int(wants_cost),
-        in_a=in_a,
-        in_b=in_b,
-        in_regs=in_reg,
-        declined=declined,
-        OUTPUT=vjp.output,
-    )
-    if wants_cost:
-        inputs.pull_back(in_costs, targets)
-    return in_a, in_b, in_reg, declined
+def pull_back(batch: Batch, vjp: Vjp, target: Table | None) -> Tensor:
+    """Give ``target`` the gradient in the scores, and return that in ``reg``."""
+    tape_size = (2 * batch.settings.n_iter + 2) * (batch.a.shape[1] + batch.b.shape[1])
+    in_reg = batch.a.new_empty(len(batch), dtype=torch.float64)
+    for samples, part in parts(batch, tape_size + gradient_size(batch, target)):
+        cotangents, cotangent_stride = strided(vjp.cotangents[0][samples])
+        with cost_gradient(part, target and target.select(samples)) as in_costs:
+            _launch(
+                pull_back_tiles,
+                part,
+                vjp.output,
+                cotangents=cotangents,
+                cotangent_stride=cotangent_stride,
+                tapes=cotangents.new_empty(len(part) * tape_size),
+                in_costs=in_costs,
+                wants_cost=int(target is not None),
+                in_regs=in_reg[samples],
+            )
+    return in_reg
