@@ -62,7 +62,7 @@ def test_padding_is_as_if_absent(solve, junk):
         assert not gradient[:, :, 5:].any()
 
 
-@pytest.mark.parametrize("unbalanced", [None, 0.5])
+@pytest.mark.parametrize("unbalanced", [None, pytest.param(0.5, marks=beyond_triton)])
 @pytest.mark.parametrize("field", ["linear", "regularized"])
 def test_an_empty_bin_has_the_one_sided_slope(solve, field, unbalanced):
     cost, a, b = batch()

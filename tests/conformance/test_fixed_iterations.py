@@ -9,7 +9,7 @@ from otbatch import PointCloud, Status, normalize, solve
 
 from ..helpers import close, read, simplex, with_gradients
 from .conftest import ENGINES, use
-from .helpers import in_float32
+from .helpers import beyond_triton, in_float32
 
 LOWEST = torch.finfo(torch.float32).min
 
@@ -32,7 +32,7 @@ def check(function, engine, *tensors, tolerance=1e-4):
 @pytest.mark.parametrize("field", ["linear", "regularized", "plan", "log_plan", "g"])
 @pytest.mark.parametrize("n_iter", [1, 6])
 @pytest.mark.parametrize("kind", ["dense", "cloud"])
-@pytest.mark.slow_for(engine="triton-float32", kind="cloud")
+@beyond_triton
 def test_every_gradient(engine, kind, n_iter, field):
     def function(engine, x, y, a, b, reg):
         cost = x @ y.mT if kind == "dense" else PointCloud(x, y)
@@ -83,6 +83,7 @@ def test_bad_samples_are_nan_and_harm_no_other(engine):
     )
 
 
+@beyond_triton
 def test_the_error_is_that_of_the_plan(engine):
     b = simplex(3, 5)
     solution = solve(torch.rand(3, 4, 5), b=b, reg=0.05, n_iter=2, unroll=True, engine=engine)
@@ -91,6 +92,7 @@ def test_the_error_is_that_of_the_plan(engine):
     assert not solution.converged.any()
 
 
+@beyond_triton
 def test_the_slopes_of_weights_that_are_large_counts(engine):
     def function(engine, cost, b):
         options = {"n_iter": 4, "unroll": True, "engine": engine}

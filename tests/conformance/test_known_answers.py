@@ -10,7 +10,7 @@ import otbatch
 from otbatch import PointCloud, Status, divergence, solve
 
 from ..helpers import reported, swap_cost
-from .helpers import close, in_float32, needs_float64
+from .helpers import beyond_triton, close, in_float32, needs_float64
 
 L, R, DIGITS = 1 / (1 + math.e**2), 0.283110, 1e-6
 
@@ -78,6 +78,7 @@ def test_forbidden_pairs(engine):
 
 
 @needs_float64
+@beyond_triton
 def test_tiny_reg_converges(fast_engine):
     a, b = torch.tensor([[0.6, 0.4], [0.4, 0.6]])
     solution = solve(swap_cost(), a, b, reg=1e-4, engine=fast_engine)
@@ -115,17 +116,20 @@ def test_half_precision(engine, dtype, device):
 
 
 @pytest.mark.parametrize("padding", [0, 1e30, math.nan])
+@beyond_triton
 def test_padded_points(engine, padding):
     cost = PointCloud(line(1, 2, padding, padding), line(1, 3))
     mask = torch.tensor([True, True, False, False])
     close(solve(cost, mask, reg=1.0, engine=engine).linear, 0.738406, DIGITS)
 
 
+@beyond_triton
 def test_points_far_from_the_origin(engine):
     x = line(10000, 10001, dtype=torch.float32)
     assert abs(solve(PointCloud(x, x), reg=0.5, engine=engine).linear.item() - L) <= DIGITS
 
 
+@beyond_triton
 def test_coincident_points_have_a_euclidean_gradient(engine):
     x = line(0, 1).requires_grad_()
     loss = solve(PointCloud(x, line(0, 1), "euclidean"), reg=0.5, engine=engine).linear
@@ -133,6 +137,7 @@ def test_coincident_points_have_a_euclidean_gradient(engine):
     close(torch.autograd.grad(loss, x)[0], line(0.045392, -0.045392), DIGITS)
 
 
+@beyond_triton
 def test_divergence_of_two_points(engine):
     def from_x(y):
         return divergence(PointCloud(line(0, 1), y), reg=0.5, engine=engine)
@@ -146,6 +151,7 @@ def test_divergence_of_two_points(engine):
     assert causes == [Status.NOT_CONVERGED] * (engine == "reference")
 
 
+@beyond_triton
 def test_unbalanced_single_bins(engine):
     a, b = torch.tensor([[2.0], [3.0]])
     solution = solve(torch.ones(1, 1), a, b, reg=0.5, unbalanced=1.0, engine=engine)

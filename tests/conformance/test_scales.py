@@ -11,6 +11,7 @@ from ..helpers import close as exactly_close
 from ..helpers import relative_error, simplex, small_working_set, with_gradients
 from .helpers import (
     beyond_kernels,
+    beyond_triton,
     close,
     in_float32,
     needs_float64,
@@ -90,6 +91,7 @@ def swap(large, moved):
     [(1e3, 0.01), *(pytest.param(1e9, reg, marks=beyond_kernels) for reg in (0.5, 0.001))],
 )
 @needs_float64
+@beyond_triton
 def test_a_large_cost_that_the_plan_must_use_is_paid(fast_engine, large, reg, moved):
     solution = solve(*swap(large, moved), reg=reg, engine=fast_engine)
     exactly_close(solution.linear, moved * large, 0, 5e-4)

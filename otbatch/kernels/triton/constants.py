@@ -29,6 +29,7 @@ EPSILON = tl.constexpr(_SINGLE.eps)
 LEAST_SPREAD = tl.constexpr(precision.LEAST_FLOAT32_SPREAD)
 # With a smaller budget torch would have no time to start again either, so any start is kept.
 SHORTEST_TRIAL = tl.constexpr(32)
+LONGEST_TRIAL = tl.constexpr(256)  # iterations, or the budget if that is smaller
 SLOTS = tl.constexpr(8)  # HISTORY, up to a power of two
 ROUNDING = tl.constexpr(schedule.NOISE * _SINGLE.eps)  # in a marginal
 SLACK = tl.constexpr(4 * schedule.NOISE * _SINGLE.eps)

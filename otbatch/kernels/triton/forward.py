@@ -1,7 +1,7 @@
 """The annealed, accelerated iteration: one launch solves a batch. See ``sample`` for the terms.
 
 Two kinds of start may be wrong: a warm one, and one that anneals without regard to far costs. If
-such a start has not converged when the budget ends, the sample is declined.
+such a start has not converged after ``LONGEST_TRIAL`` iterations, the sample is declined.
 """
 
 from typing import NamedTuple
@@ -39,7 +39,7 @@ class LaunchOptions(NamedTuple):
     """The most iterations that a stage of the annealing gets."""
     tol: tl.tensor
     trial_tol: tl.tensor
-    """A start that may be wrong is kept if it ends within this error."""
+    """A start that may be wrong is kept if it gets within this error."""
     loss_tol: tl.tensor
     symmetric: tl.tensor
     """Whether the samples are self terms of a divergence."""
@@ -78,7 +78,7 @@ def _iteration(
     scale: tl.tensor,
     potentials: tl.tensor,
 ) -> IterationOutput:
-    """An iteration. That of a self term also writes ``f * scale`` to the pointer ``potentials``."""
+    """For a self term it also writes ``f * scale`` to the pointer ``potentials``."""
     psi, _, v = split(sample, scaling)
     columns = TileColumns(across_tile(sample, psi), across_tile(sample, v), scale)
     received = zero_tile(sample)
@@ -152,6 +152,7 @@ def _iterate(
     scale = tl.where(warm, sample.final_scale, cold_scale)
     scaling = centred(sample, first_g + sample.log_b)
     history = new_history(scaling)
+    may_give_up = options.budget >= c.SHORTEST_TRIAL
 
     count = tl.full((), 0, tl.int32)
     stage_start = count
@@ -167,7 +168,9 @@ def _iterate(
         point = _iteration(sample, options, scaling, scale, potentials)
         count += 1
         error = point.error
-        declined = ~point.is_exact
+        is_trial_over = (count == tl.minimum(options.budget, c.LONGEST_TRIAL)) & may_give_up
+        fails_trial = is_trial_over & (warm | ignores_far_costs) & (error > options.trial_tol)
+        declined = ~point.is_exact | fails_trial
         accepted = point.dual >= least_dual
         loss_size = tl.abs(point.dual).to(tl.float32) + c.LOG2_E
         close = (scale == sample.final_scale) & (error <= stopping_error) & (options.tol > 0)
@@ -215,9 +218,6 @@ def _iterate(
             elif (history.length > 0) & ~closing & ~is_last_next:
                 history, scaling = extrapolate(history)
                 least_dual = point.dual - c.SLACK
-
-    is_on_trial = (warm | ignores_far_costs) & (options.budget >= c.SHORTEST_TRIAL)
-    declined |= is_on_trial & (error > options.trial_tol)
     return LoopEnd(declined, scaling, error, count, converged, gap)
 
 

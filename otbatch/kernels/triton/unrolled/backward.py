@@ -67,7 +67,7 @@ def _record(
 
 @triton.jit
 def _shares(tile: ScoreTile, side: TileSide, own: SplitScaling, other: SplitScaling) -> tl.tensor:
-    """Those of the terms in the half-iteration that gave ``side`` its scaling."""
+    """Each term's share of its sum, in the half-iteration that gave ``side`` its scaling."""
     return tl.exp(log_plan(tile, SplitScaling(own.whole, own.fraction - side.log_weights), other))
 
 
