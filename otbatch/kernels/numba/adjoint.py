@@ -20,13 +20,21 @@ from .intake import take_geometry
 from .jit import routine
 from .marginals import softness_of
 from .passes import is_interrupted
-from .sample import absorb, are_weights_faithful, inlined_round_trip, iteration, round_trip
+from .sample import (
+    absorb,
+    are_weights_faithful,
+    inlined_round_trip,
+    iteration,
+    round_trip,
+    set_scaling,
+)
 from .scratch import System, Work
 from .simd import (
     LANES,
     Pointer,
     Vector,
     absolute,
+    as_float64,
     filled,
     if_less,
     largest,
@@ -59,8 +67,7 @@ NOT_POSED = Solved(0.0, 0.0, 0, 0.0, 0.0, 0.0)
 def load_plan(work: Work, g: Pointer, scale: float) -> tuple[bool, float]:
     """Rebuild the plan of ``g``. Return whether the kernel can hold it, and the least cost."""
     costs = take_geometry(work)
-    for j in range(work.m):
-        work.scaling[j] = g[work.columns[j]] * scale + work.log_b[j]
+    set_scaling(work, g, scale)
     if not (costs.usable and scale < math.inf and absorb(work, scale)):
         return False, costs.least
     iteration(work, 0)
@@ -131,7 +138,7 @@ def conjugate_gradients(
             allowed = load(system.allowed, j)
             beyond = beyond + if_less(allowed, absolute(entries), load(marginal, j), 0.0)
             energy = energy + entries * load(scaled, j)
-        left = math.inf if total(beyond) > NEGLIGIBLE_MASS else 1.0 * total(norm)
+        left = math.inf if total(beyond) > NEGLIGIBLE_MASS else as_float64(total(norm))
         if not left > tol or count == budget or is_interrupted(work):
             break
         if chain.applies(work):
@@ -139,7 +146,7 @@ def conjugate_gradients(
             energy = _products(residual, scaled, width)
         drift = total(excess)
         momentum = total(energy) * (1 / last_energy)
-        last_energy = 1.0 * total(energy)
+        last_energy = as_float64(total(energy))
         for j in range(0, width, LANES):
             store(direction, j, load(scaled, j) + load(direction, j) * momentum)
         curvature = _apply(work, system, coupling)
@@ -159,7 +166,7 @@ def size_of_equations(work: Work, system: System) -> float:
         sizes = sizes + load(work.target_a, i) * absolute(load(work.row_unknowns, i))
     for j in range(0, work.width, LANES):
         sizes = sizes + absolute(load(system.column_sums, j))
-    return 1.0 if total(sizes) == 0 else 1.0 * total(sizes)
+    return 1.0 if total(sizes) == 0 else as_float64(total(sizes))
 
 
 @UNBALANCED.function
@@ -169,7 +176,7 @@ def sizes_of_unknowns(work: Work, system: System) -> tuple[float, float]:
     for j in range(0, work.width, LANES):
         sizes = if_less(0.0, load(work.b, j), absolute(load(system.unknowns, j)), 0.0)
         means, peaks = means + load(work.marginal, j) * sizes, maximum(sizes, peaks)
-    return 1.0 * total(means), 1.0 * largest(peaks)
+    return as_float64(total(means)), as_float64(largest(peaks))
 
 
 @UNBALANCED.function
@@ -179,7 +186,7 @@ def _worst_share(work: Work, system: System, coupling: float) -> float:
     shares = filled(work.u, 0.0)
     for j in range(0, work.width, LANES):
         shares = maximum(absolute(load(system.image, j)) / load(work.marginal, j), shares)
-    return 1.0 * largest(shares)
+    return as_float64(largest(shares))
 
 
 @routine

@@ -8,6 +8,7 @@ from ...algorithm.schedule import (
     HISTORY,
     LEAST_RADIUS,
     LONGEST_STEP,
+    NOISE,
     PLATEAU_BIAS,
     PLATEAU_RIDGE,
     RIDGE,
@@ -19,7 +20,7 @@ from .components import GRIDS
 from .grid import chain
 from .jit import routine
 from .marginals import RATE_A, coupling_of, drift_of
-from .scratch import HISTORY_ROWS, History, Work
+from .scratch import HISTORY_ROWS, History, Work, history_in
 from .simd import (
     LANES,
     Pointer,
@@ -39,30 +40,40 @@ from .simd import (
 from .tiles import add_rows, row_dots
 
 
-class Trust(NamedTuple):
-    """The numbers that go with a ``History``."""
+class TrustRegion(NamedTuple):
+    """The numbers that go with the vectors of a ``History``."""
 
-    length: int
-    """How many differences count. It is -1 before a kernel's first iteration."""
+    differences: int
+    """How many differences between plain steps are recorded; -1 before a kernel's first step."""
     radius: float
-    taken: float
-    """The largest entry of the last extrapolation."""
+    """The most by which an extrapolation may change an entry of ``log_v``."""
+    last_jump: float
+    """The most by which the last one did."""
+    least_value: float
+    """The dual objective that an accelerated round must reach to be accepted."""
 
 
 @routine
-def new_history(history: History, width: int) -> Trust:
-    clear(history.end_changes, HISTORY_ROWS * width)
+def new_history(work: Work) -> TrustRegion:
+    history = history_in(work.shared, work.width)
+    clear(history.end_changes, HISTORY_ROWS * work.width)
     for k in range(LANES):
         history.lanes[k] = k
-    return Trust(-1, FIRST_RADIUS * LOG2_E, 0.0)
+    return TrustRegion(-1, FIRST_RADIUS * LOG2_E, 0.0, 0.0)
 
 
 @routine
-def _averaging_steps(work: Work, width: int) -> Vector:
+def forget_history(trust: TrustRegion) -> TrustRegion:
+    """For a new kernel, to which the recorded steps do not apply."""
+    return TrustRegion(-1, trust.radius, 0.0, trust.least_value)
+
+
+@routine
+def _averaging_steps(work: Work) -> Vector:
     """Put half of ``f - g`` in ``work.row_factors``, and return its mean under ``b``."""
     origin = work.phi[0] - work.psi[0]
     mean = filled(work.b, 0.0)
-    for j in range(0, width, LANES):
+    for j in range(0, work.width, LANES):
         whole = load(work.phi, j) - load(work.psi, j) - origin
         gap = whole + (load(work.log_b, j) - load(work.log_v, j) - log2(load(work.sums, j)))
         if work.is_soft:  # f is damped
@@ -76,16 +87,18 @@ def _averaging_steps(work: Work, width: int) -> Vector:
 
 @routine
 def accept(
-    work: Work, history: History, width: int, trust: Trust, averages: bool
-) -> tuple[Trust, float]:
-    """Note the plain step of an accepted iteration. Also return the largest drift after it.
+    work: Work, trust: TrustRegion, value: float, averages: bool
+) -> tuple[TrustRegion, float]:
+    """Record the plain step from the last iteration. Also return the largest ``drift_of`` its end.
 
     Args:
+        value: The dual objective at that iteration.
         averages: Step to the mean of ``f`` and ``g`` instead, which suits a self term.
     """
-    slot = max(trust.length, 0) % HISTORY
+    history, width = history_in(work.shared, work.width), work.width
+    slot = max(trust.differences, 0) % HISTORY
     drift = filled(work.b, 0.0)
-    mean = _averaging_steps(work, width) if averages else filled(work.b, 0.0)
+    mean = _averaging_steps(work) if averages else filled(work.b, 0.0)
     for j in range(0, width, LANES):
         b = load(work.b, j)
         if averages:
@@ -100,15 +113,24 @@ def accept(
         store(history.end, j, end)
         store(history.residual, j, residual)
         drift = maximum(drift_of(work, j, end), drift)
-    radius = min(max(trust.radius, GROWTH * trust.taken), LONGEST_STEP * work.limits.depth)
-    return Trust(trust.length + 1, radius, 0.0), largest(drift)
+    radius = min(max(trust.radius, GROWTH * trust.last_jump), LONGEST_STEP * work.limits.depth)
+    least_value = value - 4.0 * NOISE * work.limits.eps
+    return TrustRegion(trust.differences + 1, radius, 0.0, least_value), largest(drift)
 
 
 @routine
-def reject(trust: Trust) -> Trust:
-    """Forget the differences. If an extrapolation was at fault, trust the next one less."""
-    shrunk = trust.taken / SHRINKAGE + LEAST_RADIUS * LOG2_E
-    return Trust(0, shrunk if trust.length > 0 else trust.radius, 0.0)
+def reject(trust: TrustRegion) -> TrustRegion:
+    """Forget the differences. If an extrapolation was at fault, shrink the radius."""
+    shrunk = trust.last_jump / SHRINKAGE + LEAST_RADIUS * LOG2_E
+    return TrustRegion(0, shrunk if trust.differences > 0 else trust.radius, 0.0, trust.least_value)
+
+
+@routine
+def take_plain_step(work: Work) -> None:
+    """Set ``work.log_v`` to the end of the last plain step that was accepted."""
+    end = history_in(work.shared, work.width).end
+    for j in range(0, work.width, LANES):
+        store(work.log_v, j, load(end, j))
 
 
 @routine
@@ -117,9 +139,9 @@ def _in_lane(history: History, k: int, there: Vector, elsewhere: Vector) -> Vect
 
 
 @routine
-def _mixture(history: History, width: int, length: int) -> Vector:
-    """The weights of the slots, by Gauss-Jordan elimination a column at a time."""
-    slot, used = (length - 1) % HISTORY, min(length, HISTORY)
+def _mixture(history: History, width: int, differences: int) -> Vector:
+    """The least-squares weight of each difference, by Gauss-Jordan elimination."""
+    slot, used = (differences - 1) % HISTORY, min(differences, HISTORY)
     changes, gram, system = history.residual_changes, history.gram, history.system
     lanes, zero = load(history.lanes, 0), filled(gram, 0.0)
 
@@ -157,9 +179,10 @@ def _add_chain_step(work: Work, history: History, weights: Pointer, jump: Pointe
 
 
 @routine
-def extrapolate(work: Work, history: History, width: int, trust: Trust) -> Trust:
+def extrapolate(work: Work, trust: TrustRegion) -> TrustRegion:
     """Set ``work.log_v`` to the extrapolated iterate."""
-    mixture = _mixture(history, width, trust.length)
+    history, width = history_in(work.shared, work.width), work.width
+    mixture = _mixture(history, width, trust.differences)
     jump, weights = work.log_v, history.system  # the old contents of both are done with
     clear(jump, width)
     if total(absolute(mixture)) < 1 / work.limits.eps:  # NaN fails this too
@@ -174,4 +197,4 @@ def extrapolate(work: Work, history: History, width: int, trust: Trust) -> Trust
     shrink = trust.radius / size if size > trust.radius else 1.0
     for j in range(0, width, LANES):
         store(work.log_v, j, load(history.end, j) + load(jump, j) * shrink)
-    return Trust(trust.length, trust.radius, size * shrink)
+    return TrustRegion(trust.differences, trust.radius, size * shrink, trust.least_value)

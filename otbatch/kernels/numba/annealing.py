@@ -1,6 +1,8 @@
-"""At which scale a sample iterations, and when it starts again.
+"""Annealing: the scale at which a sample iterates, and when it gives up its start.
 
-These follow ``algorithm.annealing``, with ``scale = log2(e) / eps`` in place of ``eps``.
+This follows ``algorithm.annealing``, with ``scale = log2(e) / eps`` in place of ``eps``. A warm
+start is *on trial*, and so is a cold one that ignores the far costs. If its error stalls, the
+sample starts again: cold, or from a larger ``eps``.
 """
 
 import math
@@ -18,9 +20,7 @@ from ...algorithm.schedule import (
     HOTTEST,
     LAST_STAGE,
     LEAST_STAGE_TOL,
-    OVERHEATING,
     PLATEAU_BAND,
-    REHEATING,
     RUNGS,
     STAGE_SLOPE,
     STAGE_TOL,
@@ -33,30 +33,32 @@ from ...algorithm.schedule import (
 )
 from ...core.problem import Settings
 from .blocks import LOG2_E
-from .intake import Costs, highest_cost, paid_cost
+from .intake import CostRange, highest_cost, highest_least_cost
 from .jit import routine
 from .marginals import softness_of
 from .scratch import Work
 
 
-class Options(NamedTuple):
-    """What all the samples of a call share."""
+class LoopOptions(NamedTuple):
+    """The settings of the loop, which all the samples of a call share."""
 
     budget: int
+    """The most iterations that a sample may take."""
     is_last_phase: bool
     """Whether no iterations are left once the budget is spent."""
     tol: float
     trial_tol: float
-    """``tol``, or its default if that is 0."""
+    """The error at which a start passes its trial: ``tol``, or its default if that is 0."""
     loss_tol: float
     patience: int
+    """The most iterations of one stage."""
     trial_patience: int
     mass_rtol: float
     symmetric: bool
 
 
-def options_for(settings: Settings, budget: int) -> Options:
-    return Options(
+def options_for(settings: Settings, budget: int) -> LoopOptions:
+    return LoopOptions(
         budget=budget,
         is_last_phase=budget == settings.n_iter,
         tol=float(settings.tol),
@@ -70,47 +72,51 @@ def options_for(settings: Settings, budget: int) -> Options:
 
 
 class Scales(NamedTuple):
-    """Those between which a sample anneals."""
+    """The scales between which a sample anneals."""
 
-    first: float
+    for_near_costs: float
+    """The first scale of a start that ignores the far costs."""
     for_all_costs: float
-    """The first scale of a start that ignores no cost, and so needs no trial."""
+    """The first scale of a start that ignores no cost."""
     final: float
-    near: float
+    near_spread: float
     """The range of the near costs."""
 
 
-class Stage(NamedTuple):
-    """The stage of the annealing that a sample is in."""
+class TrialRecord(NamedTuple):
+    """The errors of a start on trial, compared from one window of iterations to the next."""
 
-    scale: float
-    start: int
-    """The number of iterations before it."""
-    tol: float
-    first: float
-    """The scale of the latest cold start. It is below ``Scales.first`` after a reheating."""
-
-
-class Trial(NamedTuple):
-    """The progress of a start that may yet be given up."""
-
-    running: bool
-    warm: bool
+    is_running: bool
+    is_warm: bool
     window: int
     window_start: int
     least_error: float
     last_window_error: float
 
 
+class AnnealingStage(NamedTuple):
+    """The iterations at one scale."""
+
+    scale: float
+    start: int
+    """The number of iterations before the stage."""
+    tol: float
+    """The error at which it ends."""
+    restart_scale: float
+    """The first scale of the start that takes over if the trial fails."""
+    trial: TrialRecord
+
+
 @routine
-def near_spread(work: Work, costs: Costs, reg: float) -> float:
+def near_spread(work: Work, costs: CostRange, reg: float) -> float:
     """The range without the far costs: from those that the plan must use, up to a wide gap."""
     if costs.spread <= FAR_GAP * FIRST_RATIO * reg:
         return costs.spread
     # Each bin pays its least cost, unless that is so far above rho that its mass is destroyed.
     softness_a, softness_b = softness_of(work)
-    ceiling_a, ceiling_b = FIRST_RATIO / softness_a, FIRST_RATIO / softness_b
-    near = paid_cost(work, costs.least + ceiling_a, costs.least + ceiling_b) - costs.least
+    row_ceiling = costs.least + FIRST_RATIO / softness_a
+    column_ceiling = costs.least + FIRST_RATIO / softness_b
+    near = highest_least_cost(work, row_ceiling, column_ceiling) - costs.least
     for _ in range(RUNGS):
         ceiling = FAR_GAP * max(near, FIRST_RATIO * reg)
         if ceiling >= costs.spread:
@@ -123,101 +129,95 @@ def near_spread(work: Work, costs: Costs, reg: float) -> float:
 
 
 @routine
-def _scale_for(spread: float, final: float) -> float:
+def _first_scale(spread: float, final: float) -> float:
     scale = max(FIRST_RATIO * LOG2_E / spread, final / HOTTEST)
     return scale if scale * LAST_STAGE < final else final
 
 
 @routine
 def plan_scales(near: float, spread: float, final: float) -> Scales:
-    return Scales(_scale_for(near, final), _scale_for(spread, final), final, near)
+    """From the range of the near costs, and that of all."""
+    return Scales(_first_scale(near, final), _first_scale(spread, final), final, near)
 
 
 @routine
-def first_stage(scales: Scales, warm: bool) -> Stage:
-    tol = min(max(STAGE_SLOPE * scales.first / scales.final, LEAST_STAGE_TOL), STAGE_TOL)
-    return Stage(scales.final if warm else scales.first, 0, tol, scales.first)
+def _cold_trial(is_running: bool, iterations: int) -> TrialRecord:
+    return TrialRecord(is_running, False, FAR_WINDOW, iterations, math.inf, math.inf)
 
 
 @routine
-def _reheated_scale(failed: float, scales: Scales) -> float:
-    """Where to start after a trial has failed from this first scale."""
-    hotter = failed / (REHEATING if failed < scales.first else FLATTENING)
-    is_last = hotter < OVERHEATING * scales.for_all_costs
-    return scales.for_all_costs / OVERHEATING if is_last else hotter
+def cold_start(scales: Scales, scale: float, iterations: int) -> AnnealingStage:
+    """The first stage of a start at this scale, after this many iterations."""
+    tol = min(max(STAGE_SLOPE * scale / scales.final, LEAST_STAGE_TOL), STAGE_TOL)
+    trial = _cold_trial(scale > scales.for_all_costs, iterations)
+    restart_scale = max(scale / FLATTENING, scales.for_all_costs)
+    return AnnealingStage(scale, iterations, tol, restart_scale, trial)
 
 
 @routine
-def warm_trial(ratio: float) -> Trial:
-    """The trial of a warm start, on near costs with this ``range / reg``."""
-    coolings = math.log(max(ratio / FIRST_RATIO, 1.0)) / math.log(COOLING)
+def warm_start(scales: Scales, reg: float) -> AnnealingStage:
+    """The only stage of a warm start. Its window grows with the stages of a cold one."""
+    coolings = math.log(max(scales.near_spread / reg / FIRST_RATIO, 1.0)) / math.log(COOLING)
     window = WARM_WINDOW * max(1, 2 * int(0.5 + coolings) - 1)
-    return Trial(True, True, window, 0, math.inf, math.inf)
+    trial = TrialRecord(True, True, window, 0, math.inf, math.inf)
+    return AnnealingStage(scales.final, 0, 0.0, scales.for_near_costs, trial)
 
 
 @routine
-def cold_trial(running: bool, count: int) -> Trial:
-    """The trial of a cold start after this many iterations."""
-    return Trial(running, False, FAR_WINDOW, count, math.inf, math.inf)
-
-
-@routine
-def _record(trial: Trial, error: float, count: int, budget: int) -> tuple[Trial, bool]:
-    """Note the error of iteration number ``count``, and say whether it is on a plateau."""
+def record_error(
+    trial: TrialRecord, options: LoopOptions, iterations: int, error: float
+) -> tuple[TrialRecord, bool]:
+    """Note the last iteration's error. Also return whether the trial has failed."""
+    if not trial.is_running:
+        return trial, False
     least = error if error < trial.least_error else trial.least_error
     window_start, last = trial.window_start, trial.last_window_error
-    failed = False
-    if count == 1 and trial.warm:
+    has_failed = False
+    if iterations == 1 and trial.is_warm:
         last = least
-    elif count - window_start >= trial.window:
-        stalled = least > last * (WARM_PROGRESS if trial.warm else FAR_PROGRESS)
-        has_time = budget - count >= count * (WARM_RESERVE if trial.warm else FAR_RESERVE)
-        failed = stalled and error <= PLATEAU_BAND * least and has_time
-        window_start, last = count, least
-    return Trial(True, trial.warm, trial.window, window_start, least, last), failed
+    elif iterations - window_start >= trial.window:
+        is_slow = least > last * (WARM_PROGRESS if trial.is_warm else FAR_PROGRESS)
+        is_on_plateau = options.trial_tol < error <= PLATEAU_BAND * least
+        reserve = WARM_RESERVE if trial.is_warm else FAR_RESERVE
+        has_time_to_restart = options.budget - iterations >= iterations * reserve
+        has_failed = is_slow and is_on_plateau and has_time_to_restart
+        window_start, last = iterations, least
+    return TrialRecord(True, trial.is_warm, trial.window, window_start, least, last), has_failed
 
 
 @routine
-def advance(
-    stage: Stage,
-    trial: Trial,
+def _colder(scale: float, final: float) -> float:
+    return scale * COOLING if scale * COOLING * LAST_STAGE < final else final
+
+
+@routine
+def next_stage(
+    stage: AnnealingStage,
+    trial: TrialRecord,
     scales: Scales,
-    options: Options,
-    count: int,
+    options: LoopOptions,
+    iterations: int,
     error: float,
-    accepted: bool,
-    is_fair_start: bool,
-) -> tuple[Stage, Trial, bool]:
-    """Judge iteration number ``count``. Return the next stage and trial, and whether to start cold.
+    is_accepted: bool,
+) -> AnnealingStage:
+    """The stage of the next iteration: this one again, or a colder one if this one has settled.
 
-    ``is_fair_start`` is what the iteration says of a warm start, if it is the first.
+    Args:
+        trial: With the last iteration's error recorded.
+        is_accepted: Whether that iteration is kept.
     """
-    age, first, stage_tol = count - stage.start, stage.first, stage.tol
-    settled = (accepted and error < stage_tol) or age >= options.patience
-    restarts = False
-    if trial.running:
-        trial, on_plateau = _record(trial, error, count, options.budget)
-        passed = error <= options.trial_tol
-        restarts = on_plateau and not passed
-        if count == 1 and trial.warm and options.budget > 2:
-            restarts = not is_fair_start
-        deep = stage.scale * DEEP_TRIAL < scales.final
-        if deep:
-            settled = passed or age >= options.trial_patience
-        if restarts and not trial.warm:
-            first = _reheated_scale(first, scales)
-            stage_tol = options.trial_tol
-        if restarts:
-            trial = cold_trial(first > scales.for_all_costs, count)
-        elif passed or (settled and stage.scale != scales.final):
-            trial = cold_trial(not (passed or deep), count)
+    age = iterations - stage.start
+    is_settled = (is_accepted and error < stage.tol) or age >= options.patience
+    if trial.is_running:
+        has_passed = error <= options.trial_tol
+        is_deep = stage.scale * DEEP_TRIAL < scales.final
+        if is_deep:  # the trial is decided or dropped within this stage
+            is_settled = has_passed or age >= options.trial_patience
+        if has_passed or (is_settled and stage.scale != scales.final):
+            trial = _cold_trial(not (has_passed or is_deep), iterations)
 
-    scale = stage.scale
-    if count == options.budget - 1:  # the last iteration is always at reg
+    scale = _colder(stage.scale, scales.final) if is_settled else stage.scale
+    if iterations == options.budget - 1:  # the last iteration is always at reg
         scale = scales.final
-    elif restarts:
-        scale = first
-    elif settled:
-        scale = scale * COOLING if scale * COOLING * LAST_STAGE < scales.final else scales.final
-    start = count if restarts or scale != stage.scale else stage.start
-    return Stage(scale, start, stage_tol, first), trial, restarts
+    start = stage.start if scale == stage.scale else iterations
+    return AnnealingStage(scale, start, stage.tol, stage.restart_scale, trial)

@@ -17,19 +17,16 @@ from .simd import (
     Pointer,
     Vector,
     at,
-    exp2_or_nan,
     filled,
     filled_wide,
     floor,
-    fma,
     load,
-    load_as,
     minimum,
     sqrt,
     store,
     total,
 )
-from .tiles import cityblock_distances, row_peaks, squared_distances
+from .tiles import cityblock_distances, exponentiate_row, row_peaks, squared_distances
 
 LOG2_E = 1 / math.log(2)
 
@@ -167,14 +164,6 @@ def choose_shifts(cost: Pointer, width: int, scale: float, psi: Pointer, eps: fl
     return minimum(floor(0.0 - row_peaks(cost, width, filled(cost, -scale), psi)), 8 / eps)
 
 
-@along_row
-def _exponentiate_row(
-    like: Vector, j: int, kernel: Pointer, cost: Pointer, slope: float, phi: float, psi: Pointer
-) -> None:
-    exponent = fma(load_as(like, cost, j), slope, load_as(like, psi, j) + phi)
-    store(kernel, j, exp2_or_nan(exponent))
-
-
 @separate
 def exponentiate(
     cost: Pointer, kernel: Pointer, width: int, scale: float, phi: Pointer, psi: Pointer
@@ -184,5 +173,7 @@ def exponentiate(
     ``phi`` and ``psi`` are integers, so their sum is exact and the exponent rounds only once, after
     the cancellation.
     """
+    slope = filled(cost, -scale)
     for i in range(LANES):
-        _exponentiate_row(width, at(kernel, i * width), at(cost, i * width), -scale, phi[i], psi)
+        start, shift = i * width, filled(cost, phi[i])
+        exponentiate_row(at(cost, start), width, slope, shift, psi, at(kernel, start))

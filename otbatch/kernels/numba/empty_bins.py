@@ -16,9 +16,9 @@ from .internals.annotations import DoublePointer, Doubles, Doubles2D, Flags, Ind
 from .internals.references import by_reference
 from .jit import kernel, routine, separate
 from .marginals import mass_ratio
-from .sample import absorb, find_row_costs, iteration, round_trip, scale_of
+from .sample import absorb, find_row_costs, iteration, round_trip, scale_of, set_scaling
 from .scratch import Setting, Work, make_work
-from .simd import LANES, at, load, log2, store
+from .simd import LANES, as_float64, at, load, log2, store
 from .turns import FIRST_TURN, next_turn
 
 
@@ -61,8 +61,7 @@ def _extend_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Ta
     if not (work.m > 0 and scale < math.inf and take_geometry(work).usable):
         return
     restore_light_columns(work, row(inputs.b, sample), bins.mass_b)
-    for j in range(work.m):
-        work.scaling[j] = g[work.columns[j]] * scale + work.log_b[j]
+    set_scaling(work, g, scale)
     if not absorb(work, scale):
         return
     task.declined[sample] = False
@@ -76,7 +75,7 @@ def _extend_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Ta
     top = work.scaling[0] - work.psi[0] - work.log_v[0]  # which the kernel leaves out
     offset = top / scale + reg * math.log(number(task.mass_b, sample))
     for i in range(work.n):
-        f = ((1.0 * work.phi[i] - log_sums[i]) / scale - offset) / (1 + reg * task.softness_a)
+        f = ((as_float64(work.phi[i]) - log_sums[i]) / scale - offset) / (1 + reg * task.softness_a)
         result = f
         if task.output == LINEAR:
             result = mass_ratio(f, task.softness_a) * work.row_unknowns[i]

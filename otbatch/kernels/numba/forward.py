@@ -8,7 +8,7 @@ import torch
 from ...core.precision import LIMITS
 from ...core.status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
 from . import grid
-from .annealing import Options, Scales, cold_trial, near_spread, plan_scales, warm_trial
+from .annealing import LoopOptions, Scales, cold_start, near_spread, plan_scales, warm_start
 from .blocks import GRID, fill
 from .components import KERNEL_MATRIX, UNBALANCED, WARM_START
 from .inputs import Bins, Inputs, number, row
@@ -24,11 +24,11 @@ from .internals.annotations import (
 )
 from .internals.references import by_reference
 from .jit import kernel, routine, separate
-from .loop import DECLINED, Outcome, is_plausible, iterate
+from .loop import DECLINED, LoopResult, is_plausible, iterate
 from .marginals import dual_term, log_mass, softness_of
-from .sample import are_weights_faithful, mean_cost, scale_of
+from .sample import are_weights_faithful, mean_cost, scale_of, set_cold_scaling
 from .scratch import Setting, Work, make_work
-from .simd import LANES, Pointer, load, log2, store
+from .simd import LANES, Pointer, as_float64, load, log2, store
 from .turns import FIRST_TURN, next_turn
 
 # Half of what `algorithm.accuracy.is_resolved` allows, to leave room for the rest of a potential.
@@ -51,7 +51,7 @@ class Outputs(NamedTuple):
 class Task(NamedTuple):
     inits: Doubles2D
     """Empty if there is no warm start."""
-    options: Options
+    options: LoopOptions
     outputs: Outputs
 
 
@@ -62,7 +62,7 @@ class _Objective(NamedTuple):
 
 
 @WARM_START.function
-def _warm_start(work: Work, init: DoublePointer, scale: float, spread: float, reg: float) -> bool:
+def _add_init(work: Work, init: DoublePointer, scale: float, spread: float, reg: float) -> bool:
     """Add a plausible ``init`` to the cold scaling, or say no. An unknown entry starts lowest."""
     lowest, highest = math.inf, -math.inf
     for j in range(work.m):
@@ -78,7 +78,7 @@ def _warm_start(work: Work, init: DoublePointer, scale: float, spread: float, re
 
 
 @routine
-def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> Outcome:
+def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> LoopResult:
     """Load the cost of a sample that has mass on both sides, choose its start, and iterate."""
     costs, options = take_geometry(work), task.options
     if not costs.usable or is_too_flat(work, costs, reg):
@@ -89,13 +89,12 @@ def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> Outco
             scales = plan_scales(near_spread(work, costs, reg), costs.spread, scale)
         elif not grid.is_narrow(work, scale):
             scales = plan_scales(costs.spread, costs.spread, scale)
-    trial = cold_trial(scales.first > scales.for_all_costs, 0)
-    for j in range(work.m):
-        work.scaling[j] = work.log_b[j]
-    if task.inits.size and _warm_start(work, row(task.inits, sample), scale, costs.spread, reg):
-        trial = warm_trial(scales.near / reg)
-    outcome = iterate(work, scales, trial, options)
-    return outcome if outcome.declined or are_weights_faithful(work) else DECLINED
+    stage = cold_start(scales, scales.for_near_costs, 0)
+    set_cold_scaling(work)
+    if task.inits.size and _add_init(work, row(task.inits, sample), scale, costs.spread, reg):
+        stage = warm_start(scales, reg)
+    outcome = iterate(work, scales, stage, options)
+    return outcome if outcome.is_declined or are_weights_faithful(work) else DECLINED
 
 
 @routine
@@ -105,9 +104,9 @@ def write_potentials(work: Work, f: Pointer, g: Pointer, scale: float, offset: f
     for i in range(0, work.n, LANES):
         store(log_sums, i, log2(load(work.sums, i)))
     for i in range(work.n):
-        f[work.rows[i]] = (1.0 * work.phi[i] - log_sums[i]) * unit - offset
+        f[work.rows[i]] = (as_float64(work.phi[i]) - log_sums[i]) * unit - offset
     for j in range(work.m):
-        g[work.columns[j]] = (1.0 * work.psi[j] + work.log_v[j] - work.log_b[j]) * unit
+        g[work.columns[j]] = (as_float64(work.psi[j]) + work.log_v[j] - work.log_b[j]) * unit
 
 
 @UNBALANCED.function
@@ -187,14 +186,14 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
 
     outputs.declined[sample], outputs.status[sample] = True, NOT_CONVERGED
     outcome = _run(work, task, sample, reg, scale) if is_valid and not is_empty else DECLINED
-    if outcome.declined:
+    if outcome.is_declined:
         return task.options.budget  # as far as anyone knows
     mass, regularized = _finish_potentials(work, inputs, sample, bins, scale, outputs)
     if not mass < math.inf:
         return outcome.iterations
 
     status = 0
-    if not outcome.converged:  # the dual objective is then no plan's
+    if not outcome.is_converged:  # the dual objective is then no plan's
         regularized += mass * outcome.duality_gap / scale
         status = NOT_CONVERGED
     if not work.is_soft and abs(bins.mass - bins.mass_b) > task.options.mass_rtol * bins.mass:

@@ -11,7 +11,7 @@ from .inputs import Bins
 from .internals.annotations import DoublePointer
 from .jit import routine
 from .marginals import dual_term, mass_ratio, softness_of
-from .pairs import kernel_block, place_of, write_rows
+from .pairs import kernel_block, place_of, prefetch_next_sample, write_rows
 from .passes import Part, add_up, in_parts, mine, part_of
 from .point_gradients import (
     add_point_gradients,
@@ -106,6 +106,7 @@ def _deliver(
         if targets.wants_reg:
             against_logs += _against_logs(work, part, i, block)
         if work.kind == DENSE and targets.wanted[0]:
+            prefetch_next_sample(work, targets.in_x, i)
             write_rows(work, i, block, targets.in_x, work.matrix.row_stride, True)
         if has_points(work) and (targets.wanted[0] or targets.wanted[1]):
             lengths, typical = at(work.cost, place_of(work, part, i)), math.sqrt(vjp.reg)

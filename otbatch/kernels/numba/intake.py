@@ -16,13 +16,17 @@ from .passes import in_parts, mine, part_of, take_least
 from .scratch import Work, has_points
 from .simd import (
     LANES,
+    WIDE,
     Pointer,
     Vector,
+    as_float64,
     at,
     filled,
+    filled_wide,
     if_less,
     largest,
     load,
+    load_wide,
     log2,
     maximum,
     minimum,
@@ -33,7 +37,7 @@ from .tiles import row_peaks
 _LARGEST_COORDINATE = LIMITS[torch.float64].coordinate
 
 
-class Costs(NamedTuple):
+class CostRange(NamedTuple):
     """What a sample's cost holds between the bins with mass."""
 
     usable: bool
@@ -101,7 +105,7 @@ def restore_light_columns(work: Work, given_b: Pointer, mass_b: float) -> None:
     """Give their own ``log_b`` to the columns that ``take_weights`` has raised."""
     for j in range(work.m):
         if work.b[j] * work.b[j] <= work.limits.tiny:
-            work.log_b[j] = math.log2(1.0 * given_b[work.columns[j]]) - math.log2(mass_b)
+            work.log_b[j] = math.log2(as_float64(given_b[work.columns[j]])) - math.log2(mass_b)
 
 
 @routine
@@ -109,7 +113,7 @@ def _are_defined(points: Pointer, places: Pointer, count: int, d: int) -> bool:
     defined = True
     for k in range(count):
         for axis in range(d):
-            defined &= abs(1.0 * points[places[k] * d + axis]) < _LARGEST_COORDINATE
+            defined &= abs(as_float64(points[places[k] * d + axis])) < _LARGEST_COORDINATE
     return defined
 
 
@@ -130,12 +134,12 @@ def has_defined_points(work: Work) -> bool:
 def _load_costs(work: Work, index: int) -> None:
     """Tally the least cost, which is ``-huge`` if one is NaN, and minus the largest."""
     part, huge = part_of(work, index), work.limits.huge
-    lowest, highest = filled(work.cost, huge), filled(work.cost, -huge)
+    lowest, highest = filled_wide(work.cost, huge), filled_wide(work.cost, -huge)
     for i in range(part.first, part.end, LANES):
         block = at(work.cost, place_of(work, part, i))
         fill_costs(work, i, block)
-        for j in range(0, LANES * work.width, LANES):
-            entries = maximum(load(block, j), -huge)
+        for k in range(LANES * work.width // WIDE):
+            entries = maximum(load_wide(block, k), -huge)
             lowest, highest = minimum(entries, lowest), maximum(entries, highest)
     tally = mine(part, work.tally)
     tally[0], tally[1] = -largest(0.0 - lowest), -largest(highest)
@@ -166,12 +170,12 @@ def _raise_to(highest: Vector, values: Pointer, size: int, ceiling: float) -> Ve
 
 
 @KERNEL_MATRIX.function
-def paid_cost(work: Work, row_ceiling: float, column_ceiling: float) -> float:
+def highest_least_cost(work: Work, row_ceiling: float, column_ceiling: float) -> float:
     """The largest of the bins' least costs, but for those above their side's ceiling."""
     _find_least_costs(work)
     take_least(work, work.column_factors, work.width)
     highest = _raise_to(filled(work.cost, -math.inf), work.row_means, work.n, row_ceiling)
-    return 1.0 * largest(_raise_to(highest, work.column_factors, work.width, column_ceiling))
+    return as_float64(largest(_raise_to(highest, work.column_factors, work.width, column_ceiling)))
 
 
 @in_parts
@@ -187,28 +191,34 @@ def highest_cost(work: Work, ceiling: float) -> float:
     """The largest cost that is at most ``ceiling``."""
     _find_highest(work, ceiling)
     take_least(work, work.tally, LANES)
-    return -1.0 * work.tally[0]
+    return -as_float64(work.tally[0])
 
 
 @KERNEL_MATRIX.function
-def take_geometry(work: Work) -> Costs:
+def take_geometry(work: Work) -> CostRange:
     """Load a sample's cost."""
     take_log_b(work)
     if work.kind == GRID:
-        return Costs(True, 0.0, grid.diameter(work), False)
+        return CostRange(True, 0.0, grid.diameter(work), False)
     if has_points(work):
         gather(work, work.points)
     _load_costs(work)
     take_least(work, work.tally, LANES)
-    least, highest, huge = 1.0 * work.tally[0], -1.0 * work.tally[1], 1.0 * work.limits.huge
-    has_bin_without_partner = highest >= huge and paid_cost(work, math.inf, math.inf) >= huge
+    least, highest, huge = (
+        as_float64(work.tally[0]),
+        -as_float64(work.tally[1]),
+        as_float64(work.limits.huge),
+    )
+    has_bin_without_partner = (
+        highest >= huge and highest_least_cost(work, math.inf, math.inf) >= huge
+    )
     if least == -huge or has_bin_without_partner:
-        return Costs(False, 0.0, 0.0, False)
+        return CostRange(False, 0.0, 0.0, False)
     spread = (highest_cost(work, huge) if highest > huge else highest) - least
-    return Costs(spread < math.inf, least, spread, highest > huge)
+    return CostRange(spread < math.inf, least, spread, highest > huge)
 
 
 @routine
-def is_too_flat(work: Work, costs: Costs, reg: float) -> bool:
+def is_too_flat(work: Work, costs: CostRange, reg: float) -> bool:
     """Whether the costs vary, but by so little against ``reg`` that the dtype would lose it."""
     return 0 < costs.spread < work.limits.least_spread * reg

@@ -1,10 +1,13 @@
-"""The annealed, accelerated iteration of one sample."""
+"""The annealed, accelerated Sinkhorn loop of one sample.
+
+Each *round* runs one to four iterations from the iterate ``work.log_v``, checks whether the sample
+may stop, and then chooses the next iterate: the plain step, or Anderson's extrapolation.
+"""
 
 from typing import NamedTuple
 
 from ...algorithm.schedule import (
     COLD_ERROR,
-    COOLING,
     DRIFT,
     LEAST_SOFT_AIM,
     NOISE,
@@ -13,171 +16,216 @@ from ...algorithm.schedule import (
     SOFT_RANGE,
     is_plausible_start,
 )
-from .anderson import Trust, accept, extrapolate, new_history, reject
-from .annealing import Options, Scales, Stage, Trial, advance, first_stage
+from .anderson import (
+    TrustRegion,
+    accept,
+    extrapolate,
+    forget_history,
+    new_history,
+    reject,
+    take_plain_step,
+)
+from .annealing import AnnealingStage, LoopOptions, Scales, cold_start, next_stage, record_error
 from .blocks import LOG2_E
 from .components import WARM_START
 from .jit import routine
 from .passes import is_interrupted
-from .sample import absorb, dual_value, iteration, measure_gap
+from .sample import absorb, dual_value, estimate_loss_error, iteration, set_cold_scaling
 from .scratch import Work, history_in
-from .simd import LANES, Pointer, load, store
+from .simd import as_float64
 
 _RELAXED_PAIRS = 2**14  # up to this size an extrapolation takes a good part of an iteration
 
 is_plausible = routine(is_plausible_start)
 
 
-class Outcome(NamedTuple):
-    """How a sample's iteration ended."""
+class LoopState(NamedTuple):
+    """What one round hands to the next, besides the vectors in ``Work``."""
 
-    declined: bool
+    iterations: int
+    close_error: float
+    """An iteration within this error is *close*. It falls if the loss needs more accuracy."""
+    stage: AnnealingStage
+    trust: TrustRegion
+    needs_kernel: bool
+    """Whether the iterate is in ``work.scaling``, and the kernel must be built around it."""
+    is_accelerated: bool
+    """Whether the round takes more than plain steps, and so is undone if the objective falls."""
+    follows_close: bool
+    """Whether the iterate is a plain step on from a close iteration."""
+
+
+class Round(NamedTuple):
+    """What the last iteration of a round found."""
+
+    iterations: int
+    """Of all the rounds so far."""
+    error: float
+    dual_value: float
+    is_close: bool
+    may_stop: bool
+    """Whether the budget is spent, or a plain step has led from one close iteration to another."""
+
+
+class LoopResult(NamedTuple):
+    """How a sample's loop ended."""
+
+    is_declined: bool
     error: float
     iterations: int
-    converged: bool
+    is_converged: bool
     duality_gap: float
 
 
-DECLINED = Outcome(True, 0.0, 0, False, 0.0)
-
-
-class Point(NamedTuple):
-    """What the last of a few iterations found."""
-
-    iterations: int
-    """All of them so far."""
-    error: float
-    value: float
-    close: bool
-    """Whether the error is within the target, and the next plain step in the kernel's range."""
-    may_stop: bool
-    """Whether the budget is spent, or this was a plain step from one close point to another."""
+DECLINED = LoopResult(True, 0.0, 0, False, 0.0)
 
 
 @routine
-def _iterations(
-    work: Work, count: int, budget: int, target: float, closing: bool, may_relax: bool
-) -> Point:
-    """An iteration at the iterate, and then the cheap ones of ``RELAXATIONS`` while those are safe.
-
-    Args:
-        count: Of the iterations so far.
-        target: The error that counts as close; 0 if none does.
-        closing: Whether the iterate is a plain step on from a close point.
-    """
-    multiple = relaxations = 0
+def iterate(work: Work, scales: Scales, stage: AnnealingStage, options: LoopOptions) -> LoopResult:
+    """Solve a sample whose cost is loaded, from ``work.scaling`` and this first stage."""
+    close_error = _first_close_error(work, scales, options.tol)
+    converged_error = options.tol if options.is_last_phase else close_error
+    state = LoopState(
+        iterations=0,
+        close_error=close_error,
+        stage=stage,
+        trust=new_history(work),
+        needs_kernel=True,
+        is_accelerated=False,
+        follows_close=False,
+    )
     while True:
-        error, is_step_in_range = iteration(work, multiple)
-        count += 1
+        if is_interrupted(work) or (state.needs_kernel and not absorb(work, state.stage.scale)):
+            return DECLINED
+        last = _run_round(work, state, scales, options)
+        if last.may_stop:
+            loss = estimate_loss_error(work)
+            if loss.rounding > options.loss_tol:
+                return DECLINED
+            is_converged = last.error <= converged_error and loss.relative <= options.loss_tol
+            close_error = 0.5 * last.error * options.loss_tol / loss.relative
+            is_within_reach = close_error > NOISE * work.limits.eps  # or else torch goes on
+            if is_converged or last.iterations == options.budget or not is_within_reach:
+                return LoopResult(
+                    False, last.error, last.iterations, is_converged, loss.duality_gap
+                )
+        state = _prepare_round(work, state, last, close_error, scales, options)
+
+
+@routine
+def _first_close_error(work: Work, scales: Scales, tol: float) -> float:
+    """``tol``, or less for some unbalanced samples; see ``schedule.SOFT_AIM``."""
+    softness = max(work.soft.softness_a, work.soft.softness_b)
+    if not scales.near_spread * softness > SOFT_RANGE:
+        return tol
+    reg = LOG2_E / scales.final
+    return min(tol, max(SOFT_AIM * softness * reg * tol, LEAST_SOFT_AIM))
+
+
+@routine
+def _over_relaxes(work: Work, options: LoopOptions) -> bool:
+    return work.n * work.m <= _RELAXED_PAIRS and not options.symmetric
+
+
+@routine
+def _run_round(work: Work, state: LoopState, scales: Scales, options: LoopOptions) -> Round:
+    """An iteration at the iterate, and then the over-relaxed ones while those are safe."""
+    can_be_close = state.stage.scale == scales.final and state.close_error > 0
+    may_relax = state.is_accelerated and _over_relaxes(work, options)
+    iterations, follows_close = state.iterations, state.follows_close
+    step_multiple = relaxations = 0
+    while True:
+        error, is_step_in_range = iteration(work, step_multiple)
+        iterations += 1
         # A column of tiny weight adds almost nothing to the error, even if its potential is far
         # off. The last plain step corrects it only if that step stays in the kernel's range.
-        close = error <= target and target > 0 and is_step_in_range
-        may_stop = count == budget or (close and closing)
-        has_room = relaxations < len(RELAXATIONS) and count < budget - 1
+        is_close = can_be_close and error <= state.close_error and is_step_in_range
+        may_stop = iterations == options.budget or (is_close and follows_close)
+        has_room = relaxations < len(RELAXATIONS) and iterations < options.budget - 1
         if may_stop or not (may_relax and is_step_in_range and has_room):
-            return Point(count, 1.0 * error, dual_value(work, multiple > 0), close, may_stop)
-        multiple = 1 if close else RELAXATIONS[relaxations]
+            return Round(iterations, error, dual_value(work, step_multiple > 0), is_close, may_stop)
+        step_multiple = 1 if is_close else RELAXATIONS[relaxations]
         relaxations += 1
-        closing = close
+        follows_close = is_close
+
+
+@routine
+def _prepare_round(
+    work: Work,
+    state: LoopState,
+    last: Round,
+    close_error: float,
+    scales: Scales,
+    options: LoopOptions,
+) -> LoopState:
+    """Keep or undo the last round, choose the next one's stage, and set its iterate."""
+    is_accepted = not state.is_accelerated or last.dual_value >= state.trust.least_value
+    follows_close = last.is_close and is_accepted and not last.may_stop
+    trust, drift = reject(state.trust), 0.0
+    if is_accepted:
+        averages = options.symmetric and not follows_close
+        trust, drift = accept(work, state.trust, last.dual_value, averages)
+
+    stage, is_new_start = _choose_stage(work, state.stage, last, is_accepted, scales, options)
+    needs_kernel = stage.start == last.iterations or drift > DRIFT * work.limits.depth
+    is_last_iteration = last.iterations == options.budget - 1
+    must_be_plain = needs_kernel or follows_close or is_last_iteration or not is_accepted
+    extrapolates = not must_be_plain and trust.differences > 0
+
+    if is_new_start:
+        set_cold_scaling(work)
+    elif needs_kernel:
+        _carry_over_scaling(work, stage.scale / state.stage.scale)
+    elif extrapolates:
+        trust = extrapolate(work, trust)
+    else:
+        take_plain_step(work)
+    return LoopState(
+        iterations=last.iterations,
+        close_error=close_error,
+        stage=stage,
+        trust=forget_history(trust) if needs_kernel else trust,
+        needs_kernel=needs_kernel,
+        is_accelerated=extrapolates or (not must_be_plain and _over_relaxes(work, options)),
+        follows_close=follows_close,
+    )
+
+
+@routine
+def _choose_stage(
+    work: Work,
+    stage: AnnealingStage,
+    last: Round,
+    is_accepted: bool,
+    scales: Scales,
+    options: LoopOptions,
+) -> tuple[AnnealingStage, bool]:
+    """Also return whether the sample's start has failed its trial, so that it starts again."""
+    trial, has_failed = record_error(stage.trial, options, last.iterations, last.error)
+    if trial.is_warm and last.iterations == 1 and options.budget > 2:
+        has_failed = not _is_fair_warm_start(work, last.error, scales)
+    if has_failed:
+        return cold_start(scales, stage.restart_scale, last.iterations), True
+    iterations, error = last.iterations, last.error
+    return next_stage(stage, trial, scales, options, iterations, error, is_accepted), False
 
 
 @WARM_START.function
-def _is_fair_start(work: Work, point: Point, scales: Scales) -> bool:
+def _is_fair_warm_start(work: Work, error: float, scales: Scales) -> bool:
     """Judge a warm start by its first iteration. All sizes are in bits."""
     if work.is_soft:  # far bins then have large potentials at no cost
-        return point.error < COLD_ERROR
+        return error < COLD_ERROR
     extent = 0.0
     for j in range(work.m):
         extent = max(extent, work.scaling[j] - work.log_b[j])
-    near, loss = scales.near * scales.final, measure_gap(work).size
-    return point.error < COLD_ERROR and is_plausible(extent, near, LOG2_E, loss)
+    near_spread, loss = scales.near_spread * scales.final, estimate_loss_error(work).size
+    return error < COLD_ERROR and is_plausible(extent, near_spread, LOG2_E, loss)
 
 
 @routine
-def _aim(work: Work, scales: Scales, tol: float) -> float:
-    """The error at which the sample stops: ``tol``, or less if unbalanced; see ``schedule``."""
-    if not work.is_soft:
-        return tol
-    softness = max(work.soft.softness_a, work.soft.softness_b)
-    share = (
-        SOFT_AIM * softness * LOG2_E / scales.final if scales.near * softness > SOFT_RANGE else 1
-    )
-    return min(tol, max(share * tol, LEAST_SOFT_AIM))
-
-
-@routine
-def _carry_over(
-    work: Work, log_v: Pointer, old: Stage, new: Stage, restarts: bool, reheated: bool
-) -> None:
-    """Set ``work.scaling`` for a new kernel, from the iterate ``log_v`` of the old one."""
-    # After a reheating, g follows a line in eps through the ends of the last two stages. There are
-    # two from the second cooling on, and `onwards` is the next stretch over the last one.
-    predicts = reheated and new.scale > old.scale > new.first
-    onwards = (1 - old.scale / new.scale) / (COOLING - 1) if predicts else 0.0
+def _carry_over_scaling(work: Work, cooling: float) -> None:
+    """Set ``work.scaling`` from the plain step, for a scale this many times the kernel's."""
+    log_v = history_in(work.shared, work.width).end
     for j in range(work.m):
-        log_b = 1.0 * work.log_b[j]
-        g = 0.0 if restarts else (work.psi[j] - log_b + log_v[j]) / old.scale
-        predicted = g + onwards * (g - work.earlier_g[j]) if predicts else g
-        if new.scale != old.scale:
-            work.earlier_g[j] = g
-        work.scaling[j] = predicted * new.scale + log_b
-
-
-@routine
-def iterate(work: Work, scales: Scales, trial: Trial, options: Options) -> Outcome:
-    """Iterate from ``work.scaling``."""
-    width, budget = work.width, options.budget
-    history = history_in(work.shared, width)
-    trust = new_history(history, width)
-    stage = first_stage(scales, trial.warm)
-    relaxes = work.n * work.m <= _RELAXED_PAIRS and not options.symmetric
-    target = _aim(work, scales, options.tol)
-    goal = options.tol if options.is_last_phase else target  # the error that counts as converged
-    count = 0
-    must_absorb = True
-    closing = False  # within the target, with one plain step to go
-    guarded = False  # whether the step is more than a plain one, and so may be undone
-    value_to_reach = drift = 0.0
-    while True:
-        if is_interrupted(work) or (must_absorb and not absorb(work, stage.scale)):
-            return DECLINED
-        aim = target if stage.scale == scales.final else 0.0
-        point = _iterations(work, count, budget, aim, closing, guarded and relaxes)
-        count = point.iterations
-        if point.may_stop:
-            gap = measure_gap(work)
-            if gap.rounding > options.loss_tol:
-                return DECLINED
-            converged = point.error <= goal and gap.relative <= options.loss_tol
-            # Aim at the error that the loss needs. One that is all rounding is left to torch.
-            target = 0.5 * point.error * options.loss_tol / gap.relative
-            if converged or count == budget or not target > NOISE * work.limits.eps:
-                return Outcome(False, point.error, count, converged, gap.duality)
-
-        accepted = not guarded or point.value >= value_to_reach
-        closing = point.close and accepted and not point.may_stop
-        if accepted:
-            trust, drift = accept(work, history, width, trust, options.symmetric and not closing)
-            value_to_reach = point.value - 4.0 * NOISE * work.limits.eps
-        else:
-            trust = reject(trust)
-
-        is_fair_start = count == 1 and trial.warm and _is_fair_start(work, point, scales)
-        last_stage = stage
-        stage, trial, restarts = advance(
-            stage, trial, scales, options, count, point.error, accepted, is_fair_start
-        )
-
-        is_new_stage = stage.start == count
-        must_absorb = is_new_stage or drift > DRIFT * work.limits.depth
-        must_be_plain = must_absorb or closing or count == budget - 1 or not accepted
-        guarded = not must_be_plain and (relaxes or trust.length > 0)
-        if must_absorb:
-            reheated = stage.first < scales.first
-            _carry_over(work, history.end, last_stage, stage, restarts, reheated)
-            trust = Trust(-1, trust.radius, 0.0)
-        elif guarded and trust.length > 0:
-            trust = extrapolate(work, history, width, trust)
-        else:
-            for j in range(0, width, LANES):
-                store(work.log_v, j, load(history.end, j))
+        log_b = as_float64(work.log_b[j])
+        work.scaling[j] = (work.psi[j] - log_b + log_v[j]) * cooling + log_b

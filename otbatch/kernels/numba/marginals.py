@@ -26,6 +26,7 @@ from .simd import (
     Pointer,
     Vector,
     absolute,
+    as_float64,
     exp2,
     exp2_secant,
     filled,
@@ -192,7 +193,7 @@ def _reach_far_columns(work: Work) -> None:
 
 @UNBALANCED.function
 def compare_columns(work: Work) -> tuple[float, bool]:
-    """Bring the plan to unit mass, and find the plain step. Return what ``sample.iteration`` does."""
+    """Bring the plan to unit mass, and find the plain step. Return as ``sample.iteration``."""
     soft, tiny = work.soft, work.limits.tiny
     unit_a, unit_b = 1 / sum_of(work.target_a, work.n), 1 / sum_of(work.target_b, work.width)
     multiply(work.target_a, work.n, unit_a)
@@ -221,9 +222,9 @@ def _soft_mean(weights: Pointer, values: Pointer, size: int, rate: float) -> flo
         exponents = load(values, k) * rate
         secants = secants + load(weights, k) * load(values, k) * exp2_secant(exponents)
         powers = powers + load(weights, k) * exp2(exponents)
-    excess = 1.0 * rate * total(secants)  # of the sum, over 1
+    excess = as_float64(rate) * total(secants)  # of the sum, over 1
     if abs(excess) > 0.5:
-        return math.log2(1.0 * total(powers)) / rate
+        return math.log2(as_float64(total(powers))) / rate
     return LOG2_E * total(secants) * (math.log1p(excess) / excess if excess else 1.0)
 
 
@@ -247,7 +248,7 @@ def column_penalty(work: Work) -> float:
         bits = load(work.soft.steps, j) / -work.soft.rates[DAMPING_B]
         excess = load(work.target_b, j) * exp2_secant(bits)
         divergence = divergence + bits * (load(work.marginal, j) - excess * LOG2_E)
-    return 1.0 * total(divergence) / work.soft.rates[SOFTNESS_B]
+    return as_float64(total(divergence)) / work.soft.rates[SOFTNESS_B]
 
 
 @routine

@@ -10,11 +10,27 @@ from .components import CLOUDS, KERNEL_MATRIX
 from .jit import routine, separate
 from .passes import Part
 from .scratch import Matrix, Points, Work
-from .simd import LANES, Pointer, absolute, at, filled, largest, load, maximum, store, total
-from .tiles import inner_products, transpose_rows
+from .simd import (
+    CACHE_LINE,
+    LANES,
+    Pointer,
+    absolute,
+    as_float64,
+    at,
+    filled,
+    largest,
+    load,
+    maximum,
+    prefetch,
+    store,
+    total,
+)
+from .tiles import gather_rows, inner_products, transpose_rows
 
 _ON_SPHERE = math.sqrt(0.5)  # at this radius, a squared distance is 1 - cos
 _EXTREME = 1e12  # a longer or shorter vector may have no float32 square
+_PREFETCHED_PAIRS = 2**14  # two samples of this size stay in the second cache
+_FLOATS_PER_LINE = CACHE_LINE // 4
 
 
 @separate
@@ -25,7 +41,7 @@ def _sphere_scale(point: Pointer, d: int) -> float:
     for axis in range(0, whole, LANES):
         squares = squares + load(point, axis) * load(point, axis)
         sizes = maximum(absolute(load(point, axis)), sizes)
-    square, size = 1.0 * total(squares), 1.0 * largest(sizes)
+    square, size = as_float64(total(squares)), as_float64(largest(sizes))
     for axis in range(whole, d):
         square += point[axis] * point[axis]
         size = max(size, abs(point[axis]))
@@ -94,18 +110,25 @@ def are_measurable(work: Work) -> bool:
 @separate
 def read_rows(work: Work, matrix: Matrix, i: int, block: Pointer) -> None:
     """Fill a block with the matrix's eight rows from ``i`` on."""
-    rows, columns, m, width = at(work.rows, i), work.columns, work.m, work.width
-    is_whole = matrix.column_stride == 1 and m == matrix.row_stride and m >= LANES
-    for k in range(LANES):
-        target, source = at(block, k * width), at(matrix.entries, rows[k] * matrix.row_stride)
-        if is_whole:  # in vectors, of which the last overlaps
-            store(target, width - LANES, filled(target, source[0]))
-            for j in range(0, m - LANES, LANES):
-                store(target, j, load(source, j))
-            store(target, m - LANES, load(source, m - LANES))
-        else:
-            for j in range(width):
-                target[j] = source[columns[j] * matrix.column_stride]
+    rows, columns = at(work.rows, i), work.columns
+    gather_rows(
+        matrix.entries, rows, matrix.row_stride, columns, matrix.column_stride, block, work.width
+    )
+
+
+@routine
+def prefetch_next_sample(work: Work, matrix: Pointer, i: int) -> None:
+    """Start to load eight rows of the next sample's dense cost, or of its gradient.
+
+    Without this, a small sample spends a good part of its time waiting for memory.
+
+    Args:
+        matrix: This sample's. The next one mostly follows it, and a wrong guess does no harm.
+    """
+    samples, height, stride = work.setting.inputs.x.shape
+    if work.kind == DENSE and samples > 1 and height * stride <= _PREFETCHED_PAIRS:
+        for place in range(0, LANES * stride, _FLOATS_PER_LINE):
+            prefetch(matrix, (height + i) * stride + place)
 
 
 @CLOUDS.function

@@ -34,9 +34,9 @@ from .pairs import (
 from .passes import add_up, in_parts, mine, part_of
 from .point_gradients import multiply_columns, multiply_rows
 from .rounding import finite_logs
-from .sample import are_shifts_exact, scale_of, split_scaling
+from .sample import are_shifts_exact, scale_of, set_scaling, split_scaling
 from .scratch import Points, Setting, Work, has_points, make_work, points_in
-from .simd import LANES, Pointer, at, exp2, filled, fma, load, log2, store
+from .simd import LANES, Pointer, as_float64, at, exp2, filled, fma, load, log2, store
 from .tiles import row_dots
 from .turns import FIRST_TURN, next_turn
 
@@ -82,7 +82,7 @@ def _fill_logs(work: Work, job: _Job, i: int, cost: Pointer, block: Pointer) -> 
     store(work.row_factors, i, log2(load(work.sums, i)))
     for k in range(LANES):
         place, start = work.rows[i + k], k * work.width
-        log_mass = math.log(1.0 * job.a[place]) - job.f[place] * job.softness_a
+        log_mass = math.log(as_float64(job.a[place])) - job.f[place] * job.softness_a
         offset, phi = filled(block, log_mass - work.row_factors[i + k] / LOG2_E), work.phi[i + k]
         for j in range(0, work.width, LANES):
             exponent = fma(load(cost, start + j), -work.scale[0], load(work.psi, j) + phi)
@@ -154,8 +154,7 @@ def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: 
 
     take_log_b(work)
     restore_light_columns(work, row(inputs.b, sample), bins.mass_b)
-    for j in range(work.m):
-        work.scaling[j] = g[work.columns[j]] * scale + work.log_b[j]
+    set_scaling(work, g, scale)
     range_of_psi = split_scaling(work)
     for j in range(0, work.width, LANES):
         store(work.v, j, exp2(load(work.log_v, j)))

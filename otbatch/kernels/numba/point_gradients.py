@@ -12,6 +12,7 @@ from .simd import (
     LANES,
     Pointer,
     absolute,
+    as_float64,
     at,
     filled,
     if_less,
@@ -145,7 +146,9 @@ def add_point_gradients(
         mine(part, points.gradients_y),
     )
     length = (
-        1.0 * _divide_by_lengths(block, lengths, width) if points.kind == EUCLIDEAN else typical
+        as_float64(_divide_by_lengths(block, lengths, width))
+        if points.kind == EUCLIDEAN
+        else typical
     )
     if points.kind == CITYBLOCK or length < shortest:
         _add_differences(points, x, block, width, gradients_x, gradients_y)

@@ -3,8 +3,6 @@
 Logarithms are in bits, ``scale = log2(e) / reg``, and both sides have unit mass. The plan is
 ``u K v``, with the kernel ``K = 2**(phi + psi - scale * C)``, the iterate ``v = 2**log_v``, and
 ``u = target_a / (K v)``.
-
-``1.0 * number`` widens a float32 to float64.
 """
 
 import math
@@ -15,23 +13,29 @@ from . import grid, marginals
 from .blocks import GRID, LOG2_E, choose_shifts, clear, exponentiate, padded
 from .components import GRIDS, KERNEL_MATRIX, UNBALANCED
 from .jit import routine, separate
-from .pairs import cost_block, is_kept, kernel_block, place_of
+from .pairs import cost_block, is_kept, kernel_block, place_of, prefetch_next_sample
 from .passes import add_up, in_parts, mine, part_of
 from .scratch import Work
 from .simd import (
     LANES,
+    WIDE,
     Pointer,
     absolute,
+    as_float64,
     at,
+    converted,
     exp2,
     filled,
+    floor,
     if_less,
     largest,
     load,
+    load_wide,
     log2,
     maximum,
     minimum,
     store,
+    store_wide,
     total,
 )
 from .tiles import add_rows, row_dots
@@ -42,23 +46,41 @@ def scale_of(work: Work, reg: float) -> float:
     """``log2(e) / reg`` as the dtype rounds it, or NaN if it is too extreme for the dtype."""
     scale, bound = LOG2_E / reg, work.limits.root_of_huge
     work.scale[0] = scale  # which rounds it
-    return 1.0 * work.scale[0] if 1 / bound < scale < bound else math.nan
+    return as_float64(work.scale[0]) if 1 / bound < scale < bound else math.nan
+
+
+@routine
+def set_cold_scaling(work: Work) -> None:
+    """Set ``work.scaling`` to that of ``g = 0``."""
+    for j in range(0, work.width, LANES):
+        store(work.scaling, j, converted(work.scaling, load(work.log_b, j)))
+
+
+@routine
+def set_scaling(work: Work, g: Pointer, scale: float) -> None:
+    """Set ``work.scaling`` from a potential that has an entry for each of the user's bins."""
+    for j in range(work.m):
+        work.scaling[j] = g[work.columns[j]] * scale + work.log_b[j]
 
 
 @routine
 def split_scaling(work: Work) -> float:
     """Set ``psi`` and ``log_v`` from ``work.scaling`` less its largest entry. Return its range."""
-    top, size = -math.inf, 0.0
-    for j in range(work.m):
-        top = work.scaling[j] if work.scaling[j] > top else top
-    for j in range(work.m):
-        scaling = work.scaling[j] - top
-        size = size if -scaling < size or size != size else -scaling
-        work.psi[j] = scaling + 1.5 * 2.0**52 - 1.5 * 2.0**52  # the nearest integer
-        work.log_v[j] = scaling - work.psi[j]
+    for j in range(work.m, work.width):
+        work.scaling[j] = work.scaling[0]
+    tops, depths = filled(work.scaling, -math.inf), filled(work.scaling, 0.0)
+    for j in range(0, work.width, LANES):
+        tops = maximum(load(work.scaling, j), tops)
+    top = largest(tops)
+    for j in range(0, work.width, LANES):
+        scaling = load(work.scaling, j) - top
+        whole = floor(scaling + 0.5)
+        store(work.psi, j, converted(work.psi, whole))
+        store(work.log_v, j, converted(work.log_v, scaling - whole))
+        depths = maximum(minimum(0.0 - scaling, math.inf), depths)  # NaN counts as inf
     for j in range(work.m, work.width):
         work.psi[j], work.log_v[j] = -math.inf, 0
-    return size
+    return largest(depths)
 
 
 @routine
@@ -75,6 +97,7 @@ def _build_kernel(work: Work, index: int) -> None:
     for i in range(part.first, part.end, LANES):
         cost = cost_block(work, part, i)
         store(work.phi, i, choose_shifts(cost, work.width, scale, work.psi, work.limits.eps))
+        prefetch_next_sample(work, work.matrix.entries, i)
         if is_kept(work, part, i):
             kernel = at(work.kernel, place_of(work, part, i))
             exponentiate(cost, kernel, work.width, scale, at(work.phi, i), work.psi)
@@ -120,7 +143,8 @@ def _through_stored_rows(
     """
     part, width = part_of(work, index), work.width
     factors, sums = work.u if is_iteration else work.row_factors, mine(part, out)
-    clear(sums, width)
+    for j in range(0, width, LANES):
+        store(sums, j, filled(sums, -0.0))
     first = part.first
     while first < part.end:
         blocks = kernel_block(work, part, first)
@@ -208,7 +232,7 @@ def _compare_columns(work: Work) -> tuple[float, bool]:
 
 @routine
 def iteration(work: Work, multiple: int) -> tuple[float, bool]:
-    """Both half-iterations: at ``log_v``, or else this multiple of the plain step on from the last one.
+    """One iteration: after this multiple of the last plain step, or at ``log_v`` if that is 0.
 
     Return the error, and whether a plain step from here stays within the kernel's range.
     """
@@ -251,8 +275,9 @@ def _find_row_costs(work: Work, index: int) -> None:
     products = mine(part, work.shared)  # the iteration is over
     for i in range(part.first, part.end, LANES):
         kernel, cost = kernel_block(work, part, i), at(work.cost, place_of(work, part, i))
-        for j in range(0, LANES * width, LANES):
-            store(products, j, load(kernel, j) * minimum(load(cost, j), work.limits.huge))
+        for k in range(LANES * width // WIDE):
+            finite_costs = minimum(load_wide(cost, k), work.limits.huge)
+            store_wide(products, k, load_wide(kernel, k) * finite_costs)
         store(work.row_means, i, row_dots(products, width, work.v) / load(work.sums, i))
 
 
@@ -287,46 +312,43 @@ def dual_value(work: Work, moved: bool) -> float:
         value = value + load(work.log_v, j) * load(work.b, j)
     for i in range(0, work.n, LANES):
         value = value - load(work.a, i) * log2(load(work.sums, i))
-    return 1.0 * total(value)
+    return as_float64(total(value))
 
 
-class Gap(NamedTuple):
-    """As ``algorithm.accuracy.Gap``, in bits."""
+class LossError(NamedTuple):
+    """How far the loss may be from its optimum, as ``algorithm.accuracy`` estimates it. In bits."""
 
-    duality: float
+    duality_gap: float
     relative: float
+    """The estimated error, over ``size``."""
     rounding: float
-    """The part of the loss's error that is due to rounded distances, which no iteration removes."""
+    """The relative error that is due to rounded distances, which no iteration removes."""
     size: float
     """Of the loss, plus reg."""
 
 
 @separate
-def measure_gap(work: Work) -> Gap:
-    """Price the last iteration's misplaced mass."""
-    worth_a = worth_b = gap = variance = filled(work.log_v, 0.0)
+def estimate_loss_error(work: Work) -> LossError:
+    """At the last iteration."""
+    f_terms = g_terms = gap = variance = filled(work.log_v, 0.0)
     for i in range(0, work.n, LANES):
         f = load(work.phi, i) - log2(load(work.sums, i))
-        worth_a = worth_a + load(work.target_a, i) * f
-    for j in range(0, work.width, LANES):
-        b, g = (
-            load(work.target_b, j),
-            load(work.psi, j) + (load(work.log_v, j) - load(work.log_b, j)),
-        )
-        worth_b = worth_b + b * if_less(0.0, b, g, 0.0)
-    mean = total(worth_b)
-    size = abs(1.0 * total(worth_a) + mean) + LOG2_E
+        f_terms = f_terms + load(work.target_a, i) * f
     for j in range(0, work.width, LANES):
         b = load(work.target_b, j)
-        g = (load(work.psi, j) - mean) + (load(work.log_v, j) - load(work.log_b, j))
+        g = load(work.psi, j) + (load(work.log_v, j) - load(work.log_b, j))
+        g_terms = g_terms + b * if_less(0.0, b, g, 0.0)
+    mean_g = total(g_terms)
+    size = abs(as_float64(total(f_terms)) + mean_g) + LOG2_E
+    for j in range(0, work.width, LANES):
+        b = load(work.target_b, j)
+        g = (load(work.psi, j) - mean_g) + (load(work.log_v, j) - load(work.log_b, j))
         g = if_less(0.0, b, g, 0.0)
         gap = gap + (load(work.marginal, j) - b) * g
-        # A column pays about |g| + size, and the rounding of that misplaces a share of its mass.
-        misplaced = b * (absolute(g) + size) * work.limits.cost_rounding
-        variance = variance + (misplaced * g) * (misplaced * g)
-    duality = first_order = 1.0 * total(gap)
-    if work.soft.softness_b:
-        duality = marginals.column_penalty(work)
-    return Gap(
-        duality, max(abs(first_order), duality) / size, math.sqrt(total(variance)) / size, size
-    )
+        # A column's costs are about |g| + size, and their rounding changes its sum by this much.
+        noise = b * (absolute(g) + size) * work.limits.cost_rounding
+        variance = variance + (noise * g) * (noise * g)
+    first_order = as_float64(total(gap))
+    duality_gap = marginals.column_penalty(work) if work.soft.softness_b else first_order
+    relative = max(abs(first_order), duality_gap) / size
+    return LossError(duality_gap, relative, math.sqrt(total(variance)) / size, size)

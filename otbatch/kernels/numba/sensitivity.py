@@ -15,6 +15,7 @@ from .simd import (
     LANES,
     Vector,
     absolute,
+    as_float64,
     filled,
     if_less,
     largest,
@@ -91,7 +92,7 @@ def _headroom(work: Work, system: System, needed: Accuracy, max_size: float) -> 
         used = maximum(bound / minimum(size * needed.relative, needed.absolute), used)
         bounds = bounds + masses * bound
     by_mass = total(bounds) / (2 * needed.relative * total(deviations))
-    most_used = max(by_mass, 1.0 * largest(used))
+    most_used = max(by_mass, as_float64(largest(used)))
     return 1.0 / most_used if by_mass <= 1 and most_used <= 1 else 0.0
 
 
@@ -102,7 +103,7 @@ def _largest_bound(work: Work, system: System) -> float:
     for j in range(0, work.width, LANES):
         bound = absolute(load(system.unknowns, j))
         bounds = maximum(if_less(NEGLIGIBLE_MASS, load(work.marginal, j), bound, 0.0), bounds)
-    return 1.0 * largest(bounds)
+    return as_float64(largest(bounds))
 
 
 @OTHER_GRADIENTS.function
@@ -118,12 +119,14 @@ def system_tolerance(
     misplaced = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
         misplaced = misplaced + _misplaced(work, j)
-    error = 1.0 * total(misplaced)
+    error = as_float64(total(misplaced))
     if work.m == 1 or error > 2 * (needed.tol + _ROUNDING * size):
         return math.inf
     error = max(error, needed.tightest_tol)
     _pose(work, system, error)
-    left, _ = conjugate_gradients(work, system, coupling_of(work), budget, 1.0 * work.limits.huge)
+    left, _ = conjugate_gradients(
+        work, system, coupling_of(work), budget, as_float64(work.limits.huge)
+    )
     if not left < math.inf:
         return 0.0
     max_size = _linear_gradient_scale(loss, _largest_bound(work, system) / error)

@@ -19,6 +19,7 @@ from numba.extending import models, register_model
 from numpy.polynomial import Chebyshev, Polynomial
 
 from .internals.annotations import Pointer
+from .internals.references import ADDRESS
 from .internals.routines import array_address, declare
 
 LANES = 8
@@ -127,11 +128,14 @@ def _is_single(vector: Vector) -> bool:
     return isinstance(vector.type.element, ir.FloatType)
 
 
+def _declared(builder: Builder, name: str, kind: Any) -> Any:
+    return builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
+
+
 def intrinsic(builder: Builder, name: str, *vectors: Vector) -> Vector:
     kind = ir.FunctionType(vectors[0].type, [vector.type for vector in vectors])
     name = f"llvm.{name}.v{vectors[0].type.count}f{32 if _is_single(vectors[0]) else 64}"
-    declared = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
-    return builder.call(declared, vectors)
+    return builder.call(_declared(builder, name, kind), vectors)
 
 
 def _constant(like: Vector, number: float) -> Vector:
@@ -220,6 +224,16 @@ def filled(builder: Builder, memory: Pointer, number: Vector) -> Vector:
     return number
 
 
+@writing
+def prefetch(builder: Builder, memory: Pointer, index: Any) -> None:
+    """Start to load the cache line of ``memory[index]``. The address need not be valid."""
+    address = builder.bitcast(at(builder, memory, index).address, ADDRESS)
+    kind = ir.FunctionType(ir.VoidType(), [ADDRESS, _I32, _I32, _I32])
+    declared = _declared(builder, "llvm.prefetch.p0", kind)
+    for_reading, into_second_cache, of_data = _I32(0), _I32(2), _I32(1)
+    builder.call(declared, [address, for_reading, into_second_cache, of_data])
+
+
 @integer_primitive
 def fetch_add(builder: Builder, memory: Pointer, amount: Any) -> Any:
     """Add to ``memory[0]`` atomically, and return what it was."""
@@ -257,6 +271,12 @@ def converted(builder: Builder, memory: Pointer, vector: Vector) -> Vector:
     return (builder.fpext if _is_single(vector) else builder.fptrunc)(vector, kind)
 
 
+@_primitive(lambda _: types.float64)
+def as_float64(builder: Builder, number: Any) -> Any:
+    """A float of either dtype, as a float64."""
+    return builder.fpext(number, ir.DoubleType())
+
+
 @_lanewise
 def minimum(builder: Builder, x: Vector, y: Vector) -> Vector:
     """The smaller; ``y`` if either is NaN."""
@@ -285,14 +305,14 @@ def floor(builder: Builder, x: Vector) -> Vector:
 
 
 def _polynomial(builder: Builder, x: Vector, coefficients: list[float]) -> Vector:
-    """By Estrin's scheme, whose chain of operations is half as long as Horner's."""
+    """By Horner's scheme in ``x**2``, which halves the chain of dependent operations."""
+
+    def add_product(factor: Vector, high: Vector, low: Vector) -> Vector:
+        return intrinsic(builder, "fmuladd", high, factor, low)
+
     terms = [_constant(x, coefficient) for coefficient in coefficients]
-    while len(terms) > 1:
-        pairs = zip(terms[::2], terms[1::2], strict=False)
-        unpaired = terms[-1:] * (len(terms) % 2)
-        terms = [intrinsic(builder, "fmuladd", high, x, low) for low, high in pairs] + unpaired
-        x = builder.fmul(x, x)
-    return terms[0]
+    pairs = [add_product(x, high, low) for low, high in zip(terms[::2], terms[1::2], strict=True)]
+    return functools.reduce(functools.partial(add_product, builder.fmul(x, x)), reversed(pairs))
 
 
 @functools.cache
@@ -337,7 +357,7 @@ def _exp2(builder: Builder, x: Vector) -> Vector:
 @_lanewise
 def exp2_secant(builder: Builder, x: Vector) -> Vector:
     """``(2**x - 1) / x``, which keeps its digits near 0."""
-    terms = 7 if _is_single(x) else 13  # of its Taylor series, for one rounding at |x| < 1/2
+    terms = 8 if _is_single(x) else 14  # of its Taylor series, for one rounding at |x| < 1/2
     series = [math.log(2) ** k / math.factorial(k) for k in range(1, terms + 1)]
     near = _polynomial(builder, x, series)
     far = builder.fdiv(builder.fsub(exp2(builder, x), _constant(x, 1.0)), x)
@@ -365,9 +385,9 @@ def log2(builder: Builder, x: Vector) -> Vector:
 
 
 def _fold(builder: Builder, vector: Vector, combine: Callable[[Vector, Vector], Vector]) -> Any:
-    for distance in (4, 2, 1):
-        swapped = shuffle(builder, vector, vector, [lane ^ distance for lane in range(LANES)])
-        vector = combine(vector, swapped)
+    while (count := vector.type.count) > 1:
+        halves = range(count // 2), range(count // 2, count)
+        vector = combine(*(shuffle(builder, vector, vector, list(half)) for half in halves))
     return builder.extract_element(vector, _I32(0))
 
 

@@ -21,6 +21,8 @@ from .simd import (
     absolute,
     at,
     broadcast,
+    exp2_or_nan,
+    fma,
     intrinsic,
     load,
     load_number,
@@ -172,12 +174,68 @@ def add_rows(builder: Builder, block: Pointer, width: Any, factors: Pointer, sum
 
 
 @writing
+def exponentiate_row(
+    builder: Builder,
+    row: Pointer,
+    width: Any,
+    slope: Vector,
+    shift: Vector,
+    offsets: Pointer,
+    out: Pointer,
+) -> None:
+    """``out = 2**(slope * row + (shift + offsets))``. ``slope`` and ``shift`` are uniform."""
+    for lanes, loop in _spans(builder, width):
+        slopes, shifts = (shuffle(builder, x, x, [0] * lanes) for x in (slope, shift))
+        with loop as j:
+            constants = builder.fadd(shifts, load(builder, offsets, j, lanes))
+            exponents = fma(builder, load(builder, row, j, lanes), slopes, constants)
+            store(builder, out, j, exp2_or_nan(builder, exponents))
+
+
+def _scaled_places(builder: Builder, places: Pointer, stride: Any) -> list[Any]:
+    """``places[:8] * stride``."""
+    return [builder.mul(load_number(builder, places, I64(k)), stride) for k in range(LANES)]
+
+
+@writing
+def gather_rows(
+    builder: Builder,
+    source: Pointer,
+    rows: Pointer,
+    row_stride: Any,
+    columns: Pointer,
+    column_stride: Any,
+    block: Pointer,
+    width: Any,
+) -> None:
+    """``block[k, j] = source[rows[k] * row_stride + columns[j] * column_stride]``.
+
+    The columns must rise, but for padding that repeats the first.
+    """
+    sources = [at(builder, source, start) for start in _scaled_places(builder, rows, row_stride)]
+    targets = _rows(builder, block, width)
+    with _loop(builder, width) as j:
+        places = _scaled_places(builder, at(builder, columns, j), column_stride)
+        are_adjacent = builder.icmp_signed("==", builder.sub(places[-1], places[0]), I64(LANES - 1))
+        with builder.if_else(are_adjacent) as (adjacent, scattered):
+            with adjacent:
+                for row, target in zip(sources, targets, strict=True):
+                    store(builder, target, j, load(builder, row, places[0]))
+            with scattered, _loop(builder, I64(LANES), 1) as k:
+                row = at(builder, source, builder.mul(load_number(builder, rows, k), row_stride))
+                vector = _repeated(block, 0.0)
+                for lane, place in enumerate(places):
+                    number = load_number(builder, row, place)
+                    vector = builder.insert_element(vector, number, I64(lane))
+                store(builder, at(builder, block, builder.mul(k, width)), j, vector)
+
+
+@writing
 def transpose_rows(
     builder: Builder, source: Pointer, places: Pointer, stride: Any, block: Pointer, width: Any
 ) -> None:
     """``block[:, k] = source[places[k], :8]`` for k below 8. The source's rows have this stride."""
-    starts = (load_number(builder, places, I64(k)) for k in range(LANES))
-    vectors = [load(builder, source, builder.mul(start, stride)) for start in starts]
+    vectors = [load(builder, source, start) for start in _scaled_places(builder, places, stride)]
     for patterns in _ROUNDS:
         pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
         vectors = [shuffle(builder, *pair, pattern) for pattern in patterns for pair in pairs]
