@@ -72,12 +72,21 @@ def test_the_kernel_is_rebuilt_until_its_shifts_would_round(shape, spread, expec
     assert compare(function, spread * torch.randn(2, *shape), tolerance=1e-4) == expected
 
 
-@pytest.mark.parametrize("field", FIELDS)
+def test_a_gradient_that_could_overflow_is_cleared_and_left_to_torch():
+    """The kernel has by then written the direct terms into the gradient's own memory."""
+
+    def function(engine, scores):
+        return 1e35 * normalized(engine, scores)
+
+    assert compare(function, torch.randn(2, 40, 24)) == ALONE | TORCH
+
+
+@pytest.mark.parametrize("output", FIELDS)
 @pytest.mark.parametrize("kind", ["dense", "sqeuclidean"])
-def test_every_field_and_gradient_comes_from_the_kernels(kind, field):
+def test_every_output_and_gradient_comes_from_the_kernels(kind, output):
     def function(engine, x, y, a, b, reg):
         cost = x @ y.mT if kind == "dense" else PointCloud(x, y)
-        return read(solve(cost, a, b, reg=reg, n_iter=4, unroll=True, engine=engine), field)
+        return read(solve(cost, a, b, reg=reg, n_iter=4, unroll=True, engine=engine), output)
 
     points = torch.rand(2, 37, 3), torch.rand(2, 21, 3)
     weights, reg = (simplex(2, 37), simplex(2, 21)), torch.tensor([0.1, 0.3])
@@ -99,7 +108,7 @@ def test_the_rest_is_left_to_torch(beyond):
 
 @pytest.mark.parametrize("spread", [1, 300])
 @pytest.mark.parametrize("shape", [(40, 24), (37, 21)])
-def test_a_team_gives_the_same(shape, spread):
+def test_threads_that_share_a_sample_give_the_same(shape, spread):
     scores = spread * torch.randn(shape)
     scores[:20, 3] = -math.inf
     with teams_of(3, working_set=2**22) as sizes:

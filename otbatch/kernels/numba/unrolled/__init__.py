@@ -1,4 +1,4 @@
-"""The engine's calls under ``unroll``. Backward runs the iterations again, so forward keeps nothing."""
+"""The calls under ``unroll``. Backward runs the iterations again, so forward keeps nothing."""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def suits(batch: Batch) -> bool:
 
 
 def _sign(settings: Settings) -> float:
-    """What makes a cost of the given matrix."""
+    """The factor that turns the given matrix into a cost."""
     return -1.0 if settings.kind == "scores" else 1.0
 
 
@@ -63,7 +63,7 @@ def normalize(batch: Batch, output: str, out: Tensor) -> Tensor:
 def _run_forward(
     launch: Launch, settings: Settings, output: int, matrices: np.ndarray, outputs: Outputs
 ) -> None:
-    task = forward.Task(
+    options = forward.UnrollOptions(
         output=output,
         n_iter=settings.n_iter,
         sign=_sign(settings),
@@ -71,7 +71,7 @@ def _run_forward(
         mass_rtol=settings.mass_rtol,
         matrices=matrices,
     )
-    launch.run(forward.unroll_samples, [(task, outputs)] * launch.threads, settings.n_iter)
+    launch.run(forward.unroll_samples, [(options, outputs)] * launch.threads, settings.n_iter)
 
 
 def _run_in_lanes(
@@ -83,8 +83,8 @@ def _run_in_lanes(
     fixed: bool = False,
 ) -> None:
     settings, n, m = batch.settings, batch.a.shape[1], batch.b.shape[1]
-    task = lanes.Task(len(batch), settings.n_iter, _sign(settings), output == "log_plan")
-    common = launch.inputs, limits_of(launch.dtype, launch.inputs.kind), task
+    options = lanes.LaneOptions(len(batch), settings.n_iter, _sign(settings), output == "log_plan")
+    common = launch.inputs, limits_of(launch.dtype, launch.inputs.kind), options
     loaded = kernel.load(launch.dtype)
     memories = [lanes.allocate(n, m, settings.n_iter, launch.dtype) for _ in arguments]
 
@@ -99,7 +99,7 @@ def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledB
     settings, samples, launch = batch.settings, len(batch), Launch(batch)
     in_weights = needs.a or needs.b
     cotangents = cotangents_of(vjp, launch.dtype)
-    outputs = backward.Outputs(
+    arrays = backward.GradientArrays(
         in_a=np.zeros((samples if in_weights else 0, batch.a.shape[1])),
         in_b=np.zeros((samples if in_weights else 0, batch.b.shape[1])),
         in_reg=np.zeros(samples if needs.reg else 0),
@@ -109,35 +109,31 @@ def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledB
     in_values = None
     if needs.values:
         in_values, declined = opposite_product(batch, vjp)
-        outputs.is_wanted[declined] = False
+        arrays.is_wanted[declined] = False
 
     with CostTargets(targets, batch, launch) as cost_targets:
         per_thread, fixed = cost_targets.per_thread, cost_targets.are_copies()
         is_tiny = launch.inputs.kind == DENSE and batch.pairs <= lanes.MOST_PAIRS
         if is_tiny and vjp.output in MATRICES and not in_weights:
-            arguments = [(cotangents.matrix, outputs, x) for x, _ in per_thread]
+            arguments = [(cotangents.matrix, arrays, x) for x, _ in per_thread]
             _run_in_lanes(launch, batch, vjp.output, lanes.pull_back_groups, arguments, fixed)
-        if outputs.is_left.any():
-            task = backward.Task(OUTPUTS.index(vjp.output), settings.n_iter, _sign(settings))
-            jobs = (
-                backward.Job(
-                    task, cotangents, outputs, *iterations.allocate(launch.inputs, settings.n_iter)
-                )
-                for _ in per_thread
-            )
+        if arrays.is_left.any():
+            options = OUTPUTS.index(vjp.output), settings.n_iter, _sign(settings)
+            tapes = (iterations.allocate(launch.inputs, settings.n_iter) for _ in per_thread)
+            common = (backward.BackwardArguments(*options, cotangents, arrays, *t) for t in tapes)
             launch.run(
                 backward.pull_back_samples,
-                [(job, *own) for job, own in zip(jobs, per_thread, strict=True)],
+                [(first, *own) for first, own in zip(common, per_thread, strict=True)],
                 _PASSES * settings.n_iter,
                 channels=cotangents.left.shape[2],
                 fixed=fixed,
             )
 
-    left = torch.from_numpy(outputs.is_left)
+    left = torch.from_numpy(arrays.is_left)
     gradients = Gradients(
-        a=torch.from_numpy(outputs.in_a) if needs.a else None,
-        b=torch.from_numpy(outputs.in_b) if needs.b else None,
-        reg=torch.from_numpy(outputs.in_reg) if needs.reg else None,
+        a=torch.from_numpy(arrays.in_a) if needs.a else None,
+        b=torch.from_numpy(arrays.in_b) if needs.b else None,
+        reg=torch.from_numpy(arrays.in_reg) if needs.reg else None,
         values=None if in_values is None else in_values.masked_fill_(left[:, None, None], 0),
     )
     incomplete = None

@@ -1,23 +1,12 @@
 """The kernel that differentiates each sample's iterations: it runs them again, and then backwards.
 
-The *adjoints* are the gradients in ``log u`` and ``log v``. Each of these is the log of a weight
-plus the rest, so a weight's slope times that weight is the sum of its adjoints over the iterations.
-
-The vectors borrow memory that the converged kernels use under other names:
-
-    ==================  ======================  =========================
-    Holds               On the rows (``Work``)  On the columns
-    ==================  ======================  =========================
-    an iteration's adjoints  ``row_offsets``         ``System.unknowns``
-    their running sums  ``row_unknowns``        ``System.residual``
-    the potentials      ``row_means``           ``System.log_offsets``
-    ==================  ======================  =========================
+``IterationTape`` defines the adjoints and the factors, and ``gradient`` the direct terms.
 """
 
 import math
 from typing import NamedTuple
 
-from ..blocks import LINEAR, LOG2_E, POTENTIALS, REGULARIZED, clear, fill, padded
+from ..blocks import DENSE, LINEAR, LOG2_E, POTENTIALS, REGULARIZED, clear, fill, padded
 from ..components import UNROLLED
 from ..cotangents import (
     Cotangents,
@@ -26,7 +15,7 @@ from ..cotangents import (
     load_cotangent_factors,
 )
 from ..gradients import Targets, wants_cost_gradient
-from ..inputs import Bins, Inputs, number, row
+from ..inputs import Bins, entry, number, row
 from ..intake import has_defined_points
 from ..internals.annotations import Doubles, Doubles2D, Flags, Indices, Reals
 from ..internals.references import by_reference
@@ -38,6 +27,7 @@ from ..simd import (
     LANES,
     Pointer,
     absolute,
+    as_float64,
     at,
     filled,
     if_less,
@@ -45,30 +35,28 @@ from ..simd import (
     load,
     log2,
     maximum,
+    pointer,
     store,
 )
 from ..targets import Target, open_target
 from ..turns import FIRST_TURN, next_turn
-from .gradient import Cotangent, deliver_gradient, sum_direct_terms
+from .gradient import SampleCotangent, find_direct_terms, finish_cost_gradient
 from .iterations import (
     BACKWARD,
-    Run,
+    IterationTape,
+    UnrolledRun,
     build_kernel,
     copy,
+    direct_row_adjoints,
+    is_whole_matrix,
+    multiply_twice,
     run_iterations,
     take_logs,
     tape_in,
-    through_rows,
 )
 
 
-class Task(NamedTuple):
-    output: int
-    n_iter: int
-    sign: float
-
-
-class Outputs(NamedTuple):
+class GradientArrays(NamedTuple):
     """The gradients come as zeros, and are empty if they are not wanted."""
 
     in_a: Doubles2D
@@ -80,25 +68,17 @@ class Outputs(NamedTuple):
     """Cleared for a sample that is done."""
 
 
-class Job(NamedTuple):
+class BackwardArguments(NamedTuple):
     """What the kernel reads and writes, besides the gradients in the cost."""
 
-    task: Task
+    output: int
+    n_iter: int
+    sign: float
+    """-1 if the given matrix holds scores, and 1 if it holds costs."""
     cotangents: Cotangents
-    outputs: Outputs
+    gradients: GradientArrays
     tape_floats: Reals
     tape_integers: Indices
-
-
-@routine
-def _cotangent_of(work: Work, job: Job, sample: int, mass: float, reg: float) -> Cotangent:
-    matrix, factors = (
-        cotangent_matrix(job.cotangents, sample),
-        load_cotangent_factors(work, job.cotangents, sample),
-    )
-    return Cotangent(
-        job.task.output, mass * number(job.cotangents.weights, sample), reg, matrix, factors
-    )
 
 
 @routine
@@ -115,73 +95,77 @@ def _find_potentials(work: Work, system: System, mass: float, reg: float) -> Non
 
 
 @routine
-def _cotangent_potentials(work: Work, system: System, reg: float, f: Pointer, g: Pointer) -> float:
-    """A potential is reg times ``log u - log a``. Return what that gives reg."""
-    in_reg = 0.0
+def _start_from_potentials(
+    work: Work, run: UnrolledRun, reg: float, in_f: Pointer, in_g: Pointer
+) -> float:
+    """``f = reg * (log u - log a)``, and likewise g. Return their direct gradient in reg."""
+    column_sums, in_reg = system_in(work.shared, work.width).column_sums, 0.0
+    clear(run.result, padded(work.n) * work.width)
+    clear(column_sums, work.width)
     for i in range(work.n):
-        work.row_offsets[i] = reg * f[work.rows[i]]
-        work.row_unknowns[i] = -work.row_offsets[i]
-        in_reg += f[work.rows[i]] * work.row_means[i]
+        direct_row_adjoints(run, i)[0] = reg * in_f[work.rows[i]]
+        run.tape.row_totals[i] = -reg * in_f[work.rows[i]]
+        in_reg += in_f[work.rows[i]] * work.row_means[i]
     for j in range(work.m):
-        system.unknowns[j] = reg * g[work.columns[j]]
-        system.residual[j] = -system.unknowns[j]
-        in_reg += g[work.columns[j]] * work.log_v[j]
+        column_sums[j] = reg * in_g[work.columns[j]]
+        run.tape.column_totals[j] = -column_sums[j]
+        in_reg += in_g[work.columns[j]] * work.log_v[j]
     return in_reg
 
 
 @routine
-def _cotangent_regularized(work: Work, system: System, cotangent: Cotangent, mass: float) -> float:
-    """What the weights get at a fixed plan, and ``a`` for ``f``. Return what reg gets.
+def _start_from_regularized(
+    work: Work, tape: IterationTape, cotangent: SampleCotangent, mass: float
+) -> float:
+    """Set the totals from the weights' gradients at a fixed plan. Return that of reg.
 
-    Every column's slope holds ``reg * mass``, which the rescaling of b hands to the rows. It is put
-    there at once, since it would round the rest of those slopes away.
+    Every column's gradient has a term ``reg * mass``, which the rescaling of b moves to the rows.
+    It is given to the rows here, since the rest of a column's gradient would be rounded away.
     """
     entropy = 0.0
     for i in range(work.n):
-        slope = work.phi[i] / LOG2_E + work.row_means[i] + 2 * mass - 1
-        work.row_unknowns[i] = cotangent.factor * cotangent.reg * work.a[i] * slope
-        entropy += 1.0 * work.a[i] * work.row_means[i]
+        in_weight = work.phi[i] / LOG2_E + work.row_means[i] + 2 * mass - 1
+        tape.row_totals[i] = cotangent.factor * cotangent.reg * work.a[i] * in_weight
+        entropy += as_float64(work.a[i]) * work.row_means[i]
     for j in range(work.m):
-        received = 1.0 * work.marginal[j] * work.v[j]
-        system.residual[j] = -cotangent.factor * cotangent.reg * received
+        received = as_float64(work.marginal[j]) * work.v[j]
+        tape.column_totals[j] = -cotangent.factor * cotangent.reg * received
         entropy += received * work.log_v[j]
     return cotangent.factor * (entropy + mass - 1)
 
 
 @routine
-def _pose(
-    work: Work, run: Run, cotangent: Cotangent, cotangents: Cotangents, sample: int, mass: float
+def _start_adjoints(
+    work: Work, run: UnrolledRun, cotangent: SampleCotangent, mass: float, f: Pointer, g: Pointer
 ) -> float:
-    """Set the last iteration's adjoints, in ``row_offsets`` and ``unknowns``. Return what reg gets."""
+    """Set the last iteration's direct adjoints. Return the direct gradient in reg.
+
+    Those of the columns go to ``System.column_sums``. f and g are the potentials' cotangents.
+    """
     system = system_in(work.shared, work.width)
     fill(system.ones, work.width, 1.0)
-    clear(work.row_offsets, work.n)
-    clear(work.row_unknowns, work.n)
-    clear(system.unknowns, work.width)
-    clear(system.residual, work.width)
+    clear(run.tape.row_totals, work.n)
+    clear(run.tape.column_totals, work.width)
     if cotangent.output == POTENTIALS or cotangent.output == REGULARIZED:
         _find_potentials(work, system, mass, cotangent.reg)
     if cotangent.output == POTENTIALS:
-        return _cotangent_potentials(
-            work, system, cotangent.reg, row(cotangents.f, sample), row(cotangents.g, sample)
-        )
-    sum_direct_terms(work, run, cotangent)
-    add_up(work, system.unknowns, work.width)
+        return _start_from_potentials(work, run, cotangent.reg, f, g)
+    find_direct_terms(work, run, cotangent)
+    add_up(work, system.column_sums, work.width)
+    if cotangent.output == REGULARIZED:
+        return _start_from_regularized(work, run.tape, cotangent, mass)
     if cotangent.output == LINEAR:
         for i in range(work.n):
-            work.row_unknowns[i] = cotangent.factor * work.a[i] * work.phi[i] / work.scale[0]
-    return (
-        _cotangent_regularized(work, system, cotangent, mass)
-        if cotangent.output == REGULARIZED
-        else 0.0
-    )
+            run.tape.row_totals[i] = cotangent.factor * work.a[i] * work.phi[i] / work.scale[0]
+    return 0.0
 
 
 @routine
-def _reverse(work: Work, run: Run) -> None:
-    """Fill the tape's factors, from the last iteration back."""
-    tape, width, system = run.tape, work.width, system_in(work.shared, work.width)
-    stage = tape.stages[run.n_iter]
+def _reverse_iterations(work: Work, run: UnrolledRun) -> None:
+    """Fill the tape's factors and totals, from the last iteration back."""
+    tape, width = run.tape, work.width
+    direct = system_in(work.shared, width).column_sums
+    stage = last_stage = tape.stages[run.n_iter]
     clear(at(tape.columns, 2 * run.n_iter * width), width)  # no iteration follows
     for iteration in range(run.n_iter, 0, -1):
         if is_interrupted(work):
@@ -192,17 +176,15 @@ def _reverse(work: Work, run: Run) -> None:
             build_kernel(work, run)
         factors = at(tape.columns, 2 * iteration * width)
         v, earlier = at(factors, width), at(factors, -2 * width)
-        through_rows(work, run, factors, BACKWARD, iteration)
+        multiply_twice(work, run, factors, BACKWARD, iteration)
         for j in range(0, width, LANES):
-            adjoints = load(system.unknowns, j) + load(v, j) * load(work.marginal, j)
-            store(system.unknowns, j, filled(v, 0.0))  # which held the cotangents
-            store(system.residual, j, load(system.residual, j) + adjoints)
-            store(
-                earlier, j, if_less(0.0, load(work.b, j), (0.0 - adjoints) / load(earlier, j), 0.0)
-            )
-    last = tape.stages[run.n_iter]
-    copy(at(tape.psi, last * width), work.psi, width)
-    copy(at(tape.phi, last * padded(work.n)), work.phi, work.n)
+            adjoints = load(direct, j) + load(v, j) * load(work.marginal, j)
+            store(tape.column_totals, j, load(tape.column_totals, j) + adjoints)
+            quotients = (0.0 - adjoints) / load(earlier, j)
+            store(earlier, j, if_less(0.0, load(work.b, j), quotients, 0.0))
+        clear(direct, width)
+    copy(at(tape.psi, last_stage * width), work.psi, width)
+    copy(at(tape.phi, last_stage * padded(work.n)), work.phi, work.n)
 
 
 @routine
@@ -210,82 +192,96 @@ def _largest_size(values: Pointer, size: int) -> float:
     sizes = filled(values, 0.0)
     for j in range(0, size, LANES):
         sizes = maximum(absolute(load(values, j)), sizes)
-    return 1.0 * largest(sizes)
+    return as_float64(largest(sizes))
 
 
 @routine
-def _fits_dtype(work: Work, run: Run) -> bool:
-    """Whether the product of the tape's two sides cannot overflow."""
-    rows = _largest_size(run.tape.rows, run.tape.depth * padded(work.n))
-    columns = _largest_size(run.tape.columns, run.tape.depth * work.width)
-    return rows * columns * run.tape.depth < work.limits.huge
+def _fits_dtype(work: Work, tape: IterationTape) -> bool:
+    """Whether the product of the tape's rows and columns cannot overflow."""
+    rows = _largest_size(tape.rows, tape.depth * padded(work.n))
+    columns = _largest_size(tape.columns, tape.depth * work.width)
+    return rows * columns * tape.depth < work.limits.huge
 
 
 @routine
-def _write_slopes(work: Work, bins: Bins, in_a: Pointer, in_b: Pointer) -> None:
-    """Through the rescaling of b."""
-    sums, mean = system_in(work.shared, work.width).residual, 0.0
+def _write_weight_gradients(
+    work: Work, tape: IterationTape, bins: Bins, in_a: Pointer, in_b: Pointer
+) -> None:
+    """They include the rescaling of b to the mass of a."""
+    mean = 0.0
     for j in range(work.m):
-        mean += sums[j]
+        mean += tape.column_totals[j]
     for i in range(work.n):
-        in_a[work.rows[i]] = (1.0 * work.row_unknowns[i] / work.a[i] + mean) / bins.mass
+        in_a[work.rows[i]] = (as_float64(tape.row_totals[i]) / work.a[i] + mean) / bins.mass
     for j in range(work.m):
-        in_b[work.columns[j]] = (1.0 * sums[j] / work.b[j] - mean) / bins.mass_b
+        in_b[work.columns[j]] = (as_float64(tape.column_totals[j]) / work.b[j] - mean) / bins.mass_b
 
 
 @separate
 def _pull_back_sample(
-    work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: Targets
+    work: Work,
+    sample: int,
+    bins: Bins,
+    arguments: BackwardArguments,
+    targets: Targets,
+    is_in_place: bool,
 ) -> bool:
     """False if the sample must be declined."""
-    task, cotangents, outputs, reg = (
-        job.task,
-        job.cotangents,
-        job.outputs,
-        number(inputs.reg, sample),
-    )
+    inputs, cotangents, gradients = work.setting.inputs, arguments.cotangents, arguments.gradients
+    reg = number(inputs.reg, sample)
     scale = scale_of(work, reg)
-    work.scale[0] = task.sign * scale
-    if not (outputs.is_wanted[sample] and bins.mass + bins.mass_b + scale < math.inf):
+    work.scale[0] = arguments.sign * scale
+    if not (gradients.is_wanted[sample] and bins.mass + bins.mass_b + scale < math.inf):
         return False
     if work.n == 0 or work.m == 0:
         return has_defined_points(work)
-    if task.output == POTENTIALS and has_cotangent_on_empty_bin(cotangents, inputs, sample):
+    if arguments.output == POTENTIALS and has_cotangent_on_empty_bin(cotangents, inputs, sample):
         return False
 
-    tape = tape_in(job.tape_floats, job.tape_integers, work)
-    run = Run(task.n_iter, work.kernel, False, True, tape)
+    floats, stages = pointer(arguments.tape_floats), pointer(arguments.tape_integers)
+    tape = tape_in(work, floats, stages, arguments.n_iter + 1)
+    result = targets.in_x if is_in_place else tape.matrix
+    run = UnrolledRun(arguments.n_iter, result, is_in_place, tape)
     if not run_iterations(work, run, False):
         return False
-    cotangent = by_reference(_cotangent_of(work, job, sample, bins.mass, reg))
-    in_reg = _pose(work, run, cotangent, cotangents, sample, bins.mass)
-    _reverse(work, run)
-    if not _fits_dtype(work, run):
+    factor = bins.mass * number(cotangents.weights, sample)
+    matrix = cotangent_matrix(cotangents, sample)
+    factors = load_cotangent_factors(work, cotangents, sample)
+    cotangent = by_reference(SampleCotangent(arguments.output, factor, reg, matrix, factors))
+    in_f, in_g = row(cotangents.f, sample), row(cotangents.g, sample)
+    in_reg = _start_adjoints(work, run, cotangent, bins.mass, in_f, in_g)
+    _reverse_iterations(work, run)
+    if not _fits_dtype(work, tape):
         return False
-    if outputs.in_a.size:
-        _write_slopes(work, bins, row(outputs.in_a, sample), row(outputs.in_b, sample))
+    if gradients.in_a.size:
+        in_a, in_b = row(gradients.in_a, sample), row(gradients.in_b, sample)
+        _write_weight_gradients(work, tape, bins, in_a, in_b)
     if wants_cost_gradient(targets):
-        in_reg += deliver_gradient(work, run, cotangent, targets)
+        in_reg += finish_cost_gradient(work, run, cotangent, targets)
     if targets.wants_reg:
-        outputs.in_reg[sample] = in_reg
+        gradients.in_reg[sample] = in_reg
     return True
 
 
 @kernel("gradients of normalize and unroll", needs=[UNROLLED])
 def pull_back_samples(
-    cursor: Indices, setting: Setting, job: Job, target_x: Target, target_y: Target
+    cursor: Indices, setting: Setting, arguments: BackwardArguments, x: Target, y: Target
 ) -> bool:
     """Differentiate the cursor's samples that are left. Return True once there are no more."""
-    outputs = job.outputs
-    wanted, turn = (target_x.entries.size > 0, target_y.entries.size > 0), FIRST_TURN
+    gradients, inputs = arguments.gradients, setting.inputs
+    wanted, turn = (x.entries.size > 0, y.entries.size > 0), FIRST_TURN
     while True:
-        turn = next_turn(cursor, setting, turn, job.task.n_iter)
+        turn = next_turn(cursor, setting, turn, arguments.n_iter)
         if turn.is_over:
             return turn.is_last
-        sample = turn.sample
-        if outputs.is_left[sample]:
-            in_x, in_y = open_target(target_x, sample), open_target(target_y, sample)
-            targets = Targets(in_x, in_y, wanted, outputs.in_reg.size > 0)
-            work = by_reference(make_work(setting, sample, turn.bins))
-            is_done = _pull_back_sample(work, setting.inputs, sample, turn.bins, job, targets)
-            outputs.is_left[sample] = not is_done
+        sample, bins = turn.sample, turn.bins
+        if not gradients.is_left[sample]:
+            continue
+        is_in_place = inputs.kind == DENSE and x.must_clear and is_whole_matrix(inputs, bins)
+        in_x = entry(x.entries, x.indices, sample) if is_in_place else open_target(x, sample)
+        targets = Targets(in_x, open_target(y, sample), wanted, gradients.in_reg.size > 0)
+        work = by_reference(make_work(setting, sample, bins))
+        if _pull_back_sample(work, sample, bins, arguments, targets, is_in_place):
+            gradients.is_left[sample] = False
+        elif is_in_place:
+            open_target(x, sample)  # which clears what the attempt has written

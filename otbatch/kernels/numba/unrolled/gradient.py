@@ -1,13 +1,12 @@
-"""The passes over a sample's pairs in backward: from the cotangent, and to the gradient in the cost.
+"""The two passes over a sample's pairs that begin and end its backward.
 
-An output's *direct terms* Q are its gradient in ``log P``. The row sums are exact, so a constant in
-a row of the cotangent W of P matters only to ``a``, and is left out:
+The first finds the output's *direct terms* Q: its gradient in ``log P`` with the iterations held
+fixed. The second adds the iterations' share, which gives the gradient in ``-C / reg``.
 
-- ``plan`` and ``apply``: ``Q = P W``; ``log_plan``: the cotangent itself; the potentials: none.
-  Those of the two matrices are then centred; see ``_centre_rows``.
-- ``linear``: W is the cost less ``phi / scale``; ``regularized``: W is ``g``.
-
-With the tape's vectors, the gradient in ``-C / reg`` is ``Q + sum of K * (rows' columns)``.
+For ``log_plan``, Q is the cotangent. The potentials have none. Otherwise ``Q = P * W``, where W is
+the gradient in P: the cotangent for ``plan`` and ``apply``, the cost less ``phi / scale`` for
+``linear``, and g for ``regularized``. The row sums of P are exact, so a constant in a row of W
+affects only the gradient in ``a``.
 """
 
 import math
@@ -30,7 +29,7 @@ from ..blocks import (
     padded,
 )
 from ..gradients import Targets
-from ..jit import routine, separate
+from ..jit import routine
 from ..pairs import fill_pairs, write_rows
 from ..passes import Part, add_up, in_parts, mine, part_of
 from ..point_gradients import (
@@ -47,6 +46,7 @@ from ..simd import (
     Pointer,
     Vector,
     absolute,
+    as_float64,
     at,
     filled,
     fma,
@@ -59,23 +59,21 @@ from ..simd import (
     total,
 )
 from ..tiles import add_rows, inner_products, row_dots
-from .iterations import Run, block_of, costs_at, kernel_of
+from .iterations import UnrolledRun, block_of, costs_at, direct_row_adjoints, kernel_at
 
 # The exponent of a finite cost can overflow. Times this power of two it does not.
 _SHRINKAGE = 2.0**-16
 
 
-class Plan(NamedTuple):
-    """One row of it, at unit mass."""
+class PlanRow(NamedTuple):
+    """``u * kernel * v``."""
 
     u: float
     kernel: Pointer
     v: Pointer
 
 
-class Cotangent(NamedTuple):
-    """That of one sample."""
-
+class SampleCotangent(NamedTuple):
     output: int
     factor: float
     """The plan's mass, times the cotangent of a loss."""
@@ -91,52 +89,45 @@ def _weigh_row(
     like: Vector,
     j: int,
     terms: Pointer,
-    plan: Plan,
+    plan: PlanRow,
     cotangents: Pointer,
-    pivot: float,
+    offset: float,
     factor: float,
 ) -> None:
-    """Where the plan is zero, a cotangent may be undefined, as that of its logarithm is."""
+    """The cotangent may be NaN where the plan is zero."""
     masses = load_as(like, plan.kernel, j) * (load_as(like, plan.v, j) * plan.u)
-    store(
-        terms,
-        j,
-        if_less(0.0, masses, masses * factor * (load_as(like, cotangents, j) - pivot), 0.0),
-    )
+    products = masses * factor * (load_as(like, cotangents, j) - offset)
+    store(terms, j, if_less(0.0, masses, products, 0.0))
 
 
 @along_row
 def _centre_row(
-    like: Vector, j: int, terms: Pointer, shares: Plan, row_sum: float, limits: Limits
+    like: Vector, j: int, terms: Pointer, shares: PlanRow, row_sum: float, limits: Limits
 ) -> None:
     share = load_as(like, shares.kernel, j) * load_as(like, shares.v, j) * shares.u
     store(terms, j, sum_or_zero(load_as(like, terms, j), share * -row_sum, limits))
 
 
 @routine
-def _centre_rows(work: Work, i: int, kernel: Pointer, block: Pointer) -> None:
+def _centre_rows(work: Work, i: int, kernel: Pointer, block: Pointer, row_sums: Pointer) -> None:
     """Take Q back through the last normalisation of the rows, as through a softmax.
 
-    A row with a single entry of mass is then exactly 0. The sums that this takes off matter only
-    to ``a``, and go to ``row_unknowns``.
+    A row whose mass is in a single entry is then exactly 0.
     """
     width = work.width
-    store(work.row_unknowns, i, row_dots(block, width, system_in(work.shared, width).ones))
+    store(row_sums, i, row_dots(block, width, system_in(work.shared, width).ones))
     store(work.row_factors, i, 1.0 / load(work.sums, i))
     for k in range(LANES):
-        shares = Plan(work.row_factors[i + k], at(kernel, k * width), work.v)
-        _centre_row(width, at(block, k * width), shares, work.row_unknowns[i + k], work.limits)
+        shares = PlanRow(work.row_factors[i + k], at(kernel, k * width), work.v)
+        _centre_row(width, at(block, k * width), shares, row_sums[i + k], work.limits)
 
 
-@separate
+@routine
 def _fill_direct_terms(
-    work: Work, cotangent: Cotangent, i: int, kernel: Pointer, cost: Pointer, block: Pointer
+    work: Work, cotangent: SampleCotangent, i: int, kernel: Pointer, cost: Pointer, block: Pointer
 ) -> None:
     """Q in the eight rows from ``i`` on, from their blocks of the last kernel and of the cost."""
     width, cotangents, stride = work.width, cost, work.width
-    if cotangent.output == POTENTIALS:
-        clear(block, LANES * width)
-        return
     if cotangent.output == PLAN or cotangent.output == LOG_PLAN:
         cotangents = block_of(work, cotangent.matrix, i, block)
     elif cotangent.output == REGULARIZED:
@@ -147,44 +138,42 @@ def _fill_direct_terms(
 
     for k in range(LANES):
         start, own = k * width, at(cotangents, k * stride)
-        if cotangent.output == LOG_PLAN:
-            floor = filled(block, -math.inf if i + k < work.n else math.inf)
+        if cotangent.output == LOG_PLAN:  # forbidden pairs and padding get 0
+            lowest_psi = filled(block, -math.inf if i + k < work.n else math.inf)
             for j in range(0, width, LANES):
                 terms = if_less(absolute(load(cost, start + j)), math.inf, load(own, j), 0.0)
-                store(block, start + j, if_less(floor, load(work.psi, j), terms, 0.0))
+                store(block, start + j, if_less(lowest_psi, load(work.psi, j), terms, 0.0))
         else:
-            pivot = work.phi[i + k] / work.scale[0] if cotangent.output == LINEAR else 0.0
-            plan = Plan(work.u[i + k], at(kernel, start), work.v)
-            _weigh_row(width, at(block, start), plan, own, pivot, cotangent.factor)
-    if cotangent.output == PLAN or cotangent.output == LOG_PLAN:
-        _centre_rows(work, i, kernel, block)
+            offset = work.phi[i + k] / work.scale[0] if cotangent.output == LINEAR else 0.0
+            plan = PlanRow(work.u[i + k], at(kernel, start), work.v)
+            _weigh_row(width, at(block, start), plan, own, offset, cotangent.factor)
 
 
 @in_parts
-def sum_direct_terms(work: Work, index: int, run: Run, cotangent: Cotangent) -> None:
-    """Their row sums go to ``row_offsets``, and the parts of their column sums to ``unknowns``."""
+def find_direct_terms(work: Work, index: int, run: UnrolledRun, cotangent: SampleCotangent) -> None:
+    """Put Q in ``run.result``. Its row and column sums are the last iteration's direct adjoints."""
     part, width, system = part_of(work, index), work.width, system_in(work.shared, work.width)
-    kernel, column_sums = kernel_of(work, run, part), mine(part, system.unknowns)
-    block = mine(part, system.block)
+    column_sums = mine(part, system.column_sums)
     clear(column_sums, width)
     for i in range(part.first, part.end, LANES):
-        _fill_direct_terms(
-            work, cotangent, i, at(kernel, i * width), costs_at(work, part, i), block
-        )
-        store(work.row_offsets, i, row_dots(block, width, system.ones))
+        kernel, block = kernel_at(work, run, part, i), at(run.result, i * width)
+        _fill_direct_terms(work, cotangent, i, kernel, costs_at(work, part, i), block)
+        if cotangent.output == PLAN or cotangent.output == LOG_PLAN:
+            _centre_rows(work, i, kernel, block, run.tape.row_totals)
+        store(direct_row_adjoints(run, i), 0, row_dots(block, width, system.ones))
         add_rows(block, width, system.ones, column_sums)
 
 
 @routine
 def _add_stages(
-    work: Work, run: Run, part: Part, i: int, cost: Pointer, block: Pointer, wants_reg: bool
+    work: Work, run: UnrolledRun, part: Part, i: int, cost: Pointer, block: Pointer, wants_reg: bool
 ) -> None:
-    """Add the iterations' share of the gradient. The last stage's block is then in the kernel again.
+    """Add the iterations' share of the gradient. This leaves the last stage's block in the kernel.
 
     If reg wants them, the adjoints of the first u go to ``row_offsets``.
     """
     tape, width = run.tape, work.width
-    kernel = at(kernel_of(work, run, part), i * width)
+    kernel = kernel_at(work, run, part, i)
     products, first = mine(part, system_in(work.shared, width).second_block), 0
     while first <= run.n_iter:
         end = first + 1
@@ -215,17 +204,17 @@ def _add_plan(work: Work, i: int, kernel: Pointer, factor: float, block: Pointer
 
 
 @routine
-def _against_exponents(work: Work, i: int, cost: Pointer, block: Pointer) -> float:
+def _dot_with_exponents(work: Work, i: int, cost: Pointer, block: Pointer) -> float:
     """The block's sum, weighted by ``_SHRINKAGE * (phi + psi - scale * C)``.
 
-    Its columns sum to 0 in the end, so ``psi`` changes nothing. For phi, see ``_against_shifts``.
+    The gradient's columns sum to 0, so ``psi`` adds nothing. For ``phi``, see ``_dot_with_phi``.
     """
-    slope, result = filled(block, -work.scale[0] * _SHRINKAGE), 0.0
+    factor, result = filled(block, -work.scale[0] * _SHRINKAGE), 0.0
     for k in range(LANES):
         start, sums = k * work.width, filled(block, 0.0)
         for j in range(0, work.width, LANES):
             shifts = load(work.psi, j) + work.phi[i + k]
-            exponent = fma(load(cost, start + j), slope, shifts * _SHRINKAGE)
+            exponent = fma(load(cost, start + j), factor, shifts * _SHRINKAGE)
             entries = load(block, start + j)
             sums = sums + if_less(absolute(exponent), math.inf, entries * exponent, 0.0)
         result += total(sums)
@@ -233,8 +222,8 @@ def _against_exponents(work: Work, i: int, cost: Pointer, block: Pointer) -> flo
 
 
 @routine
-def _against_shifts(work: Work, cotangent: Cotangent) -> float:
-    """What ``phi`` has added to ``_against_exponents``.
+def _dot_with_phi(work: Work, cotangent: SampleCotangent) -> float:
+    """What ``phi`` has added to ``_dot_with_exponents``.
 
     A row of the gradient sums to the adjoint of its first u. That is exactly 0 for a row far below
     the others, whose large phi would magnify the rounding of the sum. A constant factor in the
@@ -242,7 +231,7 @@ def _against_shifts(work: Work, cotangent: Cotangent) -> float:
     """
     least, result = math.inf, 0.0
     for i in range(work.n):
-        least = min(least, 1.0 * work.phi[i])
+        least = min(least, as_float64(work.phi[i]))
     origin = 0.0 if cotangent.output == POTENTIALS else least
     for i in range(work.n):
         result += work.row_offsets[i] * (work.phi[i] - origin)
@@ -250,38 +239,36 @@ def _against_shifts(work: Work, cotangent: Cotangent) -> float:
 
 
 @in_parts
-def _deliver(
+def _finish_parts(
     work: Work,
     index: int,
-    run: Run,
-    cotangent: Cotangent,
+    run: UnrolledRun,
+    cotangent: SampleCotangent,
     targets: Targets,
-    slope: float,
     shortest: float,
 ) -> None:
-    """Tally ``_against_exponents``, if reg wants it."""
+    """If reg needs a gradient, the part's ``tally`` gets its sum of ``_dot_with_exponents``."""
     part, width, tally = part_of(work, index), work.width, 0.0
-    block = mine(part, system_in(work.shared, width).block)
-    # A loss pays the cost itself. That of `regularized` is also a part of its entropy.
-    to_cost, paid = -slope * work.scale[0] / LOG2_E, -cotangent.factor * cotangent.reg
+    # The 2 is from the derivative of a square, which `add_point_gradients` leaves out.
+    to_cost = -(2.0 if work.kind in (SQEUCLIDEAN, COSINE) else 1.0) * work.scale[0] / LOG2_E
+    # A loss also depends on the cost at a fixed plan. In `regularized`, so does the entropy.
+    plan_factor = -cotangent.factor * cotangent.reg
     if has_points(work):
         start_point_gradients(work, part, targets.wanted[1])
     for i in range(part.first, part.end, LANES):
-        cost, kernel = costs_at(work, part, i), at(kernel_of(work, run, part), i * width)
-        if run.tape.stages[run.n_iter] > 0:  # the way back has left an earlier stage's
-            exponentiate(cost, kernel, width, work.scale[0], at(work.phi, i), work.psi)
-        _fill_direct_terms(work, cotangent, i, kernel, cost, block)
+        cost, kernel = costs_at(work, part, i), kernel_at(work, run, part, i)
+        block = at(run.result, i * width)
         _add_stages(work, run, part, i, cost, block, targets.wants_reg)
         if cotangent.output == REGULARIZED:
-            _add_plan(work, i, kernel, paid, block)
+            _add_plan(work, i, kernel, plan_factor, block)
         if targets.wants_reg:
-            tally += _against_exponents(work, i, cost, block)
+            tally += _dot_with_exponents(work, i, cost, block)
         if cotangent.output == LINEAR:
-            _add_plan(work, i, kernel, paid, block)
+            _add_plan(work, i, kernel, plan_factor, block)
         for k in range(LANES * width // WIDE):
             store_wide(block, k, load_wide(block, k) * to_cost)
 
-        if work.kind == DENSE and targets.wanted[0]:
+        if work.kind == DENSE and targets.wanted[0] and not run.is_in_place:
             write_rows(work, i, block, targets.in_x, work.matrix.row_stride, True)
         if has_points(work) and (targets.wanted[0] or targets.wanted[1]):
             typical = math.sqrt(cotangent.reg)
@@ -292,18 +279,16 @@ def _deliver(
 
 
 @routine
-def deliver_gradient(work: Work, run: Run, cotangent: Cotangent, targets: Targets) -> float:
-    """Add it to the targets. Return the gradient in reg through the last kernel's exponents."""
-    slope, shortest = 1.0, 0.0  # of the metric
-    if has_points(work):
-        kind, shortest = work.points.kind, shortest_point_gradient(work)
-        slope = 2.0 if kind in (SQEUCLIDEAN, COSINE) else 1.0
-    _deliver(work, run, cotangent, targets, slope, shortest)
+def finish_cost_gradient(
+    work: Work, run: UnrolledRun, cotangent: SampleCotangent, targets: Targets
+) -> float:
+    """Add it to the targets. Return the gradient in reg through the kernel's exponents."""
+    shortest = shortest_point_gradient(work) if has_points(work) else 0.0
+    _finish_parts(work, run, cotangent, targets, shortest)
     if has_points(work) and targets.wanted[1]:
         finish_point_gradients(work, targets.in_y)
     if not targets.wants_reg:
         return 0.0
     add_up(work, work.tally, LANES)
-    return (_against_shifts(work, cotangent) - work.tally[0] / _SHRINKAGE) / (
-        LOG2_E * cotangent.reg
-    )
+    in_bits = _dot_with_phi(work, cotangent) - work.tally[0] / _SHRINKAGE
+    return in_bits / (LOG2_E * cotangent.reg)

@@ -1,20 +1,21 @@
-"""The textbook iterations of one sample, as products with a kernel that is rebuilt when it must be.
+"""Plain Sinkhorn iterations on one sample, as products with a kernel matrix.
 
-The symbols are those of ``sample``. Iteration t takes ``v = b / received`` from the iteration
-before, and finds ``u = a / (K v)`` and ``received = K' u`` in one pass. Iteration 0 is the start,
-whose ``u`` undoes ``phi``. A *stage* is a run of iterations on one kernel.
+The symbols are those of ``sample``. Iteration t takes ``v = b / marginal`` from the iteration
+before, and finds ``u = a / (K v)`` and ``marginal = K' u`` in one pass. Iteration 0 only finds the
+first marginal, from ``u = 2**-phi``. The kernel is rebuilt whenever v leaves a safe range, and a
+*stage* is a run of iterations on one kernel.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..blocks import DENSE, choose_shifts, clear, exponentiate, fill, padded
 from ..components import UNROLLED
-from ..inputs import Inputs
-from ..intake import has_raised_weights
-from ..internals.annotations import IndexPointer, Indices, Reals
+from ..inputs import Bins, Inputs
+from ..intake import has_raised_weights, take_log_b
+from ..internals.annotations import IndexPointer
 from ..jit import routine
 from ..pairs import are_measurable, fill_pairs, gather, place_of, read_rows
 from ..passes import Part, add_up, in_parts, is_interrupted, mine, part_of, take_least
@@ -24,6 +25,7 @@ from ..simd import (
     CACHE_LINE,
     LANES,
     Pointer,
+    Vector,
     absolute,
     aligned,
     at,
@@ -36,66 +38,81 @@ from ..simd import (
     log2,
     maximum,
     minimum,
-    pointer,
+    prefetch,
     store,
 )
 from ..tiles import add_rows, row_dots
 
-# In shares of `Limits.depth`. Each row of the kernel peaks at 1, and entries below `2**-depth` are
-# lost. While v stays between the first two bounds, the loss does not show in a row's sum. Nor does
-# it show in a column's sum, while that times the least v is above the third.
-_LOWEST_V, _HIGHEST_V, _LEAST_RECEIVED = -0.4, 0.16, -0.8
+# Exponents of 2, in units of `Limits.depth`. Each row of the kernel peaks at 1, and entries below
+# `2**-depth` underflow. A row's sum is accurate while v is between the first two bounds. A column's
+# sum is accurate while its product with the least v is above the third.
+_LOWEST_V, _HIGHEST_V, _LEAST_MARGINAL = -0.4, 0.16, -0.8
+_PREFETCHED = 2048  # numbers, at the start of a block
+
+START, FORWARD, BACKWARD = range(3)  # the kinds of pass through the kernel
 
 
-START, FORWARD, BACKWARD = range(3)
+class IterationTape(NamedTuple):
+    """What backward records of the iterations, and the memory in which it reverses them.
 
-
-class Tape(NamedTuple):
-    """The iterations' vectors. Those on the rows times those on the columns make the gradient."""
+    An *adjoint* is the gradient in ``log u`` or ``log v``, and a *factor* is that in the sum by
+    which the weight was divided. A stage's gradient in ``log K`` is ``K * (rows' columns)``.
+    """
 
     depth: int
-    """Two vectors an iteration."""
+    """Two vectors an iteration, or 0 if nothing is recorded."""
     rows: Pointer
-    """(height / 8, depth, 8): an iteration's u, and then its factor for v."""
+    """(height / 8, depth, 8): an iteration's u, and then its rows' factors."""
     columns: Pointer
-    """(depth, width): an iteration's factor for u, and then its v. Until the iterations are reversed, the
-    factor's place holds ``received``."""
+    """(depth, width): an iteration's marginal, which its factors replace, and then its v."""
     phi: Pointer
     """Of each stage, as ``psi`` is, at the place of its first iteration."""
     psi: Pointer
     stages: IndexPointer
     """For each iteration, the first of its stage."""
+    row_totals: Pointer
+    """The sum of each row's adjoints. This is its weight times the gradient in that weight."""
+    column_totals: Pointer
+    matrix: Pointer
+    """(height, width): room for the gradient."""
 
 
-class Run(NamedTuple):
+class UnrolledRun(NamedTuple):
     n_iter: int
-    room: Pointer
-    """If ``is_in_place``, a whole matrix for the kernel, such as the output."""
+    result: Pointer
+    """The sample's plan in forward, and its gradient in backward."""
     is_in_place: bool
-    is_recorded: bool
-    """Whether the tape is kept, as it is in backward."""
-    tape: Tape
+    """Whether ``result`` is the caller's own matrix, and has the layout of the kernel."""
+    tape: IterationTape
 
 
 def allocate(inputs: Inputs, n_iter: int) -> tuple[np.ndarray, np.ndarray]:
-    """The floats and the integers of a ``Tape``."""
-    size = padded(inputs.a.shape[1]) + padded(inputs.b.shape[1])
-    floats = np.empty(3 * (n_iter + 1) * size + CACHE_LINE, inputs.a.dtype)
-    return floats, np.empty(n_iter + 1, np.int64)
+    """The floats and the integers of an ``IterationTape``."""
+    height, width = padded(inputs.a.shape[1]), padded(inputs.b.shape[1])
+    size = (3 * (n_iter + 1) + 1) * (height + width) + height * width
+    return np.empty(size + CACHE_LINE, inputs.a.dtype), np.empty(n_iter + 1, np.int64)
 
 
 @routine
-def tape_in(floats: Reals, integers: Indices, work: Work) -> Tape:
-    height, count, rows = padded(work.n), integers.size, aligned(pointer(floats))
+def tape_in(work: Work, floats: Pointer, stages: IndexPointer, count: int) -> IterationTape:
+    """With room for ``count`` iterations, including iteration 0."""
+    height, width, rows = padded(work.n), work.width, aligned(floats)
     columns = at(rows, 2 * count * height)
-    phi = at(columns, 2 * count * work.width)
-    return Tape(2 * count, rows, columns, phi, at(phi, count * height), pointer(integers))
+    phi = at(columns, 2 * count * width)
+    psi = at(phi, count * height)
+    row_totals = at(psi, count * width)
+    column_totals = at(row_totals, height)
+    matrix = at(column_totals, width)
+    return IterationTape(
+        2 * count, rows, columns, phi, psi, stages, row_totals, column_totals, matrix
+    )
 
 
 @routine
-def no_tape(work: Work) -> Tape:
-    """A stand-in, for a run that is not recorded."""
-    return Tape(0, work.spare, work.spare, work.spare, work.spare, work.lanes)
+def is_whole_matrix(inputs: Inputs, bins: Bins) -> bool:
+    """Whether the sample has no empty bins and needs no padding to whole vectors."""
+    height, width = inputs.a.shape[1], inputs.b.shape[1]
+    return bins.n == height and bins.m == width and (height | width) % LANES == 0
 
 
 @routine
@@ -110,16 +127,25 @@ def block_of(work: Work, matrix: Matrix, i: int, scratch: Pointer) -> Pointer:
 
 @routine
 def costs_at(work: Work, part: Part, i: int) -> Pointer:
-    """A matrix is read where it is, and distances are stored."""
+    """The block of the cost at row i. A dense cost is read in place, and distances are stored."""
     if work.kind == DENSE:
         return block_of(work, work.matrix, i, mine(part, work.cost))
     return at(work.cost, place_of(work, part, i))
 
 
 @routine
-def kernel_of(work: Work, run: Run, part: Part) -> Pointer:
-    """The part's block at row i is ``i * width`` on from here."""
-    return run.room if run.is_in_place else at(work.kernel, part.offset - part.first * work.width)
+def kernel_at(work: Work, run: UnrolledRun, part: Part, i: int) -> Pointer:
+    """The block of the kernel at row i. Forward builds it in the result's memory if it can."""
+    if run.is_in_place and not run.tape.depth:
+        return at(run.result, i * work.width)
+    return at(work.kernel, part.offset + (i - part.first) * work.width)
+
+
+@routine
+def prefetch_next_block(block: Pointer, width: int) -> None:
+    """The CPU's own prefetcher does not keep up with reads along eight short rows."""
+    for j in range(0, min(LANES * width, _PREFETCHED), 2 * LANES):
+        prefetch(block, LANES * width + j)
 
 
 @in_parts
@@ -130,13 +156,13 @@ def _store_distances(work: Work, index: int) -> None:
 
 
 @in_parts
-def _build_parts(work: Work, index: int, run: Run) -> None:
+def _build_parts(work: Work, index: int, run: UnrolledRun) -> None:
     part, width, scale = part_of(work, index), work.width, work.scale[0]
-    kernel = kernel_of(work, run, part)
     for i in range(part.first, part.end, LANES):
-        cost = costs_at(work, part, i)
+        cost, kernel = costs_at(work, part, i), kernel_at(work, run, part, i)
         store(work.phi, i, choose_shifts(cost, width, scale, work.psi, work.limits.eps))
-        exponentiate(cost, at(kernel, i * width), width, scale, at(work.phi, i), work.psi)
+        prefetch_next_block(cost, width)
+        exponentiate(cost, kernel, width, scale, at(work.phi, i), work.psi)
 
 
 @routine
@@ -146,8 +172,8 @@ def copy(source: Pointer, target: Pointer, size: int) -> None:
 
 
 @UNROLLED.function
-def build_kernel(work: Work, run: Run) -> bool:
-    """From ``psi``. False if the sample must be declined."""
+def build_kernel(work: Work, run: UnrolledRun) -> bool:
+    """Choose ``phi`` from ``psi``, and fill the kernel. False if the sample must be declined."""
     _build_parts(work, run)
     sizes = filled(work.psi, 0.0)
     for j in range(0, work.width, LANES):
@@ -157,50 +183,58 @@ def build_kernel(work: Work, run: Run) -> bool:
 
 @routine
 def _row_factors(
-    work: Work, run: Run, i: int, products: Any, direction: int, iteration: int
-) -> Any:
-    """From eight rows' products with the kernel, what they send back through it."""
+    work: Work, tape: IterationTape, i: int, products: Vector, direction: int, iteration: int
+) -> Vector:
+    """Eight rows' u from their products with the kernel, or in backward their factors."""
+    recorded = at(tape.rows, i * tape.depth + 2 * iteration * LANES)
     if direction == BACKWARD:
-        slots = at(run.tape.rows, i * run.tape.depth + 2 * iteration * LANES)
-        u, a = load(slots, 0), load(work.a, i)
-        adjoints = load(work.row_offsets, i) + u * products
-        store(work.row_offsets, i, filled(slots, 0.0))  # which held the cotangents
-        store(work.row_unknowns, i, load(work.row_unknowns, i) + adjoints)
-        store(slots, LANES, 0.0 - adjoints * (u / maximum(a, work.limits.tiny)))
-        return load(slots, LANES)
+        u, a = load(recorded, 0), load(work.a, i)
+        adjoints = load(recorded, LANES) + u * products
+        store(tape.row_totals, i, load(tape.row_totals, i) + adjoints)
+        store(recorded, LANES, 0.0 - adjoints * (u / maximum(a, work.limits.tiny)))
+        return load(recorded, LANES)
     u = load(work.u, i) if direction == START else load(work.a, i) / products
     store(work.sums, i, products)
     store(work.u, i, u)
-    if run.is_recorded:
-        slots = at(run.tape.rows, i * run.tape.depth + 2 * iteration * LANES)
-        store(slots, 0, u)
-        store(slots, LANES, filled(slots, 0.0))
+    if tape.depth:
+        store(recorded, 0, u)
+        store(recorded, LANES, filled(recorded, 0.0))
     return u
 
 
+@routine
+def direct_row_adjoints(run: UnrolledRun, i: int) -> Pointer:
+    """Where the output's own gradient in the last ``log u`` goes, for the rows from i on."""
+    block = at(run.tape.rows, (i & -LANES) * run.tape.depth)
+    return at(block, (2 * run.n_iter + 1) * LANES + i % LANES)
+
+
 @in_parts
-def _through_parts(
-    work: Work, index: int, run: Run, values: Pointer, direction: int, iteration: int
+def _multiply_parts(
+    work: Work, index: int, run: UnrolledRun, values: Pointer, direction: int, iteration: int
 ) -> None:
-    """Several blocks go together, since the steps of a single one each wait for the one before."""
+    """Each product covers several blocks, so that the latencies of their divisions overlap."""
     part, width = part_of(work, index), work.width
-    kernel, sums = kernel_of(work, run, part), mine(part, work.marginal)
+    sums = mine(part, work.marginal)
     clear(sums, width)
     for first in range(part.first, part.end, work.cached_rows):
-        end = min(first + work.cached_rows, part.end)
+        end, kernel = min(first + work.cached_rows, part.end), kernel_at(work, run, part, first)
         for i in range(first, end, LANES):
             products = filled(sums, 1.0)
             if direction != START:
-                products = row_dots(at(kernel, i * width), width, values)
-            store(work.row_factors, i, _row_factors(work, run, i, products, direction, iteration))
+                products = row_dots(at(kernel, (i - first) * width), width, values)
+            factors = _row_factors(work, run.tape, i, products, direction, iteration)
+            store(work.row_factors, i, factors)
         for i in range(first, end, LANES):
-            add_rows(at(kernel, i * width), width, at(work.row_factors, i), sums)
+            add_rows(at(kernel, (i - first) * width), width, at(work.row_factors, i), sums)
 
 
 @UNROLLED.function
-def through_rows(work: Work, run: Run, values: Pointer, direction: int, iteration: int) -> None:
+def multiply_twice(
+    work: Work, run: UnrolledRun, values: Pointer, direction: int, iteration: int
+) -> None:
     """``marginal = K' _row_factors(K values)``, with one reading of the kernel."""
-    _through_parts(work, run, values, direction, iteration)
+    _multiply_parts(work, run, values, direction, iteration)
     add_up(work, work.marginal, work.width)
 
 
@@ -218,7 +252,7 @@ def _find_column_shifts(work: Work, index: int) -> None:
 
 @routine
 def _choose_first_psi(work: Work, by_column: bool) -> None:
-    """Zeros nearly always do, and save a pass. Otherwise every column is made to peak at 1."""
+    """Zeros, which save a pass. If ``by_column``, the shifts with which each column peaks at 1."""
     clear(work.psi, work.width)
     if by_column:
         _find_column_shifts(work)
@@ -230,11 +264,13 @@ def _choose_first_psi(work: Work, by_column: bool) -> None:
 
 @routine
 def _choose_first_u(work: Work) -> None:
+    """``2**-phi``, scaled to peak at 1."""
     highest = filled(work.phi, -math.inf)
     for i in range(0, work.n, LANES):
         highest = maximum(0.0 - load(work.phi, i), highest)
+    peak = largest(highest)
     for i in range(0, work.n, LANES):
-        u = exp2(0.0 - (load(work.phi, i) + largest(highest)))
+        u = exp2(0.0 - (load(work.phi, i) + peak))
         store(work.u, i, if_less(0.0, load(work.a, i), u, 0.0))
 
 
@@ -249,20 +285,20 @@ def _absorb_v(work: Work) -> None:
 
 @routine
 def _are_columns_exact(work: Work) -> bool:
-    """Whether every column's sum is defined, and far above what the kernel has lost."""
-    least_v, flaws = filled(work.v, 1.0), filled(work.v, 0.0)
+    """Whether every column's sum is defined, and far above the entries that underflow."""
+    least_v, failures = filled(work.v, 1.0), filled(work.v, 0.0)
     for j in range(0, work.width, LANES):
         least_v = minimum(if_less(0.0, load(work.b, j), load(work.v, j), 1.0), least_v)
-    bound = exp2(filled(work.v, _LEAST_RECEIVED * work.limits.depth)) / -largest(0.0 - least_v)
+    bound = exp2(filled(work.v, _LEAST_MARGINAL * work.limits.depth)) / -largest(0.0 - least_v)
     for j in range(0, work.width, LANES):
-        received = if_less(0.0, load(work.b, j), load(work.marginal, j), math.inf)
-        flaws = if_less(bound, received, flaws, 1.0)
-    return largest(flaws) == 0
+        marginal = if_less(0.0, load(work.b, j), load(work.marginal, j), math.inf)
+        failures = if_less(bound, marginal, failures, 1.0)
+    return largest(failures) == 0
 
 
 @routine
 def _update_v(work: Work, is_first: bool) -> bool:
-    """Return whether it is still within the kernel's range. The first is scaled to peak at 1."""
+    """Return whether v is still within the kernel's range. The first v is scaled to peak at 1."""
     highest, lowest = filled(work.v, 0.0), filled(work.v, math.inf)
     for j in range(0, work.width, LANES):
         b = load(work.b, j)
@@ -280,8 +316,8 @@ def _update_v(work: Work, is_first: bool) -> bool:
 
 
 @routine
-def _record(work: Work, run: Run, iteration: int, stage: int) -> None:
-    if run.is_recorded:
+def _record(work: Work, run: UnrolledRun, iteration: int, stage: int) -> None:
+    if run.tape.depth:
         tape, width = run.tape, work.width
         copy(work.marginal, at(tape.columns, 2 * iteration * width), width)
         copy(work.v, at(tape.columns, (2 * iteration + 1) * width), width)
@@ -292,8 +328,8 @@ def _record(work: Work, run: Run, iteration: int, stage: int) -> None:
 
 
 @UNROLLED.function
-def run_iterations(work: Work, run: Run, stops_short: bool) -> bool:
-    """At the scale in ``work.scale``. False if the sample must be declined.
+def run_iterations(work: Work, run: UnrolledRun, stops_short: bool) -> bool:
+    """Iterate at the scale in ``work.scale``. False if the sample must be declined.
 
     Args:
         stops_short: Leave the last iteration's pass to the caller, with its ``v`` and kernel in
@@ -319,7 +355,7 @@ def run_iterations(work: Work, run: Run, stops_short: bool) -> bool:
             stage = iteration
         if stops_short and iteration == run.n_iter:
             return True
-        through_rows(work, run, work.v, FORWARD if iteration else START, iteration)
+        multiply_twice(work, run, work.v, FORWARD if iteration else START, iteration)
         if iteration < run.n_iter and not _are_columns_exact(work):
             if retries:
                 return False
@@ -336,6 +372,6 @@ def run_iterations(work: Work, run: Run, stops_short: bool) -> bool:
 @routine
 def take_logs(work: Work) -> None:
     """Set ``log_b``, and ``log_v`` from the last iteration."""
+    take_log_b(work)
     for j in range(0, work.width, LANES):
-        store(work.log_b, j, log2(maximum(load(work.b, j), work.limits.tiny)))
         store(work.log_v, j, log2(maximum(load(work.v, j), work.limits.tiny)))

@@ -1,9 +1,10 @@
 """The kernels for tiny matrices: a group of samples at once, one in each lane of a wide vector.
 
-They build one kernel, whose rows and columns all peak at 1, and watch every iteration's ``v``. A
-sample that leaves its range, or has any flaw, is left to ``forward`` or ``backward``.
+Each sample gets one kernel matrix, whose rows and columns all peak near 1. A sample whose scalings
+grow too large for it, or whose input is invalid or extreme, is *rejected*: the kernels in
+``forward`` and ``backward`` then take it.
 
-Here a "matrix" or "vector" has a wide vector for each of its entries.
+Every entry of a matrix or a vector in this module is a wide vector.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..blocks import LOG2_E, Limits, fill
+from ..blocks import LOG2_E, Limits, clear, fill
 from ..inputs import Inputs, entry, number, row
 from ..internals.annotations import Flags, Indices, Reals, Reals3D
 from ..internals.references import by_reference
@@ -41,43 +42,48 @@ from ..simd import (
 )
 from ..targets import Target
 from ..threads import PAIRS_PER_RETURN, claim
-from .backward import Outputs
+from .backward import GradientArrays
 
-MOST_PAIRS = 256  # beyond this, a sample's own rows fill vectors well enough
+MOST_PAIRS = 256  # a larger sample fills vectors well enough with its own rows
 
-# Within these bounds, what a float32 kernel has lost is below the rounding of every sum.
-_LIGHTEST = 2.0**-20  # a share of a side's mass
-_WIDEST_V = 2.0**40
+# Within these bounds, the entries that underflow in float32 are below the rounding of every sum.
+_LIGHTEST = 2.0**-20  # weight, at unit mass
+_LARGEST_SCALING = 2.0**40
 
 # How many of each a thread's memory holds.
-_MATRICES = 4  # of a Group, from `exponents` to `result`
-_NUMBERS = 4  # of a Group, from `scale` to `tally`
-_VECTORS = 4  # of each Side, from `weights` to `factors`
+_MATRICES = 4  # of a LaneGroup, from `exponents` to `result`
+_NUMBERS = 4  # of a LaneGroup, from `scale` to `in_reg`
+_VECTORS = 5  # of each LaneAxis, from `weights` to `factors`
 
 
-class Task(NamedTuple):
+class LaneOptions(NamedTuple):
     samples: int
     n_iter: int
     sign: float
+    """-1 if the given matrix holds scores, and 1 if it holds costs."""
     is_log: bool
 
 
-class Side(NamedTuple):
+class LaneAxis(NamedTuple):
+    """The rows or the columns of a group."""
+
     size: int
     stride: int
     """From one bin's entries in a matrix to the next's."""
     weights: Pointer
-    """With unit mass."""
+    """With unit mass. The reverse pass replaces them by ``-1 / weights``."""
     is_empty: Pointer
-    """1 or 0. It is added to sums that would otherwise be 0."""
+    """1 or 0."""
     shifts: Pointer
     """``phi`` or ``psi``."""
+    direct_sums: Pointer
     factors: Pointer
+    """The gradient in the sums by which the weights were divided, in the current iteration."""
     scalings: Pointer
     """u or v of every iteration."""
 
 
-class Group(NamedTuple):
+class LaneGroup(NamedTuple):
     first: int
     samples: int
     """How many it has. The other lanes repeat the last of them."""
@@ -86,15 +92,16 @@ class Group(NamedTuple):
     exponents: Pointer
     kernel: Pointer
     direct: Pointer
+    """The direct terms, which ``gradient`` defines."""
     result: Pointer
     scale: Pointer
     mass: Pointer
-    flaws: Pointer
-    """0 in the lanes that are right so far."""
-    tally: Pointer
+    rejections: Pointer
+    """How many checks each lane has failed."""
+    in_reg: Pointer
     tile: Pointer
     places: Pointer
-    """A lane's entry in a table."""
+    """Each lane's index in the array that is being read or written."""
     lanes: Pointer
     """0 to 7."""
 
@@ -111,51 +118,55 @@ def _entry_at(memory: Pointer, index: int) -> Pointer:
 
 
 @routine
-def _side_in(memory: Pointer, size: int, stride: int) -> Side:
-    return Side(
+def _axis_in(memory: Pointer, size: int, stride: int) -> LaneAxis:
+    return LaneAxis(
         size=size,
         stride=stride,
         weights=memory,
         is_empty=_entry_at(memory, size),
         shifts=_entry_at(memory, 2 * size),
-        factors=_entry_at(memory, 3 * size),
+        direct_sums=_entry_at(memory, 3 * size),
+        factors=_entry_at(memory, 4 * size),
         scalings=_entry_at(memory, _VECTORS * size),
     )
 
 
 @routine
-def _group_in(floats: Any, integers: Any, inputs: Inputs, task: Task, index: int) -> Group:
+def _group_in(
+    floats: Reals, integers: Indices, inputs: Inputs, options: LaneOptions, index: int
+) -> LaneGroup:
     n, m, matrices = inputs.a.shape[1], inputs.b.shape[1], aligned(pointer(floats))
+    vectors = _VECTORS + options.n_iter + 1
     numbers = _entry_at(matrices, _MATRICES * n * m)
     rows = _entry_at(numbers, _NUMBERS)
-    columns = _entry_at(rows, (_VECTORS + task.n_iter + 1) * n)
-    return Group(
+    columns = _entry_at(rows, vectors * n)
+    return LaneGroup(
         first=index * WIDE,
-        samples=min(WIDE, task.samples - index * WIDE),
-        rows=_side_in(rows, n, m),
-        columns=_side_in(columns, m, 1),
+        samples=min(WIDE, options.samples - index * WIDE),
+        rows=_axis_in(rows, n, m),
+        columns=_axis_in(columns, m, 1),
         exponents=matrices,
         kernel=_entry_at(matrices, n * m),
         direct=_entry_at(matrices, 2 * n * m),
         result=_entry_at(matrices, 3 * n * m),
         scale=numbers,
         mass=_entry_at(numbers, 1),
-        flaws=_entry_at(numbers, 2),
-        tally=_entry_at(numbers, 3),
-        tile=_entry_at(columns, (_VECTORS + task.n_iter + 1) * m),
+        rejections=_entry_at(numbers, 2),
+        in_reg=_entry_at(numbers, 3),
+        tile=_entry_at(columns, vectors * m),
         places=at(pointer(integers), LANES),
         lanes=pointer(integers),
     )
 
 
 @routine
-def _place_by_index(group: Group, index: Any) -> None:
+def _place_by_index(group: LaneGroup, index: Any) -> None:
     for lane in range(WIDE):
         group.places[lane] = index[group.first + min(lane, group.samples - 1)]
 
 
 @routine
-def _place_in_order(group: Group, length: int) -> None:
+def _place_in_order(group: LaneGroup, length: int) -> None:
     """For an array that has an entry for each sample, or a single one."""
     last = min(group.first + group.samples, length) - 1
     for lane in range(WIDE):
@@ -163,13 +174,13 @@ def _place_in_order(group: Group, length: int) -> None:
 
 
 @separate
-def _gather(group: Group, table: Pointer, size: int, target: Pointer) -> None:
+def _gather(group: LaneGroup, table: Pointer, size: int, target: Pointer) -> None:
     for lane in range(0, WIDE, LANES):
         gather_eight(table, size, at(group.places, lane), at(target, lane), WIDE)
 
 
 @routine
-def _add_result(group: Group, table: Pointer) -> None:
+def _add_result(group: LaneGroup, table: Pointer) -> None:
     pairs = group.rows.size * group.columns.size
     for lane in range(0, group.samples, LANES):
         results, places = at(group.result, lane), at(group.places, lane)
@@ -178,135 +189,155 @@ def _add_result(group: Group, table: Pointer) -> None:
 
 
 @routine
-def _flag(group: Group, low: Vector, high: Vector) -> None:
-    """Mark the lanes in which ``low < high`` fails."""
-    store_wide(group.flaws, 0, if_less(low, high, load_wide(group.flaws, 0), 1.0))
+def _require_less(group: LaneGroup, low: Vector, high: Vector) -> None:
+    """Reject the other lanes. A select would become a masked store, which is slow on AMD's CPUs."""
+    failures = if_less(low, high, 0.0, 1.0)
+    store_wide(group.rejections, 0, load_wide(group.rejections, 0) + failures)
 
 
 @separate
-def _take_weights(group: Group, side: Side, given: Any) -> None:
+def _take_weights(group: LaneGroup, axis: LaneAxis, given: Any) -> None:
     """Their mass goes to ``group.mass``."""
     _place_in_order(group, len(given))
-    _gather(group, pointer(given), side.size, side.weights)
-    mass = filled_wide(side.weights, 0.0)
-    for k in range(side.size):
-        mass = mass + load_wide(side.weights, k)
-    _flag(group, 0.0, mass)
-    for k in range(side.size):
-        weights = load_wide(side.weights, k)
+    _gather(group, pointer(given), axis.size, axis.weights)
+    mass = filled_wide(axis.weights, 0.0)
+    for k in range(axis.size):
+        mass = mass + load_wide(axis.weights, k)
+    _require_less(group, 0.0, mass)
+    for k in range(axis.size):
+        weights = load_wide(axis.weights, k)
         is_empty, shares = if_less(0.0, absolute(weights), 0.0, 1.0), weights / mass
-        _flag(group, _LIGHTEST, shares + is_empty)
-        store_wide(side.weights, k, shares)
-        store_wide(side.is_empty, k, is_empty)
+        _require_less(group, _LIGHTEST, shares + is_empty)
+        store_wide(axis.weights, k, shares)
+        store_wide(axis.is_empty, k, is_empty)
     store_wide(group.mass, 0, mass)
 
 
-@routine
-def _choose_shifts(group: Group, side: Side, other: Side, largest_shift: float) -> None:
-    """The integers with which each of the side's bins peaks near 1, given the other's."""
-    slope = 0.0 - load_wide(group.scale, 0)
-    for k in range(side.size):
-        peak = filled_wide(side.shifts, -math.inf)
+@separate
+def _choose_shifts(group: LaneGroup, axis: LaneAxis, other: LaneAxis, largest_shift: float) -> None:
+    """The integers with which each bin peaks near 1, given those of the other axis."""
+    factor = 0.0 - load_wide(group.scale, 0)
+    for k in range(axis.size):
+        peak = filled_wide(axis.shifts, -math.inf)
         for partner in range(other.size):
-            cost = load_wide(group.exponents, k * side.stride + partner * other.stride)
-            peak = maximum(fma(cost, slope, load_wide(other.shifts, partner)), peak)
-        shifts = if_less(0.0, load_wide(side.is_empty, k), 0.0, floor(0.0 - peak))
-        _flag(group, absolute(shifts), largest_shift)
-        store_wide(side.shifts, k, shifts)
+            cost = load_wide(group.exponents, k * axis.stride + partner * other.stride)
+            peak = maximum(fma(cost, factor, load_wide(other.shifts, partner)), peak)
+        shifts = if_less(0.0, load_wide(axis.is_empty, k), 0.0, floor(0.0 - peak))
+        _require_less(group, absolute(shifts), largest_shift)
+        store_wide(axis.shifts, k, shifts)
 
 
 @routine
-def _build_kernel(group: Group, inputs: Inputs, limits: Limits, task: Task) -> None:
-    rows, columns, sign = group.rows, group.columns, task.sign
+def _take_costs(group: LaneGroup, inputs: Inputs, limits: Limits, sign: float) -> None:
+    """Set ``scale``, and put the given matrix in ``exponents`` with empty bins forbidden."""
+    rows, columns = group.rows, group.columns
     for lane in range(WIDE):
         group.scale[lane] = LOG2_E / number(inputs.reg, group.first + lane)
     scale = load_wide(group.scale, 0)
-    _flag(group, 1 / limits.root_of_huge, minimum(scale, 1 / scale))
+    _require_less(group, 1 / limits.root_of_huge, minimum(scale, 1 / scale))
     store_wide(group.scale, 0, scale * sign)
 
     _place_by_index(group, inputs.x_index)
-    _gather(group, pointer(inputs.x), rows.size * columns.size, group.exponents)
+    _gather(group, pointer(inputs.x), rows.size * columns.size, group.kernel)
     for i in range(rows.size):
-        store_wide(rows.shifts, i, filled_wide(rows.shifts, 0.0))
         for j in range(columns.size):
-            is_unused = load_wide(rows.is_empty, i) + load_wide(columns.is_empty, j)
-            cost = load_wide(group.exponents, i * rows.stride + j)
-            store_wide(
-                group.exponents, i * rows.stride + j, if_less(0.0, is_unused, sign * math.inf, cost)
-            )
+            place = i * rows.stride + j
+            is_empty = load_wide(rows.is_empty, i) + load_wide(columns.is_empty, j)
+            cost = if_less(0.0, is_empty, sign * math.inf, load_wide(group.kernel, place))
+            store_wide(group.exponents, place, cost)
+
+
+@routine
+def _build_kernel(group: LaneGroup, limits: Limits, is_log: bool) -> None:
+    """Turn the costs in ``exponents`` into its exponents, and set the first u."""
+    rows, columns = group.rows, group.columns
+    clear(rows.shifts, rows.size * WIDE)
     _choose_shifts(group, columns, rows, limits.largest_shift)
     _choose_shifts(group, rows, columns, limits.largest_shift)
-
-    slope = 0.0 - load_wide(group.scale, 0)
+    factor = 0.0 - load_wide(group.scale, 0)
     for i in range(rows.size):
         phi = load_wide(rows.shifts, i)
         store_wide(rows.scalings, i, exp2(0.0 - phi))
         for j in range(columns.size):
             place = i * rows.stride + j
             cost = load_wide(group.exponents, place)
-            exponent = fma(cost, slope, load_wide(columns.shifts, j) + phi)
-            _flag(group, exponent, 2.0)
-            if task.is_log:  # the exponent of a finite cost must not overflow
-                _flag(group, -math.inf, if_less(absolute(cost), math.inf, exponent, 0.0))
+            exponent = fma(cost, factor, load_wide(columns.shifts, j) + phi)
+            _require_less(group, exponent, 2.0)
+            if is_log:  # the exponent of a finite cost must not overflow
+                _require_less(group, -math.inf, if_less(absolute(cost), math.inf, exponent, 0.0))
             store_wide(group.exponents, place, exponent)
             store_wide(group.kernel, place, exp2(exponent))
 
 
 @routine
-def _product(
-    group: Group, side: Side, other: Side, k: int, values: Pointer, start: Vector
-) -> Vector:
-    """``start``, plus bin k's entries of the kernel times the values on the other side."""
-    entries = _entry_at(group.kernel, k * side.stride)
-    for partner in range(other.size):
-        start = start + load_wide(entries, partner * other.stride) * load_wide(values, partner)
-    return start
+def _scalings(axis: LaneAxis, iteration: int) -> Pointer:
+    return _entry_at(axis.scalings, iteration * axis.size)
 
 
 @routine
-def _scalings(side: Side, iteration: int) -> Pointer:
-    return _entry_at(side.scalings, iteration * side.size)
+def _rescale(
+    group: LaneGroup,
+    axis: LaneAxis,
+    other: LaneAxis,
+    given: Pointer,
+    scalings: Pointer,
+    tiny: float,
+) -> Vector:
+    """``scalings = weights / (K given)``, two bins at a time. Return the largest scaling."""
+    largest = filled_wide(given, 0.0)
+    for first in range(0, axis.size, 2):
+        second = min(first + 1, axis.size - 1)
+        first_sum = second_sum = filled_wide(given, tiny)  # so that an empty bin gets 0
+        for partner in range(other.size):
+            entries = _entry_at(group.kernel, partner * other.stride)
+            value = load_wide(given, partner)
+            first_sum = first_sum + load_wide(entries, first * axis.stride) * value
+            second_sum = second_sum + load_wide(entries, second * axis.stride) * value
+        first_scaling = load_wide(axis.weights, first) / first_sum
+        second_scaling = load_wide(axis.weights, second) / second_sum
+        store_wide(scalings, first, first_scaling)
+        store_wide(scalings, second, second_scaling)
+        largest = maximum(maximum(first_scaling, second_scaling), largest)
+    return largest
 
 
 @separate
-def _run_iterations(group: Group, n_iter: int, keeps_all: bool) -> None:
-    """Unless it keeps all, every iteration's scalings go to the place of the last one's."""
+def _run_iterations(group: LaneGroup, n_iter: int, is_recorded: bool, tiny: float) -> None:
+    """Unless they are recorded, every iteration's scalings go to the place of the last one's."""
     rows, columns = group.rows, group.columns
-    lowest = highest = filled_wide(group.scale, 1.0)
     u = rows.scalings
     for iteration in range(1, n_iter + 1):
-        v = _scalings(columns, iteration if keeps_all else n_iter)
-        for j in range(columns.size):
-            is_empty = load_wide(columns.is_empty, j)
-            scaling = load_wide(columns.weights, j) / _product(group, columns, rows, j, u, is_empty)
-            store_wide(v, j, scaling)
-            lowest, highest = minimum(scaling + is_empty, lowest), maximum(scaling, highest)
-        u = _scalings(rows, iteration if keeps_all else n_iter)
-        for i in range(rows.size):
-            sums = _product(group, rows, columns, i, v, load_wide(rows.is_empty, i))
-            store_wide(u, i, load_wide(rows.weights, i) / sums)
-    _flag(group, maximum(highest, 1 / lowest), _WIDEST_V)
+        place = iteration if is_recorded else n_iter
+        v = _scalings(columns, place)
+        _require_less(group, _rescale(group, columns, rows, u, v, tiny), _LARGEST_SCALING)
+        u = _scalings(rows, place)
+        _require_less(group, _rescale(group, rows, columns, v, u, tiny), _LARGEST_SCALING)
 
 
 @routine
-def _solve_group(group: Group, inputs: Inputs, limits: Limits, task: Task, keeps_all: bool) -> None:
-    store_wide(group.flaws, 0, filled_wide(group.flaws, 0.0))
+def _solve_group(
+    group: LaneGroup, inputs: Inputs, limits: Limits, options: LaneOptions, is_recorded: bool
+) -> None:
+    clear(group.rejections, WIDE)
     _take_weights(group, group.columns, inputs.b)
     _take_weights(group, group.rows, inputs.a)
-    _build_kernel(group, inputs, limits, task)
-    _run_iterations(group, task.n_iter, keeps_all)
+    _take_costs(group, inputs, limits, options.sign)
+    _build_kernel(group, limits, options.is_log)
+    _run_iterations(group, options.n_iter, is_recorded, limits.tiny)
 
 
 @routine
-def _fill_plan(group: Group, task: Task) -> None:
-    """Or its logarithm, in ``group.result``."""
+def _fill_plan(group: LaneGroup, options: LaneOptions) -> None:
+    """Put the plan, or its logarithm, in ``group.result``."""
     rows, columns, mass = group.rows, group.columns, load_wide(group.mass, 0)
-    u, v = _scalings(rows, task.n_iter), _scalings(columns, task.n_iter)
+    u, v = _scalings(rows, options.n_iter), _scalings(columns, options.n_iter)
+    log_mass = log2(mass)
     for i in range(rows.size):
+        log_u = log2(load_wide(u, i)) + log_mass
         for j in range(columns.size):
             place, scaling = i * rows.stride + j, load_wide(u, i) * load_wide(v, j)
-            if task.is_log:
-                bits = load_wide(group.exponents, place) + (log2(scaling) + log2(mass))
+            if options.is_log:
+                bits = load_wide(group.exponents, place) + (log_u + log2(load_wide(v, j)))
                 store_wide(group.result, place, bits * (1 / LOG2_E))
             else:
                 store_wide(group.result, place, load_wide(group.kernel, place) * scaling * mass)
@@ -317,146 +348,133 @@ def normalize_groups(
     cursor: Indices,
     inputs: Inputs,
     limits: Limits,
-    task: Task,
+    options: LaneOptions,
     floats: Reals,
     integers: Indices,
     matrices: Reals3D,
     is_left: Flags,
 ) -> bool:
     """Write the matrices of the cursor's groups. Return True once there are no more."""
-    visited = 0
+    visited, pairs = 0, inputs.a.shape[1] * inputs.b.shape[1]
     while visited < PAIRS_PER_RETURN:
         first, end = claim(cursor)
         if first >= end:
             return True
         for index in range(first, end):
-            group = by_reference(_group_in(floats, integers, inputs, task, index))
-            pairs = group.rows.size * group.columns.size
-            _solve_group(group, inputs, limits, task, False)
-            _fill_plan(group, task)
+            group = by_reference(_group_in(floats, integers, inputs, options, index))
+            _solve_group(group, inputs, limits, options, False)
+            _fill_plan(group, options)
             fill(row(matrices, group.first), group.samples * pairs, 0.0)
-            _place_in_order(group, task.samples)
+            _place_in_order(group, options.samples)
             _add_result(group, pointer(matrices))
             for lane in range(group.samples):
-                is_left[group.first + lane] = group.flaws[lane] != 0
-            visited += WIDE * pairs * task.n_iter
+                is_left[group.first + lane] = group.rejections[lane] != 0
+            visited += WIDE * pairs * options.n_iter
     return False
 
 
 @routine
-def _centre_row(group: Group, i: int, row_sum: Vector, n_iter: int, limits: Limits) -> None:
-    """As ``gradient._centre_rows``. The sums of what is left go to the sides' ``factors``."""
-    rows, columns = group.rows, group.columns
-    u, v = _scalings(rows, n_iter), _scalings(columns, n_iter)
-    inverse_sum = load_wide(u, i) / (load_wide(rows.weights, i) + load_wide(rows.is_empty, i))
-    remainder = filled_wide(group.direct, 0.0)
-    for j in range(columns.size):
-        place = i * rows.stride + j
-        share = load_wide(group.kernel, place) * load_wide(v, j) * inverse_sum
-        terms = sum_or_zero(load_wide(group.direct, place), 0.0 - share * row_sum, limits)
-        store_wide(group.direct, place, terms)
-        store_wide(columns.factors, j, load_wide(columns.factors, j) + terms)
-        remainder = remainder + terms
-    store_wide(rows.factors, i, remainder)
-
-
-@routine
-def _take_direct_terms(group: Group, task: Task, cotangents: Any, limits: Limits) -> None:
-    """The gradient in ``log P``, with centred rows."""
-    rows, columns, zeros = group.rows, group.columns, filled_wide(group.direct, 0.0)
+def _take_direct_terms(
+    group: LaneGroup, options: LaneOptions, cotangents: Reals3D, limits: Limits
+) -> None:
+    """The gradient in ``log P``, with rows centred as in ``gradient``, and its sums."""
+    rows, columns, mass = group.rows, group.columns, load_wide(group.mass, 0)
+    u, v = _scalings(rows, options.n_iter), _scalings(columns, options.n_iter)
     _place_in_order(group, len(cotangents))
-    _gather(group, pointer(cotangents), rows.size * columns.size, group.direct)
-    if not task.is_log:
-        _fill_plan(group, task)
-    for j in range(columns.size):
-        store_wide(columns.factors, j, zeros)
+    _gather(group, pointer(cotangents), rows.size * columns.size, group.result)
+    clear(columns.direct_sums, columns.size * WIDE)
     for i in range(rows.size):
-        sums = zeros
+        row_sum = centred_sum = filled_wide(u, 0.0)
         for j in range(columns.size):
             place = i * rows.stride + j
-            terms = load_wide(group.direct, place)
-            if task.is_log:
+            terms = load_wide(group.result, place)
+            if options.is_log:
                 terms = if_less(-math.inf, load_wide(group.exponents, place), terms, 0.0)
-            else:  # where the plan is zero, a cotangent may be undefined, as that of its logarithm is
-                plan = load_wide(group.result, place)
+            else:  # the cotangent may be NaN where the plan is zero
+                plan = load_wide(group.kernel, place) * (load_wide(u, i) * load_wide(v, j)) * mass
                 terms = if_less(0.0, plan, plan * terms, 0.0)
-            sums = sums + terms
+            row_sum = row_sum + terms
             store_wide(group.direct, place, terms)
-            store_wide(group.result, place, zeros)
-        _centre_row(group, i, sums, task.n_iter, limits)
+        inverse_sum = load_wide(u, i) / (load_wide(rows.weights, i) + load_wide(rows.is_empty, i))
+        for j in range(columns.size):
+            place = i * rows.stride + j
+            share = load_wide(group.kernel, place) * load_wide(v, j) * inverse_sum
+            terms = sum_or_zero(load_wide(group.direct, place), 0.0 - share * row_sum, limits)
+            store_wide(group.direct, place, terms)
+            store_wide(columns.direct_sums, j, load_wide(columns.direct_sums, j) + terms)
+            centred_sum = centred_sum + terms
+        store_wide(rows.direct_sums, i, centred_sum)
 
 
 @routine
-def _invert_weights(side: Side) -> None:
-    """Replace them by minus their inverses."""
-    for k in range(side.size):
-        store_wide(side.weights, k, -1 / (load_wide(side.weights, k) + load_wide(side.is_empty, k)))
+def _invert_weights(axis: LaneAxis) -> None:
+    for k in range(axis.size):
+        store_wide(axis.weights, k, -1 / (load_wide(axis.weights, k) + load_wide(axis.is_empty, k)))
+
+
+@routine
+def _add_direct_factors(axis: LaneAxis, n_iter: int) -> None:
+    """Add what the direct terms give to the factors of the last iteration."""
+    for k in range(axis.size):
+        inverse_sum = load_wide(_scalings(axis, n_iter), k) * load_wide(axis.weights, k)
+        direct = load_wide(axis.direct_sums, k) * inverse_sum
+        store_wide(axis.factors, k, load_wide(axis.factors, k) + direct)
+
+
+@routine
+def _reverse_rescaling(group: LaneGroup, axis: LaneAxis, other: LaneAxis, iteration: int) -> None:
+    """Find the factors of this axis from the other's, and add a term of rank one to ``result``."""
+    scalings = _scalings(axis, iteration)
+    for k in range(axis.size):
+        scaling, product = load_wide(scalings, k), filled_wide(scalings, 0.0)
+        entries = _entry_at(group.kernel, k * axis.stride)
+        results = _entry_at(group.result, k * axis.stride)
+        for partner in range(other.size):
+            place, factor = partner * other.stride, load_wide(other.factors, partner)
+            product = product + load_wide(entries, place) * factor
+            store_wide(results, place, load_wide(results, place) + scaling * factor)
+        store_wide(axis.factors, k, (scaling * product) * (scaling * load_wide(axis.weights, k)))
 
 
 @separate
-def _reverse(group: Group, n_iter: int) -> None:
-    """Add to ``group.result`` what multiplies the kernel in the gradient.
-
-    A side's factor is minus its adjoint over its sum. It takes the place of the cotangent.
-    """
-    rows, columns, zeros = group.rows, group.columns, filled_wide(group.direct, 0.0)
+def _reverse_iterations(group: LaneGroup, n_iter: int) -> None:
+    """Set ``result`` to the matrix R for which the iterations' gradient is ``K * R``."""
+    rows, columns = group.rows, group.columns
+    clear(group.result, rows.size * columns.size * WIDE)
+    clear(rows.factors, rows.size * WIDE)
     _invert_weights(rows)
     _invert_weights(columns)
+    _add_direct_factors(rows, n_iter)
     for iteration in range(n_iter, 0, -1):
-        u, v, earlier_u = (
-            _scalings(rows, iteration),
-            _scalings(columns, iteration),
-            _scalings(rows, iteration - 1),
-        )
-        for i in range(rows.size):
-            adjoint = load_wide(rows.factors, i)
-            if iteration < n_iter:
-                adjoint = load_wide(u, i) * _product(
-                    group, rows, columns, i, columns.factors, zeros
-                )
-            store_wide(rows.factors, i, adjoint * (load_wide(u, i) * load_wide(rows.weights, i)))
-        for j in range(columns.size):
-            scaling = load_wide(v, j)
-            adjoint = scaling * _product(group, columns, rows, j, rows.factors, zeros)
-            if iteration == n_iter:
-                adjoint = adjoint + load_wide(columns.factors, j)
-            factor = adjoint * (scaling * load_wide(columns.weights, j))
-            store_wide(columns.factors, j, factor)
-            for i in range(rows.size):
-                sums = load_wide(group.result, i * rows.stride + j)
-                sums = (
-                    sums + load_wide(rows.factors, i) * scaling + load_wide(earlier_u, i) * factor
-                )
-                store_wide(group.result, i * rows.stride + j, sums)
+        _reverse_rescaling(group, columns, rows, iteration)
+        if iteration == n_iter:
+            _add_direct_factors(columns, n_iter)
+        _reverse_rescaling(group, rows, columns, iteration - 1)
 
 
 @routine
-def _fill_gradient(group: Group, in_reg: bool, limits: Limits) -> None:
-    """That in the given matrix, with zeros in the flawed lanes. That in reg goes to ``tally``."""
+def _fill_gradient(group: LaneGroup, wants_reg: bool, limits: Limits) -> None:
+    """Set ``result`` to the gradient in the given matrix, or to 0 if rejected, and ``in_reg``."""
     rows, columns = group.rows, group.columns
-    sizes = against_exponents = zeros = filled_wide(group.result, 0.0)
+    sizes = in_reg = filled_wide(group.result, 0.0)
     for i in range(rows.size):
-        for place in range(i * rows.stride, i * rows.stride + columns.size):
+        for j in range(columns.size):
+            place = i * rows.stride + j
             terms = load_wide(group.kernel, place) * load_wide(group.result, place)
             terms = sum_or_zero(load_wide(group.direct, place), terms, limits)
-            store_wide(group.result, place, terms)
+            store_wide(group.direct, place, terms)
             sizes = sizes + absolute(terms)
-            if in_reg:
+            if wants_reg:  # as in `gradient._dot_with_exponents` and `gradient._dot_with_phi`
                 exponent = load_wide(group.exponents, place)
-                against_exponents = against_exponents + if_less(
-                    -math.inf, exponent, terms * exponent, 0.0
-                )
-        if in_reg:  # as in `gradient._against_shifts`
-            sums = _product(group, rows, columns, i, columns.factors, zeros)
-            row_sum = load_wide(rows.scalings, i) * sums
-            against_exponents = against_exponents - row_sum * load_wide(rows.shifts, i)
-    _flag(group, sizes, math.inf)
-    slope, flaws = load_wide(group.scale, 0) * (-1 / LOG2_E), load_wide(group.flaws, 0)
+                product = load_wide(group.kernel, place) * load_wide(columns.factors, j)
+                in_reg = in_reg + if_less(-math.inf, exponent, terms * exponent, 0.0)
+                in_reg = in_reg - product * load_wide(rows.scalings, i) * load_wide(rows.shifts, i)
+    _require_less(group, sizes, math.inf)
+    factor, rejections = load_wide(group.scale, 0) * (-1 / LOG2_E), load_wide(group.rejections, 0)
     for place in range(rows.size * columns.size):
-        store_wide(
-            group.result, place, if_less(0.0, flaws, 0.0, load_wide(group.result, place) * slope)
-        )
-    store_wide(group.tally, 0, against_exponents * absolute(slope) * (-1 / LOG2_E))
+        gradient = load_wide(group.direct, place) * factor
+        store_wide(group.result, place, if_less(0.0, rejections, 0.0, gradient))
+    store_wide(group.in_reg, 0, in_reg * absolute(factor) * (-1 / LOG2_E))
 
 
 @kernel("gradients of normalize on tiny matrices")
@@ -464,36 +482,35 @@ def pull_back_groups(
     cursor: Indices,
     inputs: Inputs,
     limits: Limits,
-    task: Task,
+    options: LaneOptions,
     floats: Reals,
     integers: Indices,
     cotangents: Reals3D,
-    outputs: Outputs,
+    gradients: GradientArrays,
     target: Target,
 ) -> bool:
     """Differentiate the cursor's groups, but not in the weights. True once there are no more."""
-    visited = 0
+    visited, pairs = 0, inputs.a.shape[1] * inputs.b.shape[1]
     while visited < PAIRS_PER_RETURN:
         first, end = claim(cursor)
         if first >= end:
             return True
         for index in range(first, end):
-            group = by_reference(_group_in(floats, integers, inputs, task, index))
-            pairs = group.rows.size * group.columns.size
-            _solve_group(group, inputs, limits, task, True)
+            group = by_reference(_group_in(floats, integers, inputs, options, index))
+            _solve_group(group, inputs, limits, options, True)
             for lane in range(group.samples):
-                group.flaws[lane] += not outputs.is_wanted[group.first + lane]
-            _take_direct_terms(group, task, cotangents, limits)
-            _reverse(group, task.n_iter)
-            _fill_gradient(group, outputs.in_reg.size > 0, limits)
+                group.rejections[lane] += not gradients.is_wanted[group.first + lane]
+            _take_direct_terms(group, options, cotangents, limits)
+            _reverse_iterations(group, options.n_iter)
+            _fill_gradient(group, gradients.in_reg.size > 0, limits)
             if target.must_clear:
                 fill(entry(target.entries, target.indices, group.first), group.samples * pairs, 0.0)
             if target.entries.size:
                 _place_by_index(group, target.indices)
                 _add_result(group, pointer(target.entries))
             for lane in range(group.samples):
-                outputs.is_left[group.first + lane] = group.flaws[lane] != 0
-                if outputs.in_reg.size and group.flaws[lane] == 0:
-                    outputs.in_reg[group.first + lane] = group.tally[lane]
-            visited += WIDE * pairs * task.n_iter
+                gradients.is_left[group.first + lane] = group.rejections[lane] != 0
+                if gradients.in_reg.size and group.rejections[lane] == 0:
+                    gradients.in_reg[group.first + lane] = group.in_reg[lane]
+            visited += WIDE * pairs * options.n_iter
     return False

@@ -1,4 +1,7 @@
-"""The kernel of ``algorithm.padding``. It leaves a row or column at its first ordinary score."""
+"""Find the padding of scores, as ``algorithm.padding`` does, without reading all of them.
+
+The search along a row or a column stops at its first ordinary score.
+"""
 
 from typing import NamedTuple
 
@@ -12,20 +15,21 @@ from ..internals.annotations import Indices, Reals, Reals2D
 from ..jit import kernel, routine
 from ..launch import NUMPY, as_array, index_of
 from ..simd import Pointer, at, pointer
+from .lanes import MOST_PAIRS
 
 
-class Layout(NamedTuple):
+class ScoreLayout(NamedTuple):
     n: int
     m: int
     sample_stride: int
     row_stride: int
     column_stride: int
     lowest: float
-    """The scores up to this one are those of padding."""
+    """Padding has no score above this one."""
 
 
 @routine
-def _mark_rows(scores: Pointer, layout: Layout, b: Pointer, is_kept: Pointer) -> None:
+def _mark_rows(scores: Pointer, layout: ScoreLayout, b: Pointer, is_kept: Pointer) -> None:
     for i in range(layout.n):
         entries = at(scores, i * layout.row_stride)
         for j in range(layout.m):
@@ -35,7 +39,7 @@ def _mark_rows(scores: Pointer, layout: Layout, b: Pointer, is_kept: Pointer) ->
 
 
 @routine
-def _mark_columns(scores: Pointer, layout: Layout, a: Pointer, is_kept: Pointer) -> None:
+def _mark_columns(scores: Pointer, layout: ScoreLayout, a: Pointer, is_kept: Pointer) -> None:
     """Row by row, within the range of the columns that are still undecided."""
     first, end = 0, layout.m
     for i in range(layout.n):
@@ -55,7 +59,7 @@ def _mark_columns(scores: Pointer, layout: Layout, a: Pointer, is_kept: Pointer)
 @kernel("the padding of scores")
 def mark_samples(
     memory: Reals,
-    layout: Layout,
+    layout: ScoreLayout,
     index: Indices,
     a: Reals2D,
     b: Reals2D,
@@ -70,13 +74,17 @@ def mark_samples(
 
 
 def unpadded(batch: Batch) -> tuple[Tensor, Tensor]:
-    """It reads the scores where they are, since a copy would take longer than the search."""
+    """The scores are read where they are, since a copy would take longer than the search."""
     assert batch.x is not None
     lowest, dtype = torch.finfo(batch.x.entries.dtype).min, batch.settings.dtype
     scores = batch.x.entries.detach().to(dtype)
     last = sum((size - 1) * step for size, step in zip(scores.shape, scores.stride(), strict=True))
     memory = scores.as_strided((last + 1,), (1,)).numpy(force=True)
-    layout = Layout._make([*scores.shape[1:], *scores.stride(), lowest])
+    # Among many tiny matrices, one vectorised minimum is several times faster than the search.
+    is_tiny = memory.size <= len(batch) * MOST_PAIRS and batch.settings.weights == "uniform"
+    if is_tiny and memory.min() > lowest:
+        return scores.new_ones(batch.a.shape), scores.new_ones(batch.b.shape)
+    layout = ScoreLayout._make([*scores.shape[1:], *scores.stride(), lowest])
     a, b = as_array(batch.a, NUMPY[dtype]), as_array(batch.b, NUMPY[dtype])
     rows, columns = np.zeros(batch.a.shape, a.dtype), np.zeros(batch.b.shape, b.dtype)
     mark_samples.load(a.dtype)(memory, layout, index_of(batch.x, len(batch)), a, b, rows, columns)
