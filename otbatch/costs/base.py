@@ -33,6 +33,14 @@ def row_tiles(rows: int, row: Tensor) -> list[slice]:
     return [slice(start, start + height) for start in range(0, rows, height)]
 
 
+def evenly_spaced(live: Tensor, count: int, dtype: torch.dtype) -> Tensor:
+    """The indices (B, count) of points that are spread evenly among the ``live`` ones (B, n)."""
+    ordinals = live.cumsum(-1)
+    fractions = torch.linspace(0, 1, count, dtype=dtype, device=live.device)
+    wanted = (fractions * (ordinals[:, -1:] - 1)).long() + 1
+    return torch.searchsorted(ordinals, wanted).clamp_max(live.shape[-1] - 1)
+
+
 class Survey(NamedTuple):
     """What a cost holds between the points that have mass."""
 
@@ -87,10 +95,7 @@ class Scales(NamedTuple):
         rows = -eps * logsumexp(live_b.to(reg.dtype).log())
         columns = -eps * logsumexp(live_a.to(reg.dtype).log(), transpose=True)
 
-        ranks = live_a.cumsum(-1)
-        places = torch.linspace(0, 1, SAMPLED_ROWS, dtype=reg.dtype, device=reg.device)
-        selected = torch.searchsorted(ranks, (places * (ranks[:, -1:] - 1)).long() + 1)
-        costs = rows_of(selected.clamp_max(live_a.shape[-1] - 1))
+        costs = rows_of(evenly_spaced(live_a, SAMPLED_ROWS, reg.dtype))
         return Scales(
             rows.where(live_a, math.inf),
             columns.where(live_b, math.inf),
@@ -130,7 +135,7 @@ class HalfIteration(NamedTuple):
 
 
 class Product(LogSumExp):
-    """One that is ``log(M exp(h + before)) + after``, with a matrix M for each direction.
+    """A log-sum-exp as ``log(M exp(h + before)) + after``, with a matrix M for each direction.
 
     For balanced iterations the two are each other's transposes, and ``before`` and ``after`` trade
     places, so that an iteration need not return to the log domain between its halves.
@@ -156,7 +161,7 @@ class CellGraph(NamedTuple):
     """How one sample's plan joins small cells of its columns."""
 
     cells: Tensor
-    """(m,). That of each column."""
+    """(m,). The cell of each column."""
     flows: Tensor
     """Between two different cells: the sum over the rows of mass times both cells' shares."""
 
@@ -179,7 +184,7 @@ class Kernel(ABC):
         """
 
     def cell_graph(self, b: Tensor, masses: Tensor) -> CellGraph | None:
-        """That of the plan with these row sums, if the form has cells."""
+        """The graph of the plan with these row sums, if the form has cells."""
         return None
 
 
@@ -231,7 +236,7 @@ class Truncation(Protocol):
 
 
 Truncate = Callable[[Tensor, Tensor, torch.dtype], tuple[Truncation, Truncation]]
-"""``(x, y, dtype of the entries)``: those of squared distances, from x to y and back."""
+"""``(x, y, dtype of the entries)``: the stores for squared distances, from x to y and back."""
 
 
 class Passes(NamedTuple):
@@ -255,7 +260,7 @@ class Cost(ABC):
     least_cost: float = -math.inf
     """A bound on the true costs, below which only rounding can bring a mean of them."""
     product_dtype: torch.dtype | None = None
-    """Of its products, if that is narrower than the working dtype."""
+    """The dtype of its products, if that is narrower than the working dtype."""
 
     @abstractmethod
     def matrix(self) -> Tensor:
@@ -267,7 +272,7 @@ class Cost(ABC):
 
     @abstractmethod
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
-        """Prepare half-iterations. In balanced iterations the two directions may share their work."""
+        """Prepare half-iterations. In balanced ones the two directions may share their work."""
 
     @abstractmethod
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
@@ -275,7 +280,7 @@ class Cost(ABC):
 
     @abstractmethod
     def footprint(self) -> int:
-        """How many numbers the above hold per sample, beyond a few vectors."""
+        """How many numbers ``logsumexp`` and ``kernel`` hold per sample, beyond a few vectors."""
 
     @abstractmethod
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
@@ -286,7 +291,7 @@ class Cost(ABC):
         return self
 
     def resolves(self, halves: Sequence[HalfIteration], reg: Tensor) -> Tensor:
-        """For which samples these are in its range. In a stored form they always are."""
+        """For which samples these half-iterations are within the form's range."""
         return torch.ones_like(reg, dtype=torch.bool)
 
     def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales:

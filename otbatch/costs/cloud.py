@@ -21,7 +21,7 @@ def defined_points(points: Tensor) -> Tensor:
     return sizes < LIMITS[sizes.dtype].coordinate
 
 
-def _pull(own: Tensor, others: Tensor, weights: Tensor) -> Tensor:
+def _gradient_in_points(own: Tensor, others: Tensor, weights: Tensor) -> Tensor:
     """``2 sum_j weights_ji (own_i - others_j)``, in one pass over the weights."""
     sums = (torch.cat([torch.ones_like(others[..., :1]), others], -1).mT @ weights).mT
     return 2 * (sums[..., :1] * own - sums[..., 1:])
@@ -99,22 +99,22 @@ class Cloud(Cost):
             squares, rounding = exact + (squares - squares.detach()), rounding**2
         if self.metric == "sqeuclidean":
             return squares
-        # Points within rounding of each other coincide. The distance's slope is taken as 0 there.
+        # Points within rounding of each other coincide. The distance's gradient is 0 there.
         apart = squares > rounding * norms_x
         return squares.where(apart, 1).sqrt() * apart
 
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         x, y = self.x - self.origin, self.y - self.origin
         if self.metric == "cityblock":
-            slopes = (gradient * self._differences(axis).sign() for axis in range(x.shape[-1]))
-            in_x, in_y = zip(*((s.sum(-1), -s.sum(-2)) for s in slopes), strict=True)
+            terms = (gradient * self._differences(axis).sign() for axis in range(x.shape[-1]))
+            in_x, in_y = zip(*((t.sum(-1), -t.sum(-2)) for t in terms), strict=True)
             return torch.stack(in_x, -1), torch.stack(in_y, -1)
         if self.metric == "euclidean":
             distances = self.matrix()
             gradient = gradient / (2 * distances.where(distances > 0, 1)) * (distances > 0)
         return (
-            _pull(x, y, gradient.mT) if wanted[0] else None,
-            _pull(y, x, gradient) if wanted[1] else None,
+            _gradient_in_points(x, y, gradient.mT) if wanted[0] else None,
+            _gradient_in_points(y, x, gradient) if wanted[1] else None,
         )
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:

@@ -11,9 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 from ..core.memory import working_set
 from ..core.precision import LIMITS, divide
 from ..core.problem import Problem, Settings
+from .base import evenly_spaced
 from .cloud import Cloud
 
-HEATING = 4.0  # a coarser problem has this times the reg, and cells twice as wide
+_REG_FACTOR = 4.0  # a coarser problem has this times the reg, and cells twice as wide
 
 _NEAR = 25.0  # times reg: about the largest cost, over the least, of a pair that counts in a sum
 _FULLEST = 1 / 8  # the largest share of pairs that are so near, in a fine problem
@@ -32,16 +33,14 @@ class Coarser(NamedTuple):
 
 def _near_share(points: Tensor, weights: Tensor, reg: Tensor) -> Tensor:
     """The share of a cloud's own pairs that are near, from a selection of those with mass."""
-    ranks = (weights > 0).cumsum(-1)
-    places = torch.linspace(0, 1, _SAMPLED_POINTS, dtype=reg.dtype, device=reg.device)
-    chosen = torch.searchsorted(ranks, (places * (ranks[:, -1:] - 1)).long() + 1)
-    own = points.take_along_dim(chosen.clamp_max(ranks.shape[1] - 1)[..., None], -2)
+    chosen = evenly_spaced(weights > 0, _SAMPLED_POINTS, reg.dtype)
+    own = points.take_along_dim(chosen[..., None], -2)
     squares = (own[:, :, None] - own[:, None]).square().sum(-1)
     return (squares < _NEAR * reg[:, None, None]).to(reg.dtype).mean((-2, -1))
 
 
 def may_be_fine(problem: Problem) -> bool:
-    """It must be large, and its values must be read."""
+    """Whether the problem is large enough, and its values may be read to find out."""
     settings, a = problem.settings, problem.a
     if settings.group or settings.partial:  # the cells know of neither
         return False
@@ -50,7 +49,7 @@ def may_be_fine(problem: Problem) -> bool:
 
 
 def fine_clouds(cloud: Cloud, problem: Problem) -> Tensor:
-    """Which samples are."""
+    """Which samples of a batch of clouds are fine."""
     a, b, reg = problem.a, problem.b, problem.settings.widen(problem.reg)
     shares = _near_share(cloud.x, a, reg).maximum(_near_share(cloud.y, b, reg))
     spread = cloud.survey(a > 0, b > 0, may_read=True).spread
@@ -58,7 +57,7 @@ def fine_clouds(cloud: Cloud, problem: Problem) -> Tensor:
 
 
 def fine_grids(problem: Problem) -> Tensor:
-    """The same, as if all cells had mass."""
+    """Which samples on a grid are fine, judged as if all cells had mass."""
     settings, reg = problem.settings, problem.settings.widen(problem.reg)
     shares, spread = torch.ones_like(reg), 0.0
     for size, step in zip(settings.cost_integers, settings.cost_floats, strict=True):
@@ -67,8 +66,8 @@ def fine_grids(problem: Problem) -> Tensor:
     return (shares <= _FULLEST) & (spread < LIMITS[reg.dtype].resolvable * reg)
 
 
-def _heated(settings: Settings) -> Settings:
-    return settings._replace(known_reg=HEATING * settings.known_reg, weights="any")
+def _coarser_settings(settings: Settings) -> Settings:
+    return settings._replace(known_reg=_REG_FACTOR * settings.known_reg, weights="any")
 
 
 def _pooled(points: Tensor, weights: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,20 +80,19 @@ def _pooled(points: Tensor, weights: Tensor, width: Tensor) -> tuple[Tensor, Ten
         occupied, cells = (cells * len(cells) + ranks).unique(return_inverse=True)
     masses = weights.new_zeros(max(len(occupied), 1)).index_add_(0, cells, weights)
     shares = divide(weights, masses[cells])[:, None]
-    return points.new_zeros(len(masses), points.shape[1]).index_add_(
-        0, cells, shares * points
-    ), masses
+    centres = points.new_zeros(len(masses), points.shape[1]).index_add_(0, cells, shares * points)
+    return centres, masses
 
 
 def coarser_cloud(cloud: Cloud, problem: Problem) -> Coarser:
     settings, sides = problem.settings, []
-    reg = HEATING * settings.widen(problem.reg)
+    reg = _REG_FACTOR * settings.widen(problem.reg)
     for points, weights in ((cloud.x, problem.a), (cloud.y, problem.b)):
         each = points.expand(len(reg), -1, -1), settings.widen(weights), _CELL * reg.sqrt()
         centres, masses = zip(*map(_pooled, *each), strict=True)
         sides.append([pad_sequence(list(own), batch_first=True) for own in (centres, masses)])
     (x, a), (y, b) = sides
-    coarse = Problem(x, y, a, b, reg, _heated(settings))
+    coarse = Problem(x, y, a, b, reg, _coarser_settings(settings))
     return Coarser(coarse, coarse._replace(y=problem.y, b=problem.b), lambda values: values)
 
 
@@ -104,7 +102,7 @@ def coarser_grid(problem: Problem) -> Coarser:
     On the bridge, a merged cell is at the place of its first part.
     """
     settings, shape = problem.settings, problem.settings.cost_integers
-    reg = HEATING * settings.widen(problem.reg)
+    reg = _REG_FACTOR * settings.widen(problem.reg)
     widest = _WIDEST_PAIR * math.sqrt(float(reg.min()))
     factors = [2 if 2 * step <= widest else 1 for step in settings.cost_floats]
     merged = tuple(math.ceil(size / k) for size, k in zip(shape, factors, strict=True))
@@ -121,7 +119,7 @@ def coarser_grid(problem: Problem) -> Coarser:
         images[tuple(slice(None, None, k) for k in (1, *factors))] = values.unflatten(1, merged)
         return images.flatten(1)
 
-    a, settings = pooled(problem.a), _heated(settings)
+    a, settings = pooled(problem.a), _coarser_settings(settings)
     spacing = tuple(k * step for k, step in zip(factors, settings.cost_floats, strict=True))
     on_cells = settings._replace(cost_integers=merged, cost_floats=spacing)
     coarse = Problem(None, None, a, pooled(problem.b), reg, on_cells)

@@ -139,7 +139,7 @@ class GroundCost:
 
     @classmethod
     def truncation_for(cls, request: Request) -> Truncate | None:
-        """The engine's, if the request is for one fine sample."""
+        """The tuned engine's sparse sums, if the request is for one fine sample."""
         if request.passes.truncate is None or request.stored or len(request.problem.reg) > 1:
             return None
         is_fine = cls.fine_samples(request.problem)

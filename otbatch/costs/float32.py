@@ -147,7 +147,7 @@ class Float32Stored(Float32Form):
         rows, unit = rows.add_(mass.log()).div_(_BIT), _BIT * reg[:, None, None]
         bits = _exponents(columns.div_(_BIT), self._source.matrix(), unit)
         bits = bits.add_(rows.mT.to(bits.dtype)).float()
-        return _StoredKernel(self, bits.nan_to_num_(-math.inf, -math.inf, -math.inf), mass)
+        return _Float32StoredKernel(self, bits.nan_to_num_(-math.inf, -math.inf, -math.inf), mass)
 
 
 def _exponents(columns: Tensor, matrix: Tensor, unit: Tensor) -> Tensor:
@@ -156,11 +156,11 @@ def _exponents(columns: Tensor, matrix: Tensor, unit: Tensor) -> Tensor:
 
 
 def _powers_of_two(bits: Tensor) -> Tensor:
-    """As ``thresholded_exp``."""
+    """``2**bits``, with 0 where the bits were clamped from below."""
     return torch.threshold_(bits.exp2(), math.exp(1 - _DEPTH), 0.0)
 
 
-class _StoredKernel(StoredKernel):
+class _Float32StoredKernel(StoredKernel):
     """``matrix`` is K times the mass (B, 1, 1), which brings each row's mean to 1.
 
     Args:
@@ -239,7 +239,7 @@ class _FactoredKernel(MomentKernel):
         self._multiplier = functools.cache(lambda order: form.multiplier(reg, order))
 
         def factors(own: Tensor, weights: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-            """Those on one side's values, and on their products."""
+            """The factors on one side's values before the product, and on its result."""
             peak = zero_nonfinite((own + weights[:, None].log()).amax(-1, keepdim=True))
             before, after = own - peak.sub_(_VECTOR_LIFT), other + (peak - KERNEL_LIFT)
             depth = LIMITS[own.dtype].depth

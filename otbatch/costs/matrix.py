@@ -59,11 +59,9 @@ class Matrix(GroundCost):
     def chunk_form(cls, request: Request) -> Cost:
         problem = request.problem
         assert problem.x is not None
-        return (
-            Tiled(problem.x, problem.settings)
-            if _suits_tiles(request)
-            else cls.general_form(problem)
-        )
+        if _suits_tiles(request):
+            return Tiled(problem.x, problem.settings)
+        return cls.general_form(problem)
 
 
 class Negated(Dense):

@@ -16,7 +16,7 @@ from .cloud import Cloud
 from .coarse import Coarser, coarser_cloud, fine_clouds, may_be_fine
 from .description import CostTensors, Description, Given, GroundCost, Request
 from .sparse import MOST_AXES, Sparse
-from .sphere import measured_as, off_sphere, on_sphere
+from .sphere import off_sphere, on_sphere
 from .streamed import Fused, Streamed
 
 Metric = str | Callable[[Tensor, Tensor], Tensor]
@@ -74,7 +74,7 @@ class PointCloud(GroundCost):
     def describe(self, given: Given) -> Description:
         x, y = (_as_floats(points, given.dtype) for points in given.tensors)
         if not isinstance(self.metric, str):
-            return Description("dense", evaluate_metric(self.metric, x, y, given.a, given.b))
+            return Description("dense", _evaluate_metric(self.metric, x, y, given.a, given.b))
         return Description(self.metric, x, y)
 
     def against_itself(
@@ -88,7 +88,7 @@ class PointCloud(GroundCost):
         points = ranks.gather(points, -2) if side == 0 else points
         points = torch.nn.functional.pad(points, (0, 0, 0, weights.shape[-1] - points.shape[-2]))
         own_points, own_weights = ranks.own(points, -2), ranks.own(weights)
-        return evaluate_metric(self.metric, own_points, points, own_weights, weights), None
+        return _evaluate_metric(self.metric, own_points, points, own_weights, weights), None
 
     @classmethod
     def general_form(cls, problem: Problem) -> Cloud:
@@ -96,8 +96,8 @@ class PointCloud(GroundCost):
         assert x is not None and y is not None
         x, y = settings.widen(x), settings.widen(y)
         if settings.kind == "cosine":
-            x, y = on_sphere(x), on_sphere(y)
-        return Cloud.of(x, y, measured_as(settings.kind), b)
+            return Cloud.of(on_sphere(x), on_sphere(y), "sqeuclidean", b)
+        return Cloud.of(x, y, settings.kind, b)
 
     @classmethod
     def to_tensors(cls, problem: Problem, gradients: CostGradients) -> CostGradients:
@@ -125,8 +125,7 @@ class PointCloud(GroundCost):
         if not request.passes.reducers:
             return Streamed(cloud)
         dtype = torch.float32 if _fits_float32(cloud, request.problem) else torch.float64
-        reduce = request.passes.reducers.get(dtype)
-        return Fused(cloud, reduce, dtype) if reduce else Streamed(cloud)
+        return Fused(cloud, request.passes.reducers[dtype], dtype)
 
     @classmethod
     def fine_samples(cls, problem: Problem) -> Tensor | None:
@@ -154,18 +153,18 @@ def _fits_float32(cloud: Cloud, problem: Problem) -> bool:
     return not ((spread > FLOAT32_OUTLIERS * reg) & (reg > 0)).any()
 
 
-def heaviest_point(points: Tensor, weights: Tensor) -> Tensor:
+def _heaviest_point(points: Tensor, weights: Tensor) -> Tensor:
     """A detached point (..., 1, d) that is not padding, if there is one."""
     chosen = weights.detach().nan_to_num(0.0).argmax(-1)[..., None, None]
     return points.detach().take_along_dim(chosen, -2).nan_to_num(0.0, 0.0, 0.0)
 
 
-def evaluate_metric(
+def _evaluate_metric(
     metric: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, a: Tensor, b: Tensor
 ) -> Tensor:
     """Call a user's metric so that bad points give NaN costs but no NaN gradients."""
     good_x, good_y = x.isfinite().all(-1, keepdim=True), y.isfinite().all(-1, keepdim=True)
-    matrix = metric(x.where(good_x, heaviest_point(x, a)), y.where(good_y, heaviest_point(y, b)))
+    matrix = metric(x.where(good_x, _heaviest_point(x, a)), y.where(good_y, _heaviest_point(y, b)))
     expected = (x.shape[-2], y.shape[-2])
     if not isinstance(matrix, Tensor) or matrix.shape[-2:] != expected:
         arrived = tuple(matrix.shape) if isinstance(matrix, Tensor) else type(matrix).__name__

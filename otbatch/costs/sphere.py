@@ -8,11 +8,6 @@ from torch import Tensor
 from .cloud import defined_points
 
 
-def measured_as(metric: str) -> str:
-    """The metric between the points that ``on_sphere`` gives for cosines, or between the user's."""
-    return "sqeuclidean" if metric == "cosine" else metric
-
-
 def _scaled(points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The points on the sphere, what each was multiplied by, and which are defined."""
     defined = defined_points(points)

@@ -63,8 +63,8 @@ class StoredKernel(Kernel):
     def _exponent(self, unit: float = 1.0) -> Tensor:
         """``log K``, times ``unit``."""
         f, g, reg = self._solution
-        slope, depth = -unit / reg[..., None, None], unit * self._depth
-        exponent = torch.addcmul(unit * exponents(g, reg), self.cost.matrix(), slope)
+        factor, depth = -unit / reg[..., None, None], unit * self._depth
+        exponent = torch.addcmul(unit * exponents(g, reg), self.cost.matrix(), factor)
         exponent.add_(exponents(f, reg).mT, alpha=unit).nan_to_num_(-math.inf, -math.inf, -math.inf)
         return exponent.clamp_(-depth, depth)
 
@@ -106,7 +106,7 @@ class StoredKernel(Kernel):
 
 
 class DifferentiableKernel(StoredKernel):
-    """The same, differentiable to any order and under every transform."""
+    """A stored kernel that is differentiable to any order and under every transform."""
 
     def _exponent(self, unit: float = 1.0) -> Tensor:
         f, g, reg = self._solution

@@ -52,10 +52,10 @@ class Streamed(Cost):
         return torch.cat([tile.mean_costs(g, b, reg) for _, tile in _tiles(self.cloud)], -1)
 
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
-        return _TiledLogSumExp(self.cloud, reg)
+        return _StreamedLogSumExp(self.cloud, reg)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
-        return _TiledKernel(self.cloud, f, g, reg)
+        return _StreamedKernel(self.cloud, f, g, reg)
 
     def footprint(self) -> int:
         points = self.cloud.x[0].numel() + self.cloud.y[0].numel()
@@ -67,7 +67,7 @@ def _tiles(cloud: Cloud) -> Iterator[tuple[slice, Cloud]]:
         yield rows, cloud.tile(rows)
 
 
-class _TiledLogSumExp(LogSumExp):
+class _StreamedLogSumExp(LogSumExp):
     def __init__(self, cloud: Cloud, reg: Tensor) -> None:
         self._cloud, self._scale = cloud, -1 / reg[:, None, None]
 
@@ -80,7 +80,7 @@ class _TiledLogSumExp(LogSumExp):
         return result
 
 
-class _TiledKernel(Kernel):
+class _StreamedKernel(Kernel):
     def __init__(self, cloud: Cloud, f: Tensor, g: Tensor, reg: Tensor) -> None:
         self._cloud, self._f, self._g, self._reg = cloud, f, g, reg
 
@@ -140,7 +140,7 @@ class Reducing(Streamed):
 
 
 class Fused(Reducing):
-    """Each pass visits all the pairs."""
+    """Large clouds whose sums a tuned engine takes over all the pairs."""
 
     def __init__(self, cloud: Cloud, reduce: Reduce, dtype: torch.dtype) -> None:
         super().__init__(cloud)
@@ -169,10 +169,10 @@ class Fused(Reducing):
         else:
             offsets = [zero_nonfinite(rows / bit + top), zero_nonfinite(h / bit - top)]
         rows, columns = (torch.cat([t.round(), t - t.round()], 1) for t in offsets)
-        arguments = (
+        scale, h, values, rows, columns = (
             t.to(self._dtype) for t in (1 / (bit * reg), whole[:, 0], values, rows, columns)
         )
-        peak, sums = self._reduce(x, y, self.cloud.metric, *arguments, power)  # type: ignore[call-arg, arg-type]
+        peak, sums = self._reduce(x, y, self.cloud.metric, scale, h, values, rows, columns, power)
         return (peak[:, None] + top) * bit, sums.to(top.dtype) * bit**power
 
 
@@ -185,7 +185,7 @@ class _ReducingLogSumExp(LogSumExp):
         return (peak + sums.log())[:, 0].clamp_min(torch.finfo(h.dtype).min / 4)
 
 
-class ReducingKernel(_TiledKernel):
+class ReducingKernel(_StreamedKernel):
     def __init__(self, cost: Reducing, f: Tensor, g: Tensor, reg: Tensor) -> None:
         super().__init__(cost.cloud, f, g, reg)
         self.cost, self.reg = cost, reg
@@ -202,11 +202,13 @@ class ReducingKernel(_TiledKernel):
         x, y = self._cloud.x - self._cloud.origin, self._cloud.y - self._cloud.origin
         swapped = [Term(power, right, left) for power, left, right in terms]
         return (
-            self._pull(terms, x, y, False) if wanted[0] else None,
-            self._pull(swapped, y, x, True) if wanted[1] else None,
+            self._gradient_in_points(terms, x, y, False) if wanted[0] else None,
+            self._gradient_in_points(swapped, y, x, True) if wanted[1] else None,
         )
 
-    def _pull(self, terms: Sequence[Term], x: Tensor, y: Tensor, transpose: bool) -> Tensor:
+    def _gradient_in_points(
+        self, terms: Sequence[Term], x: Tensor, y: Tensor, transpose: bool
+    ) -> Tensor:
         """``2 sum_j W_ij (x_i - y_j)``, from the products of the gradient W with 1 and y."""
         features = torch.cat([torch.ones_like(y[..., :1]), y], -1).mT[:, None]
         total = x.new_zeros(x.shape[0], x.shape[2] + 1, x.shape[1])

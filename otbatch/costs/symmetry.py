@@ -33,7 +33,7 @@ def is_asymmetric(matrix: Tensor, live: Tensor, working_dtype: torch.dtype) -> T
 def is_asymmetric_across(
     ranks: Ranks, own_rows: Tensor, live: Tensor, working_dtype: torch.dtype
 ) -> Tensor:
-    """The same without moving the matrix: its products with a few vectors stand in for it."""
+    """``is_asymmetric`` for rows divided among ranks, which exchange only a few products."""
     rounding, own_rows = _rounding(own_rows), own_rows.detach().to(working_dtype)
     weights = live.to(working_dtype)[..., None, :]
     places = torch.arange(1, live.shape[-1] + 1, dtype=working_dtype, device=live.device)

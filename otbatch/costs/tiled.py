@@ -17,10 +17,12 @@ from .float32 import Float32Stored, fits_float32, is_too_flat
 from .stored import Absorbed, StoredKernel
 
 FormOf = Callable[[slice], Cost]
-"""That of these rows."""
+"""Gives the form of a slice of the rows."""
 
 
 class Tiled(Cost):
+    """Matrices (B, n, m) with more entries than a working set."""
+
     is_stored = True
 
     def __init__(self, entries: Tensor, settings: Settings) -> None:
@@ -41,8 +43,8 @@ class Tiled(Cost):
         return self._narrow.footprint()
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        fields = self._narrow.survey(live_a, live_b, may_read)
-        return Survey(*(self._widen(torch.as_tensor(field)) for field in fields))
+        survey = self._narrow.survey(live_a, live_b, may_read)
+        return Survey(*(self._widen(torch.as_tensor(t)) for t in survey))
 
     def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales:
         rows, columns, costs, origin = self._narrow.scales(live_a, live_b, reg)
