@@ -9,7 +9,7 @@ from .compat.pot_unbalanced import sinkhorn_unbalanced, sinkhorn_unbalanced2
 from .core.status import OTError, OTWarning, Status
 from .costs import Grid, PointCloud
 from .debiased import divergence
-from .methods.barycenters import barycenter
+from .methods.barycenter import barycenter
 from .methods.gromov_wasserstein import gromov
 from .methods.normalization import normalize
 from .nn import PointCloudLoss, SinkhornLoss

@@ -73,7 +73,7 @@ def test_every_table_that_the_benchmark_writes_is_filled():
         "nn",
         "costs.grid",
         "methods.normalization",
-        "methods.barycenters",
+        "methods.barycenter",
         "methods.gromov_wasserstein",
     ],
 )

@@ -11,10 +11,8 @@ from typing import Any
 import torch
 
 from .autograd import attach_flat
-from .barycenter import attach_mixed
-from .first_order import pass_once
 
-torch.compiler.allow_in_graph([attach_flat, attach_mixed, pass_once])
+torch.compiler.allow_in_graph(attach_flat)
 
 
 @torch.compiler.disable

@@ -15,8 +15,8 @@ from ...core.precision import zero_nonfinite
 from ...core.problem import Problem
 from ...core.status import FAILED, NOT_CONVERGED
 from ...costs.description import Bins, Description, Given, GroundCost
-from ...ops.first_order import once
 from ...solver import solve
+from ..first_order import once
 from .descent import linear_iterations
 from .objective import inner, live_pairs, pair_distortions
 from .operator import gromov_plan

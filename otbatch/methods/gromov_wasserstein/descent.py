@@ -56,7 +56,9 @@ class Minimum(NamedTuple):
     status: Tensor
 
 
-class _Point(NamedTuple):
+class _LinearSolution(NamedTuple):
+    """A linear problem's cost and solution, and the objective's gradient and value there."""
+
     cost: Tensor
     plan: Tensor
     g: Tensor
@@ -77,7 +79,7 @@ class _Progress(NamedTuple):
     """Whether the sample has converged or failed."""
 
 
-PerSample = TypeVar("PerSample", Objective, Minimum, _Point, _Progress)
+PerSample = TypeVar("PerSample", Objective, Minimum, _LinearSolution, _Progress)
 
 
 def descend(objective: Objective, start: Tensor, pace: Pace, settings: Settings) -> Minimum:
@@ -103,7 +105,7 @@ def descend(objective: Objective, start: Tensor, pace: Pace, settings: Settings)
 
 
 def lower(objective: Objective, first: Minimum, second: Minimum, settings: Settings) -> Minimum:
-    """For each sample. A tie goes to the one that has converged, and then to the first."""
+    """Each sample's lower minimum. A tie goes to one that has converged, and then to the first."""
     gain, margin = first.value - second.value, _margin(objective, first.value, settings)
     wins_a_tie = (gain >= -margin) & (second.status < first.status)
     return _where((gain > margin) | wins_a_tie, second, first)
@@ -116,12 +118,12 @@ def linear_iterations(settings: Settings) -> int:
 
 def _step(
     objective: Objective,
-    point: _Point,
+    point: _LinearSolution,
     progress: _Progress,
     n_iter: int,
     pace: Pace,
     settings: Settings,
-) -> tuple[_Point, _Progress]:
+) -> tuple[_LinearSolution, _Progress]:
     """Try one step, and choose the length of the next."""
     cost = point.cost.lerp(point.gradient, progress.length[:, None, None])
     trial = _solve(objective, cost, point.g, settings)
@@ -146,7 +148,7 @@ def _step(
     # A converged sample keeps the plan whose error has just been measured.
     point = _where((is_accepted & ~is_converged) | has_failed, trial, point)
 
-    # A negative curvature has no minimum to aim at. The length then at least doubles the step.
+    # A negative curvature has no minimum. The length then at least doubles the step.
     length = curvature.clamp_min(-1).abs().clamp_min(1 / _LONGEST).reciprocal()
     length = length.where(error < pace.settled, length.clamp_max(1))
     length = length.where(is_accepted, length.minimum(progress.length / 2))
@@ -168,7 +170,9 @@ def _may_stop(error: Tensor, curvature: Tensor, n_iter: int, tol: float) -> Tens
     return is_near & ((error <= tol) | is_in_a_valley)
 
 
-def _solve(objective: Objective, cost: Tensor, g: Tensor | None, settings: Settings) -> _Point:
+def _solve(
+    objective: Objective, cost: Tensor, g: Tensor | None, settings: Settings
+) -> _LinearSolution:
     """Solve the linear problem from ``g``. A sample that fails gets a plan of zeros."""
     linear = settings._replace(
         dtype=settings.working_dtype, n_iter=linear_iterations(settings), tol=_linear_tol(settings)
@@ -184,7 +188,7 @@ def _solve(objective: Objective, cost: Tensor, g: Tensor | None, settings: Setti
     # The linear problem's value supplies the entropy, and corrects for the marginals' error.
     value = solved.regularized + inner(plan, gradient.lerp(objective.cross, 0.5).sub_(cost))
     status = solved.status.where(solved.error > settings.tol, solved.status & ~NOT_CONVERGED)
-    return _Point(cost, plan, solved.g, gradient, value, status)
+    return _LinearSolution(cost, plan, solved.g, gradient, value, status)
 
 
 def _cost_of(objective: Objective, plan: Tensor) -> Tensor:
@@ -206,7 +210,7 @@ def _margin(objective: Objective, value: Tensor, settings: Settings) -> Tensor:
     return rounding + 0.05 * settings.trial_tol() * objective.reg * objective.a.sum(-1)
 
 
-def _minimum(point: _Point, progress: _Progress, n_iter: int) -> Minimum:
+def _minimum(point: _LinearSolution, progress: _Progress, n_iter: int) -> Minimum:
     status = point.status | (~progress.is_done).int() * NOT_CONVERGED
     counts = torch.full_like(status, n_iter)
     return Minimum(point.plan, point.g, point.value, progress.error, counts, status)

@@ -10,10 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.precision import zero_nonfinite
-from ...core.problem import Settings
-from ..accelerators import History
-from ..schedule import (
+from ...algorithm.accelerators import History
+from ...algorithm.schedule import (
     FIRST_RADIUS,
     FIRST_RATIO,
     GROWTH,
@@ -22,9 +20,11 @@ from ..schedule import (
     SHRINKAGE,
     stage_patience,
 )
+from ...core.precision import zero_nonfinite
+from ...core.problem import Settings
+from .chunk import BarycenterChunk
 from .factorisation import Factorisation, cells_of
-from .iteration import Iteration, Jacobian, Point, extrapolate
-from .mixture import Mixture
+from .iteration import BarycenterIteration, BarycenterUpdate, Jacobian, extrapolate
 
 _COOLING = 3.0
 _HOTTEST = 1e3  # times reg. Costs beyond that are masks, which the start ignores.
@@ -33,15 +33,13 @@ _FORGIVENESS = 1.5  # of the least error after each such step, so that a plateau
 _STAGE_TOL = 0.03
 
 _REFILL_PERIOD = 10  # iterations
-_REFILL_GAIN, _FULLEST_REFILL = (
-    10.0,
-    0.1,
-)  # times the growth of an iteration; of the mass around the bin
+_REFILL_GAIN = 10.0  # a bin is refilled to this times its growth in an iteration
+_FULLEST_REFILL = 0.1  # and at most to this share of the mass around it
 
 # Mass that a stage leaves on the wrong side of a gap takes many of Newton's steps to cross it
 # later. So their stages end at tol, within these bounds.
 NEWTON_STAGE_TOLS = 1e-6, 1e-4
-_RIDGES = 0.3, 1.0  # times the error: the least, and the first
+_LEAST_RIDGE_FACTOR, _FIRST_RIDGE_FACTOR = 0.3, 1.0  # the ridge is such a factor times the error
 _RELIEF, _PENALTY = 2.0, 8.0  # of the ridge, after a step that is kept and one that is undone
 _LEAST_RIDGE = 1e-13
 _DEBIASING_RIDGE = 1e-5  # bins that nearly coincide would otherwise turn a tiny error into spikes
@@ -51,19 +49,19 @@ _PROGRESS, _IDLE_STEPS = 0.8, 12  # a sample gives up if so many steps do not br
 _STEP_ACCURACY, _STEP_ITERATIONS, _SETTLING_ITERATIONS = 0.1, 30, 21
 
 
-class Reached(NamedTuple):
+class LastIterate(NamedTuple):
     x: Tensor
     barycenter: Tensor
     error: Tensor
 
 
-def cold_start(mixture: Mixture, may_read: bool) -> tuple[Tensor, Tensor]:
+def cold_start(chunk: BarycenterChunk, may_read: bool) -> tuple[Tensor, Tensor]:
     """The first iterate, and the first ``eps`` of annealing."""
-    samples, count, bins = mixture.log_histograms.shape
-    form, reg = mixture.forms[1], mixture.reg
+    samples, count, bins = chunk.log_histograms.shape
+    form, reg = chunk.forms[1], chunk.reg
     x = reg.new_zeros(samples, count + 1, bins)
-    if mixture.log_prior is not None:
-        x += mixture.log_prior.where(mixture.prior_weight > 0, 0)
+    if chunk.log_prior is not None:
+        x += chunk.log_prior.where(chunk.prior_weight > 0, 0)
     if not form.anneals:
         return x, reg
     live = torch.ones_like(x[:, 0], dtype=torch.bool)
@@ -77,33 +75,33 @@ def _cooled(x: Tensor, ratio: Tensor) -> Tensor:
     return own + (x - own) * ratio
 
 
-def _refill(mixture: Mixture, x: Tensor, point: Point) -> Tensor:
+def _refill(chunk: BarycenterChunk, x: Tensor, point: BarycenterUpdate) -> Tensor:
     """What to add to the iterate (B, 1, n) on the bins that debiasing has wrongly emptied.
 
     Iterations multiply such a bin by little more than 1, and would take thousands to fill it again.
     """
-    d, logsumexp = x[:, -1], mixture.forms[1].logsumexp
-    around = logsumexp(mixture.reg.flatten())(d.clone())
-    around -= logsumexp(mixture.reg.flatten())(torch.zeros_like(d))
+    d, logsumexp = x[:, -1], chunk.forms[1].logsumexp
+    around = logsumexp(chunk.reg.flatten())(d.clone())
+    around -= logsumexp(chunk.reg.flatten())(torch.zeros_like(d))
     growth = (-point.correction[:, -1]).clamp_min(0)
-    target = around + (_REFILL_GAIN * growth).clamp_max(_FULLEST_REFILL).log()
-    lift = zero_nonfinite(target - d)
+    refilled = around + (_REFILL_GAIN * growth).clamp_max(_FULLEST_REFILL).log()
+    lift = zero_nonfinite(refilled - d)
     return lift.where((growth > point.error[:, 0]) & (lift > 1), 0)[:, None]
 
 
 def by_iterations(
-    mixture: Mixture, x: Tensor, eps: Tensor, budget: int, settings: Settings
-) -> Reached:
+    chunk: BarycenterChunk, x: Tensor, eps: Tensor, budget: int, settings: Settings
+) -> LastIterate:
     """A sample that has converged keeps its iterate. The last iteration is at ``reg``."""
-    reg, may_read = mixture.reg, settings.may_read()
+    reg, may_read = chunk.reg, settings.may_read()
     eps = eps if budget > 1 else reg
     plain = anchor = x
-    iteration, history = Iteration(mixture, eps), History(x.flatten(1))
+    iteration, history = BarycenterIteration(chunk, eps), History(x.flatten(1))
     least_error, age = torch.full_like(reg, math.inf), torch.zeros_like(reg)
     radius = torch.full_like(reg, FIRST_RADIUS)
     for count in range(1, budget + 1):
-        point, swept = iteration(x), x
-        finished = (eps == reg) & (point.error <= mixture.tol)
+        point, evaluated = iteration(x), x
+        finished = (eps == reg) & (point.error <= chunk.tol)
         if count == budget or (settings.tol > 0 and finished.all()):
             break
         accepted = point.error < _SETBACK * least_error
@@ -116,8 +114,8 @@ def by_iterations(
         is_last = count == budget - 1
         x = x.where(finished, plain if is_last else proposal.where(accepted, plain))
 
-        if mixture.debias and count % _REFILL_PERIOD == 0 and count + _REFILL_PERIOD < budget:
-            lift = _refill(mixture, swept, point).where(accepted & ~finished & (eps == reg), 0)
+        if chunk.debias and count % _REFILL_PERIOD == 0 and count + _REFILL_PERIOD < budget:
+            lift = _refill(chunk, evaluated, point).where(accepted & ~finished & (eps == reg), 0)
             x, plain, is_lifted = x + lift, plain + lift, (lift > 0).any(-1, keepdim=True)
             least_error = least_error.masked_fill(is_lifted, math.inf)
             history.forget(is_lifted[:, 0])
@@ -132,47 +130,51 @@ def by_iterations(
             least_error, age = least_error.masked_fill(cools, math.inf), age.masked_fill(cools, 0)
             history.forget(cools[:, 0])
         if must_absorb or (iteration.reach and not (x - anchor).abs().max() < iteration.reach):
-            iteration, anchor = Iteration(mixture, eps), x
-    return Reached(x, point.barycenter, point.error)
+            iteration, anchor = BarycenterIteration(chunk, eps), x
+    return LastIterate(x, point.barycenter, point.error)
 
 
-def by_newton(mixture: Mixture, x: Tensor, eps: Tensor, settings: Settings) -> Reached:
+def by_newton(chunk: BarycenterChunk, x: Tensor, eps: Tensor, settings: Settings) -> LastIterate:
     """It anneals without debiasing, which is ill-conditioned in the hot stages."""
-    anneals = eps > mixture.reg
-    if mixture.debias and anneals.any():
-        blurred = mixture._replace(debias=False, tol=mixture.tol.clamp(*NEWTON_STAGE_TOLS))
-        x, eps = _newton_steps(blurred, x, eps, settings).x.where(anneals, x), mixture.reg
-    return _newton_steps(mixture, x, eps, settings)
+    anneals = eps > chunk.reg
+    if chunk.debias and anneals.any():
+        blurred = chunk._replace(debias=False, tol=chunk.tol.clamp(*NEWTON_STAGE_TOLS))
+        x, eps = _newton_steps(blurred, x, eps, settings).x.where(anneals, x), chunk.reg
+    return _newton_steps(chunk, x, eps, settings)
 
 
-def _newton_steps(mixture: Mixture, x: Tensor, eps: Tensor, settings: Settings) -> Reached:
+def _newton_steps(
+    chunk: BarycenterChunk, x: Tensor, eps: Tensor, settings: Settings
+) -> LastIterate:
     """The best iterate at ``reg``. A step that is undone gives way to a plain iteration."""
-    reg, (least_ridge, first_ridge) = mixture.reg, _RIDGES
-    plain, cells, stage_tol = x, cells_of(mixture), mixture.tol.clamp(*NEWTON_STAGE_TOLS)
-    ridge, idle = torch.full_like(reg, first_ridge), torch.zeros_like(reg)
+    reg = chunk.reg
+    plain, cells, stage_tol = x, cells_of(chunk), chunk.tol.clamp(*NEWTON_STAGE_TOLS)
+    ridge, idle = torch.full_like(reg, _FIRST_RIDGE_FACTOR), torch.zeros_like(reg)
     last_error = milestone = torch.full_like(reg, math.inf)
-    best = Reached(x, x[:, :1], last_error)
+    best = LastIterate(x, x[:, :1], last_error)
     is_active = torch.ones_like(reg, dtype=torch.bool)
     for _ in range(NEWTON_STEPS):
-        point = Iteration(mixture, eps)(x)
+        point = BarycenterIteration(chunk, eps)(x)
         accepted = point.error < _SETBACK * last_error
         if not accepted.all():
             x = x.where(accepted, plain)
-            point = Iteration(mixture, eps)(x)
+            point = BarycenterIteration(chunk, eps)(x)
         is_best = is_active & (eps == reg) & (point.error < best.error)
         reached = x, point.barycenter, point.error
-        best = Reached(*(new.where(is_best, old) for new, old in zip(reached, best, strict=True)))
+        best = LastIterate(
+            *(new.where(is_best, old) for new, old in zip(reached, best, strict=True))
+        )
         progresses = point.error < _PROGRESS * milestone
         milestone, idle = point.error.where(progresses, milestone), (idle + 1) * ~progresses
         is_stuck = idle >= _IDLE_STEPS
-        is_active &= (best.error > mixture.tol) & ~(is_stuck & (eps == reg))
+        is_active &= (best.error > chunk.tol) & ~(is_stuck & (eps == reg))
         if not is_active.any():
             break
 
-        ridge = (ridge / _RELIEF).clamp_min(least_ridge).where(accepted, _PENALTY * ridge)
+        ridge = (ridge / _RELIEF).clamp_min(_LEAST_RIDGE_FACTOR).where(accepted, _PENALTY * ridge)
         damping = (ridge * point.error).clamp(_LEAST_RIDGE, 1)
         plain = x - point.correction
-        x = _newton_step(mixture._replace(reg=eps), x, point, cells, damping, settings)
+        x = _newton_step(chunk._replace(reg=eps), x, point, cells, damping, settings)
 
         cools = (eps > reg) & ((point.error < stage_tol) | is_stuck)
         cooler = (eps / _COOLING).maximum(reg)
@@ -184,20 +186,25 @@ def _newton_steps(mixture: Mixture, x: Tensor, eps: Tensor, settings: Settings) 
 
 
 def _newton_step(
-    mixture: Mixture, x: Tensor, point: Point, cells: Tensor, ridge: Tensor, settings: Settings
+    chunk: BarycenterChunk,
+    x: Tensor,
+    point: BarycenterUpdate,
+    cells: Tensor,
+    ridge: Tensor,
+    settings: Settings,
 ) -> Tensor:
-    """The next iterate. Two plain iterations follow the step, and settle the bins that it overshot."""
+    """The next iterate. Two plain iterations then settle the bins that the step overshot."""
     slack = point.correction[:, -1:].abs() + _DEBIASING_RIDGE
-    factorisation = Factorisation(mixture, x, point.barycenter, cells, ridge, slack)
+    factorisation = Factorisation(chunk, x, point.barycenter, cells, ridge, slack)
     if factorisation.is_exact:
         step = factorisation.solve(-point.correction)
     else:
-        jacobian = Jacobian(mixture, x, point)
+        jacobian = Jacobian(chunk, x, point)
         tol = _STEP_ACCURACY * jacobian.size(point.correction / (1 + jacobian.slack))
         step, _ = jacobian.solve(-point.correction, ridge, factorisation, _STEP_ITERATIONS, tol)
     x = x + step.clamp_(-_LONGEST_STEP, _LONGEST_STEP)
     for _ in range(2):
-        x = x - Iteration(mixture, mixture.reg)(x).correction
-    if mixture.debias and not factorisation.is_exact:
-        return by_iterations(mixture, x, mixture.reg, _SETTLING_ITERATIONS, settings).x
+        x = x - BarycenterIteration(chunk, chunk.reg)(x).correction
+    if chunk.debias and not factorisation.is_exact:
+        return by_iterations(chunk, x, chunk.reg, _SETTLING_ITERATIONS, settings).x
     return x

@@ -12,34 +12,34 @@ from torch import Tensor
 
 from ...core.memory import working_set
 from ...core.precision import positive, zero_nonfinite
-from .mixture import UNREACHED, Mixture
+from .chunk import UNREACHED, BarycenterChunk
 
 MOST_CELLS = 256
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # its multiples spread most evenly, modulo 1
 
 
-def _cost_tiles(mixture: Mixture) -> Iterator[tuple[slice, Tensor]]:
+def _cost_tiles(chunk: BarycenterChunk) -> Iterator[tuple[slice, Tensor]]:
     """Slices of the rows, and their costs (B or 1, 1, rows, n)."""
-    histograms = mixture.log_histograms
+    histograms = chunk.log_histograms
     height = max(1, working_set(histograms) // (4 * histograms.numel()))
     for start in range(0, histograms.shape[-1], height):
         rows = slice(start, start + height)
-        costs = mixture.cost_rows(rows).nan_to_num(math.inf, math.inf)
+        costs = chunk.cost_rows(rows).nan_to_num(math.inf, math.inf)
         yield rows, costs.reshape(-1, 1, *costs.shape[-2:])
 
 
-def cells_of(mixture: Mixture) -> Tensor:
+def cells_of(chunk: BarycenterChunk) -> Tensor:
     """Each bin's cell (B, 1, n): that of the nearest of some evenly scattered centres."""
-    samples, _, bins = mixture.log_histograms.shape
-    cells = torch.arange(bins, device=mixture.reg.device)
+    samples, _, bins = chunk.log_histograms.shape
+    cells = torch.arange(bins, device=chunk.reg.device)
     if bins > MOST_CELLS:
-        centres = (cells.to(mixture.reg.dtype) * _GOLDEN_RATIO).frac().argsort()[:MOST_CELLS]
-        cells = torch.cat([costs[..., centres].argmin(-1) for _, costs in _cost_tiles(mixture)], -1)
+        centres = (cells.to(chunk.reg.dtype) * _GOLDEN_RATIO).frac().argsort()[:MOST_CELLS]
+        cells = torch.cat([costs[..., centres].argmin(-1) for _, costs in _cost_tiles(chunk)], -1)
     return cells.expand(samples, 1, bins)
 
 
 class Factorisation:
-    """Of ``(1 + ridge + slack) step = J step + right``, at the iterate ``x``.
+    """A direct solver of ``(1 + ridge + slack) step = J step + right``, at the iterate ``x``.
 
     Each ``g_k`` follows from the change of the log barycenter, which is solved for first.
 
@@ -51,14 +51,14 @@ class Factorisation:
 
     def __init__(
         self,
-        mixture: Mixture,
+        chunk: BarycenterChunk,
         x: Tensor,
         barycenter: Tensor,
         cells: Tensor,
         ridge: Tensor,
         slack: Tensor,
     ) -> None:
-        self._mixture, self._cells = mixture, cells
+        self._mixture, self._cells = chunk, cells
         self._count = min(MOST_CELLS, x.shape[-1])
         self.is_exact = self._count == x.shape[-1]
         masses = barycenter + torch.finfo(x.dtype).eps ** 2
@@ -66,24 +66,24 @@ class Factorisation:
         identity = torch.eye(self._count, dtype=x.dtype, device=x.device)
 
         to_columns, log_sums = zip(*self._row_plans(x[:, :-1]), strict=True)
-        sent = mixture.log_histograms - torch.cat(log_sums, -1)
+        sent = chunk.log_histograms - torch.cat(log_sums, -1)
         to_rows = self._cell_means(sent)
         round_trips = to_rows @ torch.cat(to_columns, -2)
         # The g_k can trade constants, which move no plan. The last term fixes those.
         constants = self._sums(barycenter)[:, None]
         self._to_g = _inverse((1 + ridge[..., None]) * identity - round_trips + constants)
-        weights = mixture.weights / (1 + mixture.prior_weight)
+        weights = chunk.weights / (1 + chunk.prior_weight)
         self._returns = weights[..., None] * (round_trips @ self._to_g)
         self._feedback = self._returns.sum(1)
-        if not mixture.debias:
+        if not chunk.debias:
             self._to_change = _inverse(identity + self._feedback)
             return
 
         halves = self._sums(self._cell_means(x[:, -1:]))[:, 0] / 2
-        pull = mixture.prior_weight / (1 + mixture.prior_weight)
-        diagonal = self._sums(self._shares * slack) + ridge + pull / 2
+        prior_share = chunk.prior_weight / (1 + chunk.prior_weight)
+        diagonal = self._sums(self._shares * slack) + ridge + prior_share / 2
         self._to_d = _inverse(halves + diagonal * identity)
-        self._from_d = ((1 - 1.5 * pull) * identity - halves) @ self._to_d
+        self._from_d = ((1 - 1.5 * prior_share) * identity - halves) @ self._to_d
         self._from_mean = 1.5 * identity + self._from_d / 2
         self._to_change = _inverse(identity + self._from_mean @ self._feedback)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...core.memory import working_set
 from ...costs.description import cost_class
-from .inputs import Mixtures
+from .inputs import BarycenterBatch
 
 WELL_CONDITIONED = 2e-2  # the least eigenvalue down to which tol needs no tightening
 SINGULAR = 2e-3  # below this one, a prior decides the fine detail
@@ -38,10 +38,10 @@ class Conditioning(NamedTuple):
     """Whether any sample is, or only a forbidden read could tell."""
 
 
-def conditioning(mixtures: Mixtures) -> Conditioning:
-    """That of each sample. One that is not debiased, or cannot be solved, is well-conditioned."""
-    batch, reg, is_solved = mixtures.batch, mixtures.reg, mixtures.is_solved
-    if not (mixtures.debias and len(reg)):
+def conditioning(inputs: BarycenterBatch) -> Conditioning:
+    """A sample that is not debiased, or cannot be solved, counts as well-conditioned."""
+    batch, reg, is_solved = inputs.batch, inputs.reg, inputs.is_solved
+    if not (inputs.debias and len(reg)):
         return Conditioning(torch.zeros_like(is_solved), torch.zeros_like(reg), reg, False)
     settings, bins, regs = batch.settings, batch.a.shape[1], reg[:, 0, 0]
     samples = torch.arange(len(reg), device=reg.device)

@@ -1,4 +1,8 @@
-"""``barycenter``: the weighted mean of histograms, under transport."""
+"""``barycenter``: the weighted mean of histograms, under transport.
+
+This file checks the arguments. ``operator`` flattens the batch, ``phases`` finds the barycenters
+with the loops in ``loop``, and ``gradient`` differentiates them.
+"""
 
 import math
 from typing import Any
@@ -6,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..arguments import (
+from ...arguments import (
     broadcast_batches,
     check_flag,
     check_real,
@@ -14,9 +18,9 @@ from ..arguments import (
     make_problem,
     with_batch_ndim,
 )
-from ..core.precision import divide, zero_nonfinite
-from ..costs import Grid
-from ..ops.barycenter import differentiable_barycenter
+from ...core.precision import divide, zero_nonfinite
+from ...costs import Grid
+from .operator import differentiable_barycenter
 
 
 def barycenter(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...algorithm.batch import Batch
 from ...core.memory import working_set
 from ...core.problem import Problem
 from ...core.status import EMPTY, INVALID, MASS_MISMATCH
@@ -15,16 +16,15 @@ from ...costs import Cost
 from ...costs.base import NO_PASSES
 from ...costs.dense import Dense
 from ...costs.description import Request, cost_class
-from ..batch import Batch
+from .chunk import BarycenterChunk
 from .factorisation import MOST_CELLS
-from .mixture import Mixture
 
 _VECTORS = 40  # for each histogram, that the loop holds at once; most are the extrapolation's
 _MATRICES = 6  # the same for Newton's steps
 
 
-class Goal(NamedTuple):
-    """What to solve for. The outputs after the first are a ``Mixture``'s, for the whole batch."""
+class PhaseRequest(NamedTuple):
+    """What one phase solves for. ``BarycenterChunk`` describes all but the first."""
 
     is_wanted: Tensor
     """(B, 1, 1). Only samples that can be solved are."""
@@ -34,7 +34,7 @@ class Goal(NamedTuple):
     prior_weight: Tensor
 
 
-class Mixtures:
+class BarycenterBatch:
     """A batch's checked inputs. A sample that cannot be solved gets harmless ones.
 
     Args:
@@ -66,43 +66,45 @@ class Mixtures:
         self.weights = (weights / self.total).where(self.is_solved, 1 / weights.shape[1])
         self.reg = reg[:, None, None].where(self.is_solved, 1)
 
-    def chunks(self, goal: Goal, factorises: bool) -> Iterator[tuple[Tensor, Mixture]]:
+    def chunks(
+        self, request: PhaseRequest, factorises: bool
+    ) -> Iterator[tuple[Tensor, BarycenterChunk]]:
         """Of the wanted samples, or of all if no value may be read."""
         settings, (size, count, bins) = self.batch.settings, self.log_histograms.shape
         samples = torch.arange(size, device=self.reg.device)
         if settings.may_read():
-            samples = samples[goal.is_wanted[:, 0, 0]]
+            samples = samples[request.is_wanted[:, 0, 0]]
         if not len(samples):
             return
-        form = self._form(self._problem(samples[:1], goal), factorises)
+        form = self._form(self._problem(samples[:1], request), factorises)
         footprint = _VECTORS * bins + 2 * form.footprint()
         footprint += factorises * _MATRICES * bins * min(bins, MOST_CELLS)
         for part in samples.split(max(1, working_set(samples) // (footprint * (count + 1)))):
-            problem = self._problem(part, goal)
+            problem = self._problem(part, request)
             of_histograms = self._form(
-                self._problem(part.repeat_interleave(count), goal), factorises
+                self._problem(part.repeat_interleave(count), request), factorises
             )
             yield (
                 part,
-                Mixture(
+                BarycenterChunk(
                     (of_histograms, self._form(problem, factorises)),
                     functools.partial(cost_class(settings).matrix_rows, problem),
                     self.log_histograms[part],
                     self.weights[part],
                     self.debias,
-                    goal.reg[part],
-                    goal.tol[part],
-                    None if goal.log_prior is None else goal.log_prior[part],
-                    goal.prior_weight[part],
+                    request.reg[part],
+                    request.tol[part],
+                    None if request.log_prior is None else request.log_prior[part],
+                    request.prior_weight[part],
                 ),
             )
 
-    def _problem(self, samples: Tensor, goal: Goal) -> Problem:
+    def _problem(self, samples: Tensor, request: PhaseRequest) -> Problem:
         problem = self.batch.select(samples).gather()
         settings = problem.settings
-        if goal.reg is not self.reg:  # the sharp one
+        if request.reg is not self.reg:  # the sharp one
             settings = settings._replace(known_reg=0.0)
-        return problem._replace(reg=goal.reg[samples, 0, 0], settings=settings)
+        return problem._replace(reg=request.reg[samples, 0, 0], settings=settings)
 
     def _form(self, problem: Problem, factorises: bool) -> Cost:
         """Newton's steps anneal, which a matrix that the whole batch shares cannot."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .registry import Outputs
+from ..ops.registry import Outputs
 
 
 def once(values: Tensor) -> Tensor:

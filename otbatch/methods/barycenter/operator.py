@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..algorithm import barycentric
-from ..algorithm.batch import Batch, collapse, flatten
-from ..algorithm.screening import report_residuals, report_statuses
-from ..core.problem import Problem, Settings
-from ..core.status import EMPTY, INVALID, Status
-from ..costs.symmetry import is_asymmetric
-from .first_order import final
-from .operators import unflatten
-from .registry import Outputs, Shape, operator
+from ...algorithm.batch import Batch, collapse, flatten
+from ...algorithm.screening import report_residuals, report_statuses
+from ...core.problem import Problem, Settings
+from ...core.status import EMPTY, INVALID, Status
+from ...costs.symmetry import is_asymmetric
+from ...ops.operators import unflatten
+from ...ops.registry import Outputs, Shape, operator
+from ..first_order import final
+from . import gradient, phases
+from .inputs import BarycenterBatch
 
 _CAUSES = {
     Status.INVALID: (
@@ -31,26 +32,26 @@ _CAUSES = {
         "weighted mean. Normalise them."
     ),
     Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: a barycenter did not reach tol within n_iter iterations, so it is approximate. "
-        "Raise n_iter or tol."
+        "NOT_CONVERGED: a barycenter did not reach tol within n_iter iterations, so it is "
+        "approximate. Raise n_iter or tol."
     ),
 }
 
 
-def _mixtures(
+def _flat_inputs(
     problem: Problem,
     shape: Shape,
     histograms: Tensor,
     weights: Tensor,
     debias: bool,
     rejected: Tensor,
-) -> barycentric.Mixtures:
+) -> BarycenterBatch:
     batch = Batch.of(problem, shape)
     histograms, weights, rejected = (flatten(t, shape) for t in (histograms, weights, rejected))
-    return barycentric.Mixtures(batch, histograms, weights, debias, rejected)
+    return BarycenterBatch(batch, histograms, weights, debias, rejected)
 
 
-def _allocate_mixed(problem: Problem, shape: Shape, histograms: Tensor, *_: object) -> Outputs:
+def _allocate_barycenter(problem: Problem, shape: Shape, histograms: Tensor, *_: object) -> Outputs:
     count, bins = histograms.shape[-2:]
     status = histograms.new_empty(shape, dtype=torch.int32)
     return (
@@ -61,9 +62,10 @@ def _allocate_mixed(problem: Problem, shape: Shape, histograms: Tensor, *_: obje
 
 
 @operator(
-    "Tensor histograms, Tensor weights, bool debias) -> (Tensor, Tensor, Tensor)", _allocate_mixed
+    "Tensor histograms, Tensor weights, bool debias) -> (Tensor, Tensor, Tensor)",
+    _allocate_barycenter,
 )
-def mix(
+def solve_barycenter(
     problem: Problem, shape: Shape, histograms: Tensor, weights: Tensor, debias: bool
 ) -> Outputs:
     """The barycenter at unit mass, the iterates that gave it, and the status."""
@@ -73,16 +75,16 @@ def mix(
         live = torch.ones_like(cost[..., 0], dtype=torch.bool)
         rejected = is_asymmetric(cost, live, problem.settings.working_dtype)
         rejected = rejected | ~(cost.amin((-2, -1)) > -math.inf)
-    mixtures = _mixtures(problem, shape, histograms, weights, debias, rejected)
-    flat = barycentric.solve(mixtures)
-    shares, x, error, status = (unflatten(field, shape) for field in flat)
+    inputs = _flat_inputs(problem, shape, histograms, weights, debias, rejected)
+    flat = phases.solve(inputs)
+    shares, x, error, status = (unflatten(t, shape) for t in flat)
     least, greatest = histograms.sum(-1).aminmax(dim=-1)
     masses = {"least mass": least, "greatest mass": greatest}
     report_statuses(problem, status, error, _CAUSES, masses)
     return shares, x, status
 
 
-def _allocate_unmixed(problem: Problem, shape: Shape, histograms: Tensor, *_: object) -> Outputs:
+def _allocate_gradients(problem: Problem, shape: Shape, histograms: Tensor, *_: object) -> Outputs:
     count, bins = histograms.shape[-2:]
     return histograms.new_empty((*shape, count, bins)), histograms.new_empty((*shape, count))
 
@@ -90,14 +92,14 @@ def _allocate_unmixed(problem: Problem, shape: Shape, histograms: Tensor, *_: ob
 @operator(
     "Tensor histograms, Tensor weights, bool debias, Tensor x, Tensor status, Tensor grad_output)"
     " -> (Tensor, Tensor)",
-    _allocate_unmixed,
+    _allocate_gradients,
 )
-def unmix(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
+def barycenter_pullback(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     """Each sample's gradients in the histograms and the weights."""
     histograms, weights, debias, x, status, grad_output = arguments
-    mixtures = _mixtures(problem, shape, histograms, weights, debias, status == INVALID)
-    flat = barycentric.pull_back(mixtures, flatten(x, shape), flatten(grad_output, shape))
-    in_histograms, in_weights, residual = (unflatten(field.contiguous(), shape) for field in flat)
+    inputs = _flat_inputs(problem, shape, histograms, weights, debias, status == INVALID)
+    flat = gradient.pull_back(inputs, flatten(x, shape), flatten(grad_output, shape))
+    in_histograms, in_weights, residual = (unflatten(t.contiguous(), shape) for t in flat)
     report_residuals(problem.settings, residual)
     return in_histograms, in_weights
 
@@ -105,31 +107,30 @@ def unmix(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
 def differentiable_barycenter(
     problem: Problem, histograms: Tensor, weights: Tensor, debias: bool
 ) -> tuple[Tensor, Tensor]:
-    """That of ``mix``, and which samples have one."""
-    shares, x, status = mix(problem, histograms.detach(), weights.detach(), debias)
+    """The barycenter at unit mass, and which samples have one."""
+    shares, x, status = solve_barycenter(problem, histograms.detach(), weights.detach(), debias)
     if torch.compiler.is_compiling():
-        from . import compiler  # noqa: F401 (importing it is what registers the call below)
+        from .. import compiler  # noqa: F401 (importing it is what registers the call below)
     tensors = shares, histograms, weights, x, status, *problem.tensors()
-    return attach_mixed(tuple(problem.settings), debias, *tensors), (
-        status & (INVALID | EMPTY)
-    ) == 0
+    is_solved = (status & (INVALID | EMPTY)) == 0
+    return attach_barycenter(tuple(problem.settings), debias, *tensors), is_solved
 
 
-def attach_mixed(settings: tuple[Any, ...], debias: bool, *tensors: Tensor | None) -> Tensor:
-    return _AttachMixed.apply(_Options(Settings(*settings), debias), *tensors)
+def attach_barycenter(settings: tuple[Any, ...], debias: bool, *tensors: Tensor | None) -> Tensor:
+    return _AttachBarycenter.apply(_BarycenterOptions(Settings(*settings), debias), *tensors)
 
 
 @dataclass(frozen=True)
-class _Options:
+class _BarycenterOptions:
     settings: Settings
     debias: bool
 
 
-class _AttachMixed(torch.autograd.Function):
+class _AttachBarycenter(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(options: _Options, shares: Tensor, *others: Tensor | None) -> Tensor:
+    def forward(options: _BarycenterOptions, shares: Tensor, *others: Tensor | None) -> Tensor:
         return shares.clone()
 
     @staticmethod
@@ -142,10 +143,12 @@ class _AttachMixed(torch.autograd.Function):
         histograms, weights, x, status, *of_problem = ctx.saved_tensors
         problem = Problem(*of_problem, ctx.options.settings)  # type: ignore[call-arg]
         detached = histograms.detach(), weights.detach()
-        gradients = unmix(problem, *detached, ctx.options.debias, x, status, grad_output.detach())
+        gradients = barycenter_pullback(
+            problem, *detached, ctx.options.debias, x, status, grad_output.detach()
+        )
         in_histograms, in_weights = (
-            final(gradient.sum_to_size(t.shape), histograms, weights, grad_output)
-            for gradient, t in zip(gradients, detached, strict=True)
+            final(in_t.sum_to_size(t.shape), histograms, weights, grad_output)
+            for in_t, t in zip(gradients, detached, strict=True)
         )
         return None, None, in_histograms, in_weights, *(None for _ in (x, status, *of_problem))
 

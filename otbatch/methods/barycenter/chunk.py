@@ -10,7 +10,7 @@ from ...costs import Cost
 UNREACHED = -1e30  # in place of the logarithm of 0, in a bin that only infinite costs lead to
 
 
-class Mixture(NamedTuple):
+class BarycenterChunk(NamedTuple):
     """Each histogram has unit mass, and so have each sample's weights.
 
     Per-sample numbers are (B, 1, 1).

@@ -17,15 +17,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...algorithm.accelerators import History
 from ...core.precision import divide, zero_nonfinite
 from ...costs import Cost
 from ...costs.base import LogSumExp
-from ..accelerators import History
+from .chunk import UNREACHED, BarycenterChunk
 from .factorisation import Factorisation
-from .mixture import UNREACHED, Mixture
 
 
-class Point(NamedTuple):
+class BarycenterUpdate(NamedTuple):
     correction: Tensor
     """The iterate less this is where the iteration leads."""
     error: Tensor
@@ -38,30 +38,30 @@ def _on_rows(operator: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
     return operator(h.flatten(0, 1)).view_as(h)
 
 
-class Iteration:
-    """At the regularisation ``eps`` (B, 1, 1), within ``reach`` of its first iterate."""
+class BarycenterIteration:
+    """The iteration at ``eps`` (B, 1, 1). It is exact within ``reach`` of its start."""
 
-    def __init__(self, mixture: Mixture, eps: Tensor) -> None:
-        self._mixture, (of_histograms, of_barycenters) = mixture, mixture.forms
-        each = eps.expand_as(mixture.weights).flatten()
+    def __init__(self, chunk: BarycenterChunk, eps: Tensor) -> None:
+        self._mixture, (of_histograms, of_barycenters) = chunk, chunk.forms
+        each = eps.expand_as(chunk.weights).flatten()
         self._rows, self._columns = (of_histograms.logsumexp(each) for _ in range(2))
         self._itself = of_barycenters.logsumexp(eps.flatten())
         self.reach = self._rows.reach
 
-    def __call__(self, x: Tensor) -> Point:
-        mixture, g, d = self._mixture, x[:, :-1], x[:, -1:]
-        sent = mixture.log_histograms - _logsumexp(self._rows, g.clone())
+    def __call__(self, x: Tensor) -> BarycenterUpdate:
+        chunk, g, d = self._mixture, x[:, :-1], x[:, -1:]
+        sent = chunk.log_histograms - _logsumexp(self._rows, g.clone())
         received = _logsumexp(self._columns, sent)
-        mean = (mixture.weights * received).sum(1, keepdim=True)
-        if mixture.log_prior is not None:
-            pull = mixture.prior_weight
-            mean = mean.addcmul_(pull, mixture.log_prior - d).div_(1 + pull)
+        mean = (chunk.weights * received).sum(1, keepdim=True)
+        if chunk.log_prior is not None:
+            weight = chunk.prior_weight
+            mean = mean.addcmul_(weight, chunk.log_prior - d).div_(1 + weight)
         barycenter = (mean + d).exp_()
         error = (g + received).exp_().sub_(barycenter).abs_().sum(-1, keepdim=True).mean(1, True)
         # Each plan has unit mass, unless the costs leave it none. Then all sums agree, at 0.
         error = error.maximum((barycenter.sum(-1, keepdim=True) - 1).abs_())
         change = torch.zeros_like(d)
-        if mixture.debias:
+        if chunk.debias:
             to_itself = _logsumexp(self._itself, d.clone())
             misses = (d + to_itself).exp_().sub_(barycenter).abs_()
             change = to_itself.sub_(mean).div_(2)
@@ -69,7 +69,7 @@ class Iteration:
             # is weighed by the mass around it.
             regrowth = (2 * mean).softmax(-1).mul_((-2 * change).clamp_(0, 1))
             error += misses.maximum(regrowth).sum(-1, keepdim=True)
-        return Point(
+        return BarycenterUpdate(
             torch.cat([received.add_(g).sub_(mean + d - change), change], 1), error, barycenter
         )
 
@@ -79,30 +79,32 @@ def _logsumexp(operator: LogSumExp, h: Tensor) -> Tensor:
     return _on_rows(operator, h).clamp_min_(UNREACHED)
 
 
-def extrapolate(history: History, x: Tensor, point: Point, accepted: Tensor) -> Tensor:
+def extrapolate(history: History, x: Tensor, point: BarycenterUpdate, accepted: Tensor) -> Tensor:
     """The way from the plain step's end to Anderson's. The barycenter weighs the residuals."""
     root = point.barycenter.sqrt().expand_as(x).flatten(1)
-    end, mixture = history.record(x.flatten(1), point.correction.flatten(1), root, accepted[:, 0])
-    if mixture is None:
+    end, coefficients = history.record(
+        x.flatten(1), point.correction.flatten(1), root, accepted[:, 0]
+    )
+    if coefficients is None:
         return torch.zeros_like(x)
-    return zero_nonfinite(history.mixed_end(mixture).sub_(end)).view_as(x)
+    return zero_nonfinite(history.mixed_end(coefficients).sub_(end)).view_as(x)
 
 
 class Jacobian:
-    """That of an iteration at the iterate ``x``, through the derivative of each ``L``.
+    """The Jacobian of an iteration at the iterate ``x``, through the derivative of each ``L``.
 
     A bin that the debiased barycenter leaves empty has no finite ``d``, and each iteration lowers
     it by its ``slack``. Adding that to the system's diagonal keeps the bin empty.
     """
 
-    def __init__(self, mixture: Mixture, x: Tensor, point: Point) -> None:
-        self._mixture = mixture
+    def __init__(self, chunk: BarycenterChunk, x: Tensor, point: BarycenterUpdate) -> None:
+        self._mixture = chunk
         self.barycenter = divide(point.barycenter, point.barycenter.sum(-1, keepdim=True))
         self.slack = torch.cat([torch.zeros_like(x[:, 1:]), point.correction[:, -1:].abs()], 1)
-        of_histograms, of_barycenters = mixture.forms
+        of_histograms, of_barycenters = chunk.forms
         self.row_means, sums = self._averaging(of_histograms, x[:, :-1])
-        self._column_means, _ = self._averaging(of_histograms, mixture.log_histograms - sums)
-        if mixture.debias:
+        self._column_means, _ = self._averaging(of_histograms, chunk.log_histograms - sums)
+        if chunk.debias:
             self._own_means, _ = self._averaging(of_barycenters, x[:, -1:])
 
     def _averaging(self, form: Cost, h: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
@@ -112,17 +114,17 @@ class Jacobian:
         kernel = form.kernel((-eps * sums).flatten(0, 1), (eps * h).flatten(0, 1), eps.flatten())
         return lambda values: _on_rows(lambda v: kernel.product(v[:, None]), values), sums
 
-    def product(self, step: Tensor, tilt: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-        """What an iteration makes of a small step, with ``-reg <tilt, barycenter>`` in the objective.
+    def product(self, step: Tensor, linear: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+        """The changes that a small step makes to the next iterate and to the log barycenter.
 
-        Return the changes of the iterate and of the log barycenter.
+        The objective gains the term ``-reg <linear, barycenter>``.
         """
-        mixture, in_g, in_d = self._mixture, step[:, :-1], step[:, -1:]
+        chunk, in_g, in_d = self._mixture, step[:, :-1], step[:, -1:]
         lost = self._column_means(self.row_means(in_g))
-        mean = tilt - (mixture.weights * lost).sum(1, keepdim=True)
-        if mixture.log_prior is not None:
-            mean = (mean - mixture.prior_weight * in_d) / (1 + mixture.prior_weight)
-        if mixture.debias:
+        mean = linear - (chunk.weights * lost).sum(1, keepdim=True)
+        if chunk.log_prior is not None:
+            mean = (mean - chunk.prior_weight * in_d) / (1 + chunk.prior_weight)
+        if chunk.debias:
             in_d = in_d + (mean - self._own_means(in_d)) / 2
         change = mean + in_d
         return torch.cat([change + lost, in_d], 1), change
@@ -159,7 +161,7 @@ class Jacobian:
                 break
             if factorisation is not None:
                 residual = self._centred(factorisation.solve(diagonal * residual))
-            point = Point(-residual, error, self.barycenter)
+            point = BarycenterUpdate(-residual, error, self.barycenter)
             proposal = step + residual + extrapolate(history, step, point, accepted)
             step = step.where(is_finished, proposal)
             residual = self._centred((right + self.product(step)[0]) / diagonal - step)
