@@ -52,7 +52,8 @@ def run(device: torch.device) -> None:
     rows = []
     for work in [*(workloads.WORKLOADS[name]() for name in names), uniform_clouds(5000)]:
         streamed = work.name == "uniform"
-        for engine in [tuned] * installed(tuned) + ["torch"]:
+        is_covered = tuned == "numba" or not (work.as_grid or work.kind == "points")
+        for engine in [tuned] * (installed(tuned) and is_covered) + ["torch"]:
             seconds = _seconds_per_iteration(
                 work.to(device), engine, (3, 6) if streamed else (48, 96)
             )

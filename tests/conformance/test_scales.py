@@ -185,6 +185,7 @@ def test_unbalanced_outliers_are_destroyed_at_any_distance(engine, far):
     ("far", "metric", "reg"), [(1e6, "sqeuclidean", 0.01), (1e30, "euclidean", 0.05)]
 )
 @needs_float64
+@beyond_triton
 def test_twin_outliers_spoil_no_other_point_in_any_order(engine, streamed, far, metric, reg):
     x, y = rand(2, 60, 2)
     x[0] = y[0] = far
@@ -221,6 +222,7 @@ def test_one_outlier_spoils_no_other_points_gradient(engine, side):
     assert relative_error(actual, gradient(clouds.double(), engine="torch", **weights)) < 1e-2
 
 
+@beyond_triton
 def test_twin_outliers_add_nothing_to_a_divergence(engine):
     x, y = rand(2, 20, 2)
     options = {"reg": 0.1, "n_iter": LONG, "engine": engine}
@@ -229,6 +231,7 @@ def test_twin_outliers_add_nothing_to_a_divergence(engine):
     close(divergence(PointCloud(x, y), **options) * 20, expected * 19, 1e-6)
 
 
+@beyond_triton
 def test_a_wild_warm_start_of_an_unbalanced_problem_is_dropped(engine):
     cost, wild = rand(100, 100), 1e18 * torch.randn(100)
     solution = solve(cost, reg=0.01, unbalanced=1.0, init=(wild, wild), engine=engine, tol=1e-4)
@@ -254,6 +257,7 @@ def test_a_warm_start_that_sets_blocks_far_apart_changes_nothing(engine):
     exactly_close(solution.regularized, 2.1528, 1e-4)
 
 
+@beyond_triton
 def test_linear_keeps_its_digits_when_it_is_far_below_the_costs(engine):
     a = simplex(12).view(3, 4)
     for reg in (0.05, 0.02):  # on both sides of the range of one product

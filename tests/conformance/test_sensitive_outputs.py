@@ -15,7 +15,7 @@ from ..helpers import simplex
 from ..properties.claims import NEGLIGIBLE, truth_of
 from ..properties.problems import Problems
 from ..properties.truth import CERTIFIED
-from .helpers import beyond_kernels, slow_on_reference, slow_on_triton
+from .helpers import beyond_kernels, beyond_triton, slow_on_reference, slow_on_triton
 
 pytestmark = [*slow_on_triton, slow_on_reference]
 
@@ -220,6 +220,7 @@ def test_a_close_pair_may_start_from_a_batch():
 
 @pytest.mark.parametrize("noise", [1e-3, 1e-4])
 @pytest.mark.slow_for(noise=1e-3)
+@beyond_triton
 def test_the_gradient_of_a_divergence_between_nearly_equal_clouds(fast_engine, noise):
     size = 100 if fast_engine == "triton" else 500
     y = drawn(torch.rand, size, 3)
@@ -262,6 +263,7 @@ def test_the_gradients_at_a_large_reg(engine):
     assert_near(centred(in_a)[None], centred(cost.mean(-1))[None])
 
 
+@beyond_triton
 def test_the_gradient_in_the_blur_with_counts_as_weights(engine):
     x, y = drawn(torch.rand, 2, 60, 2)
     a, b = 1e4 * (drawn(torch.rand, 2, 60) + 0.5)
@@ -271,6 +273,7 @@ def test_the_gradient_in_the_blur_with_counts_as_weights(engine):
     assert blur.grad.item() == pytest.approx((ahead - behind).item() / 0.002, rel=RTOL)
 
 
+@beyond_triton
 def test_the_gradient_in_counts_without_debiasing(engine):
     x, y = drawn(torch.rand, 2, 1, 60, 2)
     a, b = 1e4 * (drawn(torch.rand, 2, 1, 60) + 0.5)
