@@ -8,7 +8,7 @@ from torch.linalg import vecdot
 
 from ..core.precision import divide, solve_linear, zero_nonfinite
 from .cells import CellSystem
-from .iteration import Iteration, Point
+from .iteration import Evaluation, Iteration
 from .linearisation import kernel_at, newton_gradient, system_at
 from .schedule import (
     FIRST_RADIUS,
@@ -26,7 +26,7 @@ _LEAST_RIDGE = 1e-13  # a balanced system without one is singular
 
 
 class Accelerator(Protocol):
-    leaps: bool
+    is_newton: bool
     """Whether its steps are Newton's: few, dear, and far longer than plain ones."""
     needs_matrix: bool
     """Whether each sample must hold its own cost matrix."""
@@ -34,7 +34,7 @@ class Accelerator(Protocol):
     def __init__(self, iteration: Iteration) -> None: ...
 
     def propose(
-        self, x: Tensor, point: Point, accepted: Tensor, wanted: Tensor
+        self, x: Tensor, evaluation: Evaluation, accepted: Tensor, wanted: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The plain step's end and a better iterate, after the iteration at ``x``.
 
@@ -96,29 +96,29 @@ class History:
 class Anderson(History):
     """Mix the last few plain steps so that their residuals cancel, within a trust region."""
 
-    leaps = False
+    is_newton = False
     needs_matrix = False
 
     def __init__(self, iteration: Iteration) -> None:
-        super().__init__(iteration.share)
-        self._root, self._taken = iteration.share.sqrt(), torch.zeros_like(iteration.share[:, :1])
+        super().__init__(iteration.shares)
+        self._root, self._taken = iteration.shares.sqrt(), torch.zeros_like(iteration.shares[:, :1])
         self._radius = self._taken + FIRST_RADIUS
 
     def propose(
-        self, x: Tensor, point: Point, accepted: Tensor, wanted: Tensor
+        self, x: Tensor, evaluation: Evaluation, accepted: Tensor, wanted: Tensor
     ) -> tuple[Tensor, Tensor]:
-        end, mixture = self.record(x, point.correction, self._root, accepted)
+        end, mixture = self.record(x, evaluation.correction, self._root, accepted)
         if mixture is None:
             return end, end
         grown = self._radius.maximum(GROWTH * self._taken)
         self._radius = grown.where(accepted, self._taken.div_(SHRINKAGE).add_(LEAST_RADIUS))
 
-        step = self._mixed_end(mixture, point).sub_(end).nan_to_num_(0.0, 0.0, 0.0)
+        step = self._mixed_end(mixture, evaluation).sub_(end).nan_to_num_(0.0, 0.0, 0.0)
         size = step.abs().amax(-1, keepdim=True)
         self._taken = size.minimum(self._radius)
         return end, end.addcmul(step, self._radius / size.maximum(self._radius))
 
-    def _mixed_end(self, mixture: Tensor, point: Point) -> Tensor:
+    def _mixed_end(self, mixture: Tensor, evaluation: Evaluation) -> Tensor:
         return self.mixed_end(mixture)
 
 
@@ -138,24 +138,24 @@ class TwoLevel(Anderson):
         self._iteration, self._age = iteration, 0
         self._system: CellSystem | None = None
 
-    def _mixed_end(self, mixture: Tensor, point: Point) -> Tensor:
+    def _mixed_end(self, mixture: Tensor, evaluation: Evaluation) -> Tensor:
         if self._age % self._PERIOD == 0:
-            self._system = self._system_at(point)
+            self._system = self._system_at(evaluation)
         self._age += 1
-        end = super()._mixed_end(mixture, point)
+        end = super()._mixed_end(mixture, evaluation)
         if self._system is None:
             return end
         step = self._system.solve(divide(_mix(mixture, self._residuals), self._root))
         return end.sub_(
-            step.sub_(vecdot(step, self._iteration.share)).masked_fill_(self._iteration.empty_b, 0)
+            step.sub_(vecdot(step, self._iteration.shares)).masked_fill_(self._iteration.empty_b, 0)
         )
 
-    def _system_at(self, point: Point) -> CellSystem | None:
-        iteration, plan = self._iteration, self._iteration.plan(point)
-        graph = kernel_at(iteration, point).cell_graph(plan.b, plan.rows)
+    def _system_at(self, evaluation: Evaluation) -> CellSystem | None:
+        iteration, plan = self._iteration, self._iteration.plan(evaluation)
+        graph = kernel_at(iteration, evaluation).cell_graph(plan.b, plan.rows)
         if graph is None:
             return None
-        ridge = self._RIDGE * point.error / self._radius + _LEAST_RIDGE
+        ridge = self._RIDGE * evaluation.error / self._radius + _LEAST_RIDGE
         return CellSystem(graph, plan.columns, iteration.damping_a * iteration.damping_b, ridge)
 
 
@@ -167,7 +167,7 @@ class Newton:
     moves by about the radius, and the step is Newton's own where the marginals are nearly right.
     """
 
-    leaps = True
+    is_newton = True
     needs_matrix = True
 
     _RESIZING = 4.0  # the radius grows by this after an accepted step, and shrinks after another
@@ -175,7 +175,7 @@ class Newton:
 
     def __init__(self, iteration: Iteration) -> None:
         self._iteration = iteration
-        self._radius = torch.full_like(iteration.share[:, :1], FIRST_RADIUS)
+        self._radius = torch.full_like(iteration.shares[:, :1], FIRST_RADIUS)
         self._taken = torch.zeros_like(self._radius)  # the last step's length; 0 for a plain one
 
     def forget(self, samples: Tensor) -> None:
@@ -183,7 +183,7 @@ class Newton:
         self._taken = self._taken.masked_fill(samples, 0)
 
     def propose(
-        self, x: Tensor, point: Point, accepted: Tensor, wanted: Tensor
+        self, x: Tensor, evaluation: Evaluation, accepted: Tensor, wanted: Tensor
     ) -> tuple[Tensor, Tensor]:
         grown = (self._RESIZING * self._radius).clamp_max(self._LARGEST_RADIUS)
         resized = grown.where(accepted, self._taken / self._RESIZING + LEAST_RADIUS)
@@ -191,26 +191,28 @@ class Newton:
 
         step = torch.zeros_like(x)
         if wanted.any():
-            gradient = newton_gradient(point).where(wanted, 0)
-            step = self._solve(x, point, gradient, ridge=gradient.abs() / radius + _LEAST_RIDGE)
+            gradient = newton_gradient(evaluation).where(wanted, 0)
+            step = self._solve(
+                x, evaluation, gradient, ridge=gradient.abs() / radius + _LEAST_RIDGE
+            )
             step = zero_nonfinite(step).masked_fill(self._iteration.empty_b, 0)
         length = step.abs().amax(-1, keepdim=True)
         self._taken = length.minimum(radius)
-        return x - point.correction, x + step * (radius / length).clamp_max(1)
+        return x - evaluation.correction, x + step * (radius / length).clamp_max(1)
 
-    def _solve(self, x: Tensor, point: Point, gradient: Tensor, ridge: Tensor) -> Tensor:
+    def _solve(self, x: Tensor, evaluation: Evaluation, gradient: Tensor, ridge: Tensor) -> Tensor:
         iteration, over_rows = self._iteration, self._iteration.over_rows
         scaled = iteration.cost.matrix() / iteration.eps[..., None]
         scaled.nan_to_num_(torch.inf, torch.inf, torch.inf)
         rows = zero_nonfinite(((x + iteration.log_b)[:, None] - scaled).softmax(-1))
-        logs = (iteration.log_a - point.minus_f)[:, None] - scaled.mT
+        logs = (iteration.log_a - evaluation.minus_f)[:, None] - scaled.mT
         # Taking out the peak first keeps the digits of the sum, however large the potentials are.
         terms = logs.sub_(over_rows.largest(logs)).exp_()
         columns = zero_nonfinite(terms.div_(over_rows.total(terms)))
-        if point.log_sums is not None:
-            log_rows, log_columns = point.log_sums
-            rows = _pooled(rows, -point.minus_f, log_rows)
-            columns = _pooled(columns, x - point.correction, log_columns)
+        if evaluation.log_sums is not None:
+            log_rows, log_columns = evaluation.log_sums
+            rows = _pooled(rows, -evaluation.minus_f, log_rows)
+            columns = _pooled(columns, x - evaluation.correction, log_columns)
         for shares in (rows, columns):  # products that are subnormal would be slow
             torch.threshold_(shares, torch.finfo(shares.dtype).tiny ** 0.5, 0.0)
         coupling = iteration.damping_a * iteration.damping_b * torch.ones_like(iteration.eps)
@@ -233,7 +235,7 @@ class IterativeNewton(Newton):
 
     _ACCURACY = 0.02  # of a step: more would be lost to the curvature, or to the next step
 
-    def _solve(self, x: Tensor, point: Point, gradient: Tensor, ridge: Tensor) -> Tensor:
-        system = system_at(self._iteration, point, ridge)
+    def _solve(self, x: Tensor, evaluation: Evaluation, gradient: Tensor, ridge: Tensor) -> Tensor:
+        system = system_at(self._iteration, evaluation, ridge)
         budget = newton_products(self._iteration.settings.n_iter)
         return system.solve_roughly(gradient[:, None], self._ACCURACY, budget)[:, 0]

@@ -13,7 +13,7 @@ from .marginals import Marginal, marginals
 from .over_rows import OverRows
 
 
-class Plan(NamedTuple):
+class PlanMarginals(NamedTuple):
     """A plan with exact row sums, as far as vectors describe it."""
 
     a: Tensor
@@ -32,14 +32,16 @@ class Plan(NamedTuple):
     @staticmethod
     def of(
         a: Tensor, b: Tensor, minus_f: Tensor, g: Tensor, reg: Tensor, settings: Settings
-    ) -> "Plan":
+    ) -> "PlanMarginals":
         marginal_a, marginal_b = (marginal.in_units_of(reg) for marginal in marginals(settings))
         rows, columns = marginal_a.sums(a, -minus_f), marginal_b.sums(b, g)
-        return Plan(a, b, minus_f, g, rows, columns, marginal_a, marginal_b, OverRows(settings))
+        return PlanMarginals(
+            a, b, minus_f, g, rows, columns, marginal_a, marginal_b, OverRows(settings)
+        )
 
 
-class Gap(NamedTuple):
-    duality: Tensor
+class DualityGap(NamedTuple):
+    absolute: Tensor
     """The plan's objective less the dual objective."""
     relative: Tensor
     """An estimate of the losses' errors, over their size plus ``reg``."""
@@ -49,7 +51,7 @@ def _total(values: Tensor) -> Tensor:
     return values.sum(-1, keepdim=True)
 
 
-def measure_gap(plan: Plan, log_ratio: Tensor) -> Gap:
+def measure_gap(plan: PlanMarginals, log_ratio: Tensor) -> DualityGap:
     """Price the misplaced mass. ``log_ratio`` is that of the column sums to ``plan.columns``.
 
     To first order it moves the losses by ``<surplus, g>``, which is the whole gap under a hard
@@ -63,16 +65,16 @@ def measure_gap(plan: Plan, log_ratio: Tensor) -> Gap:
     first_order = _total(surplus * (plan.g - transport_b / moved))
     linear_error = first_order.abs() / ((transport_a + transport_b).abs() + moved)
     if not plan.marginal_b.is_penalised:
-        return Gap(first_order, linear_error)
+        return DualityGap(first_order, linear_error)
 
     divergence = _total(plan.columns * (log_ratio * log_ratio.exp() - log_ratio.expm1()))
     penalty = divergence / plan.marginal_b.softness
     dual_a = plan.over_rows.ranks.sum(plan.marginal_a.dual(plan.a, -plan.minus_f))
     dual_b = plan.marginal_b.dual(plan.b, plan.g)
-    return Gap(penalty, linear_error.maximum(penalty / ((dual_a + dual_b).abs() + moved)))
+    return DualityGap(penalty, linear_error.maximum(penalty / ((dual_a + dual_b).abs() + moved)))
 
 
-def is_resolved(plan: Plan) -> Tensor:
+def is_resolved(plan: PlanMarginals) -> Tensor:
     """Whether every bin that moves mass has a potential small enough to define the plan."""
     limit = LIMITS[plan.g.dtype].resolvable
     largest_f = plan.over_rows.largest((plan.minus_f * plan.rows.sign()).abs_())

@@ -11,9 +11,10 @@ from ..core.precision import LIMITS, divide, positive
 from ..core.problem import Settings
 from ..costs import Cost
 from ..costs.base import HalfIteration, Product
-from .accuracy import Gap, Plan, measure_gap
+from .accuracy import DualityGap, PlanMarginals, measure_gap
 from .marginals import marginals
 from .over_rows import OverRows
+from .plan import plan_reg
 from .schedule import NOISE, RELAXATIONS, WIDEST_RATIO, loss_tolerance
 from .spare import capped
 
@@ -26,7 +27,7 @@ _NARROW_LOG_MASS = 17.0
 _LIGHT_SHARE = 1e-10
 
 
-class Point(NamedTuple):
+class Evaluation(NamedTuple):
     """What an iteration finds at an iterate. Each output is (B, k), in units of the stage's reg."""
 
     minus_f: Tensor
@@ -38,14 +39,14 @@ class Point(NamedTuple):
     surplus: Tensor
     """Each column's signed part of ``error``."""
     error: Tensor
-    value: Tensor
+    objective: Tensor
     """The dual objective, which a plain step never lowers."""
     log_sums: tuple[Tensor, Tensor] | None = None
     """In partial transport, those of the rows, and those that the columns should have."""
 
 
 class _Trip(NamedTuple):
-    """The first three outputs of ``Point``, and what ``Iteration._row_terms`` adds up to."""
+    """The first three outputs of ``Evaluation``, and what ``Iteration._row_terms`` adds up to."""
 
     minus_f: Tensor
     g: Tensor
@@ -72,8 +73,8 @@ class Iteration:
         self._ranks = self.over_rows.ranks
         self._is_small = self._ranks.holds(cost.footprint() < _RELAXED_FOOTPRINT, a.device)
         mass_a, mass_b = self.over_rows.total(a), b.sum(-1, keepdim=True)
-        self.share, self.empty_b = divide(b, mass_b), b == 0
-        self._minus_share = -self.share
+        self.shares, self.empty_b = divide(b, mass_b), b == 0
+        self._minus_share = -self.shares
         mass = torch.ones_like(mass_a) if settings.partial else positive(mass_a.maximum(mass_b))
         self.mass, self._dtype = mass, cost.product_dtype or a.dtype
         self._a, self.log_a = self._floored(a, mass_a, mass)
@@ -99,66 +100,74 @@ class Iteration:
         shares = (raised / mass).mul_(weights.sign())
         return shares, raised.log_().masked_fill_(weights == 0, -math.inf)
 
-    def cool(self, eps: Tensor) -> None:
+    def set_eps(self, eps: Tensor) -> None:
         """Move to the regularisation ``eps`` (B, 1), and absorb the next iterate afresh."""
         self.eps = eps
         self.logsumexp = self.cost.logsumexp(eps[:, 0], self.settings.balanced())
         self.rows, self.columns = (side.in_units_of(eps) for side in marginals(self.settings))
         self.damping_a, self.damping_b = self.rows.damping(), self.columns.damping()
 
-    def plan(self, point: Point) -> Plan:
-        """The plan at this point, over ``mass``."""
-        plan = Plan.of(self._a, self._b, point.minus_f, point.g, self.eps, self.settings)
-        if point.log_sums is None:
+    def plan_reg(self, reg: Tensor, g: Tensor) -> Tensor:
+        """``plan.plan_reg``, from and to (B, 1)."""
+        return plan_reg(reg[:, 0], g, self.shares, self.settings)[:, None]
+
+    def plan(self, evaluation: Evaluation) -> PlanMarginals:
+        """The plan at this evaluation, over ``mass``."""
+        plan = PlanMarginals.of(
+            self._a, self._b, evaluation.minus_f, evaluation.g, self.eps, self.settings
+        )
+        if evaluation.log_sums is None:
             return plan
-        log_rows, log_columns = point.log_sums
+        log_rows, log_columns = evaluation.log_sums
         return plan._replace(rows=log_rows.exp(), columns=log_columns.exp())
 
-    def gap(self, point: Point) -> Gap:
+    def gap(self, evaluation: Evaluation) -> DualityGap:
         """The gap of ``plan``."""
         if not self.settings.balanced():
-            return measure_gap(self.plan(point), point.excess / self.damping_b)
+            return measure_gap(self.plan(evaluation), evaluation.excess / self.damping_b)
         # The same, from what the iteration has already computed. The mass is 1.
-        centred = point.g - vecdot(self._b, point.g)[:, None]
-        duality = vecdot(point.surplus, centred)[:, None]
-        return Gap(duality, duality.abs() / (point.value.abs() + 1))
+        centred = evaluation.g - vecdot(self._b, evaluation.g)[:, None]
+        duality = vecdot(evaluation.surplus, centred)[:, None]
+        return DualityGap(duality, duality.abs() / (evaluation.objective.abs() + 1))
 
-    def noise(self, point: Point) -> Tensor:
-        """The rounding in ``error``, at any point within reach of this one."""
-        plan = self.plan(point)
-        size = self.over_rows.dot(plan.rows.minimum(plan.a), point.minus_f.abs())
-        size += vecdot(plan.columns.minimum(plan.b), point.g.abs())[:, None]
+    def noise(self, evaluation: Evaluation) -> Tensor:
+        """The rounding in ``error``, at any evaluation within reach of this one."""
+        plan = self.plan(evaluation)
+        size = self.over_rows.dot(plan.rows.minimum(plan.a), evaluation.minus_f.abs())
+        size += vecdot(plan.columns.minimum(plan.b), evaluation.g.abs())[:, None]
         in_logs = NOISE * torch.finfo(size.dtype).eps * (size + LIMITS[size.dtype].reach)
         return in_logs.clamp_min_(NOISE * torch.finfo(self._dtype).eps)
 
     def has_light_columns(self) -> bool:
         """Whether any could receive nothing, and the error still be about ``tol``."""
-        return float(self.share.masked_fill(self.empty_b, 1).min()) < 2 * self.settings.trial_tol()
+        return float(self.shares.masked_fill(self.empty_b, 1).min()) < 2 * self.settings.trial_tol()
 
-    def has_faithful_weights(self) -> Tensor:
-        """False if narrow products may raise a weight to rival a bin on the other side."""
-        return ~(self._ranks.any(has_light_bins(self._a)) & has_light_bins(self._b))[:, None]
+    def is_light_on_both_sides(self) -> Tensor:
+        """Whether float32 products may raise a weight until it rivals a bin on the other side."""
+        return (self._ranks.any(has_light_bins(self._a)) & has_light_bins(self._b))[:, None]
 
-    def is_in_range(self, point: Point) -> Tensor:
-        """Whether narrow products are accurate enough at this point."""
+    def float32_suffices(self, evaluation: Evaluation) -> Tensor:
+        """Whether narrow products are accurate enough at this evaluation."""
         # Their rounding misplaces a little mass, which the potentials price.
-        centred = point.g - vecdot(self.share, point.g)[:, None]
-        price = vecdot(self.plan(point).columns, centred.abs_())[:, None]
+        centred = evaluation.g - vecdot(self.shares, evaluation.g)[:, None]
+        price = vecdot(self.plan(evaluation).columns, centred.abs_())[:, None]
         allowed = loss_tolerance(self.settings.tol) / (NOISE * torch.finfo(self._dtype).eps)
-        in_range = price <= allowed * (point.value.abs() + 1)
+        in_range = price <= allowed * (evaluation.objective.abs() + 1)
         if self.cost.is_stored:
             return in_range
 
-        rows, columns = point.minus_f, point.excess - point.g
+        rows, columns = evaluation.minus_f, evaluation.excess - evaluation.g
         if not self.settings.balanced():
             rows, columns = rows / self.damping_a, columns / self.damping_b
         halves = [
-            HalfIteration(point.g + self.log_b, rows.masked_fill(self._a == 0, math.inf)),
-            HalfIteration(self.log_a - point.minus_f, columns.masked_fill(self.empty_b, math.inf)),
+            HalfIteration(evaluation.g + self.log_b, rows.masked_fill(self._a == 0, math.inf)),
+            HalfIteration(
+                self.log_a - evaluation.minus_f, columns.masked_fill(self.empty_b, math.inf)
+            ),
         ]
         return in_range & self._ranks.all(self.cost.resolves(halves, self.eps[:, 0]))[:, None]
 
-    def __call__(self, x: Tensor) -> Point:
+    def __call__(self, x: Tensor) -> Evaluation:
         if self.settings.partial:
             return self._capped_iteration(x)
         if self.settings.balanced():
@@ -169,17 +178,17 @@ class Iteration:
             gain_b = self.columns.dual_term(g)
             value = from_rows + vecdot(self._b, gain_b.where(self._b > 0, 0))[:, None]
         correction = excess.masked_fill_(self.empty_b, 0)
-        surplus = self._minus_share.addcmul(excess.exp(), self.share)
+        surplus = self._minus_share.addcmul(excess.exp(), self.shares)
         error = surplus.abs().sum(-1, keepdim=True)
         if whole_minus_f is not None:
             # Averaging f and g converges in a few iterations. The last step is the usual one, which
             # also settles the lightest bins.
             half = ((g + whole_minus_f) / 2).masked_fill_(self.empty_b, 0)
-            half = (half - vecdot(half, self.share)[:, None]).masked_fill_(self.empty_b, 0)
+            half = (half - vecdot(half, self.shares)[:, None]).masked_fill_(self.empty_b, 0)
             correction = half.where(error > self.settings.tol, excess)
-        return Point(minus_f, g, excess, correction, surplus, error, value)
+        return Evaluation(minus_f, g, excess, correction, surplus, error, value)
 
-    def _capped_iteration(self, x: Tensor) -> Point:
+    def _capped_iteration(self, x: Tensor) -> Evaluation:
         """Each half caps its soft minima at the level that moves a unit mass."""
         rows = self.logsumexp(x + self.log_b)
         f, from_rows = capped(-rows, self._a)
@@ -192,7 +201,7 @@ class Iteration:
         error = surplus.abs().sum(-1, keepdim=True)
         # At x itself, the objective would punish every extrapolation that breaks a tie.
         value = from_rows + from_columns
-        return Point(-f, x, excess, excess, surplus, error, value, log_sums)
+        return Evaluation(-f, x, excess, excess, surplus, error, value, log_sums)
 
     def _row_terms(self, gains: Tensor, minus_f: Tensor) -> list[Tensor]:
         """What else an iteration sums over the rows. Between ranks it travels with the columns' sums."""

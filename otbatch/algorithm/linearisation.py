@@ -1,4 +1,4 @@
-"""The kernel and the linear system at a point of the iteration."""
+"""The kernel and the linear system at a evaluation of the iteration."""
 
 import math
 
@@ -8,7 +8,7 @@ from ..core.precision import LIMITS, is_finite
 from ..costs.base import Kernel
 from .adjoint import System
 from .batch import Chunk
-from .iteration import Iteration, Point
+from .iteration import Evaluation, Iteration
 from .plan import usable_inputs
 from .schedule import NEGLIGIBLE_MASS
 from .spare import is_spare
@@ -26,38 +26,38 @@ def iterate_of(g: Tensor, eps: Tensor, iteration: Iteration) -> Tensor:
     return ((g - lowest) / eps).masked_fill(iteration.empty_b, 0)
 
 
-def has_mass(iteration: Iteration, point: Point) -> Tensor:
+def has_mass(iteration: Iteration, evaluation: Evaluation) -> Tensor:
     """The columns that should get, or do get, more than a negligible share of the mass."""
-    targets = iteration.plan(point).columns
-    masses = targets * point.excess.clamp(0, LIMITS[targets.dtype].depth).exp()
+    targets = iteration.plan(evaluation).columns
+    masses = targets * evaluation.excess.clamp(0, LIMITS[targets.dtype].depth).exp()
     return masses > NEGLIGIBLE_MASS * targets.sum(-1, keepdim=True)
 
 
-def newton_gradient(point: Point) -> Tensor:
+def newton_gradient(evaluation: Evaluation) -> Tensor:
     """The right-hand side of Newton's step: each column's target over its sum, less 1.
 
     Unlike the excess, it has no part along the singular direction. It is capped, so a column far
     below its target is left to plain steps.
     """
-    return (-point.excess).clamp_max(1).expm1()
+    return (-evaluation.excess).clamp_max(1).expm1()
 
 
-def kernel_at(iteration: Iteration, point: Point) -> Kernel:
-    f = (-iteration.eps * point.minus_f).where(iteration.log_a > -math.inf, math.inf)
-    g = (iteration.eps * point.g).masked_fill(iteration.empty_b, math.inf)
+def kernel_at(iteration: Iteration, evaluation: Evaluation) -> Kernel:
+    f = (-iteration.eps * evaluation.minus_f).where(iteration.log_a > -math.inf, math.inf)
+    g = (iteration.eps * evaluation.g).masked_fill(iteration.empty_b, math.inf)
     return iteration.cost.kernel(f, g, iteration.eps[:, 0])
 
 
-def system_at(iteration: Iteration, point: Point, ridge: Tensor | None = None) -> System:
+def system_at(iteration: Iteration, evaluation: Evaluation, ridge: Tensor | None = None) -> System:
     """The identity less the Jacobian of the plain step, with a ridge (B, 1) or (B, m)."""
     a, b = iteration.log_a.exp(), iteration.log_b.exp()
     spare = None
     if iteration.settings.partial:
-        spare_rows = is_spare(-point.minus_f, a, 1.0)
-        spare_columns = is_spare(point.g - point.correction, b, 1.0)
+        spare_rows = is_spare(-evaluation.minus_f, a, 1.0)
+        spare_columns = is_spare(evaluation.g - evaluation.correction, b, 1.0)
         spare = spare_rows[:, None], spare_columns[:, None]
     return System(
-        kernel=kernel_at(iteration, point),
+        kernel=kernel_at(iteration, evaluation),
         a=a[:, None],
         b=b[:, None],
         reg=iteration.eps[:, None],

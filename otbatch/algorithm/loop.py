@@ -1,49 +1,32 @@
-"""The annealed, accelerated iteration. Every decision is a per-sample ``torch.where``.
+"""The torch engine's loop: annealed Sinkhorn iterations with a safeguarded accelerator.
 
-Values are read on the host only to skip work that would change nothing. The iterate is
-``x = g / eps``, where ``eps`` is the regularisation of a sample's stage.
+The iterate is ``x = g / eps``, where ``eps`` is the regularisation of a sample's annealing stage.
+A *plain step* is the move of ``x`` that one Sinkhorn iteration gives. The accelerator proposes a
+better one, which is undone if it lowers the dual objective.
+
+Every decision is a per-sample ``torch.where``, and per-sample tensors are (B, 1). Values are read
+on the host only to skip work that would change nothing.
 """
 
 import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..core.precision import DEFAULT_TOL, LIMITS, zero_nonfinite
-from ..core.problem import Settings
 from .accelerators import Accelerator
-from .accuracy import Gap, is_resolved
-from .annealing import Annealing, Spread, Start
-from .iteration import Iteration, Point
-from .marginals import greatest_softness
-from .plan import plan_reg
-from .schedule import (
-    LEAST_SOFT_AIM,
-    NOISE,
-    RELAXATIONS,
-    SOFT_AIM,
-    SOFT_RANGE,
-    is_plausible_start,
-    loss_tolerance,
-    stage_patience,
-)
+from .accuracy import DualityGap
+from .annealing import Annealing
+from .iteration import Evaluation, Iteration
+from .progress import Progress, without
+from .schedule import RELAXATIONS, stage_patience
+from .starts import CostRange, choose_start
 
-_EPOCH = 3  # iterations between chances to change stage: each change rebuilds the chunk's kernels
-# Plain iterations before each of Newton's steps is judged. They repair single bins, for which a
-# long step is far from linear. They do not count towards the budget.
-_SMOOTHING_ITERATIONS = 3
-_RANGE_PERIOD = 40  # iterations between looks at whether narrow products still serve each sample
-
-# A narrow kernel's range can cut a long step short, and a light column would not show that in the
-# error. So a sample stops only after a short plain step, or if what is left of it is negligible.
-_SHORT_STEP = 3.0
-_NEGLIGIBLE_STEP = 0.01
-
-# Large potentials round, and so does the error that is computed from them. That may excuse an error
-# up to this, and no more: beyond it the plan itself is noise. The tuned engines excuse nothing:
-# they hand a sample that misses tol to this loop, which has the last word.
-_WORST_NOISE = DEFAULT_TOL[torch.float32]
+_STAGE_PERIOD = 3  # iterations between chances to change stage, which rebuilds a chunk's kernels
+# Plain steps before each of Newton's steps is judged. They repair single bins, in which a long step
+# is far from linear. They do not count towards the budget.
+_SMOOTHING_STEPS = 3
 
 
 class Phase(NamedTuple):
@@ -57,7 +40,9 @@ class Phase(NamedTuple):
     """Whether the start is kept, whatever its first iterations show."""
 
 
-class Iterate(NamedTuple):
+class LoopResult(NamedTuple):
+    """The potentials (B, n) and (B, m), and one number (B,) of each other kind for each sample."""
+
     f: Tensor
     g: Tensor
     error: Tensor
@@ -66,301 +51,239 @@ class Iterate(NamedTuple):
     duality_gap: Tensor
     """The objective of the plan, less the dual objective."""
     declined: Tensor | None
-    """The samples that are beyond narrow products, if any may be."""
+    """Which samples float32 products cannot solve. None if the products are not in float32."""
 
 
-def _unless(samples: Tensor, excepted: Tensor) -> Tensor:
-    """``samples & ~excepted``, in one launch."""
-    return samples.masked_fill(excepted, False)
+class _ExactRange(NamedTuple):
+    """The iterates for which a kernel with absorbed potentials is exact."""
+
+    absorbed: Tensor
+    radius: Tensor | float
+    lowest: Tensor
+    highest: Tensor
 
 
-def _soft_aim(reg: Tensor, near: Tensor, settings: Settings) -> Tensor:
-    """The error at which an unbalanced sample stops: ``tol``, or less; see ``schedule``."""
-    softness = greatest_softness(settings)
-    share = (SOFT_AIM * reg * softness).clamp_max(1).where(near * softness > SOFT_RANGE, 1)
-    return (share * settings.tol).clamp_min(min(settings.tol, LEAST_SOFT_AIM))
+class _Safeguard(NamedTuple):
+    """How the last step is judged, and how it is undone."""
+
+    plain_x: Tensor
+    """Where the plain step leads from the last accepted iterate."""
+    least_objective: Tensor
+    """The step is rejected below this dual objective. It is -inf after a plain step."""
+    may_over_relax: Tensor
+    """False after a rejection, and for a sample that is about to stop."""
 
 
-class Loop:
-    """The state of a chunk's samples between iterations. Per-sample numbers are (B, 1).
+@dataclass
+class LoopState:
+    """What the loop carries from one iteration to the next."""
 
-    Args:
-        init: The first ``g``. A sample for which it has no finite entry starts cold.
-    """
+    phase: Phase
+    iteration: Iteration
+    accelerator: Accelerator
+    annealing: Annealing
+    progress: Progress
+    x: Tensor
+    safeguard: _Safeguard
+    minus_infinity: Tensor
+    count: int = 0
+    """The iterations so far. A sample that has stopped has taken fewer."""
+    must_absorb: bool = True
+    """Whether the next iteration builds a new kernel."""
+    exact_range: _ExactRange | None = field(init=False)
+    """That of the present kernel. None if it is exact for any iterate."""
 
-    def __init__(
-        self,
-        iteration: Iteration,
-        accelerator: Accelerator,
-        reg: Tensor,
-        spread: Spread,
-        init: Tensor | None,
-        phase: Phase,
-    ) -> None:
-        settings = iteration.settings
-        self._iteration, self._accelerator, self._reg, self._phase = (
-            iteration,
-            accelerator,
-            reg,
-            phase,
-        )
-        self._tol, self._has_init = settings.tol, init is not None
-        self._anneals = iteration.cost.anneals and not settings.symmetric()
-        self._epoch = 1 if accelerator.leaps else min(_EPOCH, stage_patience(settings.n_iter))
 
-        self._x, start = self._start(init, spread)
-        self._annealing = Annealing(
-            reg,
-            spread,
-            start,
-            settings,
-            phase.budget,
-            self._anneals,
-            is_reheating=accelerator.leaps,
-        )
-        self._may_blur = self._anneals and (
-            not settings.may_read()
-            or bool((spread.whole > LIMITS[reg.dtype].resolvable * reg).any())
-        )
-        self._soft_aim = None if settings.balanced() else _soft_aim(reg, spread.near, settings)
-        self._count = 0
-        self._n_iter = torch.zeros_like(reg, dtype=torch.int32)
-        self._running = iteration.share.sum(-1, keepdim=True) > 0
-        self._closing = torch.zeros_like(self._running)  # within tol, with one plain step to go
-        self._may_over_relax = self._running
-        self._last_plain_step = self._x  # from the last accepted iterate
-        self._unguarded = torch.full_like(reg, -math.inf)
-        self._value_to_reach = self._unguarded  # an iteration below this undoes its step
-        self._must_absorb = True
-
-        self._solvable, self._last_range_check = self._running, 0
-        self._takes_short_step = self._closing
-        self._declined: Tensor | None = None
-        self._watches_light_columns = False
-        if iteration.cost.product_dtype is not None:
-            self._declined = torch.zeros_like(self._running)
-            self._watches_light_columns = iteration.has_light_columns()
-        if self._watches_light_columns:
-            self._declined = _unless(self._solvable, iteration.has_faithful_weights())
-        self._freeze(self._closing if self._declined is None else self._declined)
-
-    def _start(self, init: Tensor | None, spread: Spread) -> tuple[Tensor, Start]:
-        """The first iterate. An entry that ``init`` leaves unknown starts lowest."""
-        reg, is_trusted = self._reg, self._phase.is_trusted
-        if init is None:
-            cold = torch.zeros_like(reg, dtype=torch.bool)
-            return torch.zeros_like(self._iteration.share), Start(cold, 0 * reg, reg, False)
-        known = init.isfinite() & ~self._iteration.empty_b
-        g = (init - init.where(known, math.inf).amin(-1, keepdim=True)).where(known, 0)
-        warm, extent = known.any(-1, keepdim=True), g.amax(-1, keepdim=True)
-        if not is_trusted:
-            warm = warm & is_plausible_start(extent, spread.whole, reg, loss=0)
-        g = g.where(warm, 0)
-        final = self._final_reg(g)
-        return zero_nonfinite(g / final), Start(warm, extent, final, is_trusted)
-
-    def _final_reg(self, g: Tensor) -> Tensor:
-        return plan_reg(self._reg[:, 0], g, self._iteration.share, self._iteration.settings)[
-            :, None
-        ]
-
-    def run(self) -> Iterate:
-        while True:
-            self._keep_within_reach()
-            if self._accelerator.leaps:
-                self._smooth()
-            relaxed = self._over_relax()
-            point = self._evaluate()
-            accepted = point.value >= self._value_to_reach  # which NaN never is
-            gap = self._stop(point, accepted)
-            if self._count >= self._last_range_check + _RANGE_PERIOD:
-                self._decline(point)
-            if self._count == self._phase.budget or self._is_done:
-                return self._finish(point, gap or self._iteration.gap(point))
-
-            following = self._step(point, accepted)
-            if self._is_time_to_anneal(relaxed):
-                following = self._anneal(point, accepted, following)
-            elif gap and self._watches_light_columns:  # a closing step must not be clamped
-                self._must_absorb = self._has_drifted(following)
-            # A frozen sample keeps its iterate, so every later iteration finds the same point
-            # there.
-            self._x = following.where(self._running, self._x)
-
-    def _keep_within_reach(self) -> None:
-        """Absorb the iterate into a new kernel, or else hold it where the old one is exact."""
-        if self._must_absorb:
-            self._iteration.cool(self._annealing.eps)
-            self._anchor, self._reach = self._x, self._iteration.logsumexp.reach
-            if self._reach is not None:
-                self._bounds = self._x - self._reach, self._x + self._reach
+def run_loop(
+    iteration: Iteration,
+    accelerator: Accelerator,
+    reg: Tensor,
+    cost_range: CostRange,
+    init: Tensor | None,
+    phase: Phase,
+) -> LoopResult:
+    """Iterate from ``g = init``. A sample for which that has no finite entry starts cold."""
+    state = _first_state(iteration, accelerator, reg, cost_range, init, phase)
+    while True:
+        if state.must_absorb:
+            _absorb(state)
         else:
-            self._clamp()
+            _clamp(state)
+        if accelerator.is_newton:
+            _smooth(state)
+        has_relaxed = _over_relax(state)
 
-    def _clamp(self) -> None:
-        if self._reach is not None:
-            self._x = self._x.clamp(*self._bounds)
+        evaluation = _evaluate(state)
+        accepted = evaluation.objective >= state.safeguard.least_objective  # False for NaN
+        gap = state.progress.record(evaluation, accepted, state.count)
+        if state.count == phase.budget or state.progress.all_have_stopped:
+            return _result(state, evaluation, gap or iteration.gap(evaluation))
 
-    def _smooth(self) -> None:
-        for _ in range(_SMOOTHING_ITERATIONS):
-            plain = self._x - self._iteration(self._x).correction
-            self._x = plain.where(self._running, self._x)
-            self._clamp()
+        next_x = _safeguarded_step(state, evaluation, accepted)
+        if _is_time_to_anneal(state, has_relaxed):
+            next_x = _anneal(state, evaluation, accepted, next_x)
+        elif gap and state.progress.has_light_columns:  # a sample's last step must not be clamped
+            state.must_absorb = _has_drifted(state, next_x)
+        # A sample that has stopped keeps its iterate, so its later evaluations are all the same.
+        state.x = next_x.where(state.progress.running, state.x)
 
-    def _over_relax(self) -> bool:
-        """Run the cheap iterations of ``RELAXATIONS`` if they apply, and say whether they did."""
-        judges_init = self._count == 0 and self._has_init
-        fits = self._count + len(RELAXATIONS) < self._phase.budget - 1
-        if judges_init or not fits or self._accelerator.leaps or not self._iteration.can_relax():
-            return False
-        self._count += len(RELAXATIONS)
-        moving = _unless(self._running, self._closing)
-        if self._tol == 0 or moving.any():
-            step, within_tol = self._iteration.relax(self._x, self._may_over_relax)
-            self._x = self._x.addcmul(step, moving)
-            self._clamp()
-            self._n_iter.add_(moving, alpha=len(RELAXATIONS))
-            if self._tol > 0:
-                self._closing = self._closing | within_tol
+
+def _first_state(
+    iteration: Iteration,
+    accelerator: Accelerator,
+    reg: Tensor,
+    cost_range: CostRange,
+    init: Tensor | None,
+    phase: Phase,
+) -> LoopState:
+    start = choose_start(iteration, init, reg, cost_range, phase.is_trusted)
+    annealing = Annealing(iteration, reg, cost_range, start, phase.budget, accelerator.is_newton)
+    progress = Progress(iteration, reg, cost_range.near, phase.patience)
+    minus_infinity = torch.full_like(reg, -math.inf)
+    safeguard = _Safeguard(start.x, minus_infinity, may_over_relax=progress.running)
+    return LoopState(
+        phase, iteration, accelerator, annealing, progress, start.x, safeguard, minus_infinity
+    )
+
+
+def _absorb(state: LoopState) -> None:
+    """Start a kernel at the stage's ``eps``. Its first product absorbs the iterate into it."""
+    state.iteration.set_eps(state.annealing.eps)
+    x, radius = state.x, state.iteration.logsumexp.reach
+    state.exact_range = None if radius is None else _ExactRange(x, radius, x - radius, x + radius)
+
+
+def _clamp(state: LoopState) -> None:
+    """Keep the iterate where the kernel is exact."""
+    if state.exact_range is not None:
+        state.x = state.x.clamp(state.exact_range.lowest, state.exact_range.highest)
+
+
+def _has_drifted(state: LoopState, x: Tensor) -> bool:
+    """Whether any running sample is more than halfway to the edge of its kernel's exact range."""
+    if state.exact_range is None:
+        return False
+    drift = (x - state.exact_range.absorbed).abs_().amax(-1, keepdim=True)
+    return bool((state.progress.running & (2 * drift > state.exact_range.radius)).any())
+
+
+def _smooth(state: LoopState) -> None:
+    for _ in range(_SMOOTHING_STEPS):
+        plain_x = state.x - state.iteration(state.x).correction
+        state.x = plain_x.where(state.progress.running, state.x)
+        _clamp(state)
+
+
+def _over_relax(state: LoopState) -> bool:
+    """Run the cheap iterations of ``RELAXATIONS`` if they apply, and return whether they did."""
+    progress, iteration = state.progress, state.iteration
+    must_judge_init = state.count == 0 and state.annealing.has_init
+    fits_budget = state.count + len(RELAXATIONS) < state.phase.budget - 1
+    if must_judge_init or not fits_budget:
+        return False
+    if state.accelerator.is_newton or not iteration.can_relax():
+        return False
+
+    state.count += len(RELAXATIONS)
+    moving = without(progress.running, progress.closing)
+    if iteration.settings.tol == 0 or moving.any():
+        step, within_tol = iteration.relax(state.x, state.safeguard.may_over_relax)
+        state.x = state.x.addcmul(step, moving)
+        _clamp(state)
+        progress.record_relaxations(moving, within_tol)
+    return True
+
+
+def _evaluate(state: LoopState) -> Evaluation:
+    """One iteration. The first on each kernel also measures that kernel's rounding."""
+    evaluation = state.iteration(state.x)
+    state.count += 1
+    if state.must_absorb:
+        state.must_absorb = False
+        state.annealing.note_final_stages()
+        state.progress.set_thresholds(evaluation, state.annealing.is_final)
+    return evaluation
+
+
+def _safeguarded_step(state: LoopState, evaluation: Evaluation, accepted: Tensor) -> Tensor:
+    """The accelerator's proposal, or a plain step after a rejection and before a sample stops."""
+    progress, thresholds = state.progress, state.progress.thresholds
+    accelerated = without(accepted, progress.closing)
+    if state.accelerator.is_newton:  # skip the linear systems whose solutions would not be used
+        ends_stage = ~state.annealing.is_final & (evaluation.error < thresholds.converged_error)
+        accelerated = without(accelerated & progress.running, ends_stage)
+
+    plain_x, proposal = state.accelerator.propose(state.x, evaluation, accepted, accelerated)
+    least_objective = evaluation.objective - thresholds.objective_noise
+    state.safeguard = _Safeguard(
+        plain_x=plain_x.where(accepted, state.safeguard.plain_x),
+        least_objective=least_objective.where(accelerated, state.minus_infinity),
+        may_over_relax=accelerated,
+    )
+    return proposal.where(accelerated, state.safeguard.plain_x)
+
+
+def _is_time_to_anneal(state: LoopState, has_relaxed: bool) -> bool:
+    """Whether stages may change now, or the kernel be rebuilt for an iterate that has drifted."""
+    annealing = state.annealing
+    if state.count == state.phase.budget - 1:
         return True
+    if not (annealing.is_enabled or annealing.has_init or state.exact_range):
+        return False
+    has_judged_init = state.count == 1 and annealing.has_init
+    period = min(_STAGE_PERIOD, stage_patience(state.iteration.settings.n_iter))
+    is_due = state.accelerator.is_newton or state.count % period == 0
+    return has_judged_init or has_relaxed or is_due
 
-    def _evaluate(self) -> Point:
-        point = self._iteration(self._x)
-        self._count += 1
-        self._n_iter += self._running
-        if self._must_absorb:
-            self._must_absorb = False
-            noise = self._iteration.noise(point)
-            self._value_noise = noise + NOISE * torch.finfo(noise.dtype).eps * point.value.abs()
-            tol = self._iteration.settings.trial_tol()
-            # The goal is the error that counts as converged. A sample stops at its aim.
-            self._goal = noise.clamp(tol, max(tol, _WORST_NOISE))
-            self._aim = self._goal
-            if self._soft_aim is not None:
-                self._aim = self._goal.minimum(noise.maximum(self._soft_aim))
-            self._at_reg = self._annealing.eps == self._annealing.final
-            may_restart = self._annealing.has_trials() or not self._iteration.settings.may_read()
-            self._is_last_stage = not may_restart and bool(self._at_reg.all())
-        return point
 
-    def _stop(self, point: Point, accepted: Tensor) -> Gap | None:
-        """A sample stops after a plain step within tol, which settles the lightest bins too.
+def _anneal(state: LoopState, evaluation: Evaluation, accepted: Tensor, next_x: Tensor) -> Tensor:
+    """Start a new stage for the samples that are due one, and return the next iterate."""
+    annealing, running = state.annealing, state.progress.running
+    annealing.limit_cooling(state.safeguard.plain_x)
+    if state.count == state.phase.budget - 1:  # the last iteration is always at the final eps
+        eps, changing = annealing.final_eps, running
+    elif annealing.is_over:
+        state.must_absorb = _has_drifted(state, next_x)
+        return next_x
+    else:
+        converged_error = state.progress.thresholds.converged_error
+        eps, restarting = annealing.advance(evaluation, accepted, state.count, converged_error)
+        changing = eps != annealing.eps
+        if restarting is not None:
+            cold_x = state.safeguard.plain_x.masked_fill(restarting, 0)
+            state.safeguard = state.safeguard._replace(plain_x=cold_x)
+            changing = changing | restarting
+        changing = changing & running
 
-        Return the point's gap, if that was needed.
-        """
-        if self._tol == 0:
-            return None
-        close, gap = self._at_reg & (point.error <= self._aim), None
-        is_patient = self._phase.patience is None or self._count < self._phase.patience
-        if (close & self._running).any():
-            gap = self._iteration.gap(point)
-            close = close & (gap.relative <= loss_tolerance(self._tol))
-        elif is_patient:
-            self._closing = self._takes_short_step = close
-            return None
-        finished = close & self._closing
-        if self._watches_light_columns:
-            longest = point.excess.abs().amax(-1, keepdim=True)
-            finished = finished & (self._takes_short_step | (longest < _NEGLIGIBLE_STEP))
-            self._takes_short_step = close & accepted & (longest < _SHORT_STEP)
-        if not is_patient:
-            finished = finished | (self._at_reg & accepted & ~close)
-        self._freeze(finished)
-        self._closing = close & accepted
-        return gap
+    if state.iteration.settings.may_read() and not changing.any():
+        state.must_absorb = _has_drifted(state, next_x)
+        return next_x
+    return _begin_stage(state, changing, eps).where(changing, next_x)
 
-    def _freeze(self, samples: Tensor) -> None:
-        self._running = _unless(self._running, samples)
-        self._is_done = self._tol > 0 and not self._running.any()
 
-    def _decline(self, point: Point) -> None:
-        """Stop the samples that narrow products do not serve, since they might never converge."""
-        self._last_range_check = self._count
-        if self._declined is None:
-            return
-        self._declined |= _unless(self._solvable, self._iteration.is_in_range(point))
-        if self._watches_light_columns:
-            is_unsettled = point.excess.abs().amax(-1, keepdim=True) > _SHORT_STEP
-            self._declined |= self._running & (point.error <= self._tol) & is_unsettled
-        self._freeze(self._declined)
+def _begin_stage(state: LoopState, samples: Tensor, eps: Tensor) -> Tensor:
+    """Start these samples at ``eps`` from their last plain step, and return that iterate."""
+    plain_x, least_objective, may_over_relax = state.safeguard
+    state.must_absorb = True
+    state.accelerator.forget(samples)
+    state.safeguard = _Safeguard(
+        plain_x=plain_x,
+        least_objective=state.minus_infinity.where(samples, least_objective),
+        may_over_relax=may_over_relax | samples,
+    )
+    return state.annealing.begin_stage(samples, plain_x, eps, state.count)
 
-    def _step(self, point: Point, accepted: Tensor) -> Tensor:
-        """The accelerator's proposal, or the plain step after a rejection and to close."""
-        guarded = _unless(accepted, self._closing)
-        if self._accelerator.leaps:  # spare the linear systems whose solutions would not be used
-            ends_stage = ~self._at_reg & (point.error < self._goal)
-            guarded = _unless(guarded & self._running, ends_stage)
-        plain, proposal = self._accelerator.propose(self._x, point, accepted, guarded)
-        self._last_plain_step = plain.where(accepted, self._last_plain_step)
-        self._value_to_reach = (point.value - self._value_noise).where(guarded, self._unguarded)
-        self._may_over_relax = guarded
-        return proposal.where(guarded, self._last_plain_step)
 
-    def _is_time_to_anneal(self, relaxed: bool) -> bool:
-        if self._count == self._phase.budget - 1:
-            return True
-        judged_init = self._count == 1 and self._has_init
-        can_change = self._anneals or self._reach is not None or self._has_init
-        return can_change and (judged_init or relaxed or self._count % self._epoch == 0)
-
-    def _anneal(self, point: Point, accepted: Tensor, following: Tensor) -> Tensor:
-        """Change stages, and return the next iterate. The last iteration is always at ``reg``."""
-        annealing, may_read = self._annealing, self._iteration.settings.may_read()
-        if self._may_blur:
-            final = self._final_reg(self._last_plain_step * annealing.eps)
-            annealing.final = annealing.final.where(self._at_reg, final.minimum(annealing.eps))
-        if self._count == self._phase.budget - 1:
-            eps, changing = annealing.final, self._running
-        elif self._is_last_stage:
-            self._must_absorb = self._has_drifted(following)
-            return following
-        else:
-            eps, restarts = annealing.advance(point, accepted, self._count, self._goal)
-            changing = eps != annealing.eps
-            if restarts is not None:
-                self._last_plain_step = self._last_plain_step.masked_fill(restarts, 0)
-                changing = changing | restarts
-            changing = changing & self._running
-
-        if not may_read or changing.any():
-            self._must_absorb = True
-            return self._begin_stage(changing, eps).where(changing, following)
-        self._must_absorb = self._has_drifted(following)
-        return following
-
-    def _has_drifted(self, x: Tensor) -> bool:
-        """Whether any running sample has gone half of the way to the end of its kernel's reach."""
-        if self._reach is None:
-            return False
-        drift = (x - self._anchor).abs_().amax(-1, keepdim=True)
-        return bool((self._running & (2 * drift > self._reach)).any())
-
-    def _begin_stage(self, samples: Tensor, eps: Tensor) -> Tensor:
-        """Start these samples at ``eps`` from their last plain step, and return that iterate."""
-        self._accelerator.forget(samples)
-        self._value_to_reach = self._unguarded.where(samples, self._value_to_reach)
-        self._may_over_relax = self._may_over_relax | samples
-        # A constant in the iterate would grow with each cooling, and round the rest away.
-        empty = self._iteration.empty_b
-        lowest = self._last_plain_step.masked_fill(empty, math.inf).amin(-1, keepdim=True)
-        g = (self._last_plain_step - lowest).mul_(self._annealing.eps).masked_fill_(empty, 0)
-        return self._annealing.begin(samples, g, eps, self._count)
-
-    def _finish(self, point: Point, gap: Gap) -> Iterate:
-        if self._last_range_check < self._count:
-            self._decline(point)
-        eps = self._annealing.eps
-        # A sample that is within tol but short of its aim is worth the next phase, if there is one.
-        goal = self._goal if self._phase.patience is None else self._aim
-        converged = point.error <= (goal if self._tol > 0 else 0)
-        converged &= gap.relative <= loss_tolerance(self._tol)
-        converged &= is_resolved(self._iteration.plan(point)) & (eps == self._reg)
-        return Iterate(
-            f=-eps * point.minus_f,
-            g=eps * point.g,
-            error=point.error[:, 0],
-            n_iter=self._n_iter[:, 0],
-            converged=converged[:, 0],
-            duality_gap=(eps * self._iteration.mass * gap.duality)[:, 0],
-            declined=None if self._declined is None else self._declined[:, 0],
-        )
+def _result(state: LoopState, evaluation: Evaluation, gap: DualityGap) -> LoopResult:
+    progress, eps = state.progress, state.annealing.eps
+    declined = progress.declined_at_end(evaluation, state.count)
+    converged = progress.converged(evaluation, gap) & (eps == state.annealing.reg)
+    return LoopResult(
+        f=-eps * evaluation.minus_f,
+        g=eps * evaluation.g,
+        error=evaluation.error[:, 0],
+        n_iter=progress.n_iter[:, 0],
+        converged=converged[:, 0],
+        duality_gap=(eps * state.iteration.mass * gap.absolute)[:, 0],
+        declined=None if declined is None else declined[:, 0],
+    )

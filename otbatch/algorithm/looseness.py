@@ -56,23 +56,23 @@ def check(batch: Batch, f: Tensor, g: Tensor, output: str) -> Check:
 def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, output: str) -> Check:
     settings, reg = chunk.settings, chunk.reg[:, None]
     iteration = Iteration(chunk.cost, *moving_weights(chunk, f, g), settings)
-    iteration.cool(reg)
-    point = iteration(iterate_of(g, reg, iteration))
-    masses = iteration.plan(point).columns
+    iteration.set_eps(reg)
+    evaluation = iteration(iterate_of(g, reg, iteration))
+    masses = iteration.plan(evaluation).columns
     shares = masses / masses.sum(-1, keepdim=True)
-    distances = (point.g - vecdot(shares, point.g)[:, None]).abs()
+    distances = (evaluation.g - vecdot(shares, evaluation.g)[:, None]).abs()
     deviation = vecdot(shares, distances)[:, None]
 
     # Rounded distances or potentials give a slightly different plan from the one that was solved.
-    rounding = torch.finfo(settings.dtype).eps * deviation + iteration.noise(point)
-    is_converged = point.error <= 2 * (settings.tol + rounding)
-    error = point.error.clamp_min(TIGHTEST_TOL[reg.dtype])
-    errors = (point.excess.expm1().abs() + error).where(is_converged & ~iteration.empty_b, 0)
+    rounding = torch.finfo(settings.dtype).eps * deviation + iteration.noise(evaluation)
+    is_converged = evaluation.error <= 2 * (settings.tol + rounding)
+    error = evaluation.error.clamp_min(TIGHTEST_TOL[reg.dtype])
+    errors = (evaluation.excess.expm1().abs() + error).where(is_converged & ~iteration.empty_b, 0)
     rtol, ceiling = allowance(output, settings.role)
-    system = system_at(iteration, point)
+    system = system_at(iteration, evaluation)
     bounds = system.bound_solutions(errors[:, None], ceiling, settings.n_iter)[:, 0]
 
-    counts = is_converged & has_mass(iteration, point)
+    counts = is_converged & has_mass(iteration, evaluation)
     bounds, distances = bounds.where(counts, 0), distances.where(counts, 0)
     mean_distance = distances.sum(-1, keepdim=True) / counts.sum(-1, keepdim=True)
     sizes = distances + mean_distance

@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from ..core.precision import DEFAULT_TOL, LIMITS, zero_nonfinite
-from .annealing import find_spread
 from .batch import Batch, Chunk
-from .iteration import Iteration, Point
+from .iteration import Evaluation, Iteration
 from .linearisation import has_mass, iterate_of, moving_weights, newton_gradient, system_at
 from .over_rows import OverRows
 from .plan import extent
@@ -24,6 +23,7 @@ from .schedule import (
     direct_after,
     newton_products,
 )
+from .starts import find_cost_range
 
 # Each column's ridge is its error over this radius, which then bounds the step. A flow that is too
 # small grows by at most exp(radius / 2) / radius beyond what is needed.
@@ -50,7 +50,7 @@ class _Stage(NamedTuple):
     """Where Newton's steps at one regularisation end."""
 
     x: Tensor
-    point: Point
+    evaluation: Evaluation
     is_solved: Tensor
 
 
@@ -73,15 +73,15 @@ def _refine_chunk(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
     everyone = torch.ones_like(reg, dtype=torch.bool)
     may_anneal = chunk.cost.anneals and _can_factorise(iteration)
     x = iterate_of(g, reg, iteration)
-    iteration.cool(reg)
+    iteration.set_eps(reg)
     first_error = iteration(x).error
-    _, point, is_solved = _newton(iteration, reg, x, everyone, gives_up=may_anneal)
-    new_f, new_g = -reg * point.minus_f, reg * point.g
-    is_better = is_solved | (point.error < first_error)
+    _, evaluation, is_solved = _newton(iteration, reg, x, everyone, gives_up=may_anneal)
+    new_f, new_g = -reg * evaluation.minus_f, reg * evaluation.g
+    is_better = is_solved | (evaluation.error < first_error)
     if may_anneal and not is_solved.all():
-        _, point, is_annealed = _anneal(chunk, a, b, g, ~is_solved)
-        new_f = (-reg * point.minus_f).where(is_annealed, new_f)
-        new_g = (reg * point.g).where(is_annealed, new_g)
+        _, evaluation, is_annealed = _anneal(chunk, a, b, g, ~is_solved)
+        new_f = (-reg * evaluation.minus_f).where(is_annealed, new_f)
+        new_g = (reg * evaluation.g).where(is_annealed, new_g)
         is_solved, is_better = is_solved | is_annealed, is_better | is_annealed
     return Refined(
         f=new_f.where(a > 0, math.inf).where(is_better, f),
@@ -91,7 +91,7 @@ def _refine_chunk(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
 
 
 def _can_factorise(iteration: Iteration) -> bool:
-    return direct_after(iteration.share.shape[1]) is not None
+    return direct_after(iteration.shares.shape[1]) is not None
 
 
 def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _Stage:
@@ -102,7 +102,7 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _
     """
     cost, settings, reg = chunk.cost, chunk.settings, chunk.reg[:, None]
     whole = OverRows(settings).survey(cost, a > 0, b > 0, may_read=True).spread
-    near = find_spread(cost, a, b, reg, whole, settings, seeks_far_costs=True).near
+    near = find_cost_range(cost, a, b, reg, whole, settings, seeks_far_costs=True).near
     eps = (near.maximum(extent(g, b)[:, None]) / _HOTTEST_RATIO).maximum(reg)
     iteration, cold = Iteration(cost, a, b, settings), torch.zeros_like(b)
     stage = _newton(iteration, eps, cold, samples, gives_up=True, has_one_ridge=True)
@@ -110,7 +110,7 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _
     # What is left must cross a far cost. It is below tol, so each block's b takes it up.
     if settings.balanced() and (is_blocked := samples & ~stage.is_solved).any():
         iteration = Iteration(
-            cost, a, (b * stage.point.excess.exp()).where(is_blocked, b), settings
+            cost, a, (b * stage.evaluation.excess.exp()).where(is_blocked, b), settings
         )
         stage = _newton(iteration, eps, cold.where(is_blocked, stage.x), samples, gives_up=False)
 
@@ -136,61 +136,63 @@ def _newton(
     With one ridge for all columns, the error that a block cannot get rid of ends evenly spread.
     """
     running, errors = samples, []
-    x, point = _plain_step(iteration, eps, x, running)
+    x, evaluation = _plain_step(iteration, eps, x, running)
     for _ in range(_MOST_STEPS if _can_factorise(iteration) else _MOST_ITERATIVE_STEPS):
-        noise, error = _noise(iteration, x, point), _largest_error(iteration, x, point)
-        step = _newton_step(iteration, point, noise, running, error if has_one_ridge else None)
-        length = step.where(has_mass(iteration, point), 0).abs().amax(-1, keepdim=True)
+        noise, error = _noise(iteration, x, evaluation), _largest_error(iteration, x, evaluation)
+        step = _newton_step(iteration, evaluation, noise, running, error if has_one_ridge else None)
+        length = step.where(has_mass(iteration, evaluation), 0).abs().amax(-1, keepdim=True)
         is_last = (error <= noise) & (length <= _LAST_STEP)
         errors.append(error)
         if len(errors) > _PATIENCE:
             has_stalled = ~(error < errors[-1 - _PATIENCE] / 2)
             is_last |= has_stalled & ((error <= _STALLED_ERROR * noise) | gives_up)
-        x, point = _take_step(iteration, x, step, point.value - noise / 10, running)
+        x, evaluation = _take_step(iteration, x, step, evaluation.objective - noise / 10, running)
         running = running & ~is_last
         if not running.any():
             break
-    is_solved = _largest_error(iteration, x, point) <= _STALLED_ERROR * _noise(iteration, x, point)
-    return _Stage(x, point, samples & is_solved)
+    is_solved = _largest_error(iteration, x, evaluation) <= _STALLED_ERROR * _noise(
+        iteration, x, evaluation
+    )
+    return _Stage(x, evaluation, samples & is_solved)
 
 
-def _largest_error(iteration: Iteration, x: Tensor, point: Point) -> Tensor:
+def _largest_error(iteration: Iteration, x: Tensor, evaluation: Evaluation) -> Tensor:
     """The relative error of the worst column that counts, beyond the rounding of its iterate."""
-    errors = point.excess.abs() - NOISE * torch.finfo(x.dtype).eps * x.abs()
-    return errors.clamp_min(0).where(has_mass(iteration, point), 0).amax(-1, keepdim=True)
+    errors = evaluation.excess.abs() - NOISE * torch.finfo(x.dtype).eps * x.abs()
+    return errors.clamp_min(0).where(has_mass(iteration, evaluation), 0).amax(-1, keepdim=True)
 
 
 def _take_step(
     iteration: Iteration, x: Tensor, step: Tensor, least_value: Tensor, samples: Tensor
-) -> tuple[Tensor, Point]:
+) -> tuple[Tensor, Evaluation]:
     """Newton's step and then a plain one.
 
     In partial transport a step can go far wrong, since it changes which bins are full. There it is
     shortened until the dual objective is at least ``least_value``.
     """
     for _ in range(_SHORTENINGS):
-        following, point = _plain_step(iteration, iteration.eps, x + step, samples)
-        is_worse = samples & ~(point.value >= least_value)
+        following, evaluation = _plain_step(iteration, iteration.eps, x + step, samples)
+        is_worse = samples & ~(evaluation.objective >= least_value)
         if not (iteration.settings.partial and is_worse.any()):
             break
         step = (step / _SHORTENING).where(is_worse, step)
-    return following, point
+    return following, evaluation
 
 
 def _plain_step(
     iteration: Iteration, eps: Tensor, x: Tensor, samples: Tensor
-) -> tuple[Tensor, Point]:
-    """The next iterate and its point. This step settles a light column, however far off it is."""
-    iteration.cool(eps)
+) -> tuple[Tensor, Evaluation]:
+    """The next iterate and its evaluation. This step settles a light column, however far off it is."""
+    iteration.set_eps(eps)
     correction = iteration(x).correction.where(samples, 0)
     if iteration.logsumexp.reach is not None and correction.abs().max() > iteration.logsumexp.reach:
-        iteration.cool(eps)
+        iteration.set_eps(eps)
     return x - correction, iteration(x - correction)
 
 
-def _noise(iteration: Iteration, x: Tensor, point: Point) -> Tensor:
+def _noise(iteration: Iteration, x: Tensor, evaluation: Evaluation) -> Tensor:
     """The rounding in the error. The opposite constants of a large rho have no part in it."""
-    plan = iteration.plan(point)
+    plan = iteration.plan(evaluation)
     mass = plan.columns.sum(-1, keepdim=True)
     mean_cost = vecdot(plan.columns, plan.g)[:, None] - iteration.over_rows.dot(
         plan.rows, plan.minus_f
@@ -200,9 +202,13 @@ def _noise(iteration: Iteration, x: Tensor, point: Point) -> Tensor:
 
 
 def _newton_step(
-    iteration: Iteration, point: Point, noise: Tensor, samples: Tensor, common_error: Tensor | None
+    iteration: Iteration,
+    evaluation: Evaluation,
+    noise: Tensor,
+    samples: Tensor,
+    common_error: Tensor | None,
 ) -> Tensor:
-    gradient = newton_gradient(point).where(samples, 0)
+    gradient = newton_gradient(evaluation).where(samples, 0)
     errors = gradient.abs() if common_error is None else common_error
     ridge = (errors - noise).clamp_min(0) / _RADIUS
     columns, may_factorise = gradient.shape[1], _can_factorise(iteration)
@@ -210,7 +216,7 @@ def _newton_step(
     if may_factorise:
         budget = 0 if columns <= _SMALL_SYSTEM else columns // 2
     # No residual gets far below the rounding of the right-hand side.
-    accuracy = (noise / 100 / point.error).clamp(_STEP_ACCURACY, 0.5)[:, None]
-    system = system_at(iteration, point, ridge)
+    accuracy = (noise / 100 / evaluation.error).clamp(_STEP_ACCURACY, 0.5)[:, None]
+    system = system_at(iteration, evaluation, ridge)
     step = system.solve_roughly(gradient[:, None], accuracy, budget, may_factorise)[:, 0]
     return zero_nonfinite(step).masked_fill(iteration.empty_b, 0).clamp(-2 * _RADIUS, 2 * _RADIUS)

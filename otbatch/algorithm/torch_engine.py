@@ -10,14 +10,14 @@ from ..core.precision import is_finite, saturate
 from ..core.problem import Result, Settings
 from ..core.status import EMPTY, FAILED, NOT_CONVERGED
 from .accelerators import Accelerator, Anderson
-from .annealing import find_spread
 from .batch import Batch, Chunk
 from .iteration import Iteration
-from .loop import Loop, Phase
+from .loop import Phase, run_loop
 from .marginals import marginals
 from .over_rows import OverRows
 from .plan import Usable, usable_inputs
 from .screening import screen
+from .starts import find_cost_range
 
 
 def solve(
@@ -41,7 +41,7 @@ def solve(
 def _solve(
     chunk: Chunk, init: Tensor | None, phase: Phase, accelerator: type[Accelerator]
 ) -> tuple[Result, Tensor | None]:
-    """The result, and ``Iterate.declined``."""
+    """The result, and ``LoopResult.declined``."""
     cost, settings = chunk.cost, chunk.settings
     screening = screen(cost, chunk.a, chunk.b, chunk.reg, settings, settings.may_read())
     failed = (screening.status & FAILED) != 0
@@ -51,12 +51,14 @@ def _solve(
     reg = usable.reg[:, None]
 
     # Newton's steps do not keep f = g, so they treat a self term like any other problem.
-    iteration_settings = settings.in_role("alone") if accelerator.leaps else settings
+    iteration_settings = settings.in_role("alone") if accelerator.is_newton else settings
     iteration = Iteration(cost, moving_a, moving_b, iteration_settings)
     # Newton's annealing starts above all the costs, since a trial would use up its few steps.
-    seeks_far_costs = phase.budget > 1 and not (phase.is_trusted or accelerator.leaps)
-    spread = find_spread(cost, moving_a, moving_b, reg, screening.spread, settings, seeks_far_costs)
-    last = Loop(iteration, accelerator(iteration), reg, spread, init, phase).run()
+    seeks_far_costs = phase.budget > 1 and not (phase.is_trusted or accelerator.is_newton)
+    cost_range = find_cost_range(
+        cost, moving_a, moving_b, reg, screening.spread, settings, seeks_far_costs
+    )
+    last = run_loop(iteration, accelerator(iteration), reg, cost_range, init, phase)
     f = last.f.where(moving_a > 0, math.inf)
     g = last.g.where(moving_b > 0, math.inf)
     unfinished = (moving_b.amax(-1) > 0) & ~last.converged

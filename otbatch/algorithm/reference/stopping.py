@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...core.precision import divide
 from ...core.problem import Settings
-from ..accuracy import Plan, is_resolved, measure_gap
+from ..accuracy import PlanMarginals, is_resolved, measure_gap
 from ..marginals import greatest_softness, marginals
 from ..plan import Usable, extent
 from ..schedule import (
@@ -123,9 +123,9 @@ class Stopping:
             is_accurate = is_accurate & ~self._lags
         return is_accurate & is_resolved(self._plan(f, g))[..., 0]
 
-    def _plan(self, f: Tensor, g: Tensor) -> Plan:
+    def _plan(self, f: Tensor, g: Tensor) -> PlanMarginals:
         minus_f, g = -f.detach() / self._reg, g.detach() / self._reg
-        return Plan.of(self._a, self._b, minus_f, g, self._reg, self._settings)
+        return PlanMarginals.of(self._a, self._b, minus_f, g, self._reg, self._settings)
 
 
 def read_flag(flag: Tensor) -> bool | None:

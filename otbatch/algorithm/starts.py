@@ -1,0 +1,138 @@
+"""Where each sample starts, and when a start that has proved poor is given up.
+
+A warm start may be wrong, and so may a cold one that ignores far costs such as masks. Such a start
+is *on trial* until its error reaches ``tol``. ``schedule`` gives the rules. Per-sample tensors are
+(B, 1).
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.precision import zero_nonfinite
+from ..core.problem import Settings
+from ..costs import Cost
+from . import schedule
+from .iteration import Iteration
+from .marginals import marginals
+from .over_rows import OverRows
+from .schedule import COOLING, FAR_GAP, FIRST_RATIO
+
+
+class CostRange(NamedTuple):
+    near: Tensor
+    """The range of the costs without the far ones."""
+    whole: Tensor
+
+
+def find_cost_range(
+    cost: Cost,
+    a: Tensor,
+    b: Tensor,
+    reg: Tensor,
+    whole: Tensor,
+    settings: Settings,
+    seeks_far_costs: bool,
+) -> CostRange:
+    """The near costs are those that every plan must use, and all above them up to a wide gap."""
+    whole, may_read = whole[..., None].expand_as(reg), settings.may_read()
+    least_near = FIRST_RATIO * reg
+    if not (seeks_far_costs and cost.anneals) or settings.symmetric():
+        return CostRange(whole, whole)
+    if may_read and (whole <= FAR_GAP * least_near).all():
+        return CostRange(whole, whole)
+    over_rows = OverRows(settings)
+    scales = over_rows.scales(cost, a > 0, b > 0, reg[:, 0])
+
+    # Each bin pays its least cost, unless that is so far above rho that its mass is destroyed.
+    near = torch.zeros_like(reg)
+    sides = zip((scales.rows, scales.columns), (a, b), marginals(settings), strict=True)
+    for least, weights, marginal in sides:
+        paid = least.where(marginal.paid(least, weights, FIRST_RATIO), 0)
+        near = near.maximum(paid.amax(-1, keepdim=True))
+    near = over_rows.ranks.maximum(near)
+
+    for _ in range(schedule.RUNGS):
+        ceiling = FAR_GAP * near.maximum(least_near)
+        below = scales.costs.where(scales.costs <= ceiling[..., None], 0)
+        highest = over_rows.ranks.maximum(below.amax((-2, -1))[:, None])
+        last_near = near
+        near = highest.maximum(near).where(ceiling < whole, whole)
+        if may_read and not ((near > last_near) & (near < whole)).any():
+            break
+    return CostRange(near, whole)
+
+
+class Start(NamedTuple):
+    """How each sample begins."""
+
+    x: Tensor
+    """The first iterate, which is zero for a cold start."""
+    is_warm: Tensor
+    extent: Tensor
+    """The range of the first ``g``."""
+    final_eps: Tensor
+    """``plan_reg`` of the first ``g``. A warm start iterates at this ``eps`` from the outset."""
+    has_init: bool
+    is_trusted: bool
+    """Whether no start is put on trial."""
+
+
+def choose_start(
+    iteration: Iteration, init: Tensor | None, reg: Tensor, cost_range: CostRange, is_trusted: bool
+) -> Start:
+    """Start from ``g = init`` where that is plausible. Its unknown entries get its least value."""
+    if init is None:
+        x, is_warm = torch.zeros_like(iteration.shares), torch.zeros_like(reg, dtype=torch.bool)
+        return Start(x, is_warm, torch.zeros_like(reg), reg, has_init=False, is_trusted=False)
+    known = init.isfinite() & ~iteration.empty_b
+    g = (init - init.where(known, math.inf).amin(-1, keepdim=True)).where(known, 0)
+    is_warm, extent = known.any(-1, keepdim=True), g.amax(-1, keepdim=True)
+    if not is_trusted:
+        is_warm = is_warm & schedule.is_plausible_start(extent, cost_range.whole, reg, loss=0)
+    g = g.where(is_warm, 0)
+    final_eps = iteration.plan_reg(reg, g)
+    x = zero_nonfinite(g / final_eps)
+    return Start(x, is_warm, extent, final_eps, has_init=True, is_trusted=is_trusted)
+
+
+class StartTrials:
+    """The starts of a chunk that may yet be given up, and the errors that they have reached.
+
+    Args:
+        on_trial: Which samples have such a start.
+        is_warm: Which of those starts are warm. The others ignore far costs.
+        ratio: The range of the near costs over ``reg``.
+    """
+
+    def __init__(self, on_trial: Tensor, is_warm: Tensor, ratio: Tensor, budget: int) -> None:
+        self.on_trial, self.is_warm, self._budget = on_trial, is_warm, budget
+        coolings = zero_nonfinite((ratio / FIRST_RATIO).log() / math.log(COOLING)).round()
+        self._warm_window = schedule.WARM_WINDOW * (2 * coolings - 1).clamp_min(1)
+        self._window_start = torch.zeros_like(ratio)
+        self._least_error = self._last_window_error = torch.full_like(ratio, math.inf)
+
+    def record(self, error: Tensor, count: int) -> Tensor:
+        """Note the error of iteration number ``count``. Return which samples are on a plateau."""
+        self._least_error = least = self._least_error.fmin(error)
+        if count == 1:
+            self._last_window_error = least.where(self.is_warm, math.inf)
+        window = self._warm_window.where(self.is_warm, schedule.FAR_WINDOW)
+        progress = torch.where(self.is_warm, schedule.WARM_PROGRESS, schedule.FAR_PROGRESS)
+        reserve = torch.where(self.is_warm, schedule.WARM_RESERVE, schedule.FAR_RESERVE)
+
+        window_ends = count - self._window_start >= window
+        has_stalled = window_ends & (least > progress * self._last_window_error)
+        self._window_start = self._window_start.masked_fill(window_ends, count)
+        self._last_window_error = least.where(window_ends, self._last_window_error)
+        is_level = error <= schedule.PLATEAU_BAND * least
+        has_budget_to_restart = self._budget - count >= reserve * count
+        return has_stalled & is_level & has_budget_to_restart
+
+    def forget(self, samples: Tensor, count: int) -> None:
+        """These samples start a stage, whose errors do not compare with the earlier ones."""
+        self._window_start = self._window_start.masked_fill(samples, count)
+        self._least_error = self._least_error.masked_fill(samples, math.inf)
+        self._last_window_error = self._last_window_error.masked_fill(samples, math.inf)
