@@ -29,18 +29,13 @@ from .schedule import COLUMN_SLACK, NEGLIGIBLE_MASS, direct_after
 from .spare import Pool
 
 # A plan that splits into blocks leaves a constant free on each. A ridge of this many roundings
-# picks one. An inverse needs the larger, since its own rounding grows as the ridge shrinks.
+# fixes those. An inverse needs the larger, since its own rounding grows as the ridge shrinks.
 _FACTOR_RIDGE, _INVERSE_RIDGE = 40, 2000
-
-# On columns without weight, conjugate gradients can let v and its residual grow without bound.
-# After more steps than this their sum may be all rounding, so it is computed afresh. It always
-# is if the gradient in those columns' weights is wanted.
-_SHORT_RUN = 30
 
 _CELL_RIDGE = 1e-9  # below the smooth modes, and above what a truncated kernel has lost of them
 
 
-Condition = Callable[[Tensor, Tensor], Tensor]
+_Condition = Callable[[Tensor, Tensor], Tensor]
 """``(v, residual)``: for which samples conjugate gradients are to go on."""
 
 
@@ -73,8 +68,8 @@ class System:
 
     Args:
         ridge: Added to the diagonal of the system in v, which is otherwise at most 1.
-        spare: In partial transport, those rows and columns. Each side's share one unknown, and
-            their equations are added up.
+        spare: In partial transport, the rows and the columns that are not full. Each side's have
+            one unknown between them, and their equations are added up.
     """
 
     def __init__(
@@ -95,38 +90,42 @@ class System:
         self.diagonal_a = kernel.product(b) * (1 + self._softness_a)
         self.diagonal_b = self._over_rows.kernel_product(kernel, a) * (1 + self._softness_b)
         self._weights = b * self.diagonal_b
-        self._share = divide(self._weights, _total(self._weights))
-        self._relay, self._divisor = divide(a, self.diagonal_a), positive(self.diagonal_b)
+        self._shares = divide(self._weights, _total(self._weights))
+        self._a_over_diagonal = divide(a, self.diagonal_a)
+        self._positive_diagonal_b = positive(self.diagonal_b)
         self.pools = spare and (
             Pool(spare[0], a, self.diagonal_a),
             Pool(spare[1], b, self.diagonal_b),
         )
 
     def _over_diagonal(self, side: int, values: Tensor) -> Tensor:
+        """``values / D_a`` for side 0, and ``values / D_b`` for side 1."""
         if self.pools:
             return self.pools[side].over_ratios(values)
-        return values / self._divisor if side else divide(values, self.diagonal_a)
+        return values / self._positive_diagonal_b if side else divide(values, self.diagonal_a)
 
-    def _less_across(self, columns: Tensor, rows: Tensor) -> Tensor:
-        """``columns``, less each column's mean of ``rows / D_a``."""
+    def _eliminate_rows(self, columns: Tensor, rows: Tensor) -> Tensor:
+        """``columns - K' (a rows / D_a) / D_b``."""
         if self.pools:
             means = self._a * self._over_diagonal(0, rows)
             return columns - self._over_diagonal(1, self._kernel.product(means, transpose=True))
-        received = self._over_rows.kernel_product(self._kernel, self._relay * rows)
-        return columns.addcdiv(received, self._divisor, value=-1)
+        received = self._over_rows.kernel_product(self._kernel, self._a_over_diagonal * rows)
+        return columns.addcdiv(received, self._positive_diagonal_b, value=-1)
 
     def _apply(self, v: Tensor) -> Tensor:
-        image = self._less_across(v, self._kernel.product(self._b * v))
+        """The left-hand side of the system in v."""
+        image = self._eliminate_rows(v, self._kernel.product(self._b * v))
         return image if self._ridge is None else image.addcmul(self._ridge, v)
 
     def _centre(self, v: Tensor) -> Tensor:
-        return v - _total(self._share * v)
+        return v - _total(self._shares * v)
 
     def _norm(self, residual: Tensor) -> Tensor:
         return _total(self._weights * residual.abs())
 
     def _reduce(self, equations: Equations) -> Tensor:
-        return self._centre(self._less_across(self._over_diagonal(1, equations.t), equations.s))
+        """The right-hand side of the system in v, centred."""
+        return self._centre(self._eliminate_rows(self._over_diagonal(1, equations.t), equations.s))
 
     def _finish(self, equations: Equations, v: Tensor, residual: Tensor) -> Adjoint:
         """Add the constant to a centred ``v``, and find u."""
@@ -138,15 +137,21 @@ class System:
         u = self._over_diagonal(0, equations.s - self._kernel.product(self._b * v))
         return Adjoint(u, v, self._norm(residual))
 
-    def _matrix(self, ridge_roundings: float) -> Tensor:
-        """The system in v, made regular by a ridge and by a term for the constant."""
-        share = self._share
-        identity = torch.eye(share.shape[-1], dtype=share.dtype, device=share.device)
-        ridge = ridge_roundings * torch.finfo(share.dtype).eps
-        return self._apply(identity).mT + ridge * identity + share
+    def _matrix(self, ridge_roundings: float | None) -> Tensor:
+        """The system in v. Unless given None, add a ridge and a term that fixes the constant."""
+        shares = self._shares
+        identity = torch.eye(shares.shape[-1], dtype=shares.dtype, device=shares.device)
+        matrix = self._apply(identity).mT
+        if ridge_roundings is None:
+            return matrix
+        return matrix + ridge_roundings * torch.finfo(shares.dtype).eps * identity + shares
 
-    def _factorise(self, right: Tensor) -> Tensor:
-        return solve_linear(self._matrix(_FACTOR_RIDGE), right[..., 0, :])[..., None, :]
+    def _factorise(self, right: Tensor, ridge_roundings: float | None = _FACTOR_RIDGE) -> Tensor:
+        return solve_linear(self._matrix(ridge_roundings), right[..., 0, :])[..., None, :]
+
+    def solve_with_ridge(self, right: Tensor) -> Tensor:
+        """Solve the system in v alone by a factorisation, if its own ``ridge`` makes it regular."""
+        return self._factorise(right, ridge_roundings=None)
 
     def solve_directly(self, equations: Equations) -> Adjoint:
         """Solve by the dense inverse, differentiable to any order."""
@@ -155,52 +160,46 @@ class System:
         return self._finish(equations, right @ inverse.mT, torch.zeros_like(right))
 
     def solve(
-        self,
-        equations: Equations,
-        target: Tensor,
-        may_factorise: bool,
-        each_column: bool,
+        self, equations: Equations, tolerance: Tensor, may_factorise: bool, each_column: bool
     ) -> Adjoint:
-        """Solve until the residual is below ``target``.
+        """Solve until the norm of the residual is below ``tolerance``.
 
         A factorisation takes over from conjugate gradients if they are slow. If it may not, they
-        give up at that point. A target of 0 asks for the factorisation at once, if the system is
-        small enough, and otherwise for the tightest one.
+        give up at that point. A tolerance of 0 asks for the factorisation at once if the system is
+        small enough, and otherwise for the least residual that the dtype allows.
 
         Args:
             each_column: Whether light columns must be solved as well as the others.
         """
-        settings, right = self._settings, self._reduce(equations)
-        columns = right.shape[-1]
-        patience = direct_after(columns)
-        rows = self._over_rows.ranks.most_rows(equations.s.shape[-1])
-        fits = right.numel() * max(columns, rows) <= 2 * working_set(right)
-        direct = patience is not None and patience < settings.n_iter and fits and settings.tol > 0
-        budget = patience if direct and patience else settings.n_iter
-
-        v, residual = torch.zeros_like(right), right
+        right = self._reduce(equations)
+        patience = self._steps_before_factorising(right)
         tightest = TIGHTEST_TOL[right.dtype] * self._norm(right)
-        aim = target.where(target > 0, torch.inf if direct else tightest)
-        allowed = COLUMN_SLACK * aim / _total(self._weights)
+        tolerance = tolerance.where(tolerance > 0, torch.inf if patience else tightest)
+        column_tolerance = COLUMN_SLACK * tolerance / _total(self._weights)
 
         def is_unsolved(v: Tensor, residual: Tensor) -> Tensor:
-            unsolved = ~(self._norm(residual) <= aim)
-            return unsolved | self._exceeds(residual, allowed) if each_column else unsolved
+            unsolved = ~(self._norm(residual) <= tolerance)
+            return unsolved | self._exceeds(residual, column_tolerance) if each_column else unsolved
 
-        v, residual, steps = self._conjugate_gradients(
-            v, residual, is_unsolved, budget, each_column
-        )
-        if direct and may_factorise and (unsolved := is_unsolved(v, residual) | aim.isinf()).any():
-            v = self._factorise(right).where(unsolved, v)
-            residual = self._centre(right - self._apply(v))
-        is_short = steps <= _SHORT_RUN and not each_column
-        return self._finish(equations, self._plain_step(right, v, residual, is_short), residual)
+        budget = patience or self._settings.n_iter
+        v, residual = self._conjugate_gradients(right, is_unsolved, budget, recentres=each_column)
+        if patience and may_factorise:
+            unsolved = is_unsolved(v, residual) | tolerance.isinf()
+            if unsolved.any():
+                v = self._factorise(right).where(unsolved, v)
+                residual = self._centre(right - self._apply(v))
+        # One fixed-point step settles the columns that are empty, or too light to show in the norm.
+        v = self._centre(self._eliminate_rows(right, -self._kernel.product(self._b * v)))
+        return self._finish(equations, v, residual)
 
-    def _plain_step(self, right: Tensor, v: Tensor, residual: Tensor, is_short: bool) -> Tensor:
-        """Settle the columns that are too light to show in the norm, and the empty ones."""
-        if is_short:
-            return v + residual
-        return self._centre(self._less_across(right, -self._kernel.product(self._b * v)))
+    def _steps_before_factorising(self, right: Tensor) -> int | None:
+        """None if the matrix is too large, the budget too small, or residuals are not read."""
+        settings, columns = self._settings, right.shape[-1]
+        patience = direct_after(columns)
+        if patience is None or patience >= settings.n_iter or settings.tol == 0:
+            return None
+        rows = self._over_rows.ranks.most_rows(self._a.shape[-1])
+        return patience if right.numel() * max(columns, rows) <= 2 * working_set(right) else None
 
     def solve_roughly(
         self, right: Tensor, accuracy: Tensor | float, budget: int, may_factorise: bool = False
@@ -211,13 +210,16 @@ class System:
         """
         pooled = self._pooled(right)
         centred = self._centre(pooled)
-        is_unsolved = self._above(accuracy * self._norm(centred))
-        start = torch.zeros_like(right)
-        v, residual, _ = self._conjugate_gradients(start, centred, is_unsolved, budget)
+        tolerance = accuracy * self._norm(centred)
+
+        def is_unsolved(v: Tensor, residual: Tensor) -> Tensor:
+            return self._norm(residual) > tolerance
+
+        v, residual = self._conjugate_gradients(centred, is_unsolved, budget)
         solution = v + residual
         if may_factorise and (unsolved := is_unsolved(v, residual)).any():
             solution = self._factorise(centred).where(unsolved, solution)
-        # What sets the spare columns apart from each other is its own solution.
+        # On the differences between spare columns, the system is the identity.
         return solution + (right - pooled)
 
     def bound_solutions(self, sizes: Tensor, ceiling: float, budget: int) -> Tensor:
@@ -229,29 +231,25 @@ class System:
         steps, as it does when the plan splits into blocks. Bounds above ``ceiling`` may be too.
         """
         sizes = self._pooled(sizes)
-        is_heaviest = torch.zeros_like(sizes).scatter_(-1, self._share.argmax(-1, True), 1)
+        is_heaviest = torch.zeros_like(sizes).scatter_(-1, self._shares.argmax(-1, True), 1)
         sink = self._pooled(is_heaviest)
-        right = sizes - sink * divide(_total(self._share * sizes), _total(self._share * sink))
+        right = sizes - sink * divide(_total(self._shares * sizes), _total(self._shares * sink))
         allowed = (sizes / 2).where(sink == 0, torch.inf)
 
         def is_undecided(v: Tensor, residual: Tensor) -> Tensor:
-            return self._exceeds(residual, allowed) & (_total(self._share * v.abs()) <= ceiling)
+            return self._exceeds(residual, allowed) & (_total(self._shares * v.abs()) <= ceiling)
 
-        start = torch.zeros_like(right)
-        v, residual, _ = self._conjugate_gradients(start, right, is_undecided, budget, is_long=True)
+        v, residual = self._conjugate_gradients(right, is_undecided, budget, recentres=True)
         bounds = self._centre(v + residual).abs()
         return bounds.masked_fill(self._exceeds(residual, allowed), torch.inf)
 
     def _exceeds(self, residual: Tensor, allowed: Tensor) -> Tensor:
         """Whether the residual is larger than that on any column whose mass counts."""
-        return _total(self._share * (residual.abs() > allowed)) > NEGLIGIBLE_MASS
+        return _total(self._shares * (residual.abs() > allowed)) > NEGLIGIBLE_MASS
 
     def _pooled(self, right: Tensor) -> Tensor:
         """With the spare columns' mean in place of each of them."""
         return self._over_diagonal(1, self.diagonal_b * right) if self.pools else right
-
-    def _above(self, target: Tensor) -> Condition:
-        return lambda _, residual: self._norm(residual) > target
 
     @cached_property
     def _cells(self) -> CellSystem | None:
@@ -269,31 +267,32 @@ class System:
         return self._centre(residual + self._cells.solve(residual))
 
     def _conjugate_gradients(
-        self, v: Tensor, residual: Tensor, goes_on: Condition, budget: int, is_long: bool = False
-    ) -> tuple[Tensor, Tensor, int]:
-        """Improve on ``v``. Return it, its residual, and the number of steps.
+        self, right: Tensor, goes_on: _Condition, budget: int, recentres: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Solve the system in v for a centred right-hand side. Return v and its residual.
 
         Args:
-            is_long: Whether it may go on for light columns once the others are solved to rounding.
-                The constant that rounding leaves in the residual would then grow without bound.
+            recentres: Needed if it goes on for light columns once the others are solved to
+                rounding. The constant that rounding leaves in the residual would grow unbounded.
         """
+        v, residual = torch.zeros_like(right), right
         direction = self._preconditioned(residual)
         energy = _total(self._weights * residual * direction)
-        running = goes_on(v, residual)
-        steps, zero = 0, energy.new_zeros(())
-        while steps < budget and (not self._settings.may_read() or running.any()):
-            steps += 1
+        running, zero = goes_on(v, residual), energy.new_zeros(())
+        for _ in range(budget):
+            if self._settings.may_read() and not running.any():
+                break
             image = self._centre(self._apply(direction))
             curvature = _total(self._weights * direction * image)
             running = running & (curvature > 0)
             length = (energy / curvature).where(running, zero)
             v = v.addcmul(length, direction)
             residual = residual.addcmul(length, image, value=-1)
-            if is_long:
+            if recentres:
                 residual = self._centre(residual)
             last_energy = energy
-            suggestion = self._preconditioned(residual)
-            energy = vecdot(self._weights * residual, suggestion)[..., None]
+            descent = self._preconditioned(residual)
+            energy = vecdot(self._weights * residual, descent)[..., None]
             running = running & goes_on(v, residual)
-            direction = suggestion.addcmul((energy / last_energy).where(running, zero), direction)
-        return v, residual, steps
+            direction = descent.addcmul((energy / last_energy).where(running, zero), direction)
+        return v, residual

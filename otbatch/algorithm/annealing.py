@@ -4,8 +4,6 @@ A sample whose cold start fails its trial (see ``starts``) is *reheated*: it ann
 larger ``eps``. ``schedule`` gives the rules. Per-sample tensors are (B, 1).
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -114,10 +112,7 @@ class Annealing:
 
     def begin_stage(self, samples: Tensor, x: Tensor, eps: Tensor, count: int) -> Tensor:
         """These samples end their stage at ``x``, and start one at ``eps``. Return its iterate."""
-        # A constant in the iterate would grow with each cooling, and round the rest away.
-        empty = self._iteration.empty_b
-        lowest = x.masked_fill(empty, math.inf).amin(-1, keepdim=True)
-        g = (x - lowest).mul_(self.eps).masked_fill_(empty, 0)
+        g = self._iteration.above_least(x).mul_(self.eps)
         if self._may_reheat:
             g = self._extrapolated(samples, g, eps)
         self.eps = eps.where(samples, self.eps)

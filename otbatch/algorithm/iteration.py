@@ -107,6 +107,11 @@ class Iteration:
         self.rows, self.columns = (side.in_units_of(eps) for side in marginals(self.settings))
         self.damping_a, self.damping_b = self.rows.damping(), self.columns.damping()
 
+    def above_least(self, potential: Tensor) -> Tensor:
+        """Less its least entry, and 0 on the empty columns. A constant would only cost digits."""
+        least = potential.masked_fill(self.empty_b, math.inf).amin(-1, keepdim=True)
+        return (potential - least).masked_fill_(self.empty_b, 0)
+
     def plan_reg(self, reg: Tensor, g: Tensor) -> Tensor:
         """``plan.plan_reg``, from and to (B, 1)."""
         return plan_reg(reg[:, 0], g, self.shares, self.settings)[:, None]

@@ -1,4 +1,4 @@
-"""The kernel and the linear system at a evaluation of the iteration."""
+"""The kernel and the Jacobian of the Sinkhorn iteration at an iterate, for Newton's method."""
 
 import math
 
@@ -20,29 +20,24 @@ def moving_weights(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     return a * is_finite(f), b * is_finite(g)
 
 
-def iterate_of(g: Tensor, eps: Tensor, iteration: Iteration) -> Tensor:
-    """``g / eps``, without a constant that would only round the rest away."""
-    lowest = g.masked_fill(iteration.empty_b, math.inf).amin(-1, keepdim=True)
-    return ((g - lowest) / eps).masked_fill(iteration.empty_b, 0)
-
-
 def has_mass(iteration: Iteration, evaluation: Evaluation) -> Tensor:
     """The columns that should get, or do get, more than a negligible share of the mass."""
-    targets = iteration.plan(evaluation).columns
-    masses = targets * evaluation.excess.clamp(0, LIMITS[targets.dtype].depth).exp()
-    return masses > NEGLIGIBLE_MASS * targets.sum(-1, keepdim=True)
+    optimal = iteration.plan(evaluation).columns
+    masses = optimal * evaluation.excess.clamp(0, LIMITS[optimal.dtype].depth).exp()
+    return masses > NEGLIGIBLE_MASS * optimal.sum(-1, keepdim=True)
 
 
 def newton_gradient(evaluation: Evaluation) -> Tensor:
-    """The right-hand side of Newton's step: each column's target over its sum, less 1.
+    """The right-hand side of Newton's step: each column's optimal sum over its sum, less 1.
 
-    Unlike the excess, it has no part along the singular direction. It is capped, so a column far
-    below its target is left to plain steps.
+    Unlike ``-excess``, it has no part along the singular direction. It is capped, so a column far
+    below its optimal sum is left to plain steps.
     """
     return (-evaluation.excess).clamp_max(1).expm1()
 
 
 def kernel_at(iteration: Iteration, evaluation: Evaluation) -> Kernel:
+    """``exp((f + g - C) / eps)`` at these potentials."""
     f = (-iteration.eps * evaluation.minus_f).where(iteration.log_a > -math.inf, math.inf)
     g = (iteration.eps * evaluation.g).masked_fill(iteration.empty_b, math.inf)
     return iteration.cost.kernel(f, g, iteration.eps[:, 0])

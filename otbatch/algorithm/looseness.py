@@ -18,7 +18,7 @@ from ..core.problem import Settings
 from .batch import Batch, Chunk
 from .derivatives import Needs
 from .iteration import Iteration
-from .linearisation import has_mass, iterate_of, moving_weights, system_at
+from .linearisation import has_mass, moving_weights, system_at
 from .outputs import transport_cost
 from .over_rows import OverRows
 from .schedule import SYSTEM_SHARE, allowance, linear_gradient_scale, promises_accuracy
@@ -57,7 +57,7 @@ def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, output: str) -> Check:
     settings, reg = chunk.settings, chunk.reg[:, None]
     iteration = Iteration(chunk.cost, *moving_weights(chunk, f, g), settings)
     iteration.set_eps(reg)
-    evaluation = iteration(iterate_of(g, reg, iteration))
+    evaluation = iteration(iteration.above_least(g) / reg)
     masses = iteration.plan(evaluation).columns
     shares = masses / masses.sum(-1, keepdim=True)
     distances = (evaluation.g - vecdot(shares, evaluation.g)[:, None]).abs()

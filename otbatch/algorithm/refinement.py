@@ -1,6 +1,9 @@
-"""Solve a loose sample to rounding, by Newton's method. See ``looseness``.
+"""Solve a loose sample (see ``looseness``) to rounding, by Newton's method.
 
-The iterate is ``x = g / eps``, and per-sample numbers are (B, 1).
+Unlike the Newton steps of ``loop``, these judge each column by its own relative error, and their
+trust radius never grows. So they settle flows far below ``tol``, and never carry the weights'
+rounding across a mask such as 1e9. The iterate is ``x = g / eps``, and per-sample tensors are
+(B, 1).
 """
 
 import math
@@ -14,15 +17,10 @@ from torch.linalg import vecdot
 from ..core.precision import DEFAULT_TOL, LIMITS, zero_nonfinite
 from .batch import Batch, Chunk
 from .iteration import Evaluation, Iteration
-from .linearisation import has_mass, iterate_of, moving_weights, newton_gradient, system_at
+from .linearisation import has_mass, moving_weights, newton_gradient, system_at
 from .over_rows import OverRows
 from .plan import extent
-from .schedule import (
-    COOLING,
-    NOISE,
-    direct_after,
-    newton_products,
-)
+from .schedule import COOLING, NOISE, direct_after, newton_products
 from .starts import find_cost_range
 
 # Each column's ridge is its error over this radius, which then bounds the step. A flow that is too
@@ -46,7 +44,7 @@ class Refined(NamedTuple):
     """(B,)."""
 
 
-class _Stage(NamedTuple):
+class _NewtonResult(NamedTuple):
     """Where Newton's steps at one regularisation end."""
 
     x: Tensor
@@ -67,25 +65,25 @@ def refine(batch: Batch, f: Tensor, g: Tensor) -> Refined:
 
 def _refine_chunk(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
     """Take Newton's steps from ``g``, or if those stall, down from a large regularisation."""
-    settings, reg = chunk.settings, chunk.reg[:, None]
+    reg = chunk.reg[:, None]
     a, b = moving_weights(chunk, f, g)
-    iteration = Iteration(chunk.cost, a, b, settings)
-    everyone = torch.ones_like(reg, dtype=torch.bool)
+    iteration = Iteration(chunk.cost, a, b, chunk.settings)
     may_anneal = chunk.cost.anneals and _can_factorise(iteration)
-    x = iterate_of(g, reg, iteration)
+    x = iteration.above_least(g) / reg
     iteration.set_eps(reg)
     first_error = iteration(x).error
-    _, evaluation, is_solved = _newton(iteration, reg, x, everyone, gives_up=may_anneal)
-    new_f, new_g = -reg * evaluation.minus_f, reg * evaluation.g
-    is_better = is_solved | (evaluation.error < first_error)
+
+    all_samples = torch.ones_like(reg, dtype=torch.bool)
+    _, last, is_solved = _newton(iteration, reg, x, all_samples, gives_up=may_anneal)
+    is_better = is_solved | (last.error < first_error)
+    minus_f, x = last.minus_f, last.g
     if may_anneal and not is_solved.all():
-        _, evaluation, is_annealed = _anneal(chunk, a, b, g, ~is_solved)
-        new_f = (-reg * evaluation.minus_f).where(is_annealed, new_f)
-        new_g = (reg * evaluation.g).where(is_annealed, new_g)
+        _, last, is_annealed = _anneal(chunk, a, b, g, ~is_solved)
+        minus_f, x = last.minus_f.where(is_annealed, minus_f), last.g.where(is_annealed, x)
         is_solved, is_better = is_solved | is_annealed, is_better | is_annealed
     return Refined(
-        f=new_f.where(a > 0, math.inf).where(is_better, f),
-        g=new_g.where(b > 0, math.inf).where(is_better, g),
+        f=(-reg * minus_f).where(a > 0, math.inf).where(is_better, f),
+        g=(reg * x).where(b > 0, math.inf).where(is_better, g),
         is_solved=is_solved[:, 0],
     )
 
@@ -94,7 +92,7 @@ def _can_factorise(iteration: Iteration) -> bool:
     return direct_after(iteration.shares.shape[1]) is not None
 
 
-def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _Stage:
+def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _NewtonResult:
     """Solve these samples to rounding at each of a falling series of regularisations.
 
     Newton's steps stall when a little mass must cross a gap of many times ``reg``. At a large
@@ -104,22 +102,23 @@ def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _
     whole = OverRows(settings).survey(cost, a > 0, b > 0, may_read=True).spread
     near = find_cost_range(cost, a, b, reg, whole, settings, seeks_far_costs=True).near
     eps = (near.maximum(extent(g, b)[:, None]) / _HOTTEST_RATIO).maximum(reg)
-    iteration, cold = Iteration(cost, a, b, settings), torch.zeros_like(b)
-    stage = _newton(iteration, eps, cold, samples, gives_up=True, has_one_ridge=True)
+    iteration, zeros = Iteration(cost, a, b, settings), torch.zeros_like(b)
+    stage = _newton(iteration, eps, zeros, samples, gives_up=True, has_one_ridge=True)
 
-    # What is left must cross a far cost. It is below tol, so each block's b takes it up.
+    # Any error that is left is mass which could only cross a far cost. It is below tol, so b is
+    # replaced by the column sums that the plan has reached.
     if settings.balanced() and (is_blocked := samples & ~stage.is_solved).any():
-        iteration = Iteration(
-            cost, a, (b * stage.evaluation.excess.exp()).where(is_blocked, b), settings
-        )
-        stage = _newton(iteration, eps, cold.where(is_blocked, stage.x), samples, gives_up=False)
+        reached_b = (b * stage.evaluation.excess.exp()).where(is_blocked, b)
+        iteration = Iteration(cost, a, reached_b, settings)
+        stage = _newton(iteration, eps, zeros.where(is_blocked, stage.x), samples, gives_up=False)
 
-    g_per_eps = cold
+    g_per_eps = zeros
     while (samples & (eps > reg)).any():
-        g, colder = eps * stage.x, (eps / COOLING).maximum(reg)
-        start = iterate_of(g + g_per_eps * (colder - eps), colder, iteration)
-        stage = _newton(iteration, colder, start, samples, gives_up=False)
-        g_per_eps, eps = zero_nonfinite((colder * stage.x - g) / (colder - eps)), colder
+        g, next_eps = eps * stage.x, (eps / COOLING).maximum(reg)
+        x = iteration.above_least(g + g_per_eps * (next_eps - eps)) / next_eps
+        stage = _newton(iteration, next_eps, x, samples, gives_up=False)
+        g_per_eps = zero_nonfinite((next_eps * stage.x - g) / (next_eps - eps))
+        eps = next_eps
     return stage
 
 
@@ -130,15 +129,19 @@ def _newton(
     samples: Tensor,
     gives_up: bool,
     has_one_ridge: bool = False,
-) -> _Stage:
-    """Solve these samples at ``eps``. If it ``gives_up``, a sample stops once it stalls.
+) -> _NewtonResult:
+    """Solve these samples at ``eps``.
 
-    With one ridge for all columns, the error that a block cannot get rid of ends evenly spread.
+    Args:
+        gives_up: Whether a sample stops once it stalls, even if that is far above rounding.
+        has_one_ridge: Whether all columns have the same ridge. An error that a block cannot get rid
+            of then ends evenly spread over it.
     """
     running, errors = samples, []
     x, evaluation = _plain_step(iteration, eps, x, running)
     for _ in range(_MOST_STEPS if _can_factorise(iteration) else _MOST_ITERATIVE_STEPS):
-        noise, error = _noise(iteration, x, evaluation), _largest_error(iteration, x, evaluation)
+        noise = _noise(iteration, x, evaluation)
+        error = _largest_error(iteration, x, evaluation)
         step = _newton_step(iteration, evaluation, noise, running, error if has_one_ridge else None)
         length = step.where(has_mass(iteration, evaluation), 0).abs().amax(-1, keepdim=True)
         is_last = (error <= noise) & (length <= _LAST_STEP)
@@ -150,54 +153,54 @@ def _newton(
         running = running & ~is_last
         if not running.any():
             break
-    is_solved = _largest_error(iteration, x, evaluation) <= _STALLED_ERROR * _noise(
-        iteration, x, evaluation
-    )
-    return _Stage(x, evaluation, samples & is_solved)
+    error = _largest_error(iteration, x, evaluation)
+    is_solved = error <= _STALLED_ERROR * _noise(iteration, x, evaluation)
+    return _NewtonResult(x, evaluation, samples & is_solved)
 
 
 def _largest_error(iteration: Iteration, x: Tensor, evaluation: Evaluation) -> Tensor:
-    """The relative error of the worst column that counts, beyond the rounding of its iterate."""
+    """The relative error of the worst column with mass, beyond the rounding of its iterate."""
     errors = evaluation.excess.abs() - NOISE * torch.finfo(x.dtype).eps * x.abs()
     return errors.clamp_min(0).where(has_mass(iteration, evaluation), 0).amax(-1, keepdim=True)
 
 
 def _take_step(
-    iteration: Iteration, x: Tensor, step: Tensor, least_value: Tensor, samples: Tensor
+    iteration: Iteration, x: Tensor, step: Tensor, least_objective: Tensor, samples: Tensor
 ) -> tuple[Tensor, Evaluation]:
     """Newton's step and then a plain one.
 
     In partial transport a step can go far wrong, since it changes which bins are full. There it is
-    shortened until the dual objective is at least ``least_value``.
+    shortened until the dual objective is at least ``least_objective``.
     """
     for _ in range(_SHORTENINGS):
-        following, evaluation = _plain_step(iteration, iteration.eps, x + step, samples)
-        is_worse = samples & ~(evaluation.objective >= least_value)
+        next_x, evaluation = _plain_step(iteration, iteration.eps, x + step, samples)
+        is_worse = samples & ~(evaluation.objective >= least_objective)
         if not (iteration.settings.partial and is_worse.any()):
             break
         step = (step / _SHORTENING).where(is_worse, step)
-    return following, evaluation
+    return next_x, evaluation
 
 
 def _plain_step(
     iteration: Iteration, eps: Tensor, x: Tensor, samples: Tensor
 ) -> tuple[Tensor, Evaluation]:
-    """The next iterate and its evaluation. This step settles a light column, however far off it is."""
+    """The next iterate and its evaluation. This settles a light column, however far off it is."""
     iteration.set_eps(eps)
     correction = iteration(x).correction.where(samples, 0)
-    if iteration.logsumexp.reach is not None and correction.abs().max() > iteration.logsumexp.reach:
+    reach = iteration.logsumexp.reach
+    if reach is not None and correction.abs().max() > reach:
         iteration.set_eps(eps)
-    return x - correction, iteration(x - correction)
+    next_x = x - correction
+    return next_x, iteration(next_x)
 
 
 def _noise(iteration: Iteration, x: Tensor, evaluation: Evaluation) -> Tensor:
-    """The rounding in the error. The opposite constants of a large rho have no part in it."""
+    """The rounding in the error, without the opposite constants in f and g of a large rho."""
     plan = iteration.plan(evaluation)
     mass = plan.columns.sum(-1, keepdim=True)
-    mean_cost = vecdot(plan.columns, plan.g)[:, None] - iteration.over_rows.dot(
-        plan.rows, plan.minus_f
-    )
-    size = zero_nonfinite((vecdot(plan.columns, x.abs())[:, None] + mean_cost.abs()) / mass)
+    from_rows = iteration.over_rows.dot(plan.rows, plan.minus_f)
+    cost = vecdot(plan.columns, plan.g)[:, None] - from_rows
+    size = zero_nonfinite((vecdot(plan.columns, x.abs())[:, None] + cost.abs()) / mass)
     return NOISE * torch.finfo(x.dtype).eps * (size + LIMITS[x.dtype].reach)
 
 
