@@ -1,4 +1,4 @@
-"""Whether a plan with small marginal errors also has accurate losses.
+"""The duality gap, which says whether a plan with a small error also has accurate losses.
 
 Potentials are in units of ``reg`` here, and per-sample numbers are (..., 1).
 """
@@ -14,7 +14,7 @@ from .over_rows import OverRows
 
 
 class PlanMarginals(NamedTuple):
-    """A plan with exact row sums, as far as vectors describe it."""
+    """The weights, potentials and sums of a plan whose row sums are exact."""
 
     a: Tensor
     b: Tensor
@@ -52,10 +52,10 @@ def _total(values: Tensor) -> Tensor:
 
 
 def measure_gap(plan: PlanMarginals, log_ratio: Tensor) -> DualityGap:
-    """Price the misplaced mass. ``log_ratio`` is that of the column sums to ``plan.columns``.
+    """The duality gap, given ``log_ratio = log(column sums / plan.columns)``.
 
-    To first order it moves the losses by ``<surplus, g>``, which is the whole gap under a hard
-    constraint. Under a soft one the gap is ``rho KL(column sums, plan.columns)``.
+    The columns' error moves the losses by ``<surplus, g>``, to first order. Under a hard
+    constraint that is the gap. Under a penalty the gap is ``rho KL(column sums, plan.columns)``.
     """
     log_ratio = log_ratio.clamp_max(LIMITS[log_ratio.dtype].depth)
     moved = positive(_total(plan.columns))

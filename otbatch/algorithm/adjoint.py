@@ -50,6 +50,8 @@ class Equations(NamedTuple):
 
 
 class Adjoint(NamedTuple):
+    """The solution."""
+
     u: Tensor
     v: Tensor
     residual: Tensor
@@ -58,6 +60,10 @@ class Adjoint(NamedTuple):
 
 def _total(values: Tensor) -> Tensor:
     return values.sum(-1, keepdim=True)
+
+
+def _identity(vector: Tensor) -> Tensor:
+    return torch.eye(vector.shape[-1], dtype=vector.dtype, device=vector.device)
 
 
 class System:
@@ -137,26 +143,26 @@ class System:
         u = self._over_diagonal(0, equations.s - self._kernel.product(self._b * v))
         return Adjoint(u, v, self._norm(residual))
 
-    def _matrix(self, ridge_roundings: float | None) -> Tensor:
-        """The system in v. Unless given None, add a ridge and a term that fixes the constant."""
-        shares = self._shares
-        identity = torch.eye(shares.shape[-1], dtype=shares.dtype, device=shares.device)
-        matrix = self._apply(identity).mT
-        if ridge_roundings is None:
-            return matrix
-        return matrix + ridge_roundings * torch.finfo(shares.dtype).eps * identity + shares
+    def _matrix(self) -> Tensor:
+        """That of the system in v."""
+        return self._apply(_identity(self._shares)).mT
 
-    def _factorise(self, right: Tensor, ridge_roundings: float | None = _FACTOR_RIDGE) -> Tensor:
-        return solve_linear(self._matrix(ridge_roundings), right[..., 0, :])[..., None, :]
+    def _regular_matrix(self, ridge_roundings: float) -> Tensor:
+        """The same, with a small ridge and a term that fixes the constant."""
+        ridge = ridge_roundings * torch.finfo(self._shares.dtype).eps
+        return self._matrix() + ridge * _identity(self._shares) + self._shares
+
+    def _factorise(self, right: Tensor) -> Tensor:
+        return solve_linear(self._regular_matrix(_FACTOR_RIDGE), right[..., 0, :])[..., None, :]
 
     def solve_with_ridge(self, right: Tensor) -> Tensor:
-        """Solve the system in v alone by a factorisation, if its own ``ridge`` makes it regular."""
-        return self._factorise(right, ridge_roundings=None)
+        """Solve the system in v alone by a factorisation. Its own ``ridge`` must be positive."""
+        return solve_linear(self._matrix(), right[..., 0, :])[..., None, :]
 
     def solve_directly(self, equations: Equations) -> Adjoint:
         """Solve by the dense inverse, differentiable to any order."""
         right = self._reduce(equations)
-        inverse = torch.linalg.inv_ex(self._matrix(_INVERSE_RIDGE))[0]
+        inverse = torch.linalg.inv_ex(self._regular_matrix(_INVERSE_RIDGE))[0]
         return self._finish(equations, right @ inverse.mT, torch.zeros_like(right))
 
     def solve(

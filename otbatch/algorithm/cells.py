@@ -1,4 +1,4 @@
-"""The iterations' linear system, restricted to vectors that are constant on each cell of columns.
+"""A coarse-grid correction: Newton's system, on vectors that are constant on cells of columns.
 
 At a fine blur an iteration moves mass only between neighbours, so smooth errors take thousands of
 iterations to die out. This small system removes them at once.
@@ -11,7 +11,7 @@ from ..costs.base import CellGraph
 
 
 class CellSystem:
-    """For one sample.
+    """The factorised system of one sample.
 
     Args:
         masses: The plan's column sums.
@@ -33,7 +33,7 @@ class CellSystem:
         return self._cells.bincount(values)
 
     def solve(self, right: Tensor) -> Tensor:
-        """For a vector on the columns."""
+        """Solve for a right-hand side on the columns, and give each column its cell's value."""
         totals = self._sum_cells(self._masses * right.flatten())[:, None]
         halfway = torch.linalg.solve_triangular(self._factor, totals, upper=False)
         solution = torch.linalg.solve_triangular(self._factor.T, halfway, upper=True)

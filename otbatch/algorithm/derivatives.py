@@ -1,9 +1,9 @@
-"""The derivative rule, for every output, cost and engine.
+"""The implicit derivative rule, for every output, cost and engine.
 
 It differentiates the optimality condition, ``K b = exp(-f / rho_a)`` and its transpose, never the
-iterations. Each output supplies the right-hand side of one linear system (``adjoint``)
-and reads its gradients off the solution. The rule uses only differentiable operations, so on a
-stored kernel autograd derives forward mode and every higher order from it.
+iterations. Each output supplies the right-hand side of one linear system (``adjoint``), and its
+gradients follow from the solution. The rule uses only differentiable operations, so on a stored
+kernel autograd derives forward mode and every higher order from it.
 
 Vectors are (..., 1, size) here, and per-sample numbers (..., 1, 1).
 """
@@ -67,11 +67,11 @@ def _total(values: Tensor) -> Tensor:
     return values.sum(-1, keepdim=True)
 
 
-def _as_weights(slopes: Tensor | None) -> Tensor | None:
-    return None if slopes is None else slopes[..., 0, :]
+def _as_weights(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient[..., 0, :]
 
 
-class _Side:
+class _SolvedSide:
     """The weights and the potential of one side."""
 
     def __init__(self, weights: Tensor, potential: Tensor, marginal: Marginal) -> None:
@@ -86,12 +86,12 @@ class _Side:
         return self.marginal.ratio(self.potential, depth) * self.known
 
     def regularized_gradient(self, other_mass: Tensor, reg: Tensor) -> Tensor:
-        slope = self.marginal.dual_term(self.potential) + reg * (other_mass - self.ratio)
+        gradient = self.marginal.dual_term(self.potential) + reg * (other_mass - self.ratio)
         if self.marginal.is_hard:
-            return slope * self.known
+            return gradient * self.known
         lost = (self.weights > 0) | (other_mass == 0)  # mass here would be destroyed whole
         destruction = self.marginal.penalty(torch.zeros_like(reg))
-        return slope.where(self.known, (destruction + reg * other_mass) * lost)
+        return gradient.where(self.known, (destruction + reg * other_mass) * lost)
 
 
 class Rule:
@@ -118,7 +118,7 @@ class Rule:
         a, b, reg = usable_inputs(a, b, reg, self._failed, settings)
         reg = plan_reg(reg, g, b, settings) if make_kernel else reg
         marginal_a, marginal_b = marginals(settings)
-        self._rows, self._columns = _Side(a, f, marginal_a), _Side(b, g, marginal_b)
+        self._rows, self._columns = _SolvedSide(a, f, marginal_a), _SolvedSide(b, g, marginal_b)
         self._a, self._b, self._reg = a[..., None, :], b[..., None, :], reg[..., None, None]
         self._settings, self._needs, self._over_rows = settings, needs, OverRows(settings)
         self._make_kernel, self._solver = make_kernel, solver
@@ -143,7 +143,7 @@ class Rule:
         self.residual = divide(residual, size)[..., 0, 0]
         return u, v
 
-    def _scalar(self, cotangent: Tensor) -> Tensor:
+    def _loss_cotangent(self, cotangent: Tensor) -> Tensor:
         return self._settings.widen(cotangent).masked_fill(self._failed, 0)[..., None, None]
 
     def pullback(
@@ -165,31 +165,27 @@ class Rule:
 
     def regularized(self, cotangent: Tensor) -> Gradients:
         """By the envelope theorem, with no linear system."""
-        w, a, b, reg, needs = self._scalar(cotangent), self._a, self._b, self._reg, self._needs
+        scale = self._loss_cotangent(cotangent)
+        a, b, reg, needs = self._a, self._b, self._reg, self._needs
         mass_a, mass_b = self._over_rows.total(a), _total(b)
-        in_a, in_b = self._weight_slopes(
-            lambda: w * self._rows.regularized_gradient(mass_b, reg),
-            lambda: w * self._columns.regularized_gradient(mass_a, reg),
+        in_a, in_b = self._in_given_weights(
+            lambda: scale * self._rows.regularized_gradient(mass_b, reg),
+            lambda: scale * self._columns.regularized_gradient(mass_a, reg),
         )
-        terms = [Term(0, w * a, b)] if needs.x or needs.y or needs.reg else []
+        terms = [Term(0, scale * a, b)] if needs.x or needs.y or needs.reg else []
         in_reg = None
         if needs.reg:
-            in_reg = w * (mass_a * mass_b - self._over_rows.total(a * self._rows.ratio))
+            in_reg = scale * (mass_a * mass_b - self._over_rows.total(a * self._rows.ratio))
         return self._assemble(terms, in_a, in_b, in_reg)
 
     def linear(self, cotangent: Tensor) -> Gradients:
         """Through ``C = f + g - reg log K``: only ``log K``, which is of order 1, is solved for."""
-        w, a, b, rows, columns = (
-            self._scalar(cotangent),
-            self._a,
-            self._b,
-            self._rows,
-            self._columns,
-        )
+        scale, a, b = self._loss_cotangent(cotangent), self._a, self._b
+        rows, columns = self._rows, self._columns
         entropy_a = self._kernel.product(b, power=1)
         entropy_b = self._over_rows.kernel_product(self._kernel, a, power=1)
         part_a, part_b = rows.potential, columns.potential
-        gain_a, gain_b = rows.known, columns.known
+        factor_a, factor_b = rows.known, columns.known
         equations = Equations(-entropy_a, -entropy_b, 0.0)
         if not self._settings.balanced():
             # At a large rho the potentials hold opposite constants, which are no part of the cost.
@@ -198,23 +194,23 @@ class Rule:
             shift = nearest_to_zero(potentials, moves_mass, -1, self._over_rows.ranks)
             part_a, part_b = part_a + shift, part_b - shift
             # The plan's own marginals make the split of C exact, whatever is left in the parts.
-            gain_a, gain_b = self._system.diagonal_a, self._system.diagonal_b
-            loss_a = gain_a * part_a * rows.marginal.softness * self._damping(rows)
-            loss_b = gain_b * part_b * columns.marginal.softness * self._damping(columns)
-            imbalance = self._over_rows.total(a * loss_a) - _total(b * loss_b)
-            equations = Equations(-entropy_a - loss_a, -entropy_b - loss_b, imbalance)
+            factor_a, factor_b = self._system.diagonal_a, self._system.diagonal_b
+            penalty_a = factor_a * part_a * rows.marginal.softness * self._damping(rows)
+            penalty_b = factor_b * part_b * columns.marginal.softness * self._damping(columns)
+            imbalance = self._over_rows.total(a * penalty_a) - _total(b * penalty_b)
+            equations = Equations(-entropy_a - penalty_a, -entropy_b - penalty_b, imbalance)
         u, v = self._solve(equations, size=self._over_rows.total(a * rows.ratio))
-        terms = [self._pairs(w * a * (1 + u), w * a, b * v), Term(1, w * a, b)]
-        in_a, in_b = self._weight_slopes(
-            lambda: w * gain_a * (part_a + self._reg * u.where(rows.known, 0)),
-            lambda: w * gain_b * (part_b + self._reg * v.where(columns.known, 0)),
+        terms = [self._rank_two_term(scale * a * (1 + u), scale * a, b * v), Term(1, scale * a, b)]
+        in_a, in_b = self._in_given_weights(
+            lambda: scale * factor_a * (part_a + self._reg * u.where(rows.known, 0)),
+            lambda: scale * factor_b * (part_b + self._reg * v.where(columns.known, 0)),
         )
-        return self._assemble(terms, in_a, in_b, -w * self._over_rows.total(a * entropy_a))
+        return self._assemble(terms, in_a, in_b, -scale * self._over_rows.total(a * entropy_a))
 
     def potentials(self, cotangent_f: Tensor, cotangent_g: Tensor) -> Gradients:
         """Up to the constant that a balanced ``f`` and ``g`` can trade."""
         term, u, v = self._through_potentials(cotangent_f[..., None, :], cotangent_g[..., None, :])
-        return self._assemble([term], *self._slopes(u, v), None)
+        return self._assemble([term], *self._weight_gradients(u, v), None)
 
     def _through_potentials(
         self, cotangent_f: Tensor, cotangent_g: Tensor
@@ -228,7 +224,7 @@ class Rule:
         total_f = self._over_rows.total(p * diagonal_a) * self._damping(self._rows)
         total_g = _total(q * diagonal_b) * self._damping(self._columns)
         u, v = self._solve(Equations(s, t, total_g - total_f))
-        return self._pairs(p + self._a * u, self._a, q + self._b * v), u, v
+        return self._rank_two_term(p + self._a * u, self._a, q + self._b * v), u, v
 
     def _over_diagonal(self, side: int, cotangent: Tensor) -> Tensor:
         """A zero cotangent stays zero even if the diagonal is zero."""
@@ -242,14 +238,12 @@ class Rule:
         slack = self._rows.potential.mT + self._columns.potential - kernel.cost.matrix()
         rows, columns = (a > 0) & self._rows.known, (b > 0) & self._columns.known
         cotangent = self._settings.widen(cotangent).where(rows.mT & columns & slack.isfinite(), 0)
-        cotangent_a, cotangent_b = (
-            cotangent.sum(-1)[..., None, :],
-            self._over_rows.total(cotangent.mT).mT,
-        )
+        cotangent_a = cotangent.sum(-1)[..., None, :]
+        cotangent_b = self._over_rows.total(cotangent.mT).mT
         term, u, v = self._through_potentials(cotangent_a / reg, cotangent_b / reg)
-        in_a, in_b = self._weight_slopes(
-            lambda: reg * self._reaction(0, u, v) + divide(cotangent_a, a),
-            lambda: reg * self._reaction(1, u, v) + divide(cotangent_b, b),
+        in_a, in_b = self._in_given_weights(
+            lambda: reg * self._in_weights_over_reg(0, u, v) + divide(cotangent_a, a),
+            lambda: reg * self._in_weights_over_reg(1, u, v) + divide(cotangent_b, b),
         )
         if not (needs.x or needs.y or needs.reg):
             return Gradients(a=_as_weights(in_a), b=_as_weights(in_b))
@@ -261,7 +255,7 @@ class Rule:
         """Of ``sum(W * P)``, for the cotangent W. docs/internals.md derives it.
 
         The gradient in the cost is ``P * (u + v - W / reg)``. The last term is what a change of C
-        does at fixed potentials, and u and v account for the potentials' answer to it.
+        does at fixed potentials, and u and v account for the change of the potentials.
         """
         a, b, kernel = self._a, self._b, self._kernel
         assert isinstance(kernel, StoredKernel)
@@ -271,13 +265,14 @@ class Rule:
         direct = self._settings.widen(cotangent).where(counts, 0) / self._reg
         weighted = kernel.matrix * direct
         u, v = self._solve(Equations(b @ weighted.mT, self._over_rows.matmul(a, weighted), 0.0))
-        in_a, in_b = self._slopes(u, v)
+        in_a, in_b = self._weight_gradients(u, v)
 
         needs = self._needs
         if not (needs.x or needs.y or needs.reg):
             return Gradients(a=_as_weights(in_a), b=_as_weights(in_b))
-        responses = (a * u).mT * b + a.mT * (b * v)  # an empty bin's u or v can be huge
-        in_cost = kernel.matrix * responses - a.mT * (weighted * b)
+        # An empty bin's u or v can be huge, so each is first multiplied by its weight.
+        through_potentials = (a * u).mT * b + a.mT * (b * v)
+        in_cost = kernel.matrix * through_potentials - a.mT * (weighted * b)
         return self._from_matrix(in_cost, kernel.log if needs.reg else None, in_a, in_b)
 
     def _from_matrix(
@@ -301,33 +296,31 @@ class Rule:
         s = (left * to_rows).sum(-2, keepdim=True) / reg
         t = (right * to_columns).sum(-2, keepdim=True) / reg
         u, v = self._solve(Equations(s, t, 0.0))
-        terms = [self._pairs(a * u, a, b * v), Term(0, -a * left / reg, b * right)]
-        gradients = self._assemble(terms, *self._slopes(u, v), None)
+        terms = [self._rank_two_term(a * u, a, b * v), Term(0, -a * left / reg, b * right)]
+        gradients = self._assemble(terms, *self._weight_gradients(u, v), None)
         return gradients._replace(values=(a * to_rows if transposed else b * to_columns).mT)
 
-    def _damping(self, side: _Side) -> Tensor | float:
+    def _damping(self, side: _SolvedSide) -> Tensor | float:
         return side.marginal.in_units_of(self._reg).damping()
 
-    def _slopes(self, u: Tensor, v: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """An empty bin whose costs are beyond the dtype's resolution counts as forbidden."""
-        in_weights = self._weight_slopes(
-            lambda: self._reg * self._reaction(0, u, v),
-            lambda: self._reg * self._reaction(1, u, v),
+    def _weight_gradients(self, u: Tensor, v: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """Those in a and b. They are 0 for an empty bin whose potential is all rounding."""
+        in_a, in_b = self._in_given_weights(
+            lambda: self._reg * self._in_weights_over_reg(0, u, v),
+            lambda: self._reg * self._in_weights_over_reg(1, u, v),
         )
         limit = LIMITS[u.dtype].resolvable * self._reg
-        in_a, in_b = (
-            None
-            if own is None
-            else own.where((side.weights > 0) | (side.potential.abs() <= limit), 0)
-            for own, side in zip(in_weights, (self._rows, self._columns), strict=True)
-        )
+        if in_a is not None:
+            in_a = in_a.where((self._a > 0) | (self._rows.potential.abs() <= limit), 0)
+        if in_b is not None:
+            in_b = in_b.where((self._b > 0) | (self._columns.potential.abs() <= limit), 0)
         return in_a, in_b
 
-    def _reaction(self, side: int, u: Tensor, v: Tensor) -> Tensor:
-        """The slopes over ``reg`` of the rows (side 0) or the columns, from the last system."""
+    def _in_weights_over_reg(self, side: int, u: Tensor, v: Tensor) -> Tensor:
+        """The gradient in ``a`` (side 0) or in ``b``, over ``reg``, from the system's solution."""
         return self._system.diagonal_b * v if side else self._system.diagonal_a * u
 
-    def _pairs(self, against_b: Tensor, left: Tensor, right: Tensor) -> Term:
+    def _rank_two_term(self, against_b: Tensor, left: Tensor, right: Tensor) -> Term:
         """``K * (against_b b' + left right')``."""
         return Term(
             0,
@@ -335,21 +328,22 @@ class Rule:
             torch.cat(torch.broadcast_tensors(self._b, right), -2),
         )
 
-    def _weight_slopes(
+    def _in_given_weights(
         self, in_a: Callable[[], Tensor], in_b: Callable[[], Tensor]
     ) -> tuple[Tensor | None, Tensor | None]:
         """The needed gradients in the given weights, from those in the rescaled ones."""
         needs = self._needs
         if not self._settings.balanced() or not (needs.a or needs.b):
             return in_a() if needs.a else None, in_b() if needs.b else None
-        slope_b, mass = in_b(), self._over_rows.total(self._a)
-        mean = divide(_total(self._b * slope_b), mass)
-        slope_a = (in_a() + mean) * self._rows.known if needs.a else None
+        in_rescaled_b, mass = in_b(), self._over_rows.total(self._a)
+        mean = divide(_total(self._b * in_rescaled_b), mass)
+        in_given_a = (in_a() + mean) * self._rows.known if needs.a else None
         if not needs.b:
-            return slope_a, None
+            return in_given_a, None
         given = self._settings.widen(self._given_b)
         given = given.masked_fill(self._failed[..., None], 0)[..., None, :]
-        return slope_a, (slope_b - mean) * self._columns.known * divide(mass, _total(given))
+        rescaling = divide(mass, _total(given))
+        return in_given_a, (in_rescaled_b - mean) * self._columns.known * rescaling
 
     def _assemble(
         self, terms: Sequence[Term], in_a: Tensor | None, in_b: Tensor | None, in_reg: Tensor | None

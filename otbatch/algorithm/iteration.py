@@ -1,4 +1,8 @@
-"""One Sinkhorn iteration, as a function of the iterate ``x = g / reg``."""
+"""One Sinkhorn iteration, as a function of the iterate ``x = g / eps``.
+
+Potentials are in units of ``eps``, the regularisation of the present stage. Vectors are (B, size),
+and per-sample tensors (B, 1).
+"""
 
 import math
 from typing import NamedTuple
@@ -18,46 +22,49 @@ from .plan import plan_reg
 from .schedule import NOISE, RELAXATIONS, WIDEST_RATIO, loss_tolerance
 from .spare import capped
 
-_RELAXED_FOOTPRINT = 2**21  # beyond it the products are all of an iteration's time
+# Numbers held per sample. Beyond it the products take all the time, so over-relaxation saves none.
+_RELAXED_FOOTPRINT = 2**21
 _ROUNDINGS = 2  # of an entry of the iterate, in one iteration
-# The logarithm of the mass that narrow products carry. It keeps light bins within float32's range,
-# and leaves room for the lifts of `costs.float32`.
-_NARROW_LOG_MASS = 17.0
-# Narrow products raise weights to 1e-16 of the mass. Only bins lighter than this would notice.
+# Float32 products scale the weights to this log-mass. It keeps light bins within float32's range,
+# and leaves room for the factors that `costs.float32` applies.
+_FLOAT32_LOG_MASS = 17.0
+# Float32 products raise weights to 1e-16 of the mass. That matters only to bins lighter than this.
 _LIGHT_SHARE = 1e-10
 
 
 class Evaluation(NamedTuple):
-    """What an iteration finds at an iterate. Each output is (B, k), in units of the stage's reg."""
+    """What an iteration finds at an iterate. The row sums of its plan are exact."""
 
     minus_f: Tensor
     g: Tensor
+    """The iterate, plus a constant if the problem is unbalanced."""
     excess: Tensor
-    """The logarithm of each column's sum over its target, times the damping if unbalanced."""
+    """``log(column sum / optimal column sum)``, times the damping if unbalanced."""
     correction: Tensor
-    """The iterate less this is where the plain step leads."""
+    """The plain step leads to the iterate minus this."""
     surplus: Tensor
     """Each column's signed part of ``error``."""
     error: Tensor
     objective: Tensor
     """The dual objective, which a plain step never lowers."""
     log_sums: tuple[Tensor, Tensor] | None = None
-    """In partial transport, those of the rows, and those that the columns should have."""
+    """In partial transport, the logarithms of the row sums and of the optimal column sums."""
 
 
-class _Trip(NamedTuple):
-    """The first three outputs of ``Evaluation``, and what ``Iteration._row_terms`` adds up to."""
+class _BothHalves(NamedTuple):
+    """The results of the row update and the column update. See ``Evaluation``."""
 
     minus_f: Tensor
     g: Tensor
     excess: Tensor
     from_rows: Tensor
+    """The rows' term of the dual objective, negated if the problem is balanced."""
     whole_minus_f: Tensor | None = None
     """Of all the ranks' rows, if the problem is symmetric."""
 
 
 def has_light_bins(shares: Tensor) -> Tensor:
-    """For each sample (B,), whether a bin is light enough to notice a raised weight.
+    """For each sample (B,), whether a bin is so light that float32 products may distort it.
 
     Args:
         shares: The weights over the whole mass, which includes that of other ranks.
@@ -66,7 +73,10 @@ def has_light_bins(shares: Tensor) -> Tensor:
 
 
 class Iteration:
-    """The iteration of a chunk whose weights (B, n) and (B, m) are zero on every inactive bin."""
+    """The iteration of a chunk whose weights (B, n) and (B, m) are zero on every inactive bin.
+
+    Call ``set_eps`` first. ``shares`` is ``b`` over its sum, and ``mass`` the larger of the sums.
+    """
 
     def __init__(self, cost: Cost, a: Tensor, b: Tensor, settings: Settings) -> None:
         self.cost, self.settings, self.over_rows = cost, settings, OverRows(settings)
@@ -74,41 +84,43 @@ class Iteration:
         self._is_small = self._ranks.holds(cost.footprint() < _RELAXED_FOOTPRINT, a.device)
         mass_a, mass_b = self.over_rows.total(a), b.sum(-1, keepdim=True)
         self.shares, self.empty_b = divide(b, mass_b), b == 0
-        self._minus_share = -self.shares
+        self._minus_shares = -self.shares
         mass = torch.ones_like(mass_a) if settings.partial else positive(mass_a.maximum(mass_b))
-        self.mass, self._dtype = mass, cost.product_dtype or a.dtype
+        self.mass, self._product_dtype = mass, cost.product_dtype or a.dtype
         self._a, self.log_a = self._floored(a, mass_a, mass)
         self._b, self.log_b = self._floored(b, mass_b, mass)
 
-        # The weights as a balanced iteration's products carry them.
-        lift = _NARROW_LOG_MASS if cost.product_dtype else 0.0
-        self._carried_mass = math.exp(lift)
-        self._carried_a = (self._a * self._carried_mass).to(self._dtype)
-        self._carried_b = (self._b * self._carried_mass).to(self._dtype)
-        self._log_carried_b = self.log_b - mass.log().sub_(lift)
-        self._least_sum = a.new_full((1, 1), torch.finfo(self._dtype).tiny)  # if one underflows
-        self._widest_ratio = self._carried_a.new_full((), WIDEST_RATIO)
-        self._no_ratio = self._carried_a.new_ones(())
+        # The weights in the dtype and at the scale of a balanced iteration's products.
+        log_scale = _FLOAT32_LOG_MASS if cost.product_dtype else 0.0
+        self._scaled_mass = math.exp(log_scale)
+        self._scaled_a = (self._a * self._scaled_mass).to(self._product_dtype)
+        self._scaled_b = (self._b * self._scaled_mass).to(self._product_dtype)
+        self._log_scaled_b = self.log_b - mass.log().sub_(log_scale)
+        self._least_sum = a.new_full(
+            (1, 1), torch.finfo(self._product_dtype).tiny
+        )  # if one underflows
+        self._widest_ratio = self._scaled_a.new_full((), WIDEST_RATIO)
+        self._no_ratio = self._scaled_a.new_ones(())
 
     def _floored(self, weights: Tensor, own: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
         """The weights over ``mass``, and their logarithms. The lightest are raised.
 
-        Only in a balanced iteration does a column depend on the range of the rows' kernel.
+        A balanced iteration uses one kernel for both halves, so the products' dtype sets the floor.
         """
-        limits = LIMITS[self._dtype if self.settings.balanced() else weights.dtype]
+        limits = LIMITS[self._product_dtype if self.settings.balanced() else weights.dtype]
         raised = weights.maximum(own * math.exp(-limits.lightest))
         shares = (raised / mass).mul_(weights.sign())
         return shares, raised.log_().masked_fill_(weights == 0, -math.inf)
 
     def set_eps(self, eps: Tensor) -> None:
-        """Move to the regularisation ``eps`` (B, 1), and absorb the next iterate afresh."""
+        """Start a new kernel at this regularisation. It absorbs the next iterate."""
         self.eps = eps
         self.logsumexp = self.cost.logsumexp(eps[:, 0], self.settings.balanced())
         self.rows, self.columns = (side.in_units_of(eps) for side in marginals(self.settings))
         self.damping_a, self.damping_b = self.rows.damping(), self.columns.damping()
 
     def above_least(self, potential: Tensor) -> Tensor:
-        """Less its least entry, and 0 on the empty columns. A constant would only cost digits."""
+        """Subtract the least entry, which would only cost digits. Empty columns get 0."""
         least = potential.masked_fill(self.empty_b, math.inf).amin(-1, keepdim=True)
         return (potential - least).masked_fill_(self.empty_b, 0)
 
@@ -117,7 +129,7 @@ class Iteration:
         return plan_reg(reg[:, 0], g, self.shares, self.settings)[:, None]
 
     def plan(self, evaluation: Evaluation) -> PlanMarginals:
-        """The plan at this evaluation, over ``mass``."""
+        """The marginals of the evaluation's plan, over ``mass``."""
         plan = PlanMarginals.of(
             self._a, self._b, evaluation.minus_f, evaluation.g, self.eps, self.settings
         )
@@ -127,24 +139,24 @@ class Iteration:
         return plan._replace(rows=log_rows.exp(), columns=log_columns.exp())
 
     def gap(self, evaluation: Evaluation) -> DualityGap:
-        """The gap of ``plan``."""
+        """That of the evaluation's plan, over ``eps * mass``."""
         if not self.settings.balanced():
             return measure_gap(self.plan(evaluation), evaluation.excess / self.damping_b)
         # The same, from what the iteration has already computed. The mass is 1.
         centred = evaluation.g - vecdot(self._b, evaluation.g)[:, None]
-        duality = vecdot(evaluation.surplus, centred)[:, None]
-        return DualityGap(duality, duality.abs() / (evaluation.objective.abs() + 1))
+        gap = vecdot(evaluation.surplus, centred)[:, None]
+        return DualityGap(gap, gap.abs() / (evaluation.objective.abs() + 1))
 
     def noise(self, evaluation: Evaluation) -> Tensor:
-        """The rounding in ``error``, at any evaluation within reach of this one."""
+        """The rounding in ``error``, here and wherever else the present kernel is exact."""
         plan = self.plan(evaluation)
         size = self.over_rows.dot(plan.rows.minimum(plan.a), evaluation.minus_f.abs())
         size += vecdot(plan.columns.minimum(plan.b), evaluation.g.abs())[:, None]
         in_logs = NOISE * torch.finfo(size.dtype).eps * (size + LIMITS[size.dtype].reach)
-        return in_logs.clamp_min_(NOISE * torch.finfo(self._dtype).eps)
+        return in_logs.clamp_min_(NOISE * torch.finfo(self._product_dtype).eps)
 
     def has_light_columns(self) -> bool:
-        """Whether any could receive nothing, and the error still be about ``tol``."""
+        """Whether a column could receive nothing while the error is about ``tol``."""
         return float(self.shares.masked_fill(self.empty_b, 1).min()) < 2 * self.settings.trial_tol()
 
     def is_light_on_both_sides(self) -> Tensor:
@@ -152,14 +164,14 @@ class Iteration:
         return (self._ranks.any(has_light_bins(self._a)) & has_light_bins(self._b))[:, None]
 
     def float32_suffices(self, evaluation: Evaluation) -> Tensor:
-        """Whether narrow products are accurate enough at this evaluation."""
-        # Their rounding misplaces a little mass, which the potentials price.
+        """For which samples float32 products are accurate enough at this iterate."""
+        # Their rounding leaves a duality gap of that share of the mean deviation of g.
         centred = evaluation.g - vecdot(self.shares, evaluation.g)[:, None]
-        price = vecdot(self.plan(evaluation).columns, centred.abs_())[:, None]
-        allowed = loss_tolerance(self.settings.tol) / (NOISE * torch.finfo(self._dtype).eps)
-        in_range = price <= allowed * (evaluation.objective.abs() + 1)
+        deviation = vecdot(self.plan(evaluation).columns, centred.abs_())[:, None]
+        allowed = loss_tolerance(self.settings.tol) / (NOISE * torch.finfo(self._product_dtype).eps)
+        suffices = deviation <= allowed * (evaluation.objective.abs() + 1)
         if self.cost.is_stored:
-            return in_range
+            return suffices
 
         rows, columns = evaluation.minus_f, evaluation.excess - evaluation.g
         if not self.settings.balanced():
@@ -170,20 +182,20 @@ class Iteration:
                 self.log_a - evaluation.minus_f, columns.masked_fill(self.empty_b, math.inf)
             ),
         ]
-        return in_range & self._ranks.all(self.cost.resolves(halves, self.eps[:, 0]))[:, None]
+        return suffices & self._ranks.all(self.cost.resolves(halves, self.eps[:, 0]))[:, None]
 
     def __call__(self, x: Tensor) -> Evaluation:
         if self.settings.partial:
-            return self._capped_iteration(x)
+            return self._partial_iteration(x)
         if self.settings.balanced():
-            minus_f, g, excess, from_rows, whole_minus_f = self._round_trip(x)
+            minus_f, g, excess, from_rows, whole_minus_f = self._balanced_halves(x)
             value = vecdot(self._b, g)[:, None].sub_(from_rows)
         else:  # the dual objective, up to a constant
-            minus_f, g, excess, from_rows, whole_minus_f = self._damped_round_trip(x)
-            gain_b = self.columns.dual_term(g)
-            value = from_rows + vecdot(self._b, gain_b.where(self._b > 0, 0))[:, None]
+            minus_f, g, excess, from_rows, whole_minus_f = self._unbalanced_halves(x)
+            term_b = self.columns.dual_term(g)
+            value = from_rows + vecdot(self._b, term_b.where(self._b > 0, 0))[:, None]
         correction = excess.masked_fill_(self.empty_b, 0)
-        surplus = self._minus_share.addcmul(excess.exp(), self.shares)
+        surplus = self._minus_shares.addcmul(excess.exp(), self.shares)
         error = surplus.abs().sum(-1, keepdim=True)
         if whole_minus_f is not None:
             # Averaging f and g converges in a few iterations. The last step is the usual one, which
@@ -193,8 +205,8 @@ class Iteration:
             correction = half.where(error > self.settings.tol, excess)
         return Evaluation(minus_f, g, excess, correction, surplus, error, value)
 
-    def _capped_iteration(self, x: Tensor) -> Evaluation:
-        """Each half caps its soft minima at the level that moves a unit mass."""
+    def _partial_iteration(self, x: Tensor) -> Evaluation:
+        """Each half caps its soft minima at the level at which the plan has a mass of 1."""
         rows = self.logsumexp(x + self.log_b)
         f, from_rows = capped(-rows, self._a)
         columns = self.logsumexp(self.log_a + f, transpose=True)
@@ -204,31 +216,32 @@ class Iteration:
         log_sums = self.log_a + (f + rows), received + plain
         surplus = (received + x).exp_().sub_(log_sums[1].exp())
         error = surplus.abs().sum(-1, keepdim=True)
-        # At x itself, the objective would punish every extrapolation that breaks a tie.
+        # This is the objective after the plain step. That at x would reject every extrapolation
+        # which gives the spare columns unequal potentials.
         value = from_rows + from_columns
         return Evaluation(-f, x, excess, excess, surplus, error, value, log_sums)
 
-    def _row_terms(self, gains: Tensor, minus_f: Tensor) -> list[Tensor]:
-        """What else an iteration sums over the rows. Between ranks it travels with the columns' sums."""
-        terms = [vecdot(self._a, gains)[:, None]]
+    def _row_totals(self, row_terms: Tensor, minus_f: Tensor) -> list[Tensor]:
+        """The other sums over the rows. Ranks exchange them in one message with the column sums."""
+        terms = [vecdot(self._a, row_terms)[:, None]]
         return [*terms, self._ranks.placed(minus_f)] if self.settings.symmetric() else terms
 
-    def _round_trip(self, x: Tensor) -> _Trip:
+    def _balanced_halves(self, x: Tensor) -> _BothHalves:
         product, h, ranks = self.logsumexp, x + self.log_b, self._ranks
         if not isinstance(product, Product):
             minus_f = product(h)
             logs = product(self.log_a - minus_f, transpose=True)
-            terms = self._row_terms(minus_f, minus_f)
+            terms = self._row_totals(minus_f, minus_f)
             columns, *totals = ranks.logsumexp(logs, ranks.maximum(logs), *terms)
-            return _Trip(minus_f, x, columns.add_(x), *totals)
+            return _BothHalves(minus_f, x, columns.add_(x), *totals)
         v, after = product.scalings(h)
         sums = product.multiply(v)
-        received = product.multiply(self._carried_a / sums, transpose=True)
+        received = product.multiply(self._scaled_a / sums, transpose=True)
         minus_f = sums.to(h.dtype).log_().add_(after)
-        received, *totals = ranks.sums(received, *self._row_terms(minus_f, minus_f))
+        received, *totals = ranks.sums(received, *self._row_totals(minus_f, minus_f))
         # The large terms in h have already cancelled, so the columns' errors add up to zero.
-        excess = h.add_(received.maximum(self._least_sum).log_()).sub_(self._log_carried_b)
-        return _Trip(minus_f, x, excess, *totals)
+        excess = h.add_(received.maximum(self._least_sum).log_()).sub_(self._log_scaled_b)
+        return _BothHalves(minus_f, x, excess, *totals)
 
     def can_relax(self) -> bool:
         """Whether iterations can stay out of the log domain, and are then far cheaper."""
@@ -236,9 +249,9 @@ class Iteration:
         return plain and self._is_small and isinstance(self.logsumexp, Product)
 
     def relax(self, x: Tensor, may_over_relax: Tensor) -> tuple[Tensor, Tensor]:
-        """An iteration for each of ``RELAXATIONS``. Return the whole step, and who was within ``tol``.
+        """Take the steps of ``RELAXATIONS``. Return their sum, and the samples within ``tol``.
 
-        Samples (B, 1) that may not over-relax take plain steps. Far from the solution the products
+        Samples that may not over-relax take plain steps. Far from the solution the products
         may leave the dtype's range, so the step is only a proposal; it is finite.
         """
         product = self.logsumexp
@@ -247,20 +260,20 @@ class Iteration:
         widest = self._widest_ratio.where(may_over_relax, self._no_ratio)
         narrowest = widest.reciprocal()
         for multiple in RELAXATIONS:
-            received = self.over_rows.multiply(product, self._carried_a / product.multiply(v))
-            plain = self._carried_b / received
+            received = self.over_rows.multiply(product, self._scaled_a / product.multiply(v))
+            plain = self._scaled_b / received
             if multiple > 1:
                 ratio = (plain / v).nan_to_num_(1.0).clamp_(narrowest, widest)
                 v = plain.mul_(ratio if multiple == 2 else ratio.pow_(multiple - 1))
-        error = self._carried_b.addcmul(v, received, value=-1).abs_().sum(-1, keepdim=True)
+        error = self._scaled_b.addcmul(v, received, value=-1).abs_().sum(-1, keepdim=True)
         step = plain.div_(first).masked_fill_(self.empty_b, 1).log_()
-        return step.nan_to_num_(0.0, 0.0, 0.0), error <= self.settings.tol * self._carried_mass
+        return step.nan_to_num_(0.0, 0.0, 0.0), error <= self.settings.tol * self._scaled_mass
 
-    def _damped_round_trip(self, x: Tensor) -> _Trip:
+    def _unbalanced_halves(self, x: Tensor) -> _BothHalves:
         """An iteration, with the shift of ``g`` that is best for the dual.
 
-        The shift makes the two target marginals weigh the same. Without it the iteration slows
-        down in proportion to ``rho / reg`` (Sejourne, Vialard and Peyre, 2022).
+        The shift gives the optimal row and column sums the same mass. Without it the
+        iteration slows down in proportion to ``rho / reg`` (Sejourne, Vialard and Peyre, 2022).
         """
         damping_a, damping_b = self.damping_a, self.damping_b
         # The rates at which a shift raises the rows' log-mass, and lowers the columns'.
@@ -273,11 +286,11 @@ class Iteration:
         shift = (log_mass_b - log_mass_a) / (rate_a + rate_b)
 
         minus_f, g = damping_a * (rows + shift), x + shift
-        gain_a = self.rows.dual_term(-minus_f) / damping_a  # with the term in the plan's mass
-        terms = self._row_terms(gain_a.where(self._a > 0, 0), minus_f)
+        term_a = self.rows.dual_term(-minus_f) / damping_a  # with the term in the plan's mass
+        terms = self._row_totals(term_a.where(self._a > 0, 0), minus_f)
         columns, *totals = self._ranks.logsumexp(logs, peaks, *terms)
         # At a large rho the shift is huge, and only this small multiple of it is left.
         excess = damping_b * (columns + (rate_a + rate_b) * shift) + x
         # A far column whose mass is destroyed has a huge x, and an excess that is only rounding.
         excess.masked_fill_(excess.abs() < _ROUNDINGS * torch.finfo(x.dtype).eps * x.abs(), 0)
-        return _Trip(minus_f, g, excess, *totals)
+        return _BothHalves(minus_f, g, excess, *totals)

@@ -1,9 +1,9 @@
 """Find the *loose* samples: those that are within ``tol``, but whose potentials may be far off.
 
 Near a permutation, or between blocks, little mass links the parts of a plan. A marginal error of
-``tol`` then leaves their potentials free to shift against each other. The losses and the plan
-hardly notice, but the *sensitive* outputs do: ``f``, ``g``, ``log_plan`` and the gradients in the
-weights.
+``tol`` then leaves their potentials free to shift against each other. That hardly changes the
+losses or the plan, but it does change the *sensitive* outputs: ``f``, ``g``, ``log_plan`` and the
+gradients in the weights.
 """
 
 import math

@@ -1,7 +1,7 @@
-"""What each side asks of the plan's sums. The rest of the algorithm sees only this interface.
+"""The constraint or penalty on each side's sums. The algorithm sees only this interface.
 
 A side with the potential ``p`` and weights ``w`` gives the dual objective ``<w, dual_term(p)>``.
-The slope of that term is ``ratio(p)``, and at the optimum the plan's sums are ``w * ratio(p)``.
+That term's derivative is ``ratio(p)``, and at the optimum the plan's sums are ``w * ratio(p)``.
 """
 
 import math
@@ -123,6 +123,6 @@ def _marginal(rho: float) -> Marginal:
 
 
 def greatest_softness(settings: Settings) -> float:
-    """That of the side which gives up mass more readily."""
+    """``1 / rho`` of the side with the smaller ``rho``; 0 if neither side has a penalty."""
     rows, columns = marginals(settings)
     return max(rows.softness, columns.softness)

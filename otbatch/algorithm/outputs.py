@@ -43,10 +43,8 @@ def write_plan(problem: Problem, f: Tensor, g: Tensor, log: bool, out: Tensor, h
     entries = log_plan_entries if log else plan_entries
     for start in range(0, f.shape[1], height):
         rows = slice(start, start + height)
-        own, costs = (
-            usable._replace(a=usable.a[:, rows]),
-            cost_class(settings).matrix_rows(problem, rows),
-        )
+        own = usable._replace(a=usable.a[:, rows])
+        costs = cost_class(settings).matrix_rows(problem, rows)
         matrix = entries(exact_slack(costs, f[:, rows], g, own, settings), own)
         out[:, rows] = matrix.masked_fill_(failed[:, None, None], math.nan)
 

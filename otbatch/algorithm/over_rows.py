@@ -34,7 +34,7 @@ class OverRows:
         return self.ranks.minimum(values.amin(-1, keepdim=True))
 
     def least(self, matrix: Tensor) -> Tensor:
-        """That of each column: (..., n, m) to (..., 1, m)."""
+        """The least entry of each column: (..., n, m) to (..., 1, m)."""
         return self.ranks.minimum(matrix.amin(-2, keepdim=True))
 
     def matmul(self, values: Tensor, matrix: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The derivative rule for partial transport of a unit mass.
 
 Each side's spare bins act as one bin, whose weight is what the full ones leave of that mass. So the
-gradients in the cost are those of a balanced problem, and only the slopes differ.
+gradients in the cost are those of a balanced problem, and only those in the weights differ.
 """
 
 from functools import cached_property
@@ -40,8 +40,8 @@ class PartialRule(Rule):
     def _ratios(self, side: int) -> Tensor:
         return self._system.diagonal_b if side else self._system.diagonal_a
 
-    def _scarcity(self, side: int) -> Tensor:
-        """The potentials less their level: what a unit of capacity is worth in each bin."""
+    def _relative_to_level(self, side: int) -> Tensor:
+        """The potentials less their level: the multipliers of the bins' upper bounds."""
         own = self._columns if side else self._rows
         return (own.potential - shared_level(own.potential, self._pool(side).spare)) * own.known
 
@@ -53,35 +53,37 @@ class PartialRule(Rule):
         spread, self._pooled_cotangents[side] = self._pool(side).spread(cotangent)
         return spread
 
-    def _reaction(self, side: int, u: Tensor, v: Tensor) -> Tensor:
-        """What a bin would get on its own, less what the pool gets for giving up that mass."""
+    def _in_weights_over_reg(self, side: int, u: Tensor, v: Tensor) -> Tensor:
+        """A full bin takes its extra mass from the spare ones, so their term is subtracted."""
         s, t, _ = self._equations
         other = self._a * u if side else self._b * v
         own = (t if side else s) - self._kernel.product(other, transpose=bool(side))
-        return own - self._ratios(side) * (
-            self._pool(side).mean(own) + self._pooled_cotangents[side]
-        )
+        of_spare_bins = self._pool(side).mean(own) + self._pooled_cotangents[side]
+        return own - self._ratios(side) * of_spare_bins
 
     def regularized(self, cotangent: Tensor) -> Gradients:
-        w, a, b, reg, needs = self._scalar(cotangent), self._a, self._b, self._reg, self._needs
-        in_a, in_b = self._weight_slopes(
-            lambda: w * (self._scarcity(0) - reg * self._ratios(0)),
-            lambda: w * (self._scarcity(1) - reg * self._ratios(1)),
-        )
-        terms = [Term(0, w * a, b)] if needs.x or needs.y or needs.reg else []
-        return self._assemble(terms, in_a, in_b, -w * self._rows.known.any(-1, keepdim=True))
+        scale, needs = self._loss_cotangent(cotangent), self._needs
+
+        def in_weights(side: int) -> Tensor:
+            return scale * (self._relative_to_level(side) - self._reg * self._ratios(side))
+
+        in_a, in_b = self._in_given_weights(lambda: in_weights(0), lambda: in_weights(1))
+        terms = [Term(0, scale * self._a, self._b)] if needs.x or needs.y or needs.reg else []
+        return self._assemble(terms, in_a, in_b, -scale * self._rows.known.any(-1, keepdim=True))
 
     def linear(self, cotangent: Tensor) -> Gradients:
-        w, a, b, reg = self._scalar(cotangent), self._a, self._b, self._reg
+        scale, a, b, reg = self._loss_cotangent(cotangent), self._a, self._b, self._reg
         entropy_a = self._kernel.product(b, power=1)
         entropy_b = self._kernel.product(a, power=1, transpose=True)
         u, v = self._solve(Equations(-entropy_a, -entropy_b, 0.0), size=torch.ones_like(reg))
-        terms = [self._pairs(w * a * (1 + u), w * a, b * v), Term(1, w * a, b)]
-        in_a, in_b = self._weight_slopes(
-            lambda: w * (self._ratios(0) * self._scarcity(0) + reg * self._reaction(0, u, v)),
-            lambda: w * (self._ratios(1) * self._scarcity(1) + reg * self._reaction(1, u, v)),
-        )
-        return self._assemble(terms, in_a, in_b, -w * (a * entropy_a).sum(-1, keepdim=True))
+        terms = [self._rank_two_term(scale * a * (1 + u), scale * a, b * v), Term(1, scale * a, b)]
+
+        def in_weights(side: int) -> Tensor:
+            direct = self._ratios(side) * self._relative_to_level(side)
+            return scale * (direct + reg * self._in_weights_over_reg(side, u, v))
+
+        in_a, in_b = self._in_given_weights(lambda: in_weights(0), lambda: in_weights(1))
+        return self._assemble(terms, in_a, in_b, -scale * (a * entropy_a).sum(-1, keepdim=True))
 
 
 def rule_for(settings: Settings) -> type[Rule]:

@@ -31,7 +31,7 @@ def usable_inputs(a: Tensor, b: Tensor, reg: Tensor, failed: Tensor, settings: S
 
 
 def usable_with(problem: Problem, f: Tensor, g: Tensor, failed: Tensor) -> Usable:
-    """The same for autograd. An empty bin without a potential has no slope, even by rescaling b."""
+    """The same for autograd. An empty bin without a potential gets no gradient at all."""
     _, _, a, b, reg, settings = problem
     a, b = a.where(f.isfinite() | (a > 0), 0), b.where(g.isfinite() | (b > 0), 0)
     return usable_inputs(a, b, reg, failed, settings)
@@ -47,7 +47,7 @@ def extent(potential: Tensor, weights: Tensor) -> Tensor:
 def plan_reg(reg: Tensor, g: Tensor, b: Tensor, settings: Settings) -> Tensor:
     """The regularisation of the plan of ``g``: ``reg``, unless ``g`` rounds too coarsely for that.
 
-    A plan that must use an enormous cost is thus blurred rather than lost, and pays that cost. Its
+    A plan that must use an enormous cost is thus smoother than was asked for, but not noise. Its
     sample is ``NOT_CONVERGED``. Columns under a soft constraint give up such mass instead, and
     textbook iterations never reach it.
     """

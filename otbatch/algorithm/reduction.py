@@ -58,6 +58,7 @@ def reduce_halves(
         return finite if harmless is None else finite.where(finite.abs() > harmless, 0)
 
     def reduce_rows(own: Tensor, out: Tensor) -> Tensor:
+        """Write these rows, and return their constants."""
         rounded, remainder = _exact_difference(own, column_constants)
         coarse = with_mass(rounded, b, -2).amin(-1, keepdim=True).to(dtype)
         out.copy_(rounded).sub_(constants(coarse)).add_(remainder)
@@ -76,7 +77,7 @@ def reduce_halves(
     column_constants, matrix = constants(columns), torch.empty_like(halves, dtype=dtype)
     rows = [reduce_rows(halves[..., tile, :], matrix[..., tile, :]) for tile in tiles]
     columns = _doubled(columns.to(dtype))
-    if has_empty_bins:  # an empty column has had no say in the rows' constants
+    if has_empty_bins:  # the rows' constants were chosen without the empty columns
         more = constants(over_rows.least(with_mass(matrix, a, -1)))
         matrix.sub_(more)
         columns = columns + more
@@ -100,10 +101,10 @@ def _doubled(values: Tensor) -> Tensor:
 def reduce_scores(
     problem: Problem, dtype: torch.dtype, harmless: Tensor | None = None
 ) -> Reduction:
-    """That of minus the scores, under any transform. It has no derivative; see ``with_value``."""
+    """Reduce the cost ``-scores``, under any transform. For a derivative, see ``with_value``."""
     scores, _, a, b, reg, settings = problem.detached()
     assert scores is not None
-    per_sample = torch.zeros_like(a[..., 0] + b[..., 0] + reg, dtype=dtype)  # mapped ones too
+    per_sample = torch.zeros_like(a[..., 0] + b[..., 0] + reg, dtype=dtype)  # under vmap too
     halves = per_sample[..., None, None].sub(scores.to(dtype), alpha=0.5)
     return reduce_halves(halves, a, b, settings, dtype, harmless)
 

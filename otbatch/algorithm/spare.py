@@ -1,4 +1,4 @@
-"""The bins that partial transport does not fill.
+"""The *spare* bins: those that partial transport does not fill.
 
 They share the highest potential, the *level*, and only their total is constrained. So to a
 derivative they act as one bin of a balanced problem.
@@ -75,8 +75,7 @@ class Pool:
         return self.mean(values).where(self.spare, divide(values, self._own_ratios))
 
     def spread(self, cotangent: Tensor) -> tuple[Tensor, Tensor]:
-        """A cotangent on the potentials over the ratios, and the pool's share of it per unit weight."""
+        """``cotangent / ratios`` with the spare bins pooled, and the pool's cotangent per mass."""
         pooled = divide(cotangent.where(self.spare, 0).sum(-1, keepdim=True), self.mass)
-        return (pooled * self._weights).where(
-            self.spare, divide(cotangent, self._own_ratios)
-        ), pooled
+        on_full_bins = divide(cotangent, self._own_ratios)
+        return (pooled * self._weights).where(self.spare, on_full_bins), pooled

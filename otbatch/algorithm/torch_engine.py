@@ -23,7 +23,7 @@ from .starts import find_cost_range
 def solve(
     batch: Batch, init: Tensor | None, phase: Phase, accelerator: type[Accelerator] = Anderson
 ) -> Result:
-    """Solve every sample. One that is beyond float32 products starts again without them."""
+    """Solve every sample. One that float32 products decline starts again without them."""
     system_size = batch.b.shape[1] ** 2 if accelerator.needs_matrix else 0
     parts = []
     for samples, chunk in batch.chunks(stored=accelerator.needs_matrix, extra=system_size):
@@ -32,10 +32,36 @@ def solve(
         if declined is not None and len(left := declined.nonzero()[:, 0]):
             wide = replace(batch.select(samples).select(left), in_float32=False)
             solved = solve(wide, None if start is None else start[left], phase, accelerator)
-            for field, update in zip(result, solved, strict=True):
-                field[left] = update
+            for output, update in zip(result, solved, strict=True):
+                output[left] = update
         parts.append(result)
+    return concatenated(parts)
+
+
+def concatenated(parts: list[Result]) -> Result:
     return parts[0] if len(parts) == 1 else Result(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def masked_result(
+    f: Tensor,
+    g: Tensor,
+    regularized: Tensor,
+    error: Tensor,
+    n_iter: Tensor,
+    status: Tensor,
+    failed: Tensor,
+) -> Result:
+    """With NaN for the ``failed`` samples. ``linear`` is computed only when it is read."""
+    return Result(
+        f=f.masked_fill(failed[:, None], math.nan),
+        g=g.masked_fill(failed[:, None], math.nan),
+        linear=torch.zeros_like(regularized),
+        regularized=regularized.masked_fill(failed, math.nan),
+        error=error.masked_fill(failed, math.nan),
+        n_iter=n_iter,
+        status=status,
+        is_tuned=torch.zeros_like(failed),
+    )
 
 
 def _solve(
@@ -63,23 +89,15 @@ def _solve(
     g = last.g.where(moving_b > 0, math.inf)
     unfinished = (moving_b.amax(-1) > 0) & ~last.converged
 
-    # Near the solution the dual objective is the more accurate. Elsewhere it is no plan's.
+    # The dual objective has an error of second order. An unfinished sample reports the primal one.
     regularized = _dual_objective(f, g, usable, settings) + last.duality_gap.where(unfinished, 0)
     regularized = regularized.masked_fill((screening.status & EMPTY) != 0, 0)
     regularized = saturate(regularized, settings.dtype).where(unfinished, regularized)
 
-    overflows = (f.amax(-1) + g.amax(-1)).isnan()  # as an unbalanced plan can
+    overflows = (f.amax(-1) + g.amax(-1)).isnan()  # an unbalanced plan's mass can overflow
     failed = failed | iteration.over_rows.ranks.any(overflows)
-    result = Result(
-        f=f.masked_fill(failed[:, None], math.nan),
-        g=g.masked_fill(failed[:, None], math.nan),
-        linear=torch.zeros_like(regularized),
-        regularized=regularized.masked_fill(failed, math.nan),
-        error=last.error.masked_fill(failed, math.nan),
-        n_iter=last.n_iter.contiguous(),
-        status=screening.status | unfinished.int() * NOT_CONVERGED,
-        is_tuned=torch.zeros_like(failed),
-    )
+    status = screening.status | unfinished.int() * NOT_CONVERGED
+    result = masked_result(f, g, regularized, last.error, last.n_iter.contiguous(), status, failed)
     return result, last.declined
 
 

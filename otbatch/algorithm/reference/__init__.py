@@ -28,7 +28,7 @@ from ..plan import (
 from ..reduction import finite_in, reduce_scores, with_value
 from ..schedule import is_plausible_start
 from ..screening import asymmetric_samples, report_statuses, screen
-from .loop import Side, sinkhorn
+from .loop import HalfProblem, sinkhorn
 from .stopping import Stopping, read_flag
 
 
@@ -108,7 +108,7 @@ def _solve(problem: Problem, init: Tensor | None, cold_f: Tensor | None = None) 
         cost, a, b, reg, settings, may_read=False, rejected=rejected
     )
     failed = (status & FAILED) != 0
-    a, b = a.where(has_slope(a, active_a, b), 0), b.where(has_slope(b, active_b, a), 0)
+    a, b = a.where(has_gradient(a, active_a, b), 0), b.where(has_gradient(b, active_b, a), 0)
     usable = usable_inputs(a, b, reg, failed, settings)
     moving = Usable(usable.a * active_a, usable.b * active_b, usable.reg)
 
@@ -116,8 +116,10 @@ def _solve(problem: Problem, init: Tensor | None, cold_f: Tensor | None = None) 
     matrix = cost.matrix().where(allowed, 0)
     marginal_a, marginal_b = marginals(settings)
     reg = usable.reg
-    rows = Side(matrix, allowed, reg, marginal_a.in_units_of(reg[..., None]), moving.a)
-    columns = Side(matrix.mT, allowed.mT, reg, marginal_b.in_units_of(reg[..., None]), moving.b)
+    rows = HalfProblem(matrix, allowed, reg, marginal_a.in_units_of(reg[..., None]), moving.a)
+    columns = HalfProblem(
+        matrix.mT, allowed.mT, reg, marginal_b.in_units_of(reg[..., None]), moving.b
+    )
     first_f, is_warm = first_iterate(init, moving.a, reg[..., None], spread, settings)
     first_f = first_f if cold_f is None else cold_f
     first_weights = moving.a.where(is_warm, (moving.a > 0).to(moving.a.dtype))
@@ -144,8 +146,8 @@ def _solve(problem: Problem, init: Tensor | None, cold_f: Tensor | None = None) 
     )
 
 
-def has_slope(weights: Tensor, active: Tensor, other_weights: Tensor) -> Tensor:
-    """An empty bin whose costs are undefined or all infinite has none."""
+def has_gradient(weights: Tensor, active: Tensor, other_weights: Tensor) -> Tensor:
+    """False for an empty bin whose costs are undefined or all infinite."""
     other_is_empty = ~other_weights.any(-1, True)
     return active | (weights > 0) | other_is_empty
 
@@ -155,8 +157,8 @@ def first_iterate(
 ) -> tuple[Tensor, Tensor]:
     """The first ``f``, and whether it is warm. Only then do the weights ``a`` go with it.
 
-    The cold start is ``f = -reg log a``, which is to say no potential, and weights of 1. It also
-    replaces an ``init`` that is too wide or too large to be near a solution.
+    The cold start is ``f = -reg log a``, which is represented as ``f = 0`` with weights of 1. It
+    also replaces an ``init`` that is too wide or too large to be near a solution.
     """
     if init is None:
         return torch.zeros_like(a), torch.zeros_like(a[..., :1], dtype=torch.bool)

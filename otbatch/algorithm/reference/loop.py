@@ -8,10 +8,10 @@ from torch import Tensor
 from ...core.precision import LIMITS, zero_nonfinite
 from ...costs.stored import log_kernel
 from ..marginals import Marginal
-from .stopping import Stopping, Update
+from .stopping import HalfResult, Stopping
 
 
-class Side(NamedTuple):
+class HalfProblem(NamedTuple):
     """What the update of one side's potential needs. That side's bins come first in a matrix."""
 
     cost: Tensor
@@ -24,7 +24,12 @@ class Side(NamedTuple):
 
 
 def sinkhorn(
-    rows: Side, columns: Side, f: Tensor, first_weights: Tensor, n_iter: int, stopping: Stopping
+    rows: HalfProblem,
+    columns: HalfProblem,
+    f: Tensor,
+    first_weights: Tensor,
+    n_iter: int,
+    stopping: Stopping,
 ) -> tuple[Tensor, Tensor]:
     """Alternate ``g = softmin(C - f)`` and ``f = softmin(C - g)``, and return ``(f, g)``.
 
@@ -47,10 +52,10 @@ def sinkhorn(
     return f, g
 
 
-def update(side: Side, other: Tensor, weights: Tensor) -> Update:
-    """``-reg log sum_j weights_j exp((other_j - C_ij) / reg)``, as the marginal takes it.
+def update(side: HalfProblem, other: Tensor, weights: Tensor) -> HalfResult:
+    """``-reg log sum_j weights_j exp((other_j - C_ij) / reg)``, then damped or capped.
 
-    The weights multiply rather than enter as logarithms, so a zero weight has a finite slope.
+    The weights multiply rather than enter as logarithms, so the gradient in a zero is finite.
     """
     weights, depth = weights[..., None, :], LIMITS[side.cost.dtype].depth
     gains = other[..., None, :] - side.cost
@@ -61,4 +66,4 @@ def update(side: Side, other: Tensor, weights: Tensor) -> Update:
     total = total.where(total > 0, 1)
     softmin = -peak[..., 0] - side.reg[..., None] * total.log()[..., 0]
     potential = side.marginal.update(softmin, side.weights, side.reg[..., None])
-    return Update(potential, (terms / total).detach())
+    return HalfResult(potential, (terms / total).detach())

@@ -23,13 +23,13 @@ _NEAR = 0.1  # an error below which potentials move by less than reg in an itera
 # An error in the potentials' derivative reaches a loss's gradient times the range of g / reg. Up to
 # this range that is harmless. Beyond it, the probe must be smaller in proportion.
 _HARMLESS_RANGE = 30
-# A bin's slope can be as large as the inverse of its share of the mass. Below this share, the
-# rounding of such a slope would take half of float64's digits from the others.
+# The gradient in a weight can be as large as the inverse of its share of the mass. Below this
+# share, the rounding of such a gradient would take half of float64's digits from the others.
 _LIGHT = 1e-8
 
 
-class Update(NamedTuple):
-    """Half of an iteration."""
+class HalfResult(NamedTuple):
+    """The result of half an iteration."""
 
     potential: Tensor
     shares: Tensor
@@ -64,7 +64,9 @@ class Stopping:
         self._lags = torch.zeros_like(self.running)
         # The terms of a divergence may nearly cancel.
         may_cancel = settings.role != "alone" and promises_accuracy(settings.tol)
-        self._aim = min(settings.tol, LEAST_DIVERGENCE_TOL) if may_cancel else settings.tol
+        self._stopping_error = (
+            min(settings.tol, LEAST_DIVERGENCE_TOL) if may_cancel else settings.tol
+        )
 
     def _is_near(self) -> Tensor:
         return ((self.error < _NEAR) | (self._settings.stopping_tol() == 0))[..., None]
@@ -72,15 +74,17 @@ class Stopping:
     def weights(self) -> tuple[Tensor, Tensor]:
         """``a`` and ``b`` for the next iteration. Only their derivatives differ between iterations.
 
-        Far from the solution, a light bin's slope is so large that its rounding would never fade.
-        Such a bin passes no gradient until its sample is near.
+        Far from the solution, the gradient in a light weight is so large that its rounding would
+        never fade. Such a bin passes no gradient until its sample is near.
         """
         near = self._is_near()
         a = self._moving.a.where(near | self._heavy_a, self._a)
         b = self._moving.b.where(near | self._heavy_b, self._b)
         return a, b
 
-    def record(self, moved: Tensor, f: Tensor, g: Tensor, rows: Update, columns: Update) -> None:
+    def record(
+        self, moved: Tensor, f: Tensor, g: Tensor, rows: HalfResult, columns: HalfResult
+    ) -> None:
         """Judge an iteration, which has taken the samples in ``moved`` to ``(f, g)``."""
         settings, was_near = self._settings, self._is_near()
         excess = ((g - columns.potential).detach() / self._reg).where(self._share > 0, 0)
@@ -94,23 +98,23 @@ class Stopping:
         self._loss_error = gap.relative[..., 0].where(moved, self._loss_error)
         magnification = (extent(plan.g, plan.columns) / _HARMLESS_RANGE).clamp_min(1)
         derivative_error = magnification * (self._probe * self._active_b).abs().amax(-1)
-        unsettled = self.error + derivative_error > self._aim
+        unsettled = self.error + derivative_error > self._stopping_error
         inaccurate = self._loss_error > loss_tolerance(settings.tol)
         self.running = self.running & (unsettled | inaccurate)
-        probe = self._swept_probe(rows, columns).where(was_near, self._probe)
+        probe = self._propagated_probe(rows, columns).where(was_near, self._probe)
         # What is left of the probe but no longer changes is the constant that a block may have.
         is_changing = ((probe - self._probe) * self._active_b).abs().amax(-1) > NEGLIGIBLE_MASS
         lags = is_changing & (derivative_error > SENSITIVE_RTOL / 10)
         self._lags, self._probe = lags.where(moved, self._lags), probe
 
-    def _swept_probe(self, rows: Update, columns: Update) -> Tensor:
+    def _propagated_probe(self, rows: HalfResult, columns: HalfResult) -> Tensor:
         """The probe, times the Jacobian of an iteration."""
-        swept = (columns.shares @ (rows.shares @ self._probe[..., None]))[..., 0]
+        probe = (columns.shares @ (rows.shares @ self._probe[..., None]))[..., 0]
         for marginal in marginals(self._settings):
-            swept = swept * marginal.in_units_of(self._reg).damping()
+            probe = probe * marginal.in_units_of(self._reg).damping()
         if not greatest_softness(self._settings):  # a constant moves no plan
-            swept = swept - (self._share * swept).sum(-1, keepdim=True)
-        return swept
+            probe = probe - (self._share * probe).sum(-1, keepdim=True)
+        return probe
 
     def all_have_stopped(self) -> bool:
         """False also if that cannot be read."""

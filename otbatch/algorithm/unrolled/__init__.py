@@ -11,7 +11,8 @@ from ...core.status import EMPTY, NOT_CONVERGED
 from ...costs.stored import StoredKernel
 from ..batch import Batch, Chunk
 from ..plan import extent
-from .iterations import Iterations
+from ..torch_engine import concatenated, masked_result
+from .iterations import UnrolledIterations
 from .reversal import Reversal
 
 __all__ = ["Reversal", "solve", "tape_size", "write_plan"]
@@ -30,11 +31,11 @@ def solve(batch: Batch, start: Tensor | None) -> Result:
         _solve(chunk, None if start is None else start[samples])
         for samples, chunk in batch.chunks()
     ]
-    return parts[0] if len(parts) == 1 else Result(*map(torch.cat, zip(*parts, strict=True)))
+    return concatenated(parts)
 
 
 def _solve(chunk: Chunk, start: Tensor | None) -> Result:
-    iterations, settings = Iterations(chunk, start), chunk.settings
+    iterations, settings = UnrolledIterations(chunk, start), chunk.settings
     rows, columns, failed = iterations.rows, iterations.columns, iterations.failed
     soft_minima = iterations.soft_minima(columns)
     excess = (columns.potential - columns.damping * soft_minima).where(columns.weights > 0, 0)
@@ -45,20 +46,13 @@ def _solve(chunk: Chunk, start: Tensor | None) -> Result:
     unfinished = ~((error <= settings.tol) & is_resolved) & ~failed
     regularized = saturate(_objective(iterations, soft_minima), settings.dtype)[:, 0, 0]
     regularized = regularized.masked_fill((iterations.status & EMPTY) != 0, 0)
-    return Result(
-        f=f.masked_fill(failed[:, None], math.nan),
-        g=g.masked_fill(failed[:, None], math.nan),
-        linear=torch.zeros_like(regularized),
-        regularized=regularized.masked_fill(failed, math.nan),
-        error=error.masked_fill(failed, math.nan),
-        n_iter=torch.full_like(iterations.status, settings.n_iter),
-        status=iterations.status | unfinished.int() * NOT_CONVERGED,
-        is_tuned=torch.zeros_like(failed),
-    )
+    n_iter = torch.full_like(iterations.status, settings.n_iter)
+    status = iterations.status | unfinished.int() * NOT_CONVERGED
+    return masked_result(f, g, regularized, error, n_iter, status, failed)
 
 
-def _objective(iterations: Iterations, soft_minima: Tensor) -> Tensor:
-    """``regularized``, in which ``C + reg log K`` is ``f + g``."""
+def _objective(iterations: UnrolledIterations, soft_minima: Tensor) -> Tensor:
+    """``regularized``, from the plan's sums alone, since ``C + reg log K = f + g``."""
     rows, columns, reg = iterations.rows, iterations.columns, iterations.reg
 
     def per_weight(side_ratio: Tensor, potential: Tensor, penalty: Tensor) -> Tensor:
@@ -75,12 +69,9 @@ def _objective(iterations: Iterations, soft_minima: Tensor) -> Tensor:
 def write_plan(batch: Batch, output: str, out: Tensor) -> None:
     """Write the plan of a cold start, or its logarithm."""
     for samples, chunk in batch.chunks(stored=True):
-        iterations = Iterations(chunk, None)
-        rows, columns, failed = (
-            iterations.rows,
-            iterations.columns,
-            iterations.failed[:, None, None],
-        )
+        iterations = UnrolledIterations(chunk, None)
+        rows, columns = iterations.rows, iterations.columns
+        failed = iterations.failed[:, None, None]
         if output == "log_plan":
             cost = iterations.cost.matrix()
             logs = (cost / -iterations.reg).clamp_min_(torch.finfo(out.dtype).min)

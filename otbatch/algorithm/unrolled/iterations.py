@@ -23,14 +23,14 @@ from ..plan import usable_inputs
 from ..reduction import keeps_empty_bins
 from ..reference import first_iterate
 from ..screening import screen
-from .reduced import Reduced
+from .reduced import ReducedCost
 
-# The least float32. A weight that is lighter against the heaviest counts as this share of it.
+# The least float32. A weight below this share of the heaviest one is raised to it.
 _LIGHTEST_SHARE = 2.0**-149
 _SETTLING = 4  # half-iterations, after which the drift from any start is bounded, on empty bins too
 
 
-class Side:
+class UnrolledSide:
     """The rows or the columns, and their iterate."""
 
     def __init__(
@@ -48,10 +48,10 @@ class Side:
         """Those of the bins that take part."""
         self.damping = marginal.in_units_of(reg).damping()
         self.offsets = torch.zeros_like(reg)
-        """What ``Reduced`` has taken off the cost."""
+        """What ``ReducedCost`` has taken off the cost."""
         self.potential = torch.zeros_like(self.weights)
         self.scaling = torch.ones_like(self.weights)
-        """``exp(potential - anchor)``, for the anchor of the last stage."""
+        """``exp(potential - absorbed)``, for the potential in the last stage's kernel."""
 
     def log_masses(self) -> Tensor:
         return self.potential + self.weights.log()
@@ -66,11 +66,11 @@ class Side:
         return kernel.product(values, power)
 
 
-class Step(NamedTuple):
+class RecordedStep(NamedTuple):
     """A half-iteration, whose terms have the shares ``result * K * weighted``."""
 
-    side: Side
-    """The one that it updates."""
+    side: UnrolledSide
+    """The side that it updates."""
     source: Tensor
     """The other side's scaling."""
     weighted: Tensor
@@ -79,15 +79,22 @@ class Step(NamedTuple):
     """The new scaling, before any damping."""
 
 
-class Stage(NamedTuple):
+class KernelStage(NamedTuple):
+    """The half-iterations that share a kernel."""
+
     f: Tensor
-    """With ``g``, the anchors: the potentials in the kernel."""
+    """This and ``g`` are the potentials that the kernel has absorbed."""
     g: Tensor
-    steps: list[Step]
+    steps: list[RecordedStep]
 
 
-class Iterations:
-    """Runs them all. Unless it ``records``, it keeps only the last stage, and no step."""
+class UnrolledIterations:
+    """Runs all the iterations when it is built.
+
+    Args:
+        start: The first ``f``, if the start is warm.
+        records: Whether to keep every stage and step for ``Reversal``, and not only the last stage.
+    """
 
     def __init__(self, chunk: Chunk, start: Tensor | None, records: bool = False) -> None:
         self.cost, settings = chunk.cost, chunk.settings
@@ -95,15 +102,17 @@ class Iterations:
         self.over_rows = over_rows = OverRows(settings)
         self._has_drift_bound = chunk.cost.is_stored and settings.balanced()
         if self._has_drift_bound and start is None:
-            self.cost = Reduced(chunk)
+            self.cost = ReducedCost(chunk)
         screening = screen(self.cost, chunk.a, chunk.b, chunk.reg, settings, settings.may_read())
         self.status, self.failed = screening.status, (screening.status & FAILED) != 0
         a, b, reg = usable_inputs(chunk.a, chunk.b, chunk.reg, self.failed, settings)
         self.reg, self._depth = reg[:, None, None], LIMITS[reg.dtype].depth
         marginal_a, marginal_b = marginals(settings)
-        self.rows = rows = Side(False, a, screening.active_a, marginal_a, self.reg, over_rows)
-        self.columns = Side(True, b, screening.active_b, marginal_b, self.reg, over_rows)
-        if isinstance(self.cost, Reduced):
+        self.rows = rows = UnrolledSide(
+            False, a, screening.active_a, marginal_a, self.reg, over_rows
+        )
+        self.columns = UnrolledSide(True, b, screening.active_b, marginal_b, self.reg, over_rows)
+        if isinstance(self.cost, ReducedCost):
             rows.offsets, self.columns.offsets = self.cost.row_offsets, self.cost.column_offsets
         longest = self._longest_stage()
 
@@ -114,15 +123,15 @@ class Iterations:
         first_f = (f[:, None] - rows.offsets.where(rows.weights > 0, 0)) / self.reg
         self.first_f = saturate(first_f, first_f.dtype)
         rows.potential = self.first_f
-        self.stages: list[Stage] = []
-        self._kernel: tuple[Stage, Kernel] | None = None
+        self.stages: list[KernelStage] = []
+        self._kernel: tuple[KernelStage, Kernel] | None = None
         self._run(longest)
 
-    def other(self, side: Side) -> Side:
+    def other(self, side: UnrolledSide) -> UnrolledSide:
         return self.rows if side.is_columns else self.columns
 
-    def kernel_of(self, stage: Stage) -> Kernel:
-        """Only the latest one is kept."""
+    def kernel_of(self, stage: KernelStage) -> Kernel:
+        """The stage's kernel. Only the latest one is kept, to bound the memory."""
         if self._kernel is None or self._kernel[0] is not stage:
             self._kernel = None
             f = (stage.f * self.reg).where(self.rows.active, math.inf)
@@ -130,11 +139,11 @@ class Iterations:
             self._kernel = stage, self.cost.kernel(f[:, 0], g[:, 0], self.reg[:, 0, 0])
         return self._kernel[1]
 
-    def in_cost_units(self, side: Side) -> Tensor:
+    def in_cost_units(self, side: UnrolledSide) -> Tensor:
         """The side's potential for the whole cost, which is +inf on the bins that take no part."""
         return (side.potential * self.reg + side.offsets).where(side.active, math.inf)
 
-    def soft_minima(self, side: Side, weights: Tensor | None = None) -> Tensor:
+    def soft_minima(self, side: UnrolledSide, weights: Tensor | None = None) -> Tensor:
         """The side's next potential before damping, from the log domain."""
         other, logsumexp = self.other(side), self.cost.logsumexp(self.reg[:, 0, 0])
         logs = (other.potential + (other.weights if weights is None else weights).log())[:, 0]
@@ -186,29 +195,29 @@ class Iterations:
         while done < count:
             if not self._records:
                 self.stages.clear()
-            if longest and (done >= _SETTLING or isinstance(self.cost, Reduced)):
+            if longest and (done >= _SETTLING or isinstance(self.cost, ReducedCost)):
                 length = min(2 * longest, count - done)
-                self._multiply(length // 2, weights, is_first=done == 0)
+                self._product_stage(length // 2, weights, is_first=done == 0)
             else:
                 length, side = 1, rows if done % 2 else self.columns
-                self._take_logs(side, weights if side.is_columns else self.columns.weights)
+                self._log_domain_stage(side, weights if side.is_columns else self.columns.weights)
             done, weights = done + length, rows.weights
 
-    def _take_logs(self, side: Side, weights: Tensor) -> None:
+    def _log_domain_stage(self, side: UnrolledSide, weights: Tensor) -> None:
         """A stage of one half-iteration."""
-        other, anchor = self.other(side), self.soft_minima(side, weights)
+        other, absorbed = self.other(side), self.soft_minima(side, weights)
         other.scaling = torch.ones_like(weights)
-        step = Step(side, other.scaling, weights, torch.ones_like(anchor))
-        f, g = (other.potential, anchor) if side.is_columns else (anchor, other.potential)
-        self.stages.append(Stage(f, g, [step]))
-        side.potential = side.damping * anchor
-        side.scaling = (side.potential - anchor).clamp_max(self._depth).exp()
+        step = RecordedStep(side, other.scaling, weights, torch.ones_like(absorbed))
+        f, g = (other.potential, absorbed) if side.is_columns else (absorbed, other.potential)
+        self.stages.append(KernelStage(f, g, [step]))
+        side.potential = side.damping * absorbed
+        side.scaling = (side.potential - absorbed).clamp_max(self._depth).exp()
 
-    def _multiply(self, iterations: int, weights: Tensor, is_first: bool) -> None:
+    def _product_stage(self, iterations: int, weights: Tensor, is_first: bool) -> None:
         """A stage of whole iterations. The first has the kernel of the reduced cost itself."""
         rows, columns = self.rows, self.columns
         f = torch.zeros_like(rows.potential) if is_first else rows.potential
-        stage = Stage(f, columns.potential, [])
+        stage = KernelStage(f, columns.potential, [])
         self.stages.append(stage)
         kernel, least_sum = self.kernel_of(stage), math.exp(-self._depth)
         scaling = (rows.potential - f).exp()
@@ -218,6 +227,6 @@ class Iterations:
                 scaling = side.product(kernel, weighted).clamp_min_(least_sum).reciprocal_()
                 side.scaling, weights = scaling, side.weights
                 if self._records:
-                    stage.steps.append(Step(side, source, weighted, scaling))
+                    stage.steps.append(RecordedStep(side, source, weighted, scaling))
         rows.potential = (stage.f + rows.scaling.log()).where(rows.active, 0)
         columns.potential = (stage.g + columns.scaling.log()).where(columns.active, 0)

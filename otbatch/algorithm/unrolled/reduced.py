@@ -13,11 +13,11 @@ from ..reduction import reduce_halves
 _TILES_PER_WORKING_SET = 16  # the temporaries of a tile then stay in a CPU's cache
 
 
-class Reduced(Dense):
+class ReducedCost(Dense):
     """The least cost of every row and of every column is 0, among its partners with mass.
 
     So one kernel serves both halves of the first iteration, and the potentials stay small however
-    large the costs are. This holds for balanced iterations only: a penalty feels the constants.
+    large the costs are. It is for balanced iterations only: a penalty depends on the constants.
     """
 
     def __init__(self, chunk: Chunk) -> None:

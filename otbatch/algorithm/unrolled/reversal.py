@@ -15,11 +15,11 @@ from ...costs.stored import StoredKernel
 from ..batch import Chunk
 from ..derivatives import Gradients, Needs
 from ..reduction import keeps_empty_bins
-from ..reference import has_slope
-from .iterations import Iterations, Side, Stage
+from ..reference import has_gradient
+from .iterations import KernelStage, UnrolledIterations, UnrolledSide
 
 
-def _times_cost(term: Term, stage: Stage) -> list[Term]:
+def _times_cost(term: Term, stage: KernelStage) -> list[Term]:
     """The term times ``C / reg``, which is ``f + g - log K``."""
     power, left, right = term
     lefts, rights = torch.cat([left * stage.f, left], -2), torch.cat([right, right * stage.g], -2)
@@ -31,7 +31,7 @@ class Reversal:
 
     def __init__(self, chunk: Chunk, start: Tensor | None, needs: Needs) -> None:
         self._chunk, self._settings, self._needs = chunk, chunk.settings, needs
-        self._iterations = iterations = Iterations(chunk, start, records=True)
+        self._iterations = iterations = UnrolledIterations(chunk, start, records=True)
         self._rows, self._columns, self._reg = iterations.rows, iterations.columns, iterations.reg
         self._last, self._over_rows = iterations.stages[-1], iterations.over_rows
         sides = self._rows, self._columns
@@ -57,22 +57,20 @@ class Reversal:
             self._reverse(stage)
 
         # The first f is a constant in the cost's units.
-        self._in_reg -= (
-            self._over_rows.dot(self._in_potential[self._rows], self._iterations.first_f)
-            / self._reg
-        )
-        in_a, in_b = self._weight_slopes() if self._needs.a or self._needs.b else (None, None)
+        in_first_f = self._in_potential[self._rows]
+        self._in_reg -= self._over_rows.dot(in_first_f, self._iterations.first_f) / self._reg
+        in_a, in_b = self._in_given_weights() if self._needs.a or self._needs.b else (None, None)
         return Gradients(*self._in_cost, in_a, in_b, self._in_reg[:, 0, 0], in_values)
 
-    # What each output gives at fixed potentials
+    # Each output's gradients at fixed potentials
 
     def _cotangent_of_loss(self, cotangent: Tensor) -> Tensor:
         return cotangent.masked_fill(self._iterations.failed, 0)[:, None, None]
 
-    def _add_slopes(self, side: Side, slopes: Tensor) -> None:
-        """Of a function of the plan, which moves with a potential as with the log of a weight."""
-        self._in_weights[side] += slopes
-        self._in_potential[side] += (side.weights * slopes).where(side.weights > 0, 0)
+    def _add_in_weights(self, side: UnrolledSide, in_weights: Tensor) -> None:
+        """Add a gradient in the weights. The plan depends on a potential as on a log-weight."""
+        self._in_weights[side] += in_weights
+        self._in_potential[side] += (side.weights * in_weights).where(side.weights > 0, 0)
 
     def _add_weighted_sum(self, term: Term) -> tuple[Tensor, Tensor]:
         """Add ``sum(P * W)`` for the constant ``W = log(K)**power * (left' right)``.
@@ -84,8 +82,8 @@ class Reversal:
         right = columns.weights * columns.scaling * term.right
         to_rows = rows.scaling * rows.product(kernel, right, term.power)
         to_columns = columns.scaling * columns.product(kernel, left, term.power)
-        self._add_slopes(rows, (term.left * to_rows).sum(-2, keepdim=True))
-        self._add_slopes(columns, (term.right * to_columns).sum(-2, keepdim=True))
+        self._add_in_weights(rows, (term.left * to_rows).sum(-2, keepdim=True))
+        self._add_in_weights(columns, (term.right * to_columns).sum(-2, keepdim=True))
         self._terms.append(Term(term.power, -left, right))
         return to_rows, to_columns
 
@@ -111,7 +109,7 @@ class Reversal:
             self._in_reg += self._against_cost([self._plan_term(cotangent)], self._last)
 
     def _regularized(self, cotangent: Tensor) -> None:
-        """As a function of the plan, its slope is ``f + g`` plus those of the penalties."""
+        """Its gradient in the plan is ``f + g``, plus the gradients of the penalties."""
         cotangent, iterations, reg = self._cotangent_of_loss(cotangent), self._iterations, self._reg
         rows, columns = self._rows, self._columns
         soft_minima = iterations.soft_minima(columns)
@@ -152,20 +150,17 @@ class Reversal:
             counts &= ((rows.weights > 0).mT & (columns.weights > 0)) | cotangent.isfinite()
         weighted = cotangent.where(counts, 0).mul_(kernel.matrix)
         _, left, right = self._plan_term(torch.ones_like(self._reg))
-        self._add_slopes(rows, rows.scaling * (right @ weighted.mT))
-        self._add_slopes(columns, columns.scaling * self._over_rows.matmul(left, weighted))
+        self._add_in_weights(rows, rows.scaling * (right @ weighted.mT))
+        self._add_in_weights(columns, columns.scaling * self._over_rows.matmul(left, weighted))
         self._matrix = weighted.mul_(right).mul_(-left.mT)
 
     def _log_plan(self, cotangent: Tensor) -> None:
         rows, columns = self._rows, self._columns
-        counts = (
-            (rows.weights > 0).mT
-            & (columns.weights > 0)
-            & self._iterations.cost.matrix().isfinite()
-        )
-        cotangent = cotangent.where(counts, 0)
-        self._add_slopes(rows, divide(cotangent.sum(-1)[:, None], rows.weights))
-        self._add_slopes(columns, divide(self._over_rows.total(cotangent.mT).mT, columns.weights))
+        has_mass = (rows.weights > 0).mT & (columns.weights > 0)
+        cotangent = cotangent.where(has_mass & self._iterations.cost.matrix().isfinite(), 0)
+        row_sums, column_sums = cotangent.sum(-1)[:, None], self._over_rows.total(cotangent.mT).mT
+        self._add_in_weights(rows, divide(row_sums, rows.weights))
+        self._add_in_weights(columns, divide(column_sums, columns.weights))
         self._matrix = cotangent.neg_()
 
     def _apply(self, cotangent: Tensor, values: Tensor, transposed: bool) -> Tensor:
@@ -179,41 +174,39 @@ class Reversal:
 
     # Through the iterations
 
-    def _reverse(self, stage: Stage) -> None:
+    def _reverse(self, stage: KernelStage) -> None:
         iterations, kernel = self._iterations, self._iterations.kernel_of(stage)
         lefts, rights = [], []
         for step in reversed(stage.steps):
             side, other = step.side, iterations.other(step.side)
-            adjoint = self._in_potential.pop(side)
-            if not side.marginal.is_hard:  # then the stage is this step, whose damping feels reg
-                adjoint = adjoint * side.damping
-                anchor = stage.g if side.is_columns else stage.f
-                in_log_damping = side.total(adjoint * anchor)
+            in_potential = self._in_potential.pop(side)
+            if not side.marginal.is_hard:  # the stage is this step, whose damping depends on reg
+                in_potential = in_potential * side.damping
+                absorbed = stage.g if side.is_columns else stage.f
+                in_log_damping = side.total(in_potential * absorbed)
                 self._in_reg -= in_log_damping * side.damping * side.marginal.softness
-            factors = adjoint * step.result
-            response = other.product(kernel, factors)
-            from_step = -step.weighted * response
+            factors = in_potential * step.result
+            in_weighted = other.product(kernel, factors)
+            from_step = -step.weighted * in_weighted
             self._in_potential[other] = from_step.add_(self._in_potential.get(other, 0))
             if self._needs.a or self._needs.b:
-                slopes = step.source * response
-                is_first = step is iterations.stages[0].steps[0]  # a cold start has no weights
-                self._in_weights[other] -= (
-                    slopes.where(iterations.is_warm, 0) if is_first else slopes
-                )
+                in_weights = step.source * in_weighted
+                if step is iterations.stages[0].steps[0]:  # a cold start does not use the weights
+                    in_weights = in_weights.where(iterations.is_warm, 0)
+                self._in_weights[other] -= in_weights
             lefts.append(step.weighted if side.is_columns else factors)
             rights.append(factors if side.is_columns else step.weighted)
-        self._deliver(stage, Term(0, torch.cat(lefts, -2), torch.cat(rights, -2)))
+        self._add_stage_gradient(stage, Term(0, torch.cat(lefts, -2), torch.cat(rights, -2)))
 
-    def _against_cost(self, terms: Sequence[Term], stage: Stage) -> Tensor:
+    def _against_cost(self, terms: Sequence[Term], stage: KernelStage) -> Tensor:
         """The sum of the terms times ``C / reg``."""
         kernel, total = self._iterations.kernel_of(stage), torch.zeros_like(self._reg)
         for power, left, right in (part for term in terms for part in _times_cost(term, stage)):
-            total += self._over_rows.total(
-                (left * kernel.product(right, power)).sum(-2, keepdim=True)
-            )
+            per_row = (left * kernel.product(right, power)).sum(-2, keepdim=True)
+            total += self._over_rows.total(per_row)
         return total
 
-    def _deliver(self, stage: Stage, term: Term) -> None:
+    def _add_stage_gradient(self, stage: KernelStage, term: Term) -> None:
         """Add a stage's gradient in ``C / reg``. This is the last use of its kernel."""
         cost, reg, needs = self._iterations.cost, self._reg, self._needs
         terms, matrix = [term, *self._terms], self._matrix
@@ -239,15 +232,15 @@ class Reversal:
         )
         self._in_cost = in_x, in_y
 
-    def _weight_slopes(self) -> tuple[Tensor, Tensor]:
+    def _in_given_weights(self) -> tuple[Tensor, Tensor]:
         """The gradients in the weights as they were given."""
         rows, columns, chunk = self._rows, self._columns, self._chunk
         in_a, in_b = self._in_weights[rows][:, 0], self._in_weights[columns][:, 0]
         active_a, active_b = rows.active[:, 0], columns.active[:, 0]
         if not self._settings.balanced():
             solved = ~self._iterations.failed[:, None]
-            counts_a = solved & has_slope(chunk.a, active_a, chunk.b)
-            counts_b = solved & has_slope(chunk.b, active_b, self._over_rows.total(chunk.a))
+            counts_a = solved & has_gradient(chunk.a, active_a, chunk.b)
+            counts_b = solved & has_gradient(chunk.b, active_b, self._over_rows.total(chunk.a))
             return in_a.where(counts_a, 0), in_b.where(counts_b, 0)
         # Through the rescaling of b
         b, mass = columns.weights[:, 0], self._over_rows.total(rows.weights[:, 0])
