@@ -43,6 +43,7 @@ from ..simd import (
 from ..targets import Target
 from ..threads import PAIRS_PER_RETURN, claim
 from .backward import GradientArrays
+from .iterations import prefetch_next_block
 
 MOST_PAIRS = 256  # a larger sample fills vectors well enough with its own rows
 
@@ -177,6 +178,7 @@ def _place_in_order(group: LaneGroup, length: int) -> None:
 def _gather(group: LaneGroup, table: Pointer, size: int, target: Pointer) -> None:
     for lane in range(0, WIDE, LANES):
         gather_eight(table, size, at(group.places, lane), at(target, lane), WIDE)
+    prefetch_next_block(at(table, group.places[0] * size), WIDE // LANES * size)
 
 
 @routine
