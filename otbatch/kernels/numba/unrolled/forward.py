@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ....core.status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
-from ..blocks import LINEAR, LOG2_E, LOG_PLAN, along_row, fill
+from ..blocks import LINEAR, LOG2_E, LOG_PLAN, fill
 from ..components import UNROLLED
 from ..forward import Outputs, write_potentials
 from ..inputs import Bins, Inputs, number, row
@@ -20,14 +20,11 @@ from ..scratch import Setting, Work, make_work, system_in
 from ..simd import (
     LANES,
     Pointer,
-    Vector,
     as_float64,
-    at,
     filled,
     fma,
     if_less,
     load,
-    load_as,
     log2,
     store,
 )
@@ -72,17 +69,18 @@ def _write_matrix(
             _fill_logs(work, i, costs_at(work, part, i), block)
         else:
             store(work.u, i, u)
-            for k in range(LANES):
-                _scale_to_plan(width, at(block, k * width), work.u[i + k], work.v, mass)
+            _scale_to_plan(work, i, block, mass)
         if not run.is_in_place:
             write_rows(work, i, block, run.result, stride, False)
 
 
-@along_row
-def _scale_to_plan(
-    like: Vector, j: int, kernel: Pointer, u: float, v: Pointer, mass: float
-) -> None:
-    store(kernel, j, load_as(like, kernel, j) * (load_as(like, v, j) * u) * mass)
+@routine
+def _scale_to_plan(work: Work, i: int, block: Pointer, mass: float) -> None:
+    width, v, masses = work.width, work.v, filled(block, mass)
+    for k in range(LANES):
+        start, u = k * width, work.u[i + k]
+        for j in range(0, width, LANES):
+            store(block, start + j, load(block, start + j) * (load(v, j) * u) * masses)
 
 
 @routine

@@ -22,8 +22,6 @@ from ..blocks import (
     POTENTIALS,
     REGULARIZED,
     SQEUCLIDEAN,
-    Limits,
-    along_row,
     clear,
     exponentiate,
     padded,
@@ -44,7 +42,6 @@ from ..simd import (
     LANES,
     WIDE,
     Pointer,
-    Vector,
     absolute,
     as_float64,
     at,
@@ -52,7 +49,6 @@ from ..simd import (
     fma,
     if_less,
     load,
-    load_as,
     load_wide,
     store,
     store_wide,
@@ -63,14 +59,6 @@ from .iterations import UnrolledRun, block_of, costs_at, direct_row_adjoints, ke
 
 # The exponent of a finite cost can overflow. Times this power of two it does not.
 _SHRINKAGE = 2.0**-16
-
-
-class PlanRow(NamedTuple):
-    """``u * kernel * v``."""
-
-    u: float
-    kernel: Pointer
-    v: Pointer
 
 
 class SampleCotangent(NamedTuple):
@@ -84,42 +72,20 @@ class SampleCotangent(NamedTuple):
     """For ``apply``."""
 
 
-@along_row
-def _weigh_row(
-    like: Vector,
-    j: int,
-    terms: Pointer,
-    plan: PlanRow,
-    cotangents: Pointer,
-    offset: float,
-    factor: float,
-) -> None:
-    """The cotangent may be NaN where the plan is zero."""
-    masses = load_as(like, plan.kernel, j) * (load_as(like, plan.v, j) * plan.u)
-    products = masses * factor * (load_as(like, cotangents, j) - offset)
-    store(terms, j, if_less(0.0, masses, products, 0.0))
-
-
-@along_row
-def _centre_row(
-    like: Vector, j: int, terms: Pointer, shares: PlanRow, row_sum: float, limits: Limits
-) -> None:
-    share = load_as(like, shares.kernel, j) * load_as(like, shares.v, j) * shares.u
-    store(terms, j, sum_or_zero(load_as(like, terms, j), share * -row_sum, limits))
-
-
 @routine
 def _centre_rows(work: Work, i: int, kernel: Pointer, block: Pointer, row_sums: Pointer) -> None:
     """Take Q back through the last normalisation of the rows, as through a softmax.
 
     A row whose mass is in a single entry is then exactly 0.
     """
-    width = work.width
+    width, v, limits = work.width, work.v, work.limits
     store(row_sums, i, row_dots(block, width, system_in(work.shared, width).ones))
     store(work.row_factors, i, 1.0 / load(work.sums, i))
     for k in range(LANES):
-        shares = PlanRow(work.row_factors[i + k], at(kernel, k * width), work.v)
-        _centre_row(width, at(block, k * width), shares, row_sums[i + k], work.limits)
+        start, inverse_sum, row_sum = k * width, work.row_factors[i + k], row_sums[i + k]
+        for j in range(0, width, LANES):
+            shares = load(kernel, start + j) * load(v, j) * inverse_sum
+            store(block, start + j, sum_or_zero(load(block, start + j), shares * -row_sum, limits))
 
 
 @routine
@@ -145,8 +111,11 @@ def _fill_direct_terms(
                 store(block, start + j, if_less(lowest_psi, load(work.psi, j), terms, 0.0))
         else:
             offset = work.phi[i + k] / work.scale[0] if cotangent.output == LINEAR else 0.0
-            plan = PlanRow(work.u[i + k], at(kernel, start), work.v)
-            _weigh_row(width, at(block, start), plan, own, offset, cotangent.factor)
+            u, v, factor = work.u[i + k], work.v, filled(block, cotangent.factor)
+            for j in range(0, width, LANES):  # the cotangent may be NaN where the plan is zero
+                plan = load(kernel, start + j) * (load(v, j) * u)
+                terms = plan * factor * (load(own, j) - offset)
+                store(block, start + j, if_less(0.0, plan, terms, 0.0))
 
 
 @in_parts
