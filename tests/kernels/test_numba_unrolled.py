@@ -24,7 +24,7 @@ def compare(function, *tensors, tolerance=3e-5):
     routes = {
         "lanes": [(lanes.normalize_groups, "load"), (lanes.pull_back_groups, "load")],
         "alone": [(forward.unroll_samples, "load"), (backward.pull_back_samples, "load")],
-        "torch": [(unrolled, "Iterations"), (unrolled, "Reversal")],
+        "torch": [(unrolled, "UnrolledIterations"), (unrolled, "Reversal")],
     }
     tensors = [tensor.float() for tensor in tensors]
     return set(against_torch(lambda: taken(routes), function, *tensors, tolerance=tolerance))
