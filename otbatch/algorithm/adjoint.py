@@ -199,7 +199,7 @@ class System:
         return self._finish(equations, v, residual)
 
     def _steps_before_factorising(self, right: Tensor) -> int | None:
-        """None if the matrix is too large, the budget too small, or residuals are not read."""
+        """None if the matrix is too large, the budget too small, or ``tol`` is 0."""
         settings, columns = self._settings, right.shape[-1]
         patience = direct_after(columns)
         if patience is None or patience >= settings.n_iter or settings.tol == 0:

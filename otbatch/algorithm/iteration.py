@@ -165,7 +165,7 @@ class Iteration:
 
     def float32_suffices(self, evaluation: Evaluation) -> Tensor:
         """For which samples float32 products are accurate enough at this iterate."""
-        # Their rounding leaves a duality gap of that share of the mean deviation of g.
+        # They leave a duality gap of about their rounding times the mean deviation of g.
         centred = evaluation.g - vecdot(self.shares, evaluation.g)[:, None]
         deviation = vecdot(self.plan(evaluation).columns, centred.abs_())[:, None]
         allowed = loss_tolerance(self.settings.tol) / (NOISE * torch.finfo(self._product_dtype).eps)
@@ -176,11 +176,11 @@ class Iteration:
         rows, columns = evaluation.minus_f, evaluation.excess - evaluation.g
         if not self.settings.balanced():
             rows, columns = rows / self.damping_a, columns / self.damping_b
+        rows = rows.masked_fill(self._a == 0, math.inf)
+        columns = columns.masked_fill(self.empty_b, math.inf)
         halves = [
-            HalfIteration(evaluation.g + self.log_b, rows.masked_fill(self._a == 0, math.inf)),
-            HalfIteration(
-                self.log_a - evaluation.minus_f, columns.masked_fill(self.empty_b, math.inf)
-            ),
+            HalfIteration(evaluation.g + self.log_b, rows),
+            HalfIteration(self.log_a - evaluation.minus_f, columns),
         ]
         return suffices & self._ranks.all(self.cost.resolves(halves, self.eps[:, 0]))[:, None]
 
@@ -189,24 +189,26 @@ class Iteration:
             return self._partial_iteration(x)
         if self.settings.balanced():
             minus_f, g, excess, from_rows, whole_minus_f = self._balanced_halves(x)
-            value = vecdot(self._b, g)[:, None].sub_(from_rows)
+            objective = vecdot(self._b, g)[:, None].sub_(from_rows)
         else:  # the dual objective, up to a constant
             minus_f, g, excess, from_rows, whole_minus_f = self._unbalanced_halves(x)
             term_b = self.columns.dual_term(g)
-            value = from_rows + vecdot(self._b, term_b.where(self._b > 0, 0))[:, None]
+            objective = from_rows + vecdot(self._b, term_b.where(self._b > 0, 0))[:, None]
         correction = excess.masked_fill_(self.empty_b, 0)
         surplus = self._minus_shares.addcmul(excess.exp(), self.shares)
         error = surplus.abs().sum(-1, keepdim=True)
         if whole_minus_f is not None:
             # Averaging f and g converges in a few iterations. The last step is the usual one, which
             # also settles the lightest bins.
-            half = ((g + whole_minus_f) / 2).masked_fill_(self.empty_b, 0)
-            half = (half - vecdot(half, self.shares)[:, None]).masked_fill_(self.empty_b, 0)
-            correction = half.where(error > self.settings.tol, excess)
-        return Evaluation(minus_f, g, excess, correction, surplus, error, value)
+            halfway = ((g + whole_minus_f) / 2).masked_fill_(self.empty_b, 0)
+            halfway = (halfway - vecdot(halfway, self.shares)[:, None]).masked_fill_(
+                self.empty_b, 0
+            )
+            correction = halfway.where(error > self.settings.tol, excess)
+        return Evaluation(minus_f, g, excess, correction, surplus, error, objective)
 
     def _partial_iteration(self, x: Tensor) -> Evaluation:
-        """Each half caps its soft minima at the level at which the plan has a mass of 1."""
+        """Each halfway caps its soft minima at the level at which the plan has a mass of 1."""
         rows = self.logsumexp(x + self.log_b)
         f, from_rows = capped(-rows, self._a)
         columns = self.logsumexp(self.log_a + f, transpose=True)
@@ -218,8 +220,8 @@ class Iteration:
         error = surplus.abs().sum(-1, keepdim=True)
         # This is the objective after the plain step. That at x would reject every extrapolation
         # which gives the spare columns unequal potentials.
-        value = from_rows + from_columns
-        return Evaluation(-f, x, excess, excess, surplus, error, value, log_sums)
+        objective = from_rows + from_columns
+        return Evaluation(-f, x, excess, excess, surplus, error, objective, log_sums)
 
     def _row_totals(self, row_terms: Tensor, minus_f: Tensor) -> list[Tensor]:
         """The other sums over the rows. Ranks exchange them in one message with the column sums."""
@@ -272,8 +274,8 @@ class Iteration:
     def _unbalanced_halves(self, x: Tensor) -> _BothHalves:
         """An iteration, with the shift of ``g`` that is best for the dual.
 
-        The shift gives the optimal row and column sums the same mass. Without it the
-        iteration slows down in proportion to ``rho / reg`` (Sejourne, Vialard and Peyre, 2022).
+        The shift gives the optimal row and column sums the same mass. Without it the iteration
+        slows down in proportion to ``rho / reg`` (Sejourne, Vialard and Peyre, 2022).
         """
         damping_a, damping_b = self.damping_a, self.damping_b
         # The rates at which a shift raises the rows' log-mass, and lowers the columns'.

@@ -41,7 +41,7 @@ class Phase(NamedTuple):
 
 
 class LoopResult(NamedTuple):
-    """The potentials (B, n) and (B, m), and one number (B,) of each other kind for each sample."""
+    """The potentials are (B, n) and (B, m), and the rest (B,)."""
 
     f: Tensor
     g: Tensor
@@ -86,6 +86,7 @@ class LoopState:
     x: Tensor
     safeguard: _Safeguard
     minus_infinity: Tensor
+    """As a tensor, since ``where`` would spend a launch on making one."""
     count: int = 0
     """The iterations so far. A sample that has stopped has taken fewer."""
     must_absorb: bool = True
