@@ -23,7 +23,6 @@ from .passes import is_interrupted
 from .sample import (
     absorb,
     are_weights_faithful,
-    inlined_round_trip,
     iteration,
     round_trip,
     set_scaling,
@@ -77,7 +76,7 @@ def load_plan(work: Work, g: Pointer, scale: float) -> tuple[bool, float]:
 @routine
 def _apply(work: Work, system: System, coupling: float) -> float:
     """Set ``image`` to the system's matrix times ``direction``, and return their dot product."""
-    inlined_round_trip(work, system.direction, -coupling, system.image)
+    round_trip(work, system.direction, -coupling, system.image)
     curvature = filled(system.image, 0.0)
     for j in range(0, work.width, LANES):
         direction = load(system.direction, j)
@@ -97,10 +96,10 @@ def _products(first: Pointer, second: Pointer, size: int) -> Vector:
 
 @routine
 def _centre(work: Work, unknowns: Pointer) -> None:
-    """Take the constant out of V.
+    """Subtract the mean of V.
 
-    The system hardly resists one. So a step on a residual that is all rounding can add one of up to
-    ``rho / reg`` times that rounding, and the residual does not show it.
+    The system is nearly singular along the constants. So a step on a residual that is all rounding
+    can add a constant of up to ``rho / reg`` times that rounding, which the residual does not show.
     """
     mean = total(_products(work.marginal, unknowns, work.width))
     for j in range(0, work.width, LANES):

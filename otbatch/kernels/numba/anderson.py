@@ -135,6 +135,7 @@ def take_plain_step(work: Work) -> None:
 
 @routine
 def _in_lane(history: History, k: int, there: Vector, elsewhere: Vector) -> Vector:
+    """Lane ``k`` of ``there``, and the other lanes of ``elsewhere``."""
     return if_less(absolute(load(history.lanes, 0) - k), 0.5, there, elsewhere)
 
 
@@ -167,7 +168,7 @@ def _mixture(history: History, width: int, differences: int) -> Vector:
 
 @GRIDS.function
 def _add_chain_step(work: Work, history: History, weights: Pointer, jump: Pointer) -> None:
-    """Solve along the line for what the mixture leaves of the residual."""
+    """On a fine line, add the preconditioned step for the residual that the mixture leaves."""
     chain.measure(work)
     left = work.column_factors
     clear(left, work.width)

@@ -33,7 +33,7 @@ from ...algorithm.schedule import (
 )
 from ...core.problem import Settings
 from .blocks import LOG2_E
-from .intake import CostRange, highest_cost, highest_least_cost
+from .intake import CostSummary, highest_cost, highest_least_cost
 from .jit import routine
 from .marginals import softness_of
 from .scratch import Work
@@ -71,7 +71,7 @@ def options_for(settings: Settings, budget: int) -> LoopOptions:
     )
 
 
-class Scales(NamedTuple):
+class ScaleRange(NamedTuple):
     """The scales between which a sample anneals."""
 
     for_near_costs: float
@@ -108,7 +108,7 @@ class AnnealingStage(NamedTuple):
 
 
 @routine
-def near_spread(work: Work, costs: CostRange, reg: float) -> float:
+def near_spread(work: Work, costs: CostSummary, reg: float) -> float:
     """The range without the far costs: from those that the plan must use, up to a wide gap."""
     if costs.spread <= FAR_GAP * FIRST_RATIO * reg:
         return costs.spread
@@ -135,9 +135,9 @@ def _first_scale(spread: float, final: float) -> float:
 
 
 @routine
-def plan_scales(near: float, spread: float, final: float) -> Scales:
+def plan_scales(near: float, spread: float, final: float) -> ScaleRange:
     """From the range of the near costs, and that of all."""
-    return Scales(_first_scale(near, final), _first_scale(spread, final), final, near)
+    return ScaleRange(_first_scale(near, final), _first_scale(spread, final), final, near)
 
 
 @routine
@@ -146,7 +146,7 @@ def _cold_trial(is_running: bool, iterations: int) -> TrialRecord:
 
 
 @routine
-def cold_start(scales: Scales, scale: float, iterations: int) -> AnnealingStage:
+def cold_start(scales: ScaleRange, scale: float, iterations: int) -> AnnealingStage:
     """The first stage of a start at this scale, after this many iterations."""
     tol = min(max(STAGE_SLOPE * scale / scales.final, LEAST_STAGE_TOL), STAGE_TOL)
     trial = _cold_trial(scale > scales.for_all_costs, iterations)
@@ -155,7 +155,7 @@ def cold_start(scales: Scales, scale: float, iterations: int) -> AnnealingStage:
 
 
 @routine
-def warm_start(scales: Scales, reg: float) -> AnnealingStage:
+def warm_start(scales: ScaleRange, reg: float) -> AnnealingStage:
     """The only stage of a warm start. Its window grows with the stages of a cold one."""
     coolings = math.log(max(scales.near_spread / reg / FIRST_RATIO, 1.0)) / math.log(COOLING)
     window = WARM_WINDOW * max(1, 2 * int(0.5 + coolings) - 1)
@@ -194,7 +194,7 @@ def _colder(scale: float, final: float) -> float:
 def next_stage(
     stage: AnnealingStage,
     trial: TrialRecord,
-    scales: Scales,
+    scales: ScaleRange,
     options: LoopOptions,
     iterations: int,
     error: float,

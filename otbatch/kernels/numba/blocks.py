@@ -124,7 +124,7 @@ def fill(memory: Pointer, size: int, number: float) -> None:
 
 @routine
 def sum_of(memory: Pointer, size: int) -> float:
-    """Of the whole vectors that cover ``size`` numbers."""
+    """The sum of the whole vectors that cover ``size`` numbers."""
     sums = filled(memory, 0.0)
     for j in range(0, size, LANES):
         sums = sums + load(memory, j)
@@ -132,10 +132,25 @@ def sum_of(memory: Pointer, size: int) -> float:
 
 
 @routine
+def least_of(memory: Pointer, size: int) -> float:
+    """The least of exactly ``size`` numbers."""
+    least = math.inf
+    for k in range(size):
+        least = min(least, memory[k])
+    return least
+
+
+@routine
 def multiply(memory: Pointer, size: int, factor: float) -> None:
     """Scale the whole vectors that cover ``size`` numbers."""
     for j in range(0, size, LANES):
         store(memory, j, load(memory, j) * factor)
+
+
+@routine
+def normalise(memory: Pointer, size: int) -> None:
+    """Scale the whole vectors that cover ``size`` numbers to a sum of 1."""
+    multiply(memory, size, 1 / sum_of(memory, size))
 
 
 @separate
@@ -173,7 +188,7 @@ def exponentiate(
     ``phi`` and ``psi`` are integers, so their sum is exact and the exponent rounds only once, after
     the cancellation.
     """
-    slope = filled(cost, -scale)
+    factor = filled(cost, -scale)
     for i in range(LANES):
         start, shift = i * width, filled(cost, phi[i])
-        exponentiate_row(at(cost, start), width, slope, shift, psi, at(kernel, start))
+        exponentiate_row(at(cost, start), width, factor, shift, psi, at(kernel, start))

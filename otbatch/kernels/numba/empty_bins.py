@@ -1,4 +1,4 @@
-"""The kernel that gives empty rows their potentials, and their slopes of a loss.
+"""The kernel that gives empty rows their potentials, and a loss's gradient in their weights.
 
 An empty row changes nothing else, so it is measured against the solved columns. The caller passes
 a mask of those rows for ``a``, and transposes the problem to do the columns.
@@ -24,7 +24,7 @@ from .turns import FIRST_TURN, next_turn
 
 class Task(NamedTuple):
     output: int
-    """A loss for its slopes, or else ``POTENTIALS``."""
+    """A loss, for its gradient, or else ``POTENTIALS``."""
     g: Doubles2D
     mass_b: Doubles
     """As the plan uses ``b``."""

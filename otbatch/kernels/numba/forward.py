@@ -8,7 +8,7 @@ import torch
 from ...core.precision import LIMITS
 from ...core.status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
 from . import grid
-from .annealing import LoopOptions, Scales, cold_start, near_spread, plan_scales, warm_start
+from .annealing import LoopOptions, ScaleRange, cold_start, near_spread, plan_scales, warm_start
 from .blocks import GRID, fill
 from .components import KERNEL_MATRIX, UNBALANCED, WARM_START
 from .inputs import Bins, Inputs, number, row
@@ -18,7 +18,6 @@ from .internals.annotations import (
     Doubles,
     Doubles2D,
     Flags,
-    IndexPointer,
     Indices,
     Int32s,
 )
@@ -36,7 +35,7 @@ _LARGEST_SHIFT = LIMITS[torch.float64].resolvable / 2
 
 
 class Outputs(NamedTuple):
-    """They come as zeros, but for ``f`` and ``g``."""
+    """The results for each sample. All but ``f`` and ``g`` must be zero beforehand."""
 
     f: Doubles2D
     g: Doubles2D
@@ -55,15 +54,9 @@ class Task(NamedTuple):
     outputs: Outputs
 
 
-class _Objective(NamedTuple):
-    mass: float
-    """Of the plan. It is NaN if the sample must be declined."""
-    dual: float
-
-
 @WARM_START.function
 def _add_init(work: Work, init: DoublePointer, scale: float, spread: float, reg: float) -> bool:
-    """Add a plausible ``init`` to the cold scaling, or say no. An unknown entry starts lowest."""
+    """Add ``init`` to the cold scaling, if it is plausible. A non-finite entry starts lowest."""
     lowest, highest = math.inf, -math.inf
     for j in range(work.m):
         g = init[work.columns[j]]
@@ -78,12 +71,12 @@ def _add_init(work: Work, init: DoublePointer, scale: float, spread: float, reg:
 
 
 @routine
-def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> LoopResult:
+def _load_and_iterate(work: Work, task: Task, sample: int, reg: float, scale: float) -> LoopResult:
     """Load the cost of a sample that has mass on both sides, choose its start, and iterate."""
     costs, options = take_geometry(work), task.options
     if not costs.usable or is_too_flat(work, costs, reg):
         return DECLINED
-    scales = Scales(scale, scale, scale, costs.spread)
+    scales = ScaleRange(scale, scale, scale, costs.spread)
     if options.budget > 1 and not options.symmetric:
         if work.kind != GRID:
             scales = plan_scales(near_spread(work, costs, reg), costs.spread, scale)
@@ -99,7 +92,7 @@ def _run(work: Work, task: Task, sample: int, reg: float, scale: float) -> LoopR
 
 @routine
 def write_potentials(work: Work, f: Pointer, g: Pointer, scale: float, offset: float) -> None:
-    """Those of the bins with mass, with ``f`` undamped and less ``offset``."""
+    """Write them for the bins with mass. ``f`` is undamped, and has ``offset`` subtracted."""
     unit, log_sums = 1 / scale, work.row_factors
     for i in range(0, work.n, LANES):
         store(log_sums, i, log2(load(work.sums, i)))
@@ -109,32 +102,19 @@ def write_potentials(work: Work, f: Pointer, g: Pointer, scale: float, offset: f
         g[work.columns[j]] = (as_float64(work.psi[j]) + work.log_v[j] - work.log_b[j]) * unit
 
 
-@UNBALANCED.function
-def _soft_worth(
-    work: Work,
-    weights: Pointer,
-    potential: DoublePointer,
-    places: IndexPointer,
-    count: int,
-    softness: float,
-) -> float:
-    worth = 0.0
-    for k in range(count):
-        worth += weights[places[k]] * dual_term(potential[places[k]], softness)
-    return worth
-
-
 @routine
-def _worth(
-    work: Work, weights: Pointer, potential: Pointer, places: Pointer, count: int, softness: float
+def _dual_terms(
+    weights: Pointer, potential: Pointer, places: Pointer, count: int, softness: float
 ) -> float:
-    """One side's term of the dual objective."""
+    """One side's part of the dual objective."""
+    result = 0.0
     if softness:
-        return _soft_worth(work, weights, potential, places, count, softness)
-    worth = 0.0
-    for k in range(count):
-        worth += weights[places[k]] * potential[places[k]]
-    return worth
+        for k in range(count):
+            result += weights[places[k]] * dual_term(potential[places[k]], softness)
+    else:  # in a loop without a call, the sum stays in a register
+        for k in range(count):
+            result += weights[places[k]] * potential[places[k]]
+    return result
 
 
 @UNBALANCED.function
@@ -157,7 +137,8 @@ def _shift_potentials(
 @routine
 def _finish_potentials(
     work: Work, inputs: Inputs, sample: int, bins: Bins, scale: float, outputs: Outputs
-) -> _Objective:
+) -> tuple[float, float]:
+    """Write ``f`` and ``g``. Return the plan's mass, or NaN to decline, and the dual objective."""
     f, g, reg = row(outputs.f, sample), row(outputs.g, sample), number(inputs.reg, sample)
     a, b = row(inputs.a, sample), row(inputs.b, sample)
     mass, mass_b = bins.mass, bins.mass_b if work.is_soft else bins.mass
@@ -165,14 +146,14 @@ def _finish_potentials(
     if work.is_soft:
         mass = _shift_potentials(work, a, b, f, g, reg)
     softness_a, softness_b = softness_of(work)
-    worth_a = _worth(work, a, f, work.rows, work.n, softness_a)
-    worth_b = _worth(work, b, g, work.columns, work.m, softness_b) * (mass_b / bins.mass_b)
-    return _Objective(mass, worth_a + worth_b + reg * (bins.mass * mass_b - mass))
+    of_rows = _dual_terms(a, f, work.rows, work.n, softness_a)
+    of_columns = _dual_terms(b, g, work.columns, work.m, softness_b) * (mass_b / bins.mass_b)
+    return mass, of_rows + of_columns + reg * (bins.mass * mass_b - mass)
 
 
 @separate
 def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> int:
-    """Return the iterations that it took."""
+    """Solve a sample whose weights are loaded. Return the iterations that it took."""
     outputs, reg = task.outputs, number(inputs.reg, sample)
     # The potential of a bin that moves nothing.
     fill(row(outputs.f, sample), outputs.f.shape[1], math.inf)
@@ -185,15 +166,17 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
         return 0
 
     outputs.declined[sample], outputs.status[sample] = True, NOT_CONVERGED
-    outcome = _run(work, task, sample, reg, scale) if is_valid and not is_empty else DECLINED
+    outcome = (
+        _load_and_iterate(work, task, sample, reg, scale) if is_valid and not is_empty else DECLINED
+    )
     if outcome.is_declined:
-        return task.options.budget  # as far as anyone knows
+        return task.options.budget  # an upper bound
     mass, regularized = _finish_potentials(work, inputs, sample, bins, scale, outputs)
     if not mass < math.inf:
         return outcome.iterations
 
     status = 0
-    if not outcome.is_converged:  # the dual objective is then no plan's
+    if not outcome.is_converged:  # the plan's own objective is above the dual by the gap
         regularized += mass * outcome.duality_gap / scale
         status = NOT_CONVERGED
     if not work.is_soft and abs(bins.mass - bins.mass_b) > task.options.mass_rtol * bins.mass:

@@ -46,9 +46,9 @@ class WeightGradients(NamedTuple):
 
     gradient: DoublePointer
     responses: DoublePointer
-    """For ``linear``: the slopes before the marginal's ratio, the rescaling and the cotangent."""
+    """For ``linear``: the raw gradient, before it is multiplied by the bin's mass ratio."""
     transform: DoublePointer
-    """Two numbers. A gradient is the second times the sum of the first and a raw slope."""
+    """Two numbers. The gradient is ``(raw gradient + transform[0]) * transform[1]``."""
 
 
 @routine
@@ -97,7 +97,7 @@ def _against_logs(work: Work, part: Part, i: int, block: Pointer) -> float:
 def _deliver(
     work: Work, index: int, vjp: SampleVjp, targets: Targets, factor: float, shortest: float
 ) -> None:
-    """Tally the sum of the gradient times L, if that is wanted."""
+    """Add the gradient in the cost to its targets. For ``reg``, ``tally`` gets its sum times L."""
     part, against_logs = part_of(work, index), 0.0
     if has_points(work):
         start_point_gradients(work, part, targets.wanted[1])
@@ -126,27 +126,27 @@ def _against_row_constants(work: Work, vjp: SampleVjp, row_sums: Pointer) -> flo
 
 @routine
 def deliver_cost_gradient(work: Work, system: System, vjp: SampleVjp, targets: Targets) -> float:
-    """Add it to the targets. If that is wanted, return its sum with ``log K`` for weights."""
+    """Add the gradient in the cost to its targets. For ``reg``, return its sum times ``log K``."""
     factor = vjp.weight * vjp.mass
     if work.kind == GRID:  # which has no tensors, so only reg can be wanted
         against_logs = entropy.against_logs(work, system, vjp.output == LINEAR)
         return factor * (against_logs + _against_row_constants(work, vjp, work.row_unknowns))
-    slope, shortest = 1.0, 0.0  # of the metric
+    metric_factor, shortest = 1.0, 0.0
     if has_points(work):
         kind, shortest = work.points.kind, shortest_point_gradient(work)
-        slope = 2.0 if kind in (SQEUCLIDEAN, COSINE) else 1.0
-    _deliver(work, vjp, targets, factor * slope, shortest)
+        metric_factor = 2.0 if kind in (SQEUCLIDEAN, COSINE) else 1.0
+    _deliver(work, vjp, targets, factor * metric_factor, shortest)
     if has_points(work) and targets.wanted[1]:
         finish_point_gradients(work, targets.in_y)
     if not targets.wants_reg:
         return 0.0
     add_up(work, work.tally, LANES)
-    return (work.tally[0] + _against_row_constants(work, vjp, work.row_means)) / slope
+    return (work.tally[0] + _against_row_constants(work, vjp, work.row_means)) / metric_factor
 
 
 @OTHER_GRADIENTS.function
 def mean_log_kernel(work: Work, vjp: SampleVjp) -> float:
-    """That of ``log K`` over the plan, once ``linear`` is posed and until it is solved."""
+    """The mean of ``log K`` over the plan. The system of ``linear`` must be posed, not solved."""
     softness_a, _ = softness_of(work)
     result = 0.0
     for i in range(work.n):
@@ -157,12 +157,12 @@ def mean_log_kernel(work: Work, vjp: SampleVjp) -> float:
 
 @routine
 def envelope_gradient(potential: float, softness: float, reg: float) -> float:
-    """That of ``regularized`` at one bin, but for ``reg`` times the other side's mass."""
+    """The gradient of ``regularized`` in one weight, less ``reg`` times the other side's mass."""
     return dual_term(potential, softness) - reg * mass_ratio(potential, softness)
 
 
 @routine
-def _column_slope(
+def _raw_column_gradient(
     work: Work, system: System, vjp: SampleVjp, solved: Solved, side: WeightGradients, j: int
 ) -> float:
     _, softness = softness_of(work)
@@ -179,7 +179,9 @@ def _column_slope(
 
 
 @routine
-def _row_slope(work: Work, vjp: SampleVjp, solved: Solved, side: WeightGradients, i: int) -> float:
+def _raw_row_gradient(
+    work: Work, vjp: SampleVjp, solved: Solved, side: WeightGradients, i: int
+) -> float:
     softness, _ = softness_of(work)
     f, reg = vjp.f[work.rows[i]], vjp.reg
     if vjp.output == REGULARIZED:
@@ -203,10 +205,10 @@ def write_weight_gradients(
     columns: WeightGradients,
 ) -> None:
     """The gradients in the weights, on the bins with mass."""
-    slopes_b, mean = work.scaling, 0.0  # the plan has been built from that
+    raw_b, mean = work.scaling, 0.0  # the plan is built, so that memory is free
     for j in range(work.m):
-        slopes_b[j] = _column_slope(work, system, vjp, solved, columns, j)
-        mean += slopes_b[j] * given_b[work.columns[j]] / bins.mass_b
+        raw_b[j] = _raw_column_gradient(work, system, vjp, solved, columns, j)
+        mean += raw_b[j] * given_b[work.columns[j]] / bins.mass_b
     both_masses = vjp.reg if vjp.output == REGULARIZED else 0.0  # the factor of their product
     offset_a, factor_a = both_masses * bins.mass_b, vjp.weight
     offset_b, factor_b = both_masses * bins.mass, vjp.weight
@@ -214,10 +216,10 @@ def write_weight_gradients(
         offset_a = 2 * offset_b + mean
         offset_b, factor_b = -mean, factor_b * bins.mass / bins.mass_b
     for i in range(work.n):
-        slope = _row_slope(work, vjp, solved, rows, i)
-        rows.gradient[work.rows[i]] = factor_a * (slope + offset_a)
+        raw = _raw_row_gradient(work, vjp, solved, rows, i)
+        rows.gradient[work.rows[i]] = factor_a * (raw + offset_a)
     for j in range(work.m):
-        columns.gradient[work.columns[j]] = factor_b * (slopes_b[j] + offset_b)
+        columns.gradient[work.columns[j]] = factor_b * (raw_b[j] + offset_b)
     rows.transform[0], rows.transform[1] = offset_a, factor_a
     columns.transform[0], columns.transform[1] = offset_b, factor_b
 

@@ -7,10 +7,11 @@ import torch
 
 from ...core.precision import LIMITS
 from . import grid
-from .blocks import GRID, fill, padded
+from .blocks import GRID, fill, least_of, padded
 from .components import CLOUDS, KERNEL_MATRIX
 from .inputs import Bins, Inputs, row
 from .jit import routine, separate
+from .marginals import log_weights
 from .pairs import cost_block, fill_costs, gather, place_of
 from .passes import in_parts, mine, part_of, take_least
 from .scratch import Work, has_points
@@ -27,7 +28,6 @@ from .simd import (
     largest,
     load,
     load_wide,
-    log2,
     maximum,
     minimum,
     store,
@@ -37,7 +37,7 @@ from .tiles import row_peaks
 _LARGEST_COORDINATE = LIMITS[torch.float64].coordinate
 
 
-class CostRange(NamedTuple):
+class CostSummary(NamedTuple):
     """What a sample's cost holds between the bins with mass."""
 
     usable: bool
@@ -45,7 +45,6 @@ class CostRange(NamedTuple):
     least: float
     spread: float
     """The range of the finite entries."""
-    has_forbidden_pairs: bool
 
 
 @separate
@@ -86,18 +85,15 @@ def take_weights(work: Work, inputs: Inputs, sample: int, last: Bins) -> Bins:
 @routine
 def has_raised_weights(work: Work) -> bool:
     """Whether a bin may hold more than its own mass, which was too light for the kernel."""
-    lightest = 1.0
-    for i in range(work.n):
-        lightest = min(lightest, work.a[i], work.target_a[i])
-    for j in range(work.m):
-        lightest = min(lightest, work.b[j], work.target_b[j])
-    return lightest <= 2 * work.limits.root_of_tiny  # the factor allows for rounding
+    of_rows = min(least_of(work.a, work.n), least_of(work.target_a, work.n))
+    of_columns = min(least_of(work.b, work.m), least_of(work.target_b, work.m))
+    return min(of_rows, of_columns) <= 2 * work.limits.root_of_tiny  # the 2 allows for rounding
 
 
 @routine
 def take_log_b(work: Work) -> None:
     for j in range(0, work.width, LANES):
-        store(work.log_b, j, log2(maximum(load(work.b, j), work.limits.tiny)))
+        store(work.log_b, j, log_weights(work, work.b, j))
 
 
 @routine
@@ -132,7 +128,7 @@ def has_defined_points(work: Work) -> bool:
 
 @in_parts
 def _load_costs(work: Work, index: int) -> None:
-    """Tally the least cost, which is ``-huge`` if one is NaN, and minus the largest."""
+    """Put the least cost in ``tally``, and then minus the largest. NaN counts as ``-huge``."""
     part, huge = part_of(work, index), work.limits.huge
     lowest, highest = filled_wide(work.cost, huge), filled_wide(work.cost, -huge)
     for i in range(part.first, part.end, LANES):
@@ -147,7 +143,7 @@ def _load_costs(work: Work, index: int) -> None:
 
 @in_parts
 def _find_least_costs(work: Work, index: int) -> None:
-    """Put each row's in ``row_means``, and each column's in ``column_factors``."""
+    """Put each row's least cost in ``row_means``, and each column's in ``column_factors``."""
     part, width = part_of(work, index), work.width
     columns, zeros = mine(part, work.column_factors), mine(part, work.shared)
     fill(columns, width, math.inf)
@@ -161,7 +157,7 @@ def _find_least_costs(work: Work, index: int) -> None:
 
 
 @routine
-def _raise_to(highest: Vector, values: Pointer, size: int, ceiling: float) -> Vector:
+def _highest_below(highest: Vector, values: Pointer, size: int, ceiling: float) -> Vector:
     """The lanewise maximum with those of the values that are at most ``ceiling``."""
     for j in range(0, size, LANES):
         entries = load(values, j)
@@ -174,15 +170,17 @@ def highest_least_cost(work: Work, row_ceiling: float, column_ceiling: float) ->
     """The largest of the bins' least costs, but for those above their side's ceiling."""
     _find_least_costs(work)
     take_least(work, work.column_factors, work.width)
-    highest = _raise_to(filled(work.cost, -math.inf), work.row_means, work.n, row_ceiling)
-    return as_float64(largest(_raise_to(highest, work.column_factors, work.width, column_ceiling)))
+    highest = _highest_below(filled(work.cost, -math.inf), work.row_means, work.n, row_ceiling)
+    return as_float64(
+        largest(_highest_below(highest, work.column_factors, work.width, column_ceiling))
+    )
 
 
 @in_parts
 def _find_highest(work: Work, index: int, ceiling: float) -> None:
     part, highest = part_of(work, index), filled(work.cost, -work.limits.huge)
     for i in range(part.first, part.end, LANES):
-        highest = _raise_to(highest, cost_block(work, part, i), LANES * work.width, ceiling)
+        highest = _highest_below(highest, cost_block(work, part, i), LANES * work.width, ceiling)
     mine(part, work.tally)[0] = -largest(highest)
 
 
@@ -195,30 +193,27 @@ def highest_cost(work: Work, ceiling: float) -> float:
 
 
 @KERNEL_MATRIX.function
-def take_geometry(work: Work) -> CostRange:
+def take_geometry(work: Work) -> CostSummary:
     """Load a sample's cost."""
     take_log_b(work)
     if work.kind == GRID:
-        return CostRange(True, 0.0, grid.diameter(work), False)
+        return CostSummary(True, 0.0, grid.diameter(work))
     if has_points(work):
         gather(work, work.points)
     _load_costs(work)
     take_least(work, work.tally, LANES)
-    least, highest, huge = (
-        as_float64(work.tally[0]),
-        -as_float64(work.tally[1]),
-        as_float64(work.limits.huge),
-    )
+    least, highest = as_float64(work.tally[0]), -as_float64(work.tally[1])
+    huge = as_float64(work.limits.huge)
     has_bin_without_partner = (
         highest >= huge and highest_least_cost(work, math.inf, math.inf) >= huge
     )
     if least == -huge or has_bin_without_partner:
-        return CostRange(False, 0.0, 0.0, False)
+        return CostSummary(False, 0.0, 0.0)
     spread = (highest_cost(work, huge) if highest > huge else highest) - least
-    return CostRange(spread < math.inf, least, spread, highest > huge)
+    return CostSummary(spread < math.inf, least, spread)
 
 
 @routine
-def is_too_flat(work: Work, costs: CostRange, reg: float) -> bool:
+def is_too_flat(work: Work, costs: CostSummary, reg: float) -> bool:
     """Whether the costs vary, but by so little against ``reg`` that the dtype would lose it."""
     return 0 < costs.spread < work.limits.least_spread * reg

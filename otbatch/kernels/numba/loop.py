@@ -25,7 +25,7 @@ from .anderson import (
     reject,
     take_plain_step,
 )
-from .annealing import AnnealingStage, LoopOptions, Scales, cold_start, next_stage, record_error
+from .annealing import AnnealingStage, LoopOptions, ScaleRange, cold_start, next_stage, record_error
 from .blocks import LOG2_E
 from .components import WARM_START
 from .jit import routine
@@ -81,7 +81,9 @@ DECLINED = LoopResult(True, 0.0, 0, False, 0.0)
 
 
 @routine
-def iterate(work: Work, scales: Scales, stage: AnnealingStage, options: LoopOptions) -> LoopResult:
+def iterate(
+    work: Work, scales: ScaleRange, stage: AnnealingStage, options: LoopOptions
+) -> LoopResult:
     """Solve a sample whose cost is loaded, from ``work.scaling`` and this first stage."""
     close_error = _first_close_error(work, scales, options.tol)
     converged_error = options.tol if options.is_last_phase else close_error
@@ -113,7 +115,7 @@ def iterate(work: Work, scales: Scales, stage: AnnealingStage, options: LoopOpti
 
 
 @routine
-def _first_close_error(work: Work, scales: Scales, tol: float) -> float:
+def _first_close_error(work: Work, scales: ScaleRange, tol: float) -> float:
     """``tol``, or less for some unbalanced samples; see ``schedule.SOFT_AIM``."""
     softness = max(work.soft.softness_a, work.soft.softness_b)
     if not scales.near_spread * softness > SOFT_RANGE:
@@ -128,7 +130,7 @@ def _over_relaxes(work: Work, options: LoopOptions) -> bool:
 
 
 @routine
-def _run_round(work: Work, state: LoopState, scales: Scales, options: LoopOptions) -> Round:
+def _run_round(work: Work, state: LoopState, scales: ScaleRange, options: LoopOptions) -> Round:
     """An iteration at the iterate, and then the over-relaxed ones while those are safe."""
     can_be_close = state.stage.scale == scales.final and state.close_error > 0
     may_relax = state.is_accelerated and _over_relaxes(work, options)
@@ -155,7 +157,7 @@ def _prepare_round(
     state: LoopState,
     last: Round,
     close_error: float,
-    scales: Scales,
+    scales: ScaleRange,
     options: LoopOptions,
 ) -> LoopState:
     """Keep or undo the last round, choose the next one's stage, and set its iterate."""
@@ -197,7 +199,7 @@ def _choose_stage(
     stage: AnnealingStage,
     last: Round,
     is_accepted: bool,
-    scales: Scales,
+    scales: ScaleRange,
     options: LoopOptions,
 ) -> tuple[AnnealingStage, bool]:
     """Also return whether the sample's start has failed its trial, so that it starts again."""
@@ -211,7 +213,7 @@ def _choose_stage(
 
 
 @WARM_START.function
-def _is_fair_warm_start(work: Work, error: float, scales: Scales) -> bool:
+def _is_fair_warm_start(work: Work, error: float, scales: ScaleRange) -> bool:
     """Judge a warm start by its first iteration. All sizes are in bits."""
     if work.is_soft:  # far bins then have large potentials at no cost
         return error < COLD_ERROR

@@ -133,7 +133,7 @@ def prefetch_next_sample(work: Work, matrix: Pointer, i: int) -> None:
 
 @CLOUDS.function
 def fill_pairs(work: Work, points: Points, i: int, block: Pointer) -> None:
-    """With the distances or inner products of the eight rows from ``i`` on."""
+    """Fill a block with the distances or inner products of the eight rows from ``i`` on."""
     x, width = at(points.x, i * points.depth), work.width
     if points.kind == PRODUCT:
         inner_products(x, points.y, width, points.depth, block, width)
@@ -143,7 +143,7 @@ def fill_pairs(work: Work, points: Points, i: int, block: Pointer) -> None:
 
 @routine
 def fill_costs(work: Work, i: int, block: Pointer) -> None:
-    """With those of the eight rows from ``i`` on."""
+    """Fill a block with the costs of the eight rows from ``i`` on."""
     if work.kind == DENSE:
         read_rows(work, work.matrix, i, block)
     else:
@@ -158,7 +158,7 @@ def is_kept(work: Work, part: Part, i: int) -> bool:
 
 @routine
 def place_of(work: Work, part: Part, i: int) -> int:
-    """Of the block at row ``i``, in ``work.cost`` and in ``work.kernel``."""
+    """Where the block at row ``i`` is, in ``work.cost`` and in ``work.kernel``."""
     return part.offset + min(i - part.first, work.sharing.kept_rows) * work.width
 
 
@@ -178,7 +178,7 @@ def _rebuild_block(work: Work, part: Part, i: int, block: Pointer) -> None:
 
 @routine
 def kernel_block(work: Work, part: Part, i: int) -> Pointer:
-    """After this call the block of the cost is at its place too."""
+    """The kernel's block at row ``i``. After this call the cost's is at its place too."""
     block = at(work.kernel, place_of(work, part, i))
     if not is_kept(work, part, i):
         _rebuild_block(work, part, i, block)

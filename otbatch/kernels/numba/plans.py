@@ -47,42 +47,46 @@ class Task(NamedTuple):
     g: Doubles2D
     softness_a: float
     values: Reals3D
-    """Of a product. For a matrix they have no channels."""
+    """What the plan is applied to. For a matrix they have no channels."""
     results: Reals3D
     declined: Flags
 
 
-class _Job(NamedTuple):
-    """One sample's."""
+class _SampleOutput(NamedTuple):
+    """The output that is wanted of one sample, and what it is computed from."""
 
     output: int
     a: Pointer
     f: Pointer
     softness_a: float
     values: Points
-    """Of a product, on the side that it sums over."""
+    """What the plan is applied to, as points on the side that the product sums over."""
     result: Pointer
     stride: int
-    """Of the result."""
+    """The length of a row of the result."""
 
 
 @routine
-def _scale_to_plan(work: Work, job: _Job, i: int, block: Pointer) -> None:
+def _scale_to_plan(work: Work, wanted: _SampleOutput, i: int, block: Pointer) -> None:
     """Turn the kernel's block into the plan's."""
     for k in range(LANES):
         place, entries = work.rows[i + k], at(block, k * work.width)
-        mass = job.a[place] * mass_ratio(job.f[place], job.softness_a) if i + k < work.n else 0.0
+        mass = (
+            wanted.a[place] * mass_ratio(wanted.f[place], wanted.softness_a)
+            if i + k < work.n
+            else 0.0
+        )
         inverse, masses = filled(block, 1.0) / work.sums[i + k], filled(block, mass)
         for j in range(0, work.width, LANES):
             store(entries, j, load(entries, j) * load(work.v, j) * inverse * masses)
 
 
 @routine
-def _fill_logs(work: Work, job: _Job, i: int, cost: Pointer, block: Pointer) -> None:
+def _fill_logs(work: Work, wanted: _SampleOutput, i: int, cost: Pointer, block: Pointer) -> None:
     store(work.row_factors, i, log2(load(work.sums, i)))
     for k in range(LANES):
         place, start = work.rows[i + k], k * work.width
-        log_mass = math.log(as_float64(job.a[place])) - job.f[place] * job.softness_a
+        log_mass = math.log(as_float64(wanted.a[place])) - wanted.f[place] * wanted.softness_a
         offset, phi = filled(block, log_mass - work.row_factors[i + k] / LOG2_E), work.phi[i + k]
         for j in range(0, work.width, LANES):
             exponent = fma(load(cost, start + j), -work.scale[0], load(work.psi, j) + phi)
@@ -92,31 +96,33 @@ def _fill_logs(work: Work, job: _Job, i: int, cost: Pointer, block: Pointer) -> 
 
 
 @in_parts
-def _evaluate(work: Work, index: int, job: _Job) -> None:
+def _evaluate(work: Work, index: int, wanted: _SampleOutput) -> None:
     part, width, scale = part_of(work, index), work.width, work.scale[0]
     cost, block = mine(part, work.cost), mine(part, work.kernel)
-    if job.output == APPLY_TRANSPOSED:
-        clear(mine(part, job.values.gradients_y), job.stride * width)
+    if wanted.output == APPLY_TRANSPOSED:
+        clear(mine(part, wanted.values.gradients_y), wanted.stride * width)
     for i in range(part.first, part.end, LANES):
         fill_costs(work, i, cost)
         store(work.phi, i, choose_shifts(cost, width, scale, work.psi, work.limits.eps))
         exponentiate(cost, block, width, scale, at(work.phi, i), work.psi)
         store(work.sums, i, row_dots(block, width, work.v))
-        if job.output == LOG_PLAN:
-            _fill_logs(work, job, i, cost, block)
+        if wanted.output == LOG_PLAN:
+            _fill_logs(work, wanted, i, cost, block)
         else:
-            _scale_to_plan(work, job, i, block)
+            _scale_to_plan(work, wanted, i, block)
 
-        if job.output in (PLAN, LOG_PLAN):
-            write_rows(work, i, block, job.result, job.stride, False)
-        elif job.output == APPLY:
-            sums, tile = mine(part, job.values.gradients_x), mine(part, work.tile)
-            multiply_rows(block, width, job.values.y, job.stride, sums)
+        if wanted.output in (PLAN, LOG_PLAN):
+            write_rows(work, i, block, wanted.result, wanted.stride, False)
+        elif wanted.output == APPLY:
+            sums, tile = mine(part, wanted.values.gradients_x), mine(part, work.tile)
+            multiply_rows(block, width, wanted.values.y, wanted.stride, sums)
             places, count = at(work.rows, i), min(LANES, work.n - i)
-            add_to_points(sums, LANES, job.stride, places, count, job.result, tile, work.lanes)
+            add_to_points(
+                sums, LANES, wanted.stride, places, count, wanted.result, tile, work.lanes
+            )
         else:
-            x = at(job.values.x, i * job.stride)
-            multiply_columns(block, width, x, job.stride, mine(part, job.values.gradients_y))
+            x = at(wanted.values.x, i * wanted.stride)
+            multiply_columns(block, width, x, wanted.stride, mine(part, wanted.values.gradients_y))
 
 
 @routine
@@ -131,13 +137,13 @@ def _take_values(work: Work, task: Task, sample: int) -> Points:
 
 
 @routine
-def _deliver_columns(work: Work, job: _Job) -> None:
-    width, sums = work.width, job.values.gradients_y
-    add_up(work, sums, job.stride * width)
+def _deliver_columns(work: Work, wanted: _SampleOutput) -> None:
+    width, sums = work.width, wanted.values.gradients_y
+    add_up(work, sums, wanted.stride * width)
     for j in range(0, width, LANES):
         places, count = at(work.columns, j), min(LANES, work.m - j)
         add_to_points(
-            at(sums, j), width, job.stride, places, count, job.result, work.tile, work.lanes
+            at(sums, j), width, wanted.stride, places, count, wanted.result, work.tile, work.lanes
         )
 
 
@@ -161,10 +167,12 @@ def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: 
     if has_points(work):
         gather(work, work.points)
     values = _take_values(work, task, sample)
-    job = _Job(task.output, row(inputs.a, sample), f, task.softness_a, values, result, stride)
-    _evaluate(work, by_reference(job))
+    wanted = _SampleOutput(
+        task.output, row(inputs.a, sample), f, task.softness_a, values, result, stride
+    )
+    _evaluate(work, by_reference(wanted))
     if task.output == APPLY_TRANSPOSED:
-        _deliver_columns(work, job)
+        _deliver_columns(work, wanted)
     return are_shifts_exact(work, range_of_psi) and are_measurable(work)
 
 

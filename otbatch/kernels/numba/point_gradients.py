@@ -1,4 +1,8 @@
-"""From a block of the gradient in the cost to the gradient in the points: their *pulls*."""
+"""From a block of the gradient in the cost to the gradients in the points.
+
+With that gradient G, row i sums ``G_ij (y_j - x_i)`` over its pairs, and a column the opposite.
+These *sums* are minus the gradients in the points.
+"""
 
 import math
 
@@ -25,14 +29,14 @@ from .simd import (
 )
 from .tiles import add_rows, row_dots
 
-# Matrix products round in proportion to the points' coordinates, and not to the length of a pull.
+# Matrix products round in proportion to the points' coordinates, and not to their differences.
 # Up to this ratio of the two, that costs a float32 gradient less than 1e-4 of itself.
 _COMPACT = 256.0
 
 
 @CLOUDS.function
 def shortest_point_gradient(work: Work) -> float:
-    """The least length of a pull that may come from matrix products."""
+    """The least distance between points at which matrix products are accurate enough."""
     points = work.points
     sizes = filled(points.y, 0.0)
     for j in range(0, points.depth * work.width, LANES):
@@ -74,26 +78,26 @@ def _add_differences(
     gradients_x: Pointer,
     gradients_y: Pointer,
 ) -> None:
-    """For any clouds: each pair pulls its points together, along the metric's slope."""
+    """The sums from the points' differences, which are accurate for any clouds."""
     for axis in range(points.depth):
-        others, received = at(points.y, axis * width), at(gradients_y, axis * width)
+        others, column_sums = at(points.y, axis * width), at(gradients_y, axis * width)
         for k in range(LANES):
-            own, pull = x[axis * LANES + k], filled(block, 0.0)
+            own, row_sum = x[axis * LANES + k], filled(block, 0.0)
             for j in range(0, width, LANES):
                 gap = load(others, j) - own
                 if points.kind == CITYBLOCK:
                     gap = if_less(0.0, gap, 1.0, if_less(gap, 0.0, -1.0, 0.0))
-                force = load(block, k * width + j) * gap
-                pull = pull + force
-                store(received, j, load(received, j) - force)
-            gradients_x[axis * LANES + k] = total(pull)
+                term = load(block, k * width + j) * gap
+                row_sum = row_sum + term
+                store(column_sums, j, load(column_sums, j) - term)
+            gradients_x[axis * LANES + k] = total(row_sum)
 
 
 @separate
 def _deliver_eight(
     work: Work,
     part: Part,
-    pulls: Pointer,
+    sums: Pointer,
     own: Pointer,
     stride: int,
     scales: Pointer,
@@ -101,16 +105,16 @@ def _deliver_eight(
     count: int,
     target: Pointer,
 ) -> None:
-    """Add the gradient, which is against the pulls, to ``count`` of the user's points."""
+    """Turn the sums into gradients, and add them to ``count`` of the user's points."""
     points = work.points
-    factors, along = filled(pulls, -1.0), filled(pulls, 0.0)
+    factors, along = filled(sums, -1.0), filled(sums, 0.0)
     if points.kind == COSINE:  # only the part along the sphere counts, whose squared radius is 1/2
         factors = 0.0 - load(scales, 0)
         for place in range(0, points.depth * stride, stride):
-            along = along + load(pulls, place) * load(own, place) * 2
+            along = along + load(sums, place) * load(own, place) * 2
     for place in range(0, points.d * stride, stride):
-        store(pulls, place, (load(pulls, place) - along * load(own, place)) * factors)
-    add_to_points(pulls, stride, points.d, places, count, target, mine(part, work.tile), work.lanes)
+        store(sums, place, (load(sums, place) - along * load(own, place)) * factors)
+    add_to_points(sums, stride, points.d, places, count, target, mine(part, work.tile), work.lanes)
 
 
 @CLOUDS.function
@@ -132,24 +136,19 @@ def add_point_gradients(
     in_x: Pointer,
     wanted: tuple[bool, bool],
 ) -> None:
-    """Those of the block at row ``i``. For squared distances it holds twice the gradient.
+    """Add what the block at row ``i`` gives. For squared distances it holds twice the gradient.
 
     Args:
         lengths: The block of the cost.
-        typical: The length of a pull under a squared distance.
+        typical: The distance that mass typically moves, under a squared distance.
         shortest: The result of ``shortest_point_gradient``.
     """
     points, width, system = work.points, work.width, system_in(work.shared, work.width)
-    x, gradients_x, gradients_y = (
-        at(points.x, i * points.depth),
-        mine(part, points.gradients_x),
-        mine(part, points.gradients_y),
-    )
-    length = (
-        as_float64(_divide_by_lengths(block, lengths, width))
-        if points.kind == EUCLIDEAN
-        else typical
-    )
+    x = at(points.x, i * points.depth)
+    gradients_x, gradients_y = mine(part, points.gradients_x), mine(part, points.gradients_y)
+    length = typical
+    if points.kind == EUCLIDEAN:
+        length = as_float64(_divide_by_lengths(block, lengths, width))
     if points.kind == CITYBLOCK or length < shortest:
         _add_differences(points, x, block, width, gradients_x, gradients_y)
     else:
@@ -168,15 +167,15 @@ def add_point_gradients(
 
 @CLOUDS.function
 def finish_point_gradients(work: Work, in_y: Pointer) -> None:
-    """Deliver those on the columns' points, once every block has been added."""
+    """Write the gradients in the columns' points, once every block has been added."""
     points, width = work.points, work.width
     weights = system_in(work.shared, width).column_sums
     add_up(work, weights, width)
     add_up(work, points.gradients_y, points.depth * width)
     for j in range(0, width, LANES):
-        pulls, own = at(points.gradients_y, j), at(points.y, j)
+        sums, own = at(points.gradients_y, j), at(points.y, j)
         for place in range(0, points.depth * width, width):
-            store(pulls, place, load(pulls, place) - load(own, place) * load(weights, j))
+            store(sums, place, load(sums, place) - load(own, place) * load(weights, j))
         scales, count = at(points.scales_y, j), min(LANES, work.m - j)
         first = Part(0, 0, 0)
-        _deliver_eight(work, first, pulls, own, width, scales, at(work.columns, j), count, in_y)
+        _deliver_eight(work, first, sums, own, width, scales, at(work.columns, j), count, in_y)

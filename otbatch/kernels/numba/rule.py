@@ -37,9 +37,9 @@ class SampleVjp(NamedTuple):
     g: DoublePointer
     reg: float
     mass: float
-    """Of the plan."""
+    """The plan's mass."""
     log_mass_b: float
-    """Of ``b`` as the plan uses it."""
+    """The logarithm of the mass of ``b``, as the plan uses it."""
     shift: float
     """At a large rho the potentials hold opposite constants. This is the one in ``g``."""
     weight: float
@@ -47,7 +47,7 @@ class SampleVjp(NamedTuple):
     cotangent_matrix: Matrix
     """W, for the plan and its logarithm."""
     cotangent_factors: Points
-    """Whose inner products are W, for a product with the plan."""
+    """For a product with the plan: the points whose inner products are W."""
     cotangent_f: DoublePointer
     """With ``cotangent_g``, for the potentials."""
     cotangent_g: DoublePointer

@@ -2,7 +2,7 @@
 
 Logarithms are in bits, ``scale = log2(e) / reg``, and both sides have unit mass. The plan is
 ``u K v``, with the kernel ``K = 2**(phi + psi - scale * C)``, the iterate ``v = 2**log_v``, and
-``u = target_a / (K v)``.
+``u = target_a / (K v)``. ``phi`` and ``psi`` are integers, which *absorb* most of the potentials.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...algorithm.schedule import WIDEST_RATIO
 from . import grid, marginals
-from .blocks import GRID, LOG2_E, choose_shifts, clear, exponentiate, padded
+from .blocks import GRID, LOG2_E, choose_shifts, clear, exponentiate, least_of, padded
 from .components import GRIDS, KERNEL_MATRIX, UNBALANCED
 from .jit import routine, separate
 from .pairs import cost_block, is_kept, kernel_block, place_of, prefetch_next_sample
@@ -23,6 +23,7 @@ from .simd import (
     absolute,
     as_float64,
     at,
+    clamp,
     converted,
     exp2,
     filled,
@@ -85,6 +86,7 @@ def split_scaling(work: Work) -> float:
 
 @routine
 def are_shifts_exact(work: Work, range_of_psi: float) -> bool:
+    """Whether the integers ``phi`` and ``psi`` are small enough to be added without rounding."""
     shifts = filled(work.phi, range_of_psi)
     for i in range(0, work.n, LANES):
         shifts = maximum(absolute(load(work.phi, i)), shifts)
@@ -108,7 +110,7 @@ def absorb(work: Work, scale: float) -> bool:
     """Rebuild the kernel around ``work.scaling``. False if its integers are not exact."""
     work.scale[0] = scale
     if work.is_soft:
-        marginals.lift_columns(work, scale)
+        marginals.prepare_columns(work, scale)
     range_of_psi = split_scaling(work)
     if work.kind != GRID:
         _build_kernel(work)
@@ -120,8 +122,11 @@ def absorb(work: Work, scale: float) -> bool:
 
 
 @routine
-def _answer_rows(work: Work, i: int, products: Pointer, is_iteration: bool, gain: float) -> Pointer:
-    """From eight rows' products with the kernel, find their factors for the way back."""
+def _row_factors(work: Work, i: int, products: Pointer, is_iteration: bool, gain: float) -> Pointer:
+    """From eight entries of ``K values``, find those of the vector that ``K'`` is applied to.
+
+    In an iteration that vector is ``u``. For the other case, see ``round_trip``.
+    """
     if not is_iteration:
         means = products / load(work.sums, i)
         store(work.row_means, i, means)
@@ -136,15 +141,14 @@ def _answer_rows(work: Work, i: int, products: Pointer, is_iteration: bool, gain
 def _through_stored_rows(
     work: Work, index: int, values: Pointer, out: Pointer, is_iteration: bool, gain: float
 ) -> None:
-    """It reads the kernel from memory once.
+    """``_through_rows`` on a matrix. Each group of rows is used twice while it is in the cache.
 
-    Several blocks of rows go together, since the steps of a single block each wait for the one
-    before.
+    A group has several blocks, since the steps on a single block each wait for the one before.
     """
     part, width = part_of(work, index), work.width
     factors, sums = work.u if is_iteration else work.row_factors, mine(part, out)
     for j in range(0, width, LANES):
-        store(sums, j, filled(sums, -0.0))
+        store(sums, j, filled(sums, -0.0))  # for +0.0, LLVM would call memset
     first = part.first
     while first < part.end:
         blocks = kernel_block(work, part, first)
@@ -152,7 +156,7 @@ def _through_stored_rows(
         end = max(min(first + work.cached_rows, part.end, kept_end), first + 1)
         for i in range(first, end, LANES):
             products = row_dots(at(blocks, (i - first) * width), width, values)
-            store(factors, i, _answer_rows(work, i, products, is_iteration, gain))
+            store(factors, i, _row_factors(work, i, products, is_iteration, gain))
         for i in range(first, end, LANES):
             add_rows(at(blocks, (i - first) * width), width, at(factors, i), sums)
         first = padded(end)
@@ -165,7 +169,7 @@ def _through_grid(
     factors = work.u if is_iteration else work.row_factors
     grid.to_rows(work, values, grid.PLAIN, factors)
     for i in range(0, work.n, LANES):
-        store(factors, i, _answer_rows(work, i, load(factors, i), is_iteration, gain))
+        store(factors, i, _row_factors(work, i, load(factors, i), is_iteration, gain))
     grid.to_columns(work, factors, grid.PLAIN, out)
 
 
@@ -173,7 +177,7 @@ def _through_grid(
 def _through_rows(
     work: Work, values: Pointer, out: Pointer, is_iteration: bool, gain: float
 ) -> None:
-    """``out = K' answer(K values)``, with the answer of ``_answer_rows``."""
+    """``out = K' _row_factors(K values)``."""
     if work.kind == GRID:
         _through_grid(work, values, out, is_iteration, gain)
     else:
@@ -181,11 +185,11 @@ def _through_rows(
         add_up(work, out, work.width)
 
 
-@routine
-def inlined_round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
+@KERNEL_MATRIX.function
+def round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
     """With the last iteration's plan P, set ``out = P' (row_offsets + gain * row_means)``.
 
-    It sets ``row_means`` to the mean of ``values`` over each row of P.
+    It first sets ``row_means`` to the mean of ``values`` over each row of P.
     """
     for j in range(0, work.width, LANES):
         store(work.column_factors, j, load(values, j) * load(work.v, j))
@@ -194,20 +198,15 @@ def inlined_round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -
         store(out, j, load(out, j) * load(work.v, j))
 
 
-@KERNEL_MATRIX.function
-def round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
-    """The same, compiled only once. It is for all callers but an inner loop."""
-    inlined_round_trip(work, values, gain, out)
-
-
 @routine
-def _move_columns(work: Work, multiple: int) -> None:
+def _move_columns(work: Work, step_multiple: int) -> None:
+    """Take this multiple of the last plain step in ``v``, or set it from ``log_v`` if that is 0."""
     for j in range(0, work.width, LANES):
-        if multiple:
+        if step_multiple:
             ratio = load(work.ratio, j)
             v = load(work.v, j) * ratio
-            ratio = minimum(maximum(ratio, 1 / WIDEST_RATIO), WIDEST_RATIO)
-            for _ in range(1, multiple):
+            ratio = clamp(ratio, 1 / WIDEST_RATIO, WIDEST_RATIO)
+            for _ in range(1, step_multiple):
                 v = v * ratio
         else:
             v = exp2(load(work.log_v, j))
@@ -216,6 +215,7 @@ def _move_columns(work: Work, multiple: int) -> None:
 
 @routine
 def _compare_columns(work: Work) -> tuple[float, bool]:
+    """Find the plain step. Return the error, and whether that step is in the kernel's range."""
     tiny, bound = work.limits.tiny, filled(work.v, work.limits.widest_scaling)
     error = highest = filled(work.log_v, 0.0)
     lowest = filled(work.log_v, 1.0)
@@ -227,19 +227,20 @@ def _compare_columns(work: Work) -> tuple[float, bool]:
         store(work.ratio, j, ratio)
         error = error + absolute(marginal - b)
         highest, lowest = maximum(v * ratio, highest), minimum(v * ratio, lowest)
-    return total(error), largest(if_less(lowest * bound, 1.0, math.inf, highest - bound)) <= 0
+    beyond_range = if_less(lowest * bound, 1.0, math.inf, highest - bound)
+    return total(error), largest(beyond_range) <= 0
 
 
 @routine
-def iteration(work: Work, multiple: int) -> tuple[float, bool]:
+def iteration(work: Work, step_multiple: int) -> tuple[float, bool]:
     """One iteration: after this multiple of the last plain step, or at ``log_v`` if that is 0.
 
     Return the error, and whether a plain step from here stays within the kernel's range.
     """
     if work.is_soft:
-        marginals.move_columns(work, multiple)
+        marginals.move_columns(work, step_multiple)
     else:
-        _move_columns(work, multiple)
+        _move_columns(work, step_multiple)
     _through_rows(work, work.v, work.marginal, True, 0.0)
     return marginals.compare_columns(work) if work.is_soft else _compare_columns(work)
 
@@ -252,11 +253,11 @@ def are_weights_faithful(work: Work) -> bool:
 
 @UNBALANCED.function
 def _are_lifts_harmless(work: Work) -> bool:
-    if not marginals.holds_the_weights(work):
-        return False
+    if min(least_of(work.a, work.n), least_of(work.b, work.m)) <= work.limits.tiny:
+        return False  # a weight was too light for the dtype, and its bin may yet gain much mass
     is_lifted, count = work.shared, filled(work.b, 0.0)  # the iteration is over
     for j in range(0, work.width, LANES):
-        true_log_b = log2(maximum(load(work.b, j), work.limits.tiny))
+        true_log_b = marginals.log_weights(work, work.b, j)
         store(is_lifted, j, if_less(true_log_b, load(work.log_b, j), 1.0, 0.0))
         count = count + load(is_lifted, j)
     if total(count) == 0:
@@ -301,13 +302,13 @@ def mean_cost(work: Work) -> float:
 
 
 @routine
-def dual_value(work: Work, moved: bool) -> float:
-    """The dual objective at the last iteration. If that had ``moved``, this updates ``log_v``."""
+def dual_value(work: Work, has_moved: bool) -> float:
+    """The dual objective at the last iteration. If ``v`` has moved, it updates ``log_v``."""
     if work.is_soft:
-        return marginals.soft_value(work)
+        return marginals.dual_value(work)
     value = filled(work.log_v, 0.0)
     for j in range(0, work.width, LANES):
-        if moved:
+        if has_moved:
             store(work.log_v, j, log2(load(work.v, j)))
         value = value + load(work.log_v, j) * load(work.b, j)
     for i in range(0, work.n, LANES):

@@ -43,15 +43,15 @@ class Accuracy(NamedTuple):
 
 
 @routine
-def _misplaced(work: Work, j: int) -> Vector:
-    """The masses that a plain step would move in eight columns."""
+def _column_errors(work: Work, j: int) -> Vector:
+    """The marginal error of eight columns: the mass that a plain step would move."""
     if not work.is_soft:
         return absolute(load(work.marginal, j) - load(work.b, j))
     return load(work.marginal, j) * absolute(load(work.soft.steps, j)) * (1 / LOG2_E)
 
 
 @routine
-def _iterate(work: Work, j: int) -> Vector:
+def _potential(work: Work, j: int) -> Vector:
     """``g / reg`` in eight columns, and 0 on padding."""
     bits = load(work.psi, j) + (load(work.log_v, j) - load(work.log_b, j))
     return if_less(0.0, load(work.b, j), bits * (1 / LOG2_E), 0.0)
@@ -59,10 +59,10 @@ def _iterate(work: Work, j: int) -> Vector:
 
 @routine
 def _pose(work: Work, system: System, error: float) -> None:
-    """Make each column's error a source, and the heaviest column the sink of them all."""
+    """The right-hand side: each column's error, and minus their sum in the heaviest column."""
     sources, heaviest = filled(work.b, 0.0), 0
     for j in range(0, work.width, LANES):
-        source = _misplaced(work, j) + load(work.marginal, j) * error
+        source = _column_errors(work, j) + load(work.marginal, j) * error
         store(system.residual, j, source)
         store(system.allowed, j, source * 0.5)
         sources = sources + source
@@ -77,16 +77,16 @@ def _headroom(work: Work, system: System, needed: Accuracy, max_size: float) -> 
     """By what factor the bounds in ``system.unknowns`` could grow; 0 if any is too large."""
     means = deviations = distances = count = bounds = used = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
-        means = means + load(work.marginal, j) * _iterate(work, j)
+        means = means + load(work.marginal, j) * _potential(work, j)
     mean = total(means)
     for j in range(0, work.width, LANES):
-        masses, distance = load(work.marginal, j), absolute(_iterate(work, j) - mean)
+        masses, distance = load(work.marginal, j), absolute(_potential(work, j) - mean)
         deviations = deviations + masses * distance
         distances = distances + if_less(NEGLIGIBLE_MASS, masses, distance, 0.0)
         count = count + if_less(NEGLIGIBLE_MASS, masses, 1.0, 0.0)
     mean_distance = total(distances) / total(count)
     for j in range(0, work.width, LANES):
-        masses, size = load(work.marginal, j), absolute(_iterate(work, j) - mean) + mean_distance
+        masses, size = load(work.marginal, j), absolute(_potential(work, j) - mean) + mean_distance
         size = minimum(size, max_size)
         bound = if_less(NEGLIGIBLE_MASS, masses, absolute(load(system.unknowns, j)), 0.0)
         used = maximum(bound / minimum(size * needed.relative, needed.absolute), used)
@@ -98,7 +98,7 @@ def _headroom(work: Work, system: System, needed: Accuracy, max_size: float) -> 
 
 @routine
 def _largest_bound(work: Work, system: System) -> float:
-    """Of those in ``system.unknowns``, among the columns whose mass counts."""
+    """The largest of ``system.unknowns``, among the columns whose mass counts."""
     bounds = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
         bound = absolute(load(system.unknowns, j))
@@ -110,16 +110,18 @@ def _largest_bound(work: Work, system: System) -> float:
 def system_tolerance(
     work: Work, system: System, needed: Accuracy, size: float, loss: float, budget: int
 ) -> float:
-    """For a sample whose plan is loaded. It is 0 if the sample is loose.
+    """The residual that the adjoint system may keep; 0 if the potentials need more iterations.
+
+    The sample's plan must be loaded.
 
     Args:
         size: About that of ``g / reg``. At a large rho its rounding shows in the error.
         loss: As in ``schedule.linear_gradient_scale``; inf for the other outputs.
     """
-    misplaced = filled(work.b, 0.0)
+    errors = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
-        misplaced = misplaced + _misplaced(work, j)
-    error = as_float64(total(misplaced))
+        errors = errors + _column_errors(work, j)
+    error = as_float64(total(errors))
     if work.m == 1 or error > 2 * (needed.tol + _ROUNDING * size):
         return math.inf
     error = max(error, needed.tightest_tol)

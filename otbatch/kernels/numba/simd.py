@@ -46,7 +46,7 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(element, kind.lanes))
 
 
-class Memory(NamedTuple):
+class TypedAddress(NamedTuple):
     """A ``Pointer`` as the emitting functions see it. An LLVM address has no element type."""
 
     address: Any
@@ -72,7 +72,7 @@ def _register(
                 address = array_address(context, builder, kind, value)
                 return convert(address, types.CPointer(kind.dtype))
             if isinstance(kind, types.CPointer):
-                return Memory(value, context.get_value_type(kind.dtype))
+                return TypedAddress(value, context.get_value_type(kind.dtype))
             if spread and isinstance(kind, types.Number):
                 number = context.cast(builder, value, kind, call.return_type.dtype)
                 return broadcast(builder, number, call.return_type.lanes)
@@ -83,7 +83,7 @@ def _register(
         result = emit(builder, *map(convert, values, call.args))
         if result is None:
             return context.get_dummy_value()
-        return result.address if isinstance(result, Memory) else result
+        return result.address if isinstance(result, TypedAddress) else result
 
     def signature_for(*arguments: Any) -> Any:
         result = returns(*arguments)
@@ -142,11 +142,11 @@ def _constant(like: Vector, number: float) -> Vector:
     return like.type([number] * like.type.count)
 
 
-# Memory
+# TypedAddress
 
 
 @_primitive(lambda array: types.CPointer(array.dtype))
-def pointer(builder: Builder, array: Memory) -> Pointer:
+def pointer(builder: Builder, array: TypedAddress) -> Pointer:
     """The start of a contiguous array, which the caller keeps alive."""
     return array
 
@@ -175,11 +175,11 @@ def aligned(builder: Builder, memory: Pointer) -> Pointer:
     return at(builder, memory, builder.udiv(bytes_short, I64(size)))
 
 
-def load_number(builder: Builder, memory: Memory, index: Any) -> Any:
+def load_number(builder: Builder, memory: TypedAddress, index: Any) -> Any:
     return builder.load(at(builder, memory, index).address, typ=memory.element)
 
 
-def _vector_at(builder: Builder, memory: Memory, index: Any, kind: Any) -> Any:
+def _vector_at(builder: Builder, memory: TypedAddress, index: Any, kind: Any) -> Any:
     return builder.bitcast(at(builder, memory, index).address, ir.PointerType(kind))
 
 
@@ -287,6 +287,12 @@ def minimum(builder: Builder, x: Vector, y: Vector) -> Vector:
 def maximum(builder: Builder, x: Vector, y: Vector) -> Vector:
     """The larger; ``y`` if either is NaN."""
     return if_less(builder, y, x, x, y)
+
+
+@_lanewise
+def clamp(builder: Builder, x: Vector, low: Vector, high: Vector) -> Vector:
+    """``x`` within these bounds; ``low`` if it is NaN."""
+    return minimum(builder, maximum(builder, x, low), high)
 
 
 @_lanewise

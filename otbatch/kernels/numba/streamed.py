@@ -10,7 +10,7 @@ from .blocks import KINDS, Limits, choose_shifts, distances, exponentiate, limit
 from .internals.annotations import Indices, Reals, Reals2D, Reals3D
 from .internals.references import contents
 from .jit import kernel
-from .simd import LANES, at, exp2, filled, fma, load, maximum, minimum, pointer, store
+from .simd import LANES, at, clamp, exp2, filled, fma, load, maximum, pointer, store
 from .threads import PAIRS_PER_RETURN, claim, share_out, thread_count
 from .tiles import row_dots
 
@@ -18,7 +18,7 @@ _TILE = 256  # columns: a block of costs and one of the kernel take half of a 32
 _LARGEST_LOG = 1e18  # beyond any C / reg that a plan resolves, yet its square is finite
 
 
-class Pass(NamedTuple):
+class StreamedPass(NamedTuple):
     """The arguments and results of ``Reduce``, padded to pairs of vectors."""
 
     kind: int
@@ -56,7 +56,7 @@ def reduce(
     points = blocks_of_x.mT.contiguous().view(samples, -1, d).numpy()
     height, kind = points.shape[1], KINDS.index(metric)
     peak, sums = x.new_empty(samples, height), x.new_zeros(samples, values.shape[1], height)
-    task = Pass(
+    task = StreamedPass(
         kind=kind,
         x=points,
         y=whole(y.mT),
@@ -80,7 +80,7 @@ def reduce(
 
 
 @kernel("large point clouds")
-def _reduce(cursor: Indices, scratch: Reals, limits: Limits, task: Pass) -> bool:
+def _reduce(cursor: Indices, scratch: Reals, limits: Limits, task: StreamedPass) -> bool:
     """Take one turn of the cursor's blocks of eight rows. Return True if there were none."""
     kind, x, y, scales, h, values, rows, columns, power, peaks, sums = contents(task)
     height, d, size, channels = x.shape[1], x.shape[2], y.shape[2], values.shape[1]
@@ -104,7 +104,7 @@ def _reduce(cursor: Indices, scratch: Reals, limits: Limits, task: Pass) -> bool
                 for j in range(0, width, LANES):
                     log = fma(load(cost, row * width + j), -scale, load(others, j) + whole)
                     log = log + (load(others, size + j) + rest)
-                    log = minimum(maximum(log, -_LARGEST_LOG), _LARGEST_LOG)
+                    log = clamp(log, -_LARGEST_LOG, _LARGEST_LOG)
                     log = log * log if power == 2 else log
                     store(block, row * width + j, load(block, row * width + j) * log)
             higher = maximum(own_peak, peak)

@@ -140,18 +140,16 @@ def row_dots(builder: Builder, block: Pointer, width: Any, values: Pointer) -> V
 
 @reading
 def row_peaks(
-    builder: Builder, block: Pointer, width: Any, slope: Vector, offsets: Pointer
+    builder: Builder, block: Pointer, width: Any, factor: Vector, offsets: Pointer
 ) -> Vector:
-    """The largest ``slope * block + offsets`` in each row. The slope is the same in every lane."""
+    """The largest ``factor * block + offsets`` in each row. ``factor`` is uniform."""
     rows, larger = _rows(builder, block, width), functools.partial(maximum, builder)
 
     def update(lanes: int, j: Any, peaks: list[Vector]) -> list[Vector]:
-        offset, slopes = (
-            load(builder, offsets, j, lanes),
-            shuffle(builder, slope, slope, [0] * lanes),
-        )
+        offset = load(builder, offsets, j, lanes)
+        factors = shuffle(builder, factor, factor, [0] * lanes)
         entries = (load(builder, row, j, lanes) for row in rows)
-        values = (_multiply_add(builder, entry, slopes, offset) for entry in entries)
+        values = (_multiply_add(builder, entry, factors, offset) for entry in entries)
         return [larger(value, peak) for value, peak in zip(values, peaks, strict=True)]
 
     return _reduce_rows(builder, _repeated(block, -math.inf, _REGISTER), width, update, larger)
@@ -178,17 +176,17 @@ def exponentiate_row(
     builder: Builder,
     row: Pointer,
     width: Any,
-    slope: Vector,
+    factor: Vector,
     shift: Vector,
     offsets: Pointer,
     out: Pointer,
 ) -> None:
-    """``out = 2**(slope * row + (shift + offsets))``. ``slope`` and ``shift`` are uniform."""
+    """``out = 2**(factor * row + (shift + offsets))``. The two vectors are uniform."""
     for lanes, loop in _spans(builder, width):
-        slopes, shifts = (shuffle(builder, x, x, [0] * lanes) for x in (slope, shift))
+        factors, shifts = (shuffle(builder, x, x, [0] * lanes) for x in (factor, shift))
         with loop as j:
             constants = builder.fadd(shifts, load(builder, offsets, j, lanes))
-            exponents = fma(builder, load(builder, row, j, lanes), slopes, constants)
+            exponents = fma(builder, load(builder, row, j, lanes), factors, constants)
             store(builder, out, j, exp2_or_nan(builder, exponents))
 
 

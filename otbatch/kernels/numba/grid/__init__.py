@@ -18,7 +18,7 @@ from ..jit import routine, separate
 from ..scratch import Work
 from ..simd import LANES, Pointer, exp2, filled, load, store, total
 from . import narrow, tiled
-from .separable import DROPPED, FACTORS_SCALE, ORDERS, Room, factor_of, room_of
+from .separable import DROPPED, FACTORS_SCALE, ORDERS, GridLayout, factor_of, layout_of
 
 PLAIN = 0
 """The ``orders`` of the kernel itself."""
@@ -46,16 +46,15 @@ def is_narrow(work: Work, scale: float) -> bool:
 
 
 @routine
-def _fill_factors(separable: SeparableGrid, room: Room, scale: float, is_whole: bool) -> None:
+def _fill_factors(
+    separable: SeparableGrid, layout: GridLayout, scale: float, is_whole: bool
+) -> None:
     """Each axis's kernel, whole or that of a tile, times each power of its scaled cost."""
-    for axis in range(room.axes):
+    for axis in range(layout.axes):
         size, step = separable.sizes[axis], scale * separable.spacing[axis] ** 2
         width = padded(size) if is_whole else tiled.block_width(size, step)
-        plain, once, twice = (
-            factor_of(room, axis, 0),
-            factor_of(room, axis, 1),
-            factor_of(room, axis, 2),
-        )
+        plain = factor_of(layout, axis, 0)
+        once, twice = factor_of(layout, axis, 1), factor_of(layout, axis, 2)
         for i in range(width):
             for j in range(width):
                 once[i * width + j] = step * (i - j) * (i - j)
@@ -64,7 +63,7 @@ def _fill_factors(separable: SeparableGrid, room: Room, scale: float, is_whole: 
             store(plain, j, exp2(0.0 - cost))
             store(once, j, cost * load(plain, j))
             store(twice, j, cost * load(once, j))
-    room.notes[FACTORS_SCALE] = scale
+    layout.notes[FACTORS_SCALE] = scale
 
 
 @routine
@@ -85,11 +84,11 @@ def absorb(work: Work) -> bool:
     ``work.kernel`` is what the products multiply the columns by.
     """
     separable, scale = work.setting.separable, work.scale[0]
-    room, is_whole = by_reference(room_of(separable)), is_narrow(work, scale)
-    if room.notes[FACTORS_SCALE] != scale:
-        _fill_factors(separable, room, scale, is_whole)
+    layout, is_whole = by_reference(layout_of(separable)), is_narrow(work, scale)
+    if layout.notes[FACTORS_SCALE] != scale:
+        _fill_factors(separable, layout, scale, is_whole)
     if is_whole:
-        room.notes[DROPPED] = 0
+        layout.notes[DROPPED] = 0
         clear(work.phi, work.n)
         for j in range(0, work.width, LANES):
             store(work.psi, j, load(work.psi, j) + _LIFT)
@@ -97,37 +96,37 @@ def absorb(work: Work) -> bool:
         return True
 
     depth = _depth(work)
-    room.notes[DROPPED] = 2.0**-depth
-    fill(room.image, room.cells, -math.inf)
+    layout.notes[DROPPED] = 2.0**-depth
+    fill(layout.image, layout.cells, -math.inf)
     clear(work.kernel, work.width)
     for j in range(work.m):
-        room.image[separable.places[work.columns[j]]] = work.psi[j]
+        layout.image[separable.places[work.columns[j]]] = work.psi[j]
         work.kernel[j] = 1
-    fits = tiled.build(separable, room, scale, depth, work.lanes)
+    fits = tiled.build(separable, layout, scale, depth, work.lanes)
     for i in range(padded(work.n)):
-        work.phi[i] = -room.image[separable.places[work.rows[i]]]
+        work.phi[i] = -layout.image[separable.places[work.rows[i]]]
     return fits
 
 
 @separate
 def _multiply(
-    work: Work, separable: SeparableGrid, room: Room, orders: int, transposed: bool
+    work: Work, separable: SeparableGrid, layout: GridLayout, orders: int, transposed: bool
 ) -> Pointer:
     if is_narrow(work, work.scale[0]):
-        return narrow.multiply(separable, room, orders)
-    tiled.multiply(separable, room, work.scale[0], orders, transposed, work.lanes)
-    return room.image
+        return narrow.multiply(separable, layout, orders)
+    tiled.multiply(separable, layout, work.scale[0], orders, transposed, work.lanes)
+    return layout.image
 
 
 @separate
 def to_rows(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
     """``sums = K values``. The padding repeats the first row."""
     separable = work.setting.separable
-    room, places = by_reference(room_of(separable)), separable.places
-    clear(room.image, room.cells)
+    layout, places = by_reference(layout_of(separable)), separable.places
+    clear(layout.image, layout.cells)
     for j in range(work.m):
-        room.image[places[work.columns[j]]] = values[j] * work.kernel[j]
-    image = _multiply(work, separable, room, orders, False)
+        layout.image[places[work.columns[j]]] = values[j] * work.kernel[j]
+    image = _multiply(work, separable, layout, orders, False)
     for i in range(padded(work.n)):
         sums[i] = image[places[work.rows[i]]]
 
@@ -136,11 +135,11 @@ def to_rows(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
 def to_columns(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
     """``sums = K' values``. What may have been dropped is added, so that no step overshoots."""
     separable = work.setting.separable
-    room, places = by_reference(room_of(separable)), separable.places
-    clear(room.image, room.cells)
+    layout, places = by_reference(layout_of(separable)), separable.places
+    clear(layout.image, layout.cells)
     for i in range(work.n):
-        room.image[places[work.rows[i]]] = values[i]
-    image, dropped = _multiply(work, separable, room, orders, True), room.notes[DROPPED]
+        layout.image[places[work.rows[i]]] = values[i]
+    image, dropped = _multiply(work, separable, layout, orders, True), layout.notes[DROPPED]
     for j in range(work.width):
         sums[j] = (image[places[work.columns[j]]] + dropped) * work.kernel[j]
 

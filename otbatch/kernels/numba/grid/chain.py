@@ -14,7 +14,7 @@ from ..sample import round_trip
 from ..scratch import Work
 from ..simd import Pointer
 from . import is_narrow
-from .separable import room_of
+from .separable import layout_of
 
 _ROUNDINGS = 8  # of a conductance, for each column
 
@@ -55,8 +55,8 @@ def add_solution(
     Args:
         steepest: About the most by which x may change along a link, or inf.
     """
-    room, surplus = room_of(work.setting.separable), 0.0
-    steps, shares = room.image, room.second_image  # x_j = step_j + share_j * x_(j + 1)
+    layout, surplus = layout_of(work.setting.separable), 0.0
+    steps, shares = layout.image, layout.second_image  # x_j = step_j + share_j * x_(j + 1)
     for j in range(work.m):
         surplus += right[j]
     source = leak = 0.0  # of all the columns so far, as the next one feels them

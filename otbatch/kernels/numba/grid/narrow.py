@@ -5,18 +5,18 @@ from ..inputs import SeparableGrid
 from ..jit import separate
 from ..simd import LANES, Pointer, at
 from ..tiles import add_rows
-from .separable import Room, factor_of, order_along
+from .separable import GridLayout, factor_of, order_along
 
 
 @separate
-def multiply(separable: SeparableGrid, room: Room, orders: int) -> Pointer:
-    """Apply ``2**(-scale * C)`` to ``room.image``. Return where the result is."""
-    source, target, inner = room.image, room.second_image, room.cells
-    for axis in range(room.axes):
+def multiply(separable: SeparableGrid, layout: GridLayout, orders: int) -> Pointer:
+    """Apply ``2**(-scale * C)`` to ``layout.image``. Return where the result is."""
+    source, target, inner = layout.image, layout.second_image, layout.cells
+    for axis in range(layout.axes):
         size = padded(separable.sizes[axis])
-        factor, inner = factor_of(room, axis, order_along(orders, axis)), inner // size
-        clear(target, room.cells)
-        for start in range(0, room.cells, size * inner):
+        factor, inner = factor_of(layout, axis, order_along(orders, axis)), inner // size
+        clear(target, layout.cells)
+        for start in range(0, layout.cells, size * inner):
             for k in range(0, size, LANES):
                 if inner == 1:
                     add_rows(at(factor, k * size), size, at(source, start + k), at(target, start))

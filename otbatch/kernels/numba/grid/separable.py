@@ -30,12 +30,12 @@ NO_GRID = SeparableGrid(
 """For the other costs."""
 
 
-class Room(NamedTuple):
+class GridLayout(NamedTuple):
     """The layout of a ``SeparableGrid``."""
 
     axes: int
     cells: int
-    """Of an image."""
+    """The size of an image."""
     notes: Pointer
     """See ``FACTORS_SCALE`` and ``DROPPED``."""
     image: Pointer
@@ -63,8 +63,8 @@ def make_separable_grid(shape: Sequence[int], spacing: Sequence[float]) -> Separ
     hot_tilts = 2 * cells * (max(sizes) // WIDEST_BLOCK + _TILES)
     tilt_count = max(2 * cells * _TILES, min(hot_tilts, _MOST_TILTS))
     per_axis = ORDERS * min(max(sizes), WIDEST_BLOCK) ** 2 + tilt_count
-    room = 2 * LANES + 2 * cells + _LINES * line + len(sizes) * per_axis
-    floats = torch.empty(room, dtype=torch.float64, device="cpu").numpy()
+    size = 2 * LANES + 2 * cells + _LINES * line + len(sizes) * per_axis
+    floats = torch.empty(size, dtype=torch.float64, device="cpu").numpy()
     floats[: 2 * LANES] = math.nan  # no factors yet
     return SeparableGrid(
         sizes=np.array(shape, np.int64),
@@ -77,7 +77,7 @@ def make_separable_grid(shape: Sequence[int], spacing: Sequence[float]) -> Separ
 
 
 @routine
-def room_of(separable: SeparableGrid) -> Room:
+def layout_of(separable: SeparableGrid) -> GridLayout:
     axes, cells, longest = separable.sizes.size, 1, 0
     for axis in range(axes):
         cells *= padded(separable.sizes[axis])
@@ -85,7 +85,7 @@ def room_of(separable: SeparableGrid) -> Room:
     notes, factor_size = aligned(pointer(separable.floats)), min(longest, WIDEST_BLOCK) ** 2
     lines = at(notes, LANES + 2 * cells)
     factors = at(lines, _LINES * 2 * longest)
-    return Room(
+    return GridLayout(
         axes=axes,
         cells=cells,
         notes=notes,
@@ -102,8 +102,8 @@ def room_of(separable: SeparableGrid) -> Room:
 
 
 @routine
-def factor_of(room: Room, axis: int, order: int) -> Pointer:
-    return at(room.factors, (axis * ORDERS + order) * room.factor_size)
+def factor_of(layout: GridLayout, axis: int, order: int) -> Pointer:
+    return at(layout.factors, (axis * ORDERS + order) * layout.factor_size)
 
 
 @routine

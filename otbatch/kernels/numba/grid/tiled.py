@@ -20,7 +20,7 @@ from ..inputs import SeparableGrid
 from ..jit import routine, separate
 from ..simd import LANES, Pointer, Vector, at, exp2, filled, if_less, largest, load, maximum, store
 from ..tiles import add_rows, transpose_rows
-from .separable import Room, factor_of, order_along
+from .separable import GridLayout, factor_of, order_along
 
 # The range of the shared matrix, in bits. Blocks are as wide as the first figure allows, and a
 # vector at least. Up to the second, what float64 loses in the tilts is below the lightest column.
@@ -36,10 +36,10 @@ class Axis(NamedTuple):
     step: float
     """``scale * C`` between neighbours."""
     width: int
-    """Of a block."""
+    """The cells in a block."""
     blocks: int
     factor: Pointer
-    marked_factor: Pointer
+    factor_times_cost: Pointer
     bands: Pointer
     """For each block of each line, its first partner and the end of them."""
     sources: Pointer
@@ -58,29 +58,29 @@ def block_width(size: int, step: float) -> int:
 
 @routine
 def _open_axis(
-    separable: SeparableGrid, room: Room, index: int, scale: float, absent: float
+    separable: SeparableGrid, layout: GridLayout, index: int, scale: float, absent: float
 ) -> Axis:
     """``absent`` is put beyond the ends of its source lines."""
     size, step, inner = separable.sizes[index], scale * separable.spacing[index] ** 2, 1
-    for later in range(index + 1, room.axes):
+    for later in range(index + 1, layout.axes):
         inner *= padded(separable.sizes[later])
     width = block_width(size, step)
     blocks = (size + width - 1) // width
     length = blocks * width
-    fill(room.lines, LANES * length, absent)
+    fill(layout.lines, LANES * length, absent)
     return Axis(
         size=size,
         inner=inner,
         step=step,
         width=width,
         blocks=blocks,
-        factor=factor_of(room, index, 0),
-        marked_factor=factor_of(room, index, 1),
-        bands=at(room.bands, index * room.cells),
-        sources=room.lines,
-        targets=at(room.lines, LANES * length),
-        spare=at(room.lines, 2 * LANES * length),
-        second_spare=at(room.lines, (2 * LANES + 1) * length),
+        factor=factor_of(layout, index, 0),
+        factor_times_cost=factor_of(layout, index, 1),
+        bands=at(layout.bands, index * layout.cells),
+        sources=layout.lines,
+        targets=at(layout.lines, LANES * length),
+        spare=at(layout.lines, 2 * LANES * length),
+        second_spare=at(layout.lines, (2 * LANES + 1) * length),
     )
 
 
@@ -106,7 +106,7 @@ def _move_lines(
 
 @routine
 def _find_peaks(axis: Axis, h: Pointer, hull: Pointer, peaks: Pointer) -> bool:
-    """From the upper envelope of the line's parabolas. False if the line has none."""
+    """Find them on the upper envelope of the line's parabolas. False if it has none."""
     takeovers, count = axis.spare, 0  # where each parabola of the hull becomes the highest
     for j in range(axis.size):
         if h[j] > -math.inf:
@@ -131,7 +131,7 @@ def _find_peaks(axis: Axis, h: Pointer, hull: Pointer, peaks: Pointer) -> bool:
 
 @routine
 def _find_bands(axis: Axis, h: Pointer, peaks: Pointer, depth: float, bands: Pointer) -> int:
-    """Return how many tiles they have."""
+    """Find each block's range of partners. Return how many tiles that makes."""
     j, tiles = 0, 0
     for block in range(axis.blocks):
         i = block * axis.width
@@ -150,7 +150,7 @@ def _find_bands(axis: Axis, h: Pointer, peaks: Pointer, depth: float, bands: Poi
 
 @routine
 def _power_above(exponents: Vector, floor: float) -> Vector:
-    """Smaller powers would only make slow, subnormal products."""
+    """``2**exponents``, or 0 below ``floor``, where products would be subnormal and slow."""
     return if_less(floor, exponents, exp2(exponents), 0.0)
 
 
@@ -158,14 +158,14 @@ def _power_above(exponents: Vector, floor: float) -> Vector:
 def _fill_tilts(
     axis: Axis, h: Pointer, peaks: Pointer, apart: int, depth: float, tilts: Pointer
 ) -> None:
-    """Those of the rows and then of the columns, from the two blocks' h and peaks."""
-    offsets, slope = axis.second_spare, 2 * axis.step * apart
+    """Write a tile's row tilts and then its column tilts, from the two blocks' h and peaks."""
+    offsets, tilt_per_cell = axis.second_spare, 2 * axis.step * apart
     tops = filled(h, -math.inf)
     for k in range(0, axis.width, LANES):
-        tops = maximum(load(h, k) + load(offsets, k) * slope, tops)
+        tops = maximum(load(h, k) + load(offsets, k) * tilt_per_cell, tops)
     top = largest(tops)
     for k in range(0, axis.width, LANES):
-        tilt, peak = load(offsets, k) * slope, load(peaks, k)
+        tilt, peak = load(offsets, k) * tilt_per_cell, load(peaks, k)
         rows = if_less(-math.inf, peak, (top - axis.step * apart * apart) - peak - tilt, -math.inf)
         store(tilts, k, _power_above(rows, -depth))
         columns = load(h, k) + tilt - top
@@ -173,37 +173,43 @@ def _fill_tilts(
 
 
 @separate
-def build(separable: SeparableGrid, room: Room, scale: float, depth: float, lanes: Pointer) -> bool:
-    """Replace ``psi`` in ``room.image`` by the rows' peaks. False if the tiles do not fit."""
-    for index in range(room.axes):
-        axis = _open_axis(separable, room, index, scale, -math.inf)
-        width, length, lines = axis.width, axis.blocks * axis.width, room.cells // padded(axis.size)
+def build(
+    separable: SeparableGrid, layout: GridLayout, scale: float, depth: float, lanes: Pointer
+) -> bool:
+    """Replace ``psi`` in ``layout.image`` by the rows' peaks. False if the tiles do not fit."""
+    for index in range(layout.axes):
+        axis = _open_axis(separable, layout, index, scale, -math.inf)
+        width, length, lines = (
+            axis.width,
+            axis.blocks * axis.width,
+            layout.cells // padded(axis.size),
+        )
         for k in range(width):
             axis.second_spare[k] = k - (width - 1) / 2
-        tilts, used = at(room.tilts, index * room.tilt_count), 0
+        tilts, used = at(layout.tilts, index * layout.tilt_count), 0
         for first in range(0, lines, LANES):
             count = min(LANES, lines - first)
-            _move_lines(axis, room.image, first, count, lanes, False)
+            _move_lines(axis, layout.image, first, count, lanes, False)
             for line in range(count):
                 h, peaks = at(axis.sources, line * length), at(axis.targets, line * length)
                 bands = at(axis.bands, 2 * (first + line) * axis.blocks)
                 for k in range(2 * axis.blocks):
                     bands[k] = 0
-                if _find_peaks(axis, h, room.hull, peaks):
+                if _find_peaks(axis, h, layout.hull, peaks):
                     used += 2 * width * _find_bands(axis, h, peaks, depth, bands)
-                if used > room.tilt_count:
+                if used > layout.tilt_count:
                     return False
                 for block in range(axis.blocks):
                     for partner in range(bands[2 * block], bands[2 * block + 1]):
                         own, apart = at(peaks, block * width), (block - partner) * width
                         _fill_tilts(axis, at(h, partner * width), own, apart, depth, tilts)
                         tilts = at(tilts, 2 * width)
-            _move_lines(axis, room.image, first, count, lanes, True)
+            _move_lines(axis, layout.image, first, count, lanes, True)
     return True
 
 
 @separate
-def _mark_factor(axis: Axis, apart: int, order: int, lanes: Pointer) -> None:
+def _multiply_factor_by_cost(axis: Axis, apart: int, order: int, lanes: Pointer) -> None:
     """Multiply a tile's matrix by this power of its scaled costs."""
     for k in range(LANES):
         axis.spare[k] = lanes[k]
@@ -212,7 +218,7 @@ def _mark_factor(axis: Axis, apart: int, order: int, lanes: Pointer) -> None:
             distances = load(axis.spare, 0) + (apart + target - source)
             costs, place = distances * distances * axis.step, source * axis.width + target
             powers = costs if order == 1 else costs * costs
-            store(axis.marked_factor, place, load(axis.factor, place) * powers)
+            store(axis.factor_times_cost, place, load(axis.factor, place) * powers)
 
 
 @routine
@@ -234,16 +240,12 @@ def _add_tile(
 def _through_line(
     axis: Axis, line: int, tilts: Pointer, order: int, transposed: bool, lanes: Pointer
 ) -> Pointer:
-    """Return where the next line's tilts are."""
+    """Apply the tiles of one line. Return where the next line's tilts are."""
     width, length = axis.width, axis.blocks * axis.width
-    source, target = (
-        at(axis.sources, line % LANES * length),
-        at(axis.targets, line % LANES * length),
-    )
-    bands, factor = (
-        at(axis.bands, 2 * line * axis.blocks),
-        axis.marked_factor if order else axis.factor,
-    )
+    source = at(axis.sources, line % LANES * length)
+    target = at(axis.targets, line % LANES * length)
+    bands = at(axis.bands, 2 * line * axis.blocks)
+    factor = axis.factor_times_cost if order else axis.factor
     clear(target, length)
     for block in range(axis.blocks):
         for partner in range(bands[2 * block], bands[2 * block + 1]):
@@ -253,7 +255,7 @@ def _through_line(
                 start, end = end, start
                 before, after = after, before
             if order:
-                _mark_factor(axis, end - start, order, lanes)
+                _multiply_factor_by_cost(axis, end - start, order, lanes)
             _add_tile(axis, factor, at(source, start), before, after, at(target, end))
             tilts = at(tilts, 2 * width)
     return tilts
@@ -262,20 +264,23 @@ def _through_line(
 @separate
 def multiply(
     separable: SeparableGrid,
-    room: Room,
+    layout: GridLayout,
     scale: float,
     orders: int,
     transposed: bool,
     lanes: Pointer,
 ) -> None:
-    """Apply the kernel or its transpose to ``room.image``, in place."""
-    for turn in range(room.axes):
-        index = room.axes - 1 - turn if transposed else turn
-        axis, order = _open_axis(separable, room, index, scale, 0.0), order_along(orders, index)
-        tilts, lines = at(room.tilts, index * room.tilt_count), room.cells // padded(axis.size)
+    """Apply the kernel or its transpose to ``layout.image``, in place."""
+    for turn in range(layout.axes):
+        index = layout.axes - 1 - turn if transposed else turn
+        axis, order = _open_axis(separable, layout, index, scale, 0.0), order_along(orders, index)
+        tilts, lines = (
+            at(layout.tilts, index * layout.tilt_count),
+            layout.cells // padded(axis.size),
+        )
         for first in range(0, lines, LANES):
             count = min(LANES, lines - first)
-            _move_lines(axis, room.image, first, count, lanes, False)
+            _move_lines(axis, layout.image, first, count, lanes, False)
             for line in range(first, first + count):
                 tilts = _through_line(axis, line, tilts, order, transposed, lanes)
-            _move_lines(axis, room.image, first, count, lanes, True)
+            _move_lines(axis, layout.image, first, count, lanes, True)

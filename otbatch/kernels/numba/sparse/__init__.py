@@ -12,7 +12,7 @@ from ....costs.base import CellGraph
 from ..launch import NUMPY
 from ..simd import LANES
 from ..threads import PAIRS_PER_RETURN, share_out, thread_count
-from .products import Product, add_flows, add_sums
+from .products import SparseProduct, add_flows, add_sums
 from .search import Search, Stored, search_patches
 from .tree import Tree
 
@@ -23,16 +23,18 @@ _PATCHES = 64  # at most. Each begins with a pass over all the columns.
 _USUAL_COLUMNS = 256  # of a block of rows
 
 
-def truncations(x: Tensor, y: Tensor, dtype: torch.dtype) -> tuple["Truncation", "Truncation"]:
+def truncations(
+    x: Tensor, y: Tensor, dtype: torch.dtype
+) -> tuple["TruncatedKernel", "TruncatedKernel"]:
     """See ``costs.base.Truncate``."""
     rows, columns = Tree.of(x), Tree.of(y)
     least = _WORKING_SETS * working_set(x)
-    return Truncation(rows, columns, NUMPY[dtype], least), Truncation(
-        columns, rows, NUMPY[dtype], least
-    )
+    by_rows = TruncatedKernel(rows, columns, NUMPY[dtype], least)
+    by_columns = TruncatedKernel(columns, rows, NUMPY[dtype], least)
+    return by_rows, by_columns
 
 
-class Truncation:
+class TruncatedKernel:
     def __init__(self, rows: Tree, columns: Tree, dtype: np.dtype, least_entries: int) -> None:
         self._rows, self._columns, self._dtype = rows, columns, dtype
         blocks, width = len(rows.points), LANES * len(columns.points)
@@ -40,7 +42,7 @@ class Truncation:
         self._levels = max(0, math.ceil(math.log2(blocks / _PATCHES)))
         wanted = max(blocks * _ENTRIES_PER_ROW, least_entries // LANES)
         self._share = min(wanted // self._threads + width, blocks * width)
-        """Of the lists, for each thread. Only what is used of it takes memory."""
+        """Each thread's share of the lists. Only what is used of it takes memory."""
         self._stored = Stored(
             starts=np.zeros(blocks, np.int64),
             ends=np.zeros(blocks, np.int64),
@@ -50,7 +52,7 @@ class Truncation:
         )
         self._places = np.empty(len(rows.order), np.int64)
         self._places[rows.order] = np.arange(len(rows.order))
-        """Of each row, in the tree."""
+        """Where each row is in the tree."""
 
     def anchor(self, h: Tensor, scale: float, depth: float) -> None:
         in_order = _in_order(h, self._columns, -math.inf)
@@ -103,7 +105,7 @@ class Truncation:
         if offsets is not None:
             rows, columns = _in_order(offsets[0], self._rows, 0.0), offsets[1].contiguous().numpy()
         sums = np.zeros((len(values), len(self._stored.peaks)))
-        product = Product(values.contiguous().numpy(), power, rows, columns, sums)
+        product = SparseProduct(values.contiguous().numpy(), power, rows, columns, sums)
         turn = PAIRS_PER_RETURN // (_ENTRIES_PER_ROW * LANES * len(values))
         run = add_sums.load(self._dtype)
         for stored in self._parts():

@@ -24,7 +24,7 @@ from .search import Stored
 _LEAST = 1e-300  # of a divisor or a logarithm's argument
 
 
-class Product(NamedTuple):
+class SparseProduct(NamedTuple):
     """The arguments of ``Truncation.sums``, with what is per row in the order of the rows' tree."""
 
     values: Doubles2D
@@ -41,7 +41,7 @@ def _entries(stored: Stored, place: int) -> Vector:
 
 @routine
 def _sum(stored: Stored, block: int, values: Pointer) -> Vector:
-    """Two chains hide the latency of a multiply-add."""
+    """A block's rows times ``values``. Two chains hide the latency of a multiply-add."""
     start, end, columns = stored.starts[block], stored.ends[block], pointer(stored.columns)
     even = odd = filled(values, 0.0)
     for place in range(start, end - 1, 2):
@@ -53,7 +53,7 @@ def _sum(stored: Stored, block: int, values: Pointer) -> Vector:
 
 
 @routine
-def _sum_with_logs(stored: Stored, product: Product, block: int, values: Pointer) -> Vector:
+def _sum_with_logs(stored: Stored, product: SparseProduct, block: int, values: Pointer) -> Vector:
     sums, rows = filled(values, 0.0), load(pointer(product.rows), block * LANES)
     rows = rows + load(pointer(stored.peaks), block * LANES)
     for place in range(stored.starts[block], stored.ends[block]):
@@ -64,13 +64,13 @@ def _sum_with_logs(stored: Stored, product: Product, block: int, values: Pointer
 
 
 @kernel("the products of fine clouds")
-def add_sums(cursor: Indices, stored: Stored, product: Product) -> bool:
+def add_sums(cursor: Indices, stored: Stored, product: SparseProduct) -> bool:
     """Take one turn of the cursor's blocks of rows. Return True if there were none."""
     first, end = claim(cursor)
     for block in range(first, end):
-        for channel in range(
-            len(product.values) if stored.ends[block] > stored.starts[block] else 0
-        ):
+        if stored.ends[block] <= stored.starts[block]:
+            continue
+        for channel in range(len(product.values)):
             values = at(pointer(product.values), channel * product.values.shape[1])
             if product.power:
                 sums = _sum_with_logs(stored, product, block, values)

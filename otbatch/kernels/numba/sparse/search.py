@@ -61,7 +61,7 @@ class Stored(NamedTuple):
     """A block of rows has a list of columns, and a vector of eight entries for each."""
 
     starts: Indices
-    """Of each block's list, as ``ends`` is."""
+    """Where each block's list starts."""
     ends: Indices
     columns: Int32s
     entries: Reals
@@ -188,17 +188,15 @@ def _store_block(
 def _do_patch(
     search: Search, stored: Stored, patch: int, room: Indices, lists: Int32s2D, scores: Doubles
 ) -> None:
-    """Until ``room``, the range of the lists that is left to this thread, runs out."""
+    """Store a patch's blocks, until ``room``, this thread's range of the lists, runs out."""
     first, end = search.progress[patch], min((patch + 1) << search.levels, len(search.x))
     for block in range(first, end):
         for level in range(search.levels, -1, -1):  # a list begins with its length
             start = block >> level << level
             if block in (first, start):
                 box = _box_of(search, start, start + (1 << level))
-                given, kept = (
-                    at(pointer(lists), (level + 1) * lists.shape[1]),
-                    at(pointer(lists), level * lists.shape[1]),
-                )
+                given = at(pointer(lists), (level + 1) * lists.shape[1])
+                kept = at(pointer(lists), level * lists.shape[1])
                 kept[0] = _strike_out(
                     search, box, at(given, 1), given[0], at(kept, 1), pointer(scores)
                 )
