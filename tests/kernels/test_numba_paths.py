@@ -268,6 +268,22 @@ def test_samples_of_about_one_vector_agree_with_torch(shape, dtype):
         )
 
 
+@pytest.mark.parametrize("m", [7, 8, 13, 32])
+@pytest.mark.parametrize("offset", [0, 30, 3000], ids="offset {}".format)
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_gradient_of_regularized_in_a_dense_cost_is_the_plan(m, offset, is_shared, dtype):
+    """Eight columns and small potentials take the single pass of `envelope`."""
+    cost = torch.rand(1 if is_shared else 5, 11, m) + offset * torch.rand(11, 1)
+    cost[:, 2, 3] = math.inf
+    a, b, cotangent = 3 * simplex(5, 11, zeros=0.2), 3 * simplex(5, m), torch.randn(5)
+    cost, a, b, cotangent = (tensor.to(dtype) for tensor in (cost, a, b, cotangent))
+    solution = solve(cost.requires_grad_(), a, b, reg=0.05, engine="numba")
+    (gradient,) = torch.autograd.grad(solution.regularized, cost, cotangent)
+    plans = (cotangent[:, None, None] * solution.plan.detach()).sum_to_size(cost.shape)
+    assert relative_error(gradient, plans) < (2e-6 if dtype == torch.float32 else 1e-11)
+
+
 def test_a_sample_does_not_depend_on_the_others():
     cost = torch.rand(20, 5, 6).float()
     cost[3, 0, 0], cost[4, 1, 1], cost[5] = math.nan, math.inf, 100 * cost[5]

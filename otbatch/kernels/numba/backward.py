@@ -20,6 +20,7 @@ from .cotangents import (
     has_cotangent_on_empty_bin,
     load_cotangent_factors,
 )
+from .envelope import add_plan
 from .gradients import (
     Targets,
     WeightGradients,
@@ -259,8 +260,12 @@ def _pull_back_sample(
     if not (_are_finite(f, work.rows, work.n) and _are_finite(g, work.columns, work.m)):
         return _DECLINED
     is_sensitive = job.needed.absolute > 0
+    reg, cotangent = number(inputs.reg, sample), number(job.cotangents.weights, sample)
+    wants_only_x = targets.wanted[0] and not (targets.wants_reg or job.rows.gradient.size > 0)
+    is_only_the_plan = job.task.output == REGULARIZED and wants_only_x and not is_sensitive
+    if is_only_the_plan and add_plan(work, f, g, reg, bins.mass, cotangent, targets.in_x):
+        return _NOTHING_TO_DO
     needs_plan = wants_cost_gradient(targets) or job.task.output != REGULARIZED or is_sensitive
-    reg = number(inputs.reg, sample)
     is_usable, least_cost = load_plan(work, g, scale_of(work, reg)) if needs_plan else (True, 0.0)
     if not is_usable:
         return _DECLINED
