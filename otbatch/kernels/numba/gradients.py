@@ -9,7 +9,7 @@ from .blocks import COSINE, DENSE, GRID, LINEAR, REGULARIZED, SQEUCLIDEAN
 from .components import OTHER_GRADIENTS
 from .inputs import Bins
 from .internals.annotations import DoublePointer
-from .jit import routine
+from .jit import routine, separate
 from .marginals import dual_term, mass_ratio, softness_of
 from .pairs import kernel_block, place_of, prefetch_next_sample, write_rows
 from .passes import Part, add_up, in_parts, mine, part_of
@@ -56,7 +56,7 @@ def wants_cost_gradient(targets: Targets) -> bool:
     return targets.wanted[0] or targets.wanted[1] or targets.wants_reg
 
 
-@routine
+@separate
 def _fill_gradient(work: Work, vjp: SampleVjp, part: Part, i: int, factor: float) -> Pointer:
     """``factor`` times the gradient in the cost, in the eight rows from ``i`` on."""
     width, system = work.width, system_in(work.shared, work.width)
