@@ -284,6 +284,19 @@ def test_the_gradient_of_regularized_in_a_dense_cost_is_the_plan(m, offset, is_s
     assert relative_error(gradient, plans) < (2e-6 if dtype == torch.float32 else 1e-11)
 
 
+@pytest.mark.parametrize("distance", [15, 100])
+def test_clusters_of_unequal_mass_start_again_within_the_kernel(distance):
+    """Their first start ignores the costs between the clusters, and fails its trial."""
+    x, y = torch.rand(2, 4, 32, 2)
+    x[:, 16:, 0] += distance
+    y[:, 12:, 0] += distance
+    cost = torch.cdist(x, y).square().float()
+    with left_to_torch() as steps:
+        loss = solve(cost, reg=0.05, engine="numba").linear
+    assert not steps
+    assert relative_error(loss, solve(cost.double(), reg=0.05, engine="torch").linear) < 1e-3
+
+
 def test_a_sample_does_not_depend_on_the_others():
     cost = torch.rand(20, 5, 6).float()
     cost[3, 0, 0], cost[4, 1, 1], cost[5] = math.nan, math.inf, 100 * cost[5]
