@@ -23,13 +23,14 @@ from . import (
     ranks,
     scan,
     sensitive,
+    steps,
     tables,
     unrolled,
 )
 from .measure import describe, keep_freed_memory
 from .workloads import WORKLOADS
 
-SHORT = ("compilation", "sensitive", "overheads", "kernels")
+SHORT = ("compilation", "steps", "sensitive", "overheads", "kernels")
 """The default run is the quick race and then these."""
 LONG = ("race", "unrolled", "family", "fine", "cliffs", "scan", "large", "memory", "ranks", "plots")
 
@@ -53,6 +54,7 @@ def main() -> None:
     sections = {
         "race": lambda: race.run(list(names), device, is_quick, not options.no_peers),
         "compilation": compilation.run,
+        "steps": lambda: steps.run(device),
         "sensitive": lambda: sensitive.run(device),
         "unrolled": lambda: unrolled.run(device),
         "family": lambda: family.run(device),

@@ -1,4 +1,4 @@
-"""What surrounds the iterations: vmap, a lone problem, threads, Ctrl-C and operator calls."""
+"""What surrounds the iterations: vmap, threads, Ctrl-C and operator calls."""
 
 import _thread
 import functools
@@ -35,26 +35,6 @@ def _vmap(work: workloads.Workload) -> Row:
         f"vmap over the batched call, {work.name}",
         _pair(over, under),
         against(over / under, 1.2, True),
-    ]
-
-
-def _single(work: workloads.Workload, gradient: bool) -> list[Row]:
-    """In turns, where each step finds the caches cold as in training; and each repeated alone."""
-    import ot
-
-    def loss(function: Any, leaf: torch.Tensor) -> torch.Tensor:
-        return function(leaf[0].softmax(-1), work.other[0], work.pixel_cost, work.reg, stopThr=1e-4)
-
-    losses = [functools.partial(loss, function) for function in (ot.sinkhorn2, otbatch.sinkhorn2)]
-    steps = [functools.partial(*((work.step, f) if gradient else (f, work.leaf))) for f in losses]
-    label = f"ot.sinkhorn2 over otbatch, one 64-bin {'loss and gradient' if gradient else 'loss'}"
-    timings = {
-        "in turns": best_times(*steps, seconds=2),
-        "repeated": [best_times(step)[0] for step in steps],
-    }
-    return [
-        [f"{label}, {how}", _pair(theirs, own), against(theirs / own, 10 if gradient else 5)]
-        for how, (theirs, own) in timings.items()
     ]
 
 
@@ -164,8 +144,6 @@ def run(device: torch.device) -> None:
     )
     digits.solve("linear")  # compiles
     rows = [_vmap(digits), _vmap(sets)]
-    if installed("ot"):
-        rows += _single(digits.head(1), gradient=True) + _single(digits.head(1), gradient=False)
     if device.type == "cpu" and installed("numba"):
         rows += _threads((digits, workloads.digits(2048), sets, colours))
     rows.append(_interrupts(device))

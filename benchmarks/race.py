@@ -39,7 +39,7 @@ _QUICK_SHARE = 16  # in quick mode the POT loop runs on one sample in this many
 _BEHIND = 1.3  # times the fastest peer so far: a tighter setting would only be slower
 _ROUNDS, _TURN = 4, 0.5  # of the final timing, and the seconds that each solver gets in one
 _WORTH_REPEATING = 4.0  # seconds
-_LONGEST = 30.0  # seconds: a step that takes longer is not pursued
+LONGEST = 30.0  # seconds: a step that takes longer is not pursued
 
 
 class Outcome(NamedTuple):
@@ -125,7 +125,7 @@ def _loop(work: Workload, quick: bool) -> Outcome | None:
     part = work.head(max(2, len(work) // _QUICK_SHARE)) if quick else work
     truth, outcome = part.truth("linear"), None
     for contender in contenders.pot_loop():  # each variant is slower than the one before
-        if outcome := fastest([contender], part, truth, _LONGEST):
+        if outcome := fastest([contender], part, truth, LONGEST):
             return outcome._replace(seconds=outcome.seconds * len(work) / len(part))
     return None
 
@@ -151,7 +151,7 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
             truth = work.truth(objective)
             for engine in engines:
                 work.solve(objective, engine=engine)  # compiles
-            own = [fastest([contenders.ours(objective, e)], work, truth, _LONGEST) for e in engines]
+            own = [fastest([contenders.ours(objective, e)], work, truth, LONGEST) for e in engines]
 
             loop = None
             if objective == "linear" and has_pot and peers and name not in _WITHOUT_LOOP:
@@ -164,7 +164,7 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
                     continue
                 field = list(variants(objective, work))[: 1 if quick else None]
                 so_far = [o.seconds for o in (loop, *rivals.values()) if o]
-                limit = min([_LONGEST, *(_BEHIND * s for s in so_far)])
+                limit = min([LONGEST, *(_BEHIND * s for s in so_far)])
                 rivals[library] = fastest(field, work, truth, limit)
 
             accurate = [o for o in (loop, *rivals.values()) if o]

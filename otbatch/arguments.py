@@ -1,6 +1,5 @@
 """From a user's arguments to one checked, aligned, masked ``Problem``."""
 
-import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -122,16 +121,19 @@ def make_problem(
     check_reg(reg, cost.reg_name)
     bins_a, bins_b = cost.bins()
     a, b = _flat_weights("a", a, bins_a), _flat_weights("b", b, bins_b)
-    tensors = list(cost.tensors().values())
+    named = cost.tensors()
+    tensors = list(named.values())
     device = _device({"cost": tensors[0] if tensors else None, "a": a, "b": b}, reg)
     check_device(engine, device)
-    dtype, working_dtype = _result_dtype([*tensors, a, b]), working_dtype_for(device)
-    mass_rtol, weights = _mass_rtol(dtype, a, b), _kind_of_weights(a, b)
+    dtypes_of_weights = _float_dtypes([a, b])
+    dtype = _result_dtype(_float_dtypes(tensors) + dtypes_of_weights)
+    working_dtype = working_dtype_for(device)
+    weights = "any" if dtypes_of_weights else "uniform" if a is None and b is None else "masks"
     known_reg = 0.0 if isinstance(reg, Tensor) else float(reg)
 
     a = _masses(a, math.prod(bins_a), dtype, device)
     b = _masses(b, math.prod(bins_b), dtype, device)
-    *tensors, a, b, reg = _align(cost, a, b, _reg_on(device, reg, working_dtype))
+    *tensors, a, b, reg = _align(named, a, b, _reg_on(device, reg, working_dtype), cost.reg_name)
     # A side without points gets one empty bin, so that it is a side without mass.
     rows, columns = int(a.shape[-1] == 0), int(b.shape[-1] == 0)
     if rows or columns:
@@ -150,7 +152,7 @@ def make_problem(
         rho_b=rho_b,
         engine=engine,
         check=check,
-        mass_rtol=mass_rtol,
+        mass_rtol=_mass_rtol([dtype, *dtypes_of_weights]),
         known_reg=known_reg,
         role="alone",
         reported_error=DEFAULT_TOL[dtype] if reports_at_zero_tol else math.inf,
@@ -168,6 +170,12 @@ def with_batch_ndim(problem: Problem, ndim: int) -> Problem:
         return problem
     x, y = (None if t is None else t[lead] for t in (problem.x, problem.y))
     return Problem(x, y, problem.a[lead], problem.b[lead], problem.reg[lead], problem.settings)
+
+
+def batch_of(problem: Problem) -> list[int]:
+    """Its batch shape."""
+    shapes = [t.shape[: problem.reg.ndim] for t in problem.tensors() if t is not None]
+    return broadcast_batches({str(k): shape for k, shape in enumerate(shapes)})
 
 
 def broadcast_batches(shapes: dict[str, Sequence[int]]) -> list[int]:
@@ -217,34 +225,27 @@ def _flat_weights(name: str, weights: Any, bins: tuple[int, ...]) -> Tensor | No
 def _device(tensors: dict[str, Tensor | None], reg: float | Tensor) -> torch.device:
     if isinstance(reg, Tensor) and (reg.ndim or reg.device.type != "cpu"):
         tensors = {**tensors, "reg": reg}  # a CPU scalar may join any device, as in torch itself
-    devices = {name: t.device for name, t in tensors.items() if t is not None}
-    device = next(iter(devices.values())) if devices else torch.empty(0).device
-    if any(other != device for other in devices.values()):
-        listed = ", ".join(f"{name} is on {own}" for name, own in devices.items())
-        raise ValueError(f"{listed}. Move them to one device with .to(device).")
-    return device
+    devices = [t.device for t in tensors.values() if t is not None] or [torch.empty(0).device]
+    for device in devices:
+        if device != devices[0]:
+            listed = [f"{name} is on {t.device}" for name, t in tensors.items() if t is not None]
+            raise ValueError(f"{', '.join(listed)}. Move them to one device with .to(device).")
+    return devices[0]
 
 
 def _float_dtypes(tensors: Sequence[Tensor | None]) -> list[torch.dtype]:
     return [t.dtype for t in tensors if t is not None and t.is_floating_point()]
 
 
-def _result_dtype(tensors: Sequence[Tensor | None]) -> torch.dtype:
+def _result_dtype(dtypes: list[torch.dtype]) -> torch.dtype:
     """The inputs' common dtype, and at least float32."""
-    dtypes = _float_dtypes(tensors) or [torch.get_default_dtype()]
-    return functools.reduce(torch.promote_types, dtypes, torch.float32)
+    is_double = torch.float64 in (dtypes or [torch.get_default_dtype()])
+    return torch.float64 if is_double else torch.float32
 
 
-def _mass_rtol(dtype: torch.dtype, a: Tensor | None, b: Tensor | None) -> float:
+def _mass_rtol(dtypes: list[torch.dtype]) -> float:
     """That of the coarsest dtype. One that is not listed is as coarse as any."""
-    dtypes = [dtype, *_float_dtypes([a, b])]
-    return max([MASS_RTOL.get(own, MASS_RTOL[torch.bfloat16]) for own in dtypes])
-
-
-def _kind_of_weights(a: Tensor | None, b: Tensor | None) -> str:
-    if a is None and b is None:
-        return "uniform"
-    return "any" if _float_dtypes([a, b]) else "masks"
+    return max([MASS_RTOL.get(dtype, MASS_RTOL[torch.bfloat16]) for dtype in dtypes])
 
 
 def _reachable_tol(tol: float | None, dtype: torch.dtype) -> float:
@@ -270,16 +271,14 @@ def _masses(weights: Tensor | None, size: int, dtype: torch.dtype, device: torch
     return weights
 
 
-def _align(cost: GroundCost, a: Tensor, b: Tensor, reg: Tensor) -> list[Tensor]:
+def _align(
+    of_cost: dict[str, Tensor], a: Tensor, b: Tensor, reg: Tensor, reg_name: str
+) -> list[Tensor]:
     """All the tensors, with the same number of batch dimensions."""
-    # Each tensor goes with the number of its own dimensions, which follow the batch's.
-    named = {name: (tensor, 2) for name, tensor in cost.tensors().items()}
-    named.update({"a": (a, 1), "b": (b, 1), cost.reg_name: (reg, 0)})
-    shapes: dict[str, Sequence[int]] = {
-        name: t.shape[: t.ndim - own] for name, (t, own) in named.items()
-    }
+    shapes: dict[str, Sequence[int]] = {name: t.shape[:-2] for name, t in of_cost.items()}
+    shapes.update({"a": a.shape[:-1], "b": b.shape[:-1], reg_name: reg.shape})
     ndim = len(broadcast_batches(shapes))
     return [
-        t if t.ndim - own == ndim else t[(None,) * (ndim + own - t.ndim)]
-        for t, own in named.values()
+        t if len(shape) == ndim else t[(None,) * (ndim - len(shape))]
+        for t, shape in zip((*of_cost.values(), a, b, reg), shapes.values(), strict=True)
     ]

@@ -7,42 +7,65 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import sharding
 from .algorithm.plan import usable_inputs
 from .algorithm.reference.stopping import read_flag
-from .algorithm.schedule import divergence_tolerance, misses, promises_accuracy
+from .algorithm.schedule import (
+    DIVERGENCE_TOL,
+    LOSS_TOL,
+    divergence_tolerance,
+    misses,
+    promises_accuracy,
+)
 from .algorithm.screening import report_inaccurate
-from .arguments import AnyCost, Options, Unbalanced
-from .core.precision import TIGHTEST_TOL, divide, zero_nonfinite
+from .arguments import AnyCost, Options, Unbalanced, ground_cost, make_problem
+from .core.precision import TIGHTEST_TOL, zero_nonfinite
 from .core.problem import Problem, Result, Settings
 from .core.ranks import divided_like, ranks_of
-from .core.status import EMPTY, FAILED
-from .costs import GroundCost
+from .core.status import EMPTY, FAILED, NOT_CONVERGED
+from .costs import GroundCost, Matrix
 from .ops import operators, private
-from .sharding import Group, eager_with_a_group, pose
-from .solution import Solution
-from .solver import Init, call_facts, solve_problem
+from .ops.autograd import differentiable_loss
+from .sharding import Group, ProcessGroup
+from .solver import find_result
+from .warm_start import Init, shared_by_ranks, with_start
+
+SMALLEST_MASS = 2.0**-40
+"""Scaling leaves ``b`` at least this mass, so that its weights do not underflow in float32."""
 
 _ROUNDINGS = 8  # of the results' dtype, in the sum of the three terms
-# Scaling leaves b at least this mass, so that its weights do not underflow in float32.
-_SMALLEST_MASS = 2.0**-40
+# From this divergence on, over reg and the mass, the terms are accurate enough at any default tol.
+_LARGE = 1.01 * LOSS_TOL / DIVERGENCE_TOL
 # Sides that need a smaller tol are so close that a self term's potential is the better start.
 _NEARLY_EQUAL = 1e-7
 
 
+class _Term(NamedTuple):
+    problem: Problem
+    result: Result
+    start: Tensor | None = None
+    """As in ``Optimum``."""
+
+    def loss(self) -> Tensor:
+        dtype = self.problem.settings.working_dtype
+        return differentiable_loss("regularized", self.problem, self.result, self.start, dtype)
+
+
 class _Terms(NamedTuple):
-    cross: Solution
-    self_a: Solution
-    self_b: Solution
+    """If the problem is balanced, they are at unit mass."""
+
+    cross: _Term
+    self_a: _Term
+    self_b: _Term
 
 
 class _Difference(NamedTuple):
     value: Tensor
     """It is NaN for a sample that failed."""
-    tol: Tensor
-    """The error to which the terms must be solved. It is +inf if nothing is promised."""
+    tol: Tensor | None
+    """The error to which the terms must be solved, or None if that is surely ``tol``."""
 
 
-@eager_with_a_group
 def divergence(
     cost: AnyCost,
     a: Tensor | None = None,
@@ -70,83 +93,139 @@ def divergence(
     tensor(0.5227)
     """
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)
-    facts = functools.partial(call_facts, "divergence", init)
-    ground, problem = pose(group, cost, a, b, reg, options, facts)
-    problem, role = problem.widened(), "cross"
-    if isinstance(cost, Tensor):
-        _check_square(cost, problem.settings)
+    if sharding.is_divided(group):
+        return sharding.eagerly(_divergence_across, group, cost, a, b, reg, options, init)
+    cost = ground_cost(cost)
+    return _divergence(cost, make_problem(cost, a, b, reg, *options), init)
+
+
+def _divergence_across(
+    group: ProcessGroup,
+    cost: AnyCost,
+    a: Tensor | None,
+    b: Tensor | None,
+    reg: float | Tensor,
+    options: Options,
+    init: Init,
+) -> Tensor:
+    """``divergence`` for this rank's rows."""
+    shared = functools.partial(shared_by_ranks, "divergence", init)
+    return _divergence(*sharding.make_shard(group, cost, a, b, reg, options, shared), init)
+
+
+def _divergence(cost: GroundCost, problem: Problem, init: Init) -> Tensor:
+    problem, role, settings = problem.widened(), "cross", problem.settings
+    if isinstance(cost, Matrix):
+        _check_square(cost.entries, settings)
         problem, role = _with_symmetric_gradient(problem), "checked cross"
-    scaled, unit = at_moderate_mass(problem)
-    bins, settings = ground.bins(), problem.settings
+    x, y, a, b, reg, _ = problem
+
+    # A balanced divergence is in proportion to the mass. At unit mass, its terms cancel least.
+    mass, own_a, own_b = None, a, b
+    if settings.balanced():
+        mass, a, own_a = _at_unit_mass(a, ranks_of(settings).sum(a.sum(-1, keepdim=True)))
+        mass_b, _, own_b = _at_unit_mass(b, b.sum(-1, keepdim=True))
+        b = b / mass.minimum(mass_b / SMALLEST_MASS).detach()  # a mismatch is still reported
+        mass = mass.squeeze(-1)
+
+    cross, start = with_start(Problem(x, y, a, b, reg, settings.in_role(role)), cost.bins(), init)
     terms = _Terms(
-        solve_problem(Problem(*scaled.tensors(), settings.in_role(role)), bins, init, unit=unit),
-        solve_problem(_against_itself(ground, problem, 0), bins, None),
-        solve_problem(_against_itself(ground, problem, 1), bins, None),
+        _Term(cross, find_result(cross, start, mass), start if settings.unroll else None),
+        _self_term(cost, problem, own_a, side=0),
+        _self_term(cost, problem, own_b, side=1),
     )
-    difference = _subtract(terms)
-    if promises_accuracy(settings.stopping_tol()) and _may_fall_short(terms, difference.tol):
-        difference = _subtract(_tighten_terms(terms, difference.tol))
-    return (unit * difference.value).to(settings.dtype)
+    value, tol = _combine(terms, mass)
+    if tol is not None and promises_accuracy(settings.stopping_tol()):
+        falls_short = tol < max(settings.tol, TIGHTEST_TOL[settings.dtype])
+        if read_flag(private.unmapped(falls_short).any()) is not False:
+            value, _ = _combine(_tighten_terms(terms, tol), mass)
+    return value.to(dtype=settings.dtype)
 
 
-def _subtract(terms: _Terms) -> _Difference:
-    _, _, a, b, reg, settings = terms.cross._problem
-    value, own_a, own_b = (term._loss("regularized", settings.working_dtype) for term in terms)
-    failed = ((terms.cross.status & FAILED) != 0) | (own_a + own_b).isnan()
-    skipped = failed | ((terms.cross.status & EMPTY) != 0)
+def _at_unit_mass(weights: Tensor, mass: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mass, the weights over it, and those again for a self term.
+
+    A mass that is not positive and finite counts as 1, and its self term is empty.
+    """
+    is_usable = mass.detach().log().abs() < math.inf
+    mass = mass.where(is_usable, 1.0)
+    shares = weights / mass
+    return mass, shares, shares.where(is_usable, 0.0)
+
+
+def _self_term(cost: GroundCost, problem: Problem, weights: Tensor, side: int) -> _Term:
+    """It does not depend on the other side, so all the pairs with this side share it."""
+    settings = problem.settings
+    if settings.group and side == 1:  # the ranks divide the columns' work too
+        settings = settings._replace(shards=divided_like(settings.shards, weights.shape[-1]))
+    ranks = ranks_of(settings)
+    weights = ranks.gather(weights) if side == 0 else weights
+    x, y = cost.against_itself(problem, side, weights, ranks)
+    own = Problem(x, y, ranks.own(weights), weights, problem.reg, settings.in_role("self"))
+    return _Term(own, find_result(own, None))
+
+
+def _combine(terms: _Terms, mass: Tensor | None) -> _Difference:
+    """The divergence from its terms. ``mass`` is None if the problem is unbalanced."""
+    (_, _, a, b, reg, settings), status = terms.cross.problem, terms.cross.result.status
+    cross, both_own = terms.cross.loss(), terms.self_a.loss() + terms.self_b.loss()
+    difference = cross.sub(both_own, alpha=0.5)
+    if mass is not None and _is_surely_large(difference, reg, status):
+        return _Difference(mass * difference, None)
+
+    failed = ((status & FAILED) != 0) | both_own.isnan()
+    skipped = failed | ((status & EMPTY) != 0)
     a, b, reg = usable_inputs(a, b, reg, skipped, settings)
-    value = value.where(~skipped, 0)
-    own = ((own_a + own_b) / 2).where(~skipped, 0)
-    mass = ranks_of(settings).sum(a.sum(-1))
-    if settings.balanced():  # R(M a, M b) = M R(a, b) + reg (M^2 - M - M log M)
-        own = mass * (own + reg * (mass - 1 - mass.where(mass > 0, 1).log()))
-    else:
-        value = value + reg / 2 * (mass - b.sum(-1)) ** 2
-    difference = value - own
+    mass_a = ranks_of(settings).sum(a.sum(-1))
+    of_masses = 0 if mass is not None else reg / 2 * (mass_a - b.sum(-1)) ** 2
+    difference = (difference + of_masses).where(~skipped, 0)
 
     # Within the solver's accuracy of zero, a negative value is zero.
-    detached, scale = difference.detach(), (reg * mass).detach()
+    detached, scale = difference.detach(), (reg * mass_a).detach()
     rounding = _ROUNDINGS * torch.finfo(settings.dtype).eps
-    error = sum([term.error.clamp_max(1) for term in terms])
-    slack = scale * (error + rounding + settings.tol) + rounding * value.detach().abs()
+    error = sum([term.result.error.clamp_max(1) for term in terms])
+    slack = scale * (error + rounding + settings.tol)
+    slack = slack + rounding * (cross + of_masses).detach().abs()
     difference = difference - detached.where((detached < 0) & (detached > -slack), 0)
 
     least_size = (detached.abs() / scale - rounding).clamp_min(0)
     in_weights = a.requires_grad or b.requires_grad or private.has_tangents()
     tol = divergence_tolerance(least_size, in_weights)
-    tol = tol.where(terms.cross.converged & ~skipped, math.inf)
-    return _Difference(difference.masked_fill(failed, math.nan), tol)
+    tol = tol.where(((status & NOT_CONVERGED) == 0) & ~skipped, math.inf)
+    value = difference if mass is None else mass * difference
+    return _Difference(value.masked_fill(failed, math.nan), tol)
 
 
-def _may_fall_short(terms: _Terms, tol: Tensor) -> bool:
-    """False only if it can be read that every sample is within its ``tol``."""
-    settings = terms.cross._problem.settings
-    falls_short = tol < max(settings.tol, TIGHTEST_TOL[settings.dtype])
-    return read_flag(private.unmapped(falls_short).any()) is not False
+def _is_surely_large(difference: Tensor, reg: Tensor, status: Tensor) -> bool:
+    """Whether every sample is solved, and its terms are far from cancelling."""
+    differences, regs, statuses = map(private.peek, (difference, reg, status))
+    if differences is None or regs is None or statuses is None or statuses.any():
+        return False
+    return bool((differences > _LARGE * regs.max(initial=0)).all())
 
 
 def _tighten_terms(terms: _Terms, tol: Tensor) -> _Terms:
     """The terms, solved again for the samples whose sides are so close that they nearly cancel."""
-    settings = terms.cross._problem.settings
+    settings = terms.cross.problem.settings
     if settings.is_reference():  # it has gone as far as its budget allows
-        is_inaccurate = misses(terms.cross._result.error, tol)
+        is_inaccurate = misses(terms.cross.result.error, tol)
         if read_flag(is_inaccurate.any()):
             report_inaccurate(settings, is_inaccurate)
         return terms
-    self_a = _tighten_term(terms.self_a, terms.self_a._result.g, tol)
-    self_b = _tighten_term(terms.self_b, terms.self_b._result.g, tol)
-    start = self_b._result.g.where((tol < _NEARLY_EQUAL)[..., None], terms.cross._result.g)
+    self_a = _tighten_term(terms.self_a, terms.self_a.result.g, tol)
+    self_b = _tighten_term(terms.self_b, terms.self_b.result.g, tol)
+    start = self_b.result.g.where((tol < _NEARLY_EQUAL)[..., None], terms.cross.result.g)
     return _Terms(_tighten_term(terms.cross, start, tol), self_a, self_b)
 
 
-def _tighten_term(term: Solution, start: Tensor, tol: Tensor) -> Solution:
+def _tighten_term(term: _Term, start: Tensor, tol: Tensor) -> _Term:
     """Samples that share a term get it at the least of their tolerances."""
-    lead = tol.ndim - term.status.ndim  # `init` may give the cross term more dimensions
-    shared = [dim for dim, size in enumerate((1,) * lead + term.status.shape) if size == 1]
+    shape = term.result.status.shape
+    lead = tol.ndim - len(shape)  # `init` may give the cross term more dimensions
+    shared = [dim for dim, size in enumerate((1,) * lead + shape) if size == 1]
     if shared and tol.numel():
         tol = tol.amin(shared, keepdim=True)[(0,) * lead]
-    result = Result(*operators.tighten(term._problem.detached(), start, tol, *term._result))
-    return Solution(term._problem, result, None, term._bins, torch.is_grad_enabled())
+    return _Term(term.problem, Result(*operators.tighten(term.problem, start, tol, *term.result)))
 
 
 def _with_symmetric_gradient(problem: Problem) -> Problem:
@@ -163,23 +242,6 @@ def _with_symmetric_gradient(problem: Problem) -> Problem:
     return Problem(cost.detach() + (symmetric - symmetric.detach()), y, a, b, reg, settings)
 
 
-def at_moderate_mass(problem: Problem) -> tuple[Problem, Tensor]:
-    """A balanced problem in a unit of mass in which ``sum(a) < 2``, and that unit.
-
-    ``regularized`` has a term in the square of that mass. In a loss that takes the term off again,
-    its rounding would swamp the gradient. The unit is a power of two, so the weights stay exact.
-    It is smaller where ``b`` would otherwise fall below ``_SMALLEST_MASS``.
-    """
-    problem, settings = problem.widened(), problem.settings
-    if not settings.balanced() or settings.weights != "any":
-        return problem, torch.ones_like(problem.reg, dtype=settings.working_dtype)
-    x, y, a, b, reg, _ = problem
-    mass_a, mass_b = ranks_of(settings).sum(a.detach().sum(-1)), b.detach().sum(-1)
-    mass = zero_nonfinite(mass_a.minimum(mass_b / _SMALLEST_MASS))
-    unit = mass.clamp_min(1).log2().floor().exp2()
-    return Problem(x, y, a / unit[..., None], b / unit[..., None], reg, settings), unit
-
-
 def _check_square(cost: Tensor, settings: Settings) -> None:
     *batch, rows, columns = cost.shape
     rows = sum(settings.shards) if settings.group else rows
@@ -188,18 +250,3 @@ def _check_square(cost: Tensor, settings: Settings) -> None:
             f"cost has shape {(*batch, rows, columns)}, but a divergence compares each side with "
             "itself too. Pass a square, symmetric cost, or a PointCloud."
         )
-
-
-def _against_itself(cost: GroundCost, problem: Problem, side: int) -> Problem:
-    """A self term. Its mass does not depend on the other side, so all pairs can share it."""
-    settings = problem.settings
-    if settings.group and side == 1:  # the ranks divide the columns' work too
-        shards = divided_like(settings.shards, problem.b.shape[-1])
-        settings = settings._replace(shards=shards)
-    ranks = ranks_of(settings)
-    weights = ranks.gather(settings.widen(problem.a)) if side == 0 else settings.widen(problem.b)
-    x, y = cost.against_itself(problem, side, weights, ranks)
-    if settings.balanced():  # weights with no finite mass become zeros, which pass no gradient
-        weights = weights.where(weights.sum(-1, keepdim=True).isfinite(), 0)
-        weights = divide(weights, weights.sum(-1, keepdim=True))
-    return Problem(x, y, ranks.own(weights), weights, problem.reg, settings.in_role("self"))

@@ -12,11 +12,12 @@ from .arguments import AnyCost, check_choice, check_options, check_reg, ground_c
 from .core.precision import divide
 from .core.ranks import ALONE, GroupRanks, Ranks
 from .costs import Grid, PointCloud
+from .costs.description import Bins
 from .costs.point_cloud import Metric, check_metric
 from .debiased import divergence
-from .ops.private import CastAwareModule
+from .ops.private import CastAwareModule, peek
 from .partial import check_partial
-from .sharding import Group, HeldGroup, agree, checked_group, eagerly, together
+from .sharding import Group, HeldGroup, ProcessGroup, agree, eagerly, is_divided, together
 from .solver import solve
 
 _OBJECTIVES = ("linear", "regularized", "divergence")
@@ -42,7 +43,7 @@ class _Loss(CastAwareModule):
         self.group = options.pop("group", None)
         partial = options.pop("partial", None)
         if partial is not None:
-            check_partial(partial, options.get("unbalanced"), checked_group(self.group))
+            check_partial(partial, options.get("unbalanced"), is_divided(self.group))
             if objective == "divergence":
                 raise ValueError(
                     "objective is 'divergence', which has no partial form. Pass "
@@ -73,7 +74,7 @@ class _Loss(CastAwareModule):
 
     @group.setter
     def group(self, group: Group) -> None:
-        checked_group(group)
+        is_divided(group)  # which checks its type
         self._group = None if group is None else HeldGroup(group, group is dist.group.WORLD)
 
     def _store(self, name: str, value: Any) -> None:
@@ -168,24 +169,31 @@ class SinkhornLoss(_Loss):
 
         On a grid the bins are (..., *shape), and a class index is a cell in row-major order.
         """
-        if self._group is None:
-            return self._loss(input, target, None)
-        return eagerly(self._loss, input, target, checked_group(self.group))
-
-    def _loss(self, input: Tensor, target: Tensor, group: Group) -> Tensor:
         cost = PointCloud(self.x, self.y, self.metric) if self._on_points else self.cost
-        bins_a, bins_b = ground_cost(cost).bins()
-        together(group, _check_sides, input, target, bins_a, bins_b)
-        ranks = ALONE
-        if group is not None:
-            form = tuple(input.shape[: -len(bins_a)]), input.dtype, input.requires_grad
-            options = self.from_logits, self.normalize, self.ignore_index
-            facts = {"the call": "SinkhornLoss", "input": form, "the options": options}
-            agree(group, lambda: (None, facts))
-            ranks = GroupRanks(group, shards=())  # which sums do not need
+        bins = ground_cost(cost).bins()
+        if is_divided(group := self.group):
+            return eagerly(self._loss_across, group, cost, bins, input, target)
+        _check_sides(input, target, *bins)
+        return self._loss(cost, bins, input, target, ALONE)
 
+    def _loss_across(
+        self, group: ProcessGroup, cost: AnyCost, bins: Bins, input: Tensor, target: Tensor
+    ) -> Tensor:
+        """``forward`` for this rank's rows."""
+        together(group, _check_sides, input, target, *bins)
+        form = tuple(input.shape[: -len(bins[0])]), input.dtype, input.requires_grad
+        options = self.from_logits, self.normalize, self.ignore_index
+        shared = {"the call": "SinkhornLoss", "input": form, "the options": options}
+        agree(group, lambda: (None, shared))
+        return self._loss(cost, bins, input, target, GroupRanks(group, ()))  # sums need no shards
+
+    def _loss(
+        self, cost: AnyCost, bins: Bins, input: Tensor, target: Tensor, ranks: Ranks
+    ) -> Tensor:
+        bins_a, bins_b = bins
         if self.from_logits:
-            input = _softmax(input.flatten(-len(bins_a)), ranks).view(input.shape)
+            flat = _softmax(input.flatten(-len(bins_a)), ranks)
+            input = flat if len(bins_a) == 1 else flat.view(input.shape)
         counted = None
         if _holds_classes(target):
             counted = target != self.ignore_index
@@ -193,9 +201,7 @@ class SinkhornLoss(_Loss):
             input = input.masked_fill(~counted[(..., *[None] * len(bins_a))], 0)
         if self.normalize:
             input, target = _normalized(input, bins_a, ranks), _normalized(target, bins_b, ALONE)
-            if (
-                self._balanced and not self._is_partial
-            ):  # with both sides empty there is nothing to report
+            if self._balanced and not self._is_partial:  # two empty sides go unreported
                 filled = target.flatten(-len(bins_b)).any(-1)
                 input = input * filled[(..., *[None] * len(bins_a))]
         losses = self._losses(cost, input, target)
@@ -247,14 +253,17 @@ def _check_bins(name: str, value: Any, bins: tuple[int, ...]) -> None:
 
 
 def _at_least_single(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def _softmax(logits: Tensor, ranks: Ranks) -> Tensor:
     """A softmax over all the ranks' bins, whose NaN samples pass no gradient."""
     logits = _at_least_single(logits)
     if ranks is ALONE:
-        broken = ~logits.detach().amax(-1, keepdim=True).isfinite()
+        shares = logits.softmax(-1)
+        if (values := peek(shares)) is not None and not math.isnan(values.sum()):
+            return shares
+        broken = shares.detach()[..., :1].isnan()
         return logits.masked_fill(broken, 0).softmax(-1).masked_fill(broken, math.nan)
     padded = nn.functional.pad(logits.detach(), (0, 1), value=-math.inf)  # a rank may have no bins
     peak = ranks.maximum(padded.amax(-1, keepdim=True))

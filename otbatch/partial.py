@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .algorithm.plan import Usable
 from .algorithm.spare import is_spare, shared_level
-from .arguments import broadcast_batches, check_real, with_batch_ndim
+from .arguments import batch_of, broadcast_batches, check_real, with_batch_ndim
 from .core.precision import divide, zero_nonfinite
 from .core.problem import Problem
 
@@ -26,7 +26,7 @@ class Masses(NamedTuple):
     """``sum(a) sum(b)``."""
 
 
-def check_partial(mass: Any, unbalanced: Any, group: Any) -> None:
+def check_partial(mass: Any, unbalanced: Any, is_divided: bool) -> None:
     if isinstance(mass, Tensor):
         check_real("partial", mass)
     elif isinstance(mass, bool) or not isinstance(mass, (int, float, numbers.Real)):
@@ -35,7 +35,7 @@ def check_partial(mass: Any, unbalanced: Any, group: Any) -> None:
         raise ValueError(f"partial is {mass!r}. Pass the mass to move, finite and not negative.")
     if unbalanced is not None:
         raise ValueError("partial and unbalanced are both given. Pass only one of them.")
-    if group is not None:
+    if is_divided:
         raise NotImplementedError(
             "group does not cover partial. Gather the rows, or use unbalanced."
         )
@@ -46,9 +46,7 @@ def at_unit_mass(problem: Problem, mass: float | Tensor) -> tuple[Problem, Masse
     settings, device = problem.settings, problem.a.device
     if not isinstance(mass, Tensor):
         mass = torch.full((), float(mass), dtype=settings.working_dtype, device=device)
-    shapes = [t.shape[: problem.reg.ndim] for t in problem.tensors() if t is not None]
-    batch = broadcast_batches({str(k): shape for k, shape in enumerate(shapes)})
-    ndim = len(broadcast_batches({"the problem": batch, "partial": mass.shape}))
+    ndim = len(broadcast_batches({"the problem": batch_of(problem), "partial": mass.shape}))
     x, y, a, b, reg, _ = with_batch_ndim(problem, ndim)
     a, b, mass = settings.widen(a), settings.widen(b), settings.widen(mass.to(device))
 
@@ -71,7 +69,7 @@ def at_unit_mass(problem: Problem, mass: float | Tensor) -> tuple[Problem, Masse
 
 
 def times_mass(values: Tensor, mass: Tensor, failed: Tensor) -> Tensor:
-    """An output that is in proportion to the plan. A failed sample passes no gradient to its mass."""
+    """An output in proportion to the plan. A failed sample passes no gradient to its mass."""
     own = (..., *[None] * (values.ndim - failed.ndim))
     product = values.masked_fill(failed[own], 0) * mass[own].to(values.dtype)
     return product.masked_fill(failed[own], math.nan)

@@ -3,11 +3,10 @@
 No rank starts to solve until all have answered, so a wrong argument on one raises on every one.
 """
 
-import functools
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,29 +15,29 @@ from torch import Tensor
 from .arguments import AnyCost, Options, ground_cost, make_problem
 from .core.precision import has_exact_float32_products
 from .core.problem import Problem
-from .core.ranks import key_of, ranks_of, replicated
+from .core.ranks import group_of, key_of, ranks_of, replicated
 from .costs import GroundCost, Matrix, PointCloud
 from .ops import private
 
+ProcessGroup: TypeAlias = "dist.ProcessGroup"  # which some builds of torch lack
 Group: TypeAlias = "dist.ProcessGroup | None"
 
-Facts = dict[str, Any]
+Shared = dict[str, Any]
 """What the ranks must agree on, under the names that an error message is to use."""
 
-_Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def checked_group(group: Any) -> Group:
-    """None also for a group of one, which has nothing to divide."""
+def is_divided(group: Any) -> TypeGuard[ProcessGroup]:
+    """Whether the rows are divided among ranks, which they are not in a group of one."""
     if group is None:
-        return None
+        return False
     if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
         raise TypeError(
             f"group is a {type(group).__name__}. Pass None, or a process group of which this rank "
             "is a member, such as torch.distributed.group.WORLD or a DeviceMesh's get_group()."
         )
-    return group if group.size() > 1 else None
+    return group.size() > 1
 
 
 def eagerly(function: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
@@ -48,16 +47,6 @@ def eagerly(function: Callable[..., _Result], *arguments: Any, **keywords: Any) 
     from .ops.compiler import group_needs_a_graph_break
 
     return group_needs_a_graph_break(function, *arguments, **keywords)
-
-
-def eager_with_a_group(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    @functools.wraps(function)
-    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        if keywords.get("group") is None:
-            return function(*arguments, **keywords)
-        return eagerly(function, *arguments, **keywords)
-
-    return call
 
 
 def fingerprint(values: Tensor) -> int:
@@ -72,8 +61,7 @@ def of_columns(values: Tensor, b: Tensor) -> int:
 
 def together(group: Group, check: Callable[..., _Result], *arguments: Any) -> _Result:
     """``check(*arguments)``. If that raises, so does the other ranks' next ``agree``."""
-    group = checked_group(group)
-    if group is None:
+    if not is_divided(group):
         return check(*arguments)
     try:
         return check(*arguments)
@@ -83,19 +71,19 @@ def together(group: Group, check: Callable[..., _Result], *arguments: Any) -> _R
 
 
 def agree(
-    group: "dist.ProcessGroup", prepare: Callable[[], tuple[_Result, Facts]]
+    group: ProcessGroup, prepare: Callable[[], tuple[_Result, Shared]]
 ) -> tuple[_Result, list[Any]]:
-    """Run ``prepare``, and raise on every rank if it raises on any, or if their facts differ.
+    """Run ``prepare``, and raise on every rank if it raises on any, or if what they share differs.
 
-    Return its result, and each rank's fact "rows", which alone may differ.
+    Return its result, and each rank's entry "rows", which alone may differ.
     """
     if private.may_be_transformed() or private.has_tangents() or torch.compiler.is_compiling():
         raise NotImplementedError(
             "group does not work under torch.func, forward mode or torch.export. Use batch "
             "dimensions and backward()."
         )
-    result, facts = together(group, prepare)
-    answers = _exchange(group, facts)
+    result, shared = together(group, prepare)
+    answers = _exchange(group, shared)
     for rank, answer in enumerate(answers):
         if isinstance(answer, str):
             raise ValueError(f"Rank {rank} of the group could not make this call. {answer}")
@@ -109,41 +97,37 @@ def agree(
     return result, [answer.get("rows") for answer in answers]
 
 
-def _exchange(group: "dist.ProcessGroup", own: Facts | str) -> list[Any]:
+def _exchange(group: ProcessGroup, own: Shared | str) -> list[Any]:
     answers = [None] * group.size()
     dist.all_gather_object(answers, own, group)
     return answers
 
 
-def pose(
-    group: Group,
+def make_shard(
+    group: ProcessGroup,
     cost: AnyCost,
     a: Tensor | None,
     b: Tensor | None,
     reg: float | Tensor,
     options: Options,
-    describe: Callable[[GroundCost, Problem], Facts],
+    describe: Callable[[GroundCost, Problem], Shared],
 ) -> tuple[GroundCost, Problem]:
-    """``make_problem``, for this rank's rows of one problem if there is a group.
+    """``make_problem``, for this rank's rows of one problem.
 
     Args:
-        describe: The facts that are particular to the call. It may raise.
+        describe: What else the ranks must share in this call. It may raise.
     """
-    group = checked_group(group)
-    if group is None:
-        cost = ground_cost(cost)
-        return cost, make_problem(cost, a, b, reg, *options)
 
     def share(value: Any) -> Any:
         is_learned = isinstance(value, Tensor) and value.requires_grad
         return replicated(value, group) if is_learned else value
 
-    def prepare() -> tuple[tuple[GroundCost, Problem], Facts]:
+    def prepare() -> tuple[tuple[GroundCost, Problem], Shared]:
         own = ground_cost(cost)
         own = replace(own, y=share(own.y)) if isinstance(own, PointCloud) else own
         _check_covered(own, options.engine)
         problem = make_problem(own, a, share(b), share(reg), *options)
-        return (own, problem), {**describe(own, problem), **_facts(own, a, problem)}
+        return (own, problem), {**describe(own, problem), **_shared(own, a, problem)}
 
     (own, problem), rows = agree(group, prepare)
     settings = problem.settings._replace(group=key_of(group), shards=tuple(rows), weights="any")
@@ -152,6 +136,32 @@ def pose(
         count = ranks_of(settings).sum((weights > 0).sum(-1, keepdim=True))
         weights = weights.sign() / count.clamp_min(1)
     return own, problem._replace(a=weights, settings=settings)
+
+
+def agree_on_reading(problem: Problem, name: str, check: Callable[[], None]) -> None:
+    """Every rank must read the same output of a solution, and pass ``check``."""
+    group = group_of(problem.settings)
+    together(group, check)
+    agree(group, lambda: (None, {"the call": f"reading {name}"}))
+
+
+def agree_on_product(
+    problem: Problem, values: Tensor, transpose: bool, check: Callable[[], None]
+) -> None:
+    """Each rank passes the values of its own rows, or else the same ones for the columns."""
+
+    def prepare() -> tuple[None, Shared]:
+        check()
+        matrices = values if values.ndim > 1 else values[:, None]
+        return None, {
+            "the call": "apply",
+            "transpose": transpose,
+            "the shape of values": (*matrices.shape[:-2], matrices.shape[-1]),
+            "whether values requires grad": values.requires_grad,
+            "values": None if transpose else of_columns(matrices, problem.b),
+        }
+
+    agree(group_of(problem.settings), prepare)
 
 
 def _check_covered(cost: GroundCost, engine: Any) -> None:
@@ -164,12 +174,12 @@ def _check_covered(cost: GroundCost, engine: Any) -> None:
         raise NotImplementedError("engine is 'reference', which has no group. Pass engine='auto'.")
 
 
-def _facts(cost: GroundCost, a: Tensor | None, problem: Problem) -> Facts:
+def _shared(cost: GroundCost, a: Tensor | None, problem: Problem) -> Shared:
     (rows,), (columns,) = cost.bins()
     settings = problem.settings._asdict()
     del settings["weights"]
     tensors = {"the cost": problem.x, **cost.tensors(), "a": problem.a, "b": problem.b}
-    facts = {
+    shared = {
         "rows": rows,
         "the number of columns": columns,
         "whether a holds weights": a is not None and a.is_floating_point(),
@@ -184,14 +194,14 @@ def _facts(cost: GroundCost, a: Tensor | None, problem: Problem) -> Facts:
     for name, tensor in tensors.items():
         assert tensor is not None
         own_dims = 1 if name in ("a", "b") else 2
-        facts[f"the batch shape of {name}"] = tuple(tensor.shape[:-own_dims])
-        facts[f"the dtype of {name}"] = tensor.dtype
-        facts[f"whether {name} requires grad"] = tensor.requires_grad
-    facts["the values of b"] = fingerprint(problem.b)
+        shared[f"the batch shape of {name}"] = tuple(tensor.shape[:-own_dims])
+        shared[f"the dtype of {name}"] = tensor.dtype
+        shared[f"whether {name} requires grad"] = tensor.requires_grad
+    shared["the values of b"] = fingerprint(problem.b)
     if isinstance(cost, PointCloud):
-        facts["the number of coordinates"] = cost.x.shape[-1]
-        facts["the values of y"] = of_columns(cost.y, problem.b)
-    return facts
+        shared["the number of coordinates"] = cost.x.shape[-1]
+        shared["the values of y"] = of_columns(cost.y, problem.b)
+    return shared
 
 
 class HeldGroup:

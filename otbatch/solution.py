@@ -1,5 +1,6 @@
 """What ``solve`` returns."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +15,11 @@ from .algorithm.plan import usable_with
 from .arguments import broadcast_batches, with_batch_ndim
 from .core.precision import divide, zero_nonfinite
 from .core.problem import Optimum, Problem, Result
-from .core.ranks import group_of, ranks_of
+from .core.ranks import ranks_of
 from .core.status import FAILED, NOT_CONVERGED
 from .costs.description import Bins
 from .ops import operators, private
-from .ops.autograd import LARGEST_PLAN, attach, differentiable_potentials
+from .ops.autograd import LARGEST_PLAN, attach, differentiable_loss, differentiable_potentials
 
 
 class Solution:
@@ -38,13 +39,12 @@ class Solution:
         result: Result,
         start: Tensor | None,
         bins: Bins,
-        grad_enabled: bool,
         watched: Any = (),
         masses: partial.Masses | None = None,
     ) -> None:
-        self._masses = masses
-        self._problem, self._result, self._start, self._bins = problem, result, start, bins
-        self._grad_enabled = grad_enabled
+        self._problem, self._result, self._bins, self._masses = problem, result, bins, masses
+        self._start = start if problem.settings.unroll else None
+        self._grad_enabled = torch.is_grad_enabled()
         self._watched = watched or problem.tensors()  # the user's tensors, if they are known
         self._versions: list[int] | None = private.versions(self._watched)
         self._cache: dict[str, Any] = {}
@@ -105,35 +105,17 @@ class Solution:
         Args:
             values: A vector (m,) or matrices (..., m, k); with ``transpose``, n in place of m.
         """
+        check = functools.partial(self._check_values, values, transpose)
         if self._problem.settings.group:
-            sharding.eagerly(self._agree_on_values, values, transpose)
+            sharding.eagerly(sharding.agree_on_product, self._problem, values, transpose, check)
         else:
-            self._check_values(values, transpose)
+            check()
         size_out = math.prod(self._bins[1 if transpose else 0])
         if values.ndim == 1:
             return self._evaluate(
                 lambda: self._product(values[:, None], transpose)[..., :size_out, 0]
             )
         return self._evaluate(lambda: self._product(values, transpose)[..., :size_out, :])
-
-    def _agree_on_values(self, values: Tensor, transpose: bool) -> None:
-        """Each rank passes those of its own rows, or else the same ones for the columns."""
-
-        def prepare() -> tuple[None, sharding.Facts]:
-            self._check_current()
-            self._check_values(values, transpose)
-            matrices = values if values.ndim > 1 else values[:, None]
-            shapes = {"the solution": self.status.shape, "values": matrices.shape[:-2]}
-            broadcast_batches(dict(shapes))
-            return None, {
-                "the call": "apply",
-                "transpose": transpose,
-                "the shape of values": (*matrices.shape[:-2], matrices.shape[-1]),
-                "whether values requires grad": values.requires_grad,
-                "values": None if transpose else sharding.of_columns(matrices, self._problem.b),
-            }
-
-        sharding.agree(group_of(self._problem.settings), prepare)
 
     def _check_values(self, values: Tensor, transpose: bool) -> None:
         size = math.prod(self._bins[0 if transpose else 1])
@@ -148,6 +130,8 @@ class Solution:
             )
         if values.device != self.status.device:
             raise ValueError(f"values is on {values.device}. Move it to {self.status.device}.")
+        broadcast_batches({"the solution": self.status.shape, "values": values.shape[:-2]})
+        self._check_current()
 
     def __copy__(self) -> "Solution":
         twin = object.__new__(Solution)
@@ -218,36 +202,25 @@ class Solution:
     def _read(self, name: str, compute: Callable[[], Any]) -> Any:
         cache = self._cache
         if self._problem.settings.group and name not in cache and name != "regularized":
-            sharding.eagerly(self._agree_on_reading, name)
+            sharding.eagerly(sharding.agree_on_reading, self._problem, name, self._check_current)
         cache[name] = self._evaluate(lambda: cache[name] if name in cache else compute())
         return cache[name]
 
-    def _agree_on_reading(self, name: str) -> None:
-        group = group_of(self._problem.settings)
-        sharding.together(group, self._check_current)
-        sharding.agree(group, lambda: (None, {"the call": f"reading {name}"}))
-
     def _loss(self, output: str, dtype: torch.dtype) -> Tensor:
-        if self._masses is None:
-            return self._solved_loss(output, dtype)
-        value = self._solved_loss(output, self._problem.settings.working_dtype)
+        problem, masses = self._problem, self._masses
+        solved_dtype = dtype if masses is None else problem.settings.working_dtype
+        value = differentiable_loss(output, problem, self._result, self._start, solved_dtype)
+        if masses is None:
+            return value
         if output == "linear":
             return self._times_mass(value).to(dtype)
-        return partial.regularized(value, self._problem.reg, self._masses, self._failed()).to(dtype)
+        return partial.regularized(value, problem.reg, masses, self._failed()).to(dtype)
 
     def _times_mass(self, values: Tensor, extra_dims: int = 0) -> Tensor:
         """From the engines' output to the user's. It may have more batch dimensions."""
         if self._masses is None:
             return values
         return partial.times_mass(values, self._masses.moved, self._failed()[(None,) * extra_dims])
-
-    def _solved_loss(self, output: str, dtype: torch.dtype) -> Tensor:
-        problem, optimum, value = self._problem, self._optimum(), getattr(self._result, output)
-        if problem.settings.is_reference():
-            return value.to(dtype)
-        if output == "linear":
-            value = operators.transport_cost(problem.detached(), *optimum, value)
-        return attach(output, problem, None, optimum, value.to(dtype))[0]
 
     def _potentials(self) -> tuple[Tensor, ...]:
         """Differentiable, and right up to the constant that balanced ones can trade."""
@@ -286,7 +259,7 @@ class Solution:
         if problem.settings.is_reference():
             matrix = reference.matrix_of(problem, self._result, output)
         else:
-            matrix = operators.evaluate(problem.detached(), output, None, *optimum)
+            matrix = operators.evaluate(problem, output, None, *optimum)
             (matrix,) = attach(output, problem, None, optimum, matrix)
         if output == "plan":
             matrix = self._times_mass(matrix)
@@ -312,8 +285,7 @@ class Solution:
         return matrix if n and m else matrix[..., :n, :m]
 
     def _product(self, values: Tensor, transpose: bool) -> Tensor:
-        shapes = {"the solution": self.status.shape, "values": values.shape[:-2]}
-        ndim = len(broadcast_batches(dict(shapes)))
+        ndim = max(self.status.ndim, values.ndim - 2)
         values = values[(None,) * (ndim + 2 - values.ndim)]
         if values.shape[-2] == 0:
             values = torch.nn.functional.pad(values, (0, 0, 0, 1))
@@ -324,7 +296,7 @@ class Solution:
         lead = (None,) * (ndim - self.status.ndim)
         optimum = Optimum(*[t if t is None else t[lead] for t in self._optimum()])  # type: ignore[arg-type]
         output = "apply_transposed" if transpose else "apply"
-        product = operators.evaluate(problem.detached(), output, values.detach(), *optimum)
+        product = operators.evaluate(problem, output, values, *optimum)
         return self._times_mass(attach(output, problem, values, optimum, product)[0], len(lead))
 
 
@@ -351,7 +323,9 @@ def _unflatten(leaves: Any, context: Any) -> Solution:
     *of_cost, a, b, reg = leaves[count:]
     x, y = (*of_cost, None, None)[:2]
     problem = Problem(x, y, a, b, reg, settings)
-    return Solution(problem, Result(*leaves[:count]), start, bins, grad_enabled, masses=masses)
+    solution = Solution(problem, Result(*leaves[:count]), start, bins, masses=masses)
+    solution._grad_enabled = grad_enabled
+    return solution
 
 
 private.register_container(Solution, _flatten, _unflatten, "otbatch.Solution")

@@ -2,29 +2,20 @@
 
 import functools
 
-import torch
 from torch import Tensor
 
+from . import sharding
 from .algorithm import reference
-from .arguments import (
-    AnyCost,
-    Options,
-    Unbalanced,
-    broadcast_batches,
-    with_batch_ndim,
-)
+from .arguments import AnyCost, Options, Unbalanced, ground_cost, make_problem
 from .core.problem import Problem, Result
-from .costs import GroundCost
 from .costs.description import Bins
 from .ops import operators
 from .partial import Masses, at_unit_mass, check_partial
-from .sharding import Facts, Group, checked_group, eager_with_a_group, fingerprint, pose, together
+from .sharding import Group, ProcessGroup
 from .solution import Solution
+from .warm_start import Init, shared_by_ranks, with_start
 
-Init = Solution | tuple[Tensor, Tensor] | None
 
-
-@eager_with_a_group
 def solve(
     cost: AnyCost,
     a: Tensor | None = None,
@@ -69,27 +60,17 @@ def solve(
     tensor(0.1192)
     """
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)
-    if partial is not None:
-        together(group, check_partial, partial, unbalanced, checked_group(group))
-    cost, problem = pose(
-        group, cost, a, b, reg, options, functools.partial(call_facts, "solve", init)
-    )
-    problem, masses = (problem, None) if partial is None else at_unit_mass(problem, partial)
+    if sharding.is_divided(group):
+        return sharding.eagerly(_solve_across, group, cost, a, b, reg, options, init, partial)
+
+    cost = ground_cost(cost)
+    problem = make_problem(cost, a, b, reg, *options)
     inputs = *cost.tensors().values(), a, b, reg, partial
-    unit = None if masses is None else masses.moved
-    solution = solve_problem(problem, cost.bins(), init, inputs, masses, unit)
-    if problem.settings.group:  # backward's order follows that of the first reads, on every rank
-        _ = solution.regularized
-    return solution
-
-
-def call_facts(call: str, init: Init, cost: GroundCost, problem: Problem) -> Facts:
-    """What the ranks of a group must agree on, besides the problem."""
-    facts: Facts = {"the call": call, "init": None}
-    if init is not None:
-        f, g = _start(problem, cost.bins(), init)
-        facts["init"] = tuple(f.shape[:-1]), tuple(g.shape), fingerprint(g)
-    return facts
+    if partial is None:
+        return solve_problem(problem, cost.bins(), init, inputs)
+    check_partial(partial, unbalanced, is_divided=False)
+    problem, masses = at_unit_mass(problem, partial)
+    return solve_problem(problem, cost.bins(), init, inputs, masses.moved, masses)
 
 
 def solve_problem(
@@ -97,49 +78,50 @@ def solve_problem(
     bins: Bins,
     init: Init,
     inputs: tuple[object, ...] = (),
-    masses: Masses | None = None,
     unit: Tensor | None = None,
+    masses: Masses | None = None,
 ) -> Solution:
-    """Solve a checked problem.
+    """Solve a checked problem, and wrap the result.
 
     Args:
         inputs: The user's tensors, to watch for changes.
+        unit: As in ``find_result``.
+    """
+    problem, start = with_start(problem, bins, init)
+    result = find_result(problem, start, unit)
+    return Solution(problem, result, start, bins, inputs, masses)
+
+
+def find_result(problem: Problem, start: Tensor | None, unit: Tensor | None = None) -> Result:
+    """The potentials, the losses and the statuses, which are reported.
+
+    The operator chooses the route (``routing.route``), and solves along it.
+
+    Args:
         unit: What the user's weights were divided by, so that a report can quote their masses.
     """
-    settings, start = problem.settings, None
-    if init is not None:
-        f, g = _start(problem, bins, init)
-        start = f if settings.is_reference() or settings.unroll else g
-        problem = with_batch_ndim(problem, start.ndim - 1)
-        start = start[(None,) * (problem.a.ndim - start.ndim)]
-    if unit is not None:
-        unit = unit.detach()[(None,) * (problem.reg.ndim - unit.ndim)]
-    if settings.is_reference():
-        result = reference.solve(problem, start, unit)
-    else:
-        result = Result(*operators.solve(problem.detached(), start, unit))
-    kept = start if settings.unroll else None
-    return Solution(problem, result, kept, bins, torch.is_grad_enabled(), inputs, masses)
+    if unit is not None and unit.ndim < problem.reg.ndim:
+        unit = unit[(None,) * (problem.reg.ndim - unit.ndim)]
+    if problem.settings.is_reference():
+        return reference.solve(problem, start, unit)
+    return Result(*operators.solve(problem, start, unit))
 
 
-def _start(problem: Problem, bins: Bins, init: Init) -> list[Tensor]:
-    """Checked, flat and detached potentials."""
-    if isinstance(init, Solution):
-        pair, arrived = [init._result.f, init._result.g], list(init._bins)
-    elif isinstance(init, (tuple, list)) and [isinstance(t, Tensor) for t in init] == [True, True]:
-        arrived = [tuple(t.shape[-len(own) :]) for t, own in zip(init, bins, strict=True)]
-        pair = [t.flatten(-min(len(own), t.ndim)) for t, own in zip(init, bins, strict=True)]
-    else:
-        raise TypeError(f"init is a {type(init).__name__}. Pass a Solution or two tensors (f, g).")
-    if arrived != list(bins) or pair[1].device != problem.a.device:
-        raise ValueError(
-            f"init has potentials on {arrived[0]} and {arrived[1]} bins, on {pair[1].device}. Pass "
-            f"those of a problem with {bins[0]} and {bins[1]} bins, on {problem.a.device}."
-        )
-    shapes = [t.shape[: problem.reg.ndim] for t in problem.tensors() if t is not None]
-    batch = broadcast_batches({str(k): shape for k, shape in enumerate(shapes)})
-    broadcast_batches(
-        {"the problem": batch, "init f": pair[0].shape[:-1], "init g": pair[1].shape[:-1]}
-    )
-    pad, widen = torch.nn.functional.pad, problem.settings.widen
-    return [widen(t.detach() if t.shape[-1] else pad(t.detach(), (0, 1))) for t in pair]
+def _solve_across(
+    group: ProcessGroup,
+    cost: AnyCost,
+    a: Tensor | None,
+    b: Tensor | None,
+    reg: float | Tensor,
+    options: Options,
+    init: Init,
+    partial: float | Tensor | None,
+) -> Solution:
+    """``solve`` for this rank's rows."""
+    if partial is not None:
+        sharding.together(group, check_partial, partial, options.unbalanced, True)
+    shared = functools.partial(shared_by_ranks, "solve", init)
+    cost, problem = sharding.make_shard(group, cost, a, b, reg, options, shared)
+    solution = solve_problem(problem, cost.bins(), init, (*cost.tensors().values(), a, b, reg))
+    _ = solution.regularized  # backward's order follows that of the first reads, on every rank
+    return solution

@@ -5,9 +5,8 @@ that would corrupt its gradient.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -47,43 +46,42 @@ def flatten(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 @dataclass
 class Table:
-    """A tensor that samples may share: sample s has ``entries[index[s]]``."""
+    """A tensor that samples may share."""
 
     entries: Tensor
-    make_index: Callable[[], Tensor]
-    """Most uses need no index, and on a small batch making it takes a share of the time."""
-    is_whole: bool = False
+    is_whole: bool
     """Whether sample s has entry s."""
+    index: Tensor | None = None
+    """Each sample's entry. It is None if the table is whole, or has a single entry."""
 
     @staticmethod
     def of(tensor: Tensor, shape: tuple[int, ...]) -> "Table":
         own = tensor.shape[: len(shape)]
-
-        def make_index() -> Tensor:
-            return flatten(torch.arange(math.prod(own), device=tensor.device).view(own), shape)
-
-        return Table(flatten(tensor, own), make_index, own == shape)
-
-    @cached_property
-    def index(self) -> Tensor:
-        return self.make_index()
+        entries, is_whole = flatten(tensor, own), own == shape
+        if is_whole or entries.shape[0] == 1:
+            return Table(entries, is_whole)
+        index = torch.arange(entries.shape[0], device=tensor.device).view(own)
+        return Table(entries, False, flatten(index, shape))
 
     def select(self, samples: Samples) -> "Table":
+        if self.index is not None:
+            return Table(self.entries, False, self.index[samples])
         if self.is_whole and isinstance(samples, slice):
-            return Table.of(entries := self.entries[samples], entries.shape[:1])
-        return Table(self.entries, lambda: self.index[samples])
+            return Table(self.entries[samples], True)
+        if len(self.entries) == 1:
+            return Table(self.entries, False)
+        assert isinstance(samples, Tensor)
+        return Table(self.entries, False, samples)
 
     def gather(self) -> Tensor:
         """One entry per sample, or a single one if all share it."""
-        if self.is_whole or len(self.entries) == 1:
-            return self.entries
-        return self.entries.index_select(0, self.index)
+        return self.entries if self.index is None else self.entries.index_select(0, self.index)
 
     def add(self, values: Tensor) -> None:
         """Give each sample's values to its entry. A single entry may be given their sum."""
         if self.is_whole:
             self.entries.copy_(values)
-        elif len(self.entries) == 1:
+        elif self.index is None:
             self.entries.add_(values.sum(0, keepdim=True))
         else:
             self.entries.index_add_(0, self.index, values.to(self.entries.dtype))
@@ -127,12 +125,15 @@ class Batch:
 
     @staticmethod
     def of(problem: Problem, shape: tuple[int, ...]) -> "Batch":
-        x, y = (
-            None if t is None else Table.of(collapse(t, len(shape)), shape)
-            for t in (problem.x, problem.y)
+        x, y, a, b, reg, settings = problem
+        return Batch(
+            None if x is None else Table.of(collapse(x, len(shape)), shape),
+            None if y is None else Table.of(collapse(y, len(shape)), shape),
+            flatten(a, shape),
+            flatten(b, shape),
+            flatten(reg, shape),
+            settings,
         )
-        a, b, reg = (flatten(t, shape) for t in (problem.a, problem.b, problem.reg))
-        return Batch(x, y, a, b, reg, problem.settings)
 
     def __len__(self) -> int:
         return self.a.shape[0]
@@ -141,9 +142,6 @@ class Batch:
     def pairs(self) -> int:
         """The size of one sample's cost, on the rank that has the most of it."""
         return ranks_of(self.settings).most_rows(self.a.shape[1]) * self.b.shape[1]
-
-    def may_route(self) -> bool:
-        return self.settings.may_route(self.a.device)
 
     def select(self, samples: Samples) -> "Batch":
         x, y = (None if table is None else table.select(samples) for table in (self.x, self.y))

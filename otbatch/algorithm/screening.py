@@ -99,11 +99,13 @@ def screen(
     return Screening(status, active_a & solvable, active_b & solvable, survey.spread)
 
 
-def asymmetric_samples(problem: Problem) -> Tensor | None:
-    """Those whose matrix a divergence cannot use, or None if the problem needs no such check."""
+def asymmetric_samples(problem: Problem, may_read: bool) -> Tensor | None:
+    """Those whose matrix a divergence cannot use, or None if it is known that there are none."""
     if problem.settings.role != "checked cross":
         return None
     assert problem.x is not None
+    if may_read and not problem.settings.group and problem.x.equal(problem.x.mT):
+        return None
     ranks, dtype = ranks_of(problem.settings), problem.settings.working_dtype
     live = (ranks.gather(problem.a) > 0) | (problem.b > 0)
     if problem.settings.group:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ..arguments import broadcast_batches, check_options, check_real, make_problem
+from ..core.precision import zero_nonfinite
+from ..core.problem import Problem
 from ..costs import PointCloud
 from ..costs.point_cloud import Metric
-from ..debiased import at_moderate_mass, divergence
+from ..debiased import SMALLEST_MASS, divergence
 from ..solver import solve, solve_problem
 from .constants import as_number
 from .solved import usable
@@ -184,7 +186,7 @@ def _loss(
     """Without debiasing, ``regularized - reg (sum a sum b - (sum a + sum b) / 2)``."""
     if debias:
         return divergence(cloud, a, b, **options)
-    problem, unit = at_moderate_mass(make_problem(cloud, a, b, **options))
+    problem, unit = _at_moderate_mass(make_problem(cloud, a, b, **options))
     settings = problem.settings
     solution = solve_problem(problem, cloud.bins(), None, unit=unit)
     a, b, reg = usable(problem, solution)
@@ -193,6 +195,21 @@ def _loss(
     of_unit = reg * mass_a * unit.log()  # the unit enters log(P / (a x b)) once
     value = solution._loss("regularized", settings.working_dtype) - of_masses - of_unit
     return (unit * value).to(settings.dtype)
+
+
+def _at_moderate_mass(problem: Problem) -> tuple[Problem, Tensor]:
+    """A balanced problem in a unit of mass in which ``sum(a) < 2``, and that unit.
+
+    ``regularized`` has a term in the square of that mass. GeomLoss's loss lacks that term, whose
+    rounding would swamp the gradient. The unit is a power of two, so the weights stay exact. It is
+    smaller where ``b`` would otherwise fall below ``SMALLEST_MASS``.
+    """
+    x, y, a, b, reg, settings = problem = problem.widened()
+    if not settings.balanced():
+        return problem, torch.ones_like(reg)
+    mass = zero_nonfinite(a.detach().sum(-1).minimum(b.detach().sum(-1) / SMALLEST_MASS))
+    unit = mass.clamp_min(1).log2().floor().exp2()
+    return Problem(x, y, a / unit[..., None], b / unit[..., None], reg, settings), unit
 
 
 def _potentials(

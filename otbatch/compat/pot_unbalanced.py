@@ -230,7 +230,7 @@ def _equivalent(given: Problem, rhos: tuple[float, float], c: Tensor | None) -> 
     # A tuned engine would round the new weights, and a large rho magnifies that in their gradient.
     is_stiff = any(_STIFF * settings.known_reg < rho < math.inf for rho in rhos)
     if is_stiff and (a.requires_grad or b.requires_grad) and not settings.is_reference():
-        settings = settings.on_torch()
+        settings = settings.with_engine("torch")
     return Problem(cost, None, a, b, given.reg, settings)
 
 

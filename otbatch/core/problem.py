@@ -54,8 +54,8 @@ class Settings(NamedTuple):
     def in_role(self, role: str) -> "Settings":
         return _changed(self, {"role": role})
 
-    def on_torch(self) -> "Settings":
-        return _changed(self, {"engine": "torch"})
+    def with_engine(self, engine: str) -> "Settings":
+        return _changed(self, {"engine": engine})
 
     def as_partial(self) -> "Settings":
         """Its unrolled iterations are the reference engine's."""

@@ -3,32 +3,71 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from ..algorithm.batch import Batch, Samples, Targets
-from ..algorithm.derivatives import Gradients, Needs
+from ..algorithm.derivatives import LOSSES, Gradients, Needs
+from ..algorithm.schedule import ROUNDED_MASS, SENSITIVE_RTOL
 from ..core.problem import Optimum, Result, Settings
-from ..costs.base import Passes
+from ..costs.base import NO_PASSES, Passes
 
 # A forked child inherits no OpenMP threads. This is noted on import, long before any kernel loads.
 FIRST_PROCESS = os.getpid()
 
-# In working sets: up to this many pairs, an engine may solve clouds without storing all of them.
-# Beyond it, eight rows of a square cost outgrow the cache, and the tiles of a `Reduce` do better.
-LARGEST_CLOUD = 64
+VECTORS = (*LOSSES, "potentials")
+"""The outputs whose cotangents are numbers or vectors. Their gradients need not visit each pair."""
 
 
 class KernelError(RuntimeError):
     """One of a tuned engine's kernels cannot be compiled here."""
 
 
+class Facts(NamedTuple):
+    """All that a call's route depends on. The number of samples is not among it."""
+
+    settings: Settings
+    device: torch.device
+    n: int
+    m: int
+    working_set: int
+    least_reg: float
+    """On a grid, the least positive ``reg`` if that is known. Otherwise 0."""
+    has_exact_products: bool
+    """Whether float32 matrix products have their full precision."""
+
+    @property
+    def pairs(self) -> int:
+        """The size of one sample's cost, on the rank that has the most of it."""
+        return max(self.n, *self.settings.shards, 1) * self.m
+
+    def may_hand_on(self) -> bool:
+        """Whether it may be read which samples are left. On a CPU that is always harmless."""
+        return self.settings.may_read() or self.device.type == "cpu"
+
+
+class Offer(NamedTuple):
+    """What an engine can do for a call."""
+
+    iterations: int
+    """How many it can run on a sample. 0 if it has no kernel for the call."""
+    passes: Passes = NO_PASSES
+    """Over large clouds, for the torch engine's loop."""
+    cloud_pairs: float | None = None
+    """For a grid that it can also take as the cloud of its cells: the most pairs of cells with
+    mass for which that is faster."""
+
+
+NO_OFFER = Offer(0)
+
+
 class Attempt(NamedTuple):
     result: Result
     declined: Tensor
     """The samples that are outside the engine's range. They have the status ``NOT_CONVERGED``, and
-    their other outputs mean nothing."""
+    their other fields mean nothing."""
 
 
 class Vjp(NamedTuple):
@@ -64,6 +103,15 @@ def lacks_potentials(vjp: Vjp, needs: Needs) -> Tensor | None:
     return lacking if lacking is not None and lacking.any() else None
 
 
+def pays_a_far_cost(growth: Any, reg: Any) -> Any:
+    """Whether a tighter solve, in which the range of ``g`` has grown so much, is to be dropped.
+
+    It has then sent mass over a cost such as 1e9. That mass is below ``tol``, and may be only the
+    weights' rounding. The arguments are tensors or arrays.
+    """
+    return ROUNDED_MASS * growth > SENSITIVE_RTOL * reg
+
+
 class PulledBack(NamedTuple):
     gradients: Gradients
     """Those that are needed, but for the cost's tensors."""
@@ -76,13 +124,10 @@ class PulledBack(NamedTuple):
 
 
 class Engine(Protocol):
-    """A module of kernels. All but the first two are called only on a batch that it supports."""
+    """A module of kernels. Its other functions are called only after an ``offer`` of iterations."""
 
-    def passes(self, settings: Settings) -> Passes:
-        """Those that it has for these settings."""
-
-    def capacity(self, batch: Batch) -> int:
-        """For how many iterations it supports this batch; 0 if not at all."""
+    def offer(self, facts: Facts) -> Offer:
+        """It is asked once for each set of facts."""
 
     def solve(self, batch: Batch, init: Tensor | None, budget: int) -> Attempt:
         """Run up to ``budget`` iterations from ``g = init``.
@@ -102,19 +147,25 @@ class Engine(Protocol):
         """As ``algorithm.padding.unpadded``, or None if it has no kernel for this."""
 
     def normalize(self, batch: Batch, output: str, out: Tensor) -> Tensor | None:
-        """``evaluate`` for the plan or its logarithm, from unrolled iterations that it runs itself."""
+        """``evaluate`` for the plan or its logarithm, after unrolled iterations."""
 
     def extend(self, batch: Batch, f: Tensor, g: Tensor) -> Tensor | None:
         """Give the empty bins their potentials, in place. It returns what ``evaluate`` does."""
 
-    def find_loose(self, batch: Batch, optimum: Optimum, output: str) -> Tensor | None:
-        """At least the samples that ``algorithm.looseness`` would find; None if it cannot tell."""
+    def find_loose(
+        self, batch: Batch, optimum: Optimum, output: str, tighter_tols: Sequence[float]
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """``f``, ``g``, and at least the samples in which ``algorithm.looseness`` finds them loose.
+
+        A loose sample is first iterated to each of ``tighter_tols``, until it no longer is. The
+        result is None if there is no kernel for this.
+        """
 
     def pull_back(
-        self, batch: Batch, vjp: Vjp, needs: Needs, targets: Targets
+        self, batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, tighter_tols: Sequence[float]
     ) -> PulledBack | None:
         """The whole rule, fused; or None if it has no kernel for this.
 
         The gradients in the cost's two tensors go to ``targets``. If the output ``is_sensitive``,
-        each loose sample must be declined or incomplete; see ``algorithm.looseness``.
+        each loose sample must be declined or incomplete, or be iterated as in ``find_loose``.
         """

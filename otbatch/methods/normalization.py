@@ -7,18 +7,17 @@ from ..algorithm import reference
 from ..algorithm.padding import unpadded, without_padding
 from ..algorithm.plan import deepest_log
 from ..algorithm.reduction import finite_in, reduce_scores, with_value
-from ..arguments import Options, check_flag, check_real
+from ..arguments import Options, check_flag, check_real, make_problem
 from ..core.precision import LIMITS, divide, saturate
 from ..core.problem import Optimum, Problem
 from ..core.ranks import ranks_of
 from ..costs.matrix import Scores
 from ..ops import operators
 from ..ops.autograd import attach
-from ..sharding import Group, eager_with_a_group, pose, together
+from ..sharding import Group, ProcessGroup, eagerly, is_divided, make_shard, together
 from ..solver import solve
 
 
-@eager_with_a_group
 def normalize(
     scores: Tensor,
     a: Tensor | None = None,
@@ -51,13 +50,36 @@ def normalize(
     tensor([[0.7311, 0.2689],
             [0.2689, 0.7311]])
     """
-    scores, output = together(group, _checked, scores, log), "log_plan" if log else "plan"
     iterations = 1 if n_iter is None else n_iter
-    options = Options(
-        iterations, tol=None, unbalanced=None, engine=engine, check="ignore", unroll=True
-    )
-    facts = {"the call": "normalize", "n_iter": n_iter, "log": log, "b": _holds_sums(b)}
-    _, problem = pose(group, Scores(scores), a, b, temperature, options, lambda *_: facts)
+    options = Options(iterations, None, None, engine, check="ignore", unroll=True)
+    if is_divided(group):
+        return eagerly(_normalize_across, group, scores, a, b, temperature, options, n_iter, log)
+    scores = _checked(scores, log)
+    problem = make_problem(Scores(scores), a, b, temperature, *options)
+    return _normalize(problem, scores, a, n_iter, log, None)
+
+
+def _normalize_across(
+    group: ProcessGroup,
+    scores: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    temperature: float | Tensor,
+    options: Options,
+    n_iter: int | None,
+    log: bool,
+) -> Tensor:
+    """``normalize`` for this rank's rows."""
+    scores = together(group, _checked, scores, log)
+    shared = {"the call": "normalize", "n_iter": n_iter, "log": log, "b": _holds_sums(b)}
+    _, problem = make_shard(group, Scores(scores), a, b, temperature, options, lambda *_: shared)
+    return _normalize(problem, scores, a, n_iter, log, group)
+
+
+def _normalize(
+    problem: Problem, scores: Tensor, a: Tensor | None, n_iter: int | None, log: bool, group: Group
+) -> Tensor:
+    output = "log_plan" if log else "plan"
     if problem.settings.weights != "uniform" and not _holds_sums(a):
         ones = problem.a.sign()  # each row sums to 1, not to its share of the mass
         problem = Problem(problem.x, None, ones, problem.b, problem.reg, problem.settings)
@@ -67,7 +89,7 @@ def normalize(
     elif problem.settings.is_reference():
         matrix = reference.normalized(without_padding(problem, *unpadded(problem)), output)
     else:
-        matrix, rows, columns, is_tuned = operators.normalize(problem.detached(), output)
+        matrix, rows, columns, is_tuned = operators.normalize(problem, output)
         optimum = Optimum(rows[..., :0], columns[..., :0], is_tuned)  # backward needs no potentials
         (matrix,) = attach(output, without_padding(problem, rows, columns), None, optimum, matrix)
     n, m = scores.shape[-2:]  # a side without bins has been given one

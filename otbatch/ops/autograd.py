@@ -5,23 +5,23 @@ derivative of the same rule, run on a stored kernel; or under ``unroll`` of the 
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..algorithm import reference
-from ..algorithm.derivatives import LOSSES, MATRICES, Needs
+from ..algorithm.derivatives import LOSSES, Needs
 from ..algorithm.partial_rule import rule_for
-from ..core.problem import Optimum, Problem, Settings
+from ..core.problem import Optimum, Problem, Result, Settings
 from ..costs import general_form
 from ..costs.stored import DifferentiableKernel
 from . import mapping, operators, private
-from .registry import Outputs, Shape, operator, unpack
+from .registry import Outputs, Shape, opaque, operator, unpack
 
 # The most entries of a plan. A larger one is refused at once, and not left to exhaust the memory.
 LARGEST_PLAN = 2**31
@@ -30,87 +30,89 @@ LARGEST_PLAN = 2**31
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Spec:
     """The first argument of both Functions: all that is not a tensor."""
 
-    field: str
+    output: str
     settings: Settings
     needs: tuple[bool, ...] = ()
     """For each of the inputs, whether its gradient is wanted."""
 
     def needing(self, needs: Sequence[bool]) -> "_Spec":
-        return _Spec(self.field, self.settings, tuple(needs))
+        return _Spec(self.output, self.settings, tuple(needs))
 
 
-class _Arguments(NamedTuple):
-    """The other arguments of both Functions, which PyTorch wants flat.
+# The other arguments of both Functions, which PyTorch wants flat. Their tangents, and the flags
+# that say which need a gradient, have the same layout.
+_INPUTS = slice(0, 6)  # x, y, a, b, reg and the values of `apply`, in the order of `Needs`
+_OPTIMUM = slice(6, 10)
+_SAVED = slice(0, 10)
+_CARRIED = slice(10, None)  # the results for `_Attach`, and their cotangents for `_Pullback`
 
-    Their tangents, and the flags that say which need a gradient, have the same layout.
-    """
 
-    inputs: tuple[Any, ...]
-    """x, y, a, b, reg, and the values of ``apply``: the order of ``Needs`` and ``Gradients``."""
-    optimum: Optimum
-    per_output: tuple[Any, ...]
-    """The field's outputs for ``_Attach``, and their cotangents for ``_Pullback``."""
-
-    @staticmethod
-    def of(flat: Sequence[Any]) -> "_Arguments":
-        x, y, a, b, reg, values, f, g, is_tuned, start, *per_output = flat
-        optimum = Optimum(f, g, is_tuned, start)
-        return _Arguments((x, y, a, b, reg, values), optimum, tuple(per_output))
-
-    def flat(self) -> tuple[Any, ...]:
-        return *self.inputs, *self.optimum, *self.per_output
-
-    def with_per_output(self, per_output: Sequence[Any]) -> "_Arguments":
-        return _Arguments(self.inputs, self.optimum, tuple(per_output))
-
-    def problem_and_values(self, settings: Settings) -> tuple[Problem, Tensor | None]:
-        x, y, a, b, reg, values = self.inputs
-        return Problem(x, y, a, b, reg, settings), values
+def _problem_and_values(flat: Sequence[Any], settings: Settings) -> tuple[Problem, Tensor | None]:
+    x, y, a, b, reg, values = flat[_INPUTS]
+    return Problem(x, y, a, b, reg, settings), values
 
 
 def attach(
-    field: str, problem: Problem, values: Tensor | None, optimum: Optimum, *outputs: Tensor
+    output: str,
+    problem: Problem,
+    values: Tensor | None,
+    optimum: Optimum,
+    *results: Tensor,
 ) -> Outputs:
-    """Return ``outputs`` as differentiable functions of the problem and of ``values``.
+    """Return ``results`` as differentiable functions of the problem and of ``values``.
 
     Args:
-        field: What they are: "linear", "regularized", "potentials", "plan", "log_plan", "apply"
+        output: What they are: "linear", "regularized", "potentials", "plan", "log_plan", "apply"
             or "apply_transposed".
         optimum: For the potentials it is completed.
+        results: They are not copied.
     """
-    if _is_exporting():
-        pair = attach_exported(problem, field, values, *optimum, outputs[0], outputs[-1])
-        return pair[: len(outputs)]
     if torch.compiler.is_compiling():
+        if _is_exporting():
+            pair = attach_exported(problem, output, values, *optimum, results[0], results[-1])
+            return pair[: len(results)]
         from . import compiler  # noqa: F401 (importing it is what registers the call below)
     return attach_flat(
-        field, tuple(problem.settings), *problem.tensors(), values, *optimum, *outputs
+        output, tuple(problem.settings), *problem.tensors(), values, *optimum, *results
     )
+
+
+def differentiable_loss(
+    output: str, problem: Problem, result: Result, start: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """``linear`` or ``regularized``, as a function of the problem."""
+    value = result.linear if output == "linear" else result.regularized
+    if problem.settings.is_reference():
+        return value.to(dtype=dtype)
+    optimum = Optimum(result.f, result.g, result.is_tuned, start)
+    if output == "linear":  # the torch engine has left it out
+        is_tuned = private.peek(result.is_tuned)
+        if is_tuned is None or np.count_nonzero(is_tuned) < is_tuned.size:
+            value = operators.transport_cost(problem, *optimum, value)
+    return attach(output, problem, None, optimum, value.to(dtype=dtype, copy=True))[0]
 
 
 def differentiable_potentials(problem: Problem, optimum: Optimum, exact: bool) -> Outputs:
     """The potentials, completed as by ``operators.complete``, as functions of the problem."""
-    f, g, is_tuned, start = optimum
-    f, g = operators.complete(problem.detached(), f.detach(), g.detach(), is_tuned, start, exact)
-    return attach("potentials", problem, None, Optimum(f, g, is_tuned, start), f, g)
+    f, g = operators.complete(problem, *optimum, exact)
+    return attach("potentials", problem, None, Optimum(f, g, optimum.is_tuned, optimum.start), f, g)
 
 
-def attach_flat(field: str, settings: tuple[Any, ...], *tensors: Tensor | None) -> Outputs:
+@opaque
+def attach_flat(output: str, settings: tuple[Any, ...], *tensors: Tensor | None) -> Outputs:
     """``attach``, with only the kinds of argument that a compiled graph can hold."""
-    spec = _Spec(field, Settings(*settings))
-    return private.call_or_map(_Attach.apply, _attach_mapped, spec, *tensors)
+    return private.apply(_Attach, _attach_mapped, _Spec(output, Settings._make(settings)), *tensors)
 
 
 def _attach_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:
     # What is shared stays of size 1, so that an outer backward sums its gradient as it goes.
     spec, *flat = mapping.map_to_front(size, in_dims, arguments, expand=False)
-    moved = _Arguments.of(flat)
-    outputs = [output.expand(size, *output.shape[1:]) for output in moved.per_output]
-    return _Attach.apply(spec, *moved.with_per_output(outputs).flat())
+    results = [t.expand(size, *t.shape[1:]) for t in flat[_CARRIED]]
+    return private.apply(_Attach, _attach_mapped, spec, *flat[_SAVED], *results)
 
 
 def _pullback_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:
@@ -118,116 +120,95 @@ def _pullback_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outp
 
 
 class _Attach(torch.autograd.Function):
-    """Returns its outputs as they are, and has the rule for their derivative."""
+    """Returns the results that it carries as they are, and has the rule for their derivative."""
 
     @staticmethod
     def forward(spec: _Spec, *flat: Any) -> Outputs:
-        outputs = _Arguments.of(flat).per_output
-        # A plan is large, and nothing else holds it, so it is not worth a copy.
-        return tuple(t.detach() if spec.field in MATRICES else t.clone() for t in outputs)
+        return tuple(map(Tensor.detach, flat[_CARRIED]))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], results: Outputs) -> None:
         ctx.spec, *flat = inputs
-        ctx.output_types = [(t.shape, t.dtype) for t in output]
-        _save(ctx, _Arguments.of(flat).with_per_output(()))
+        ctx.result_types = [(t.shape, t.dtype) for t in results]
+        _save(ctx, flat[_SAVED])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = _Arguments.of(ctx.saved_tensors)
-        _, *flags = ctx.needs_input_grad
-        spec = ctx.spec.needing(_Arguments.of(flags).inputs)
-        arguments = saved.with_per_output(_or_zeros(cotangents, ctx.output_types, saved.optimum.f))
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        spec = ctx.spec.needing(needs[_INPUTS])
         pull_back = _Pullback.apply if private.may_be_differentiated() else _Pullback.forward
-        in_inputs = _only(pull_back(spec, *arguments.flat()), spec.needs)
-        return None, *in_inputs, *(None for _ in (*saved.optimum, *cotangents))
+        gradients = pull_back(spec, *saved, *_or_zeros(cotangents, ctx.result_types, saved))
+        return None, *_scatter(gradients, spec.needs), *[None] * (len(needs) - len(spec.needs))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *flat_tangents: Tensor | None) -> Outputs:
-        saved, tangents = _Arguments.of(_primals(ctx)), _Arguments.of(flat_tangents).inputs
+        saved, tangents = _primals(ctx), flat_tangents[_INPUTS]
         spec = ctx.spec.needing([tangent is not None for tangent in tangents])
-        zeros = _or_zeros([None] * len(ctx.output_types), ctx.output_types, saved.optimum.f)
-        if spec.field in LOSSES:
+        zeros = _or_zeros([None] * len(ctx.result_types), ctx.result_types, saved)
+        if spec.output in LOSSES:
             return (_tangent_of_loss(spec, saved, tangents, *zeros),)
         # The rule is linear in its cotangents, and its transpose maps tangents to tangents.
-        transpose = torch.func.vjp(functools.partial(_dense_rule, spec, *saved.flat()), *zeros)[1]
+        transpose = torch.func.vjp(functools.partial(_dense_rule, spec, *saved), *zeros)[1]
         return transpose(_present(tangents))
 
     vmap = staticmethod(mapping.for_torch(_attach_mapped))
 
 
 def _tangent_of_loss(
-    spec: _Spec, saved: _Arguments, tangents: Sequence[Tensor | None], zero: Tensor
+    spec: _Spec, saved: Sequence[Any], tangents: Sequence[Tensor | None], zero: Tensor
 ) -> Tensor:
     """A loss has one gradient per sample, and its tangent is a dot product with that."""
     batch_ndim = zero.ndim
-    inputs = tuple(
+    inputs = [
         t.expand(zero.shape + t.shape[batch_ndim:]) if needed else t
-        for t, needed in zip(saved.inputs, spec.needs, strict=True)
-    )
-    arguments = _Arguments(inputs, saved.optimum, (torch.ones_like(zero),))
+        for t, needed in zip(saved[_INPUTS], spec.needs, strict=True)
+    ]
+    gradients = _Pullback.apply(spec, *inputs, *saved[_OPTIMUM], torch.ones_like(zero))
     total = zero
-    for gradient, tangent in zip(_Pullback.apply(spec, *arguments.flat()), tangents, strict=True):
-        if tangent is not None:
-            counts = tangent.isfinite() | (gradient != 0)  # padding may hold anything
-            terms = gradient.to(zero.dtype) * tangent.where(counts, 0)
-            own_dims = tuple(range(batch_ndim, terms.ndim + 1))  # never none, which would mean all
-            total = total + terms.unsqueeze(-1).sum(own_dims).to(zero.dtype)
+    for gradient, tangent in zip(gradients, _present(tangents), strict=True):
+        counts = tangent.isfinite() | (gradient != 0)  # padding may hold anything
+        terms = gradient.to(zero.dtype) * tangent.where(counts, 0)
+        own_dims = tuple(range(batch_ndim, terms.ndim + 1))  # never none, which would mean all
+        total = total + terms.unsqueeze(-1).sum(own_dims).to(zero.dtype)
     return total
 
 
 class _Pullback(torch.autograd.Function):
-    """Returns a gradient for each of the inputs. An empty tensor stands for one not needed."""
+    """Returns the gradients that are needed."""
 
     @staticmethod
     def forward(spec: _Spec, *flat: Any) -> Outputs:
-        arguments = _Arguments.of(flat)
-        problem, values = arguments.problem_and_values(spec.settings)
-        cotangent = arguments.per_output[0]
-        second_cotangent = arguments.per_output[1] if spec.field == "potentials" else None
-        return operators.pullback(
-            problem, values, spec.needs, spec.field, *arguments.optimum, cotangent, second_cotangent
+        problem, values = _problem_and_values(flat, spec.settings)
+        first, second, *_ = *flat[_CARRIED], None
+        optimum = flat[_OPTIMUM]
+        return tuple(
+            operators.pullback(problem, values, spec.needs, spec.output, *optimum, first, second)
         )
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], results: Outputs) -> None:
         ctx.spec, *flat = inputs
-        _save(ctx, _Arguments.of(flat))
-        unneeded = [not needed for needed in ctx.spec.needs]
-        ctx.mark_non_differentiable(*_present(_only(output, unneeded)))
+        _save(ctx, flat)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         _, *varied = ctx.needs_input_grad
-        gradients, transpose = _vjp(
-            functools.partial(_dense_rule, ctx.spec), ctx.saved_tensors, varied
-        )
-        own_cotangents = [
-            cotangent
-            for cotangent, needed in zip(cotangents, ctx.spec.needs, strict=True)
-            if needed
-        ]
-        pairs = zip(own_cotangents, gradients, strict=True)
-        cotangents = tuple(
-            torch.zeros_like(like) if cotangent is None else cotangent for cotangent, like in pairs
-        )
-        return None, *_scatter(transpose(cotangents), varied)
+        rule = functools.partial(_dense_rule, ctx.spec)
+        gradients, transpose = _vjp(rule, ctx.saved_tensors, varied)
+        pairs = zip(cotangents, gradients, strict=True)
+        filled = tuple(torch.zeros_like(like) if given is None else given for given, like in pairs)
+        return None, *_scatter(transpose(filled), varied)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Outputs:
         # Transposing twice needs no second level of forward mode, which dual tensors lack.
         varied = [tangent is not None for tangent in tangents]
         gradients, transpose = _vjp(functools.partial(_dense_rule, ctx.spec), _primals(ctx), varied)
         push_forward = torch.func.vjp(transpose, tuple(map(torch.zeros_like, gradients)))[1]
         (pushed,) = push_forward(_present(tangents))
-        return _scatter(pushed, ctx.spec.needs)
+        return pushed
 
     vmap = staticmethod(mapping.for_torch(_pullback_mapped))
-
-
-# `apply` inspects the signature at every call, which takes as long as a small solve.
-for _function in (_Attach.forward, _Pullback.forward):
-    vars(_function)["__signature__"] = inspect.signature(_function)
 
 
 def _copy_outputs(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
@@ -236,7 +217,7 @@ def _copy_outputs(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
 
 
 @operator(
-    f"str field, Tensor? values, {operators.OPTIMUM}, Tensor first, Tensor second)"
+    f"str output, Tensor? values, {operators.OPTIMUM}, Tensor first, Tensor second)"
     " -> (Tensor, Tensor)",
     _copy_outputs,
     differentiable=True,
@@ -244,26 +225,25 @@ def _copy_outputs(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
 def attach_exported(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     """``_Attach`` as an operator, since ``torch.export`` keeps only a Function's forward pass.
 
-    A field with one output passes it twice.
+    An output with one result passes it twice.
     """
     return _copy_outputs(problem, shape, *arguments)
 
 
-def _save_exported(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
-    problem, (field, values, *optimum, _, _) = unpack(inputs)
-    ctx.spec = _Spec(field, problem.settings)
+def _save_exported(ctx: Any, inputs: tuple[Any, ...], results: Outputs) -> None:
+    problem, (output, values, *optimum, _, _) = unpack(inputs)
+    ctx.spec = _Spec(output, problem.settings)
     ctx.save_for_backward(*problem.tensors(), values, *optimum)
 
 
 def _backward_exported(ctx: Any, first: Tensor, second: Tensor) -> tuple[Tensor | None, ...]:
     problem_flags, (_, values_flag, *other_flags) = unpack(ctx.needs_input_grad)
     spec = ctx.spec.needing((*problem_flags.tensors(), values_flag))
-    cotangents = (first, second) if spec.field == "potentials" else (first,)
-    *in_problem, in_values = _only(
-        _Pullback.apply(spec, *ctx.saved_tensors, *cotangents), spec.needs
-    )
-    in_settings, in_field = (None for _ in Settings._fields), None
-    return *in_problem, *in_settings, in_field, in_values, *(None for _ in other_flags)
+    cotangents = (first, second) if spec.output == "potentials" else (first,)
+    gradients = _Pullback.apply(spec, *ctx.saved_tensors, *cotangents)
+    *in_problem, in_values = _scatter(gradients, spec.needs)
+    in_settings, in_output = (None for _ in Settings._fields), None
+    return *in_problem, *in_settings, in_output, in_values, *(None for _ in other_flags)
 
 
 torch.library.register_autograd(
@@ -275,9 +255,9 @@ def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
     """The needed outputs of ``_Pullback``, in operations that autograd can differentiate."""
     if spec.settings.group:
         raise NotImplementedError("group has only first derivatives. Gather the rows for more.")
-    arguments = _Arguments.of(flat)
-    problem, values = arguments.problem_and_values(spec.settings)
-    samples = private.unmapped(arguments.optimum.is_tuned).numel()
+    problem, values = _problem_and_values(flat, spec.settings)
+    optimum = Optimum(*flat[_OPTIMUM])
+    samples = private.unmapped(optimum.is_tuned).numel()
     entries = samples * problem.a.shape[-1] * problem.b.shape[-1]
     if entries > LARGEST_PLAN:
         raise ValueError(
@@ -286,10 +266,10 @@ def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
             "without it. Use fewer samples or points."
         )
     if spec.settings.unroll:
-        return _through_the_reference(spec, arguments)
+        return _through_the_reference(spec, flat)
 
     # The rule's inputs depend on the problem through the rule again, which gives every order.
-    f, g = differentiable_potentials(problem, arguments.optimum, exact=True)
+    f, g = differentiable_potentials(problem, optimum, exact=True)
     rule = rule_for(spec.settings)(
         a=problem.a,
         b=problem.b,
@@ -301,30 +281,26 @@ def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
         make_kernel=functools.partial(DifferentiableKernel, general_form(problem), f, g),
         solver=lambda system, equations, scale: system.solve_directly(equations),
     )
-    in_forms = rule.pullback(spec.field, arguments.per_output, values)
+    in_forms = rule.pullback(spec.output, flat[_CARRIED], values)
     gradients = _only(in_forms.in_tensors_of(problem), spec.needs)
     return tuple(
         gradient.sum_to_size(t.shape).to(t.dtype)
-        for gradient, t in zip(gradients, arguments.inputs, strict=True)
+        for gradient, t in zip(gradients, flat[_INPUTS], strict=True)
         if gradient is not None
     )
 
 
-def _through_the_reference(spec: _Spec, arguments: _Arguments) -> Outputs:
+def _through_the_reference(spec: _Spec, flat: Sequence[Any]) -> Outputs:
     """``_dense_rule`` for unrolled iterations: autograd follows the reference engine's."""
-    cotangents = arguments.per_output
+    start, cotangents = Optimum(*flat[_OPTIMUM]).start, tuple(flat[_CARRIED])
 
-    def field(*inputs: Any) -> Outputs:
-        problem, values = _Arguments(inputs, arguments.optimum, ()).problem_and_values(
-            spec.settings
-        )
-        outputs = reference.outputs(problem, arguments.optimum.start, spec.field, values)
-        return tuple(
-            t.to(cotangent.dtype).expand_as(cotangent)
-            for t, cotangent in zip(outputs, cotangents, strict=True)
-        )
+    def compute(*inputs: Any) -> Outputs:
+        problem, values = _problem_and_values(inputs, spec.settings)
+        results = reference.outputs(problem, start, spec.output, values)
+        pairs = zip(results, cotangents, strict=True)
+        return tuple(t.to(cotangent.dtype).expand_as(cotangent) for t, cotangent in pairs)
 
-    _, transpose = _vjp(field, arguments.inputs, spec.needs)
+    _, transpose = _vjp(compute, flat[_INPUTS], spec.needs)
     return transpose(cotangents)
 
 
@@ -340,10 +316,10 @@ def _vjp(
     return torch.func.vjp(of_varied, *_present(_only(arguments, varied)))[:2]
 
 
-def _save(ctx: Any, arguments: _Arguments) -> None:
+def _save(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*arguments.flat())
-    ctx.save_for_forward(*arguments.flat())
+    ctx.save_for_backward(*tensors)
+    ctx.save_for_forward(*tensors)
 
 
 def _only(tensors: Sequence[Tensor | None], kept: Sequence[bool]) -> tuple[Tensor | None, ...]:
@@ -358,17 +334,20 @@ def _present(tensors: Sequence[Tensor | None]) -> Outputs:
 def _scatter(tensors: Sequence[Tensor], places: Sequence[bool]) -> tuple[Tensor | None, ...]:
     """The inverse of ``_present``."""
     remaining = iter(tensors)
-    return tuple(next(remaining) if place else None for place in places)
+    return tuple([next(remaining) if place else None for place in places])
 
 
 def _or_zeros(
-    cotangents: Sequence[Tensor | None], types: Sequence[tuple[Any, torch.dtype]], like: Tensor
-) -> Outputs:
-    """The cotangents, with zeros of each output's shape and dtype for the absent ones."""
-    return tuple(
-        like.new_zeros(shape, dtype=dtype) if cotangent is None else cotangent
+    cotangents: Sequence[Tensor | None],
+    types: Sequence[tuple[Any, torch.dtype]],
+    saved: Sequence[Any],
+) -> list[Tensor]:
+    """The cotangents, with zeros of each result's shape and dtype for the absent ones."""
+    f, *_ = saved[_OPTIMUM]
+    return [
+        f.new_zeros(shape, dtype=dtype) if cotangent is None else cotangent
         for cotangent, (shape, dtype) in zip(cotangents, types, strict=True)
-    )
+    ]
 
 
 def _primals(ctx: Any) -> list[Any]:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from .autograd import attach_flat
+from .registry import OPAQUE
 
-torch.compiler.allow_in_graph(attach_flat)
+torch.compiler.allow_in_graph(OPAQUE)
 
 
 @torch.compiler.disable

@@ -32,7 +32,6 @@ def for_torch(rule: MappingRule) -> Callable[..., tuple[Any, Any]]:
     """The rule in the form that PyTorch registers."""
 
     def registered(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
-        outputs = rule(info.batch_size, in_dims, *arguments)
-        return outputs, (0,) * len(outputs) if isinstance(outputs, tuple) else 0
+        return rule(info.batch_size, in_dims, *arguments), 0
 
     return registered

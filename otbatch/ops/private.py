@@ -6,6 +6,7 @@ What only saves time has a public route, which is taken if a name is missing.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._C import _functorch as transforms
@@ -19,6 +20,7 @@ def _has(owner: object, *names: str) -> bool:
     return all(hasattr(owner, name) for name in names)
 
 
+_PLAIN_TYPES = Tensor, nn.Parameter
 _CAN_UNWRAP = _has(
     transforms,
     "peek_interpreter_stack",
@@ -33,26 +35,49 @@ _SEES_FORWARD_MODE = _has(forward_ad, "_current_level")
 _SEES_MODES = _has(torch._C, "_len_torch_dispatch_stack", "_len_torch_function_stack")
 
 
+def _is_traced() -> bool:
+    """False only if no compiler, tracer or mode of torch sees the operations."""
+    if not _SEES_MODES or torch.compiler.is_compiling() or torch._C._get_tracing_state():
+        return True
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+
+
 def is_unobserved(arguments: Sequence[Any]) -> bool:
     """True only if an operator's call would go straight to its Python function.
 
-    So it would with plain tensors on a CPU, while nothing traces, transforms or profiles it.
+    So it would with plain tensors, while nothing traces, transforms or profiles it.
     """
-    if not _SEES_MODES or torch.compiler.is_compiling() or may_be_transformed():
-        return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
-        return False
-    if torch._C._get_tracing_state() or torch._C._autograd._profiler_enabled():
+    if _is_traced() or may_be_transformed() or has_tangents():
         return False
     for argument in arguments:
-        if isinstance(argument, Tensor) and not (type(argument) is Tensor and _is_plain(argument)):
+        # The batches of `is_grads_batched` and a transform's leftovers have no storage.
+        if type(argument) in _PLAIN_TYPES:
+            if argument.is_meta or not torch._C._has_storage(argument):
+                return False
+        elif argument is not None and isinstance(argument, Tensor):
             return False
-    return True
+    return not torch._C._autograd._profiler_enabled()
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """The batches of ``is_grads_batched`` and a transform's leftovers have no storage."""
-    return tensor.is_cpu and torch._C._has_storage(tensor)
+def peek(tensor: Tensor) -> np.ndarray | None:
+    """Its values, with those of all the samples of a ``vmap``, if they can be read at no cost."""
+    if _is_traced() or not tensor.is_cpu:
+        return None
+    tensor = unmapped(tensor)
+    if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor):
+        return None
+    with torch._C._DisableFuncTorch():
+        return tensor.numpy(force=True)
+
+
+def apply(function: Any, rule: Callable[..., Any], *arguments: Any) -> Any:
+    """``function.apply(*arguments)`` for an ``autograd.Function`` with this ``vmap`` rule.
+
+    PyTorch first binds the arguments to its signature, which takes as long as a small solve.
+    """
+    if is_unobserved(arguments):
+        return super(torch.autograd.Function, function).apply(*arguments)
+    return call_or_map(function.apply, rule, *arguments)
 
 
 def call_or_map(function: Callable[..., Any], rule: Callable[..., Any], *arguments: Any) -> Any:
@@ -130,7 +155,7 @@ def versions(inputs: Sequence[Any]) -> list[int]:
     """The counters of in-place changes. Inference tensors and compiled graphs have none."""
     if torch.compiler.is_compiling():
         return []
-    tensors = (unmapped(t) for t in inputs if isinstance(t, Tensor))
+    tensors = [unmapped(t) for t in inputs if isinstance(t, Tensor)]
     return [0 if t.is_inference() else t._version for t in tensors]
 
 

@@ -5,7 +5,7 @@ call, which takes longer than a thousand solves.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,6 +36,8 @@ _READS_THE_HOST = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph
 Outputs = tuple[Tensor, ...]
 Shape = tuple[int, ...]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 
 def unpack(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
     """An operator's problem, and the arguments that follow it."""
@@ -44,47 +46,71 @@ def unpack(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
     return Problem(x, y, a, b, reg, Settings(*others[:count])), others[count:]
 
 
+OPAQUE: list[Callable[..., Any]] = []
+"""The functions that ``compiler`` keeps Dynamo out of."""
+
+
+def opaque(function: _Function) -> _Function:
+    """For a function that applies an ``autograd.Function``. Its callers import ``compiler``."""
+    OPAQUE.append(function)
+    return function
+
+
+def batch_shape(problem: Problem, rest: Sequence[Any]) -> Shape:
+    """Every tensor has the same number of batch dimensions, each of size 1 or the batch's."""
+    shape = list(problem.reg.shape)
+    for tensor in (problem.x, problem.y, problem.a, problem.b, *rest):
+        if tensor is not None and isinstance(tensor, Tensor):
+            for dim, size in enumerate(shape):
+                if size == 1:
+                    shape[dim] = tensor.shape[dim]
+    return tuple(shape)
+
+
+def _detached(arguments: Sequence[Any]) -> list[Any]:
+    return [t.detach() if isinstance(t, Tensor) else t for t in arguments]
+
+
+def _pack(outputs: Any) -> Any:
+    """An operator returns a single tensor as it is."""
+    return outputs[0] if type(outputs) is tuple and len(outputs) == 1 else outputs
+
+
 def operator(
-    signature: str, allocate: Callable[..., Outputs], differentiable: bool = False
-) -> Callable[[Callable[..., Outputs]], Callable[..., Any]]:
-    """Register ``function(problem, batch_shape, *rest)`` and return ``call(problem, *rest)``.
+    signature: str,
+    allocate: Callable[..., Sequence[Tensor]],
+    differentiable: bool = False,
+    gives_gradients: bool = False,
+) -> Callable[[Callable[..., Sequence[Tensor]]], Callable[..., Any]]:
+    """Register ``function(problem, shape, *rest)`` and return ``call(problem, *rest)``.
 
     Args:
         signature: The schema, from the arguments that follow the problem's on.
         allocate: Makes uninitialised outputs from the same arguments.
         differentiable: Whether the caller registers a derivative. Otherwise autograd ignores it.
+        gives_gradients: Whether its outputs have its inputs' shapes, so that under ``vmap`` a
+            shared input must be expanded.
     """
 
-    def pack(outputs: Outputs) -> Any:
-        return outputs if len(outputs) > 1 else outputs[0]
-
-    def batch_shape(problem: Problem, rest: Sequence[Any]) -> Shape:
-        shape = [1] * problem.reg.ndim
-        if not shape:
-            return ()
-        for tensor in (*problem.tensors(), *rest):
-            if isinstance(tensor, Tensor):
-                sizes = zip(shape, tensor.shape, strict=False)
-                shape = [known if size == 1 else size for known, size in sizes]
-        return tuple(shape)
-
-    def register(function: Callable[..., Outputs]) -> Callable[..., Any]:
-        compute = with_fallback(function)
-
-        def fake(*arguments: Any) -> Outputs:
-            problem, rest = unpack(arguments)
-            return pack(allocate(problem, batch_shape(problem, rest), *rest))
-
-        def run_on(problem: Problem, rest: Sequence[Any]) -> Outputs:
+    def register(function: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+        def run(problem: Problem, rest: Sequence[Any]) -> Any:
             shape = batch_shape(problem, rest)
             if 0 in shape:
-                return pack(tuple(t.zero_() for t in allocate(problem, shape, *rest)))
-            # An exported graph may have dropped the detaching of inputs.
-            with torch.no_grad(), private.without_autocast():
-                return pack(compute(problem, shape, *rest))
+                outputs = allocate(problem, shape, *rest)
+                for output in outputs:
+                    output.zero_()
+                return _pack(outputs)
+            with torch.set_grad_enabled(False), private.without_autocast():
+                return _pack(with_fallback(function, problem, shape, *rest))
 
-        def real(*arguments: Any) -> Outputs:
-            return run_on(*unpack(arguments))
+        def real(*arguments: Any) -> Any:
+            # The dispatcher has turned the settings' tuples into lists.
+            problem, rest = unpack([tuple(t) if type(t) is list else t for t in arguments])
+            return run(problem, rest)
+
+        def fake(*arguments: Any) -> Any:
+            problem, rest = unpack(arguments)
+            return _pack(allocate(problem, batch_shape(problem, rest), *rest))
 
         def define(overload_name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Any]:
             name = f"{function.__name__}.{overload_name}".removesuffix(".default")
@@ -95,25 +121,33 @@ def operator(
                 _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
             overload = getattr(getattr(torch.ops.otbatch, function.__name__), overload_name)
 
-            def mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:
-                return overload(*mapping.map_to_front(size, in_dims, arguments, expand=True))
-
-            def run(*arguments: Any) -> Any:
-                return private.call_or_map(overload, mapped, *arguments)
+            def mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Any:
+                return overload(*mapping.map_to_front(size, in_dims, arguments, gives_gradients))
 
             torch.library.register_fake(overload, fake, lib=_LIBRARY)
             torch.library.register_vmap(overload, mapping.for_torch(mapped), lib=_LIBRARY)
-            return run
+            return overload
 
         # A tag belongs to an overload, so the calls that read nothing need one of their own.
         reading = define("default", _READS_THE_HOST)
         capturable = reading if differentiable else define("capturable", ())
 
+        def dispatch(settings: Settings, *arguments: Any) -> Any:
+            overload = reading if settings.may_read() else capturable
+            given = arguments if differentiable else _detached(arguments)
+            return overload(*given[:5], *settings, *given[5:])
+
+        def call_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Any:
+            settings, x, y, a, b, reg, *rest = mapping.map_to_front(
+                size, in_dims, arguments, gives_gradients
+            )
+            return call(Problem(x, y, a, b, reg, settings), *rest)
+
         def call(problem: Problem, *rest: Any) -> Any:
-            if not differentiable and private.is_unobserved((*problem.tensors(), *rest)):
-                return run_on(problem, rest)  # the dispatcher takes as long as a small solve
-            run = reading if problem.settings.may_read() else capturable
-            return run(*problem.tensors(), *problem.settings, *rest)
+            arguments = *problem.tensors(), *rest
+            if not differentiable and private.is_unobserved(arguments):
+                return run(problem, rest)  # the dispatcher takes as long as a small solve
+            return private.call_or_map(dispatch, call_mapped, problem.settings, *arguments)
 
         return call
 

@@ -1,12 +1,12 @@
 """First derivatives, in bounded memory.
 
 A tuned engine's fused kernel goes first. What it leaves goes to ``algorithm.derivatives.Rule``, a
-chunk at a time. The engine then solves only its system.
+chunk at a time.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,10 +23,10 @@ from ..algorithm.partial_rule import rule_for
 from ..algorithm.schedule import SLOW_MODE, system_tolerance
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.ranks import ranks_of
-from ..kernels.base import Vjp, lacks_potentials
-from .engines import engine_for, has_rounded_f, takes_float32_products
+from ..kernels.base import VECTORS, Vjp, lacks_potentials
+from .grids import for_engine
+from .route import Route
 from .sensitive import AccuratePotentials, make_accurate
-from .tighter import further_tolerances, iterate_further
 
 _PLAN_TEMPORARIES = 4  # matrices of a sample's size that the rule for `plan` holds at once
 
@@ -42,7 +42,7 @@ class Destinations(NamedTuple):
     values: Table | None = None
 
     def needs(self) -> Needs:
-        return Needs(*(table is not None for table in self))
+        return Needs._make([table is not None for table in self])
 
     def select(self, samples: Samples) -> "Destinations":
         return Destinations(*(table and table.select(samples) for table in self))
@@ -59,68 +59,52 @@ class _Pulled(NamedTuple):
     """As in ``Rule``."""
 
 
-def accumulate(
-    batch: Batch, vjp: Vjp, destinations: Destinations, attempt: int = 0
-) -> Tensor | None:
+def accumulate(batch: Batch, route: Route, vjp: Vjp, destinations: Destinations) -> Tensor | None:
     """Deliver the gradients. Return each sample's residual, if a linear system was solved."""
-    engine, targets = engine_for(batch, vjp.is_tuned), (destinations.x, destinations.y)
-    pulled = engine.pull_back(batch, vjp, destinations.needs(), targets) if engine else None
+    needs, pulled = destinations.needs(), None
+    if engine := route.engine_that_solved(vjp.is_tuned):
+        posed = for_engine(batch, route, needs_pairs=vjp.output not in VECTORS)
+        targets = destinations.x, destinations.y
+        pulled = engine.pull_back(posed, vjp, needs, targets, route.tighter_tols)
     if pulled is None:
-        return _by_rule(batch, vjp, destinations)
+        return _by_rule(batch, route, vjp, destinations)
 
     gradients, residual, declined, incomplete = pulled
     if incomplete is None:
         destinations.add(gradients)
-    else:  # the rule adds all the slopes of such a sample, so the engine's must be zero
-        in_a, in_b = (
-            None if slopes is None else slopes.masked_fill(incomplete[:, None], 0)
-            for slopes in (gradients.a, gradients.b)
-        )
-        destinations.add(gradients._replace(a=in_a, b=in_b))
+    else:  # the rule adds such a sample's whole gradient in the weights
+        destinations.add(_without_weights(gradients, incomplete))
         weights = Destinations(a=destinations.a, b=destinations.b)
-        _hand_on(batch, vjp, weights, incomplete & ~declined, residual, _by_rule)
-    if not (batch.may_route() and declined.any()):
-        return residual
-    may_be_loose = is_sensitive(batch.settings, vjp.output, destinations.needs())
-    if may_be_loose and attempt < len(further_tolerances(batch.settings)):
-        try_again = functools.partial(_try_again, attempt=attempt)
-        _hand_on(batch, vjp, destinations, declined & vjp.is_tuned, residual, try_again)
-        declined = declined & ~vjp.is_tuned
-    _hand_on(batch, vjp, destinations, declined, residual, _by_rule)
+        _hand_on(batch, route, vjp, weights, incomplete & ~declined, residual)
+    _hand_on(batch, route, vjp, destinations, declined, residual)
     return residual
 
 
+def _without_weights(gradients: Gradients, samples: Tensor) -> Gradients:
+    """With zeros for these samples' gradients in the weights."""
+    in_a, in_b = (
+        None if gradient is None else gradient.masked_fill(samples[:, None], 0)
+        for gradient in (gradients.a, gradients.b)
+    )
+    return gradients._replace(a=in_a, b=in_b)
+
+
 def _hand_on(
-    batch: Batch,
-    vjp: Vjp,
-    destinations: Destinations,
-    mask: Tensor,
-    residual: Tensor,
-    deliver: Callable[[Batch, Vjp, Destinations], Tensor | None],
+    batch: Batch, route: Route, vjp: Vjp, destinations: Destinations, left: Tensor, residual: Tensor
 ) -> None:
-    """Add the gradients of the samples in ``mask``, and overwrite their residuals."""
-    if not mask.any():
-        return
-    samples = mask.nonzero()[:, 0]
-    own = deliver(batch.select(samples), vjp.select(samples), destinations.select(samples))
-    residual[samples] = 0 if own is None else own.to(residual.dtype)
+    """Have the rule add the gradients of the samples that are left, and note their residuals."""
+    for samples, part in route.hand_on(batch, left):
+        own = _by_rule(part, route, vjp.select(samples), destinations.select(samples))
+        residual[samples] = 0 if own is None else own.to(residual.dtype)
 
 
-def _try_again(batch: Batch, vjp: Vjp, destinations: Destinations, attempt: int) -> Tensor | None:
-    """The engine may have declined these samples as loose. Iterate further, and ask it again."""
-    f, g = iterate_further(batch, vjp.f, vjp.g, further_tolerances(batch.settings)[attempt])
-    if vjp.output == "potentials":  # these have been extended to the empty bins
-        f, g = f.where(batch.a > 0, vjp.f), g.where(batch.b > 0, vjp.g)
-    return accumulate(batch, vjp._replace(f=f, g=g), destinations, attempt + 1)
-
-
-def _must_complete(batch: Batch, vjp: Vjp, needs: Needs) -> bool:
+def _must_complete(batch: Batch, route: Route, vjp: Vjp, needs: Needs) -> bool:
     """Whether the rule needs empty bins' potentials, or row sums that are exact in its dtype."""
-    if vjp.output not in LOSSES and has_rounded_f(batch):
+    if vjp.output not in LOSSES and route.has_rounded_f:
         return True
-    wants_slopes = vjp.output != "potentials" and (needs.a or needs.b)  # those come completed
-    if not (wants_slopes and batch.settings.may_read()):
-        return wants_slopes
+    in_weights = vjp.output != "potentials" and (needs.a or needs.b)  # those come completed
+    if not (in_weights and batch.settings.may_read()):
+        return in_weights
     is_complete = lacks_potentials(vjp, needs) is None
     return not ranks_of(batch.settings).holds(is_complete, batch.a.device)
 
@@ -144,25 +128,29 @@ def _through_iterations(batch: Batch, vjp: Vjp, destinations: Destinations) -> N
         destinations.select(samples).add(gradients.in_tensors_of(batch.select(samples).gather()))
 
 
-def _by_rule(batch: Batch, vjp: Vjp, destinations: Destinations) -> Tensor | None:
+def _by_rule(batch: Batch, route: Route, vjp: Vjp, destinations: Destinations) -> Tensor | None:
     settings, needs = batch.settings, destinations.needs()
     if settings.unroll:
         _through_iterations(batch, vjp, destinations)
         return None
     if not is_sensitive(settings, vjp.output, needs):
-        return _at_potentials(batch, vjp, destinations, None)
-    own = make_accurate(batch, vjp.f, vjp.g, vjp.output)
-    residual = _at_potentials(batch, vjp._replace(f=own.f, g=own.g), destinations, own)
+        return _at_potentials(batch, route, vjp, destinations, None)
+    own = make_accurate(batch, route, vjp.f, vjp.g, vjp.output)
+    residual = _at_potentials(batch, route, vjp._replace(f=own.f, g=own.g), destinations, own)
     residual = torch.zeros_like(own.system_tol) if residual is None else residual
     return residual.masked_fill(own.is_still_loose, math.inf)
 
 
 def _at_potentials(
-    batch: Batch, vjp: Vjp, destinations: Destinations, accurate: AccuratePotentials | None
+    batch: Batch,
+    route: Route,
+    vjp: Vjp,
+    destinations: Destinations,
+    accurate: AccuratePotentials | None,
 ) -> Tensor | None:
     settings, needs = batch.settings, destinations.needs()
     is_changed = accurate is not None and bool(accurate.was_loose.any())
-    must_complete = is_changed or _must_complete(batch, vjp, needs)
+    must_complete = is_changed or _must_complete(batch, route, vjp, needs)
     needs_cost = needs.x or needs.y or needs.reg or must_complete or settings.partial
     if vjp.output == "regularized" and not needs_cost:
         rule = Rule(batch.a, batch.b, batch.reg, vjp.f, vjp.g, settings, needs)
@@ -171,7 +159,7 @@ def _at_potentials(
 
     # The gradients of the other outputs, of unbalanced losses and of a divergence are differences
     # of far larger terms.
-    in_float32 = vjp.output in LOSSES and settings.balanced() and takes_float32_products(batch)
+    in_float32 = vjp.output in LOSSES and settings.balanced() and route.in_float32
     in_float32 = in_float32 and settings.role == "alone" and not is_changed
     residuals = []
     for samples, chunk in _chunks(replace(batch, in_float32=in_float32), vjp, destinations):

@@ -1,4 +1,4 @@
-"""Which engines there are, and which tuned one a call gets."""
+"""Which engines there are, and how they are loaded."""
 
 import functools
 import importlib
@@ -6,15 +6,12 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from ..algorithm.batch import Batch
-from ..core.precision import FLOAT32_PRODUCTS_TOL, has_exact_float32_products
-from ..core.problem import Problem, Settings
+from ..core.problem import Problem
 from ..kernels.base import Engine, KernelError
 
 ENGINES = ("auto", "reference", "torch", "numba", "triton")
@@ -24,7 +21,7 @@ INSTALLED = {name: importlib.util.find_spec(name) is not None for name in EXTRAS
 
 _OLDEST_TRITON = "3.6"
 
-Outputs = tuple[Tensor, ...]
+_Outputs = TypeVar("_Outputs")
 
 
 def check_installed(engine: str) -> None:
@@ -57,11 +54,11 @@ def load(name: str) -> Engine:
     return cast(Engine, importlib.import_module(f"..kernels.{name}", __package__))
 
 
-def tuned_engine(settings: Settings, device: torch.device) -> Engine | None:
-    """The tuned engine that the settings ask for. "auto" takes Triton only once it is measured."""
-    if settings.engine in EXTRAS:
-        return load(settings.engine)
-    if settings.engine != "auto" or device.type != "cpu" or not INSTALLED["numba"]:
+def tuned_engine(name: str, device: torch.device) -> Engine | None:
+    """The tuned engine that this name asks for. "auto" takes Triton only once it is measured."""
+    if name in EXTRAS:
+        return load(name)
+    if name != "auto" or device.type != "cpu" or not INSTALLED["numba"]:
         return None
     return _numba_if_it_loads()
 
@@ -80,51 +77,15 @@ def _warn_once(failure: str) -> None:
     warnings.warn(f"engine='auto' falls back to torch, which is slower. {failure}", stacklevel=1)
 
 
-def engine_for(batch: Batch, is_tuned: Tensor | None = None) -> Engine | None:
-    """The tuned engine, if it supports this batch. Given ``is_tuned``, it must have solved some."""
-    if batch.settings.group or batch.settings.partial:  # of these it can serve only the passes
-        return None
-    engine = tuned_engine(batch.settings, batch.a.device)
-    if engine and is_tuned is not None and is_tuned.is_cpu and not is_tuned.any():
-        return None
-    return engine if engine and engine.capacity(batch) else None
-
-
-def takes_float32_products(batch: Batch) -> bool:
-    """Whether the torch engine is to try them. What a tuned engine leaves is beyond float32.
-
-    Their range has to be checked, which takes reads.
-    """
-    settings = batch.settings
-    is_narrower = settings.dtype == torch.float32 and settings.working_dtype == torch.float64
-    is_too_tight = 0 < settings.tol < FLOAT32_PRODUCTS_TOL
-    has_forms = settings.may_read() and not (settings.unroll or settings.partial)
-    if not is_narrower or is_too_tight or not has_forms:
-        return False
-    return has_exact_float32_products() and engine_for(batch) is None
-
-
-def has_rounded_f(batch: Batch) -> bool:
-    """Whether ``f`` may come from a kernel in a narrower dtype than the working one."""
-    settings = batch.settings
-    may_be_narrow = settings.dtype != settings.working_dtype and not settings.unroll
-    return may_be_narrow or engine_for(batch) is not None
-
-
-def with_fallback(operator: Callable[..., Outputs]) -> Callable[..., Outputs]:
-    """Run ``operator(problem, ...)`` again on torch if "auto" needs a kernel that is broken.
+def with_fallback(operator: Callable[..., _Outputs], problem: Problem, *rest: Any) -> _Outputs:
+    """``operator(problem, *rest)``, run again on torch if "auto" needs a kernel that is broken.
 
     That holds for this call alone, so the other kernels stay in use.
     """
-
-    @functools.wraps(operator)
-    def run(problem: Problem, *rest: Any) -> Outputs:
-        try:
-            return operator(problem, *rest)
-        except KernelError as error:
-            if problem.settings.engine != "auto" or problem.settings.group:  # the others go on
-                raise
-            _warn_once(str(error))
-        return operator(problem._replace(settings=problem.settings._replace(engine="torch")), *rest)
-
-    return run
+    try:
+        return operator(problem, *rest)
+    except KernelError as error:
+        if problem.settings.engine != "auto" or problem.settings.group:  # the others go on
+            raise
+        _warn_once(str(error))
+    return operator(problem._replace(settings=problem.settings.with_engine("torch")), *rest)

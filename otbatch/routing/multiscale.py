@@ -13,18 +13,15 @@ from ..algorithm.batch import Batch
 from ..algorithm.loop import Phase
 from ..algorithm.marginals import marginals
 from ..algorithm.schedule import COARSE_TOL, COLD_ERROR
-from ..core.memory import working_set
 from ..core.problem import Problem, Result
 from ..costs.description import cost_class
+from .route import Route, route_of
 
-Solve = Callable[[Batch, None], Result]
+Solve = Callable[[Batch, Route, None], Result]
 
 
 def fine_samples(batch: Batch) -> Tensor | None:
     """A mask, or None if there are none."""
-    is_small = batch.pairs <= working_set(batch.a)
-    if is_small or batch.settings.symmetric():  # a few iterations solve a self term
-        return None
     is_fine = cost_class(batch.settings).fine_samples(batch.gather())
     return is_fine if is_fine is not None and is_fine.any() else None
 
@@ -50,7 +47,8 @@ def _coarse_start(batch: Batch, solve_coarser: Solve) -> Tensor:
     problem = batch.gather()
     settings = problem.settings._replace(tol=max(problem.settings.tol, COARSE_TOL))
     coarse, bridge, place = cost_class(settings).coarser(problem._replace(settings=settings))
-    f = place(solve_coarser(as_batch(coarse), None).f)
+    coarser = as_batch(coarse)
+    f = place(solve_coarser(coarser, route_of(coarser), None).f)
     _, columns = marginals(settings)
     parts = []
     for samples, chunk in as_batch(bridge).chunks():

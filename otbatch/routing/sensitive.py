@@ -10,8 +10,11 @@ from ..algorithm import looseness, refinement
 from ..algorithm.batch import Batch
 from ..algorithm.iteration import has_light_bins
 from ..core.problem import Optimum
-from .engines import engine_for
-from .tighter import further_tolerances, iterate_further, solve_afresh
+from ..core.status import NOT_CONVERGED
+from . import forward
+from .grids import for_engine
+from .route import Route
+from .tighter import iterate_further
 
 _NEWTON_FIRST = 256  # columns. Up to this many, Newton's steps cost less than more iterations.
 
@@ -28,69 +31,71 @@ class AccuratePotentials(NamedTuple):
 
 
 def make_accurate(
-    batch: Batch, f: Tensor, g: Tensor, output: str, suspects: Tensor | None = None
+    batch: Batch, route: Route, f: Tensor, g: Tensor, output: str, suspects: Tensor | None = None
 ) -> AccuratePotentials:
     """Check the samples, or only the ``suspects``, and refine those that are loose."""
-    was_loose, system_tol = _check(batch, f, g, output, suspects)
+    was_loose, system_tol = _check(batch, route, f, g, output, suspects)
     if not was_loose.any():
         return AccuratePotentials(f, g, was_loose, was_loose, system_tol)
 
     f, g, is_loose = f.clone(), g.clone(), was_loose.clone()
-    for tol in further_tolerances(batch.settings) if g.shape[1] > _NEWTON_FIRST else ():
-        if len(own := is_loose.nonzero()[:, 0]):
-            part = batch.select(own)
+    may_iterate = g.shape[1] > _NEWTON_FIRST and not route.engine  # which would have done so
+    for tol in route.tighter_tols if may_iterate else ():
+        for own, part in route.hand_on(batch, is_loose):
             f[own], g[own] = iterate_further(part, f[own], g[own], tol)
             is_loose[own], system_tol[own] = looseness.check(part, f[own], g[own], output)
 
     # A sample that is solved to rounding may be at a kink, where it would never pass the check.
     is_unsolved = torch.zeros_like(is_loose)
-    if len(own := is_loose.nonzero()[:, 0]):
-        f[own], g[own], is_solved = refinement.refine(batch.select(own), f[own], g[own])
+    for own, part in route.hand_on(batch, is_loose):
+        f[own], g[own], is_solved = refinement.refine(part, f[own], g[own])
         is_unsolved[own] = ~is_solved
-    is_still_loose = _check(batch, f, g, output, is_unsolved).is_loose
+    is_still_loose = _check(batch, route, f, g, output, is_unsolved).is_loose
     return AccuratePotentials(f, g, was_loose, is_still_loose, system_tol.masked_fill(is_loose, 0))
 
 
-def make_accurate_for_reading(batch: Batch, optimum: Optimum, output: str) -> AccuratePotentials:
+def make_accurate_for_reading(
+    batch: Batch, route: Route, optimum: Optimum, output: str
+) -> AccuratePotentials:
     """The same, after a tuned engine has cleared the samples that it can.
 
     In a backward pass, the engine's own kernel does that part.
     """
-    f, g, is_tuned, _ = optimum
-    engine = engine_for(batch, is_tuned)
-    suspects = engine.find_loose(batch, optimum, output) if engine else None
-    for tol in further_tolerances(batch.settings):
-        if engine and suspects is not None and len(own := (suspects & is_tuned).nonzero()[:, 0]):
-            f, g, part = f.clone(), g.clone(), batch.select(own)
-            f[own], g[own] = iterate_further(part, f[own], g[own], tol)
-            still_loose = engine.find_loose(part, Optimum(f[own], g[own], is_tuned[own]), output)
-            assert still_loose is not None
-            suspects[own] = still_loose
+    engine, found = route.engine_that_solved(optimum.is_tuned), None
+    if engine:
+        found = engine.find_loose(for_engine(batch, route), optimum, output, route.tighter_tols)
+    if found is None:
+        return make_accurate(batch, route, optimum.f, optimum.g, output)
 
-    is_distorted = torch.zeros_like(is_tuned)
-    if engine and batch.settings.dtype != batch.settings.working_dtype:
-        is_distorted = _is_light_on_both_sides(batch) & is_tuned
-        is_distorted = is_distorted if suspects is None else is_distorted & suspects
-        if len(own := is_distorted.nonzero()[:, 0]):
-            f, g = f.clone(), g.clone()
-            f[own], g[own] = solve_afresh(batch.select(own), f[own], g[own])
-    accurate = make_accurate(batch, f, g, output, suspects)
+    f, g, suspects = found
+    is_distorted = suspects & optimum.is_tuned & _has_raised_weights(batch)
+    for own, part in route.hand_on(batch, is_distorted):
+        f, g = f.clone(), g.clone()
+        again = forward.solve(part, route.on_torch(), None)
+        is_solved = ((again.status & NOT_CONVERGED) == 0)[:, None]
+        f[own], g[own] = again.f.where(is_solved, f[own]), again.g.where(is_solved, g[own])
+    accurate = make_accurate(batch, route, f, g, output, suspects)
     return accurate._replace(was_loose=accurate.was_loose | is_distorted)
 
 
-def _is_light_on_both_sides(batch: Batch) -> Tensor:
-    """A float32 kernel raises such weights. That moves their potentials, and no error shows it."""
+def _has_raised_weights(batch: Batch) -> Tensor | bool:
+    """A float32 kernel raises the lightest weights.
+
+    If both sides have such a weight, that moves their potentials, and no error shows it.
+    """
+    if batch.settings.dtype == batch.settings.working_dtype:
+        return False
     a, b = (batch.settings.widen(weights) for weights in (batch.a, batch.b))
     return has_light_bins(a / a.sum(-1, keepdim=True)) & has_light_bins(b / b.sum(-1, keepdim=True))
 
 
 def _check(
-    batch: Batch, f: Tensor, g: Tensor, output: str, samples: Tensor | None
+    batch: Batch, route: Route, f: Tensor, g: Tensor, output: str, samples: Tensor | None
 ) -> looseness.Check:
-    """Check the samples in this mask. The others pass."""
+    """Check the samples in this mask, or all. The others pass."""
     if samples is None:
         return looseness.check(batch, f, g, output)
     is_loose, system_tol = torch.zeros_like(samples), torch.full_like(g[:, 0], math.inf)
-    if len(own := samples.nonzero()[:, 0]):
-        is_loose[own], system_tol[own] = looseness.check(batch.select(own), f[own], g[own], output)
+    for own, part in route.hand_on(batch, samples):
+        is_loose[own], system_tol[own] = looseness.check(part, f[own], g[own], output)
     return looseness.Check(is_loose, system_tol)

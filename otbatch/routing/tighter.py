@@ -5,22 +5,22 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..algorithm.batch import Batch
 from ..algorithm.plan import extent
 from ..algorithm.schedule import (
     ROUNDED_MASS,
-    SENSITIVE_RTOL,
-    direct_after,
     misses,
     promises_accuracy,
 )
 from ..core.precision import TIGHTEST_TOL
-from ..core.problem import Result, Settings
+from ..core.problem import Result
 from ..core.ranks import ranks_of
 from ..core.status import EMPTY, FAILED, NOT_CONVERGED
+from ..kernels.base import pays_a_far_cost
 from . import forward
-from .engines import engine_for
+from .route import route_of
 
 _CLOSE = 0.1  # the L1 distance, over the mass, below which weights count as nearly equal
 
@@ -35,16 +35,21 @@ def tolerances_for_close_weights(batch: Batch) -> Tensor | None:
     is_promised = settings.role != "self" and promises_accuracy(settings.stopping_tol())
     if not (is_promised and settings.weights == "any" and settings.tol > ROUNDED_MASS):
         return None
-    sides = ranks_of(settings).gather(batch.a), batch.b
-    a, b = (weights / weights.sum(-1, keepdim=True) for weights in sides)
-    common = min(a.shape[1], b.shape[1])
-    moved = (a[:, :common] - b[:, :common]).abs().sum(-1)
-    if a.shape != b.shape:
-        moved += a[:, common:].sum(-1) + b[:, common:].sum(-1)
+    moved = _distance(ranks_of(settings).gather(batch.a), batch.b)
+    if moved.min().item() >= _CLOSE:
+        return None
     is_close = (moved > ROUNDED_MASS) & (moved < _CLOSE)
     if not is_close.any():
         return None
     return (settings.tol * settings.widen(moved)).clamp_min(ROUNDED_MASS).where(is_close, math.inf)
+
+
+def _distance(a: Tensor, b: Tensor) -> Tensor:
+    """The L1 distance between the two sides at unit mass. The shorter one is padded with zeros."""
+    a, b = a / a.sum(-1, keepdim=True), b / b.sum(-1, keepdim=True)
+    if extra := a.shape[1] - b.shape[1]:
+        a, b = pad(a, (0, max(-extra, 0))), pad(b, (0, max(extra, 0)))
+    return torch.linalg.vector_norm(a - b, 1, -1)
 
 
 def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> Tensor:
@@ -62,7 +67,7 @@ def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> Tensor
     for tol in decades[falls_short].unique().tolist():
         samples = (falls_short & (decades == tol)).nonzero()[:, 0]
         tight = _at_tol(batch.select(samples), tol)
-        again = forward.solve(tight, start[samples])
+        again = forward.solve(tight, route_of(tight), start[samples])
         is_wanted = ~_pays_a_far_cost(tight, again.g, result.g[samples])
         is_unfinished = (again.status & NOT_CONVERGED) != 0
         is_inaccurate[samples] = is_wanted & is_unfinished & misses(again.error, tols[samples])
@@ -73,39 +78,16 @@ def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> Tensor
         is_tuned = again.is_tuned & result.is_tuned[samples] & may_stay_tuned
         again = again._replace(status=result.status[samples], is_tuned=is_tuned)
         is_better = is_wanted & (~is_unfinished | (again.error <= result.error[samples]))
-        for field, update in zip(result, again, strict=True):
-            field[samples[is_better]] = update[is_better]
+        forward.overwrite(result, samples[is_better], Result(*(t[is_better] for t in again)))
     return is_inaccurate & misses(result.error, tols)
-
-
-def further_tolerances(settings: Settings) -> list[float]:
-    """The errors to which a loose sample is iterated in turn, before it gets Newton's steps.
-
-    They settle the samples that are loose only because the blur is fine. Float32 kernels reach one
-    of them. A grid is wide against ``reg``, and Numba solves it in float64.
-    """
-    tols = (1e-7, 1e-11) if settings.kind == "grid" else (TIGHTEST_TOL[torch.float32],)
-    return [tol for tol in tols if tol < settings.tol]
 
 
 def iterate_further(batch: Batch, f: Tensor, g: Tensor, tol: float) -> tuple[Tensor, Tensor]:
     """The potentials at this error. A sample that does not get there keeps its own."""
-    settings, engine = batch.settings, engine_for(batch)
-    if engine:
-        budget = min(settings.n_iter, engine.capacity(batch), direct_after(g.shape[1]) or math.inf)
-        tight = replace(batch, settings=settings._replace(tol=tol))
-        again = engine.solve(tight, g, int(budget)).result
-    else:
-        again = forward.solve(_at_tol(batch, tol), g)
+    tight = _at_tol(batch, tol)
+    again = forward.solve(tight, route_of(tight), g)
     is_better = ((again.status & NOT_CONVERGED) == 0) & ~_pays_a_far_cost(batch, again.g, g)
     return again.f.where(is_better[:, None], f), again.g.where(is_better[:, None], g)
-
-
-def solve_afresh(batch: Batch, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """The torch engine's potentials, from a cold start. If it fails, a sample keeps its own."""
-    again = forward.solve(replace(batch, settings=batch.settings.on_torch()), None)
-    is_solved = ((again.status & NOT_CONVERGED) == 0)[:, None]
-    return again.f.where(is_solved, f), again.g.where(is_solved, g)
 
 
 def _at_tol(batch: Batch, tol: float) -> Batch:
@@ -117,9 +99,4 @@ def _at_tol(batch: Batch, tol: float) -> Batch:
 
 
 def _pays_a_far_cost(batch: Batch, g: Tensor, earlier_g: Tensor) -> Tensor:
-    """Whether the tighter solve has sent mass over a cost such as 1e9.
-
-    That mass is below ``tol``, and may be only the weights' rounding, so the result is dropped.
-    """
-    growth = extent(g, batch.b) - extent(earlier_g, batch.b)
-    return ROUNDED_MASS * growth > SENSITIVE_RTOL * batch.reg
+    return pays_a_far_cost(extent(g, batch.b) - extent(earlier_g, batch.b), batch.reg)

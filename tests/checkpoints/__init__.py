@@ -1,13 +1,14 @@
-"""What users may have stored with a release: one of each kind of module, and the two costs.
+"""What users may have stored with a release: modules, costs and solutions.
 
-``format_1.pt`` was written by release c8d5572, and is never rewritten. To record a later format,
+``format_1.pt`` was written by release c8d5572 and ``format_2.pt`` by 50e0b07, and neither is ever
+rewritten. Each has those of these objects that its release could make. To record a later format,
 run ``python -m tests.checkpoints <file>`` with that release.
 """
 
 import torch
 from torch import nn
 
-from otbatch import Grid, PointCloud, PointCloudLoss, SinkhornLoss, solve
+from otbatch import Grid, PointCloud, PointCloudLoss, SamplesLoss, SinkhornLoss, solve
 
 
 class ScaledDistance(nn.Module):
@@ -41,6 +42,11 @@ def make_modules():
         "clouds": (PointCloudLoss(0.1, metric="cosine", n_iter=500, engine="torch"), clouds),
         "unbalanced clouds": (PointCloudLoss(reg, **unbalanced), clouds),
         "learned metric": (PointCloudLoss(learned_reg, metric=ScaledDistance()), clouds),
+        "SamplesLoss": (SamplesLoss(blur=0.3, reach=2.0), clouds),
+        "SamplesLoss with a learned blur": (SamplesLoss(p=1, blur=learned_reg), clouds),
+        "partial": (SinkhornLoss(cost, 0.1, partial=0.6), histograms),
+        "learned partial": (PointCloudLoss(0.1, objective="linear", partial=learned_reg), clouds),
+        "unrolled": (SinkhornLoss(cost, 0.1, n_iter=3, unroll=True), histograms),
     }
 
 
@@ -49,6 +55,25 @@ def make_costs():
         "grid": Grid((2, 3), (1.0, 0.5)),
         "cloud": PointCloud(torch.rand(5, 2), torch.rand(4, 2), "cityblock"),
     }
+
+
+def make_solutions():
+    cost, cloud = torch.rand(3, 5, 4), PointCloud(torch.rand(5, 2), torch.rand(4, 2))
+    a = torch.tensor([0.4, 0.0, 0.1, 0.2, 0.3])
+    return {
+        "dense": solve(cost, a, reg=0.2),
+        "on torch": solve(cost, a, reg=0.2, engine="torch"),
+        "unbalanced cloud": solve(cloud, a, reg=0.2, unbalanced=(1.0, 2.0)),
+        "grid": solve(Grid((2, 3)), torch.rand(6).softmax(0).view(2, 3), reg=0.5),
+        "partial": solve(cost, a, reg=0.2, partial=0.7),
+        "unrolled": solve(cost, reg=0.2, n_iter=3, unroll=True, init=solve(cost, reg=0.4)),
+    }
+
+
+def read_all(solution):
+    names = "linear", "regularized", "plan", "log_plan", "f", "g", "error", "n_iter", "status"
+    outputs = {name: getattr(solution, name) for name in names}
+    return {**outputs, "apply": solution.apply(torch.ones(solution.plan.shape[-1]))}
 
 
 def cost_loss(cost):

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from . import cost_loss, make_costs, make_modules
+from . import cost_loss, make_costs, make_modules, make_solutions, read_all
 
 torch.manual_seed(1)
 torch.set_default_dtype(torch.float64)
@@ -18,4 +18,8 @@ modules = {
     for name, (module, inputs) in make_modules().items()
 }
 costs = {name: {"whole": cost, "loss": cost_loss(cost)} for name, cost in make_costs().items()}
-torch.save({"modules": modules, "costs": costs}, sys.argv[1])
+solutions = {
+    name: {"whole": solution, "outputs": read_all(solution)}
+    for name, solution in make_solutions().items()
+}
+torch.save({"modules": modules, "costs": costs, "solutions": solutions}, sys.argv[1])

@@ -103,7 +103,7 @@ def _solve(problem: Problem, init: Tensor | None, cold_f: Tensor | None = None) 
     """``cold_f`` replaces the zeros of a cold start."""
     _, _, a, b, reg, settings = problem
     cost = general_form(problem)
-    rejected = asymmetric_samples(problem)
+    rejected = asymmetric_samples(problem, may_read=False)
     status, active_a, active_b, spread = screen(
         cost, a, b, reg, settings, may_read=False, rejected=rejected
     )

@@ -9,7 +9,7 @@ from ..base import Vjp
 from .blocks import PRODUCT, padded
 from .inputs import Inputs, row
 from .internals.annotations import DoublePointer, Doubles, Doubles2D, Reals3D
-from .jit import routine
+from .jit import DTYPES, routine
 from .launch import as_array
 from .pairs import gather
 from .scratch import Matrix, Points, Work, points_in
@@ -29,18 +29,25 @@ class Cotangents(NamedTuple):
     right: Reals3D
 
 
+_NO_VECTORS, _ONE = np.zeros((1, 0)), np.ones(1)
+_NO_MATRICES = {dtype: np.zeros((1, 1, 0), dtype) for dtype in DTYPES}
+
+
 def cotangents_of(vjp: Vjp, dtype: np.dtype) -> Cotangents:
-    vector, matrix = np.zeros((1, 0)), np.zeros((1, 1, 0), dtype)
-    cotangents = Cotangents(np.ones(1), vector, vector, matrix, matrix, matrix)
+    weights, f, g = _ONE, _NO_VECTORS, _NO_VECTORS
+    matrix = left = right = _NO_MATRICES[dtype]
     first, last = vjp.cotangents[0], vjp.cotangents[-1]
     if vjp.output in LOSSES:
-        return cotangents._replace(weights=as_array(first, np.float64))
-    if vjp.output == "potentials":
-        return cotangents._replace(f=as_array(first, np.float64), g=as_array(last, np.float64))
-    if vjp.values is None:
-        return cotangents._replace(matrix=as_array(first, dtype))
-    left, right = (first, vjp.values) if vjp.output == "apply" else (vjp.values, first)
-    return cotangents._replace(left=as_array(left, dtype), right=as_array(right, dtype))
+        weights = as_array(first, np.float64)
+    elif vjp.output == "potentials":
+        f, g = as_array(first, np.float64), as_array(last, np.float64)
+    elif vjp.values is None:
+        matrix = as_array(first, dtype)
+    elif vjp.output == "apply":
+        left, right = as_array(first, dtype), as_array(vjp.values, dtype)
+    else:
+        left, right = as_array(vjp.values, dtype), as_array(first, dtype)
+    return Cotangents(weights, f, g, matrix, left, right)
 
 
 @routine

@@ -48,18 +48,16 @@ def extend(batch: Batch, f: Tensor, g: Tensor) -> Tensor:
     unused = np.empty((0, 0))
     for side, (own, other) in enumerate(((f, g), (g, f))):
         if not (launch.inputs.a, launch.inputs.b)[side].all():
-            extend_side(
-                launch, batch, side, POTENTIALS, other, unused, unused, own.numpy(), declined
-            )
+            known = as_array(other, np.float64)
+            extend_side(launch, side, POTENTIALS, known, unused, unused, own.numpy(), declined)
     return torch.from_numpy(declined)
 
 
 def extend_side(
     launch: Launch,
-    batch: Batch,
     side: int,
     output: int,
-    other_potential: Tensor,
+    other_potential: np.ndarray,
     responses: Any,
     transform: Any,
     results: Any,
@@ -67,10 +65,10 @@ def extend_side(
 ) -> None:
     """Run the kernel of ``empty_bins`` on the rows (side 0) or on the columns."""
     inputs = launch.transposed() if side else launch.inputs
-    other_weights = launch.inputs.a if batch.settings.balanced() else inputs.b
+    other_weights = launch.inputs.a if launch.settings.balanced() else inputs.b
     task = empty_bins.Task(
         output=output,
-        g=as_array(other_potential, np.float64),
+        g=other_potential,
         mass_b=other_weights.sum(-1, np.float64),
         softness_a=launch.softness[side],
         responses=responses,

@@ -18,7 +18,7 @@ class Inputs(NamedTuple):
     a: Reals2D
     b: Reals2D
     reg: Doubles
-    is_transposed: bool
+    is_transposed: bool = False
     """Whether a dense cost in ``x`` has the columns first."""
 
 

@@ -14,6 +14,8 @@ from .threads import Watch
 
 _CACHED = 4096  # kernel entries that are still in the first cache when they are read again
 
+_LANE_NUMBERS = np.arange(LANES)
+
 _ROW_VECTORS, _COLUMN_VECTORS = 8, 8
 _SOFT_ROW_VECTORS, _SOFT_COLUMN_VECTORS = 2, 4
 _SINGLE_VECTORS = 3 + LANES  # of eight numbers: `scale`, `tally`, `Soft.rates` and `tile`
@@ -24,17 +26,28 @@ _SHARED_ROWS = max(HISTORY_ROWS, 3 * LANES + 1)  # a `System` has nine vectors a
 _HISTORY_VECTORS = HISTORY + LANES + 1  # of eight numbers: `gram`, `system` and `lanes`
 
 
+class Layout(NamedTuple):
+    """The sizes of one thread's memory."""
+
+    floats: int
+    doubles: int
+    indices: int
+    matrix: int
+    """Of ``Work.cost``, and of ``Work.kernel``."""
+    cloud: int
+    """Of the cost's ``Points``."""
+
+
 class Memory(NamedTuple):
-    """What Python allocates for one thread, and its layout."""
+    """What Python allocates for one thread."""
 
     floats: Reals
-    """In the kernels' dtype. In a team it goes on with the other threads' floats."""
+    """In the kernels' dtype. If threads share a sample, it goes on with the other threads' floats."""
     doubles: Doubles
     indices: Indices
-    matrix_size: int
-    """Of ``Work.cost``, and of ``Work.kernel``."""
-    cloud_size: int
-    """Of the cost's ``Points``."""
+    lanes: Indices
+    """0 to 7."""
+    layout: Layout
 
 
 class Matrix(NamedTuple):
@@ -91,6 +104,8 @@ class Setting(NamedTuple):
     """The arguments that every kernel has."""
 
     inputs: Inputs
+    samples: Indices
+    """Those that the launch is to do. The cursor runs over this list."""
     memory: Memory
     limits: Limits
     separable: SeparableGrid
@@ -196,12 +211,12 @@ def _points_size(height: int, width: int, depth: int) -> int:
     return (depth + 1) * height + (2 * depth + 1) * width + depth * LANES if depth else 0
 
 
-def allocate(
-    inputs: Inputs, threads: int, matrix_rows: int, channels: int, dtype: np.dtype
-) -> list[Memory]:
-    """Each thread's memory, with room in ``Work.spare`` for points with this many channels."""
-    height, width = padded(inputs.a.shape[1]), padded(inputs.b.shape[1])
-    depth = inputs.y.shape[2] + (inputs.kind == COSINE)
+def layout_for(
+    kind: int, n: int, m: int, dimension: int, matrix_rows: int, channels: int
+) -> Layout:
+    """With room in ``Work.spare`` for points with this many channels."""
+    height, width = padded(n), padded(m)
+    depth = dimension + (kind == COSINE)
     matrix_size, cloud_size = matrix_rows * width, _points_size(height, width, depth)
     size = (
         2 * matrix_size
@@ -212,13 +227,19 @@ def allocate(
         + (_SINGLE_VECTORS + _HISTORY_VECTORS) * LANES
     )
     # The extra entries align the floats, and keep the threads off each other's cache lines.
-    floats = np.empty((threads, (size // CACHE_LINE + 2) * CACHE_LINE), dtype)
-    doubles = np.empty((threads, 2 * width + CACHE_LINE))
-    indices = np.empty((threads, LANES + height + width + CACHE_LINE), np.int64)
-    indices[:, :LANES] = range(LANES)
-    return [
-        Memory(floats[k], doubles[k], indices[k], matrix_size, cloud_size) for k in range(threads)
-    ]
+    return Layout(
+        floats=(size // CACHE_LINE + 2) * CACHE_LINE,
+        doubles=2 * width + CACHE_LINE,
+        indices=height + width + CACHE_LINE,
+        matrix=matrix_size,
+        cloud=cloud_size,
+    )
+
+
+def allocate(layout: Layout, sharing_threads: int, dtype: np.dtype) -> Memory:
+    floats = np.empty(sharing_threads * layout.floats, dtype)
+    doubles, indices = np.empty(layout.doubles), np.empty(layout.indices, np.int64)
+    return Memory(floats, doubles, indices, _LANE_NUMBERS, layout)
 
 
 @routine
@@ -254,8 +275,8 @@ def make_work(setting: Setting, sample: int, bins: Bins) -> Work:
     inputs, memory = setting.inputs, setting.memory
     height, width = padded(inputs.a.shape[1]), padded(inputs.b.shape[1])
     matrices = aligned(pointer(memory.floats))
-    cloud = at(matrices, 2 * memory.matrix_size)
-    singles = at(cloud, memory.cloud_size)
+    cloud = at(matrices, 2 * memory.layout.matrix)
+    singles = at(cloud, memory.layout.cloud)
     per_row = at(singles, _SINGLE_VECTORS * LANES)
     soft_rows = at(per_row, _ROW_VECTORS * height)
     per_column = at(soft_rows, _SOFT_ROW_VECTORS * height)
@@ -292,7 +313,7 @@ def make_work(setting: Setting, sample: int, bins: Bins) -> Work:
         soft=soft,
         limits=setting.limits,
         cost=matrices,
-        kernel=at(matrices, memory.matrix_size),
+        kernel=at(matrices, memory.layout.matrix),
         scale=singles,
         tally=at(singles, LANES),
         tile=at(singles, 3 * LANES),
@@ -318,9 +339,9 @@ def make_work(setting: Setting, sample: int, bins: Bins) -> Work:
         spare=at(shared, _SHARED_ROWS * width + _HISTORY_VECTORS * LANES),
         scaling=pointer(memory.doubles),
         earlier_g=at(pointer(memory.doubles), width),
-        rows=at(pointer(memory.indices), LANES),
-        columns=at(pointer(memory.indices), LANES + height),
-        lanes=pointer(memory.indices),
+        rows=pointer(memory.indices),
+        columns=at(pointer(memory.indices), height),
+        lanes=pointer(memory.lanes),
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...algorithm.batch import Batch, Table, Targets
+from ...algorithm.batch import Table, Targets
 from .blocks import fill
 from .inputs import entry
 from .internals.annotations import Indices, Reals3D
@@ -36,20 +36,20 @@ def open_target(target: Target, sample: int) -> Pointer:
 class CostTargets:
     """A pair of targets for each thread.
 
-    Unless each sample has its own entry, they are private copies, which the end of a ``with``
-    statement adds up.
+    Unless each sample has its own entry, they are private copies, which ``deliver`` adds up.
     """
 
-    def __init__(self, tables: Targets, batch: Batch, launch: Launch) -> None:
+    def __init__(self, tables: Targets, launch: Launch) -> None:
         self._copies: list[tuple[Table, list[np.ndarray]]] = []
-        for_x, for_y = (self._for_threads(table, batch, launch) for table in tables)
+        x, y = tables
+        for_x, for_y = self._for_threads(x, launch), self._for_threads(y, launch)
         self.per_thread = list(zip(for_x, for_y, strict=True))
 
-    def _for_threads(self, table: Table | None, batch: Batch, launch: Launch) -> list[Target]:
-        indices = index_of(table, len(batch))
+    def _for_threads(self, table: Table | None, launch: Launch) -> list[Target]:
+        indices = index_of(table, launch.samples)
         if table is None:
             return [Target(NO_ENTRIES[launch.dtype], indices, False)] * launch.threads
-        if table.is_whole and table.entries.dtype == kernel_dtype(batch.settings):
+        if table.is_whole and table.entries.dtype == kernel_dtype(launch.settings):
             return [Target(table.entries.numpy(), indices, True)] * launch.threads
         copies = [np.zeros(table.entries.shape, launch.dtype) for _ in range(launch.threads)]
         self._copies.append((table, copies))
@@ -58,10 +58,7 @@ class CostTargets:
     def are_copies(self) -> bool:
         return bool(self._copies)
 
-    def __enter__(self) -> "CostTargets":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def deliver(self) -> None:
         for table, copies in self._copies:
             deliver = table.entries.copy_ if table.is_whole else table.entries.add_
             deliver(torch.from_numpy(functools.reduce(np.add, copies)))

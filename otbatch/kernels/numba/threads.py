@@ -55,11 +55,14 @@ def share_out(
         fixed: Give each thread a range of its own, so that its sums round the same way every run.
     """
     turn = max(1, min(turn, items // (threads * _TURNS)))
+    cursors = [np.array([0, items, turn], np.int64)] * threads
+    if threads == 1:
+        while not work(0, cursors[0]):
+            pass
+        return
     if fixed:
         bounds = [items * k // threads for k in range(threads + 1)]
         cursors = [np.array([*bounds[k : k + 2], turn], np.int64) for k in range(threads)]
-    else:
-        cursors = [np.array([0, items, turn], np.int64)] * threads
     waiting, errors = iter(range(threads)), []
 
     def serve(_: Any = None) -> None:
@@ -72,9 +75,7 @@ def share_out(
             for cursor in cursors:
                 cursor[_END] = 0
 
-    if threads == 1:
-        serve()
-    elif parallel := openmp():
+    if parallel := openmp():
         parallel(_Task(serve), None, threads, 0)
     else:
         with ThreadPoolExecutor(threads - 1) as pool:
@@ -89,7 +90,7 @@ class Watch(NamedTuple):
     """How a kernel lets Python see Ctrl-C, within a sample that takes too long to wait for."""
 
     poll: int
-    """The address of a function from ``watch_for_interrupts``, or 0 if no sample is that long."""
+    """The address of a function that is not 0 after an interrupt; or 0 if no sample is so long."""
     iteration_cost: int
     """In pairs."""
     visited: Indices
@@ -110,29 +111,47 @@ def sees_interrupt(watch: Watch) -> bool:
     return call_back(watch.poll) != 0
 
 
-def watch_for_interrupts(errors: list[BaseException]) -> Any:
-    """A C function that lets Python handle its signals, and returns 0 until there are errors.
+class Interrupts:
+    """Lets Python handle its signals while kernels run, and keeps what the handlers raise."""
+
+    def __init__(self, iteration_cost: int) -> None:
+        self._iteration_cost = iteration_cost
+        self._errors: list[BaseException] = []
+        self._polls: list[Any] = []  # which must outlive the kernels
+
+    def new_watch(self) -> Watch:
+        answers = _answers(self._errors)
+        next(answers)
+        self._polls.append(ctypes.CFUNCTYPE(ctypes.c_int64)(answers.__next__))
+        return Watch(address_of(self._polls[-1]), self._iteration_cost, np.zeros(1, np.int64))
+
+    def raise_any(self) -> None:
+        if self._errors:
+            raise self._errors[0]
+
+
+def _answers(errors: list[BaseException]) -> Iterator[int]:
+    """0 until there are errors.
 
     A generator resumes inside its ``try``. A plain function could be interrupted before that.
     """
+    try:
+        for _ in itertools.repeat(None):
+            yield len(errors)
+    except GeneratorExit:
+        return
+    except BaseException as error:  # a callback from C cannot raise
+        errors.append(error)
+    yield from itertools.repeat(1)
 
-    def watch() -> Iterator[int]:
-        try:
-            for _ in itertools.repeat(None):
-                yield len(errors)
-        except GeneratorExit:
-            return
-        except BaseException as error:  # a callback from C cannot raise
-            errors.append(error)
-        yield from itertools.repeat(1)
 
-    answers = watch()
-    next(answers)
-    return ctypes.CFUNCTYPE(ctypes.c_int64)(answers.__next__)
+def address_of(function: Any) -> int:
+    """That of a C function."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def openmp() -> Any:
-    """The entry to torch's own OpenMP team, where there is one. It does not survive a fork.
+    """The entry to torch's own OpenMP threads, if it has any. It does not survive a fork.
 
     Its threads spin for milliseconds after each torch operation, so other threads would have to
     fight them for the cores.

@@ -10,33 +10,20 @@ from torch import Tensor
 
 from ....algorithm.batch import Batch, Targets
 from ....algorithm.derivatives import MATRICES, Gradients, Needs
-from ....core.memory import working_set
 from ....core.problem import Settings
-from ....costs.point_cloud import METRICS
 from ...base import PulledBack, Vjp
 from ..blocks import DENSE, LINEAR, OUTPUTS, limits_of
 from ..cotangents import cotangents_of
 from ..evaluation import opposite_product
 from ..forward import Outputs
 from ..jit import Kernel
-from ..launch import NO_ENTRIES, Launch, iterations_between_interrupts
+from ..launch import NO_ENTRIES, Launch
 from ..simd import WIDE
 from ..targets import CostTargets
 from ..threads import PAIRS_PER_RETURN, share_out
 from . import backward, forward, iterations, lanes
 
 _PASSES = 4  # over a sample's pairs in backward, for each iteration
-
-
-def suits(batch: Batch) -> bool:
-    settings = batch.settings
-    is_small_cloud = settings.kind in METRICS and batch.pairs <= working_set(batch.a)
-    is_stored = settings.kind in ("dense", "scores") or is_small_cloud
-    return (
-        is_stored
-        and settings.balanced()
-        and settings.n_iter <= iterations_between_interrupts(batch)
-    )
 
 
 def _sign(settings: Settings) -> float:

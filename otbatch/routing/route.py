@@ -1,0 +1,161 @@
+"""Decide once how a call is computed. The rest of ``routing`` obeys that decision."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..algorithm.accelerators import Accelerator, IterativeNewton, Newton
+from ..algorithm.batch import Batch, Samples
+from ..algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, direct_after
+from ..core.memory import working_set
+from ..core.precision import FLOAT32_PRODUCTS_TOL, TIGHTEST_TOL, has_exact_float32_products
+from ..core.problem import Problem, Settings
+from ..core.status import any_set
+from ..kernels.base import NO_OFFER, Engine, Facts, Offer
+from .engines import tuned_engine
+
+# The most entries of a matrix that Newton's method factorises. Each step holds a few of them.
+_NEWTON_PAIRS = 2**22
+
+NEAR_ERROR = 1e-4
+"""Below this marginal error, a sample is near its solution."""
+
+
+class NewtonFinish(NamedTuple):
+    """How Newton's method finishes the samples that converge slowly."""
+
+    steps: int
+    """They are taken out of ``n_iter``."""
+    first: type[Accelerator]
+    later: type[Accelerator]
+    """For the samples that the first steps have not finished."""
+    after: int | None
+    """The number of iterations after which it is the cheaper way on, if it ever is."""
+
+
+class Route(NamedTuple):
+    """Who computes a call, in which precision, and what finishes the samples that are left."""
+
+    engine: Engine | None
+    """The tuned engine that gets the samples first. Without one, the torch engine gets them all."""
+    offer: Offer
+    """What the tuned engine can do for this call. It may have passes even if it takes no sample."""
+    may_hand_on: bool
+    """Whether it may be read which samples are left, so as to give those to the next solver."""
+    in_float32: bool
+    """Whether the torch engine tries float32 products before float64 ones."""
+    has_rounded_f: bool
+    """Whether ``f`` may be less accurate than the working dtype."""
+    may_be_fine: bool
+    """Whether a sample with a fine blur is solved from coarse to fine."""
+    budget: int
+    """The iterations before Newton's method."""
+    newton: NewtonFinish | None
+    tighter_tols: tuple[float, ...]
+    """The errors to which a loose sample is iterated in turn, before it gets Newton's steps."""
+
+    def on_torch(self) -> "Route":
+        """For the samples that the tuned engine has declined. Float32 does not suffice for them."""
+        return self._replace(engine=None)
+
+    def engine_that_solved(self, is_tuned: Tensor) -> Engine | None:
+        """The tuned engine, unless it is known to have declined every sample."""
+        return self.engine if not is_tuned.is_cpu or any_set(is_tuned) else None
+
+    def hand_on(self, batch: Batch, left: Tensor | None) -> Iterator[tuple[Samples, Batch]]:
+        """Yield the samples that are left for the next solver, and their batch, if there are any.
+
+        Args:
+            left: A mask, or None for all the samples.
+        """
+        if left is None:
+            yield slice(None), batch
+        elif self.may_hand_on and any_set(left):
+            samples = left.nonzero()[:, 0]
+            yield samples, batch.select(samples)
+
+
+@functools.lru_cache(256)
+def choose_route(facts: Facts) -> Route:
+    """The one place where it is decided which code computes a call."""
+    settings = facts.settings
+    tuned = tuned_engine(settings.engine, facts.device)
+    offer = tuned.offer(facts) if tuned else NO_OFFER
+    # No kernel solves a problem that is divided among ranks, or partial transport.
+    takes_samples = offer.iterations > 0 and not settings.group and not settings.partial
+    is_narrow = settings.dtype != settings.working_dtype
+    newton = _newton_finish(facts)
+    return Route(
+        engine=tuned if takes_samples else None,
+        offer=offer,
+        may_hand_on=facts.may_hand_on(),
+        in_float32=is_narrow and not takes_samples and _suits_float32(facts),
+        has_rounded_f=takes_samples or (is_narrow and not settings.unroll),
+        # A few iterations solve a self term at any blur.
+        may_be_fine=facts.pairs > facts.working_set and not settings.symmetric(),
+        budget=settings.n_iter - newton.steps if newton else settings.n_iter,
+        newton=newton,
+        tighter_tols=_tighter_tols(settings),
+    )
+
+
+def route_of(batch: Batch) -> Route:
+    settings = batch.settings
+    facts = Facts(
+        settings,
+        batch.a.device,
+        batch.a.shape[1],
+        batch.b.shape[1],
+        working_set(batch.a),
+        _least_reg(batch) if settings.kind == "grid" else 0.0,
+        has_exact_float32_products(),
+    )
+    return choose_route(facts)
+
+
+def routed_batch(problem: Problem, shape: tuple[int, ...]) -> tuple[Batch, Route]:
+    """The problem with one batch dimension, and its route."""
+    batch = Batch.of(problem, shape)
+    route = route_of(batch)
+    batch.passes = route.offer.passes
+    return batch, route
+
+
+def _least_reg(batch: Batch) -> float:
+    """A tensor ``reg`` is read only on a CPU, where that costs no synchronisation."""
+    if batch.settings.known_reg or not batch.reg.is_cpu:
+        return batch.settings.known_reg
+    return float(batch.reg.where(batch.reg > 0, math.inf).min())
+
+
+def _suits_float32(facts: Facts) -> bool:
+    """The range of float32 products has to be checked, which takes reads."""
+    settings = facts.settings
+    has_forms = settings.may_read() and not (settings.unroll or settings.partial)
+    is_too_tight = 0 < settings.tol < FLOAT32_PRODUCTS_TOL
+    return has_forms and facts.has_exact_products and not is_too_tight
+
+
+def _newton_finish(facts: Facts) -> NewtonFinish | None:
+    settings, columns = facts.settings, facts.m
+    if settings.stopping_tol() == 0 or settings.n_iter < NEWTON_BUDGET:
+        return None
+    steps, after = max(NEWTON_STEPS, settings.n_iter // 8), direct_after(columns)
+    if after is not None and facts.pairs <= _NEWTON_PAIRS:
+        return NewtonFinish(steps, Newton, Newton, after)
+    # Near a permutation conjugate gradients stall at small errors, and a factorisation does not.
+    must_factorise = settings.tol < NEAR_ERROR and max(facts.pairs, columns**2) <= _NEWTON_PAIRS
+    return NewtonFinish(steps, IterativeNewton, Newton if must_factorise else IterativeNewton, None)
+
+
+def _tighter_tols(settings: Settings) -> tuple[float, ...]:
+    """They settle the samples that are loose only because the blur is fine.
+
+    Float32 kernels reach the first. A grid is wide against ``reg``, and is solved in float64.
+    """
+    tols = (1e-7, 1e-11) if settings.kind == "grid" else (TIGHTEST_TOL[torch.float32],)
+    return tuple(tol for tol in tols if tol < settings.tol)
