@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import otbatch
+from otbatch.routing.route import choose_route
 
 FIELDS = ("linear", "regularized", "plan", "log_plan", "f", "g", "apply", "apply_transposed")
 
@@ -89,12 +91,25 @@ def spy(owner, name):
 
 
 @contextlib.contextmanager
+def rerouted(name, value):
+    """Replaces something of otbatch's on which the cached routes depend."""
+    choose_route.cache_clear()
+    try:
+        with mock.patch(f"otbatch.{name}", value):
+            yield
+    finally:
+        choose_route.cache_clear()
+
+
+@contextlib.contextmanager
 def small_working_set(size, largest_cloud=1):
     """Makes small problems take the chunked and streamed routes, with tiles of this size."""
     with (
         mock.patch.dict("otbatch.core.memory.WORKING_SET", cpu=size, other=size),
         mock.patch("otbatch.costs.base.TILE_COPIES", 1),
-        mock.patch("otbatch.kernels.base.LARGEST_CLOUD", largest_cloud),
+        rerouted("kernels.numba.coverage.LARGEST_CLOUD", largest_cloud)
+        if importlib.util.find_spec("numba")
+        else contextlib.nullcontext(),
     ):
         yield
 
@@ -108,8 +123,8 @@ def as_on_apple():
         mock.patch.object(otbatch.arguments, "_result_dtype") as result_dtype,
     ):
 
-        def use_for_both(tensors):
-            working_dtype_for.return_value = real(tensors)
+        def use_for_both(dtypes):
+            working_dtype_for.return_value = real(dtypes)
             return working_dtype_for.return_value
 
         result_dtype.side_effect = use_for_both

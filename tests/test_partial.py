@@ -11,7 +11,7 @@ from torch.func import grad, vmap
 import otbatch
 from otbatch import Grid, PointCloud, Status, solve
 from otbatch.algorithm.accelerators import IterativeNewton, Newton
-from otbatch.routing import forward
+from otbatch.routing import route
 
 from .helpers import FIELDS, close, read, reported, simplex, small_working_set, spy, with_gradients
 
@@ -74,9 +74,8 @@ def test_optimality_down_to_a_small_reg(kind, ratio, mass, dtype):
 @pytest.mark.parametrize("accelerator", [Newton, IterativeNewton])
 def test_newtons_steps_finish_slow_samples(accelerator, monkeypatch):
     cost, a, b = torch.rand(4, 20, 20), simplex(4, 20), simplex(4, 20)
-    monkeypatch.setattr(
-        forward, "_newton_phase", lambda _: forward._NewtonPhase(accelerator, 40, 25)
-    )
+    finish = route.NewtonFinish(40, accelerator, accelerator, 25)
+    monkeypatch.setattr(route, "_newton_finish", lambda _: finish)
     with spy(accelerator, "propose") as steps:
         solution = solve(cost, a, b, reg=0.01, partial=0.8)
     assert 0 < steps.call_count < 40

@@ -43,10 +43,6 @@ class Facts(NamedTuple):
         """The size of one sample's cost, on the rank that has the most of it."""
         return max(self.n, *self.settings.shards, 1) * self.m
 
-    def may_hand_on(self) -> bool:
-        """Whether it may be read which samples are left. On a CPU that is always harmless."""
-        return self.settings.may_read() or self.device.type == "cpu"
-
 
 class Offer(NamedTuple):
     """What an engine can do for a call."""

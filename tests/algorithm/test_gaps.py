@@ -71,7 +71,7 @@ def test_a_line_at_a_fine_blur_has_the_cost_of_sorting(fast_engine, seed):
 @pytest.mark.slow_for(accelerator=IterativeNewton)
 def test_mass_crosses_between_many_clusters_and_to_an_outlier(accelerator, form, monkeypatch):
     if accelerator is IterativeNewton:
-        monkeypatch.setattr("otbatch.routing.forward._NEWTON_PAIRS", 0)
+        monkeypatch.setattr("otbatch.routing.route._NEWTON_PAIRS", 0)
     n, reg = 400, 2e-4
     corners = 4.0 * torch.cartesian_prod(torch.arange(2), torch.arange(3))
     x, y = (corners[torch.arange(n) % 6] + torch.rand(2, n, 2)).float()
@@ -92,7 +92,7 @@ def test_mass_crosses_between_fine_clouds(numba):
         spy(multiscale, "solve") as from_coarse_to_fine,
         spy(IterativeNewton, "_solve") as steps,
     ):
-        patch.setattr("otbatch.routing.forward._NEWTON_PAIRS", 0)
+        patch.setattr("otbatch.routing.route._NEWTON_PAIRS", 0)
         solution = solve(PointCloud(x, y), reg=2e-4, engine=numba)
     assert from_coarse_to_fine.called and steps.called and solution.converged
     expected = certified_objective(squared_distances(x, y), 2e-4, solution.g)

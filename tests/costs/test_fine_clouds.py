@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from otbatch import PointCloud, Status, divergence, solve
-from otbatch.algorithm.batch import Batch
 from otbatch.arguments import make_problem
 from otbatch.costs.sparse import Sparse
-from otbatch.routing import forward, multiscale
+from otbatch.routing import multiscale
+from otbatch.routing.route import routed_batch
 
 from ..helpers import close, read, relative_error, small_working_set, spy, with_gradients
 
@@ -169,7 +169,7 @@ def test_every_sum_is_exact_however_the_exponents_move(numba, transpose, stored)
         small_working_set(100),
         mock.patch("otbatch.kernels.numba.sparse._ENTRIES_PER_ROW", stored),
     ):
-        ((_, chunk),) = Batch.chunks(forward.make_batch(problem, ()))
+        ((_, chunk),) = routed_batch(problem, ())[0].chunks()
     assert isinstance(chunk.cost, Sparse)
     logsumexp, scaled = chunk.cost.logsumexp(chunk.reg), distances(x, y) / REG
     h = (a if transpose else b).log()

@@ -10,7 +10,7 @@ import torch
 
 from otbatch import Grid, divergence, solve
 from otbatch.algorithm import torch_engine
-from otbatch.routing import backward, multiscale
+from otbatch.routing import backward, grids, multiscale
 
 from ..helpers import close, read, relative_error, small_working_set, spy, with_gradients
 from ..kernels.helpers import called, on_separable_grids
@@ -159,10 +159,8 @@ def test_spectra_converge_in_few_iterations(numba, bins):
 
 @pytest.mark.parametrize(("reg", "as_cloud"), [(1.0, True), (0.5, False)])
 def test_a_steep_line_stays_a_grid(numba, reg, as_cloud):
-    from otbatch.kernels.numba.grid import choice
-
     a, b = torch.rand(2, 100).softmax(-1)
-    with spy(choice, "_as_cloud") as conversion:
+    with spy(grids, "_as_cloud") as conversion:
         actual = solve(Grid((100,)), a, b, reg=reg, engine=numba).linear
     assert conversion.called == as_cloud
     close(actual, solve(Grid((100,)), a, b, reg=reg, engine="torch").linear)
@@ -170,10 +168,8 @@ def test_a_steep_line_stays_a_grid(numba, reg, as_cloud):
 
 @pytest.mark.parametrize(("with_mass", "as_cloud"), [(20, True), (400, False)])
 def test_a_small_grid_with_few_cells_of_mass_runs_as_their_cloud(numba, with_mass, as_cloud):
-    from otbatch.kernels.numba.grid import choice
-
     a, b = (torch.rand(2, 400).argsort(-1) < with_mass).view(2, 20, 20)
-    with spy(choice, "_as_cloud") as conversion:
+    with spy(grids, "_as_cloud") as conversion:
         actual = solve(Grid((20, 20)), a, b, reg=3.0, engine=numba).linear
     assert conversion.called == as_cloud
     close(actual, solve(Grid((20, 20)), a, b, reg=3.0, engine="torch").linear)

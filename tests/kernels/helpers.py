@@ -3,7 +3,7 @@ from unittest import mock
 
 import torch
 
-from ..helpers import close, small_working_set, spy, with_gradients
+from ..helpers import close, rerouted, small_working_set, spy, with_gradients
 
 
 @contextlib.contextmanager
@@ -43,13 +43,13 @@ def teams_of(threads, working_set):
         mock.patch.object(torch, "get_num_threads", return_value=threads),
         mock.patch.object(launch, "_LEAST_PART", 1),
         small_working_set(working_set, largest_cloud=64),
-        mock.patch.object(launch, "Sharing", side_effect=launch.Sharing) as made,
+        mock.patch.object(launch, "_prepare", wraps=launch._prepare) as prepared,
     ):
         sizes = set()
         yield sizes
-    sizes.update(call.kwargs["size"] for call in made.call_args_list)
+    sizes.update(max(call.args[0].sharing_threads, 1) for call in prepared.call_args_list)
 
 
 def on_separable_grids():
     """Keeps a small grid from running as a cloud only because that is faster."""
-    return mock.patch("otbatch.kernels.numba.grid.choice._is_cloud_faster", return_value=False)
+    return rerouted("kernels.numba.coverage._STEEPEST_CLOUD", 0)

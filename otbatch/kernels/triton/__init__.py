@@ -4,17 +4,17 @@ One program solves one sample from start to end, so a batch takes one launch for
 backward. For ``normalize`` a program holds whole samples; see ``unrolled``.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from ...algorithm import looseness
 from ...algorithm.batch import Batch, Table, Targets
 from ...algorithm.derivatives import LOSSES, Gradients, Needs
-from ...core.memory import working_set
 from ...core.precision import TIGHTEST_TOL
-from ...core.problem import Optimum, Settings
-from ...costs.base import NO_PASSES, Passes
-from ..base import Attempt, PulledBack, Vjp, lacks_potentials
+from ...core.problem import Optimum
+from ..base import NO_OFFER, Attempt, Facts, Offer, PulledBack, Vjp, lacks_potentials
 from . import launch, unrolled
 from .tiles import WIDEST
 
@@ -27,18 +27,22 @@ _MOST_ITERATIONS = 10**5
 _SENSITIVE_SYSTEM_TOL = 1e-5
 
 
-def capacity(batch: Batch) -> int:
-    settings = batch.settings
+def offer(facts: Facts) -> Offer:
+    settings = facts.settings
     if settings.dtype != torch.float32 or not settings.balanced():
-        return 0
+        return NO_OFFER
     if settings.unroll:
-        return settings.n_iter if unrolled.supports(batch) else 0
+        return Offer(settings.n_iter) if unrolled.supports(facts) else NO_OFFER
     # The solver declines some samples, and handing those to torch takes a read.
-    if settings.kind != "dense" or not batch.may_route():
-        return 0
-    if batch.b.shape[1] > WIDEST or batch.pairs > min(_MOST_PAIRS, working_set(batch.a)):
-        return 0
-    return min(_MOST_ITERATIONS, _MOST_VISITED_PAIRS // batch.pairs)
+    if settings.kind != "dense" or not settings.may_route(facts.device):
+        return NO_OFFER
+    if facts.m > WIDEST or facts.pairs > min(_MOST_PAIRS, facts.working_set):
+        return NO_OFFER
+    return Offer(_most_iterations(facts.pairs))
+
+
+def _most_iterations(pairs: int) -> int:
+    return min(_MOST_ITERATIONS, _MOST_VISITED_PAIRS // pairs)
 
 
 def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
@@ -51,7 +55,9 @@ def normalize(batch: Batch, output: str, out: Tensor) -> Tensor:
     return out.new_zeros(len(batch), dtype=torch.bool)
 
 
-def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledBack | None:
+def pull_back(
+    batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, tighter_tols: Sequence[float]
+) -> PulledBack | None:
     if batch.settings.unroll:
         return None if needs.a or needs.b else _pull_back_normalized(batch, vjp, targets[0])
     if vjp.output not in LOSSES or needs.reg:
@@ -70,7 +76,7 @@ def _pull_back_loss(batch: Batch, vjp: Vjp, needs: Needs, target: Table | None) 
     is_sensitive = looseness.is_sensitive(settings, vjp.output, needs)
     tol = min(settings.tol, _SENSITIVE_SYSTEM_TOL) if is_sensitive else settings.tol
     tol = max(tol, TIGHTEST_TOL[torch.float32])
-    budget = min(settings.n_iter, capacity(batch))
+    budget = min(settings.n_iter, _most_iterations(batch.pairs))
     in_a, in_b, residual, declined = launch.pull_back(batch, vjp, target, tol, budget)
 
     incomplete = lacks_potentials(vjp, needs)
@@ -81,10 +87,6 @@ def _pull_back_loss(batch: Batch, vjp: Vjp, needs: Needs, target: Table | None) 
         incomplete = is_loose if incomplete is None else incomplete | is_loose
     gradients = Gradients(a=in_a if needs.a else None, b=in_b if needs.b else None)
     return PulledBack(gradients, residual, declined, incomplete)
-
-
-def passes(settings: Settings) -> Passes:
-    return NO_PASSES
 
 
 def evaluate(
@@ -101,5 +103,5 @@ def extend(batch: Batch, f: Tensor, g: Tensor) -> None:
     """There is no kernel for this."""
 
 
-def find_loose(batch: Batch, optimum: Optimum, output: str) -> None:
+def find_loose(batch: Batch, optimum: Optimum, output: str, tighter_tols: Sequence[float]) -> None:
     """There is no kernel for this."""

@@ -15,7 +15,8 @@ from torch import Tensor
 from ...core.precision import TIGHTEST_TOL, divide, zero_nonfinite
 from ...core.problem import Optimum, Problem, Settings
 from ...core.status import FAILED, NOT_CONVERGED
-from ...routing import forward
+from ...routing import forward, reading
+from ...routing.route import routed_batch
 from .objective import Objective, inner
 
 _SHORTEST, _LONGEST = 1e-7, 100  # of a step, where a whole one is 1
@@ -179,10 +180,10 @@ def _solve(
     )
     a, b, reg = objective.a, objective.b, objective.reg
     problem = Problem(cost + objective.barrier, None, a, b, reg, linear)
-    batch = forward.make_batch(problem, (len(cost),))
-    solved = forward.solve(batch, g)
+    batch, route = routed_batch(problem, (len(cost),))
+    solved = forward.solve(batch, route, g)
     plan = torch.empty_like(cost, memory_format=torch.contiguous_format)
-    forward.evaluate(batch, "plan", Optimum(solved.f, solved.g, solved.is_tuned), None, plan)
+    reading.evaluate(batch, route, "plan", Optimum(solved.f, solved.g, solved.is_tuned), None, plan)
     plan = zero_nonfinite(plan)
     gradient = objective.gradient(plan)
     # The linear problem's value supplies the entropy, and corrects for the marginals' error.

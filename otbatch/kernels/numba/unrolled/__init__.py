@@ -98,23 +98,24 @@ def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledB
         in_values, declined = opposite_product(batch, vjp)
         arrays.is_wanted[declined] = False
 
-    with CostTargets(targets, batch, launch) as cost_targets:
-        per_thread, fixed = cost_targets.per_thread, cost_targets.are_copies()
-        is_tiny = launch.inputs.kind == DENSE and batch.pairs <= lanes.MOST_PAIRS
-        if is_tiny and vjp.output in MATRICES and not in_weights:
-            arguments = [(cotangents.matrix, arrays, x) for x, _ in per_thread]
-            _run_in_lanes(launch, batch, vjp.output, lanes.pull_back_groups, arguments, fixed)
-        if arrays.is_left.any():
-            options = OUTPUTS.index(vjp.output), settings.n_iter, _sign(settings)
-            tapes = (iterations.allocate(launch.inputs, settings.n_iter) for _ in per_thread)
-            common = (backward.BackwardArguments(*options, cotangents, arrays, *t) for t in tapes)
-            launch.run(
-                backward.pull_back_samples,
-                [(first, *own) for first, own in zip(common, per_thread, strict=True)],
-                _PASSES * settings.n_iter,
-                channels=cotangents.left.shape[2],
-                fixed=fixed,
-            )
+    cost_targets = CostTargets(targets, launch)
+    per_thread, fixed = cost_targets.per_thread, cost_targets.are_copies()
+    is_tiny = launch.inputs.kind == DENSE and batch.pairs <= lanes.MOST_PAIRS
+    if is_tiny and vjp.output in MATRICES and not in_weights:
+        arguments = [(cotangents.matrix, arrays, x) for x, _ in per_thread]
+        _run_in_lanes(launch, batch, vjp.output, lanes.pull_back_groups, arguments, fixed)
+    if arrays.is_left.any():
+        options = OUTPUTS.index(vjp.output), settings.n_iter, _sign(settings)
+        tapes = (iterations.allocate(launch.inputs, settings.n_iter) for _ in per_thread)
+        common = (backward.BackwardArguments(*options, cotangents, arrays, *t) for t in tapes)
+        launch.run(
+            backward.pull_back_samples,
+            [(first, *own) for first, own in zip(common, per_thread, strict=True)],
+            _PASSES * settings.n_iter,
+            channels=cotangents.left.shape[2],
+            fixed=fixed,
+        )
+    cost_targets.deliver()
 
     left = torch.from_numpy(arrays.is_left)
     gradients = Gradients(

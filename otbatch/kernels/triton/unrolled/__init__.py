@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from ....algorithm.batch import Batch, Table
-from ...base import Vjp
+from ...base import Facts, Vjp
 from .. import jit
 from ..inputs import common_arguments, cost_gradient, gradient_size, parts, strided
 from ..tiles import MOST_UNROLLED_PAIRS, unrolled_tile
@@ -17,8 +17,8 @@ from .forward import normalize_tiles
 _MOST_ITERATIONS = 10**4  # a scaling's whole part then stays exact, however fast it drifts
 
 
-def supports(batch: Batch) -> bool:
-    settings, tile = batch.settings, unrolled_tile(batch.a.shape[1], batch.b.shape[1])
+def supports(facts: Facts) -> bool:
+    settings, tile = facts.settings, unrolled_tile(facts.n, facts.m)
     fits = tile["ROWS"] * tile["COLUMNS"] <= MOST_UNROLLED_PAIRS
     return settings.kind == "scores" and fits and settings.n_iter <= _MOST_ITERATIONS
 
