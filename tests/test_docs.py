@@ -78,7 +78,8 @@ def test_every_table_that_the_benchmark_writes_is_filled():
     ],
 )
 def test_docstrings(name):
-    failed, tried = doctest.testmod(importlib.import_module(f"otbatch.{name}"))
+    module = importlib.import_module(f"otbatch.{name}")
+    failed, tried = doctest.testmod(module, extraglobs={"torch": torch})
     assert (failed, tried > 0) == (0, True)
 
 

@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 from torch import Tensor
 
 
@@ -92,11 +91,6 @@ ACCURACY_CAUSE = (
 )
 
 _SHOWN = 5  # samples quoted in an error's text
-
-
-def any_set(flags: Tensor) -> bool:
-    """``flags.any()``, inside an operator. On a small batch, NumPy takes a fifth of the time."""
-    return bool(np.count_nonzero(flags.numpy()) if flags.is_cpu else flags.any())
 
 
 def report(

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.registry import Outputs
+from ..ops.registry import Outputs, opaque
 
 
 def once(values: Tensor) -> Tensor:
     """``values``, through which a derivative passes but cannot be differentiated again."""
     if torch.compiler.is_compiling():
-        from . import compiler  # noqa: F401 (importing it is what registers the call below)
+        from ..ops import compiler  # noqa: F401 (importing it is what registers the call below)
     return pass_once(values) if values.is_floating_point() else values
 
 
+@opaque
 def pass_once(values: Tensor) -> Tensor:
     return _Once.apply(values)
 

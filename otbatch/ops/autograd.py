@@ -230,9 +230,9 @@ def attach_exported(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
     return _copy_outputs(problem, shape, *arguments)
 
 
-def _save_exported(ctx: Any, inputs: tuple[Any, ...], results: Outputs) -> None:
-    problem, (output, values, *optimum, _, _) = unpack(inputs)
-    ctx.spec = _Spec(output, problem.settings)
+def _save_exported(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+    problem, (name, values, *optimum, _, _) = unpack(inputs)
+    ctx.spec = _Spec(name, problem.settings)
     ctx.save_for_backward(*problem.tensors(), values, *optimum)
 
 

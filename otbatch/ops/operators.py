@@ -22,7 +22,7 @@ from ..algorithm.screening import (
 )
 from ..core.problem import Optimum, Problem, Result
 from ..core.ranks import ranks_of
-from ..core.status import NOT_CONVERGED, any_set
+from ..core.status import NOT_CONVERGED
 from ..kernels.base import Vjp
 from ..routing import backward, forward, reading, sensitive, tighter
 from ..routing.route import Route, routed_batch
@@ -81,7 +81,7 @@ def solve(problem: Problem, shape: Shape, init: Tensor | None, unit: Tensor | No
     distinct_problem, init, distinct = _without_repeats(problem, init, shape)
     batch, route = routed_batch(distinct_problem, distinct)
     flat = forward.solve(batch, route, None if init is None else flatten(init, distinct))
-    if (rejected := asymmetric_samples(distinct_problem, route.may_hand_on)) is not None:
+    if (rejected := asymmetric_samples(distinct_problem, problem.settings.may_read())) is not None:
         flat = invalidated(flat, flatten(rejected, distinct))
     if (tols := tighter.tolerances_for_close_weights(batch)) is not None:
         flat.status.add_(tighter.tighten(batch, flat, flat.g, tols), alpha=NOT_CONVERGED)
@@ -89,8 +89,7 @@ def solve(problem: Problem, shape: Shape, init: Tensor | None, unit: Tensor | No
     result = flat if len(shape) == 1 else Result._make([unflatten(t, distinct) for t in flat])
     if distinct != shape:
         result = Result(*(t.expand(shape + t.shape[len(shape) :]).contiguous() for t in result))
-    if any_set(result.status):
-        report_statuses(problem, result.status, result.error, unit=unit)
+    report_statuses(problem, result.status, result.error, unit=unit)
     return tuple(result)
 
 

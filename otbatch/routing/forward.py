@@ -10,7 +10,7 @@ from ..algorithm.accelerators import Accelerator, Anderson, Newton
 from ..algorithm.batch import Batch, Samples
 from ..algorithm.loop import Phase
 from ..core.problem import Result
-from ..core.status import NOT_CONVERGED, any_set
+from ..core.status import NOT_CONVERGED
 from . import multiscale
 from .grids import for_engine
 from .route import NEAR_ERROR, NewtonFinish, Route
@@ -40,7 +40,7 @@ def solve(batch: Batch, route: Route, init: Tensor | None) -> Result:
         result = torch_engine.solve(replace(batch, in_float32=route.in_float32), init, phase)
 
     may_have_work_left = declined is not None or route.newton is not None
-    if may_have_work_left and route.may_hand_on and any_set(result.status):
+    if may_have_work_left and route.may_hand_on and result.status.any():
         _finish(batch, route, init, result, declined)
     return result
 

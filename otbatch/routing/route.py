@@ -14,7 +14,6 @@ from ..algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, direct_after
 from ..core.memory import working_set
 from ..core.precision import FLOAT32_PRODUCTS_TOL, TIGHTEST_TOL, has_exact_float32_products
 from ..core.problem import Problem, Settings
-from ..core.status import any_set
 from ..kernels.base import NO_OFFER, Engine, Facts, Offer
 from .engines import tuned_engine
 
@@ -64,7 +63,7 @@ class Route(NamedTuple):
 
     def engine_that_solved(self, is_tuned: Tensor) -> Engine | None:
         """The tuned engine, unless it is known to have declined every sample."""
-        return self.engine if not is_tuned.is_cpu or any_set(is_tuned) else None
+        return self.engine if not is_tuned.is_cpu or is_tuned.any() else None
 
     def hand_on(self, batch: Batch, left: Tensor | None) -> Iterator[tuple[Samples, Batch]]:
         """Yield the samples that are left for the next solver, and their batch, if there are any.
@@ -74,7 +73,7 @@ class Route(NamedTuple):
         """
         if left is None:
             yield slice(None), batch
-        elif self.may_hand_on and any_set(left):
+        elif self.may_hand_on and left.any():
             samples = left.nonzero()[:, 0]
             yield samples, batch.select(samples)
 
@@ -126,9 +125,10 @@ def routed_batch(problem: Problem, shape: tuple[int, ...]) -> tuple[Batch, Route
 
 
 def _least_reg(batch: Batch) -> float:
-    """A tensor ``reg`` is read only on a CPU, where that costs no synchronisation."""
-    if batch.settings.known_reg or not batch.reg.is_cpu:
-        return batch.settings.known_reg
+    """Only Numba's offer depends on it, so a tensor ``reg`` is read only for that engine."""
+    settings = batch.settings
+    if settings.known_reg or settings.engine == "torch" or not batch.reg.is_cpu:
+        return settings.known_reg
     return float(batch.reg.where(batch.reg > 0, math.inf).min())
 
 

@@ -13,7 +13,7 @@ from ...core.problem import Problem, Settings
 from ...core.status import EMPTY, INVALID, Status
 from ...costs.symmetry import is_asymmetric
 from ...ops.operators import unflatten
-from ...ops.registry import Outputs, Shape, operator
+from ...ops.registry import Outputs, Shape, opaque, operator
 from ..first_order import final
 from . import gradient, phases
 from .inputs import BarycenterBatch
@@ -110,12 +110,13 @@ def differentiable_barycenter(
     """The barycenter at unit mass, and which samples have one."""
     shares, x, status = solve_barycenter(problem, histograms.detach(), weights.detach(), debias)
     if torch.compiler.is_compiling():
-        from .. import compiler  # noqa: F401 (importing it is what registers the call below)
+        from ...ops import compiler  # noqa: F401 (importing it is what registers the call below)
     tensors = shares, histograms, weights, x, status, *problem.tensors()
     is_solved = (status & (INVALID | EMPTY)) == 0
     return attach_barycenter(tuple(problem.settings), debias, *tensors), is_solved
 
 
+@opaque
 def attach_barycenter(settings: tuple[Any, ...], debias: bool, *tensors: Tensor | None) -> Tensor:
     return _AttachBarycenter.apply(_BarycenterOptions(Settings(*settings), debias), *tensors)
 
