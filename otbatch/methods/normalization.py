@@ -12,10 +12,12 @@ from ..core.precision import LIMITS, divide, saturate
 from ..core.problem import Optimum, Problem
 from ..core.ranks import ranks_of
 from ..costs.matrix import Scores
-from ..ops import operators
+from ..ops import operators, private
 from ..ops.autograd import attach
 from ..sharding import Group, ProcessGroup, eagerly, is_divided, make_shard, together
 from ..solver import solve
+
+_FEW_SCORES = 2**19
 
 
 def normalize(
@@ -84,17 +86,33 @@ def _normalize(
         ones = problem.a.sign()  # each row sums to 1, not to its share of the mass
         problem = Problem(problem.x, None, ones, problem.b, problem.reg, problem.settings)
 
+    rows, columns = _unpadded(problem)
+    problem = without_padding(problem, rows, columns)
     if n_iter is None:
-        matrix = _converged(without_padding(problem, *unpadded(problem)), log, group)
+        matrix = _converged(problem, log, group)
     elif problem.settings.is_reference():
-        matrix = reference.normalized(without_padding(problem, *unpadded(problem)), output)
+        matrix = reference.normalized(problem, output)
     else:
-        matrix, rows, columns, is_tuned = operators.normalize(problem, output)
-        optimum = Optimum(rows[..., :0], columns[..., :0], is_tuned)  # backward needs no potentials
-        (matrix,) = attach(output, without_padding(problem, rows, columns), None, optimum, matrix)
+        matrix, is_tuned = operators.normalize(problem, output)
+        # Backward runs the iterations again, so the masks only hold the potentials' places.
+        (matrix,) = attach(output, problem, None, Optimum(rows, columns, is_tuned), matrix)
     n, m = scores.shape[-2:]  # a side without bins has been given one
     matrix = matrix if n and m else matrix[..., :n, :m]
-    return finite_in(matrix, scores.dtype) if log else matrix.to(scores.dtype)
+    return finite_in(matrix, scores.dtype) if log else matrix.to(dtype=scores.dtype)
+
+
+def _unpadded(problem: Problem) -> tuple[Tensor, Tensor]:
+    """As ``padding.unpadded``. The search takes longer than one minimum of a few scores."""
+    scores, _, a, b, _, settings = problem
+    assert scores is not None
+    if settings.is_reference():
+        return unpadded(problem)
+    is_plain = settings.weights == "uniform" and scores.dtype == settings.dtype
+    values = private.peek(scores) if is_plain else None
+    if values is not None and values.size <= _FEW_SCORES:
+        if values.min(initial=0) > torch.finfo(scores.dtype).min:
+            return a.sign(), b.sign()
+    return operators.unpadded(problem)
 
 
 def _checked(scores: Tensor, log: bool) -> Tensor:

@@ -174,23 +174,32 @@ def evaluate(
     return (unflatten(result, shape),)
 
 
+def _allocate_masks(problem: Problem, shape: Shape) -> Outputs:
+    dtype = problem.settings.dtype
+    return tuple(t.new_empty((*shape, t.shape[-1]), dtype=dtype) for t in (problem.a, problem.b))
+
+
+@operator(") -> (Tensor, Tensor)", _allocate_masks)
+def unpadded(problem: Problem, shape: Shape) -> Outputs:
+    """See ``padding.unpadded``."""
+    return tuple(unflatten(t, shape) for t in reading.unpadded(*routed_batch(problem, shape)))
+
+
 def _allocate_normalized(problem: Problem, shape: Shape, output: str) -> Outputs:
     (matrix,) = _allocate_output(problem, shape, output, None)
-    rows, columns = (matrix.new_empty((*shape, size)) for size in matrix.shape[-2:])
-    return matrix, rows, columns, matrix.new_empty(shape, dtype=torch.bool)
+    return matrix, matrix.new_empty(shape, dtype=torch.bool)
 
 
-@operator("str output) -> (Tensor, Tensor, Tensor, Tensor)", _allocate_normalized)
+@operator("str output) -> (Tensor, Tensor)", _allocate_normalized)
 def normalize(problem: Problem, shape: Shape, output: str) -> Outputs:
-    """The unrolled plan or its logarithm, what ``padding.unpadded`` gives, and ``is_tuned``.
+    """The unrolled plan or its logarithm, and ``is_tuned``.
 
     It is ``solve`` and ``evaluate`` in one, so that the kernel is built only once.
     """
     batch, route = routed_batch(problem, shape)
-    rows, columns = reading.unpadded(batch, route)
     (matrix,) = _allocate_output(problem, (len(batch),), output, None)
-    is_tuned = reading.normalize(batch, route, rows, columns, output, matrix)
-    return tuple(unflatten(t, shape) for t in (matrix, rows, columns, is_tuned))
+    is_tuned = reading.normalize(batch, route, output, matrix)
+    return unflatten(matrix, shape), unflatten(is_tuned, shape)
 
 
 def _allocate_gradients(

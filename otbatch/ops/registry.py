@@ -115,7 +115,8 @@ def operator(
         def define(overload_name: str, tags: tuple[torch.Tag, ...]) -> Callable[..., Any]:
             name = f"{function.__name__}.{overload_name}".removesuffix(".default")
             tags = (torch.Tag.needs_fixed_stride_order, *tags)
-            _LIBRARY.define(f"{name}({_PROBLEM}, {signature}", tags=tags)
+            separator = "" if signature.startswith(")") else ", "
+            _LIBRARY.define(f"{name}({_PROBLEM}{separator}{signature}", tags=tags)
             _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
             if not differentiable:
                 _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..algorithm import outputs, padding, unrolled
 from ..algorithm.batch import Batch
 from ..core.memory import working_set
-from ..core.problem import Optimum, Problem
+from ..core.problem import Optimum
 from .grids import for_engine
 from .route import Route
 
@@ -72,17 +72,8 @@ def unpadded(batch: Batch, route: Route) -> tuple[Tensor, Tensor]:
     return rows.expand_as(batch.a).contiguous(), columns.expand_as(batch.b).contiguous()
 
 
-def normalize(
-    batch: Batch, route: Route, rows: Tensor, columns: Tensor, output: str, out: Tensor
-) -> Tensor:
-    """Write the unrolled plan or its logarithm. Return which samples a tuned engine did.
-
-    Args:
-        rows, columns: From ``unpadded``.
-    """
-    weights = Problem(None, None, batch.a, batch.b, batch.reg, batch.settings)
-    _, _, a, b, _, settings = padding.without_padding(weights, rows, columns)
-    batch = replace(batch, a=a, b=b, settings=settings)
+def normalize(batch: Batch, route: Route, output: str, out: Tensor) -> Tensor:
+    """Write the unrolled plan or its logarithm. Return which samples a tuned engine did."""
     declined = route.engine.normalize(batch, output, out) if route.engine else None
     for samples, part in route.hand_on(batch, declined):
         own_out = out[samples]

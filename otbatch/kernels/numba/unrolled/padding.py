@@ -15,7 +15,6 @@ from ..internals.annotations import Indices, Reals, Reals2D
 from ..jit import kernel, routine
 from ..launch import NUMPY, as_array, index_of
 from ..simd import Pointer, at, pointer
-from .lanes import MOST_PAIRS
 
 
 class ScoreLayout(NamedTuple):
@@ -80,10 +79,6 @@ def unpadded(batch: Batch) -> tuple[Tensor, Tensor]:
     scores = batch.x.entries.detach().to(dtype)
     last = sum((size - 1) * step for size, step in zip(scores.shape, scores.stride(), strict=True))
     memory = scores.as_strided((last + 1,), (1,)).numpy(force=True)
-    # Among many tiny matrices, one vectorised minimum is several times faster than the search.
-    is_tiny = memory.size <= len(batch) * MOST_PAIRS and batch.settings.weights == "uniform"
-    if is_tiny and memory.min() > lowest:
-        return scores.new_ones(batch.a.shape), scores.new_ones(batch.b.shape)
     layout = ScoreLayout._make([*scores.shape[1:], *scores.stride(), lowest])
     a, b = as_array(batch.a, NUMPY[dtype]), as_array(batch.b, NUMPY[dtype])
     rows, columns = np.zeros(batch.a.shape, a.dtype), np.zeros(batch.b.shape, b.dtype)
