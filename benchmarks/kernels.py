@@ -35,7 +35,7 @@ def _seconds_per_iteration(
 
 
 def _flops(work: workloads.Workload, drops_empty_bins: bool) -> float:
-    """Of an iteration's two products with the kernel. Exponentials and acceleration do not count."""
+    """Of an iteration's two products. Exponentials and acceleration do not count."""
     n, m = work.sizes
     if work.as_grid:
         return 4 * len(work) * n * 2 * work.side

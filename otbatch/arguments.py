@@ -26,12 +26,12 @@ _REAL = (int, float, numbers.Real)
 class Options(NamedTuple):
     """The arguments of ``make_problem`` that follow ``reg``."""
 
-    n_iter: int
-    tol: float | None
-    unbalanced: Unbalanced
-    engine: str
-    check: str
-    unroll: bool
+    n_iter: int = 1000
+    tol: float | None = None
+    unbalanced: Unbalanced = None
+    engine: str = "auto"
+    check: str = "warn"
+    unroll: bool = False
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:

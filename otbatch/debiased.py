@@ -7,12 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import sharding
+from . import direct, sharding
 from .algorithm.plan import usable_inputs
 from .algorithm.reference.stopping import read_flag
 from .algorithm.schedule import (
-    DIVERGENCE_TOL,
-    LOSS_TOL,
     divergence_tolerance,
     misses,
     promises_accuracy,
@@ -34,8 +32,6 @@ SMALLEST_MASS = 2.0**-40
 """Scaling leaves ``b`` at least this mass, so that its weights do not underflow in float32."""
 
 _ROUNDINGS = 8  # of the results' dtype, in the sum of the three terms
-# From this divergence on, over reg and the mass, the terms are accurate enough at any default tol.
-_LARGE = 1.01 * LOSS_TOL / DIVERGENCE_TOL
 # Sides that need a smaller tol are so close that a self term's potential is the better start.
 _NEARLY_EQUAL = 1e-7
 
@@ -62,8 +58,8 @@ class _Terms(NamedTuple):
 class _Difference(NamedTuple):
     value: Tensor
     """It is NaN for a sample that failed."""
-    tol: Tensor | None
-    """The error to which the terms must be solved, or None if that is surely ``tol``."""
+    tol: Tensor
+    """The error to which the terms must be solved. It is +inf if nothing is promised."""
 
 
 def divergence(
@@ -95,8 +91,14 @@ def divergence(
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)
     if sharding.is_divided(group):
         return sharding.eagerly(_divergence_across, group, cost, a, b, reg, options, init)
-    cost = ground_cost(cost)
-    return _divergence(cost, make_problem(cost, a, b, reg, *options), init)
+
+    def general(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
+        cost = ground_cost(cost)
+        return _divergence(cost, make_problem(cost, a, b, reg, *options), init)
+
+    if init is not None:
+        return general(cost, a, b)
+    return direct.compute("divergence", cost, a, b, reg, options, general)
 
 
 def _divergence_across(
@@ -135,7 +137,7 @@ def _divergence(cost: GroundCost, problem: Problem, init: Init) -> Tensor:
         _self_term(cost, problem, own_b, side=1),
     )
     value, tol = _combine(terms, mass)
-    if tol is not None and promises_accuracy(settings.stopping_tol()):
+    if promises_accuracy(settings.stopping_tol()):
         falls_short = tol < max(settings.tol, TIGHTEST_TOL[settings.dtype])
         if read_flag(private.unmapped(falls_short).any()) is not False:
             value, _ = _combine(_tighten_terms(terms, tol), mass)
@@ -170,9 +172,6 @@ def _combine(terms: _Terms, mass: Tensor | None) -> _Difference:
     (_, _, a, b, reg, settings), status = terms.cross.problem, terms.cross.result.status
     cross, both_own = terms.cross.loss(), terms.self_a.loss() + terms.self_b.loss()
     difference = cross.sub(both_own, alpha=0.5)
-    if mass is not None and _is_surely_large(difference, reg, status):
-        return _Difference(mass * difference, None)
-
     failed = ((status & FAILED) != 0) | both_own.isnan()
     skipped = failed | ((status & EMPTY) != 0)
     a, b, reg = usable_inputs(a, b, reg, skipped, settings)
@@ -194,14 +193,6 @@ def _combine(terms: _Terms, mass: Tensor | None) -> _Difference:
     tol = tol.where(((status & NOT_CONVERGED) == 0) & ~skipped, math.inf)
     value = difference if mass is None else mass * difference
     return _Difference(value.masked_fill(failed, math.nan), tol)
-
-
-def _is_surely_large(difference: Tensor, reg: Tensor, status: Tensor) -> bool:
-    """Whether every sample is solved, and its terms are far from cancelling."""
-    differences, regs, statuses = map(private.peek, (difference, reg, status))
-    if differences is None or regs is None or statuses is None or statuses.any():
-        return False
-    return bool((differences > _LARGE * regs.max(initial=0)).all())
 
 
 def _tighten_terms(terms: _Terms, tol: Tensor) -> _Terms:

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .arguments import AnyCost, check_choice, check_options, check_reg, ground_cost
+from . import direct
+from .arguments import AnyCost, Options, check_choice, check_options, check_reg, ground_cost
 from .core.precision import divide
 from .core.ranks import ALONE, GroupRanks, Ranks
 from .costs import Grid, PointCloud
@@ -99,11 +100,16 @@ class _Loss(CastAwareModule):
     def _losses(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
         if self.objective == "divergence":
             return divergence(cost, a, b, reg=self.reg, group=self.group, **self._options)
+        objective, reg, group, options = self.objective, self.reg, self.group, self._options
         partial = self.partial if self._is_partial else None
-        solution = solve(
-            cost, a, b, reg=self.reg, partial=partial, group=self.group, **self._options
-        )
-        return solution.linear if self.objective == "linear" else solution.regularized
+
+        def general(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
+            solution = solve(cost, a, b, reg=reg, partial=partial, group=group, **options)
+            return solution.linear if objective == "linear" else solution.regularized
+
+        if partial is not None or group is not None or "init" in options:
+            return general(cost, a, b)
+        return direct.compute(objective, cost, a, b, reg, Options(**options), general)
 
     def _reduce(self, losses: Tensor) -> Tensor:
         if self.reduction == "none":

@@ -16,7 +16,7 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 # From the top down. The first two only keep old pickles loading.
 LAYERS = (
     *("problem", "status", "compile", "compat", "nn", "methods", "debiased", "solver"),
-    *("warm_start", "solution"),
+    *("direct", "warm_start", "solution"),
     *(
         "sharding",
         "partial",

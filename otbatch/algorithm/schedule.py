@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..core.problem import Settings
+
 # Annealing.
 FIRST_RATIO = 40.0  # range(C) / eps in the first stage. A larger eps would save no iterations.
 COOLING = 4.0  # each stage divides eps by this
@@ -118,6 +120,12 @@ DIVERGENCE_TOL = 5e-4
 LEAST_DIVERGENCE_TOL = 1e-12
 # Weights that were rounded to float32 can leave this much mass on the wrong side of a mask.
 ROUNDED_MASS = 2e-7
+# If a tighter solve widens the range of g by this many reg, it has sent such mass over a cost like
+# 1e9, and its result is dropped.
+FAR_GROWTH = SENSITIVE_RTOL / ROUNDED_MASS
+# From this divergence on, over reg and the mass, the terms need no smaller error than LOSS_TOL.
+LARGE_DIVERGENCE = 1.01 * LOSS_TOL / DIVERGENCE_TOL
+CLOSE_WEIGHTS = 0.1  # the L1 distance, over the mass, below which the two sides are nearly equal
 
 
 def system_tolerance(output: str, tol: float) -> float:
@@ -137,6 +145,12 @@ class Allowance(NamedTuple):
 def promises_accuracy(tol: float) -> bool:
     """Whether sensitive outputs are refined. A tol above the default asks for speed instead."""
     return 0 < tol <= LOSS_TOL
+
+
+def checks_close_weights(settings: Settings) -> bool:
+    """Whether a sample whose weights are within ``CLOSE_WEIGHTS`` is solved beyond ``tol``."""
+    is_promised = settings.role != "self" and promises_accuracy(settings.stopping_tol())
+    return is_promised and settings.weights == "any" and settings.tol > ROUNDED_MASS
 
 
 def allowance(output: str, role: str) -> Allowance:

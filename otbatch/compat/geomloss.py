@@ -84,22 +84,20 @@ class SamplesLoss(nn.Module):
         """The loss () or (B,), or the potentials (B, n) and (B, m), with ``B = 1`` for no batch."""
         metric, factor, options = self._translate()
         a, x, b, y = _sides(arguments)
-        PointCloud(x, y, metric)  # checks the points
+        cloud = PointCloud(x, y, metric)  # which checks the points
         a, b = _weights(a, x), _weights(b, y)
         is_batch = any(
             isinstance(t, Tensor) and t.ndim > own for t, own in ((a, 1), (b, 1), (x, 2), (y, 2))
         )
-        if not is_batch:
-            x, y = x[None], y[None]
-        elif callable(metric):  # it is promised one batch size
-            batch = broadcast_batches({"x": x.shape[:-2], "y": y.shape[:-2]})
-            x, y = x.expand(*batch, -1, -1), y.expand(*batch, -1, -1)
-        cloud = PointCloud(x, y, metric)
+        if callable(metric) or self.potentials:  # both have a batch dimension in any case
+            cloud = (
+                _with_one_batch_shape(cloud) if is_batch else PointCloud(x[None], y[None], metric)
+            )
         if self.potentials:
             f, g = _potentials(cloud, a, b, self.debias, options)
             return f / factor, g / factor
         value = _loss(cloud, a, b, self.debias, options) / factor
-        return value if is_batch else value.squeeze(0)
+        return value.squeeze(0) if value.ndim and not is_batch else value
 
     def _translate(self) -> _Translation:
         if self.loss != "sinkhorn":
@@ -118,6 +116,14 @@ class SamplesLoss(nn.Module):
     def extra_repr(self) -> str:
         names = "p", "blur", "reach", "debias", "potentials"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+
+def _with_one_batch_shape(cloud: PointCloud) -> PointCloud:
+    """A callable metric is promised that."""
+    if not callable(cloud.metric):
+        return cloud
+    batch = broadcast_batches({"x": cloud.x.shape[:-2], "y": cloud.y.shape[:-2]})
+    return PointCloud(cloud.x.expand(*batch, -1, -1), cloud.y.expand(*batch, -1, -1), cloud.metric)
 
 
 def _positive(name: str, value: Any) -> float:

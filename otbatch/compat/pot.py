@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import make_problem
+from .. import direct
+from ..arguments import Options, make_problem
 from ..core.precision import divide
 from ..ops import private
 from ..solution import Solution
@@ -29,7 +30,7 @@ _OWN = ("engine", "check", "unroll")
 _INNER_ITERATIONS = 100  # POT's default, per outer iteration of epsilon scaling
 
 
-class _Options(NamedTuple):
+class _PotOptions(NamedTuple):
     """POT's arguments after ``reg``, in its order."""
 
     method: str
@@ -76,7 +77,7 @@ def sinkhorn2(
     >>> sinkhorn2([0.5, 0.5], [], torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 0.5)
     tensor(0.1192)
     """
-    options = _Options(
+    options = _PotOptions(
         method=method,
         n_iter=numItermax,
         tol=stopThr,
@@ -107,7 +108,7 @@ def sinkhorn(
 
     As in POT, a ``b`` with histograms in columns gives their losses instead.
     """
-    options = _Options(
+    options = _PotOptions(
         method=method,
         n_iter=numItermax,
         tol=stopThr,
@@ -120,7 +121,7 @@ def sinkhorn(
     return _call(a, b, M, reg, options, wants_plan=True)
 
 
-def _call(a: Any, b: Any, M: Any, reg: Any, options: _Options, wants_plan: bool) -> Any:
+def _call(a: Any, b: Any, M: Any, reg: Any, options: _PotOptions, wants_plan: bool) -> Any:
     method, n_iter, tol, verbose, log, warn, warmstart, extra = options
     method = read_choice("method", method, _METHODS)
     warn_of_unknown(extra, (*_TUNING, *_OWN))
@@ -129,15 +130,19 @@ def _call(a: Any, b: Any, M: Any, reg: Any, options: _Options, wants_plan: bool)
 
     a, b, M, reg, columns, _ = inputs = read(a, b, M, reg)
     bins = (M.shape[-2],), (M.shape[-1],)
-
     init = _potentials(warmstart, method, inputs)
     check = extra.get("check", "warn" if warn else "ignore")
-    tol = read_threshold(tol)
     engine, unroll = extra.get("engine", "auto"), extra.get("unroll", False)
-    problem = make_problem(
-        M, a, b, reg, n_iter, tol, None, engine, check, unroll, reports_at_zero_tol=True
-    )
-    solution = solve_problem(problem, bins, init, inputs=(M, a, b, reg))
+    ours = Options(n_iter, read_threshold(tol), None, engine, check, unroll)
+
+    def solve(M: Tensor, a: Any, b: Any) -> Solution:
+        problem = make_problem(M, a, b, reg, *ours, reports_at_zero_tol=True)
+        return solve_problem(problem, bins, init, inputs=(M, a, b, reg))
+
+    if not (wants_plan or verbose or log) and init is None:
+        losses = direct.compute("linear", M, a, b, reg, ours, lambda *given: solve(*given).linear)
+        return inputs.returned(losses)
+    solution = solve(M, a, b)
     if verbose:
         print_summary(solution)
     result = inputs.returned(solution.plan if wants_plan and not columns else solution.linear)

@@ -2,15 +2,15 @@
 
 import math
 import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..algorithm.batch import Batch, Samples, Targets
 from ..algorithm.derivatives import LOSSES, Gradients, Needs
-from ..algorithm.schedule import ROUNDED_MASS, SENSITIVE_RTOL
 from ..core.problem import Optimum, Result, Settings
 from ..costs.base import NO_PASSES, Passes
 
@@ -44,6 +44,30 @@ class Facts(NamedTuple):
         return max(self.n, *self.settings.shards, 1) * self.m
 
 
+class Step(NamedTuple):
+    """A small call's result on the direct route."""
+
+    value: np.ndarray
+    pull_back: Callable[[np.ndarray, Sequence[bool]], list[np.ndarray | None] | None]
+    """From a cotangent to the gradients that are needed of those in x, y, a and b. It gives None
+    if the general route must compute them."""
+
+
+class SmallCall(NamedTuple):
+    """A checked call for the direct route, without its tensors."""
+
+    run: Callable[..., Step | None]
+    """``run(call, x, y, a, b)``, on arrays that have an entry for every sample or a single one. It
+    gives None if the general route would do more for any sample than run the kernels."""
+    output: str
+    settings: Settings
+    shape: tuple[int, ...]
+    n: int
+    m: int
+    budget: int
+    tighter_tols: tuple[float, ...]
+
+
 class Offer(NamedTuple):
     """What an engine can do for a call."""
 
@@ -54,6 +78,8 @@ class Offer(NamedTuple):
     cloud_pairs: float | None = None
     """For a grid that it can also take as the cloud of its cells: the most pairs of cells with
     mass for which that is faster."""
+    run_step: Callable[..., Step | None] | None = None
+    """A ``SmallCall.run``, if it has one."""
 
 
 NO_OFFER = Offer(0)
@@ -99,15 +125,6 @@ def lacks_potentials(vjp: Vjp, needs: Needs) -> Tensor | None:
     return lacking if lacking is not None and lacking.any() else None
 
 
-def pays_a_far_cost(growth: Any, reg: Any) -> Any:
-    """Whether a tighter solve, in which the range of ``g`` has grown so much, is to be dropped.
-
-    It has then sent mass over a cost such as 1e9. That mass is below ``tol``, and may be only the
-    weights' rounding. The arguments are tensors or arrays.
-    """
-    return ROUNDED_MASS * growth > SENSITIVE_RTOL * reg
-
-
 class PulledBack(NamedTuple):
     gradients: Gradients
     """Those that are needed, but for the cost's tensors."""
@@ -149,7 +166,7 @@ class Engine(Protocol):
         """Give the empty bins their potentials, in place. It returns what ``evaluate`` does."""
 
     def find_loose(
-        self, batch: Batch, optimum: Optimum, output: str, tighter_tols: Sequence[float]
+        self, batch: Batch, optimum: Optimum, output: str, tighter_tols: tuple[float, ...]
     ) -> tuple[Tensor, Tensor, Tensor] | None:
         """``f``, ``g``, and at least the samples in which ``algorithm.looseness`` finds them loose.
 
@@ -158,7 +175,12 @@ class Engine(Protocol):
         """
 
     def pull_back(
-        self, batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, tighter_tols: Sequence[float]
+        self,
+        batch: Batch,
+        vjp: Vjp,
+        needs: Needs,
+        targets: Targets,
+        tighter_tols: tuple[float, ...],
     ) -> PulledBack | None:
         """The whole rule, fused; or None if it has no kernel for this.
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import direct
 from ..algorithm import reference
 from ..algorithm.padding import unpadded, without_padding
 from ..algorithm.plan import deepest_log
@@ -12,12 +13,10 @@ from ..core.precision import LIMITS, divide, saturate
 from ..core.problem import Optimum, Problem
 from ..core.ranks import ranks_of
 from ..costs.matrix import Scores
-from ..ops import operators, private
+from ..ops import operators
 from ..ops.autograd import attach
 from ..sharding import Group, ProcessGroup, eagerly, is_divided, make_shard, together
 from ..solver import solve
-
-_FEW_SCORES = 2**19
 
 
 def normalize(
@@ -56,9 +55,17 @@ def normalize(
     options = Options(iterations, None, None, engine, check="ignore", unroll=True)
     if is_divided(group):
         return eagerly(_normalize_across, group, scores, a, b, temperature, options, n_iter, log)
+
+    def general(scores: Tensor, a: Tensor | None, b: Tensor | None) -> Tensor:
+        problem = make_problem(Scores(scores), a, b, temperature, *options)
+        return _normalize(problem, scores, a, n_iter, log, None)
+
     scores = _checked(scores, log)
-    problem = make_problem(Scores(scores), a, b, temperature, *options)
-    return _normalize(problem, scores, a, n_iter, log, None)
+    if n_iter is None or a is not None or b is not None:
+        return general(scores, a, b)
+    return direct.compute(
+        "log_plan" if log else "plan", scores, a, b, temperature, options, general
+    )
 
 
 def _normalize_across(
@@ -86,7 +93,7 @@ def _normalize(
         ones = problem.a.sign()  # each row sums to 1, not to its share of the mass
         problem = Problem(problem.x, None, ones, problem.b, problem.reg, problem.settings)
 
-    rows, columns = _unpadded(problem)
+    rows, columns = (unpadded if problem.settings.is_reference() else operators.unpadded)(problem)
     problem = without_padding(problem, rows, columns)
     if n_iter is None:
         matrix = _converged(problem, log, group)
@@ -99,20 +106,6 @@ def _normalize(
     n, m = scores.shape[-2:]  # a side without bins has been given one
     matrix = matrix if n and m else matrix[..., :n, :m]
     return finite_in(matrix, scores.dtype) if log else matrix.to(dtype=scores.dtype)
-
-
-def _unpadded(problem: Problem) -> tuple[Tensor, Tensor]:
-    """As ``padding.unpadded``. The search takes longer than one minimum of a few scores."""
-    scores, _, a, b, _, settings = problem
-    assert scores is not None
-    if settings.is_reference():
-        return unpadded(problem)
-    is_plain = settings.weights == "uniform" and scores.dtype == settings.dtype
-    values = private.peek(scores) if is_plain else None
-    if values is not None and values.size <= _FEW_SCORES:
-        if values.min(initial=0) > torch.finfo(scores.dtype).min:
-            return a.sign(), b.sign()
-    return operators.unpadded(problem)
 
 
 def _checked(scores: Tensor, log: bool) -> Tensor:

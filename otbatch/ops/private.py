@@ -134,6 +134,11 @@ def without_autocast() -> Any:
     return torch._C._DisableAutocast()
 
 
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running may be run again."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def forward_mode_depth() -> int:
     """How many of the running transforms are in forward mode."""
     levels = transforms.get_interpreter_stack() or ()

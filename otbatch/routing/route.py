@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from ..algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, direct_after
 from ..core.memory import working_set
 from ..core.precision import FLOAT32_PRODUCTS_TOL, TIGHTEST_TOL, has_exact_float32_products
 from ..core.problem import Problem, Settings
-from ..kernels.base import NO_OFFER, Engine, Facts, Offer
+from ..kernels.base import NO_OFFER, Engine, Facts, Offer, Step
 from .engines import tuned_engine
 
 # The most entries of a matrix that Newton's method factorises. Each step holds a few of them.
@@ -56,6 +56,8 @@ class Route(NamedTuple):
     newton: NewtonFinish | None
     tighter_tols: tuple[float, ...]
     """The errors to which a loose sample is iterated in turn, before it gets Newton's steps."""
+    direct: Callable[..., Step | None] | None
+    """What runs a small step on the direct route, if the call may take that; see ``direct``."""
 
     def on_torch(self) -> "Route":
         """For the samples that the tuned engine has declined. Float32 does not suffice for them."""
@@ -88,6 +90,8 @@ def choose_route(facts: Facts) -> Route:
     takes_samples = offer.iterations > 0 and not settings.group and not settings.partial
     is_narrow = settings.dtype != settings.working_dtype
     newton = _newton_finish(facts)
+    # A fixed or a short budget often ends with a status, which only the general route reports.
+    mostly_ends_there = newton is not None or settings.kind == "scores"
     return Route(
         engine=tuned if takes_samples else None,
         offer=offer,
@@ -99,6 +103,7 @@ def choose_route(facts: Facts) -> Route:
         budget=settings.n_iter - newton.steps if newton else settings.n_iter,
         newton=newton,
         tighter_tols=_tighter_tols(settings),
+        direct=offer.run_step if takes_samples and mostly_ends_there else None,
     )
 
 

@@ -10,19 +10,18 @@ from torch.nn.functional import pad
 from ..algorithm.batch import Batch
 from ..algorithm.plan import extent
 from ..algorithm.schedule import (
+    CLOSE_WEIGHTS,
+    FAR_GROWTH,
     ROUNDED_MASS,
+    checks_close_weights,
     misses,
-    promises_accuracy,
 )
 from ..core.precision import TIGHTEST_TOL
 from ..core.problem import Result
 from ..core.ranks import ranks_of
 from ..core.status import EMPTY, FAILED, NOT_CONVERGED
-from ..kernels.base import pays_a_far_cost
 from . import forward
 from .route import route_of
-
-_CLOSE = 0.1  # the L1 distance, over the mass, below which weights count as nearly equal
 
 
 def tolerances_for_close_weights(batch: Batch) -> Tensor | None:
@@ -32,13 +31,12 @@ def tolerances_for_close_weights(batch: Batch) -> Tensor | None:
     loss. So the error is measured against that mass.
     """
     settings = batch.settings
-    is_promised = settings.role != "self" and promises_accuracy(settings.stopping_tol())
-    if not (is_promised and settings.weights == "any" and settings.tol > ROUNDED_MASS):
+    if not checks_close_weights(settings):
         return None
     moved = _distance(ranks_of(settings).gather(batch.a), batch.b)
-    if moved.min().item() >= _CLOSE:
+    if moved.min().item() >= CLOSE_WEIGHTS:
         return None
-    is_close = (moved > ROUNDED_MASS) & (moved < _CLOSE)
+    is_close = (moved > ROUNDED_MASS) & (moved < CLOSE_WEIGHTS)
     if not is_close.any():
         return None
     return (settings.tol * settings.widen(moved)).clamp_min(ROUNDED_MASS).where(is_close, math.inf)
@@ -99,4 +97,5 @@ def _at_tol(batch: Batch, tol: float) -> Batch:
 
 
 def _pays_a_far_cost(batch: Batch, g: Tensor, earlier_g: Tensor) -> Tensor:
-    return pays_a_far_cost(extent(g, batch.b) - extent(earlier_g, batch.b), batch.reg)
+    """Whether the tighter solve is to be dropped; see ``FAR_GROWTH``."""
+    return extent(g, batch.b) - extent(earlier_g, batch.b) > FAR_GROWTH * batch.reg

@@ -6,8 +6,6 @@ judge only clean and empty samples: they decline the others, and the torch engin
 status.
 """
 
-from collections.abc import Sequence
-
 from ...algorithm.batch import Batch, Targets
 from ...algorithm.derivatives import Needs
 from ..base import PulledBack, Vjp
@@ -32,7 +30,7 @@ __all__ = [
 
 
 def pull_back(
-    batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, tighter_tols: Sequence[float]
+    batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, tighter_tols: tuple[float, ...]
 ) -> PulledBack | None:
     if vjp.values is not None and vjp.values.shape[2] == 0:
         return None

@@ -5,6 +5,7 @@ start is *on trial*, and so is a cold one that ignores the far costs. If its err
 sample starts again: cold, or from a larger ``eps``.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ class LoopOptions(NamedTuple):
     symmetric: bool
 
 
+@functools.lru_cache(256)
 def options_for(settings: Settings, budget: int) -> LoopOptions:
     return LoopOptions(
         budget=budget,
@@ -68,6 +70,15 @@ def options_for(settings: Settings, budget: int) -> LoopOptions:
         trial_patience=trial_patience(settings.n_iter),
         mass_rtol=settings.mass_rtol,
         symmetric=settings.symmetric(),
+    )
+
+
+@routine
+def at_tol(options: LoopOptions, tol: float) -> LoopOptions:
+    """For a smaller positive ``tol`` than the default, which leaves ``loss_tol`` as it is."""
+    budget, is_last_phase, _, _, loss_tol, patience, trial_patience, mass_rtol, symmetric = options
+    return LoopOptions(
+        budget, is_last_phase, tol, tol, loss_tol, patience, trial_patience, mass_rtol, symmetric
     )
 
 

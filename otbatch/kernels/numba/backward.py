@@ -12,6 +12,7 @@ from .adjoint import (
     sizes_of_unknowns,
     solve_equations,
 )
+from .annealing import LoopOptions
 from .blocks import LINEAR, LOG_PLAN, POTENTIALS, REGULARIZED, clear
 from .components import ADJOINT, KERNEL_MATRIX, UNBALANCED
 from .cotangents import (
@@ -21,6 +22,7 @@ from .cotangents import (
     load_cotangent_factors,
 )
 from .envelope import add_plan
+from .forward import iterate_further
 from .gradients import (
     Targets,
     WeightGradients,
@@ -44,27 +46,29 @@ from .simd import LANES, Pointer, load, store
 from .targets import Target, open_target
 from .turns import FIRST_TURN, next_turn
 
-# A sample is declined if its slow modes may have moved its slopes by more than this share.
+# A sample is declined if its slow modes may have moved its gradient in the weights by this share.
 _SLOW_ERROR = 7e-3
 
 
 class Task(NamedTuple):
-    """What to differentiate."""
+    """What to differentiate, and how accurately."""
 
     output: int
-    f: Doubles2D
-    g: Doubles2D
     budget: int
     tol: float
-    """The relative residual to aim at."""
+    """The relative residual at which the adjoint system counts as solved."""
     worst_residual: float
     """Above this, one would be reported."""
     must_converge: bool
     """Whether to decline a sample whose residual stays above ``tol``."""
+    needed: Accuracy
+    tighter_tols: Doubles
+    """A declined sample may only be loose, so it is iterated to each of these and tried again."""
+    loop_options: LoopOptions
 
 
 class SideOutputs(NamedTuple):
-    """``gradients.WeightGradients`` for each sample. They are empty if no weights want a gradient."""
+    """``gradients.WeightGradients`` for each sample. They are empty if those are not wanted."""
 
     gradient: Doubles2D
     responses: Doubles2D
@@ -93,7 +97,8 @@ class Job(NamedTuple):
     """What the kernel reads and writes, besides the gradients in the cost."""
 
     task: Task
-    needed: Accuracy
+    f: Doubles2D
+    g: Doubles2D
     cotangents: Cotangents
     outputs: Outputs
     rows: SideOutputs
@@ -114,7 +119,7 @@ def _mass_and_shift(
 
 @routine
 def _describe(work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job) -> SampleVjp:
-    f, g = row(job.task.f, sample), row(job.task.g, sample)
+    f, g = row(job.f, sample), row(job.g, sample)
     mass, mass_b, shift = bins.mass, bins.mass, 0.0
     if work.is_soft:
         mass, mean_g = _mass_and_shift(work, row(inputs.a, sample), f, g)
@@ -152,14 +157,14 @@ def _can_pose(work: Work, inputs: Inputs, sample: int, vjp: SampleVjp, job: Job)
     """
     if vjp.output == POTENTIALS and has_cotangent_on_empty_bin(job.cotangents, inputs, sample):
         return False
-    is_only_a_check = job.needed.absolute > 0 and not job.rows.gradient.size
+    is_only_a_check = job.task.needed.absolute > 0 and not job.rows.gradient.size
     needs_true_weights = is_only_a_check or vjp.output in (POTENTIALS, LOG_PLAN)
     return not (needs_true_weights and has_raised_weights(work))
 
 
 @routine
 def _slowest_mode(work: Work, vjp: SampleVjp, job: Job) -> float:
-    """About the least eigenvalue that a gradient feels; 0 if balanced, or if no slope is wanted."""
+    """The least eigenvalue that a gradient in the weights feels; 0 if balanced or unwanted."""
     softness_a, softness_b = softness_of(work)
     return vjp.reg * max(softness_a, softness_b) if job.rows.gradient.size else 0.0
 
@@ -170,10 +175,12 @@ def _solve(
 ) -> tuple[Solved, bool]:
     """Also return whether that is accurate enough."""
     task, slowest = job.task, _slowest_mode(work, vjp, job)
-    aim = min(tol, max(SLOW_MODE * slowest, work.limits.eps)) if slowest > 0 else tol
+    stop_at = min(tol, max(SLOW_MODE * slowest, work.limits.eps)) if slowest > 0 else tol
     size = 1.0 if vjp.output == LINEAR else size_of_equations(work, system)
-    column_tol = COLUMN_SLACK * tol if job.needed.absolute > 0 else math.inf
-    solved = solve_equations(work, system, vjp.reg, imbalance, size, task.budget, aim, column_tol)
+    column_tol = COLUMN_SLACK * tol if job.task.needed.absolute > 0 else math.inf
+    solved = solve_equations(
+        work, system, vjp.reg, imbalance, size, task.budget, stop_at, column_tol
+    )
     is_accurate = solved.residual <= tol
     if work.is_soft:
         # The residual does not show the rounding of a large V, as where blocks hardly trade mass.
@@ -251,7 +258,7 @@ def _apply_rule(
 def _pull_back_sample(
     work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: Targets
 ) -> _Outcome:
-    f, g = row(job.task.f, sample), row(job.task.g, sample)
+    f, g = row(job.f, sample), row(job.g, sample)
     is_empty = bins.n == 0 or bins.m == 0
     if math.isnan(g[0]) or (is_empty and not work.is_soft):
         return _NOTHING_TO_DO
@@ -259,7 +266,7 @@ def _pull_back_sample(
         return _DECLINED
     if not (_are_finite(f, work.rows, work.n) and _are_finite(g, work.columns, work.m)):
         return _DECLINED
-    is_sensitive = job.needed.absolute > 0
+    is_sensitive = job.task.needed.absolute > 0
     reg, cotangent = number(inputs.reg, sample), number(job.cotangents.weights, sample)
     wants_only_x = targets.wanted[0] and not (targets.wants_reg or job.rows.gradient.size > 0)
     is_only_the_plan = job.task.output == REGULARIZED and wants_only_x and not is_sensitive
@@ -273,13 +280,31 @@ def _pull_back_sample(
     if is_sensitive:
         size = abs(g[work.columns[0]]) / reg
         loss = (mean_cost(work) - least_cost) / reg if job.task.output == LINEAR else math.inf
-        tol = min(tol, system_tolerance(work, system, job.needed, size, loss, job.task.budget))
-    if tol < SYSTEM_SHARE * job.needed.tightest_tol:
+        tol = min(tol, system_tolerance(work, system, job.task.needed, size, loss, job.task.budget))
+    if tol < SYSTEM_SHARE * job.task.needed.tightest_tol:
         return _Outcome(True, job.task.budget)
     vjp = _describe(work, inputs, sample, bins, job)
     if not (vjp.mass < math.inf and _can_pose(work, inputs, sample, vjp, job)):
         return _DECLINED
     return _apply_rule(work, vjp, sample, bins, row(inputs.b, sample), job, targets, tol)
+
+
+@routine
+def _try_sample(
+    work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: Targets
+) -> _Outcome:
+    """Differentiate a sample, after more iterations if it needs them."""
+    task, f, g = job.task, row(job.f, sample), row(job.g, sample)
+    attempts = 0 if job.outputs.declined[sample] else task.tighter_tols.size
+    attempt = steps = 0
+    while True:
+        is_declined, own_steps = _pull_back_sample(work, inputs, sample, bins, job, targets)
+        steps += own_steps
+        if not is_declined or attempt == attempts:
+            return _Outcome(is_declined, steps)
+        if not iterate_further(work, sample, task.loop_options, task.tighter_tols[attempt], f, g):
+            return _Outcome(True, steps + task.budget)
+        attempt += 1
 
 
 @kernel("gradients", needs=[KERNEL_MATRIX, ADJOINT])
@@ -301,5 +326,5 @@ def pull_back_samples(
             wants_reg,
         )
         work = by_reference(make_work(setting, turn.sample, turn.bins))
-        outcome = _pull_back_sample(work, setting.inputs, turn.sample, turn.bins, job, targets)
+        outcome = _try_sample(work, setting.inputs, turn.sample, turn.bins, job, targets)
         job.outputs.declined[turn.sample], steps = outcome

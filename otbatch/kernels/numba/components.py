@@ -7,6 +7,7 @@ from .jit import FLOAT64, Component
 
 # A kernel lists those of these that it needs.
 KERNEL_MATRIX = Component("the kernel matrix")
+ITERATION = Component("the iteration")
 ADJOINT = Component("the adjoint system")
 UNROLLED = Component("fixed iterations")
 

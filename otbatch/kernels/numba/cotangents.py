@@ -33,21 +33,29 @@ _NO_VECTORS, _ONE = np.zeros((1, 0)), np.ones(1)
 _NO_MATRICES = {dtype: np.zeros((1, 1, 0), dtype) for dtype in DTYPES}
 
 
+def loss_cotangents(weights: np.ndarray, dtype: np.dtype) -> Cotangents:
+    none = _NO_MATRICES[dtype]
+    flat = np.ascontiguousarray(weights, np.float64).reshape(-1)
+    return Cotangents(flat, _NO_VECTORS, _NO_VECTORS, none, none, none)
+
+
+def matrix_cotangents(matrix: np.ndarray) -> Cotangents:
+    none = _NO_MATRICES[matrix.dtype]
+    return Cotangents(_ONE, _NO_VECTORS, _NO_VECTORS, matrix, none, none)
+
+
 def cotangents_of(vjp: Vjp, dtype: np.dtype) -> Cotangents:
-    weights, f, g = _ONE, _NO_VECTORS, _NO_VECTORS
-    matrix = left = right = _NO_MATRICES[dtype]
-    first, last = vjp.cotangents[0], vjp.cotangents[-1]
+    first, last, none = vjp.cotangents[0], vjp.cotangents[-1], _NO_MATRICES[dtype]
     if vjp.output in LOSSES:
-        weights = as_array(first, np.float64)
-    elif vjp.output == "potentials":
+        return loss_cotangents(as_array(first, np.float64), dtype)
+    if vjp.output == "potentials":
         f, g = as_array(first, np.float64), as_array(last, np.float64)
-    elif vjp.values is None:
-        matrix = as_array(first, dtype)
-    elif vjp.output == "apply":
-        left, right = as_array(first, dtype), as_array(vjp.values, dtype)
-    else:
-        left, right = as_array(vjp.values, dtype), as_array(first, dtype)
-    return Cotangents(weights, f, g, matrix, left, right)
+        return Cotangents(_ONE, f, g, none, none, none)
+    if vjp.values is None:
+        return matrix_cotangents(as_array(first, dtype))
+    factors = (first, vjp.values) if vjp.output == "apply" else (vjp.values, first)
+    left, right = (as_array(factor, dtype) for factor in factors)
+    return Cotangents(_ONE, _NO_VECTORS, _NO_VECTORS, none, left, right)
 
 
 @routine

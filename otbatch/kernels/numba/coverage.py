@@ -12,6 +12,7 @@ from .blocks import KINDS, LOG2_E, padded
 from .grid.tiled import STEEPEST
 from .launch import iterations_between_interrupts
 from .sparse import truncations
+from .steps import run_step
 from .streamed import reduce
 
 # In working sets: up to this many pairs, the kernels solve clouds without storing all of them.
@@ -42,7 +43,7 @@ def offer(facts: Facts) -> Offer:
     else:
         fits = facts.pairs <= LARGEST_CLOUD * facts.working_set
         has_kernel = settings.kind == "dense" or (is_cloud and fits)
-    return Offer(iterations if has_kernel else 0, _PASSES, cloud_pairs)
+    return Offer(iterations if has_kernel else 0, _PASSES, cloud_pairs, run_step)
 
 
 def _fits_tiles(facts: Facts) -> bool:

@@ -18,7 +18,7 @@ def evaluate(
 ) -> Tensor | None:
     if batch.settings.kind == "grid" or not out.numel():
         return None
-    launch = Launch(batch)
+    launch = Launch.of(batch)
     task = plans.Task(
         output=OUTPUTS.index(output),
         f=as_array(f, np.float64),
@@ -44,7 +44,7 @@ def opposite_product(batch: Batch, vjp: Vjp) -> tuple[Tensor, np.ndarray]:
 
 
 def extend(batch: Batch, f: Tensor, g: Tensor) -> Tensor:
-    launch, declined = Launch(batch), np.zeros(len(batch), np.bool_)
+    launch, declined = Launch.of(batch), np.zeros(len(batch), np.bool_)
     unused = np.empty((0, 0))
     for side, (own, other) in enumerate(((f, g), (g, f))):
         if not (launch.inputs.a, launch.inputs.b)[side].all():

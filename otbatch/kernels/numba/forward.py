@@ -5,14 +5,23 @@ from typing import NamedTuple
 
 import torch
 
+from ...algorithm.schedule import FAR_GROWTH
 from ...core.precision import LIMITS
 from ...core.status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
 from . import grid
-from .annealing import LoopOptions, ScaleRange, cold_start, near_spread, plan_scales, warm_start
+from .annealing import (
+    LoopOptions,
+    ScaleRange,
+    at_tol,
+    cold_start,
+    near_spread,
+    plan_scales,
+    warm_start,
+)
 from .blocks import GRID, fill
-from .components import KERNEL_MATRIX, UNBALANCED, WARM_START
-from .inputs import Bins, Inputs, number, row
-from .intake import has_defined_points, is_too_flat, take_geometry
+from .components import ITERATION, KERNEL_MATRIX, UNBALANCED, WARM_START
+from .inputs import NO_BINS, Bins, Inputs, number, row
+from .intake import has_defined_points, is_too_flat, take_geometry, take_weights
 from .internals.annotations import (
     DoublePointer,
     Doubles,
@@ -45,6 +54,8 @@ class Outputs(NamedTuple):
     n_iter: Int32s
     status: Int32s
     declined: Flags
+    weight_distance: Doubles
+    """The L1 distance between ``a`` and ``b`` at unit mass, with zeros after the shorter one."""
 
 
 class Task(NamedTuple):
@@ -70,10 +81,12 @@ def _add_init(work: Work, init: DoublePointer, scale: float, spread: float, reg:
     return True
 
 
-@routine
-def _load_and_iterate(work: Work, task: Task, sample: int, reg: float, scale: float) -> LoopResult:
+@ITERATION.function
+def _load_and_iterate(
+    work: Work, options: LoopOptions, is_warm: bool, init: DoublePointer, reg: float, scale: float
+) -> LoopResult:
     """Load the cost of a sample that has mass on both sides, choose its start, and iterate."""
-    costs, options = take_geometry(work), task.options
+    costs = take_geometry(work)
     if not costs.usable or is_too_flat(work, costs, reg):
         return DECLINED
     scales = ScaleRange(scale, scale, scale, costs.spread)
@@ -84,10 +97,16 @@ def _load_and_iterate(work: Work, task: Task, sample: int, reg: float, scale: fl
             scales = plan_scales(costs.spread, costs.spread, scale)
     stage = cold_start(scales, scales.for_near_costs, 0)
     set_cold_scaling(work)
-    if task.inits.size and _add_init(work, row(task.inits, sample), scale, costs.spread, reg):
+    if is_warm and _add_init(work, init, scale, costs.spread, reg):
         stage = warm_start(scales, reg)
     outcome = iterate(work, scales, stage, options)
     return outcome if outcome.is_declined or are_weights_faithful(work) else DECLINED
+
+
+@routine
+def _potential_of_column(work: Work, j: int) -> float:
+    """``g`` times the scale."""
+    return as_float64(work.psi[j]) + work.log_v[j] - work.log_b[j]
 
 
 @routine
@@ -99,7 +118,7 @@ def write_potentials(work: Work, f: Pointer, g: Pointer, scale: float, offset: f
     for i in range(work.n):
         f[work.rows[i]] = (as_float64(work.phi[i]) - log_sums[i]) * unit - offset
     for j in range(work.m):
-        g[work.columns[j]] = (as_float64(work.psi[j]) + work.log_v[j] - work.log_b[j]) * unit
+        g[work.columns[j]] = _potential_of_column(work, j) * unit
 
 
 @routine
@@ -136,11 +155,10 @@ def _shift_potentials(
 
 @routine
 def _finish_potentials(
-    work: Work, inputs: Inputs, sample: int, bins: Bins, scale: float, outputs: Outputs
+    work: Work, inputs: Inputs, sample: int, bins: Bins, scale: float, f: Pointer, g: Pointer
 ) -> tuple[float, float]:
     """Write ``f`` and ``g``. Return the plan's mass, or NaN to decline, and the dual objective."""
-    f, g, reg = row(outputs.f, sample), row(outputs.g, sample), number(inputs.reg, sample)
-    a, b = row(inputs.a, sample), row(inputs.b, sample)
+    a, b, reg = row(inputs.a, sample), row(inputs.b, sample), number(inputs.reg, sample)
     mass, mass_b = bins.mass, bins.mass_b if work.is_soft else bins.mass
     write_potentials(work, f, g, scale, reg * math.log(mass_b))
     if work.is_soft:
@@ -151,13 +169,45 @@ def _finish_potentials(
     return mass, of_rows + of_columns + reg * (bins.mass * mass_b - mass)
 
 
+@routine
+def _weight_distance(inputs: Inputs, sample: int, bins: Bins) -> float:
+    a, b, n, m = row(inputs.a, sample), row(inputs.b, sample), inputs.a.shape[1], inputs.b.shape[1]
+    unit_a, unit_b, distance = 1 / bins.mass, 1 / bins.mass_b, 0.0
+    for k in range(max(n, m)):
+        distance += abs((a[k] * unit_a if k < n else 0.0) - (b[k] * unit_b if k < m else 0.0))
+    return distance
+
+
+@WARM_START.function
+def iterate_further(
+    work: Work, sample: int, given: LoopOptions, tol: float, f: DoublePointer, g: DoublePointer
+) -> bool:
+    """Bring a solved sample's potentials to this error, or else leave them and return False."""
+    inputs = work.setting.inputs
+    bins, reg = take_weights(work, inputs, sample, NO_BINS), number(inputs.reg, sample)
+    scale = scale_of(work, reg)
+    outcome = _load_and_iterate(work, at_tol(given, tol), True, g, reg, scale)
+    if outcome.is_declined or not outcome.is_converged:
+        return False
+    old_low = new_low = math.inf
+    old_high = new_high = -math.inf
+    for j in range(work.m):
+        old, new = g[work.columns[j]], _potential_of_column(work, j) / scale
+        old_low, old_high = min(old_low, old), max(old_high, old)
+        new_low, new_high = min(new_low, new), max(new_high, new)
+    if (new_high - new_low) - (old_high - old_low) > FAR_GROWTH * reg:
+        return False
+    return _finish_potentials(work, inputs, sample, bins, scale, f, g)[0] < math.inf
+
+
 @separate
 def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> int:
     """Solve a sample whose weights are loaded. Return the iterations that it took."""
     outputs, reg = task.outputs, number(inputs.reg, sample)
+    f, g = row(outputs.f, sample), row(outputs.g, sample)
     # The potential of a bin that moves nothing.
-    fill(row(outputs.f, sample), outputs.f.shape[1], math.inf)
-    fill(row(outputs.g, sample), outputs.g.shape[1], math.inf)
+    fill(f, outputs.f.shape[1], math.inf)
+    fill(g, outputs.g.shape[1], math.inf)
     scale = scale_of(work, reg)
     is_valid = bins.mass + bins.mass_b + scale < math.inf
     is_empty = bins.n == 0 or bins.m == 0
@@ -166,12 +216,13 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
         return 0
 
     outputs.declined[sample], outputs.status[sample] = True, NOT_CONVERGED
-    outcome = (
-        _load_and_iterate(work, task, sample, reg, scale) if is_valid and not is_empty else DECLINED
-    )
+    if is_empty or not is_valid:
+        return 0
+    is_warm, init = task.inits.size > 0, row(task.inits, sample)
+    outcome = _load_and_iterate(work, task.options, is_warm, init, reg, scale)
     if outcome.is_declined:
         return task.options.budget  # an upper bound
-    mass, regularized = _finish_potentials(work, inputs, sample, bins, scale, outputs)
+    mass, regularized = _finish_potentials(work, inputs, sample, bins, scale, f, g)
     if not mass < math.inf:
         return outcome.iterations
 
@@ -186,10 +237,11 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
     outputs.regularized[sample] = regularized
     outputs.error[sample] = outcome.error
     outputs.n_iter[sample] = outcome.iterations
+    outputs.weight_distance[sample] = _weight_distance(inputs, sample, bins)
     return outcome.iterations
 
 
-@kernel("the iteration", needs=[KERNEL_MATRIX])
+@kernel("the losses", needs=[ITERATION, KERNEL_MATRIX])
 def solve_samples(cursor: Indices, setting: Setting, task: Task) -> bool:
     """Solve the cursor's samples. Return True once there are no more."""
     turn, iterations = FIRST_TURN, 0

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...algorithm.batch import Batch, Table
 from ...algorithm.marginals import marginals
-from ...core.memory import working_set
+from ...core.memory import WORKING_SET
 from ...core.problem import Settings
 from ...costs.separable import WIDEST_BLOCK
 from . import scratch
@@ -147,13 +147,27 @@ def _most_parts(n: int, m: int) -> int:
 class Launch:
     """A batch, as the kernels read it."""
 
-    def __init__(self, batch: Batch) -> None:
-        settings, x, y = batch.settings, batch.x, batch.y
-        (samples, n), m = batch.a.shape, batch.b.shape[1]
-        kind, dtype = _KIND_NUMBERS[settings.kind], NUMPY[kernel_dtype(settings)]
-        self.settings, self.samples, self.dtype = settings, samples, dtype
-        self.inputs = Inputs(
-            kind,
+    def __init__(self, settings: Settings, samples: int, inputs: Inputs) -> None:
+        self.settings, self.samples, self.inputs = settings, samples, inputs
+        self.dtype = dtype = inputs.a.dtype
+        kind, n, m = inputs.kind, inputs.a.shape[1], inputs.b.shape[1]
+        self.softness = (0.0, 0.0)
+        if not settings.balanced():
+            rows, columns = marginals(settings)
+            self.softness = rows.softness, columns.softness
+        room = WORKING_SET["cpu"]
+        sharing = 0 if kind == GRID else _sharing_threads(samples, n, m, room)
+        dimension = inputs.y.shape[2]
+        self._sizes = _Sizes(kind, dtype, n, m, dimension, settings.cost_integers, room, sharing)
+        self.threads = 1 if sharing else thread_count(samples, n * m)
+        """How many take samples."""
+
+    @staticmethod
+    def of(batch: Batch) -> "Launch":
+        settings, x, y, samples = batch.settings, batch.x, batch.y, len(batch)
+        dtype = NUMPY[kernel_dtype(settings)]
+        inputs = Inputs(
+            _KIND_NUMBERS[settings.kind],
             as_array(x.entries, dtype) if x else NO_ENTRIES[dtype],
             index_of(x, samples),
             as_array(y.entries, dtype) if y else NO_ENTRIES[dtype],
@@ -162,16 +176,23 @@ class Launch:
             as_array(batch.b, dtype),
             as_array(batch.reg, np.float64),
         )
-        self.softness = (0.0, 0.0)
-        if not settings.balanced():
-            rows, columns = marginals(settings)
-            self.softness = rows.softness, columns.softness
-        room = working_set(batch.a)
-        sharing = 0 if kind == GRID else _sharing_threads(samples, n, m, room)
-        dimension = self.inputs.y.shape[2]
-        self._sizes = _Sizes(kind, dtype, n, m, dimension, settings.cost_integers, room, sharing)
-        self.threads = 1 if sharing else thread_count(samples, n * m)
-        """How many take samples."""
+        return Launch(settings, samples, inputs)
+
+    @staticmethod
+    def of_arrays(
+        settings: Settings,
+        samples: int,
+        x: np.ndarray,
+        y: np.ndarray | None,
+        a: np.ndarray,
+        b: np.ndarray,
+    ) -> "Launch":
+        """Each array has an entry for every sample, or a single one. ``reg`` is a number."""
+        y = NO_ENTRIES[x.dtype] if y is None else y
+        own, shared = np.arange(samples), np.zeros(samples, np.int64)
+        x_index, y_index = own if len(x) > 1 else shared, own if len(y) > 1 else shared
+        kind, reg = _KIND_NUMBERS[settings.kind], np.array([settings.known_reg])
+        return Launch(settings, samples, Inputs(kind, x, x_index, y, y_index, a, b, reg))
 
     def most_iterations(self) -> int:
         sizes, n_iter = self._sizes, self.settings.n_iter
@@ -190,7 +211,6 @@ class Launch:
         kernel: Kernel,
         arguments: Sequence[tuple[Any, ...]],
         iterations: int = 1,
-        samples: np.ndarray | None = None,
         inputs: Inputs | None = None,
         is_soft: bool = False,
         stores: bool = True,
@@ -202,7 +222,6 @@ class Launch:
 
         Args:
             iterations: The most that a sample takes.
-            samples: The only ones to do.
             inputs: In place of the batch's own.
             is_soft: Whether the kernel is to treat the samples as unbalanced.
             stores: Whether it holds more than one block of the cost and the kernel.
@@ -215,14 +234,11 @@ class Launch:
             sizes = sizes._replace(n=inputs.a.shape[1], m=inputs.b.shape[1])
         own, layout, limits, sharing, iteration_cost = _prepare(sizes, is_soft, stores, channels)
         entry_point, table = kernel.load(self.dtype, *components, *own)
-        chosen = np.arange(self.samples) if samples is None else samples
-        threads = min(self.threads, thread_count(chosen.size, sizes.n * sizes.m))
         is_grid = sizes.kind == GRID
         interrupts = Interrupts(iteration_cost) if is_grid or sizes.sharing_threads else None
         per_thread = [
             scratch.Setting(
                 inputs or self.inputs,
-                chosen,
                 scratch.allocate(layout, sharing.size, self.dtype),
                 limits,
                 make_separable_grid(sizes.grid_shape, self.settings.cost_floats)
@@ -234,7 +250,7 @@ class Launch:
                 self.softness if is_soft else (0.0, 0.0),
                 table,
             )
-            for _ in range(threads)
+            for _ in range(self.threads)
         ]
 
         def work(thread: int, cursor: np.ndarray) -> bool:
@@ -244,4 +260,4 @@ class Launch:
             return is_last
 
         turn = PAIRS_PER_RETURN // (iterations * iteration_cost)
-        share_out(work, chosen.size, threads, turn, fixed)
+        share_out(work, self.samples, self.threads, turn, fixed)

@@ -104,8 +104,6 @@ class Setting(NamedTuple):
     """The arguments that every kernel has."""
 
     inputs: Inputs
-    samples: Indices
-    """Those that the launch is to do. The cursor runs over this list."""
     memory: Memory
     limits: Limits
     separable: SeparableGrid

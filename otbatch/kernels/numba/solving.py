@@ -1,14 +1,12 @@
-"""The engine's calls that launch the solver."""
+"""The engine's call that launches the solver."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...algorithm.batch import Batch
-from ...algorithm.schedule import direct_after
-from ...core.problem import Result, Settings
-from ...core.status import NOT_CONVERGED
-from ..base import Attempt, pays_a_far_cost
+from ...core.problem import Result
+from ..base import Attempt
 from . import forward, unrolled
 from .annealing import options_for
 from .components import WARM_START
@@ -18,49 +16,16 @@ _COLD_START = np.empty((0, 0))
 
 
 def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
-    settings, launch = batch.settings, Launch(batch)
-    outputs = _allocate(launch)
-    if settings.unroll:
-        unrolled.solve(launch, settings, outputs)
-    else:
-        inits = _COLD_START if init is None else as_array(init, np.float64)
-        _run(launch, settings, inits, budget, outputs)
-    *fields, declined = map(torch.from_numpy, outputs)
+    inits = _COLD_START if init is None else as_array(init, np.float64)
+    outputs = run_solver(Launch.of(batch), budget, inits)
+    *fields, declined = map(torch.from_numpy, outputs[:-1])
     is_tuned = torch.from_numpy(~outputs.declined)
     return Attempt(Result._make([*fields, is_tuned]), declined)
 
 
-def iterate_further(
-    launch: Launch, samples: np.ndarray, f: np.ndarray, g: np.ndarray, tol: float
-) -> None:
-    """Bring these samples' potentials to this error, in place. One that fails keeps its own."""
-    outputs = _allocate(launch)
-    _run(launch, launch.settings._replace(tol=tol), g, budget_of(launch), outputs, samples)
-    samples = samples[(outputs.status[samples] & NOT_CONVERGED) == 0]
-    new_f, new_g, old_g = outputs.f[samples], outputs.g[samples], g[samples]
-    has_mass = new_g < np.inf
-    growth = _extent(new_g, has_mass) - _extent(old_g, has_mass)
-    reg = launch.inputs.reg.take(samples, mode="clip")
-    is_kept = ~pays_a_far_cost(growth, reg)[:, None]
-    f[samples] = np.where(is_kept & (new_f < np.inf), new_f, f[samples])
-    g[samples] = np.where(is_kept & has_mass, new_g, old_g)
-
-
-def budget_of(launch: Launch) -> int:
-    """For more work on a solved sample. Beyond ``direct_after``, torch's factorisation is faster."""
-    budget = min(launch.settings.n_iter, launch.most_iterations())
-    patience = direct_after(launch.inputs.b.shape[1]) if launch.settings.tol > 0 else None
-    return min(budget, patience or budget)
-
-
-def _extent(potentials: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    highest = potentials.max(-1, initial=-np.inf, where=counted)
-    return highest - potentials.min(-1, initial=np.inf, where=counted)
-
-
-def _allocate(launch: Launch) -> forward.Outputs:
-    samples, inputs = launch.samples, launch.inputs
-    return forward.Outputs(
+def run_solver(launch: Launch, budget: int, inits: np.ndarray = _COLD_START) -> forward.Outputs:
+    settings, samples, inputs = launch.settings, launch.samples, launch.inputs
+    outputs = forward.Outputs(
         f=np.empty((samples, inputs.a.shape[1])),
         g=np.empty((samples, inputs.b.shape[1])),
         linear=np.zeros(samples),
@@ -69,23 +34,17 @@ def _allocate(launch: Launch) -> forward.Outputs:
         n_iter=np.zeros(samples, np.int32),
         status=np.zeros(samples, np.int32),
         declined=np.zeros(samples, np.bool_),
+        weight_distance=np.zeros(samples),
     )
-
-
-def _run(
-    launch: Launch,
-    settings: Settings,
-    inits: np.ndarray,
-    budget: int,
-    outputs: forward.Outputs,
-    samples: np.ndarray | None = None,
-) -> None:
-    task = forward.Task(inits, options_for(settings, budget), outputs)
+    if settings.unroll:
+        unrolled.solve(launch, outputs)
+        return outputs
+    budget = min(budget, launch.most_iterations())
     launch.run(
         forward.solve_samples,
-        [(task,)] * launch.threads,
+        [(forward.Task(inits, options_for(settings, budget), outputs),)] * launch.threads,
         budget,
-        samples=samples,
         is_soft=not settings.balanced(),
         components=(WARM_START,) if inits.size else (),
     )
+    return outputs

@@ -4,14 +4,13 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from ...algorithm.batch import Table, Targets
+from ...algorithm.batch import Targets
 from .blocks import fill
 from .inputs import entry
 from .internals.annotations import Indices, Reals3D
 from .jit import routine
-from .launch import NO_ENTRIES, Launch, index_of, kernel_dtype
+from .launch import NO_ENTRIES, Launch, index_of
 from .simd import Pointer
 
 
@@ -33,32 +32,54 @@ def open_target(target: Target, sample: int) -> Pointer:
     return place
 
 
+class Destination(NamedTuple):
+    """A ``batch.Table`` for a gradient, as arrays."""
+
+    entries: np.ndarray
+    indices: np.ndarray
+    is_whole: bool
+
+
+Destinations = tuple[Destination | None, Destination | None]
+"""For the cost's two tensors. None if that gradient is not wanted."""
+
+
+def destinations_of(tables: Targets, launch: Launch) -> Destinations:
+    x, y = (
+        None
+        if table is None
+        else Destination(table.entries.numpy(), index_of(table, launch.samples), table.is_whole)
+        for table in tables
+    )
+    return x, y
+
+
 class CostTargets:
     """A pair of targets for each thread.
 
     Unless each sample has its own entry, they are private copies, which ``deliver`` adds up.
     """
 
-    def __init__(self, tables: Targets, launch: Launch) -> None:
-        self._copies: list[tuple[Table, list[np.ndarray]]] = []
-        x, y = tables
+    def __init__(self, destinations: Destinations, launch: Launch) -> None:
+        self._copies: list[tuple[Destination, list[np.ndarray]]] = []
+        x, y = destinations
         for_x, for_y = self._for_threads(x, launch), self._for_threads(y, launch)
         self.per_thread = list(zip(for_x, for_y, strict=True))
 
-    def _for_threads(self, table: Table | None, launch: Launch) -> list[Target]:
-        indices = index_of(table, launch.samples)
-        if table is None:
-            return [Target(NO_ENTRIES[launch.dtype], indices, False)] * launch.threads
-        if table.is_whole and table.entries.dtype == kernel_dtype(launch.settings):
-            return [Target(table.entries.numpy(), indices, True)] * launch.threads
-        copies = [np.zeros(table.entries.shape, launch.dtype) for _ in range(launch.threads)]
-        self._copies.append((table, copies))
+    def _for_threads(self, destination: Destination | None, launch: Launch) -> list[Target]:
+        if destination is None:
+            return [Target(NO_ENTRIES[launch.dtype], launch.inputs.x_index, False)] * launch.threads
+        entries, indices, is_whole = destination
+        if is_whole and entries.dtype == launch.dtype:
+            return [Target(entries, indices, True)] * launch.threads
+        copies = [np.zeros(entries.shape, launch.dtype) for _ in range(launch.threads)]
+        self._copies.append((destination, copies))
         return [Target(copy, indices, False) for copy in copies]
 
     def are_copies(self) -> bool:
         return bool(self._copies)
 
     def deliver(self) -> None:
-        for table, copies in self._copies:
-            deliver = table.entries.copy_ if table.is_whole else table.entries.add_
-            deliver(torch.from_numpy(functools.reduce(np.add, copies)))
+        for (entries, _, is_whole), copies in self._copies:
+            total = functools.reduce(np.add, copies)
+            entries[...] = total if is_whole else entries + total

@@ -18,10 +18,8 @@ class Turn(NamedTuple):
     """The sample that a thread is to do next."""
 
     sample: int
-    place: int
-    """Of the sample in the launch's list."""
     end: int
-    """Of the places that the thread has claimed."""
+    """Of the samples that the thread has claimed."""
     bins: Bins
     visited: int
     """The pairs of all the earlier samples of this call."""
@@ -31,23 +29,23 @@ class Turn(NamedTuple):
     """Whether that is because no sample is left."""
 
 
-FIRST_TURN = Turn(0, 0, 0, NO_BINS, 0, False, False)
+FIRST_TURN = Turn(0, 0, NO_BINS, 0, False, False)
 
 
 @routine
 def next_turn(cursor: Indices, setting: Setting, last: Turn, iterations: int) -> Turn:
     """Move on from a sample that took this many iterations, and load the next one's weights."""
-    inputs, place, end = setting.inputs, last.place + 1, last.end
+    inputs, sample, end = setting.inputs, last.sample + 1, last.end
     depth = inputs.y.shape[2]
     pairs = (last.bins.n + LANES) * (last.bins.m + 4 * LANES)
     visited = last.visited + (iterations + _SET_UP + depth) * pairs
-    if place >= end and visited >= PAIRS_PER_RETURN:
-        return Turn(last.sample, place, end, last.bins, visited, True, False)
-    if place >= end:
-        place, end = claim(cursor)
-    if place >= end:
-        return Turn(last.sample, place, end, last.bins, visited, True, True)
-    sample = setting.samples[place]
-    work = by_reference(make_work(setting, sample, last.bins))
-    bins = take_weights(work, inputs, sample, last.bins)
-    return Turn(sample, place, end, bins, visited, False, False)
+    if sample >= end and visited >= PAIRS_PER_RETURN:
+        return Turn(sample, end, last.bins, visited, True, False)
+    if sample >= end:
+        sample, end = claim(cursor)
+    if sample >= end:
+        return Turn(sample, end, last.bins, visited, True, True)
+    bins = take_weights(
+        by_reference(make_work(setting, sample, last.bins)), inputs, sample, last.bins
+    )
+    return Turn(sample, end, bins, visited, False, False)

@@ -4,8 +4,6 @@ One program solves one sample from start to end, so a batch takes one launch for
 backward. For ``normalize`` a program holds whole samples; see ``unrolled``.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -56,7 +54,7 @@ def normalize(batch: Batch, output: str, out: Tensor) -> Tensor:
 
 
 def pull_back(
-    batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, tighter_tols: Sequence[float]
+    batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, tighter_tols: tuple[float, ...]
 ) -> PulledBack | None:
     if batch.settings.unroll:
         return None if needs.a or needs.b else _pull_back_normalized(batch, vjp, targets[0])
@@ -103,5 +101,7 @@ def extend(batch: Batch, f: Tensor, g: Tensor) -> None:
     """There is no kernel for this."""
 
 
-def find_loose(batch: Batch, optimum: Optimum, output: str, tighter_tols: Sequence[float]) -> None:
+def find_loose(
+    batch: Batch, optimum: Optimum, output: str, tighter_tols: tuple[float, ...]
+) -> None:
     """There is no kernel for this."""

@@ -13,13 +13,13 @@ from ....algorithm.derivatives import MATRICES, Gradients, Needs
 from ....core.problem import Settings
 from ...base import PulledBack, Vjp
 from ..blocks import DENSE, LINEAR, OUTPUTS, limits_of
-from ..cotangents import cotangents_of
+from ..cotangents import Cotangents, cotangents_of
 from ..evaluation import opposite_product
 from ..forward import Outputs
 from ..jit import Kernel
 from ..launch import NO_ENTRIES, Launch
 from ..simd import WIDE
-from ..targets import CostTargets
+from ..targets import CostTargets, Destinations, destinations_of
 from ..threads import PAIRS_PER_RETURN, share_out
 from . import backward, forward, iterations, lanes
 
@@ -31,25 +31,34 @@ def _sign(settings: Settings) -> float:
     return -1.0 if settings.kind == "scores" else 1.0
 
 
-def solve(launch: Launch, settings: Settings, outputs: Outputs) -> None:
-    _run_forward(launch, settings, LINEAR, NO_ENTRIES[launch.dtype], outputs)
+def solve(launch: Launch, outputs: Outputs) -> None:
+    _run_forward(launch, LINEAR, NO_ENTRIES[launch.dtype], outputs)
 
 
 def normalize(batch: Batch, output: str, out: Tensor) -> Tensor:
-    launch, matrices, declined = Launch(batch), out.numpy(), np.ones(len(batch), np.bool_)
-    if batch.pairs <= lanes.MOST_PAIRS:
+    return torch.from_numpy(write_matrices(Launch.of(batch), output, out.numpy()))
+
+
+def write_matrices(launch: Launch, output: str, matrices: np.ndarray) -> np.ndarray:
+    """Write the plans or their logarithms. Return the samples that are declined."""
+    declined = np.ones(launch.samples, np.bool_)
+    if _is_tiny(launch):
         arguments = [(matrices, declined)] * launch.threads
-        _run_in_lanes(launch, batch, output, lanes.normalize_groups, arguments)
-    if declined.any():
+        _run_in_lanes(launch, output, lanes.normalize_groups, arguments)
+    if np.count_nonzero(declined):
         numbers, counts, vectors = np.empty(0), np.empty(0, np.int32), np.empty((0, 0))
-        unused = Outputs(vectors, vectors, numbers, numbers, numbers, counts, counts, declined)
-        _run_forward(launch, batch.settings, OUTPUTS.index(output), matrices, unused)
-    return torch.from_numpy(declined)
+        unused = vectors, vectors, numbers, numbers, numbers, counts, counts
+        _run_forward(launch, OUTPUTS.index(output), matrices, Outputs(*unused, declined, numbers))
+    return declined
 
 
-def _run_forward(
-    launch: Launch, settings: Settings, output: int, matrices: np.ndarray, outputs: Outputs
-) -> None:
+def _is_tiny(launch: Launch) -> bool:
+    inputs = launch.inputs
+    return inputs.kind == DENSE and inputs.a.shape[1] * inputs.b.shape[1] <= lanes.MOST_PAIRS
+
+
+def _run_forward(launch: Launch, output: int, matrices: np.ndarray, outputs: Outputs) -> None:
+    settings = launch.settings
     options = forward.UnrollOptions(
         output=output,
         n_iter=settings.n_iter,
@@ -63,14 +72,15 @@ def _run_forward(
 
 def _run_in_lanes(
     launch: Launch,
-    batch: Batch,
     output: str,
     kernel: Kernel,
     arguments: Sequence[tuple[Any, ...]],
     fixed: bool = False,
 ) -> None:
-    settings, n, m = batch.settings, batch.a.shape[1], batch.b.shape[1]
-    options = lanes.LaneOptions(len(batch), settings.n_iter, _sign(settings), output == "log_plan")
+    settings, n, m = launch.settings, launch.inputs.a.shape[1], launch.inputs.b.shape[1]
+    options = lanes.LaneOptions(
+        launch.samples, settings.n_iter, _sign(settings), output == "log_plan"
+    )
     common = launch.inputs, limits_of(launch.dtype, launch.inputs.kind), options
     loaded = kernel.load(launch.dtype)
     memories = [lanes.allocate(n, m, settings.n_iter, launch.dtype) for _ in arguments]
@@ -78,35 +88,36 @@ def _run_in_lanes(
     def work(thread: int, cursor: np.ndarray) -> bool:
         return loaded(cursor, *common, *memories[thread], *arguments[thread])
 
-    turn = PAIRS_PER_RETURN // (WIDE * batch.pairs * settings.n_iter * _PASSES)
-    share_out(work, math.ceil(len(batch) / WIDE), launch.threads, turn, fixed)
+    turn = PAIRS_PER_RETURN // (WIDE * n * m * settings.n_iter * _PASSES)
+    share_out(work, math.ceil(launch.samples / WIDE), launch.threads, turn, fixed)
 
 
-def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledBack:
-    settings, samples, launch = batch.settings, len(batch), Launch(batch)
+def reverse(
+    launch: Launch,
+    output: str,
+    cotangents: Cotangents,
+    is_wanted: np.ndarray,
+    needs: Needs,
+    destinations: Destinations,
+) -> backward.GradientArrays:
+    """Differentiate the iterations of the samples that are wanted."""
+    settings, samples, inputs = launch.settings, launch.samples, launch.inputs
     in_weights = needs.a or needs.b
-    cotangents = cotangents_of(vjp, launch.dtype)
     arrays = backward.GradientArrays(
-        in_a=np.zeros((samples if in_weights else 0, batch.a.shape[1])),
-        in_b=np.zeros((samples if in_weights else 0, batch.b.shape[1])),
+        in_a=np.zeros((samples if in_weights else 0, inputs.a.shape[1])),
+        in_b=np.zeros((samples if in_weights else 0, inputs.b.shape[1])),
         in_reg=np.zeros(samples if needs.reg else 0),
-        is_wanted=vjp.is_tuned.numpy().copy(),
+        is_wanted=is_wanted,
         is_left=np.ones(samples, np.bool_),
     )
-    in_values = None
-    if needs.values:
-        in_values, declined = opposite_product(batch, vjp)
-        arrays.is_wanted[declined] = False
-
-    cost_targets = CostTargets(targets, launch)
-    per_thread, fixed = cost_targets.per_thread, cost_targets.are_copies()
-    is_tiny = launch.inputs.kind == DENSE and batch.pairs <= lanes.MOST_PAIRS
-    if is_tiny and vjp.output in MATRICES and not in_weights:
+    targets = CostTargets(destinations, launch)
+    per_thread, fixed = targets.per_thread, targets.are_copies()
+    if _is_tiny(launch) and output in MATRICES and not in_weights:
         arguments = [(cotangents.matrix, arrays, x) for x, _ in per_thread]
-        _run_in_lanes(launch, batch, vjp.output, lanes.pull_back_groups, arguments, fixed)
-    if arrays.is_left.any():
-        options = OUTPUTS.index(vjp.output), settings.n_iter, _sign(settings)
-        tapes = (iterations.allocate(launch.inputs, settings.n_iter) for _ in per_thread)
+        _run_in_lanes(launch, output, lanes.pull_back_groups, arguments, fixed)
+    if np.count_nonzero(arrays.is_left):
+        options = OUTPUTS.index(output), settings.n_iter, _sign(settings)
+        tapes = (iterations.allocate(inputs, settings.n_iter) for _ in per_thread)
         common = (backward.BackwardArguments(*options, cotangents, arrays, *t) for t in tapes)
         launch.run(
             backward.pull_back_samples,
@@ -115,7 +126,17 @@ def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledB
             channels=cotangents.left.shape[2],
             fixed=fixed,
         )
-    cost_targets.deliver()
+    targets.deliver()
+    return arrays
+
+
+def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledBack:
+    launch, is_wanted, in_values = Launch.of(batch), vjp.is_tuned.numpy().copy(), None
+    if needs.values:
+        in_values, declined = opposite_product(batch, vjp)
+        is_wanted[declined] = False
+    cotangents, destinations = cotangents_of(vjp, launch.dtype), destinations_of(targets, launch)
+    arrays = reverse(launch, vjp.output, cotangents, is_wanted, needs, destinations)
 
     left = torch.from_numpy(arrays.is_left)
     gradients = Gradients(
@@ -125,6 +146,6 @@ def pull_back(batch: Batch, vjp: Vjp, needs: Needs, targets: Targets) -> PulledB
         values=None if in_values is None else in_values.masked_fill_(left[:, None, None], 0),
     )
     incomplete = None
-    if in_weights:
+    if needs.a or needs.b:
         incomplete = ((batch.a == 0).any(-1) & needs.a) | ((batch.b == 0).any(-1) & needs.b)
-    return PulledBack(gradients, torch.from_numpy(np.zeros(samples)), left, incomplete)
+    return PulledBack(gradients, torch.from_numpy(np.zeros(launch.samples)), left, incomplete)

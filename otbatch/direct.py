@@ -1,0 +1,185 @@
+"""The direct route: a small step on a CPU goes straight from the user's tensors to the kernels.
+
+On such a step, the operators, ``Batch`` and ``Solution`` take several times as long as the kernels.
+The direct route runs the same kernels, and finishes nothing. If a sample needs more than they give,
+or a derivative is not a plain first one, the general route computes the call again.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .algorithm.derivatives import MATRICES
+from .arguments import AnyCost, Options, batch_of, make_problem
+from .costs import PointCloud
+from .costs.matrix import Scores
+from .kernels.base import KernelError, SmallCall, Step
+from .ops import private
+from .routing.route import routed_batch
+
+General = Callable[[Any, Tensor | None, Tensor | None], Tensor]
+"""A call on the general route, as a function of the cost, ``a`` and ``b``."""
+
+MOST_PAIRS = 2**18
+"""In a whole batch. Beyond that, the kernels take most of a step on either route."""
+
+_OWN_DIMS = 2, 2, 1, 1  # of x, y, a and b, after those of the batch
+
+_TensorType = tuple[torch.Size, torch.dtype] | None
+
+
+def compute(
+    output: str,
+    cost: AnyCost,
+    a: Tensor | None,
+    b: Tensor | None,
+    reg: float | Tensor,
+    options: Options,
+    general: General,
+) -> Tensor:
+    """``general(cost, a, b)``, by the direct route if that can take the call.
+
+    Args:
+        output: "linear", "regularized" or "divergence"; or, for scores, "plan" or "log_plan".
+    """
+    is_cloud = type(cost) is PointCloud and isinstance(cost.metric, str)
+    if isinstance(reg, Tensor) or not (is_cloud or isinstance(cost, Tensor)):
+        return general(cost, a, b)
+    cloud: Any = cost
+    metric, tensors = (
+        (cloud.metric, (cloud.x, cloud.y, a, b)) if is_cloud else ("", (cost, None, a, b))
+    )
+
+    def on_general_route(x: Any, y: Any, a: Any, b: Any) -> Tensor:
+        return general(_cost(metric, x, y), a, b)
+
+    def as_a_batch(size: int, in_dims: Sequence[Any], *mapped: Any) -> Tensor:
+        x, y, a, b = (
+            t.movedim(dim, 0) if dim else t for t, dim in zip(mapped, in_dims, strict=True)
+        )
+        return compute(output, _cost(metric, x, y), a, b, reg, options, general)
+
+    if private.is_unobserved(tensors):
+        if step := _run_forward(output, metric, tensors, reg, options):
+            return _Direct.apply(step, on_general_route, *tensors)
+    elif _is_one_sample(tensors):
+        return private.call_or_map(on_general_route, as_a_batch, *tensors)
+    return general(cost, a, b)
+
+
+def _cost(metric: str, x: Tensor, y: Any) -> AnyCost:
+    return PointCloud(x, y, metric) if metric else x
+
+
+def _is_one_sample(tensors: Sequence[Any]) -> bool:
+    """If so, a ``vmap`` of the call is the same call on a batch."""
+    pairs = zip(tensors, _OWN_DIMS, strict=True)
+    return all(t is None or (isinstance(t, Tensor) and t.ndim == own) for t, own in pairs)
+
+
+def _run_forward(
+    output: str, metric: str, tensors: Sequence[Any], reg: float, options: Options
+) -> Step | None:
+    types: list[_TensorType] = []
+    for tensor in tensors:
+        if tensor is not None and not (isinstance(tensor, Tensor) and tensor.is_cpu):
+            return None
+        types.append(None if tensor is None else (tensor.shape, tensor.dtype))
+    try:
+        call = _prepare(output, metric, tuple(types), reg, *options)
+    except (TypeError, ValueError):  # an option is wrong or cannot be hashed
+        return None
+    if call is None:
+        return None
+    arrays = [
+        None
+        if t is None
+        else np.ascontiguousarray(t.numpy(force=True)).reshape(-1, *t.shape[-own:])
+        for t, own in zip(tensors, _OWN_DIMS, strict=True)
+    ]
+    try:
+        return call.run(call, *arrays)
+    except KernelError:
+        return None
+
+
+@functools.lru_cache(256, typed=True)
+def _prepare(
+    output: str, metric: str, types: tuple[_TensorType, ...], reg: float, *options: Any
+) -> SmallCall | None:
+    """Check and route a call on tensors of these types. None if it is for the general route."""
+    if {own[1] for own in types if own} not in ({torch.float32}, {torch.float64}):
+        return None
+    given: list[Any] = [own and torch.empty((), dtype=own[1]).expand(own[0]) for own in types]
+    x, y, a, b = given
+    cost = Scores(x) if output in MATRICES else _cost(metric, x, y)
+    problem = make_problem(cost, a, b, reg, *options)
+    shape, n, m = tuple(batch_of(problem)), problem.a.shape[-1], problem.b.shape[-1]
+    samples = math.prod(shape)
+    for tensor, own in zip(given, _OWN_DIMS, strict=True):
+        # Each sample has its own entry of a tensor, or all share one.
+        if tensor is not None and not (
+            tensor.numel() and tensor.shape[:-own].numel() in (1, samples)
+        ):
+            return None
+    if samples * n * m > MOST_PAIRS:
+        return None
+    _, route = routed_batch(problem, shape)
+    if route.direct is None:
+        return None
+    return SmallCall(
+        route.direct, output, problem.settings, shape, n, m, route.budget, route.tighter_tols
+    )
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, step: Step, on_general_route: Callable[..., Tensor], *tensors: Any
+    ) -> Tensor:
+        ctx.step, ctx.on_general_route = step, on_general_route
+        ctx.save_for_backward(*tensors)
+        return torch.from_numpy(step.value)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, step, needs = ctx.saved_tensors, ctx.step, ctx.needs_input_grad[2:]
+        if not private.keeps_graph():
+            del ctx.step  # it holds the inputs, which autograd is about to release
+        gradients = None
+        if not torch.is_grad_enabled() and private.is_unobserved((cotangent,)):
+            with contextlib.suppress(KernelError):
+                gradients = step.pull_back(cotangent.numpy(force=True), needs)
+        if gradients is None:
+            return None, None, *_pull_back(ctx.on_general_route, tensors, needs, cotangent)
+        return (
+            None,
+            None,
+            *[
+                None if gradient is None else torch.from_numpy(gradient.reshape(tensor.shape))
+                for gradient, tensor in zip(gradients, tensors, strict=True)
+            ],
+        )
+
+
+def _pull_back(
+    function: Callable[..., Tensor],
+    tensors: Sequence[Any],
+    needs: Sequence[bool],
+    cotangent: Tensor,
+) -> list[Tensor | None]:
+    """Compute the call again, and differentiate that."""
+    is_differentiated = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A tensor may be given twice, or depend on another. Each view has only its own gradient.
+        views = [t.view_as(t) if needed else t for t, needed in zip(tensors, needs, strict=True)]
+        value = function(*views)
+    wanted = [view for view, needed in zip(views, needs, strict=True) if needed]
+    found = iter(torch.autograd.grad(value, wanted, cotangent, create_graph=is_differentiated))
+    return [next(found) if needed else None for needed in needs]
