@@ -5,9 +5,8 @@ import os
 import pytest
 import torch
 
-from otbatch.routing.route import choose_route
-
 from . import strict_memory, triton_interpreter
+from .helpers import forget_routes
 
 
 def pytest_addoption(parser):
@@ -59,7 +58,7 @@ def pytest_runtest_setup(item):
 def device(request):
     """Every test is seeded, and makes float64 tensors on the chosen device unless it says not."""
     chosen = torch.device(request.config.getoption("device"))
-    choose_route.cache_clear()  # a test may have changed a limit
+    forget_routes()  # a test may have changed a limit
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)
     if chosen.type != "cpu":

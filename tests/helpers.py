@@ -90,15 +90,20 @@ def spy(owner, name):
     return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
+def forget_routes():
+    choose_route.cache_clear()
+    otbatch.direct._prepare.cache_clear()
+
+
 @contextlib.contextmanager
 def rerouted(name, value):
     """Replaces something of otbatch's on which the cached routes depend."""
-    choose_route.cache_clear()
+    forget_routes()
     try:
         with mock.patch(f"otbatch.{name}", value):
             yield
     finally:
-        choose_route.cache_clear()
+        forget_routes()
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ derivative of the same rule, run on a stored kernel; or under ``unroll`` of the 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -180,10 +181,10 @@ class _Pullback(torch.autograd.Function):
     def forward(spec: _Spec, *flat: Any) -> Outputs:
         problem, values = _problem_and_values(flat, spec.settings)
         first, second, *_ = *flat[_CARRIED], None
-        optimum = flat[_OPTIMUM]
-        return tuple(
-            operators.pullback(problem, values, spec.needs, spec.output, *optimum, first, second)
+        gradients = operators.pullback(
+            problem, values, spec.needs, spec.output, *flat[_OPTIMUM], first, second
         )
+        return tuple(itertools.compress(gradients, spec.needs))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], results: Outputs) -> None:

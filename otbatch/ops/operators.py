@@ -204,14 +204,16 @@ def normalize(problem: Problem, shape: Shape, output: str) -> Outputs:
 
 def _allocate_gradients(
     problem: Problem, shape: Shape, values: Tensor | None, needs: Sequence[bool], *_: Any
-) -> list[Tensor]:
-    inputs = zip((*problem.tensors(), values), needs, strict=True)
-    return [t.new_empty(t.shape) for t, needed in inputs if needed and t is not None]
+) -> Outputs:
+    return tuple(
+        t.new_empty(t.shape) if needed and t is not None else problem.a.new_empty((*shape, 0))
+        for t, needed in zip((*problem.tensors(), values), needs, strict=True)
+    )
 
 
 @operator(
     f"Tensor? values, bool[] needs, str output, {OPTIMUM}, Tensor first, Tensor? second)"
-    " -> Tensor[]",
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _allocate_gradients,
     gives_gradients=True,
 )
@@ -227,8 +229,8 @@ def pullback(
     start: Tensor | None,
     first: Tensor,
     second: Tensor | None,
-) -> list[Tensor]:
-    """The vector-Jacobian product of an output, in each of the inputs that ``needs`` it.
+) -> Outputs:
+    """The vector-Jacobian product of an output, in each input; empty unless it ``needs`` that.
 
     Args:
         first, second: The cotangents. Only the potentials have a second.
@@ -245,11 +247,11 @@ def pullback(
         cotangents=[flatten(cotangent, shape) for cotangent in cotangents],
         values=None if values is None else flatten(values, shape),
     )
-    wanted = {k: t for k, t in enumerate(inputs) if needs[k] and t is not None}
-    gradients = {k: _new_target(t, shape, settings.dtype) for k, t in wanted.items()}
-    tables = backward.Destinations._make(
-        [Table.of(gradients[k], shape) if k in wanted else None for k in range(len(inputs))]
-    )
+    gradients = [
+        _new_target(t, shape, settings.dtype) if needed and t is not None else None
+        for t, needed in zip(inputs, needs, strict=True)
+    ]
+    tables = backward.Destinations(*[None if t is None else Table.of(t, shape) for t in gradients])
 
     batch, route = routed_batch(problem, shape)
     residual = backward.accumulate(batch, route, vjp, tables)
@@ -262,7 +264,10 @@ def pullback(
     if settings.unroll:
         _drop_overflow(tables.a, problem.a)
         _drop_overflow(tables.b, problem.b)
-    return [gradients[k].to(dtype=t.dtype) for k, t in wanted.items()]
+    return tuple(
+        problem.a.new_empty((*shape, 0)) if gradient is None or t is None else gradient.to(t.dtype)
+        for gradient, t in zip(gradients, inputs, strict=True)
+    )
 
 
 def _new_target(like: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:

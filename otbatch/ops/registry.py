@@ -71,35 +71,32 @@ def _detached(arguments: Sequence[Any]) -> list[Any]:
     return [t.detach() if isinstance(t, Tensor) else t for t in arguments]
 
 
-def _pack(outputs: Any) -> Any:
+def _pack(outputs: Outputs) -> Any:
     """An operator returns a single tensor as it is."""
-    return outputs[0] if type(outputs) is tuple and len(outputs) == 1 else outputs
+    return outputs if len(outputs) > 1 else outputs[0]
 
 
 def operator(
     signature: str,
-    allocate: Callable[..., Sequence[Tensor]],
+    allocate: Callable[..., Outputs],
     differentiable: bool = False,
     gives_gradients: bool = False,
-) -> Callable[[Callable[..., Sequence[Tensor]]], Callable[..., Any]]:
+) -> Callable[[Callable[..., Outputs]], Callable[..., Any]]:
     """Register ``function(problem, shape, *rest)`` and return ``call(problem, *rest)``.
 
     Args:
         signature: The schema, from the arguments that follow the problem's on.
         allocate: Makes uninitialised outputs from the same arguments.
         differentiable: Whether the caller registers a derivative. Otherwise autograd ignores it.
-        gives_gradients: Whether its outputs have its inputs' shapes, so that under ``vmap`` a
-            shared input must be expanded.
+        gives_gradients: Whether an ``autograd.Function`` calls it for gradients. Its inputs then
+            need no detaching, but under ``vmap`` a shared one must be expanded.
     """
 
-    def register(function: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+    def register(function: Callable[..., Outputs]) -> Callable[..., Any]:
         def run(problem: Problem, rest: Sequence[Any]) -> Any:
             shape = batch_shape(problem, rest)
             if 0 in shape:
-                outputs = allocate(problem, shape, *rest)
-                for output in outputs:
-                    output.zero_()
-                return _pack(outputs)
+                return _pack(tuple(t.zero_() for t in allocate(problem, shape, *rest)))
             with torch.set_grad_enabled(False), private.without_autocast():
                 return _pack(with_fallback(function, problem, shape, *rest))
 
@@ -135,7 +132,7 @@ def operator(
 
         def dispatch(settings: Settings, *arguments: Any) -> Any:
             overload = reading if settings.may_read() else capturable
-            given = arguments if differentiable else _detached(arguments)
+            given = arguments if differentiable or gives_gradients else _detached(arguments)
             return overload(*given[:5], *settings, *given[5:])
 
         def call_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Any:

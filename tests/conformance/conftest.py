@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
-from otbatch import OTWarning
+from otbatch import OTWarning, direct
 from otbatch.routing import engines
 
 from ..helpers import as_on_apple
@@ -47,6 +47,7 @@ def use(request, device):
 
     kernels, kept = engines.load(name), []
     real_solve, real_normalize = kernels.solve, kernels.normalize
+    real_apply_step = direct._Direct.apply
 
     def solve(*arguments):
         attempt = real_solve(*arguments)
@@ -58,7 +59,15 @@ def use(request, device):
         kept.append(not declined.all())
         return declined
 
-    with mock.patch.multiple(kernels, solve=solve, normalize=normalize), warnings.catch_warnings():
+    def apply_step(*arguments):
+        kept.append(True)
+        return real_apply_step(*arguments)
+
+    with (
+        mock.patch.multiple(kernels, solve=solve, normalize=normalize),
+        mock.patch.object(direct._Direct, "apply", apply_step),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore", RuntimeWarning)  # Triton's interpreter, on masked lanes
         yield name
     if not any(name in mark.args for mark in request.node.iter_markers("beyond")):
