@@ -36,7 +36,7 @@ _ROUNDINGS = 8  # of the results' dtype, in the sum of the three terms
 _NEARLY_EQUAL = 1e-7
 
 
-class _Term(NamedTuple):
+class _SolvedTerm(NamedTuple):
     problem: Problem
     result: Result
     start: Tensor | None = None
@@ -50,9 +50,9 @@ class _Term(NamedTuple):
 class _Terms(NamedTuple):
     """If the problem is balanced, they are at unit mass."""
 
-    cross: _Term
-    self_a: _Term
-    self_b: _Term
+    cross: _SolvedTerm
+    self_a: _SolvedTerm
+    self_b: _SolvedTerm
 
 
 class _Difference(NamedTuple):
@@ -132,7 +132,7 @@ def _divergence(cost: GroundCost, problem: Problem, init: Init) -> Tensor:
 
     cross, start = with_start(Problem(x, y, a, b, reg, settings.in_role(role)), cost.bins(), init)
     terms = _Terms(
-        _Term(cross, find_result(cross, start, mass), start if settings.unroll else None),
+        _SolvedTerm(cross, find_result(cross, start, mass), start if settings.unroll else None),
         _self_term(cost, problem, own_a, side=0),
         _self_term(cost, problem, own_b, side=1),
     )
@@ -155,7 +155,7 @@ def _at_unit_mass(weights: Tensor, mass: Tensor) -> tuple[Tensor, Tensor, Tensor
     return mass, shares, shares.where(is_usable, 0.0)
 
 
-def _self_term(cost: GroundCost, problem: Problem, weights: Tensor, side: int) -> _Term:
+def _self_term(cost: GroundCost, problem: Problem, weights: Tensor, side: int) -> _SolvedTerm:
     """It does not depend on the other side, so all the pairs with this side share it."""
     settings = problem.settings
     if settings.group and side == 1:  # the ranks divide the columns' work too
@@ -164,7 +164,7 @@ def _self_term(cost: GroundCost, problem: Problem, weights: Tensor, side: int) -
     weights = ranks.gather(weights) if side == 0 else weights
     x, y = cost.against_itself(problem, side, weights, ranks)
     own = Problem(x, y, ranks.own(weights), weights, problem.reg, settings.in_role("self"))
-    return _Term(own, find_result(own, None))
+    return _SolvedTerm(own, find_result(own, None))
 
 
 def _combine(terms: _Terms, mass: Tensor | None) -> _Difference:
@@ -209,14 +209,16 @@ def _tighten_terms(terms: _Terms, tol: Tensor) -> _Terms:
     return _Terms(_tighten_term(terms.cross, start, tol), self_a, self_b)
 
 
-def _tighten_term(term: _Term, start: Tensor, tol: Tensor) -> _Term:
+def _tighten_term(term: _SolvedTerm, start: Tensor, tol: Tensor) -> _SolvedTerm:
     """Samples that share a term get it at the least of their tolerances."""
     shape = term.result.status.shape
     lead = tol.ndim - len(shape)  # `init` may give the cross term more dimensions
     shared = [dim for dim, size in enumerate((1,) * lead + shape) if size == 1]
     if shared and tol.numel():
         tol = tol.amin(shared, keepdim=True)[(0,) * lead]
-    return _Term(term.problem, Result(*operators.tighten(term.problem, start, tol, *term.result)))
+    return _SolvedTerm(
+        term.problem, Result(*operators.tighten(term.problem, start, tol, *term.result))
+    )
 
 
 def _with_symmetric_gradient(problem: Problem) -> Problem:

@@ -67,7 +67,7 @@ def compute(
 
     if private.is_unobserved(tensors):
         if step := _run_forward(output, metric, tensors, reg, options):
-            return _Direct.apply(step, on_general_route, *tensors)
+            return private.apply_unobserved(_Direct, step, on_general_route, *tensors)
     elif _is_one_sample(tensors):
         return private.call_or_map(on_general_route, as_a_batch, *tensors)
     return general(cost, a, b)

@@ -24,7 +24,7 @@ def check_kernel_arguments():
     from numba.np.numpy_support import as_dtype
 
     from otbatch.kernels.numba.internals.references import Reference
-    from otbatch.kernels.numba.jit import Kernel
+    from otbatch.kernels.numba.jit import CompiledKernel
 
     def check(kind, value):
         if isinstance(kind, Reference):
@@ -34,7 +34,7 @@ def check_kernel_arguments():
             found = value.dtype, value.ndim, value.flags.c_contiguous
             assert found == (as_dtype(kind.dtype), kind.ndim, True), f"{found} is not {kind}"
 
-    unchecked = Kernel.entry_point
+    unchecked = CompiledKernel.entry_point
 
     def entry_point(kernel, dtype):
         run, (kind,) = unchecked(kernel, dtype), kernel._compiled[dtype].signature.args
@@ -45,4 +45,4 @@ def check_kernel_arguments():
 
         return checked
 
-    Kernel.entry_point = entry_point
+    CompiledKernel.entry_point = entry_point

@@ -4,14 +4,13 @@ import contextlib
 import functools
 import math
 import weakref
-from unittest import mock
 
 import pytest
 import torch
 from torch.func import vmap
 
 import otbatch
-from otbatch import OTWarning, PointCloud, PointCloudLoss, SinkhornLoss, direct, divergence
+from otbatch import OTWarning, PointCloud, PointCloudLoss, SinkhornLoss, divergence
 from otbatch.ops import operators
 
 from .helpers import close, relative_error, rerouted, simplex, spy, with_gradients
@@ -212,10 +211,9 @@ def test_a_batch_of_cotangents():
 
 def test_backward_may_be_repeated_and_then_releases_the_inputs():
     leaf = torch.rand(3, 5, 5, requires_grad=True)
-    with mock.patch.object(direct._Direct, "apply", wraps=direct._Direct.apply) as applied:
-        loss = otbatch.sinkhorn2([], [], leaf, 0.1).sum()
-    step = weakref.ref(applied.call_args.args[0].pull_back)
-    applied.reset_mock()
+    loss = otbatch.sinkhorn2([], [], leaf, 0.1)
+    step = weakref.ref(loss.grad_fn.step.pull_back)
+    loss = loss.sum()
     close(torch.autograd.grad(loss, leaf, retain_graph=True), torch.autograd.grad(loss, leaf), 0)
     assert step() is None
 

@@ -1,6 +1,7 @@
 """The structure of the package: which file may import or use what."""
 
 import ast
+import graphlib
 import importlib.util
 import itertools
 import re
@@ -15,19 +16,9 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 
 # From the top down. The first two only keep old pickles loading.
 LAYERS = (
-    *("problem", "status", "compile", "compat", "nn", "methods", "debiased", "solver"),
-    *("direct", "warm_start", "solution"),
-    *(
-        "sharding",
-        "partial",
-        "arguments",
-        "ops",
-        "routing",
-        "kernels",
-        "algorithm",
-        "costs",
-        "core",
-    ),
+    *("problem", "status", "compile", "compat", "nn", "methods", "debiased", "solver", "direct"),
+    *("warm_start", "solution", "sharding", "partial", "arguments"),
+    *("ops", "routing", "kernels", "algorithm", "costs", "core"),
 )
 
 
@@ -51,6 +42,24 @@ def test_imports_run_downwards_only():
     layered = {path: text for path, text in SOURCES.items() if path != Path("__init__.py")}
     assert {Path(path.parts[0]).stem for path in layered} == set(LAYERS)
     assert [found for item in layered.items() for found in upward_imports(*item)] == []
+
+
+def module_name(path):
+    return ".".join(["otbatch", *path.with_suffix("").parts]).removesuffix(".__init__")
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    """Imports inside functions and for type checking count too."""
+    modules = {module_name(path) for path in SOURCES}
+    imports = {
+        module_name(path): {
+            name if name in modules else name.rpartition(".")[0]
+            for name in imported_modules(path, source)
+        }
+        for path, source in SOURCES.items()
+    }
+    order = list(graphlib.TopologicalSorter(imports).static_order())  # which raises on a cycle
+    assert order.index("otbatch.core.problem") < order.index("otbatch.solver")
 
 
 def test_an_upward_import_is_noticed():

@@ -52,7 +52,7 @@ class Annealing:
             self._eps_for_all_costs = _snapped(cost_range.whole / FIRST_RATIO, reg)
         self.final_eps = start.final_eps
         self.eps = start.final_eps.where(start.is_warm, self._first_eps)
-        stage_tol = schedule.STAGE_SLOPE * reg / self._first_eps
+        stage_tol = schedule.STAGE_TOL_FACTOR * reg / self._first_eps
         self._stage_tol = stage_tol.clamp(schedule.LEAST_STAGE_TOL, schedule.STAGE_TOL)
         self._stage_start = torch.zeros_like(reg)
 

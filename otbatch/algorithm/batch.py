@@ -143,8 +143,8 @@ class Batch:
         """The size of one sample's cost, on the rank that has the most of it."""
         return ranks_of(self.settings).most_rows(self.a.shape[1]) * self.b.shape[1]
 
-    def may_route(self) -> bool:
-        return self.settings.may_route(self.a.device)
+    def may_hand_on(self) -> bool:
+        return self.settings.may_hand_on(self.a.device)
 
     def select(self, samples: Samples) -> "Batch":
         x, y = (None if table is None else table.select(samples) for table in (self.x, self.y))

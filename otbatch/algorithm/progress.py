@@ -14,7 +14,14 @@ from ..core.problem import Settings
 from .accuracy import DualityGap, is_resolved
 from .iteration import Evaluation, Iteration
 from .marginals import greatest_softness
-from .schedule import LEAST_SOFT_AIM, NOISE, RELAXATIONS, SOFT_AIM, SOFT_RANGE, loss_tolerance
+from .schedule import (
+    LEAST_UNBALANCED_TOL,
+    NOISE,
+    RELAXATIONS,
+    SOFT_RANGE,
+    UNBALANCED_TOL_FACTOR,
+    loss_tolerance,
+)
 
 # Large potentials round, and so does the error that is computed from them. An error within that
 # rounding counts as converged, but only up to this size: beyond it the plan itself is noise. The
@@ -169,9 +176,13 @@ def _step_length(evaluation: Evaluation) -> Tensor:
 
 
 def _unbalanced_tol(reg: Tensor, near_range: Tensor, settings: Settings) -> Tensor | None:
-    """The error at which an unbalanced sample stops: ``tol``, or less. See ``SOFT_AIM``."""
+    """The error at which an unbalanced sample stops; see ``UNBALANCED_TOL_FACTOR``."""
     if settings.balanced():
         return None
     softness = greatest_softness(settings)
-    share = (SOFT_AIM * reg * softness).clamp_max(1).where(near_range * softness > SOFT_RANGE, 1)
-    return (share * settings.tol).clamp_min(min(settings.tol, LEAST_SOFT_AIM))
+    share = (
+        (UNBALANCED_TOL_FACTOR * reg * softness)
+        .clamp_max(1)
+        .where(near_range * softness > SOFT_RANGE, 1)
+    )
+    return (share * settings.tol).clamp_min(min(settings.tol, LEAST_UNBALANCED_TOL))

@@ -17,9 +17,9 @@ from ..core.problem import Settings
 FIRST_RATIO = 40.0  # range(C) / eps in the first stage. A larger eps would save no iterations.
 COOLING = 4.0  # each stage divides eps by this
 LAST_STAGE = 1.5  # a stage within this factor of reg is skipped: it is not worth its own kernel
-# A stage ends at the error STAGE_SLOPE * reg / (the first eps), clamped to the two bounds. The
+# A stage ends at the error STAGE_TOL_FACTOR * reg / (the first eps), clamped to the two bounds. The
 # colder the later stages are, the more iterations they need to remove an error that is left.
-STAGE_SLOPE, LEAST_STAGE_TOL, STAGE_TOL = 1.0, 2e-4, 5e-2
+STAGE_TOL_FACTOR, LEAST_STAGE_TOL, STAGE_TOL = 1.0, 2e-4, 5e-2
 HOTTEST = 1e12  # the largest first eps / reg, except as a last resort: its potentials would round
 
 # A start that may be wrong is *on trial* until its error reaches tol. It fails if a window of
@@ -31,7 +31,9 @@ PLATEAU_BAND = 1.02
 # whose rounding would swamp the plan. So it starts from the range of the other, near costs, on
 # trial. If those admit no plan, the error levels off at the mass that they cannot place.
 FAR_GAP = 64.0  # a cost is far if it is this many times above the near ones, with none between
-RUNGS = 12  # passes in search of that gap. Any two raise the near range by FAR_GAP or more.
+FAR_GAP_PASSES = (
+    12  # passes in search of that gap. Any two raise the near range by FAR_GAP or more.
+)
 # Stages at a small eps have plateaus of their own. So a trial that starts above DEEP_TRIAL * reg
 # stays in its first stage until it is decided. After `trial_patience` iterations, its start stands.
 DEEP_TRIAL = 6.0
@@ -66,8 +68,8 @@ LOSS_TOL = 1e-4
 # In an unbalanced problem, the gradient of `linear` changes by about range(C) / rho as a flow
 # between two blocks grows past reg / rho. Where that matters, a sample stops at a smaller error.
 SOFT_RANGE = 1e-3  # it matters from this range(C) / rho on
-SOFT_AIM = 100.0  # the smaller error is this times tol * reg / rho
-LEAST_SOFT_AIM = 1e-6  # but no less than this
+UNBALANCED_TOL_FACTOR = 100.0  # the smaller error is this times tol * reg / rho
+LEAST_UNBALANCED_TOL = 1e-6  # but no less than this
 
 # Anderson acceleration.
 HISTORY = 7  # steps that are mixed. More do not help, and one more residual fills 8 SIMD lanes.

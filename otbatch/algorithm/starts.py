@@ -54,7 +54,7 @@ def find_cost_range(
         near = near.maximum(paid.amax(-1, keepdim=True))
     near = over_rows.ranks.maximum(near)
 
-    for _ in range(schedule.RUNGS):
+    for _ in range(schedule.FAR_GAP_PASSES):
         ceiling = FAR_GAP * near.maximum(least_near)
         below = scales.costs.where(scales.costs <= ceiling[..., None], 0)
         highest = over_rows.ranks.maximum(below.amax((-2, -1))[:, None])

@@ -12,7 +12,7 @@ from ..ops import private
 from ..solution import Solution
 from ..solver import solve_problem
 from .pot_inputs import (
-    Inputs,
+    PotInputs,
     per_bin,
     print_summary,
     read,
@@ -149,7 +149,7 @@ def _call(a: Any, b: Any, M: Any, reg: Any, options: _PotOptions, wants_plan: bo
     return (result, _log(solution, inputs)) if log else result
 
 
-def _potentials(warmstart: Any, method: str, inputs: Inputs) -> tuple[Tensor, Tensor] | None:
+def _potentials(warmstart: Any, method: str, inputs: PotInputs) -> tuple[Tensor, Tensor] | None:
     """From POT's ``u = a exp(f / reg)`` and ``v = b exp(g / reg)``."""
     if (pair := read_warmstart(warmstart, inputs)) is None:
         return None
@@ -159,7 +159,7 @@ def _potentials(warmstart: Any, method: str, inputs: Inputs) -> tuple[Tensor, Te
     return eps * (u - inputs.a.log()), eps * (v - inputs.b.log())
 
 
-def _log(solution: Solution, inputs: Inputs) -> dict[str, Any]:
+def _log(solution: Solution, inputs: PotInputs) -> dict[str, Any]:
     a, b, columns, convert = inputs.a, inputs.b, inputs.columns, inputs.returned
     eps = per_bin(inputs.reg)
     b = b * divide(a.sum(-1, keepdim=True), b.sum(-1, keepdim=True))

@@ -12,7 +12,7 @@ from ..arguments import check_choice
 from ..solution import Solution
 
 
-class Inputs(NamedTuple):
+class PotInputs(NamedTuple):
     """Batch-first tensors. ``reg`` may be a number."""
 
     a: Tensor
@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
         return value.numpy()[()] if self.as_arrays else value
 
 
-def read(a: Any, b: Any, M: Any, reg: Any, c: Any = None) -> Inputs:
+def read(a: Any, b: Any, M: Any, reg: Any, c: Any = None) -> PotInputs:
     """The first tensor, which may be ``c``, decides the device and the dtype of lists."""
     tensors = [t for t in (M, a, b, reg, c) if isinstance(t, Tensor)]
     like = tensors[0] if tensors else None
@@ -54,10 +54,10 @@ def read(a: Any, b: Any, M: Any, reg: Any, c: Any = None) -> Inputs:
     if isinstance(reg, (np.ndarray, Tensor)):
         reg = as_tensor("reg", reg, M)
         reg = reg.reshape(()) if reg.numel() == 1 and M.ndim == 2 and a.ndim == 1 else reg
-    return Inputs(a, b, M, reg, columns, as_arrays=like is None)
+    return PotInputs(a, b, M, reg, columns, as_arrays=like is None)
 
 
-def read_warmstart(warmstart: Any, inputs: Inputs) -> tuple[Tensor, Tensor] | None:
+def read_warmstart(warmstart: Any, inputs: PotInputs) -> tuple[Tensor, Tensor] | None:
     """The pair, batch-first."""
     a, b, columns = inputs.a, inputs.b, inputs.columns
     if warmstart is None:

@@ -21,7 +21,7 @@ from ..solution import Solution
 from ..solver import solve_problem
 from .constants import as_number
 from .pot_inputs import (
-    Inputs,
+    PotInputs,
     as_tensor,
     print_summary,
     read,
@@ -42,7 +42,7 @@ _METHODS = (
 _KEYWORDS = ("tau", "engine", "check")  # the first tunes a loop of POT's
 
 
-class _Options(NamedTuple):
+class _UnbalancedOptions(NamedTuple):
     """POT's arguments after ``reg``, but for ``returnCost``."""
 
     reg_m: Any
@@ -104,7 +104,7 @@ def sinkhorn_unbalanced2(
     tensor(0.2370)
     """
     wanted = read_choice("returnCost", returnCost, ("linear", "total"))
-    options = _Options(
+    options = _UnbalancedOptions(
         reg_m=reg_m,
         method=method,
         reg_type=reg_type,
@@ -139,7 +139,7 @@ def sinkhorn_unbalanced(
 
     As in POT, a ``b`` with histograms in columns gives their losses instead.
     """
-    options = _Options(
+    options = _UnbalancedOptions(
         reg_m=reg_m,
         method=method,
         reg_type=reg_type,
@@ -155,7 +155,7 @@ def sinkhorn_unbalanced(
     return _call(inputs, options, "linear" if inputs.columns else "plan")
 
 
-def _call(inputs: Inputs, options: _Options, wanted: str) -> Any:
+def _call(inputs: PotInputs, options: _UnbalancedOptions, wanted: str) -> Any:
     read_choice("method", options.method, _METHODS)
     warn_of_unknown(options.extra, _KEYWORDS)
     is_kl = _is_kl(inputs, options)
@@ -179,7 +179,7 @@ def _call(inputs: Inputs, options: _Options, wanted: str) -> Any:
     return inputs.returned(result), {"err": [inputs.returned(solution.error)], **returned}
 
 
-def _is_kl(inputs: Inputs, options: _Options) -> bool:
+def _is_kl(inputs: PotInputs, options: _UnbalancedOptions) -> bool:
     """Whether POT would solve with ``reg_type="kl"``. An argument that it ignores is warned of."""
     is_asked = read_choice("reg_type", options.reg_type, ("kl", "entropy")) == "kl"
     if is_asked and inputs.columns:
@@ -193,7 +193,7 @@ def _is_kl(inputs: Inputs, options: _Options) -> bool:
     return is_asked and not inputs.columns
 
 
-def _pose(inputs: Inputs, options: _Options, is_kl: bool) -> _Posed:
+def _pose(inputs: PotInputs, options: _UnbalancedOptions, is_kl: bool) -> _Posed:
     rhos = _read_rhos(options.reg_m)
     c = _read_c(options.c, inputs.M) if is_kl and options.c is not None else None
     given = make_problem(

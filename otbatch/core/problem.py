@@ -92,8 +92,8 @@ class Settings(NamedTuple):
         """Whether values may be read on the host, which CUDA graphs forbid."""
         return self.stopping_tol() > 0 or self.check != "ignore" or self.group != ""
 
-    def may_route(self, device: torch.device) -> bool:
-        """Whether values may be read in order to use a tuned engine. On a CPU that is harmless."""
+    def may_hand_on(self, device: torch.device) -> bool:
+        """Whether values may be read to hand samples to another solver. On a CPU that is free."""
         return self.may_read() or device.type == "cpu"
 
 

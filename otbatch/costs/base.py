@@ -5,7 +5,7 @@ Leading dimensions are batch dimensions throughout, and floats have the working 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -242,12 +242,11 @@ Truncate = Callable[[Tensor, Tensor, torch.dtype], tuple[Truncation, Truncation]
 class Passes(NamedTuple):
     """What a tuned engine offers to the forms of large clouds."""
 
-    reducers: Mapping[torch.dtype, Reduce]
-    """By the dtype in which they compute."""
+    reduce: Reduce | None = None
     truncate: Truncate | None = None
 
 
-NO_PASSES = Passes({})
+NO_PASSES = Passes()
 
 
 class Cost(ABC):

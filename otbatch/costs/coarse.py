@@ -44,7 +44,7 @@ def may_be_fine(problem: Problem) -> bool:
     settings, a = problem.settings, problem.a
     if settings.group or settings.partial:  # the cells know of neither
         return False
-    may_read = settings.may_read() if settings.engine == "torch" else settings.may_route(a.device)
+    may_read = settings.may_read() if settings.engine == "torch" else settings.may_hand_on(a.device)
     return may_read and a.shape[1] * problem.b.shape[1] > working_set(a)
 
 

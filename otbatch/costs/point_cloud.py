@@ -122,10 +122,10 @@ class PointCloud(GroundCost):
         pairs = ranks_of(settings).most_rows(a.shape[1]) * b.shape[1]
         if request.stored or pairs <= working_set(a):
             return cloud
-        if not request.passes.reducers:
+        if request.passes.reduce is None:
             return Streamed(cloud)
         dtype = torch.float32 if _fits_float32(cloud, request.problem) else torch.float64
-        return Fused(cloud, request.passes.reducers[dtype], dtype)
+        return Fused(cloud, request.passes.reduce, dtype)
 
     @classmethod
     def fine_samples(cls, problem: Problem) -> Tensor | None:
@@ -147,7 +147,7 @@ def _as_floats(points: Tensor, dtype: torch.dtype) -> Tensor:
 def _fits_float32(cloud: Cloud, problem: Problem) -> bool:
     """Whether float32 distances are known to be accurate enough for every sample."""
     _, _, a, b, reg, settings = problem
-    if settings.dtype != torch.float32 or not settings.may_route(a.device):
+    if settings.dtype != torch.float32 or not settings.may_hand_on(a.device):
         return False
     spread = cloud.survey(a > 0, b > 0, may_read=True).spread
     return not ((spread > FLOAT32_OUTLIERS * reg) & (reg > 0)).any()

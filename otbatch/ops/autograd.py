@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -92,7 +91,7 @@ def differentiable_loss(
     optimum = Optimum(result.f, result.g, result.is_tuned, start)
     if output == "linear":  # the torch engine has left it out
         is_tuned = private.peek(result.is_tuned)
-        if is_tuned is None or np.count_nonzero(is_tuned) < is_tuned.size:
+        if is_tuned is None or not is_tuned.all():
             value = operators.transport_cost(problem, *optimum, value)
     return attach(output, problem, None, optimum, value.to(dtype=dtype, copy=True))[0]
 
@@ -106,14 +105,20 @@ def differentiable_potentials(problem: Problem, optimum: Optimum, exact: bool) -
 @opaque
 def attach_flat(output: str, settings: tuple[Any, ...], *tensors: Tensor | None) -> Outputs:
     """``attach``, with only the kinds of argument that a compiled graph can hold."""
-    return private.apply(_Attach, _attach_mapped, _Spec(output, Settings._make(settings)), *tensors)
+    return _attach(_Spec(output, Settings._make(settings)), *tensors)
+
+
+def _attach(spec: _Spec, *flat: Any) -> Outputs:
+    if private.is_unobserved(flat):
+        return private.apply_unobserved(_Attach, spec, *flat)
+    return private.call_or_map(_Attach.apply, _attach_mapped, spec, *flat)
 
 
 def _attach_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:
     # What is shared stays of size 1, so that an outer backward sums its gradient as it goes.
     spec, *flat = mapping.map_to_front(size, in_dims, arguments, expand=False)
     results = [t.expand(size, *t.shape[1:]) for t in flat[_CARRIED]]
-    return private.apply(_Attach, _attach_mapped, spec, *flat[_SAVED], *results)
+    return _attach(spec, *flat[_SAVED], *results)
 
 
 def _pullback_mapped(size: int, in_dims: Sequence[Any], *arguments: Any) -> Outputs:

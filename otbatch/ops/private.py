@@ -60,24 +60,16 @@ def is_unobserved(arguments: Sequence[Any]) -> bool:
 
 
 def peek(tensor: Tensor) -> np.ndarray | None:
-    """Its values, with those of all the samples of a ``vmap``, if they can be read at no cost."""
-    if _is_traced() or not tensor.is_cpu:
-        return None
-    tensor = unmapped(tensor)
-    if type(tensor) not in _PLAIN_TYPES or not torch._C._has_storage(tensor):
-        return None
-    with torch._C._DisableFuncTorch():
-        return tensor.numpy(force=True)
+    """Its values, if they can be read at no cost and with no tracer or transform noticing."""
+    return tensor.numpy(force=True) if is_unobserved((tensor,)) and tensor.is_cpu else None
 
 
-def apply(function: Any, rule: Callable[..., Any], *arguments: Any) -> Any:
-    """``function.apply(*arguments)`` for an ``autograd.Function`` with this ``vmap`` rule.
+def apply_unobserved(function: Any, *arguments: Any) -> Any:
+    """``function.apply(*arguments)`` for an ``autograd.Function``, if they are ``is_unobserved``.
 
-    PyTorch first binds the arguments to its signature, which takes as long as a small solve.
+    PyTorch first binds and unwraps the arguments, which takes as long as a small solve.
     """
-    if is_unobserved(arguments):
-        return super(torch.autograd.Function, function).apply(*arguments)
-    return call_or_map(function.apply, rule, *arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)
 
 
 def call_or_map(function: Callable[..., Any], rule: Callable[..., Any], *arguments: Any) -> Any:

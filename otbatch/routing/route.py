@@ -95,7 +95,7 @@ def choose_route(facts: Facts) -> Route:
     return Route(
         engine=tuned if takes_samples else None,
         offer=offer,
-        may_hand_on=settings.may_route(facts.device),
+        may_hand_on=settings.may_hand_on(facts.device),
         in_float32=is_narrow and not takes_samples and _suits_float32(facts),
         has_rounded_f=takes_samples or (is_narrow and not settings.unroll),
         # A few iterations solve a self term at any blur.

@@ -47,7 +47,7 @@ def use(request, device):
 
     kernels, kept = engines.load(name), []
     real_solve, real_normalize = kernels.solve, kernels.normalize
-    real_apply_step = direct._Direct.apply
+    real_forward = direct._Direct.forward
 
     def solve(*arguments):
         attempt = real_solve(*arguments)
@@ -59,13 +59,13 @@ def use(request, device):
         kept.append(not declined.all())
         return declined
 
-    def apply_step(*arguments):
+    def forward_of_step(*arguments):
         kept.append(True)
-        return real_apply_step(*arguments)
+        return real_forward(*arguments)
 
     with (
         mock.patch.multiple(kernels, solve=solve, normalize=normalize),
-        mock.patch.object(direct._Direct, "apply", apply_step),
+        mock.patch.object(direct._Direct, "forward", forward_of_step),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", RuntimeWarning)  # Triton's interpreter, on masked lanes

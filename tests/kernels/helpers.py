@@ -35,8 +35,8 @@ def against_torch(watch, function, *tensors, tolerance):
 
 
 @contextlib.contextmanager
-def teams_of(threads, working_set):
-    """Has threads share every sample, and returns the sizes of the teams that were formed."""
+def shared_among(threads, working_set):
+    """Has threads share every sample, and collects how many did so in each launch."""
     from otbatch.kernels.numba import launch
 
     with (

@@ -12,7 +12,7 @@ from otbatch.costs.streamed import Fused
 from otbatch.routing import backward
 
 from ..helpers import FIELDS, close, read, relative_error, simplex, spy
-from .helpers import against_torch, called, on_separable_grids, teams_of
+from .helpers import against_torch, called, on_separable_grids, shared_among
 
 pytestmark = pytest.mark.cpu
 pytest.importorskip("numba")
@@ -191,20 +191,20 @@ def test_cosines_of_extreme_vectors_are_left_to_torch(length, left):
         ("cosine", "apply_transposed", 1.0),
     ],
 )
-def test_a_team_that_stores_only_some_rows_gives_the_same(kind, field, rho, threads):
+def test_threads_that_store_only_some_rows_give_the_same(kind, field, rho, threads):
     function, x, y, a, b, reg = problem(kind, field, rho)
-    with teams_of(threads, working_set=100) as sizes:
+    with shared_among(threads, working_set=100) as sizes:
         assert compare(function, x, y, a, b, reg) == []
     assert sizes == {threads}
 
 
-def test_a_team_finds_the_far_and_the_forbidden_costs_of_every_part():
+def test_threads_find_the_far_and_the_forbidden_costs_of_every_part():
     def function(engine, cost):
         return solve(cost, reg=0.01, engine=engine).linear
 
     cost = torch.rand(40, 20)
     cost[-3, :9], cost[20, 5:], cost[:30, 4] = 1e9, math.inf, math.inf
-    with teams_of(3, working_set=100) as sizes:
+    with shared_among(3, working_set=100) as sizes:
         assert compare(function, cost) == []
     assert sizes == {3}
 
@@ -212,7 +212,7 @@ def test_a_team_finds_the_far_and_the_forbidden_costs_of_every_part():
 @pytest.mark.parametrize(("samples", "sizes"), [(2, {3}), (3, {1})])
 def test_threads_share_a_sample_only_if_there_are_too_few(samples, sizes):
     cost = torch.rand(samples, 40, 20)
-    with teams_of(3, working_set=2**22) as formed:
+    with shared_among(3, working_set=2**22) as formed:
         actual = solve(cost, reg=0.1, engine="numba").linear
     assert formed == sizes
     close(actual, solve(cost, reg=0.1, engine="torch").linear)
@@ -221,7 +221,7 @@ def test_threads_share_a_sample_only_if_there_are_too_few(samples, sizes):
 @pytest.mark.parametrize(("n", "streamed"), [(64, False), (65, True)])
 def test_the_largest_clouds_leave_the_kernel(n, streamed):
     cloud = PointCloud(torch.rand(n, 2), torch.rand(20, 2))
-    with teams_of(2, working_set=20), spy(Fused, "__init__") as fused:
+    with shared_among(2, working_set=20), spy(Fused, "__init__") as fused:
         actual = solve(cloud, reg=0.1, unbalanced=1.0, engine="numba").linear
     assert fused.called == streamed
     close(actual, solve(cloud, reg=0.1, unbalanced=1.0, engine="torch").linear)
@@ -243,9 +243,9 @@ def assert_a_signal_stops(run):
         signal.signal(signal.SIGALRM, before)
 
 
-def test_a_signal_stops_a_team_within_its_sample():
+def test_a_signal_stops_threads_within_their_sample():
     cost = torch.rand(400, 400)
-    with teams_of(2, working_set=100):
+    with shared_among(2, working_set=100):
         assert_a_signal_stops(lambda **options: solve(cost, reg=0.1, **options))
 
 

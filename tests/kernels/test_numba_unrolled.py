@@ -9,7 +9,7 @@ from otbatch import Grid, PointCloud, normalize, solve
 from otbatch.algorithm import unrolled
 
 from ..helpers import FIELDS, read, simplex, small_working_set
-from .helpers import against_torch, taken, teams_of
+from .helpers import against_torch, shared_among, taken
 
 pytestmark = pytest.mark.cpu
 pytest.importorskip("numba")
@@ -111,7 +111,7 @@ def test_the_rest_is_left_to_torch(beyond):
 def test_threads_that_share_a_sample_give_the_same(shape, spread):
     scores = spread * torch.randn(shape)
     scores[:20, 3] = -math.inf
-    with teams_of(3, working_set=2**22) as sizes:
+    with shared_among(3, working_set=2**22) as sizes:
         assert compare(normalized, scores, tolerance=1e-4) == ALONE
     assert sizes == {3}
 

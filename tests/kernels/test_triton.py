@@ -111,7 +111,7 @@ def test_anything_else_falls_to_torch(launches, make_cost, options):
 
 def test_the_solver_is_left_to_torch_where_nothing_may_be_read(launches):
     cost, function = torch.rand(2, 4, 5).float(), loss("linear", tol=0, n_iter=10)
-    with rerouted("core.problem.Settings.may_route", lambda *_: False):
+    with rerouted("core.problem.Settings.may_hand_on", lambda *_: False):
         close(function("triton", cost), function("torch", cost), 0.0)
     assert not launches
 
@@ -248,7 +248,7 @@ def test_normalize_reads_nothing_where_it_may_not():
         mask = torch.arange(4, device=scores.device) != 2
         return otbatch.normalize(scores, mask, n_iter=3, engine=engine)
 
-    with rerouted("core.problem.Settings.may_route", lambda *_: False):
+    with rerouted("core.problem.Settings.may_hand_on", lambda *_: False):
         compare(run, torch.rand(2, 4, 5))
     scores = torch.empty(2, 4, 5, dtype=torch.float32, device="meta", requires_grad=True)
     with mock.patch.object(jit, "launch") as launch, Operations():

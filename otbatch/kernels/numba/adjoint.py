@@ -5,8 +5,8 @@ With the plan P at unit mass, its column sums c, and the softness ``reg / rho`` 
     (1 + softness_a) U + row_means(V) = s
     P' U + (1 + softness_b) c V = T
 
-s comes in ``Work.row_unknowns``, where U then takes its place. T comes in ``System.column_sums``,
-and V is ``System.unknowns``.
+s comes in ``Work.row_unknowns``, where U then takes its place. T comes in
+``AdjointMemory.column_sums``, and V is ``AdjointMemory.unknowns``.
 """
 
 import math
@@ -27,7 +27,6 @@ from .sample import (
     round_trip,
     set_scaling,
 )
-from .scratch import System, Work
 from .simd import (
     LANES,
     Pointer,
@@ -42,6 +41,7 @@ from .simd import (
     store,
     total,
 )
+from .work import AdjointMemory, Work
 
 
 class Solved(NamedTuple):
@@ -74,7 +74,7 @@ def load_plan(work: Work, g: Pointer, scale: float) -> tuple[bool, float]:
 
 
 @routine
-def _apply(work: Work, system: System, coupling: float) -> float:
+def _apply(work: Work, system: AdjointMemory, coupling: float) -> float:
     """Set ``image`` to the system's matrix times ``direction``, and return their dot product."""
     round_trip(work, system.direction, -coupling, system.image)
     curvature = filled(system.image, 0.0)
@@ -108,7 +108,7 @@ def _centre(work: Work, unknowns: Pointer) -> None:
 
 @ADJOINT.function
 def conjugate_gradients(
-    work: Work, system: System, coupling: float, budget: int, tol: float
+    work: Work, system: AdjointMemory, coupling: float, budget: int, tol: float
 ) -> tuple[float, int]:
     """Solve ``c V - coupling P' row_means(V) = residual``, less the constants on both sides.
 
@@ -158,7 +158,7 @@ def conjugate_gradients(
 
 
 @routine
-def size_of_equations(work: Work, system: System) -> float:
+def size_of_equations(work: Work, system: AdjointMemory) -> float:
     """The L1 norm of the right-hand sides, or 1 if that is 0."""
     sizes = filled(work.u, 0.0)
     for i in range(0, work.n, LANES):
@@ -169,7 +169,7 @@ def size_of_equations(work: Work, system: System) -> float:
 
 
 @UNBALANCED.function
-def sizes_of_unknowns(work: Work, system: System) -> tuple[float, float]:
+def sizes_of_unknowns(work: Work, system: AdjointMemory) -> tuple[float, float]:
     """The mean size of V under the plan's column sums, and the largest."""
     means = peaks = filled(work.u, 0.0)
     for j in range(0, work.width, LANES):
@@ -179,7 +179,7 @@ def sizes_of_unknowns(work: Work, system: System) -> tuple[float, float]:
 
 
 @UNBALANCED.function
-def _worst_share(work: Work, system: System, coupling: float) -> float:
+def _worst_share(work: Work, system: AdjointMemory, coupling: float) -> float:
     """The largest residual of a column over its mass, after the last plain step."""
     round_trip(work, system.scaled_residual, coupling, system.image)
     shares = filled(work.u, 0.0)
@@ -191,7 +191,7 @@ def _worst_share(work: Work, system: System, coupling: float) -> float:
 @routine
 def solve_equations(
     work: Work,
-    system: System,
+    system: AdjointMemory,
     reg: float,
     imbalance: float,
     size: float,

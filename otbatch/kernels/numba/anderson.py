@@ -20,7 +20,7 @@ from .components import GRIDS
 from .grid import chain
 from .jit import routine
 from .marginals import RATE_A, coupling_of, drift_of
-from .scratch import HISTORY_ROWS, History, Work, history_in
+from .scratch import HISTORY_ROWS, history_in
 from .simd import (
     LANES,
     Pointer,
@@ -38,10 +38,11 @@ from .simd import (
     total,
 )
 from .tiles import add_rows, row_dots
+from .work import AndersonMemory, Work
 
 
 class TrustRegion(NamedTuple):
-    """The numbers that go with the vectors of a ``History``."""
+    """The numbers that go with the vectors of a ``AndersonMemory``."""
 
     differences: int
     """How many differences between plain steps are recorded; -1 before a kernel's first step."""
@@ -134,13 +135,13 @@ def take_plain_step(work: Work) -> None:
 
 
 @routine
-def _in_lane(history: History, k: int, there: Vector, elsewhere: Vector) -> Vector:
+def _in_lane(history: AndersonMemory, k: int, there: Vector, elsewhere: Vector) -> Vector:
     """Lane ``k`` of ``there``, and the other lanes of ``elsewhere``."""
     return if_less(absolute(load(history.lanes, 0) - k), 0.5, there, elsewhere)
 
 
 @routine
-def _mixture(history: History, width: int, differences: int) -> Vector:
+def _mixture(history: AndersonMemory, width: int, differences: int) -> Vector:
     """The least-squares weight of each difference, by Gauss-Jordan elimination."""
     slot, used = (differences - 1) % HISTORY, min(differences, HISTORY)
     changes, gram, system = history.residual_changes, history.gram, history.system
@@ -167,7 +168,7 @@ def _mixture(history: History, width: int, differences: int) -> Vector:
 
 
 @GRIDS.function
-def _add_chain_step(work: Work, history: History, weights: Pointer, jump: Pointer) -> None:
+def _add_chain_step(work: Work, history: AndersonMemory, weights: Pointer, jump: Pointer) -> None:
     """On a fine line, add the preconditioned step for the residual that the mixture leaves."""
     chain.measure(work)
     left = work.column_factors

@@ -13,6 +13,7 @@ from ...algorithm.schedule import (
     COOLING,
     DEEP_TRIAL,
     FAR_GAP,
+    FAR_GAP_PASSES,
     FAR_PROGRESS,
     FAR_RESERVE,
     FAR_WINDOW,
@@ -22,9 +23,8 @@ from ...algorithm.schedule import (
     LAST_STAGE,
     LEAST_STAGE_TOL,
     PLATEAU_BAND,
-    RUNGS,
-    STAGE_SLOPE,
     STAGE_TOL,
+    STAGE_TOL_FACTOR,
     WARM_PROGRESS,
     WARM_RESERVE,
     WARM_WINDOW,
@@ -37,7 +37,7 @@ from .blocks import LOG2_E
 from .intake import CostSummary, highest_cost, highest_least_cost
 from .jit import routine
 from .marginals import softness_of
-from .scratch import Work
+from .work import Work
 
 
 class LoopOptions(NamedTuple):
@@ -128,7 +128,7 @@ def near_spread(work: Work, costs: CostSummary, reg: float) -> float:
     row_ceiling = costs.least + FIRST_RATIO / softness_a
     column_ceiling = costs.least + FIRST_RATIO / softness_b
     near = highest_least_cost(work, row_ceiling, column_ceiling) - costs.least
-    for _ in range(RUNGS):
+    for _ in range(FAR_GAP_PASSES):
         ceiling = FAR_GAP * max(near, FIRST_RATIO * reg)
         if ceiling >= costs.spread:
             return costs.spread
@@ -159,7 +159,7 @@ def _cold_trial(is_running: bool, iterations: int) -> TrialRecord:
 @routine
 def cold_start(scales: ScaleRange, scale: float, iterations: int) -> AnnealingStage:
     """The first stage of a start at this scale, after this many iterations."""
-    tol = min(max(STAGE_SLOPE * scale / scales.final, LEAST_STAGE_TOL), STAGE_TOL)
+    tol = min(max(STAGE_TOL_FACTOR * scale / scales.final, LEAST_STAGE_TOL), STAGE_TOL)
     trial = _cold_trial(scale > scales.for_all_costs, iterations)
     restart_scale = max(scale / FLATTENING, scales.for_all_costs)
     return AnnealingStage(scale, iterations, tol, restart_scale, trial)

@@ -24,7 +24,7 @@ from .cotangents import (
 from .envelope import add_plan
 from .forward import iterate_further
 from .gradients import (
-    Targets,
+    SampleTargets,
     WeightGradients,
     deliver_cost_gradient,
     mean_log_kernel,
@@ -40,17 +40,18 @@ from .jit import kernel, routine, separate
 from .marginals import log_mass, softness_of
 from .rule import SampleVjp, add_potentials_terms, is_loss, pose, prepare
 from .sample import mean_cost, scale_of
-from .scratch import Setting, System, Work, make_work, system_in
+from .scratch import make_work, system_in
 from .sensitivity import Accuracy, system_tolerance
 from .simd import LANES, Pointer, load, store
 from .targets import Target, open_target
 from .turns import FIRST_TURN, next_turn
+from .work import AdjointMemory, Context, Work
 
 # A sample is declined if its slow modes may have moved its gradient in the weights by this share.
 _SLOW_ERROR = 7e-3
 
 
-class Task(NamedTuple):
+class BackwardTask(NamedTuple):
     """What to differentiate, and how accurately."""
 
     output: int
@@ -76,7 +77,7 @@ class SideOutputs(NamedTuple):
     has_empty_bins: Flags
 
 
-class Outputs(NamedTuple):
+class BackwardOutputs(NamedTuple):
     """They come as zeros. A sample that comes as declined is left alone."""
 
     in_reg: Doubles
@@ -96,11 +97,11 @@ _DECLINED, _NOTHING_TO_DO = _Outcome(True, 0), _Outcome(False, 0)
 class Job(NamedTuple):
     """What the kernel reads and writes, besides the gradients in the cost."""
 
-    task: Task
+    task: BackwardTask
     f: Doubles2D
     g: Doubles2D
     cotangents: Cotangents
-    outputs: Outputs
+    outputs: BackwardOutputs
     rows: SideOutputs
     columns: SideOutputs
 
@@ -171,7 +172,7 @@ def _slowest_mode(work: Work, vjp: SampleVjp, job: Job) -> float:
 
 @routine
 def _solve(
-    work: Work, system: System, vjp: SampleVjp, imbalance: float, job: Job, tol: float
+    work: Work, system: AdjointMemory, vjp: SampleVjp, imbalance: float, job: Job, tol: float
 ) -> tuple[Solved, bool]:
     """Also return whether that is accurate enough."""
     task, slowest = job.task, _slowest_mode(work, vjp, job)
@@ -204,7 +205,7 @@ def _slopes(side: SideOutputs, sample: int, live: int) -> WeightGradients:
 
 
 @routine
-def _complete_unknowns(work: Work, system: System, vjp: SampleVjp, solved: Solved) -> None:
+def _complete_unknowns(work: Work, system: AdjointMemory, vjp: SampleVjp, solved: Solved) -> None:
     """Add to U and V what the gradient in the cost has besides."""
     constant = solved.constant + (1 if is_loss(vjp) else 0)
     for i in range(0, work.n, LANES):
@@ -221,7 +222,7 @@ def _apply_rule(
     bins: Bins,
     given_b: Pointer,
     job: Job,
-    targets: Targets,
+    targets: SampleTargets,
     tol: float,
 ) -> _Outcome:
     """Differentiate a sample whose plan is loaded, with this relative residual in its system."""
@@ -256,7 +257,7 @@ def _apply_rule(
 
 @separate
 def _pull_back_sample(
-    work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: Targets
+    work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: SampleTargets
 ) -> _Outcome:
     f, g = row(job.f, sample), row(job.g, sample)
     is_empty = bins.n == 0 or bins.m == 0
@@ -291,7 +292,7 @@ def _pull_back_sample(
 
 @routine
 def _try_sample(
-    work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: Targets
+    work: Work, inputs: Inputs, sample: int, bins: Bins, job: Job, targets: SampleTargets
 ) -> _Outcome:
     """Differentiate a sample, after more iterations if it needs them."""
     task, f, g = job.task, row(job.f, sample), row(job.g, sample)
@@ -309,22 +310,22 @@ def _try_sample(
 
 @kernel("gradients", needs=[KERNEL_MATRIX, ADJOINT])
 def pull_back_samples(
-    cursor: Indices, setting: Setting, job: Job, target_x: Target, target_y: Target
+    cursor: Indices, context: Context, job: Job, target_x: Target, target_y: Target
 ) -> bool:
     """Differentiate the cursor's samples. Return True once there are no more."""
     wanted = target_x.entries.size > 0, target_y.entries.size > 0
     wants_reg = job.outputs.in_reg.size > 0
     turn, steps = FIRST_TURN, 0
     while True:
-        turn = next_turn(cursor, setting, turn, steps)
+        turn = next_turn(cursor, context, turn, steps)
         if turn.is_over:
             return turn.is_last
-        targets = Targets(
+        targets = SampleTargets(
             open_target(target_x, turn.sample),
             open_target(target_y, turn.sample),
             wanted,
             wants_reg,
         )
-        work = by_reference(make_work(setting, turn.sample, turn.bins))
-        outcome = _try_sample(work, setting.inputs, turn.sample, turn.bins, job, targets)
+        work = by_reference(make_work(context, turn.sample, turn.bins))
+        outcome = _try_sample(work, context.inputs, turn.sample, turn.bins, job, targets)
         job.outputs.declined[turn.sample], steps = outcome

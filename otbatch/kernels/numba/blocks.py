@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +12,10 @@ from .internals.annotations import Real
 from .jit import routine, separate
 from .simd import (
     LANES,
-    WIDE,
     Pointer,
     Vector,
     at,
     filled,
-    filled_wide,
     floor,
     load,
     minimum,
@@ -38,7 +35,7 @@ OUTPUTS = ("linear", "regularized", "potentials", "plan", "log_plan", "apply", "
 LINEAR, REGULARIZED, POTENTIALS, PLAN, LOG_PLAN, APPLY, APPLY_TRANSPOSED = range(len(OUTPUTS))
 
 
-class Limits(NamedTuple):
+class DtypeLimits(NamedTuple):
     """What a dtype can hold. The numbers have that dtype, so that they do not widen a vector."""
 
     tiny: Real
@@ -60,7 +57,7 @@ class Limits(NamedTuple):
 
 
 @functools.cache
-def limits_of(dtype: np.dtype, kind: int) -> Limits:
+def limits_of(dtype: np.dtype, kind: int) -> DtypeLimits:
     info = np.finfo(dtype)
     if dtype == np.float64:
         largest_shift = 2.0**32  # potentials leave in this dtype, and need their fraction too
@@ -68,7 +65,7 @@ def limits_of(dtype: np.dtype, kind: int) -> Limits:
         largest_shift = 0.25 / float(info.eps)  # sums of such integers are exact
     else:
         largest_shift = FLOAT32_DISTANCES * LOG2_E
-    return Limits(
+    return DtypeLimits(
         tiny=info.tiny,
         huge=info.max,
         root_of_tiny=np.sqrt(info.tiny),
@@ -85,24 +82,6 @@ def limits_of(dtype: np.dtype, kind: int) -> Limits:
 @routine
 def padded(size: int) -> int:
     return (size + LANES - 1) & -LANES
-
-
-def along_row(function: Callable[..., None]) -> Any:
-    """Compile ``function(like, j, row, ...)``, which kernels call as ``function(width, row, ...)``.
-
-    That runs it on the whole row: on wide vectors while they last, and then on plain ones. It is to
-    load them with ``load_as(like, ...)``.
-    """
-    at_place = routine(function)
-
-    def whole_row(width: int, row: Pointer, *arguments: Any) -> None:
-        whole = width & -WIDE
-        for j in range(0, whole, WIDE):
-            at_place(filled_wide(row, 0.0), j, row, *arguments)
-        for j in range(whole, width, LANES):
-            at_place(filled(row, 0.0), j, row, *arguments)
-
-    return routine(whole_row)
 
 
 @routine

@@ -12,8 +12,9 @@ from .internals.annotations import DoublePointer, Doubles, Doubles2D, Reals3D
 from .jit import DTYPES, routine
 from .launch import as_array
 from .pairs import gather
-from .scratch import Matrix, Points, Work, points_in
+from .scratch import points_in
 from .simd import Pointer
+from .work import Points, StridedMatrix, Work
 
 
 class Cotangents(NamedTuple):
@@ -59,8 +60,8 @@ def cotangents_of(vjp: Vjp, dtype: np.dtype) -> Cotangents:
 
 
 @routine
-def cotangent_matrix(cotangents: Cotangents, sample: int) -> Matrix:
-    return Matrix(row(cotangents.matrix, sample), cotangents.matrix.shape[2], 1)
+def cotangent_matrix(cotangents: Cotangents, sample: int) -> StridedMatrix:
+    return StridedMatrix(row(cotangents.matrix, sample), cotangents.matrix.shape[2], 1)
 
 
 @routine

@@ -25,7 +25,7 @@ _PER_TILED_CELL = 250.0
 # Of the largest cost to reg. Beyond it, a float32 cloud's samples begin to be declined.
 _STEEPEST_CLOUD = 2.0**14
 
-_PASSES = Passes({torch.float32: reduce, torch.float64: reduce}, truncations)
+_PASSES = Passes(reduce, truncations)
 
 
 def offer(facts: Facts) -> Offer:

@@ -92,7 +92,9 @@ def make_job(
         f,
         g,
         cotangents,
-        backward.Outputs(np.zeros(samples if needs.reg else 0), np.zeros(samples), declined),
+        backward.BackwardOutputs(
+            np.zeros(samples if needs.reg else 0), np.zeros(samples), declined
+        ),
         _side_outputs(with_weights, n),
         _side_outputs(with_weights, m),
     )
@@ -106,14 +108,14 @@ def _task_for(
     tighter_tols: tuple[float, ...],
     most_iterations: int,
     columns: int,
-) -> backward.Task:
+) -> backward.BackwardTask:
     # Beyond `direct_after` steps, torch's factorisation is the cheaper way on.
     patience = direct_after(columns) if settings.tol > 0 else None
     budget = min(settings.n_iter, most_iterations, patience or settings.n_iter)
     tightest = TIGHTEST_TOL[kernel_dtype(settings)]
     worst_residual = max(settings.tol, tightest)
     allowed = allowance(checked_for, settings.role) if checked_for else Allowance(0.0, 0.0)
-    return backward.Task(
+    return backward.BackwardTask(
         output=OUTPUTS.index(output),
         budget=budget,
         tol=max(system_tolerance(output, settings.tol), tightest),

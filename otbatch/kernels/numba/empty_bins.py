@@ -17,12 +17,13 @@ from .internals.references import by_reference
 from .jit import kernel, routine, separate
 from .marginals import mass_ratio
 from .sample import absorb, find_row_costs, iteration, round_trip, scale_of, set_scaling
-from .scratch import Setting, Work, make_work
+from .scratch import make_work
 from .simd import LANES, as_float64, at, load, log2, store
 from .turns import FIRST_TURN, next_turn
+from .work import Context, Work
 
 
-class Task(NamedTuple):
+class EmptyBinsTask(NamedTuple):
     output: int
     """A loss, for its gradient, or else ``POTENTIALS``."""
     g: Doubles2D
@@ -53,7 +54,9 @@ def _find_responses(work: Work, given: DoublePointer) -> None:
 
 
 @separate
-def _extend_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> None:
+def _extend_sample(
+    work: Work, inputs: Inputs, sample: int, bins: Bins, task: EmptyBinsTask
+) -> None:
     g, reg = row(task.g, sample), number(inputs.reg, sample)
     if work.n == 0 or task.declined[sample]:
         return
@@ -88,12 +91,12 @@ def _extend_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Ta
 
 
 @kernel("empty bins", needs=[KERNEL_MATRIX])
-def extend_samples(cursor: Indices, setting: Setting, task: Task) -> bool:
+def extend_samples(cursor: Indices, context: Context, task: EmptyBinsTask) -> bool:
     """Do the cursor's samples. Return True once there are no more."""
     turn = FIRST_TURN
     while True:
-        turn = next_turn(cursor, setting, turn, 0)
+        turn = next_turn(cursor, context, turn, 0)
         if turn.is_over:
             return turn.is_last
-        work = by_reference(make_work(setting, turn.sample, turn.bins))
-        _extend_sample(work, setting.inputs, turn.sample, turn.bins, task)
+        work = by_reference(make_work(context, turn.sample, turn.bins))
+        _extend_sample(work, context.inputs, turn.sample, turn.bins, task)

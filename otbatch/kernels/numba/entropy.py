@@ -8,8 +8,8 @@ from .blocks import LOG2_E, clear
 from .components import GRIDS
 from .jit import routine
 from .sample import round_trip
-from .scratch import System, Work
 from .simd import LANES, Pointer, Vector, filled, load, log2, store, total
+from .work import AdjointMemory, Work
 
 
 @routine
@@ -18,7 +18,7 @@ def _log_sums(work: Work, i: int) -> Vector:
 
 
 @GRIDS.function
-def find_logs(work: Work, system: System, row_logs: Pointer, column_logs: Pointer) -> None:
+def find_logs(work: Work, system: AdjointMemory, row_logs: Pointer, column_logs: Pointer) -> None:
     """Minus the mean of L over each row, and minus the sum of ``P L`` over each column."""
     for i in range(0, work.n, LANES):
         store(work.row_offsets, i, _log_sums(work, i))
@@ -34,7 +34,9 @@ def find_logs(work: Work, system: System, row_logs: Pointer, column_logs: Pointe
 
 
 @routine
-def _mean_square_log(work: Work, system: System, row_logs: Pointer, column_logs: Pointer) -> float:
+def _mean_square_log(
+    work: Work, system: AdjointMemory, row_logs: Pointer, column_logs: Pointer
+) -> float:
     """The sum of ``P L**2``, from the results of ``find_logs``."""
     row_costs, column_costs = work.row_means, system.image
     grid.find_row_costs(work, row_costs, 1.0)
@@ -51,7 +53,7 @@ def _mean_square_log(work: Work, system: System, row_logs: Pointer, column_logs:
 
 
 @GRIDS.function
-def against_logs(work: Work, system: System, has_logs: bool) -> float:
+def against_logs(work: Work, system: AdjointMemory, has_logs: bool) -> float:
     """The sum of ``G L``, for ``G = P (U + V)``, plus ``P L`` if it ``has_logs``.
 
     It leaves the row sums of G in ``row_unknowns``.

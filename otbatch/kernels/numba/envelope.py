@@ -12,8 +12,8 @@ from .intake import take_log_b
 from .jit import routine, separate
 from .pairs import prefetch_next_sample
 from .sample import scale_of, set_scaling, split_scaling
-from .scratch import Work
 from .simd import LANES, Pointer, Vector, at, exp2, filled, fma, load, store
+from .work import Work
 
 _LARGEST_POTENTIAL = 2.0**12  # in bits; float64 rounds one of this size by 1e-12
 _ROUNDER = 1.5 * 2.0**52  # adding and subtracting this leaves the nearest integer

@@ -19,7 +19,7 @@ def evaluate(
     if batch.settings.kind == "grid" or not out.numel():
         return None
     launch = Launch.of(batch)
-    task = plans.Task(
+    task = plans.PlanTask(
         output=OUTPUTS.index(output),
         f=as_array(f, np.float64),
         g=as_array(g, np.float64),
@@ -66,7 +66,7 @@ def extend_side(
     """Run the kernel of ``empty_bins`` on the rows (side 0) or on the columns."""
     inputs = launch.transposed() if side else launch.inputs
     other_weights = launch.inputs.a if launch.settings.balanced() else inputs.b
-    task = empty_bins.Task(
+    task = empty_bins.EmptyBinsTask(
         output=output,
         g=other_potential,
         mass_b=other_weights.sum(-1, np.float64),

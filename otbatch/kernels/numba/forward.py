@@ -32,18 +32,19 @@ from .internals.annotations import (
 )
 from .internals.references import by_reference
 from .jit import kernel, routine, separate
-from .loop import DECLINED, LoopResult, is_plausible, iterate
+from .loop import DECLINED, SampleResult, is_plausible, iterate
 from .marginals import dual_term, log_mass, softness_of
 from .sample import are_weights_faithful, mean_cost, scale_of, set_cold_scaling
-from .scratch import Setting, Work, make_work
+from .scratch import make_work
 from .simd import LANES, Pointer, as_float64, load, log2, store
 from .turns import FIRST_TURN, next_turn
+from .work import Context, Work
 
 # Half of what `algorithm.accuracy.is_resolved` allows, to leave room for the rest of a potential.
 _LARGEST_SHIFT = LIMITS[torch.float64].resolvable / 2
 
 
-class Outputs(NamedTuple):
+class SolverOutputs(NamedTuple):
     """The results for each sample. All but ``f`` and ``g`` must be zero beforehand."""
 
     f: Doubles2D
@@ -58,11 +59,11 @@ class Outputs(NamedTuple):
     """The L1 distance between ``a`` and ``b`` at unit mass, with zeros after the shorter one."""
 
 
-class Task(NamedTuple):
+class SolverTask(NamedTuple):
     inits: Doubles2D
     """Empty if there is no warm start."""
     options: LoopOptions
-    outputs: Outputs
+    outputs: SolverOutputs
 
 
 @WARM_START.function
@@ -84,7 +85,7 @@ def _add_init(work: Work, init: DoublePointer, scale: float, spread: float, reg:
 @ITERATION.function
 def _load_and_iterate(
     work: Work, options: LoopOptions, is_warm: bool, init: DoublePointer, reg: float, scale: float
-) -> LoopResult:
+) -> SampleResult:
     """Load the cost of a sample that has mass on both sides, choose its start, and iterate."""
     costs = take_geometry(work)
     if not costs.usable or is_too_flat(work, costs, reg):
@@ -183,7 +184,7 @@ def iterate_further(
     work: Work, sample: int, given: LoopOptions, tol: float, f: DoublePointer, g: DoublePointer
 ) -> bool:
     """Bring a solved sample's potentials to this error, or else leave them and return False."""
-    inputs = work.setting.inputs
+    inputs = work.context.inputs
     bins, reg = take_weights(work, inputs, sample, NO_BINS), number(inputs.reg, sample)
     scale = scale_of(work, reg)
     outcome = _load_and_iterate(work, at_tol(given, tol), True, g, reg, scale)
@@ -201,7 +202,7 @@ def iterate_further(
 
 
 @separate
-def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> int:
+def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: SolverTask) -> int:
     """Solve a sample whose weights are loaded. Return the iterations that it took."""
     outputs, reg = task.outputs, number(inputs.reg, sample)
     f, g = row(outputs.f, sample), row(outputs.g, sample)
@@ -242,12 +243,12 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Tas
 
 
 @kernel("the losses", needs=[ITERATION, KERNEL_MATRIX])
-def solve_samples(cursor: Indices, setting: Setting, task: Task) -> bool:
+def solve_samples(cursor: Indices, context: Context, task: SolverTask) -> bool:
     """Solve the cursor's samples. Return True once there are no more."""
     turn, iterations = FIRST_TURN, 0
     while True:
-        turn = next_turn(cursor, setting, turn, iterations)
+        turn = next_turn(cursor, context, turn, iterations)
         if turn.is_over:
             return turn.is_last
-        work = by_reference(make_work(setting, turn.sample, turn.bins))
-        iterations = _solve_sample(work, setting.inputs, turn.sample, turn.bins, task)
+        work = by_reference(make_work(context, turn.sample, turn.bins))
+        iterations = _solve_sample(work, context.inputs, turn.sample, turn.bins, task)

@@ -12,7 +12,7 @@ from .internals.annotations import DoublePointer
 from .jit import routine, separate
 from .marginals import dual_term, mass_ratio, softness_of
 from .pairs import kernel_block, place_of, prefetch_next_sample, write_rows
-from .passes import Part, add_up, in_parts, mine, part_of
+from .passes import Part, add_up, in_parts, own_copy, part_of
 from .point_gradients import (
     add_point_gradients,
     finish_point_gradients,
@@ -28,11 +28,12 @@ from .rule import (
     row_constant,
     row_part,
 )
-from .scratch import System, Work, has_points, system_in
+from .scratch import system_in
 from .simd import LANES, Pointer, at, filled, load, log2, store, total
+from .work import AdjointMemory, Work, has_points
 
 
-class Targets(NamedTuple):
+class SampleTargets(NamedTuple):
     """Where the gradients in the cost's two tensors are added, and which of all are wanted."""
 
     in_x: Pointer
@@ -52,7 +53,7 @@ class WeightGradients(NamedTuple):
 
 
 @routine
-def wants_cost_gradient(targets: Targets) -> bool:
+def wants_cost_gradient(targets: SampleTargets) -> bool:
     return targets.wanted[0] or targets.wanted[1] or targets.wants_reg
 
 
@@ -60,7 +61,7 @@ def wants_cost_gradient(targets: Targets) -> bool:
 def _fill_gradient(work: Work, vjp: SampleVjp, part: Part, i: int, factor: float) -> Pointer:
     """``factor`` times the gradient in the cost, in the eight rows from ``i`` on."""
     width, system = work.width, system_in(work.shared, work.width)
-    kernel, block = kernel_block(work, part, i), mine(part, system.block)
+    kernel, block = kernel_block(work, part, i), own_copy(part, system.block)
     is_direct = has_direct_terms(vjp)
     if is_direct:
         fill_direct_terms(work, vjp, part, i, block)
@@ -78,7 +79,11 @@ def _fill_gradient(work: Work, vjp: SampleVjp, part: Part, i: int, factor: float
 @OTHER_GRADIENTS.function
 def _against_logs(work: Work, part: Part, i: int, block: Pointer) -> float:
     """The block's sum of its entries times L. Its row sums go to ``row_means``."""
-    width, system, log_sums = work.width, system_in(work.shared, work.width), mine(part, work.tile)
+    width, system, log_sums = (
+        work.width,
+        system_in(work.shared, work.width),
+        own_copy(part, work.tile),
+    )
     store(log_sums, 0, log2(load(work.sums, i)))
     result = 0.0
     for k in range(LANES):
@@ -95,7 +100,7 @@ def _against_logs(work: Work, part: Part, i: int, block: Pointer) -> float:
 
 @in_parts
 def _deliver(
-    work: Work, index: int, vjp: SampleVjp, targets: Targets, factor: float, shortest: float
+    work: Work, index: int, vjp: SampleVjp, targets: SampleTargets, factor: float, shortest: float
 ) -> None:
     """Add the gradient in the cost to its targets. For ``reg``, ``tally`` gets its sum times L."""
     part, against_logs = part_of(work, index), 0.0
@@ -113,7 +118,7 @@ def _deliver(
             add_point_gradients(
                 work, part, i, block, lengths, typical, shortest, targets.in_x, targets.wanted
             )
-    store(mine(part, work.tally), 0, filled(work.tally, against_logs))
+    store(own_copy(part, work.tally), 0, filled(work.tally, against_logs))
 
 
 @OTHER_GRADIENTS.function
@@ -125,7 +130,9 @@ def _against_row_constants(work: Work, vjp: SampleVjp, row_sums: Pointer) -> flo
 
 
 @routine
-def deliver_cost_gradient(work: Work, system: System, vjp: SampleVjp, targets: Targets) -> float:
+def deliver_cost_gradient(
+    work: Work, system: AdjointMemory, vjp: SampleVjp, targets: SampleTargets
+) -> float:
     """Add the gradient in the cost to its targets. For ``reg``, return its sum times ``log K``."""
     factor = vjp.weight * vjp.mass
     if work.kind == GRID:  # which has no tensors, so only reg can be wanted
@@ -163,7 +170,7 @@ def envelope_gradient(potential: float, softness: float, reg: float) -> float:
 
 @routine
 def _raw_column_gradient(
-    work: Work, system: System, vjp: SampleVjp, solved: Solved, side: WeightGradients, j: int
+    work: Work, system: AdjointMemory, vjp: SampleVjp, solved: Solved, side: WeightGradients, j: int
 ) -> float:
     _, softness = softness_of(work)
     g, reg = vjp.g[work.columns[j]], vjp.reg
@@ -196,7 +203,7 @@ def _raw_row_gradient(
 @OTHER_GRADIENTS.function
 def write_weight_gradients(
     work: Work,
-    system: System,
+    system: AdjointMemory,
     vjp: SampleVjp,
     solved: Solved,
     bins: Bins,
@@ -225,7 +232,9 @@ def write_weight_gradients(
 
 
 @OTHER_GRADIENTS.function
-def size_of_weight_gradients(work: Work, system: System, vjp: SampleVjp, solved: Solved) -> float:
+def size_of_weight_gradients(
+    work: Work, system: AdjointMemory, vjp: SampleVjp, solved: Solved
+) -> float:
     """The mean size of the responses on both sides, over ``reg``."""
     size, of_parts = 0.0, 1 / vjp.reg if vjp.output == LINEAR else 0.0
     for i in range(work.n):

@@ -13,8 +13,7 @@ from .inputs import Bins, Inputs, row
 from .jit import routine, separate
 from .marginals import log_weights
 from .pairs import cost_block, fill_costs, gather, place_of
-from .passes import in_parts, mine, part_of, take_least
-from .scratch import Work, has_points
+from .passes import in_parts, own_copy, part_of, take_least
 from .simd import (
     LANES,
     WIDE,
@@ -33,6 +32,7 @@ from .simd import (
     store,
 )
 from .tiles import row_peaks
+from .work import Work, has_points
 
 _LARGEST_COORDINATE = LIMITS[torch.float64].coordinate
 
@@ -137,7 +137,7 @@ def _load_costs(work: Work, index: int) -> None:
         for k in range(LANES * work.width // WIDE):
             entries = maximum(load_wide(block, k), -huge)
             lowest, highest = minimum(entries, lowest), maximum(entries, highest)
-    tally = mine(part, work.tally)
+    tally = own_copy(part, work.tally)
     tally[0], tally[1] = -largest(0.0 - lowest), -largest(highest)
 
 
@@ -145,7 +145,7 @@ def _load_costs(work: Work, index: int) -> None:
 def _find_least_costs(work: Work, index: int) -> None:
     """Put each row's least cost in ``row_means``, and each column's in ``column_factors``."""
     part, width = part_of(work, index), work.width
-    columns, zeros = mine(part, work.column_factors), mine(part, work.shared)
+    columns, zeros = own_copy(part, work.column_factors), own_copy(part, work.shared)
     fill(columns, width, math.inf)
     fill(zeros, width, 0.0)
     for i in range(part.first, part.end, LANES):
@@ -181,7 +181,7 @@ def _find_highest(work: Work, index: int, ceiling: float) -> None:
     part, highest = part_of(work, index), filled(work.cost, -work.limits.huge)
     for i in range(part.first, part.end, LANES):
         highest = _highest_below(highest, cost_block(work, part, i), LANES * work.width, ceiling)
-    mine(part, work.tally)[0] = -largest(highest)
+    own_copy(part, work.tally)[0] = -largest(highest)
 
 
 @KERNEL_MATRIX.function

@@ -167,7 +167,7 @@ class Loaded(NamedTuple):
         return self.entry_point(arguments)
 
 
-class Kernel(Unit):
+class CompiledKernel(Unit):
     """``kernel.load(dtype, *components)`` gives a function to call."""
 
     def __init__(
@@ -204,9 +204,9 @@ class Kernel(Unit):
 
 def kernel(
     purpose: str, needs: Sequence[Component] = (), dtypes: Sequence[np.dtype] = DTYPES
-) -> Callable[[Callable[..., Any]], Kernel]:
-    """Make a ``Kernel`` of a function. ``purpose`` completes "compiling kernels for"."""
-    return lambda function: Kernel(function, purpose, needs, dtypes)
+) -> Callable[[Callable[..., Any]], CompiledKernel]:
+    """Make a ``CompiledKernel`` of a function. ``purpose`` completes "compiling kernels for"."""
+    return lambda function: CompiledKernel(function, purpose, needs, dtypes)
 
 
 def _without_signals(task: Callable[[], None]) -> None:

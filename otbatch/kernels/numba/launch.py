@@ -15,12 +15,11 @@ from ...core.memory import WORKING_SET
 from ...core.problem import Settings
 from ...costs.separable import WIDEST_BLOCK
 from . import scratch
-from .blocks import DENSE, GRID, KINDS, Limits, limits_of, padded
+from .blocks import DENSE, GRID, KINDS, DtypeLimits, limits_of, padded
 from .components import CLOUDS, GRIDS, UNBALANCED
 from .grid.separable import NO_GRID, make_separable_grid
 from .inputs import Inputs
-from .jit import DTYPES, FLOAT32, FLOAT64, Component, Kernel
-from .scratch import Sharing
+from .jit import DTYPES, FLOAT32, FLOAT64, CompiledKernel, Component
 from .simd import LANES
 from .threads import (
     NO_WATCH,
@@ -31,6 +30,7 @@ from .threads import (
     share_out,
     thread_count,
 )
+from .work import Context, Layout, Sharing
 
 # The pairs that one sample may visit, during which Ctrl-C cannot stop it: about a second.
 _UNINTERRUPTED = 8 * PAIRS_PER_RETURN
@@ -92,8 +92,8 @@ class _Sizes(NamedTuple):
 class _Preparation(NamedTuple):
     components: tuple[Component, ...]
     """Those that the cost and the marginals need."""
-    layout: scratch.Layout
-    limits: Limits
+    layout: Layout
+    limits: DtypeLimits
     sharing: Sharing
     iteration_cost: int
     """In pairs, with what the padding and the vector work around the products are worth."""
@@ -208,7 +208,7 @@ class Launch:
 
     def run(
         self,
-        kernel: Kernel,
+        kernel: CompiledKernel,
         arguments: Sequence[tuple[Any, ...]],
         iterations: int = 1,
         inputs: Inputs | None = None,
@@ -218,7 +218,7 @@ class Launch:
         components: Sequence[Component] = (),
         fixed: bool = False,
     ) -> None:
-        """Run ``kernel(cursor, setting, *arguments[thread])`` until all the samples are done.
+        """Run ``kernel(cursor, context, *arguments[thread])`` until all the samples are done.
 
         Args:
             iterations: The most that a sample takes.
@@ -237,7 +237,7 @@ class Launch:
         is_grid = sizes.kind == GRID
         interrupts = Interrupts(iteration_cost) if is_grid or sizes.sharing_threads else None
         per_thread = [
-            scratch.Setting(
+            Context(
                 inputs or self.inputs,
                 scratch.allocate(layout, sharing.size, self.dtype),
                 limits,

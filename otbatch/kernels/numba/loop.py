@@ -9,11 +9,11 @@ from typing import NamedTuple
 from ...algorithm.schedule import (
     COLD_ERROR,
     DRIFT,
-    LEAST_SOFT_AIM,
+    LEAST_UNBALANCED_TOL,
     NOISE,
     RELAXATIONS,
-    SOFT_AIM,
     SOFT_RANGE,
+    UNBALANCED_TOL_FACTOR,
     is_plausible_start,
 )
 from .anderson import (
@@ -31,15 +31,16 @@ from .components import WARM_START
 from .jit import routine
 from .passes import is_interrupted
 from .sample import absorb, dual_value, estimate_loss_error, iteration, set_cold_scaling
-from .scratch import Work, history_in
+from .scratch import history_in
 from .simd import as_float64
+from .work import Work
 
 _RELAXED_PAIRS = 2**14  # up to this size an extrapolation takes a good part of an iteration
 
 is_plausible = routine(is_plausible_start)
 
 
-class LoopState(NamedTuple):
+class SampleState(NamedTuple):
     """What one round hands to the next, besides the vectors in ``Work``."""
 
     iterations: int
@@ -67,7 +68,7 @@ class Round(NamedTuple):
     """Whether the budget is spent, or a plain step has led from one close iteration to another."""
 
 
-class LoopResult(NamedTuple):
+class SampleResult(NamedTuple):
     """How a sample's loop ended."""
 
     is_declined: bool
@@ -77,17 +78,17 @@ class LoopResult(NamedTuple):
     duality_gap: float
 
 
-DECLINED = LoopResult(True, 0.0, 0, False, 0.0)
+DECLINED = SampleResult(True, 0.0, 0, False, 0.0)
 
 
 @routine
 def iterate(
     work: Work, scales: ScaleRange, stage: AnnealingStage, options: LoopOptions
-) -> LoopResult:
+) -> SampleResult:
     """Solve a sample whose cost is loaded, from ``work.scaling`` and this first stage."""
     close_error = _first_close_error(work, scales, options.tol)
     converged_error = options.tol if options.is_last_phase else close_error
-    state = LoopState(
+    state = SampleState(
         iterations=0,
         close_error=close_error,
         stage=stage,
@@ -108,7 +109,7 @@ def iterate(
             close_error = 0.5 * last.error * options.loss_tol / loss.relative
             is_within_reach = close_error > NOISE * work.limits.eps  # or else torch goes on
             if is_converged or last.iterations == options.budget or not is_within_reach:
-                return LoopResult(
+                return SampleResult(
                     False, last.error, last.iterations, is_converged, loss.duality_gap
                 )
         state = _prepare_round(work, state, last, close_error, scales, options)
@@ -116,12 +117,12 @@ def iterate(
 
 @routine
 def _first_close_error(work: Work, scales: ScaleRange, tol: float) -> float:
-    """``tol``, or less for some unbalanced samples; see ``schedule.SOFT_AIM``."""
+    """``tol``, or less for some unbalanced samples; see ``schedule.UNBALANCED_TOL_FACTOR``."""
     softness = max(work.soft.softness_a, work.soft.softness_b)
     if not scales.near_spread * softness > SOFT_RANGE:
         return tol
     reg = LOG2_E / scales.final
-    return min(tol, max(SOFT_AIM * softness * reg * tol, LEAST_SOFT_AIM))
+    return min(tol, max(UNBALANCED_TOL_FACTOR * softness * reg * tol, LEAST_UNBALANCED_TOL))
 
 
 @routine
@@ -130,7 +131,7 @@ def _over_relaxes(work: Work, options: LoopOptions) -> bool:
 
 
 @routine
-def _run_round(work: Work, state: LoopState, scales: ScaleRange, options: LoopOptions) -> Round:
+def _run_round(work: Work, state: SampleState, scales: ScaleRange, options: LoopOptions) -> Round:
     """An iteration at the iterate, and then the over-relaxed ones while those are safe."""
     can_be_close = state.stage.scale == scales.final and state.close_error > 0
     may_relax = state.is_accelerated and _over_relaxes(work, options)
@@ -154,12 +155,12 @@ def _run_round(work: Work, state: LoopState, scales: ScaleRange, options: LoopOp
 @routine
 def _prepare_round(
     work: Work,
-    state: LoopState,
+    state: SampleState,
     last: Round,
     close_error: float,
     scales: ScaleRange,
     options: LoopOptions,
-) -> LoopState:
+) -> SampleState:
     """Keep or undo the last round, choose the next one's stage, and set its iterate."""
     is_accepted = not state.is_accelerated or last.dual_value >= state.trust.least_value
     follows_close = last.is_close and is_accepted and not last.may_stop
@@ -182,7 +183,7 @@ def _prepare_round(
         trust = extrapolate(work, trust)
     else:
         take_plain_step(work)
-    return LoopState(
+    return SampleState(
         iterations=last.iterations,
         close_error=close_error,
         stage=stage,

@@ -24,8 +24,7 @@ from .blocks import GRID, LOG2_E, fill, multiply, normalise, sum_of
 from .components import UNBALANCED
 from .jit import routine, separate
 from .pairs import cost_block
-from .passes import in_parts, mine, part_of, take_least
-from .scratch import Work
+from .passes import in_parts, own_copy, part_of, take_least
 from .simd import (
     LANES,
     Pointer,
@@ -46,6 +45,7 @@ from .simd import (
     store,
     total,
 )
+from .work import Work
 
 RATE_A, SOFTNESS_B, DAMPING_B = range(3)  # the entries of `Soft.rates`
 
@@ -224,7 +224,7 @@ def _lengthen_underflowed_steps(work: Work) -> None:
 def _find_column_depths(work: Work, index: int) -> None:
     """Put the least ``-log2(u K)`` of each column in ``column_factors``."""
     part, width, log_u = part_of(work, index), work.width, work.row_factors
-    depths = mine(part, work.column_factors)
+    depths = own_copy(part, work.column_factors)
     fill(depths, width, math.inf)
     for i in range(part.first, part.end, LANES):
         block, u = cost_block(work, part, i), load(work.u, i)

@@ -9,7 +9,6 @@ from .blocks import COSINE, DENSE, PRODUCT, distances, exponentiate, sum_of
 from .components import CLOUDS, KERNEL_MATRIX
 from .jit import routine, separate
 from .passes import Part
-from .scratch import Matrix, Points, Work
 from .simd import (
     CACHE_LINE,
     LANES,
@@ -26,6 +25,7 @@ from .simd import (
     total,
 )
 from .tiles import gather_rows, inner_products, transpose_rows
+from .work import Points, StridedMatrix, Work
 
 _ON_SPHERE = math.sqrt(0.5)  # at this radius, a squared distance is 1 - cos
 _EXTREME = 1e12  # a longer or shorter vector may have no float32 square
@@ -108,7 +108,7 @@ def are_measurable(work: Work) -> bool:
 
 
 @separate
-def read_rows(work: Work, matrix: Matrix, i: int, block: Pointer) -> None:
+def read_rows(work: Work, matrix: StridedMatrix, i: int, block: Pointer) -> None:
     """Fill a block with the matrix's eight rows from ``i`` on."""
     rows, columns = at(work.rows, i), work.columns
     gather_rows(
@@ -125,7 +125,7 @@ def prefetch_next_sample(work: Work, matrix: Pointer, i: int) -> None:
     Args:
         matrix: This sample's. The next one mostly follows it, and a wrong guess does no harm.
     """
-    samples, height, stride = work.setting.inputs.x.shape
+    samples, height, stride = work.context.inputs.x.shape
     if work.kind == DENSE and samples > 1 and height * stride <= _PREFETCHED_PAIRS:
         for place in range(0, LANES * stride, _FLOATS_PER_LINE):
             prefetch(matrix, (height + i) * stride + place)

@@ -2,7 +2,7 @@
 
 A *pass* visits every pair of bins. Each thread takes a *part*: a range of rows, for which it has
 its own copy of the scratch memory. So a pass writes what is per row to the common vectors, and all
-else, such as column sums, to ``mine(part, ...)``. The caller then combines the parts, in order.
+else, such as column sums, to ``own_copy(part, ...)``. The caller then combines the parts, in order.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,9 @@ from . import subnormals
 from .internals.references import ADDRESS, load_field, new_cell
 from .internals.routines import compile_routine, declare
 from .jit import routine
-from .scratch import Sharing, Work
 from .simd import I64, LANES, Pointer, at, load, minimum, store
 from .threads import sees_interrupt
+from .work import Sharing, Work
 
 _I32 = ir.IntType(32)
 _TASK = ir.FunctionType(ir.VoidType(), [ADDRESS])
@@ -38,7 +38,7 @@ def part_of(work: Work, index: int) -> Part:
 
 
 @routine
-def mine(part: Part, memory: Pointer) -> Pointer:
+def own_copy(part: Part, memory: Pointer) -> Pointer:
     """The part's own copy of this scratch memory."""
     return at(memory, part.offset)
 
@@ -74,7 +74,7 @@ def in_parts(function: Callable[..., None]) -> Any:
 def _emit_fork(
     builder: Any, size: Any, start: Any, values: Any, emit_part: Callable[..., None]
 ) -> None:
-    """Have the team run a task that takes the next part, until none is left."""
+    """Have the threads run a task that takes the next part, until none is left."""
     contents = [I64(0), size, *values]
     layout = ir.LiteralStructType([value.type for value in contents])
 
@@ -127,6 +127,6 @@ def take_least(work: Work, memory: Pointer, size: int) -> None:
 
 @routine
 def is_interrupted(work: Work) -> bool:
-    """Count an iteration. A team's sample, or a grid's, can take too long for Ctrl-C to wait for."""
-    watch = work.setting.watch
+    """Count an iteration. A shared sample or a grid can take too long for Ctrl-C to wait for."""
+    watch = work.context.watch
     return watch.poll != 0 and sees_interrupt(watch)

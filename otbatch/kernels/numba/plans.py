@@ -31,17 +31,18 @@ from .pairs import (
     gather_y,
     write_rows,
 )
-from .passes import add_up, in_parts, mine, part_of
+from .passes import add_up, in_parts, own_copy, part_of
 from .point_gradients import multiply_columns, multiply_rows
 from .rounding import finite_logs
 from .sample import are_shifts_exact, scale_of, set_scaling, split_scaling
-from .scratch import Points, Setting, Work, has_points, make_work, points_in
+from .scratch import make_work, points_in
 from .simd import LANES, Pointer, as_float64, at, exp2, filled, fma, load, log2, store
 from .tiles import row_dots
 from .turns import FIRST_TURN, next_turn
+from .work import Context, Points, Work, has_points
 
 
-class Task(NamedTuple):
+class PlanTask(NamedTuple):
     output: int
     f: Doubles2D
     g: Doubles2D
@@ -98,9 +99,9 @@ def _fill_logs(work: Work, wanted: _SampleOutput, i: int, cost: Pointer, block: 
 @in_parts
 def _evaluate(work: Work, index: int, wanted: _SampleOutput) -> None:
     part, width, scale = part_of(work, index), work.width, work.scale[0]
-    cost, block = mine(part, work.cost), mine(part, work.kernel)
+    cost, block = own_copy(part, work.cost), own_copy(part, work.kernel)
     if wanted.output == APPLY_TRANSPOSED:
-        clear(mine(part, wanted.values.gradients_y), wanted.stride * width)
+        clear(own_copy(part, wanted.values.gradients_y), wanted.stride * width)
     for i in range(part.first, part.end, LANES):
         fill_costs(work, i, cost)
         store(work.phi, i, choose_shifts(cost, width, scale, work.psi, work.limits.eps))
@@ -114,7 +115,7 @@ def _evaluate(work: Work, index: int, wanted: _SampleOutput) -> None:
         if wanted.output in (PLAN, LOG_PLAN):
             write_rows(work, i, block, wanted.result, wanted.stride, False)
         elif wanted.output == APPLY:
-            sums, tile = mine(part, wanted.values.gradients_x), mine(part, work.tile)
+            sums, tile = own_copy(part, wanted.values.gradients_x), own_copy(part, work.tile)
             multiply_rows(block, width, wanted.values.y, wanted.stride, sums)
             places, count = at(work.rows, i), min(LANES, work.n - i)
             add_to_points(
@@ -122,11 +123,13 @@ def _evaluate(work: Work, index: int, wanted: _SampleOutput) -> None:
             )
         else:
             x = at(wanted.values.x, i * wanted.stride)
-            multiply_columns(block, width, x, wanted.stride, mine(part, wanted.values.gradients_y))
+            multiply_columns(
+                block, width, x, wanted.stride, own_copy(part, wanted.values.gradients_y)
+            )
 
 
 @routine
-def _take_values(work: Work, task: Task, sample: int) -> Points:
+def _take_values(work: Work, task: PlanTask, sample: int) -> Points:
     given, channels = row(task.values, sample), task.values.shape[2]
     values = points_in(work.spare, PRODUCT, given, given, channels, padded(work.n), work.width)
     if task.output == APPLY:
@@ -148,7 +151,7 @@ def _deliver_columns(work: Work, wanted: _SampleOutput) -> None:
 
 
 @separate
-def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Task) -> bool:
+def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: PlanTask) -> bool:
     """Return False if the sample must be declined."""
     f, g, result = row(task.f, sample), row(task.g, sample), row(task.results, sample)
     _, height, stride = task.results.shape
@@ -177,13 +180,13 @@ def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: 
 
 
 @kernel("the plan and its products")
-def evaluate_samples(cursor: Indices, setting: Setting, task: Task) -> bool:
+def evaluate_samples(cursor: Indices, context: Context, task: PlanTask) -> bool:
     """Do the cursor's samples. Return True once there are no more."""
     turn = FIRST_TURN
     while True:
-        turn = next_turn(cursor, setting, turn, 0)
+        turn = next_turn(cursor, context, turn, 0)
         if turn.is_over:
             return turn.is_last
-        work = by_reference(make_work(setting, turn.sample, turn.bins))
-        is_done = _evaluate_sample(work, setting.inputs, turn.sample, turn.bins, task)
+        work = by_reference(make_work(context, turn.sample, turn.bins))
+        is_done = _evaluate_sample(work, context.inputs, turn.sample, turn.bins, task)
         task.declined[turn.sample] = not is_done

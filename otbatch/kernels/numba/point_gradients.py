@@ -10,8 +10,8 @@ from .blocks import CITYBLOCK, COSINE, EUCLIDEAN, clear
 from .components import CLOUDS
 from .jit import routine, separate
 from .pairs import add_to_points
-from .passes import Part, add_up, mine
-from .scratch import Points, Work, system_in
+from .passes import Part, add_up, own_copy
+from .scratch import system_in
 from .simd import (
     LANES,
     Pointer,
@@ -28,9 +28,10 @@ from .simd import (
     total,
 )
 from .tiles import add_rows, row_dots
+from .work import Points, Work
 
-# Matrix products round in proportion to the points' coordinates, and not to their differences.
-# Up to this ratio of the two, that costs a float32 gradient less than 1e-4 of itself.
+# StridedMatrix products round in proportion to the points' coordinates, and not to their
+# differences. Up to this ratio of the two, that costs a float32 gradient less than 1e-4 of itself.
 _COMPACT = 256.0
 
 
@@ -114,14 +115,16 @@ def _deliver_eight(
             along = along + load(sums, place) * load(own, place) * 2
     for place in range(0, points.d * stride, stride):
         store(sums, place, (load(sums, place) - along * load(own, place)) * factors)
-    add_to_points(sums, stride, points.d, places, count, target, mine(part, work.tile), work.lanes)
+    add_to_points(
+        sums, stride, points.d, places, count, target, own_copy(part, work.tile), work.lanes
+    )
 
 
 @CLOUDS.function
 def start_point_gradients(work: Work, part: Part, wants_y: bool) -> None:
-    clear(mine(part, system_in(work.shared, work.width).column_sums), work.width)
+    clear(own_copy(part, system_in(work.shared, work.width).column_sums), work.width)
     if wants_y:
-        clear(mine(part, work.points.gradients_y), work.points.depth * work.width)
+        clear(own_copy(part, work.points.gradients_y), work.points.depth * work.width)
 
 
 @CLOUDS.function
@@ -145,7 +148,10 @@ def add_point_gradients(
     """
     points, width, system = work.points, work.width, system_in(work.shared, work.width)
     x = at(points.x, i * points.depth)
-    gradients_x, gradients_y = mine(part, points.gradients_x), mine(part, points.gradients_y)
+    gradients_x, gradients_y = (
+        own_copy(part, points.gradients_x),
+        own_copy(part, points.gradients_y),
+    )
     length = typical
     if points.kind == EUCLIDEAN:
         length = as_float64(_divide_by_lengths(block, lengths, width))
@@ -159,7 +165,7 @@ def add_point_gradients(
                 store(gradients_x, place, load(gradients_x, place) - load(x, place) * weights)
         if wanted[1]:  # `finish_point_gradients` takes off the columns' own points
             multiply_columns(block, width, x, points.depth, gradients_y)
-            multiply_columns(block, width, system.ones, 1, mine(part, system.column_sums))
+            multiply_columns(block, width, system.ones, 1, own_copy(part, system.column_sums))
     if wanted[0]:
         scales, count = at(points.scales_x, i), min(LANES, work.n - i)
         _deliver_eight(work, part, gradients_x, x, LANES, scales, at(work.rows, i), count, in_x)

@@ -2,7 +2,7 @@
 
 import math
 
-from .blocks import LOG2_E, Limits
+from .blocks import LOG2_E, DtypeLimits
 from .jit import routine
 from .simd import Vector, absolute, if_less, maximum
 
@@ -10,7 +10,7 @@ _ROUNDINGS = 8  # in units of eps, that a product of a few rounded factors can g
 
 
 @routine
-def sum_or_zero(term: Vector, other: Vector, limits: Limits) -> Vector:
+def sum_or_zero(term: Vector, other: Vector, limits: DtypeLimits) -> Vector:
     """``term + other``, and exactly 0 where they cancel to within their rounding.
 
     Through a share of 1 no gradient passes. Adam would scale up any noise that was left of it.
@@ -20,7 +20,7 @@ def sum_or_zero(term: Vector, other: Vector, limits: Limits) -> Vector:
 
 
 @routine
-def finite_logs(logs: Vector, cost: Vector, scale: float, limits: Limits) -> Vector:
+def finite_logs(logs: Vector, cost: Vector, scale: float, limits: DtypeLimits) -> Vector:
     """Repair the logarithms of a plan where ``-scale * cost``, which is in bits, has overflowed.
 
     The potentials are negligible there. Only an infinite cost keeps the logarithm -inf.

@@ -22,11 +22,12 @@ from .internals.annotations import DoublePointer
 from .jit import routine, separate
 from .marginals import softness_of
 from .pairs import fill_pairs, kernel_block, place_of, read_rows
-from .passes import Part, add_up, in_parts, mine, part_of
+from .passes import Part, add_up, in_parts, own_copy, part_of
 from .sample import round_trip
-from .scratch import Matrix, Points, System, Work, system_in
+from .scratch import system_in
 from .simd import LANES, Pointer, Vector, at, fma, if_less, load, log2, maximum, store
 from .tiles import add_rows, row_dots
+from .work import AdjointMemory, Points, StridedMatrix, Work
 
 
 class SampleVjp(NamedTuple):
@@ -44,7 +45,7 @@ class SampleVjp(NamedTuple):
     """At a large rho the potentials hold opposite constants. This is the one in ``g``."""
     weight: float
     """The cotangent of a loss, and otherwise 1."""
-    cotangent_matrix: Matrix
+    cotangent_matrix: StridedMatrix
     """W, for the plan and its logarithm."""
     cotangent_factors: Points
     """For a product with the plan: the points whose inner products are W."""
@@ -54,8 +55,8 @@ class SampleVjp(NamedTuple):
 
 
 @routine
-def prepare(work: Work, system: System) -> None:
-    """Set the vectors of a ``System`` that follow from the plan."""
+def prepare(work: Work, system: AdjointMemory) -> None:
+    """Set the vectors of a ``AdjointMemory`` that follow from the plan."""
     fill(system.ones, work.width, 1.0)
     for j in range(0, work.width, LANES):
         offsets = load(work.log_v, j) - load(work.log_b, j)
@@ -84,7 +85,7 @@ def column_part(work: Work, vjp: SampleVjp, j: int) -> float:
 
 @routine
 def logs_at(
-    work: Work, system: System, costs: Pointer, j: int, phi: float, log_sum: float
+    work: Work, system: AdjointMemory, costs: Pointer, j: int, phi: float, log_sum: float
 ) -> Vector:
     """L in eight columns of one row. It is finite."""
     exponent = fma(load(costs, j), -work.scale[0], load(work.psi, j) + phi)
@@ -100,7 +101,11 @@ def has_direct_terms(vjp: SampleVjp) -> bool:
 @separate
 def fill_direct_terms(work: Work, vjp: SampleVjp, part: Part, i: int, block: Pointer) -> None:
     """D in the eight rows from ``i`` on, whose ``kernel_block`` is in place."""
-    width, system, log_sums = work.width, system_in(work.shared, work.width), mine(part, work.tile)
+    width, system, log_sums = (
+        work.width,
+        system_in(work.shared, work.width),
+        own_copy(part, work.tile),
+    )
     inverse_sums = at(log_sums, LANES)
     store(log_sums, 0, log2(load(work.sums, i)))
     store(inverse_sums, 0, 1 / load(work.sums, i))
@@ -133,7 +138,7 @@ def fill_direct_terms(work: Work, vjp: SampleVjp, part: Part, i: int, block: Poi
 def _sum_direct_terms(work: Work, index: int, vjp: SampleVjp) -> None:
     part, width = part_of(work, index), work.width
     system = system_in(work.shared, width)
-    block, column_sums = mine(part, system.block), mine(part, system.column_sums)
+    block, column_sums = own_copy(part, system.block), own_copy(part, system.column_sums)
     clear(column_sums, width)
     for i in range(part.first, part.end, LANES):
         kernel_block(work, part, i)
@@ -144,7 +149,7 @@ def _sum_direct_terms(work: Work, index: int, vjp: SampleVjp) -> None:
 
 
 @UNBALANCED.function
-def _add_destroyed_costs(work: Work, system: System, vjp: SampleVjp) -> float:
+def _add_destroyed_costs(work: Work, system: AdjointMemory, vjp: SampleVjp) -> float:
     """For ``linear``: as the marginals change, so does what their parts of the cost add up to."""
     softness_a, softness_b = softness_of(work)
     imbalance = 0.0
@@ -180,7 +185,7 @@ def add_potentials_terms(
 
 
 @OTHER_GRADIENTS.function
-def _pose_potentials(work: Work, system: System, vjp: SampleVjp) -> float:
+def _pose_potentials(work: Work, system: AdjointMemory, vjp: SampleVjp) -> float:
     clear(work.row_offsets, work.n)
     clear(system.unknowns, work.width)
     imbalance = add_potentials_terms(work, vjp, work.row_offsets, system.unknowns, -1.0)
@@ -191,7 +196,7 @@ def _pose_potentials(work: Work, system: System, vjp: SampleVjp) -> float:
 
 
 @routine
-def pose(work: Work, system: System, vjp: SampleVjp) -> float:
+def pose(work: Work, system: AdjointMemory, vjp: SampleVjp) -> float:
     """Set the right-hand sides of ``adjoint.solve_equations``, and return their imbalance."""
     if vjp.output == POTENTIALS:
         return _pose_potentials(work, system, vjp)

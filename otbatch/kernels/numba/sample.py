@@ -14,8 +14,7 @@ from .blocks import GRID, LOG2_E, choose_shifts, clear, exponentiate, least_of, 
 from .components import GRIDS, KERNEL_MATRIX, UNBALANCED
 from .jit import routine, separate
 from .pairs import cost_block, is_kept, kernel_block, place_of, prefetch_next_sample
-from .passes import add_up, in_parts, mine, part_of
-from .scratch import Work
+from .passes import add_up, in_parts, own_copy, part_of
 from .simd import (
     LANES,
     WIDE,
@@ -40,6 +39,7 @@ from .simd import (
     total,
 )
 from .tiles import add_rows, row_dots
+from .work import Work
 
 
 @routine
@@ -146,7 +146,7 @@ def _through_stored_rows(
     A group has several blocks, since the steps on a single block each wait for the one before.
     """
     part, width = part_of(work, index), work.width
-    factors, sums = work.u if is_iteration else work.row_factors, mine(part, out)
+    factors, sums = work.u if is_iteration else work.row_factors, own_copy(part, out)
     for j in range(0, width, LANES):
         store(sums, j, filled(sums, -0.0))  # for +0.0, LLVM would call memset
     first = part.first
@@ -273,7 +273,7 @@ def _are_lifts_harmless(work: Work) -> bool:
 @in_parts
 def _find_row_costs(work: Work, index: int) -> None:
     part, width = part_of(work, index), work.width
-    products = mine(part, work.shared)  # the iteration is over
+    products = own_copy(part, work.shared)  # the iteration is over
     for i in range(part.first, part.end, LANES):
         kernel, cost = kernel_block(work, part, i), at(work.cost, place_of(work, part, i))
         for k in range(LANES * width // WIDE):

@@ -10,7 +10,6 @@ from .blocks import LOG2_E
 from .components import OTHER_GRADIENTS
 from .jit import routine
 from .marginals import coupling_of
-from .scratch import System, Work
 from .simd import (
     LANES,
     Vector,
@@ -25,6 +24,7 @@ from .simd import (
     store,
     total,
 )
+from .work import AdjointMemory, Work
 
 _ROUNDING = NOISE * sys.float_info.epsilon
 
@@ -58,7 +58,7 @@ def _potential(work: Work, j: int) -> Vector:
 
 
 @routine
-def _pose(work: Work, system: System, error: float) -> None:
+def _pose(work: Work, system: AdjointMemory, error: float) -> None:
     """The right-hand side: each column's error, and minus their sum in the heaviest column."""
     sources, heaviest = filled(work.b, 0.0), 0
     for j in range(0, work.width, LANES):
@@ -73,7 +73,7 @@ def _pose(work: Work, system: System, error: float) -> None:
 
 
 @routine
-def _headroom(work: Work, system: System, needed: Accuracy, max_size: float) -> float:
+def _headroom(work: Work, system: AdjointMemory, needed: Accuracy, max_size: float) -> float:
     """By what factor the bounds in ``system.unknowns`` could grow; 0 if any is too large."""
     means = deviations = distances = count = bounds = used = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
@@ -97,7 +97,7 @@ def _headroom(work: Work, system: System, needed: Accuracy, max_size: float) -> 
 
 
 @routine
-def _largest_bound(work: Work, system: System) -> float:
+def _largest_bound(work: Work, system: AdjointMemory) -> float:
     """The largest of ``system.unknowns``, among the columns whose mass counts."""
     bounds = filled(work.b, 0.0)
     for j in range(0, work.width, LANES):
@@ -108,7 +108,7 @@ def _largest_bound(work: Work, system: System) -> float:
 
 @OTHER_GRADIENTS.function
 def system_tolerance(
-    work: Work, system: System, needed: Accuracy, size: float, loss: float, budget: int
+    work: Work, system: AdjointMemory, needed: Accuracy, size: float, loss: float, budget: int
 ) -> float:
     """The residual that the adjoint system may keep; 0 if the potentials need more iterations.
 

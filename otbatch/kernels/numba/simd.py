@@ -196,12 +196,6 @@ def load_wide(builder: Builder, memory: Pointer, entry: Any) -> Vector:
     return load(builder, memory, builder.mul(entry, I64(WIDE)), WIDE)
 
 
-@_primitive(lambda like, *_: like)
-def load_as(builder: Builder, like: Vector, memory: Pointer, index: Any) -> Vector:
-    """As many numbers from ``memory[index]`` on as ``like`` has lanes."""
-    return load(builder, memory, index, like.type.count)
-
-
 @writing
 def store_wide(builder: Builder, memory: Pointer, entry: Any, vector: Vector) -> None:
     store(builder, memory, builder.mul(entry, I64(WIDE)), vector)

@@ -23,9 +23,11 @@ def solve(batch: Batch, init: Tensor | None, budget: int) -> Attempt:
     return Attempt(Result._make([*fields, is_tuned]), declined)
 
 
-def run_solver(launch: Launch, budget: int, inits: np.ndarray = _COLD_START) -> forward.Outputs:
+def run_solver(
+    launch: Launch, budget: int, inits: np.ndarray = _COLD_START
+) -> forward.SolverOutputs:
     settings, samples, inputs = launch.settings, launch.samples, launch.inputs
-    outputs = forward.Outputs(
+    outputs = forward.SolverOutputs(
         f=np.empty((samples, inputs.a.shape[1])),
         g=np.empty((samples, inputs.b.shape[1])),
         linear=np.zeros(samples),
@@ -42,7 +44,7 @@ def run_solver(launch: Launch, budget: int, inits: np.ndarray = _COLD_START) -> 
     budget = min(budget, launch.most_iterations())
     launch.run(
         forward.solve_samples,
-        [(forward.Task(inits, options_for(settings, budget), outputs),)] * launch.threads,
+        [(forward.SolverTask(inits, options_for(settings, budget), outputs),)] * launch.threads,
         budget,
         is_soft=not settings.balanced(),
         components=(WARM_START,) if inits.size else (),

@@ -32,7 +32,7 @@ def run_step(call: SmallCall, x: np.ndarray, y: _Array, a: _Array, b: _Array) ->
     if call.output not in LOSSES:
         return _divergence(call, x, y, a, b)
 
-    loss = _Loss(call, call.settings, call.output, x, y, a, b)
+    loss = _SolvedLoss(call, call.settings, call.output, x, y, a, b)
     if not loss.is_final:
         return None
 
@@ -42,7 +42,7 @@ def run_step(call: SmallCall, x: np.ndarray, y: _Array, a: _Array, b: _Array) ->
     return Step(loss.value.astype(dtype).reshape(call.shape), pull_back)
 
 
-class _Loss:
+class _SolvedLoss:
     """One launch of the solver, and then one of the rule."""
 
     def __init__(
@@ -119,9 +119,9 @@ def _divergence(
     unit_a, unit_b = (a / mass_a).astype(dtype), (b / mass_b).astype(dtype)
     of_cross, of_self = settings.in_role("cross"), settings.in_role("self")
     is_cloud = y is not None
-    cross = _Loss(call, of_cross, "regularized", x, y, unit_a, (b / mass_a).astype(dtype))
-    self_a = _Loss(call, of_self, "regularized", x, x if is_cloud else None, unit_a, unit_a)
-    self_b = _Loss(call, of_self, "regularized", x if y is None else y, y, unit_b, unit_b)
+    cross = _SolvedLoss(call, of_cross, "regularized", x, y, unit_a, (b / mass_a).astype(dtype))
+    self_a = _SolvedLoss(call, of_self, "regularized", x, x if is_cloud else None, unit_a, unit_a)
+    self_b = _SolvedLoss(call, of_self, "regularized", x if y is None else y, y, unit_b, unit_b)
     difference = cross.value - (self_a.value + self_b.value) / 2
     is_final = cross.is_final and self_a.is_final and self_b.is_final
     if not (is_final and difference.min() > LARGE_DIVERGENCE * settings.known_reg):
@@ -160,7 +160,7 @@ class _SelfGradients(NamedTuple):
 
 
 def _self_gradients(
-    term: _Loss, cotangent: np.ndarray, in_points: bool, in_weights: bool
+    term: _SolvedLoss, cotangent: np.ndarray, in_points: bool, in_weights: bool
 ) -> _SelfGradients | None:
     if not (in_points or in_weights):
         return _SelfGradients(None, None)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import KINDS, Limits, choose_shifts, distances, exponentiate, limits_of
+from .blocks import KINDS, DtypeLimits, choose_shifts, distances, exponentiate, limits_of
 from .internals.annotations import Indices, Reals, Reals2D, Reals3D
 from .internals.references import contents
 from .jit import kernel
@@ -80,7 +80,7 @@ def reduce(
 
 
 @kernel("large point clouds")
-def _reduce(cursor: Indices, scratch: Reals, limits: Limits, task: StreamedPass) -> bool:
+def _reduce(cursor: Indices, scratch: Reals, limits: DtypeLimits, task: StreamedPass) -> bool:
     """Take one turn of the cursor's blocks of eight rows. Return True if there were none."""
     kind, x, y, scales, h, values, rows, columns, power, peaks, sums = contents(task)
     height, d, size, channels = x.shape[1], x.shape[2], y.shape[2], values.shape[1]

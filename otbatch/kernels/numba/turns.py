@@ -7,9 +7,10 @@ from .intake import take_weights
 from .internals.annotations import Indices
 from .internals.references import by_reference
 from .jit import routine
-from .scratch import Setting, make_work
+from .scratch import make_work
 from .simd import LANES
 from .threads import PAIRS_PER_RETURN, claim
+from .work import Context
 
 _SET_UP = 4  # iterations' worth of work on a sample, besides its iterations and its distances
 
@@ -33,9 +34,9 @@ FIRST_TURN = Turn(0, 0, NO_BINS, 0, False, False)
 
 
 @routine
-def next_turn(cursor: Indices, setting: Setting, last: Turn, iterations: int) -> Turn:
+def next_turn(cursor: Indices, context: Context, last: Turn, iterations: int) -> Turn:
     """Move on from a sample that took this many iterations, and load the next one's weights."""
-    inputs, sample, end = setting.inputs, last.sample + 1, last.end
+    inputs, sample, end = context.inputs, last.sample + 1, last.end
     depth = inputs.y.shape[2]
     pairs = (last.bins.n + LANES) * (last.bins.m + 4 * LANES)
     visited = last.visited + (iterations + _SET_UP + depth) * pairs
@@ -46,6 +47,6 @@ def next_turn(cursor: Indices, setting: Setting, last: Turn, iterations: int) ->
     if sample >= end:
         return Turn(sample, end, last.bins, visited, True, True)
     bins = take_weights(
-        by_reference(make_work(setting, sample, last.bins)), inputs, sample, last.bins
+        by_reference(make_work(context, sample, last.bins)), inputs, sample, last.bins
     )
     return Turn(sample, end, bins, visited, False, False)

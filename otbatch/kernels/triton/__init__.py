@@ -32,7 +32,7 @@ def offer(facts: Facts) -> Offer:
     if settings.unroll:
         return Offer(settings.n_iter) if unrolled.supports(facts) else NO_OFFER
     # The solver declines some samples, and handing those to torch takes a read.
-    if settings.kind != "dense" or not settings.may_route(facts.device):
+    if settings.kind != "dense" or not settings.may_hand_on(facts.device):
         return NO_OFFER
     if facts.m > WIDEST or facts.pairs > min(_MOST_PAIRS, facts.working_set):
         return NO_OFFER

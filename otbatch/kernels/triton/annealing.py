@@ -9,7 +9,7 @@ from . import constants as c
 from .sample import ProgramSample, across_tile, load_costs, row_peaks, zero_tile
 
 
-class CostRange(NamedTuple):
+class TileCosts(NamedTuple):
     """The costs between the bins that have mass."""
 
     least: tl.tensor
@@ -21,7 +21,7 @@ class CostRange(NamedTuple):
 
 
 @triton.jit
-def survey(sample: ProgramSample) -> CostRange:
+def survey(sample: ProgramSample) -> TileCosts:
     live_columns = across_tile(sample, sample.b) > 0
     column_least = zero_tile(sample) + c.INF
     paid_rows = tl.full(sample.tile_rows.shape, -c.INF, tl.float32)
@@ -36,7 +36,7 @@ def survey(sample: ProgramSample) -> CostRange:
         start += sample.tile_rows.shape[0]
     least = tl.reshape(tl.min(column_least, 1), sample.b.shape)
     paid_columns = tl.max(tl.where(sample.b > 0, least, -c.INF))
-    return CostRange(tl.min(least), tl.maximum(tl.max(paid_rows), paid_columns), tl.max(largest))
+    return TileCosts(tl.min(least), tl.maximum(tl.max(paid_rows), paid_columns), tl.max(largest))
 
 
 @triton.jit
@@ -52,17 +52,17 @@ def _largest_up_to(sample: ProgramSample, ceiling: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def near_spread(sample: ProgramSample, costs: CostRange) -> tl.tensor:
+def near_spread(sample: ProgramSample, costs: TileCosts) -> tl.tensor:
     """The range of the costs that the plan must use, and of all above them up to a wide gap."""
     whole = costs.largest - costs.least
     near = costs.paid - costs.least
     rung = tl.full((), 0, tl.int32)
-    while rung < c.RUNGS:
+    while rung < c.FAR_GAP_PASSES:
         ceiling = tl.maximum(near, sample.reg.to(tl.float32) * c.FIRST_RATIO) * c.FAR_GAP
         higher = whole
         if ceiling < whole:
             higher = _largest_up_to(sample, costs.least + ceiling) - costs.least
-        rung = tl.where((higher > near) & (higher < whole), rung + 1, c.RUNGS)
+        rung = tl.where((higher > near) & (higher < whole), rung + 1, c.FAR_GAP_PASSES)
         near = tl.maximum(near, higher)
     return near
 
@@ -83,5 +83,5 @@ def next_scale(scale: tl.tensor, final_scale: tl.tensor) -> tl.tensor:
 @triton.jit
 def stage_tolerance(first: tl.tensor, final_scale: tl.tensor) -> tl.tensor:
     """The error at which a stage ends, if the annealing starts from the scale ``first``."""
-    tol = first / final_scale * c.STAGE_SLOPE
+    tol = first / final_scale * c.STAGE_TOL_FACTOR
     return tl.minimum(tl.maximum(tol, c.LEAST_STAGE_TOL), c.STAGE_TOL)

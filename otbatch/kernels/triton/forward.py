@@ -12,7 +12,7 @@ import triton.language as tl
 from ...core.problem import Result
 from . import constants as c
 from .anderson import accept, extrapolate, new_history, reject, restart
-from .annealing import CostRange, first_scale, near_spread, next_scale, stage_tolerance, survey
+from .annealing import TileCosts, first_scale, near_spread, next_scale, stage_tolerance, survey
 from .sample import (
     ProgramSample,
     TileColumns,
@@ -132,7 +132,7 @@ def _warm_start(
 def _iterate(
     sample: ProgramSample,
     options: LaunchOptions,
-    costs: CostRange,
+    costs: TileCosts,
     init: tl.tensor,
     has_init: tl.tensor,
     potentials: tl.tensor,
@@ -222,7 +222,7 @@ def _iterate(
 
 
 @triton.jit
-def _screen(sample: ProgramSample, costs: CostRange, mass_rtol: tl.tensor) -> tl.tensor:
+def _screen(sample: ProgramSample, costs: TileCosts, mass_rtol: tl.tensor) -> tl.tensor:
     """Every status but ``NOT_CONVERGED``."""
     is_finite = sample.reg + sample.mass + sample.mass_b < c.INF
     valid = (costs.least > -c.INF) & (sample.reg > 0) & is_finite

@@ -50,12 +50,12 @@ def conditioning(inputs: BarycenterBatch) -> Conditioning:
         patch = tuple(min(size, side) for size in settings.cost_integers)
         settings, bins = settings._replace(cost_integers=patch), math.prod(patch)
     is_shared = batch.x is None or len(batch.x.entries) == 1
-    if is_shared and (settings.known_reg or (batch.may_route() and (regs == regs[0]).all())):
+    if is_shared and (settings.known_reg or (batch.may_hand_on() and (regs == regs[0]).all())):
         samples = samples[:1]
 
     # A grid at a known reg needs no tensor of the device's, so it needs no read either.
     is_on_host = batch.x is None and settings.known_reg > 0
-    may_read = is_on_host or batch.may_route()
+    may_read = is_on_host or batch.may_hand_on()
     chunks = []
     for part in samples.split(max(1, working_set(reg) // (_COPIES * bins**2))):
         own_reg = regs[part]

@@ -68,7 +68,7 @@ class _LinearSolution(NamedTuple):
     status: Tensor
 
 
-class _Progress(NamedTuple):
+class _Descent(NamedTuple):
     length: Tensor
     """Of the next step."""
     values: Tensor
@@ -80,7 +80,7 @@ class _Progress(NamedTuple):
     """Whether the sample has converged or failed."""
 
 
-PerSample = TypeVar("PerSample", Objective, Minimum, _LinearSolution, _Progress)
+PerSample = TypeVar("PerSample", Objective, Minimum, _LinearSolution, _Descent)
 
 
 def descend(objective: Objective, start: Tensor, pace: Pace, settings: Settings) -> Minimum:
@@ -88,7 +88,7 @@ def descend(objective: Objective, start: Tensor, pace: Pace, settings: Settings)
     point = _solve(objective, _cost_of(objective, start), None, settings)
     ones = torch.ones_like(point.value)
     values, never = point.value[:, None].expand(-1, _MEMORY), ones == 0
-    progress = _Progress(length=ones, values=values, error=ones, is_small=never, is_done=never)
+    progress = _Descent(length=ones, values=values, error=ones, is_small=never, is_done=never)
     samples, finished = torch.arange(len(ones), device=ones.device), []
     for n_iter in range(1, settings.n_iter + 1):
         point, progress = _step(objective, point, progress, n_iter, pace, settings)
@@ -120,11 +120,11 @@ def linear_iterations(settings: Settings) -> int:
 def _step(
     objective: Objective,
     point: _LinearSolution,
-    progress: _Progress,
+    progress: _Descent,
     n_iter: int,
     pace: Pace,
     settings: Settings,
-) -> tuple[_LinearSolution, _Progress]:
+) -> tuple[_LinearSolution, _Descent]:
     """Try one step, and choose the length of the next."""
     cost = point.cost.lerp(point.gradient, progress.length[:, None, None])
     trial = _solve(objective, cost, point.g, settings)
@@ -157,7 +157,7 @@ def _step(
     length = length.masked_fill(is_small, 1)
 
     values = torch.cat([progress.values[:, 1:], point.value[:, None]], -1)
-    return point, _Progress(length, values, error, is_small, is_converged | has_failed)
+    return point, _Descent(length, values, error, is_small, is_converged | has_failed)
 
 
 def _may_stop(error: Tensor, curvature: Tensor, n_iter: int, tol: float) -> Tensor:
@@ -211,7 +211,7 @@ def _margin(objective: Objective, value: Tensor, settings: Settings) -> Tensor:
     return rounding + 0.05 * settings.trial_tol() * objective.reg * objective.a.sum(-1)
 
 
-def _minimum(point: _LinearSolution, progress: _Progress, n_iter: int) -> Minimum:
+def _minimum(point: _LinearSolution, progress: _Descent, n_iter: int) -> Minimum:
     status = point.status | (~progress.is_done).int() * NOT_CONVERGED
     counts = torch.full_like(status, n_iter)
     return Minimum(point.plan, point.g, point.value, progress.error, counts, status)

@@ -1,6 +1,7 @@
 """A sample on a grid, whose kernel is applied one axis at a time, in float64.
 
-Up to the ratio ``Limits.span`` it is ``narrow``, and ``phi`` is 0. Beyond that it is ``tiled``.
+Up to the ratio ``DtypeLimits.span`` it is ``narrow``, and ``phi`` is 0. Beyond that it is
+``tiled``.
 """
 
 import math
@@ -15,8 +16,8 @@ from ..components import GRIDS
 from ..inputs import SeparableGrid
 from ..internals.references import by_reference
 from ..jit import routine, separate
-from ..scratch import Work
 from ..simd import LANES, Pointer, exp2, filled, load, store, total
+from ..work import Work
 from . import narrow, tiled
 from .separable import DROPPED, FACTORS_SCALE, ORDERS, GridLayout, factor_of, layout_of
 
@@ -31,7 +32,7 @@ _DIGITS = 53  # of float64, in bits
 @GRIDS.function
 def diameter(work: Work) -> float:
     """The largest cost."""
-    separable, result = work.setting.separable, 0.0
+    separable, result = work.context.separable, 0.0
     for axis in range(separable.sizes.size):
         result += (separable.spacing[axis] * (separable.sizes[axis] - 1)) ** 2
     return result
@@ -39,7 +40,7 @@ def diameter(work: Work) -> float:
 
 @GRIDS.function
 def is_narrow(work: Work, scale: float) -> bool:
-    sizes, is_short = work.setting.separable.sizes, True
+    sizes, is_short = work.context.separable.sizes, True
     for axis in range(sizes.size):
         is_short &= sizes[axis] <= WIDEST_BLOCK
     return is_short and scale * diameter(work) <= _SPAN
@@ -83,7 +84,7 @@ def absorb(work: Work) -> bool:
 
     ``work.kernel`` is what the products multiply the columns by.
     """
-    separable, scale = work.setting.separable, work.scale[0]
+    separable, scale = work.context.separable, work.scale[0]
     layout, is_whole = by_reference(layout_of(separable)), is_narrow(work, scale)
     if layout.notes[FACTORS_SCALE] != scale:
         _fill_factors(separable, layout, scale, is_whole)
@@ -121,7 +122,7 @@ def _multiply(
 @separate
 def to_rows(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
     """``sums = K values``. The padding repeats the first row."""
-    separable = work.setting.separable
+    separable = work.context.separable
     layout, places = by_reference(layout_of(separable)), separable.places
     clear(layout.image, layout.cells)
     for j in range(work.m):
@@ -134,7 +135,7 @@ def to_rows(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
 @separate
 def to_columns(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
     """``sums = K' values``. What may have been dropped is added, so that no step overshoots."""
-    separable = work.setting.separable
+    separable = work.context.separable
     layout, places = by_reference(layout_of(separable)), separable.places
     clear(layout.image, layout.cells)
     for i in range(work.n):
@@ -146,7 +147,7 @@ def to_columns(work: Work, values: Pointer, orders: int, sums: Pointer) -> None:
 
 @routine
 def axes_of(work: Work) -> int:
-    return work.setting.separable.sizes.size
+    return work.context.separable.sizes.size
 
 
 @routine

@@ -11,8 +11,8 @@ from ..blocks import GRID, clear
 from ..components import GRIDS
 from ..jit import routine
 from ..sample import round_trip
-from ..scratch import Work
 from ..simd import Pointer
+from ..work import Work
 from . import is_narrow
 from .separable import layout_of
 
@@ -26,7 +26,7 @@ def applies(work: Work) -> bool:
 
 @GRIDS.function
 def _is_fine_line(work: Work) -> bool:
-    sizes, long_axes = work.setting.separable.sizes, 0
+    sizes, long_axes = work.context.separable.sizes, 0
     for axis in range(sizes.size):
         long_axes += sizes[axis] > 1
     return long_axes == 1 and not is_narrow(work, work.scale[0])
@@ -55,7 +55,7 @@ def add_solution(
     Args:
         steepest: About the most by which x may change along a link, or inf.
     """
-    layout, surplus = layout_of(work.setting.separable), 0.0
+    layout, surplus = layout_of(work.context.separable), 0.0
     steps, shares = layout.image, layout.second_image  # x_j = step_j + share_j * x_(j + 1)
     for j in range(work.m):
         surplus += right[j]

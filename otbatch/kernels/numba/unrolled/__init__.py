@@ -15,8 +15,8 @@ from ...base import PulledBack, Vjp
 from ..blocks import DENSE, LINEAR, OUTPUTS, limits_of
 from ..cotangents import Cotangents, cotangents_of
 from ..evaluation import opposite_product
-from ..forward import Outputs
-from ..jit import Kernel
+from ..forward import SolverOutputs
+from ..jit import CompiledKernel
 from ..launch import NO_ENTRIES, Launch
 from ..simd import WIDE
 from ..targets import CostTargets, Destinations, destinations_of
@@ -31,7 +31,7 @@ def _sign(settings: Settings) -> float:
     return -1.0 if settings.kind == "scores" else 1.0
 
 
-def solve(launch: Launch, outputs: Outputs) -> None:
+def solve(launch: Launch, outputs: SolverOutputs) -> None:
     _run_forward(launch, LINEAR, NO_ENTRIES[launch.dtype], outputs)
 
 
@@ -48,7 +48,9 @@ def write_matrices(launch: Launch, output: str, matrices: np.ndarray) -> np.ndar
     if np.count_nonzero(declined):
         numbers, counts, vectors = np.empty(0), np.empty(0, np.int32), np.empty((0, 0))
         unused = vectors, vectors, numbers, numbers, numbers, counts, counts
-        _run_forward(launch, OUTPUTS.index(output), matrices, Outputs(*unused, declined, numbers))
+        _run_forward(
+            launch, OUTPUTS.index(output), matrices, SolverOutputs(*unused, declined, numbers)
+        )
     return declined
 
 
@@ -57,7 +59,7 @@ def _is_tiny(launch: Launch) -> bool:
     return inputs.kind == DENSE and inputs.a.shape[1] * inputs.b.shape[1] <= lanes.MOST_PAIRS
 
 
-def _run_forward(launch: Launch, output: int, matrices: np.ndarray, outputs: Outputs) -> None:
+def _run_forward(launch: Launch, output: int, matrices: np.ndarray, outputs: SolverOutputs) -> None:
     settings = launch.settings
     options = forward.UnrollOptions(
         output=output,
@@ -73,7 +75,7 @@ def _run_forward(launch: Launch, output: int, matrices: np.ndarray, outputs: Out
 def _run_in_lanes(
     launch: Launch,
     output: str,
-    kernel: Kernel,
+    kernel: CompiledKernel,
     arguments: Sequence[tuple[Any, ...]],
     fixed: bool = False,
 ) -> None:

@@ -14,7 +14,7 @@ from ..cotangents import (
     has_cotangent_on_empty_bin,
     load_cotangent_factors,
 )
-from ..gradients import Targets, wants_cost_gradient
+from ..gradients import SampleTargets, wants_cost_gradient
 from ..inputs import Bins, entry, number, row
 from ..intake import has_defined_points
 from ..internals.annotations import Doubles, Doubles2D, Flags, Indices, Reals
@@ -22,7 +22,7 @@ from ..internals.references import by_reference
 from ..jit import kernel, routine, separate
 from ..passes import add_up, is_interrupted
 from ..sample import scale_of
-from ..scratch import Setting, System, Work, make_work, system_in
+from ..scratch import make_work, system_in
 from ..simd import (
     LANES,
     Pointer,
@@ -40,6 +40,7 @@ from ..simd import (
 )
 from ..targets import Target, open_target
 from ..turns import FIRST_TURN, next_turn
+from ..work import AdjointMemory, Context, Work
 from .gradient import SampleCotangent, find_direct_terms, finish_cost_gradient
 from .iterations import (
     BACKWARD,
@@ -82,7 +83,7 @@ class BackwardArguments(NamedTuple):
 
 
 @routine
-def _find_potentials(work: Work, system: System, mass: float, reg: float) -> None:
+def _find_potentials(work: Work, system: AdjointMemory, mass: float, reg: float) -> None:
     """Put ``f / reg`` less ``phi`` in ``row_means``, ``g / reg`` less ``psi`` in ``log_v``, and g
     in ``log_offsets``."""
     take_logs(work)
@@ -140,7 +141,8 @@ def _start_adjoints(
 ) -> float:
     """Set the last iteration's direct adjoints. Return the direct gradient in reg.
 
-    Those of the columns go to ``System.column_sums``. f and g are the potentials' cotangents.
+    Those of the columns go to ``AdjointMemory.column_sums``. f and g are the potentials'
+    cotangents.
     """
     system = system_in(work.shared, work.width)
     fill(system.ones, work.width, 1.0)
@@ -223,11 +225,11 @@ def _pull_back_sample(
     sample: int,
     bins: Bins,
     arguments: BackwardArguments,
-    targets: Targets,
+    targets: SampleTargets,
     is_in_place: bool,
 ) -> bool:
     """False if the sample must be declined."""
-    inputs, cotangents, gradients = work.setting.inputs, arguments.cotangents, arguments.gradients
+    inputs, cotangents, gradients = work.context.inputs, arguments.cotangents, arguments.gradients
     reg = number(inputs.reg, sample)
     scale = scale_of(work, reg)
     work.scale[0] = arguments.sign * scale
@@ -265,13 +267,13 @@ def _pull_back_sample(
 
 @kernel("gradients of normalize and unroll", needs=[UNROLLED])
 def pull_back_samples(
-    cursor: Indices, setting: Setting, arguments: BackwardArguments, x: Target, y: Target
+    cursor: Indices, context: Context, arguments: BackwardArguments, x: Target, y: Target
 ) -> bool:
     """Differentiate the cursor's samples that are left. Return True once there are no more."""
-    gradients, inputs = arguments.gradients, setting.inputs
+    gradients, inputs = arguments.gradients, context.inputs
     wanted, turn = (x.entries.size > 0, y.entries.size > 0), FIRST_TURN
     while True:
-        turn = next_turn(cursor, setting, turn, arguments.n_iter)
+        turn = next_turn(cursor, context, turn, arguments.n_iter)
         if turn.is_over:
             return turn.is_last
         sample, bins = turn.sample, turn.bins
@@ -279,8 +281,8 @@ def pull_back_samples(
             continue
         is_in_place = inputs.kind == DENSE and x.must_clear and is_whole_matrix(inputs, bins)
         in_x = entry(x.entries, x.indices, sample) if is_in_place else open_target(x, sample)
-        targets = Targets(in_x, open_target(y, sample), wanted, gradients.in_reg.size > 0)
-        work = by_reference(make_work(setting, sample, bins))
+        targets = SampleTargets(in_x, open_target(y, sample), wanted, gradients.in_reg.size > 0)
+        work = by_reference(make_work(context, sample, bins))
         if _pull_back_sample(work, sample, bins, arguments, targets, is_in_place):
             gradients.is_left[sample] = False
         elif is_in_place:

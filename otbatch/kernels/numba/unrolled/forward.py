@@ -6,17 +6,17 @@ from typing import NamedTuple
 from ....core.status import EMPTY, MASS_MISMATCH, NOT_CONVERGED
 from ..blocks import LINEAR, LOG2_E, LOG_PLAN, fill
 from ..components import UNROLLED
-from ..forward import Outputs, write_potentials
+from ..forward import SolverOutputs, write_potentials
 from ..inputs import Bins, Inputs, number, row
 from ..intake import has_defined_points
 from ..internals.annotations import Indices, Reals3D
 from ..internals.references import by_reference
 from ..jit import kernel, routine, separate
 from ..pairs import write_rows
-from ..passes import in_parts, mine, part_of
+from ..passes import in_parts, own_copy, part_of
 from ..rounding import finite_logs
 from ..sample import scale_of
-from ..scratch import Setting, Work, make_work, system_in
+from ..scratch import make_work, system_in
 from ..simd import (
     LANES,
     Pointer,
@@ -30,6 +30,7 @@ from ..simd import (
 )
 from ..tiles import row_dots
 from ..turns import FIRST_TURN, next_turn
+from ..work import Context, Work
 from .iterations import (
     UnrolledRun,
     costs_at,
@@ -43,9 +44,9 @@ from .iterations import (
 
 class UnrollOptions(NamedTuple):
     output: int
-    """``PLAN`` or ``LOG_PLAN`` to fill ``matrices``, or ``LINEAR`` to fill the ``Outputs``.
+    """``PLAN`` or ``LOG_PLAN`` to fill ``matrices``, or ``LINEAR`` to fill the ``SolverOutputs``.
 
-    For a matrix, only the samples that are marked in ``Outputs.declined`` are run.
+    For a matrix, only the samples that are marked in ``SolverOutputs.declined`` are run.
     """
     n_iter: int
     sign: float
@@ -99,7 +100,7 @@ def _fill_logs(work: Work, i: int, cost: Pointer, block: Pointer) -> None:
 def _find_row_costs(work: Work, index: int, run: UnrolledRun) -> None:
     """Put each row's mean cost under the plan in ``row_means``."""
     part, width = part_of(work, index), work.width
-    products = mine(part, system_in(work.shared, width).block)
+    products = own_copy(part, system_in(work.shared, width).block)
     for i in range(part.first, part.end, LANES):
         block, cost = kernel_at(work, run, part, i), costs_at(work, part, i)
         for j in range(0, LANES * width, LANES):
@@ -109,7 +110,7 @@ def _find_row_costs(work: Work, index: int, run: UnrolledRun) -> None:
 
 @routine
 def _write_result(
-    work: Work, run: UnrolledRun, sample: int, mass: float, reg: float, outputs: Outputs
+    work: Work, run: UnrolledRun, sample: int, mass: float, reg: float, outputs: SolverOutputs
 ) -> None:
     f, g = row(outputs.f, sample), row(outputs.g, sample)
     write_potentials(work, f, g, as_float64(work.scale[0]), reg * math.log(mass))
@@ -130,7 +131,12 @@ def _write_result(
 
 @separate
 def _unroll_sample(
-    work: Work, inputs: Inputs, sample: int, bins: Bins, options: UnrollOptions, outputs: Outputs
+    work: Work,
+    inputs: Inputs,
+    sample: int,
+    bins: Bins,
+    options: UnrollOptions,
+    outputs: SolverOutputs,
 ) -> bool:
     """False if the sample must be declined."""
     reg, is_matrix = number(inputs.reg, sample), options.output != LINEAR
@@ -167,15 +173,15 @@ def _unroll_sample(
 
 @kernel("normalize and unroll", needs=[UNROLLED])
 def unroll_samples(
-    cursor: Indices, setting: Setting, options: UnrollOptions, outputs: Outputs
+    cursor: Indices, context: Context, options: UnrollOptions, outputs: SolverOutputs
 ) -> bool:
     """Do the cursor's samples. Return True once there are no more."""
     turn = FIRST_TURN
     while True:
-        turn = next_turn(cursor, setting, turn, options.n_iter)
+        turn = next_turn(cursor, context, turn, options.n_iter)
         if turn.is_over:
             return turn.is_last
         if options.output == LINEAR or outputs.declined[turn.sample]:
-            work = by_reference(make_work(setting, turn.sample, turn.bins))
-            is_done = _unroll_sample(work, setting.inputs, turn.sample, turn.bins, options, outputs)
+            work = by_reference(make_work(context, turn.sample, turn.bins))
+            is_done = _unroll_sample(work, context.inputs, turn.sample, turn.bins, options, outputs)
             outputs.declined[turn.sample] = not is_done

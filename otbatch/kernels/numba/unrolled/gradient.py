@@ -26,10 +26,10 @@ from ..blocks import (
     exponentiate,
     padded,
 )
-from ..gradients import Targets
+from ..gradients import SampleTargets
 from ..jit import routine
 from ..pairs import fill_pairs, write_rows
-from ..passes import Part, add_up, in_parts, mine, part_of
+from ..passes import Part, add_up, in_parts, own_copy, part_of
 from ..point_gradients import (
     add_point_gradients,
     finish_point_gradients,
@@ -37,7 +37,7 @@ from ..point_gradients import (
     start_point_gradients,
 )
 from ..rounding import sum_or_zero
-from ..scratch import Matrix, Points, Work, has_points, system_in
+from ..scratch import system_in
 from ..simd import (
     LANES,
     WIDE,
@@ -55,6 +55,7 @@ from ..simd import (
     total,
 )
 from ..tiles import add_rows, inner_products, row_dots
+from ..work import Points, StridedMatrix, Work, has_points
 from .iterations import UnrolledRun, block_of, costs_at, direct_row_adjoints, kernel_at
 
 # The exponent of a finite cost can overflow. Times this power of two it does not.
@@ -66,7 +67,7 @@ class SampleCotangent(NamedTuple):
     factor: float
     """The plan's mass, times the cotangent of a loss."""
     reg: float
-    matrix: Matrix
+    matrix: StridedMatrix
     """For the plan and its logarithm."""
     factors: Points
     """For ``apply``."""
@@ -122,7 +123,7 @@ def _fill_direct_terms(
 def find_direct_terms(work: Work, index: int, run: UnrolledRun, cotangent: SampleCotangent) -> None:
     """Put Q in ``run.result``. Its row and column sums are the last iteration's direct adjoints."""
     part, width, system = part_of(work, index), work.width, system_in(work.shared, work.width)
-    column_sums = mine(part, system.column_sums)
+    column_sums = own_copy(part, system.column_sums)
     clear(column_sums, width)
     for i in range(part.first, part.end, LANES):
         kernel, block = kernel_at(work, run, part, i), at(run.result, i * width)
@@ -143,7 +144,7 @@ def _add_stages(
     """
     tape, width = run.tape, work.width
     kernel = kernel_at(work, run, part, i)
-    products, first = mine(part, system_in(work.shared, width).second_block), 0
+    products, first = own_copy(part, system_in(work.shared, width).second_block), 0
     while first <= run.n_iter:
         end = first + 1
         while end <= run.n_iter and tape.stages[end] == first:
@@ -213,7 +214,7 @@ def _finish_parts(
     index: int,
     run: UnrolledRun,
     cotangent: SampleCotangent,
-    targets: Targets,
+    targets: SampleTargets,
     shortest: float,
 ) -> None:
     """If reg needs a gradient, the part's ``tally`` gets its sum of ``_dot_with_exponents``."""
@@ -244,12 +245,12 @@ def _finish_parts(
             add_point_gradients(
                 work, part, i, block, cost, typical, shortest, targets.in_x, targets.wanted
             )
-    store(mine(part, work.tally), 0, filled(work.tally, tally))
+    store(own_copy(part, work.tally), 0, filled(work.tally, tally))
 
 
 @routine
 def finish_cost_gradient(
-    work: Work, run: UnrolledRun, cotangent: SampleCotangent, targets: Targets
+    work: Work, run: UnrolledRun, cotangent: SampleCotangent, targets: SampleTargets
 ) -> float:
     """Add it to the targets. Return the gradient in reg through the kernel's exponents."""
     shortest = shortest_point_gradient(work) if has_points(work) else 0.0

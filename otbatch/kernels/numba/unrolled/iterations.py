@@ -18,9 +18,8 @@ from ..intake import has_raised_weights, take_log_b
 from ..internals.annotations import IndexPointer
 from ..jit import routine
 from ..pairs import are_measurable, fill_pairs, gather, place_of, read_rows
-from ..passes import Part, add_up, in_parts, is_interrupted, mine, part_of, take_least
+from ..passes import Part, add_up, in_parts, is_interrupted, own_copy, part_of, take_least
 from ..sample import are_shifts_exact
-from ..scratch import Matrix, Work, has_points
 from ..simd import (
     CACHE_LINE,
     LANES,
@@ -42,10 +41,11 @@ from ..simd import (
     store,
 )
 from ..tiles import add_rows, row_dots
+from ..work import StridedMatrix, Work, has_points
 
-# Exponents of 2, in units of `Limits.depth`. Each row of the kernel peaks at 1, and entries below
-# `2**-depth` underflow. A row's sum is accurate while v is between the first two bounds. A column's
-# sum is accurate while its product with the least v is above the third.
+# Exponents of 2, in units of `DtypeLimits.depth`. Each row of the kernel peaks at 1, and entries
+# below `2**-depth` underflow. A row's sum is accurate while v is between the first two bounds. A
+# column's sum is accurate while its product with the least v is above the third.
 _LOWEST_V, _HIGHEST_V, _LEAST_MARGINAL = -0.4, 0.16, -0.8
 _PREFETCHED = 2048  # numbers, at the start of a block
 
@@ -116,7 +116,7 @@ def is_whole_matrix(inputs: Inputs, bins: Bins) -> bool:
 
 
 @routine
-def block_of(work: Work, matrix: Matrix, i: int, scratch: Pointer) -> Pointer:
+def block_of(work: Work, matrix: StridedMatrix, i: int, scratch: Pointer) -> Pointer:
     """``read_rows``, unless the user's matrix already holds those rows as a block."""
     is_unpadded = work.m == work.width == matrix.row_stride and i + LANES <= work.n
     if is_unpadded and work.rows[i + LANES - 1] == work.rows[i] + LANES - 1:
@@ -129,7 +129,7 @@ def block_of(work: Work, matrix: Matrix, i: int, scratch: Pointer) -> Pointer:
 def costs_at(work: Work, part: Part, i: int) -> Pointer:
     """The block of the cost at row i. A dense cost is read in place, and distances are stored."""
     if work.kind == DENSE:
-        return block_of(work, work.matrix, i, mine(part, work.cost))
+        return block_of(work, work.matrix, i, own_copy(part, work.cost))
     return at(work.cost, place_of(work, part, i))
 
 
@@ -215,7 +215,7 @@ def _multiply_parts(
 ) -> None:
     """Each product covers several blocks, so that the latencies of their divisions overlap."""
     part, width = part_of(work, index), work.width
-    sums = mine(part, work.marginal)
+    sums = own_copy(part, work.marginal)
     clear(sums, width)
     for first in range(part.first, part.end, work.cached_rows):
         end, kernel = min(first + work.cached_rows, part.end), kernel_at(work, run, part, first)
@@ -241,7 +241,7 @@ def multiply_twice(
 @in_parts
 def _find_column_shifts(work: Work, index: int) -> None:
     part, width = part_of(work, index), work.width
-    least = mine(part, work.psi)
+    least = own_copy(part, work.psi)
     fill(least, width, math.inf)
     for i in range(part.first, part.end, LANES):
         cost = costs_at(work, part, i)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..blocks import LOG2_E, Limits, clear, fill
+from ..blocks import LOG2_E, DtypeLimits, clear, fill
 from ..inputs import Inputs, entry, number, row
 from ..internals.annotations import Flags, Indices, Reals, Reals3D
 from ..internals.references import by_reference
@@ -230,7 +230,7 @@ def _choose_shifts(group: LaneGroup, axis: LaneAxis, other: LaneAxis, largest_sh
 
 
 @routine
-def _take_costs(group: LaneGroup, inputs: Inputs, limits: Limits, sign: float) -> None:
+def _take_costs(group: LaneGroup, inputs: Inputs, limits: DtypeLimits, sign: float) -> None:
     """Set ``scale``, and put the given matrix in ``exponents`` with empty bins forbidden."""
     rows, columns = group.rows, group.columns
     for lane in range(WIDE):
@@ -250,7 +250,7 @@ def _take_costs(group: LaneGroup, inputs: Inputs, limits: Limits, sign: float) -
 
 
 @routine
-def _build_kernel(group: LaneGroup, limits: Limits, is_log: bool) -> None:
+def _build_kernel(group: LaneGroup, limits: DtypeLimits, is_log: bool) -> None:
     """Turn the costs in ``exponents`` into its exponents, and set the first u."""
     rows, columns = group.rows, group.columns
     clear(rows.shifts, rows.size * WIDE)
@@ -318,7 +318,7 @@ def _run_iterations(group: LaneGroup, n_iter: int, is_recorded: bool, tiny: floa
 
 @routine
 def _solve_group(
-    group: LaneGroup, inputs: Inputs, limits: Limits, options: LaneOptions, is_recorded: bool
+    group: LaneGroup, inputs: Inputs, limits: DtypeLimits, options: LaneOptions, is_recorded: bool
 ) -> None:
     clear(group.rejections, WIDE)
     _take_weights(group, group.columns, inputs.b)
@@ -349,7 +349,7 @@ def _fill_plan(group: LaneGroup, options: LaneOptions) -> None:
 def normalize_groups(
     cursor: Indices,
     inputs: Inputs,
-    limits: Limits,
+    limits: DtypeLimits,
     options: LaneOptions,
     floats: Reals,
     integers: Indices,
@@ -377,7 +377,7 @@ def normalize_groups(
 
 @routine
 def _take_direct_terms(
-    group: LaneGroup, options: LaneOptions, cotangents: Reals3D, limits: Limits
+    group: LaneGroup, options: LaneOptions, cotangents: Reals3D, limits: DtypeLimits
 ) -> None:
     """The gradient in ``log P``, with rows centred as in ``gradient``, and its sums."""
     rows, columns, mass = group.rows, group.columns, load_wide(group.mass, 0)
@@ -455,7 +455,7 @@ def _reverse_iterations(group: LaneGroup, n_iter: int) -> None:
 
 
 @routine
-def _fill_gradient(group: LaneGroup, wants_reg: bool, limits: Limits) -> None:
+def _fill_gradient(group: LaneGroup, wants_reg: bool, limits: DtypeLimits) -> None:
     """Set ``result`` to the gradient in the given matrix, or to 0 if rejected, and ``in_reg``."""
     rows, columns = group.rows, group.columns
     sizes = in_reg = filled_wide(group.result, 0.0)
@@ -483,7 +483,7 @@ def _fill_gradient(group: LaneGroup, wants_reg: bool, limits: Limits) -> None:
 def pull_back_groups(
     cursor: Indices,
     inputs: Inputs,
-    limits: Limits,
+    limits: DtypeLimits,
     options: LaneOptions,
     floats: Reals,
     integers: Indices,
