@@ -15,8 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.precision import LIMITS, divide, nearest_to_zero, zero_nonfinite
+from ..core.precision import LIMITS, divide, zero_nonfinite
 from ..core.problem import Problem, Settings
+from ..core.ranks import nearest_to_zero
 from ..costs.base import Kernel, Term
 from ..costs.description import cost_class
 from ..costs.stored import StoredKernel, log_kernel

@@ -1,13 +1,10 @@
 """The dtype of the internal arithmetic, and the ranges in which its shortcuts are exact."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from .ranks import Ranks
 
 WITHOUT_FLOAT64 = {"mps"}  # device types: Apple's GPUs
 
@@ -44,21 +41,6 @@ def is_finite(tensor: Tensor) -> Tensor:
 def zero_nonfinite(tensor: Tensor) -> Tensor:
     """Replace NaN and infinities by zeros, which pass no gradient."""
     return tensor.nan_to_num(0.0, 0.0, 0.0)
-
-
-def nearest_to_zero(
-    values: Tensor, counted: Tensor, dim: int, ranks: "Ranks | None" = None
-) -> Tensor:
-    """The detached number of least size in the range of the ``counted`` values along ``dim``.
-
-    Subtracting it removes an offset that they share, and makes none of them larger. So, unlike a
-    mean or one of the values, it never lets an outlier cost the others their digits.
-    """
-    low = values.detach().where(counted, math.inf).amin(dim, keepdim=True)
-    high = values.detach().where(counted, -math.inf).amax(dim, keepdim=True)
-    if ranks is not None:
-        low, high = ranks.minimum(low), ranks.maximum(high)
-    return zero_nonfinite(low.clamp_min(0) + high.clamp_max(0))
 
 
 def saturate(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .precision import zero_nonfinite
 from .problem import Settings
 
 # An operator cannot take a group as an argument, so it gets a key to this table.
@@ -178,6 +179,18 @@ def divided_like(shards: tuple[int, ...], rows: int) -> tuple[int, ...]:
     starts = [0, *itertools.accumulate(shards[:-1])]
     bounds = [start * rows // max(1, sum(shards)) for start in starts] + [rows]
     return tuple(end - start for start, end in itertools.pairwise(bounds))
+
+
+def nearest_to_zero(values: Tensor, counted: Tensor, dim: int, ranks: Ranks = ALONE) -> Tensor:
+    """The detached number of least size in the range of the ``counted`` values along ``dim``.
+
+    Subtracting it removes an offset that they share, and makes none of them larger. So, unlike a
+    mean or one of the values, it never lets an outlier cost the others their digits.
+    """
+    low = values.detach().where(counted, math.inf).amin(dim, keepdim=True)
+    high = values.detach().where(counted, -math.inf).amax(dim, keepdim=True)
+    low, high = ranks.minimum(low), ranks.maximum(high)
+    return zero_nonfinite(low.clamp_min(0) + high.clamp_max(0))
 
 
 def replicated(values: Tensor, group: "dist.ProcessGroup") -> Tensor:

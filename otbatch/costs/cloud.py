@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..core.precision import DEFAULT_TOL, LIMITS, divide, nearest_to_zero
+from ..core.precision import DEFAULT_TOL, LIMITS, divide
 from ..core.problem import Settings
+from ..core.ranks import nearest_to_zero
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .float32 import Float32Stored, fits_float32, is_too_flat
 from .stored import Absorbed, StoredKernel

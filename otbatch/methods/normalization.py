@@ -101,8 +101,8 @@ def _normalize(
         matrix = reference.normalized(problem, output)
     else:
         matrix, is_tuned = operators.normalize(problem, output)
-        # Backward runs the iterations again, so the masks only hold the potentials' places.
-        (matrix,) = attach(output, problem, None, Optimum(rows, columns, is_tuned), matrix)
+        optimum = Optimum(rows[..., :0], columns[..., :0], is_tuned)  # backward needs no potentials
+        (matrix,) = attach(output, problem, None, optimum, matrix)
     n, m = scores.shape[-2:]  # a side without bins has been given one
     matrix = matrix if n and m else matrix[..., :n, :m]
     return finite_in(matrix, scores.dtype) if log else matrix.to(dtype=scores.dtype)

@@ -223,7 +223,7 @@ def _copy_outputs(problem: Problem, shape: Shape, *arguments: Any) -> Outputs:
 
 
 @operator(
-    f"str output, Tensor? values, {operators.OPTIMUM}, Tensor first, Tensor second)"
+    f"{operators.OUTPUT}, Tensor? values, {operators.OPTIMUM}, Tensor first, Tensor second)"
     " -> (Tensor, Tensor)",
     _copy_outputs,
     differentiable=True,

@@ -30,6 +30,8 @@ from .registry import Outputs, Shape, batch_shape, operator
 
 OPTIMUM = "Tensor f, Tensor g, Tensor is_tuned, Tensor? start"
 """Its fields, in an operator's schema."""
+OUTPUT = "str field"
+"""Which output is meant. Exported programs store the names in a schema."""
 _RESULT = f"({', '.join('Tensor' for _ in Result._fields)})"
 
 
@@ -158,7 +160,7 @@ def _allocate_output(
     return (problem.a.new_empty((*shape, rows, columns), dtype=problem.settings.dtype),)
 
 
-@operator(f"str output, Tensor? values, {OPTIMUM}) -> Tensor", _allocate_output)
+@operator(f"{OUTPUT}, Tensor? values, {OPTIMUM}) -> Tensor", _allocate_output)
 def evaluate(
     problem: Problem, shape: Shape, output: str, values: Tensor | None, *optimum: Tensor
 ) -> Outputs:
@@ -190,7 +192,7 @@ def _allocate_normalized(problem: Problem, shape: Shape, output: str) -> Outputs
     return matrix, matrix.new_empty(shape, dtype=torch.bool)
 
 
-@operator("str output) -> (Tensor, Tensor)", _allocate_normalized)
+@operator(f"{OUTPUT}) -> (Tensor, Tensor)", _allocate_normalized)
 def normalize(problem: Problem, shape: Shape, output: str) -> Outputs:
     """The unrolled plan or its logarithm, and ``is_tuned``.
 
@@ -212,7 +214,7 @@ def _allocate_gradients(
 
 
 @operator(
-    f"Tensor? values, bool[] needs, str output, {OPTIMUM}, Tensor first, Tensor? second)"
+    f"Tensor? values, bool[] needs, {OUTPUT}, {OPTIMUM}, Tensor first, Tensor? second)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _allocate_gradients,
     gives_gradients=True,

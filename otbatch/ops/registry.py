@@ -43,7 +43,11 @@ def unpack(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
     """An operator's problem, and the arguments that follow it."""
     x, y, a, b, reg, *others = arguments
     count = len(Settings._fields)
-    return Problem(x, y, a, b, reg, Settings(*others[:count])), others[count:]
+    # The dispatcher has turned the tuples into lists, which could not be a key to a route.
+    settings = Settings(
+        *[tuple(field) if type(field) is list else field for field in others[:count]]
+    )
+    return Problem(x, y, a, b, reg, settings), others[count:]
 
 
 OPAQUE: list[Callable[..., Any]] = []
@@ -101,9 +105,7 @@ def operator(
                 return _pack(with_fallback(function, problem, shape, *rest))
 
         def real(*arguments: Any) -> Any:
-            # The dispatcher has turned the settings' tuples into lists.
-            problem, rest = unpack([tuple(t) if type(t) is list else t for t in arguments])
-            return run(problem, rest)
+            return run(*unpack(arguments))
 
         def fake(*arguments: Any) -> Any:
             problem, rest = unpack(arguments)

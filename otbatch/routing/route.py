@@ -65,7 +65,8 @@ class Route(NamedTuple):
 
     def engine_that_solved(self, is_tuned: Tensor) -> Engine | None:
         """The tuned engine, unless it is known to have declined every sample."""
-        return self.engine if not is_tuned.is_cpu or is_tuned.any() else None
+        has_solved_none = self.engine and is_tuned.is_cpu and not is_tuned.any()
+        return None if has_solved_none else self.engine
 
     def hand_on(self, batch: Batch, left: Tensor | None) -> Iterator[tuple[Samples, Batch]]:
         """Yield the samples that are left for the next solver, and their batch, if there are any.

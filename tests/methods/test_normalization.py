@@ -245,7 +245,8 @@ def test_backward_keeps_nothing_of_the_iterations(fast_engine):
     scores, sizes = torch.randn(40, 50, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         normalize(scores, n_iter=100, engine=fast_engine)
-    assert 0 < sum(sizes) <= 2 * (40 + 50)
+    assert sizes
+    assert sum(sizes) <= 2 * (40 + 50)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
