@@ -48,21 +48,22 @@ def compute(
     Args:
         output: "linear", "regularized" or "divergence"; or, for scores, "plan" or "log_plan".
     """
-    is_cloud = type(cost) is PointCloud and isinstance(cost.metric, str)
-    if isinstance(reg, Tensor) or not (is_cloud or isinstance(cost, Tensor)):
+    tensors: tuple[Tensor | None, ...]
+    if isinstance(reg, Tensor):
         return general(cost, a, b)
-    cloud: Any = cost
-    metric, tensors = (
-        (cloud.metric, (cloud.x, cloud.y, a, b)) if is_cloud else ("", (cost, None, a, b))
-    )
+    if isinstance(cost, Tensor):
+        metric, tensors = "", (cost, None, a, b)
+    elif type(cost) is PointCloud and isinstance(cost.metric, str):
+        metric, tensors = cost.metric, (cost.x, cost.y, a, b)
+    else:
+        return general(cost, a, b)
 
     def on_general_route(x: Any, y: Any, a: Any, b: Any) -> Tensor:
         return general(_cost(metric, x, y), a, b)
 
     def as_a_batch(size: int, in_dims: Sequence[Any], *mapped: Any) -> Tensor:
-        x, y, a, b = (
-            t.movedim(dim, 0) if dim else t for t, dim in zip(mapped, in_dims, strict=True)
-        )
+        pairs = zip(mapped, in_dims, strict=True)
+        x, y, a, b = (t.movedim(dim, 0) if dim else t for t, dim in pairs)
         return compute(output, _cost(metric, x, y), a, b, reg, options, general)
 
     if private.is_unobserved(tensors):
@@ -97,16 +98,19 @@ def _run_forward(
         return None
     if call is None:
         return None
-    arrays = [
-        None
-        if t is None
-        else np.ascontiguousarray(t.numpy(force=True)).reshape(-1, *t.shape[-own:])
-        for t, own in zip(tensors, _OWN_DIMS, strict=True)
-    ]
     try:
-        return call.run(call, *arrays)
+        with np.errstate(all="ignore"):  # a bad value is for the general route to report
+            return call.run(call, *map(_flat_array, tensors, _OWN_DIMS))
     except KernelError:
         return None
+
+
+def _flat_array(tensor: Tensor | None, own_dims: int) -> np.ndarray | None:
+    """Contiguous, and with one batch dimension."""
+    if tensor is None:
+        return None
+    array = np.ascontiguousarray(tensor.numpy(force=True))
+    return array.reshape(-1, *array.shape[-own_dims:])
 
 
 @functools.lru_cache(256, typed=True)
@@ -122,13 +126,10 @@ def _prepare(
     problem = make_problem(cost, a, b, reg, *options)
     shape, n, m = tuple(batch_of(problem)), problem.a.shape[-1], problem.b.shape[-1]
     samples = math.prod(shape)
-    for tensor, own in zip(given, _OWN_DIMS, strict=True):
-        # Each sample has its own entry of a tensor, or all share one.
-        if tensor is not None and not (
-            tensor.numel() and tensor.shape[:-own].numel() in (1, samples)
-        ):
-            return None
-    if samples * n * m > MOST_PAIRS:
+    pairs = zip(given, _OWN_DIMS, strict=True)
+    entries = {t.shape[:-own].numel() if t.numel() else 0 for t, own in pairs if t is not None}
+    is_own_or_shared = entries <= {1, samples}
+    if not (is_own_or_shared and 0 not in entries and samples * n * m <= MOST_PAIRS):
         return None
     _, route = routed_batch(problem, shape)
     if route.direct is None:
@@ -154,18 +155,13 @@ class _Direct(torch.autograd.Function):
             del ctx.step  # it holds the inputs, which autograd is about to release
         gradients = None
         if not torch.is_grad_enabled() and private.is_unobserved((cotangent,)):
-            with contextlib.suppress(KernelError):
+            with contextlib.suppress(KernelError), np.errstate(all="ignore"):
                 gradients = step.pull_back(cotangent.numpy(force=True), needs)
         if gradients is None:
             return None, None, *_pull_back(ctx.on_general_route, tensors, needs, cotangent)
-        return (
-            None,
-            None,
-            *[
-                None if gradient is None else torch.from_numpy(gradient.reshape(tensor.shape))
-                for gradient, tensor in zip(gradients, tensors, strict=True)
-            ],
-        )
+        pairs = zip(gradients, tensors, strict=True)
+        shaped = [None if g is None else torch.from_numpy(g.reshape(t.shape)) for g, t in pairs]
+        return None, None, *shaped
 
 
 def _pull_back(

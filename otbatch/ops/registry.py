@@ -44,9 +44,7 @@ def unpack(arguments: Sequence[Any]) -> tuple[Problem, Sequence[Any]]:
     x, y, a, b, reg, *others = arguments
     count = len(Settings._fields)
     # The dispatcher has turned the tuples into lists, which could not be a key to a route.
-    settings = Settings(
-        *[tuple(field) if type(field) is list else field for field in others[:count]]
-    )
+    settings = Settings._make(tuple(own) if type(own) is list else own for own in others[:count])
     return Problem(x, y, a, b, reg, settings), others[count:]
 
 

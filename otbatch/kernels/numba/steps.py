@@ -98,12 +98,11 @@ def _like(gradients: _Gradients, inputs: Sequence[Any]) -> _Gradients:
     """In the inputs' dtype, and summed over the samples that share an input."""
     if gradients is None:
         return None
-    return [
-        None
-        if gradient is None
-        else (gradient if len(gradient) == len(like) else gradient.sum(0)).astype(like.dtype)
-        for gradient, like in zip(gradients, inputs, strict=True)
-    ]
+    for k, (gradient, like) in enumerate(zip(gradients, inputs, strict=True)):
+        if gradient is not None:
+            summed = gradient if len(gradient) == len(like) else gradient.sum(0)
+            gradients[k] = summed.astype(like.dtype, copy=False)
+    return gradients
 
 
 def _divergence(
@@ -117,11 +116,11 @@ def _divergence(
     if not (settings.balanced() and has_masses and is_symmetric):
         return None
     unit_a, unit_b = (a / mass_a).astype(dtype), (b / mass_b).astype(dtype)
-    of_cross, of_self = settings.in_role("cross"), settings.in_role("self")
-    is_cloud = y is not None
-    cross = _SolvedLoss(call, of_cross, "regularized", x, y, unit_a, (b / mass_a).astype(dtype))
-    self_a = _SolvedLoss(call, of_self, "regularized", x, x if is_cloud else None, unit_a, unit_a)
-    self_b = _SolvedLoss(call, of_self, "regularized", x if y is None else y, y, unit_b, unit_b)
+    as_cross, as_self = settings.in_role("cross"), settings.in_role("self")
+    x_a, y_a, x_b, y_b = (x, None, x, None) if y is None else (x, x, y, y)
+    cross = _SolvedLoss(call, as_cross, "regularized", x, y, unit_a, (b / mass_a).astype(dtype))
+    self_a = _SolvedLoss(call, as_self, "regularized", x_a, y_a, unit_a, unit_a)
+    self_b = _SolvedLoss(call, as_self, "regularized", x_b, y_b, unit_b, unit_b)
     difference = cross.value - (self_a.value + self_b.value) / 2
     is_final = cross.is_final and self_a.is_final and self_b.is_final
     if not (is_final and difference.min() > LARGE_DIVERGENCE * settings.known_reg):
