@@ -29,7 +29,7 @@ from .solver import find_result
 from .warm_start import Init, shared_by_ranks, with_start
 
 SMALLEST_MASS = 2.0**-40
-"""Scaling leaves ``b`` at least this mass, so that its weights do not underflow in float32."""
+"""Scaling keeps the mass of ``b`` within this factor of 1, so that float32 holds its weights."""
 
 _ROUNDINGS = 8  # of the results' dtype, in the sum of the three terms
 # Sides that need a smaller tol are so close that a self term's potential is the better start.
@@ -127,7 +127,8 @@ def _divergence(cost: GroundCost, problem: Problem, init: Init) -> Tensor:
     if settings.balanced():
         mass, a, own_a = _at_unit_mass(a, ranks_of(settings).sum(a.sum(-1, keepdim=True)))
         mass_b, _, own_b = _at_unit_mass(b, b.sum(-1, keepdim=True))
-        b = b / mass.minimum(mass_b / SMALLEST_MASS).detach()  # a mismatch is still reported
+        # The cross term keeps the ratio of the masses, so that a mismatch is still reported.
+        b = b / mass.clamp(mass_b * SMALLEST_MASS, mass_b / SMALLEST_MASS).detach()
         mass = mass.squeeze(-1)
 
     cross, start = with_start(Problem(x, y, a, b, reg, settings.in_role(role)), cost.bins(), init)

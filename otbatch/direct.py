@@ -67,7 +67,9 @@ def compute(
         return compute(output, _cost(metric, x, y), a, b, reg, options, general)
 
     if private.is_unobserved(tensors):
-        if step := _run_forward(output, metric, tensors, reg, options):
+        # A step keeps views of the inputs, which no hook on saved tensors could replace.
+        may_keep_inputs = not private.has_saved_tensor_hooks()
+        if may_keep_inputs and (step := _run_forward(output, metric, tensors, reg, options)):
             return private.apply_unobserved(_Direct, step, on_general_route, *tensors)
     elif _is_one_sample(tensors):
         return private.call_or_map(on_general_route, as_a_batch, *tensors)
@@ -144,24 +146,37 @@ class _Direct(torch.autograd.Function):
     def forward(
         ctx: Any, step: Step, on_general_route: Callable[..., Tensor], *tensors: Any
     ) -> Tensor:
-        ctx.step, ctx.on_general_route = step, on_general_route
+        ctx.steps, ctx.on_general_route = [step], on_general_route
         ctx.save_for_backward(*tensors)
         return torch.from_numpy(step.value)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, step, needs = ctx.saved_tensors, ctx.step, ctx.needs_input_grad[2:]
-        if not private.keeps_graph():
-            del ctx.step  # it holds the inputs, which autograd is about to release
-        gradients = None
-        if not torch.is_grad_enabled() and private.is_unobserved((cotangent,)):
-            with contextlib.suppress(KernelError), np.errstate(all="ignore"):
-                gradients = step.pull_back(cotangent.numpy(force=True), needs)
-        if gradients is None:
-            return None, None, *_pull_back(ctx.on_general_route, tensors, needs, cotangent)
-        pairs = zip(gradients, tensors, strict=True)
-        shaped = [None if g is None else torch.from_numpy(g.reshape(t.shape)) for g, t in pairs]
-        return None, None, *shaped
+        saved = ctx.steps, ctx.on_general_route, ctx.saved_tensors, ctx.needs_input_grad[2:]
+        if not torch.compiler.is_compiling():
+            return None, None, *_run_backward(*saved, cotangent)
+        from .ops.compiler import outside_the_graph
+
+        return None, None, *outside_the_graph(_run_backward, *saved, cotangent)
+
+
+def _run_backward(
+    steps: list[Step],
+    on_general_route: Callable[..., Tensor],
+    tensors: Sequence[Any],
+    needs: Sequence[bool],
+    cotangent: Tensor,
+) -> list[Tensor | None]:
+    # The step holds the inputs, so it is released when autograd releases those.
+    step = steps[0] if private.keeps_graph() else steps.pop()
+    gradients = None
+    if not torch.is_grad_enabled() and private.is_unobserved((cotangent,)):
+        with contextlib.suppress(KernelError), np.errstate(all="ignore"):
+            gradients = step.pull_back(cotangent.numpy(force=True), needs)
+    if gradients is None:
+        return _pull_back(on_general_route, tensors, needs, cotangent)
+    pairs = zip(gradients, tensors, strict=True)
+    return [None if own is None else torch.from_numpy(own.reshape(t.shape)) for own, t in pairs]
 
 
 def _pull_back(
@@ -172,7 +187,7 @@ def _pull_back(
 ) -> list[Tensor | None]:
     """Compute the call again, and differentiate that."""
     is_differentiated = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), private.outside_transforms():
         # A tensor may be given twice, or depend on another. Each view has only its own gradient.
         views = [t.view_as(t) if needed else t for t, needed in zip(tensors, needs, strict=True)]
         value = function(*views)

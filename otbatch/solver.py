@@ -1,4 +1,4 @@
-"""The general call."""
+"""``solve``: check, route, solve and wrap. The losses' small steps bypass it; see ``direct``."""
 
 import functools
 
@@ -86,6 +86,7 @@ def solve_problem(
     Args:
         inputs: The user's tensors, to watch for changes.
         unit: As in ``find_result``.
+        masses: Those of partial transport.
     """
     problem, start = with_start(problem, bins, init)
     result = find_result(problem, start, unit)

@@ -212,10 +212,54 @@ def test_a_batch_of_cotangents():
 def test_backward_may_be_repeated_and_then_releases_the_inputs():
     leaf = torch.rand(3, 5, 5, requires_grad=True)
     loss = otbatch.sinkhorn2([], [], leaf, 0.1)
-    step = weakref.ref(loss.grad_fn.step.pull_back)
+    step = weakref.ref(loss.grad_fn.steps[0].pull_back)
     loss = loss.sum()
     close(torch.autograd.grad(loss, leaf, retain_graph=True), torch.autograd.grad(loss, leaf), 0)
     assert step() is None
+
+
+def test_backward_uses_the_copies_that_a_hook_has_saved():
+    x, y, loss = torch.rand(5, 2, requires_grad=True), torch.rand(6, 2) + 1, PointCloudLoss(0.1)
+    expected = torch.autograd.grad(loss(x, y), x)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        value = loss(x, y)
+    y.uniform_()
+    close(torch.autograd.grad(value, x), expected, 1e-12)
+
+
+BACKWARDS = {
+    "inference mode": lambda pull_back, one: torch.inference_mode()(pull_back)(one),
+    "compiled": lambda pull_back, one: torch.compile(pull_back, backend="eager")(one),
+    "jvp": lambda pull_back, one: torch.func.jvp(pull_back, (one,), (one,))[1],
+}
+
+
+@pytest.mark.parametrize("context", BACKWARDS)
+def test_backward_finds_the_general_route_in_any_context(context):
+    """The gradient in a divergence's matrix always comes from there."""
+    cost = LINE.clone().requires_grad_()
+    loss = divergence(cost, *apart(), reg=0.05)
+
+    def pull_back(cotangent):
+        keep = {"retain_graph": True, "create_graph": context == "jvp"}
+        return torch.autograd.grad(loss, cost, cotangent, **keep)[0]
+
+    close(BACKWARDS[context](pull_back, torch.ones(())), pull_back(torch.ones(())), 1e-9)
+
+
+@pytest.mark.parametrize("mass", [1e-170, 1e160])
+def test_the_gradient_of_a_divergence_does_not_depend_on_the_mass(mass):
+    def gradient(mass):
+        return with_gradients(lambda a, b: divergence(LINE, a, b, reg=0.05), mass * a, mass * b)[1:]
+
+    a, b = apart()
+    close(gradient(mass), gradient(1.0), 1e-8)
+
+
+@pytest.mark.filterwarnings("error")
+def test_masses_beyond_each_others_range_give_no_warning_of_numpys():
+    a, b = (weights.float() for weights in apart())
+    assert divergence(LINE.float(), 1e-40 * a, b, reg=0.05, check="ignore") >= 0
 
 
 def test_an_input_that_is_changed_before_backward_raises():

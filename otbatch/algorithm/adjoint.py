@@ -25,7 +25,7 @@ from ..costs.base import Kernel
 from .cells import CellSystem
 from .marginals import greatest_softness, marginals
 from .over_rows import OverRows
-from .schedule import COLUMN_SLACK, NEGLIGIBLE_MASS, direct_after
+from .schedule import COLUMN_SLACK, NEGLIGIBLE_MASS, factorise_after
 from .spare import Pool
 
 # A plan that splits into blocks leaves a constant free on each. A ridge of this many roundings
@@ -201,7 +201,7 @@ class System:
     def _steps_before_factorising(self, right: Tensor) -> int | None:
         """None if the matrix is too large, the budget too small, or ``tol`` is 0."""
         settings, columns = self._settings, right.shape[-1]
-        patience = direct_after(columns)
+        patience = factorise_after(columns)
         if patience is None or patience >= settings.n_iter or settings.tol == 0:
             return None
         rows = self._over_rows.ranks.most_rows(self._a.shape[-1])

@@ -20,7 +20,7 @@ from .iteration import Evaluation, Iteration
 from .linearisation import has_mass, moving_weights, newton_gradient, system_at
 from .over_rows import OverRows
 from .plan import extent
-from .schedule import COOLING, NOISE, direct_after, newton_products
+from .schedule import COOLING, NOISE, factorise_after, newton_products
 from .starts import find_cost_range
 
 # Each column's ridge is its error over this radius, which then bounds the step. A flow that is too
@@ -58,7 +58,7 @@ def refine(batch: Batch, f: Tensor, g: Tensor) -> Refined:
     dtype, columns = batch.settings.working_dtype, g.shape[1]
     settings = batch.settings._replace(dtype=dtype, tol=DEFAULT_TOL[dtype], role="alone")
     exact = replace(batch, settings=settings)
-    system_size = 0 if direct_after(columns) is None else 2 * (batch.pairs + columns**2)
+    system_size = 0 if factorise_after(columns) is None else 2 * (batch.pairs + columns**2)
     parts = [_refine_chunk(chunk, f[own], g[own]) for own, chunk in exact.chunks(extra=system_size)]
     return Refined(*map(torch.cat, zip(*parts, strict=True)))
 
@@ -89,7 +89,7 @@ def _refine_chunk(chunk: Chunk, f: Tensor, g: Tensor) -> Refined:
 
 
 def _can_factorise(iteration: Iteration) -> bool:
-    return direct_after(iteration.shares.shape[1]) is not None
+    return factorise_after(iteration.shares.shape[1]) is not None
 
 
 def _anneal(chunk: Chunk, a: Tensor, b: Tensor, g: Tensor, samples: Tensor) -> _NewtonResult:

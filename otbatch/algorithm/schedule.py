@@ -233,7 +233,7 @@ def newton_products(n_iter: int) -> int:
     return n_iter // 2
 
 
-def direct_after(columns: int) -> int | None:
+def factorise_after(columns: int) -> int | None:
     """After how many iterations a dense factorisation becomes cheaper than more, if it does.
 
     Annealing takes up to 200, and twenty Newton steps cost about two iterations per column.

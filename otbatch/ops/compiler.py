@@ -16,6 +16,11 @@ torch.compiler.allow_in_graph(OPAQUE)
 
 
 @torch.compiler.disable
+def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+@torch.compiler.disable
 def group_needs_a_graph_break(
     function: Callable[..., Any], *arguments: Any, **keywords: Any
 ) -> Any:

@@ -3,7 +3,8 @@
 What only saves time has a public route, which is taken if a name is missing.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -129,6 +130,30 @@ def without_autocast() -> Any:
 def keeps_graph() -> bool:
     """Whether the backward pass that is running may be run again."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether checkpointing or the like decides what autograd saves."""
+    if not torch.is_grad_enabled():
+        return False
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Suspend the running transforms of ``torch.func``."""
+    layers = [
+        transforms.pop_dynamic_layer_stack() for _ in transforms.get_interpreter_stack() or ()
+    ]
+    try:
+        yield
+    finally:
+        for layer in reversed(layers):
+            transforms.push_dynamic_layer_stack(layer)
 
 
 def forward_mode_depth() -> int:

@@ -55,7 +55,7 @@ def load(name: str) -> Engine:
 
 
 def tuned_engine(name: str, device: torch.device) -> Engine | None:
-    """The tuned engine that this name asks for. "auto" takes Triton only once it is measured."""
+    """The tuned engine that this name asks for. Off the CPU, "auto" asks for none."""
     if name in EXTRAS:
         return load(name)
     if name != "auto" or device.type != "cpu" or not INSTALLED["numba"]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..algorithm.accelerators import Accelerator, IterativeNewton, Newton
 from ..algorithm.batch import Batch, Samples
-from ..algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, direct_after
+from ..algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, factorise_after
 from ..core.memory import working_set
 from ..core.precision import FLOAT32_PRODUCTS_TOL, TIGHTEST_TOL, has_exact_float32_products
 from ..core.problem import Problem, Settings
@@ -83,28 +83,29 @@ class Route(NamedTuple):
 
 @functools.lru_cache(256)
 def choose_route(facts: Facts) -> Route:
-    """The one place where it is decided which code computes a call."""
+    """Decide which engine computes an operator's call, and what finishes its samples."""
     settings = facts.settings
     tuned = tuned_engine(settings.engine, facts.device)
     offer = tuned.offer(facts) if tuned else NO_OFFER
     # No kernel solves a problem that is divided among ranks, or partial transport.
     takes_samples = offer.iterations > 0 and not settings.group and not settings.partial
-    is_narrow = settings.dtype != settings.working_dtype
+    has_two_dtypes = settings.dtype != settings.working_dtype
     newton = _newton_finish(facts)
-    # A fixed or a short budget often ends with a status, which only the general route reports.
-    mostly_ends_there = newton is not None or settings.kind == "scores"
+    # The direct route gives way to the general one at any status. A loss with a fixed or a short
+    # budget often has one, and `normalize` reports none.
+    rarely_has_status = newton is not None or settings.kind == "scores"
     return Route(
         engine=tuned if takes_samples else None,
         offer=offer,
         may_hand_on=settings.may_hand_on(facts.device),
-        in_float32=is_narrow and not takes_samples and _suits_float32(facts),
-        has_rounded_f=takes_samples or (is_narrow and not settings.unroll),
+        in_float32=has_two_dtypes and not takes_samples and _suits_float32(facts),
+        has_rounded_f=takes_samples or (has_two_dtypes and not settings.unroll),
         # A few iterations solve a self term at any blur.
         may_be_fine=facts.pairs > facts.working_set and not settings.symmetric(),
         budget=settings.n_iter - newton.steps if newton else settings.n_iter,
         newton=newton,
         tighter_tols=_tighter_tols(settings),
-        direct=offer.run_step if takes_samples and mostly_ends_there else None,
+        direct=offer.run_step if takes_samples and rarely_has_status else None,
     )
 
 
@@ -150,7 +151,7 @@ def _newton_finish(facts: Facts) -> NewtonFinish | None:
     settings, columns = facts.settings, facts.m
     if settings.stopping_tol() == 0 or settings.n_iter < NEWTON_BUDGET:
         return None
-    steps, after = max(NEWTON_STEPS, settings.n_iter // 8), direct_after(columns)
+    steps, after = max(NEWTON_STEPS, settings.n_iter // 8), factorise_after(columns)
     if after is not None and facts.pairs <= _NEWTON_PAIRS:
         return NewtonFinish(steps, Newton, Newton, after)
     # Near a permutation conjugate gradients stall at small errors, and a factorisation does not.

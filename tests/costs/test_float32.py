@@ -169,7 +169,7 @@ def test_a_shared_kernel_is_right_across_the_end_of_its_range(ratio):
 
 def test_an_adjoint_system_that_float32_leaves_unsolved_is_solved_again():
     with (
-        mock.patch("otbatch.algorithm.adjoint.direct_after", return_value=2),
+        mock.patch("otbatch.algorithm.adjoint.factorise_after", return_value=2),
         spy(backward, "_pull_back") as pulled,
     ):
         against_float64(loss(reg=0.02), torch.rand(2, 30, 30))

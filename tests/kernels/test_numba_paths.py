@@ -284,6 +284,26 @@ def test_the_gradient_of_regularized_in_a_dense_cost_is_the_plan(m, offset, is_s
     assert relative_error(gradient, plans) < (2e-6 if dtype == torch.float32 else 1e-11)
 
 
+@pytest.mark.parametrize(
+    ("m", "offset", "is_taken"), [(8, 0, True), (7, 0, False), (8, 3e3, False)]
+)
+def test_only_the_single_pass_reads_f(m, offset, is_taken):
+    cost = (torch.rand(11, m) + offset).requires_grad_()
+    solution = solve(cost, reg=0.05, engine="numba")
+    solution._result.f.add_(0.05 * math.log(2))
+    (gradient,) = torch.autograd.grad(solution.regularized, cost)
+    close(gradient.sum(), 2.0 if is_taken else 1.0)
+
+
+def test_mass_crosses_a_far_cost_within_a_short_budget():
+    """This takes a reheating whose stages run to `tol`, and extrapolation between them."""
+    cost = torch.rand(100, 20, 16).float()
+    cost[:, :10, 8:] += 1e3
+    cost[:, 10:, :8] += 1e3
+    a, b = simplex(100, 20).float(), simplex(100, 16).float()
+    assert solve(cost, a, b, reg=0.1, n_iter=100, check="ignore").converged.sum() >= 75
+
+
 @pytest.mark.parametrize("distance", [15, 100])
 def test_clusters_of_unequal_mass_start_again_within_the_kernel(distance):
     """Their first start ignores the costs between the clusters, and fails its trial."""

@@ -142,7 +142,7 @@ def test_a_factorisation_on_cells_gives_what_one_on_bins_gives(debias, monkeypat
         function = lambda *t: barycenter(Grid(96), *t, reg=0.5, debias=debias, tol=1e-7)  # noqa: E731
         return with_gradients(function, spectra(96, (13.0, 21.0), 1.0, 1e-4), torch.ones(2))
 
-    monkeypatch.setattr("otbatch.methods.barycenter.phases.direct_after", lambda _: 20)
+    monkeypatch.setattr("otbatch.methods.barycenter.phases.factorise_after", lambda _: 20)
     expected = run()
     monkeypatch.setattr("otbatch.methods.barycenter.factorisation.MOST_CELLS", 24)
     with spy(loop, "Jacobian") as refined:
@@ -239,7 +239,7 @@ def test_a_factorisation_gives_the_gradient_of_the_iterations(debias, monkeypatc
 
     arguments = simplex(2, 3, 9), simplex(3)
     expected = run()
-    monkeypatch.setattr("otbatch.methods.barycenter.phases.direct_after", lambda _: 2)
+    monkeypatch.setattr("otbatch.methods.barycenter.phases.factorise_after", lambda _: 2)
     with spy(Factorisation, "solve") as factorised:
         close(run(), expected, 1e-6)
     assert factorised.called

@@ -22,7 +22,9 @@ from ...algorithm.schedule import (
     HOTTEST,
     LAST_STAGE,
     LEAST_STAGE_TOL,
+    OVERHEATING,
     PLATEAU_BAND,
+    REHEATING,
     STAGE_TOL,
     STAGE_TOL_FACTOR,
     WARM_PROGRESS,
@@ -113,8 +115,8 @@ class AnnealingStage(NamedTuple):
     """The number of iterations before the stage."""
     tol: float
     """The error at which it ends."""
-    restart_scale: float
-    """The first scale of the start that takes over if the trial fails."""
+    first_scale: float
+    """That of the latest cold start. After a reheating it is below ``for_near_costs``."""
     trial: TrialRecord
 
 
@@ -157,12 +159,25 @@ def _cold_trial(is_running: bool, iterations: int) -> TrialRecord:
 
 
 @routine
-def cold_start(scales: ScaleRange, scale: float, iterations: int) -> AnnealingStage:
-    """The first stage of a start at this scale, after this many iterations."""
+def cold_start(scales: ScaleRange, iterations: int) -> AnnealingStage:
+    """The first stage of a start that ignores the far costs, after this many iterations."""
+    scale = scales.for_near_costs
     tol = min(max(STAGE_TOL_FACTOR * scale / scales.final, LEAST_STAGE_TOL), STAGE_TOL)
     trial = _cold_trial(scale > scales.for_all_costs, iterations)
-    restart_scale = max(scale / FLATTENING, scales.for_all_costs)
-    return AnnealingStage(scale, iterations, tol, restart_scale, trial)
+    return AnnealingStage(scale, iterations, tol, scale, trial)
+
+
+@routine
+def reheat(
+    failed: AnnealingStage, scales: ScaleRange, options: LoopOptions, iterations: int
+) -> AnnealingStage:
+    """The first stage of a hotter start. Its stages run to ``tol``, so mass crosses each gap."""
+    was_reheated = failed.first_scale < scales.for_near_costs
+    scale = failed.first_scale / (REHEATING if was_reheated else FLATTENING)
+    if scale < OVERHEATING * scales.for_all_costs:
+        scale = scales.for_all_costs / OVERHEATING
+    trial = _cold_trial(scale > scales.for_all_costs, iterations)
+    return AnnealingStage(scale, iterations, options.trial_tol, scale, trial)
 
 
 @routine
@@ -231,4 +246,4 @@ def next_stage(
     if iterations == options.budget - 1:  # the last iteration is always at reg
         scale = scales.final
     start = stage.start if scale == stage.scale else iterations
-    return AnnealingStage(scale, start, stage.tol, stage.restart_scale, trial)
+    return AnnealingStage(scale, start, stage.tol, stage.first_scale, trial)

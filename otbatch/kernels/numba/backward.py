@@ -197,7 +197,7 @@ def _solve(
 
 
 @routine
-def _slopes(side: SideOutputs, sample: int, live: int) -> WeightGradients:
+def _weight_gradients(side: SideOutputs, sample: int, live: int) -> WeightGradients:
     side.has_empty_bins[sample] = live < side.gradient.shape[1]
     return WeightGradients(
         row(side.gradient, sample), row(side.responses, sample), row(side.transform, sample)
@@ -245,7 +245,10 @@ def _apply_rule(
 
     outputs.residual[sample] = solved.residual
     if job.rows.gradient.size:
-        rows, columns = _slopes(job.rows, sample, work.n), _slopes(job.columns, sample, work.m)
+        rows, columns = (
+            _weight_gradients(job.rows, sample, work.n),
+            _weight_gradients(job.columns, sample, work.m),
+        )
         write_weight_gradients(work, system, vjp, solved, bins, given_b, rows, columns)
     if wants_cost_gradient(targets):
         _complete_unknowns(work, system, vjp, solved)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...algorithm.batch import Batch, Targets
 from ...algorithm.derivatives import LOSSES, Gradients, Needs
 from ...algorithm.looseness import is_sensitive
-from ...algorithm.schedule import Allowance, allowance, direct_after, system_tolerance
+from ...algorithm.schedule import Allowance, allowance, factorise_after, system_tolerance
 from ...core.precision import TIGHTEST_TOL
 from ...core.problem import Optimum, Settings
 from ..base import VECTORS, PulledBack, Vjp
@@ -109,8 +109,8 @@ def _task_for(
     most_iterations: int,
     columns: int,
 ) -> backward.BackwardTask:
-    # Beyond `direct_after` steps, torch's factorisation is the cheaper way on.
-    patience = direct_after(columns) if settings.tol > 0 else None
+    # Beyond `factorise_after` steps, torch's factorisation is the cheaper way on.
+    patience = factorise_after(columns) if settings.tol > 0 else None
     budget = min(settings.n_iter, most_iterations, patience or settings.n_iter)
     tightest = TIGHTEST_TOL[kernel_dtype(settings)]
     worst_residual = max(settings.tol, tightest)

@@ -96,7 +96,7 @@ def _load_and_iterate(
             scales = plan_scales(near_spread(work, costs, reg), costs.spread, scale)
         elif not grid.is_narrow(work, scale):
             scales = plan_scales(costs.spread, costs.spread, scale)
-    stage = cold_start(scales, scales.for_near_costs, 0)
+    stage = cold_start(scales, 0)
     set_cold_scaling(work)
     if is_warm and _add_init(work, init, scale, costs.spread, reg):
         stage = warm_start(scales, reg)

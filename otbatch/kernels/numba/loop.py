@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...algorithm.schedule import (
     COLD_ERROR,
+    COOLING,
     DRIFT,
     LEAST_UNBALANCED_TOL,
     NOISE,
@@ -25,7 +26,15 @@ from .anderson import (
     reject,
     take_plain_step,
 )
-from .annealing import AnnealingStage, LoopOptions, ScaleRange, cold_start, next_stage, record_error
+from .annealing import (
+    AnnealingStage,
+    LoopOptions,
+    ScaleRange,
+    cold_start,
+    next_stage,
+    record_error,
+    reheat,
+)
 from .blocks import LOG2_E
 from .components import WARM_START
 from .jit import routine
@@ -178,7 +187,7 @@ def _prepare_round(
     if is_new_start:
         set_cold_scaling(work)
     elif needs_kernel:
-        _carry_over_scaling(work, stage.scale / state.stage.scale)
+        _carry_over_scaling(work, state.stage.scale, stage, scales)
     elif extrapolates:
         trust = extrapolate(work, trust)
     else:
@@ -207,8 +216,10 @@ def _choose_stage(
     trial, has_failed = record_error(stage.trial, options, last.iterations, last.error)
     if trial.is_warm and last.iterations == 1 and options.budget > 2:
         has_failed = not _is_fair_warm_start(work, last.error, scales)
+    if has_failed and trial.is_warm:
+        return cold_start(scales, last.iterations), True
     if has_failed:
-        return cold_start(scales, stage.restart_scale, last.iterations), True
+        return reheat(stage, scales, options, last.iterations), True
     iterations, error = last.iterations, last.error
     return next_stage(stage, trial, scales, options, iterations, error, is_accepted), False
 
@@ -226,9 +237,22 @@ def _is_fair_warm_start(work: Work, error: float, scales: ScaleRange) -> bool:
 
 
 @routine
-def _carry_over_scaling(work: Work, cooling: float) -> None:
-    """Set ``work.scaling`` from the plain step, for a scale this many times the kernel's."""
+def _carry_over_scaling(
+    work: Work, old_scale: float, stage: AnnealingStage, scales: ScaleRange
+) -> None:
+    """Set ``work.scaling`` for this stage's kernel, from the plain step on the old one.
+
+    After a reheating, ``g`` is extrapolated along a line in ``eps`` through the ends of the last
+    two stages. There are two from the second cooling on.
+    """
+    is_reheated = stage.first_scale < scales.for_near_costs
+    extrapolates = is_reheated and stage.scale > old_scale > stage.first_scale
+    stretch = (1 - old_scale / stage.scale) / (COOLING - 1)  # the next in eps, over the last
     log_v = history_in(work.shared, work.width).end
     for j in range(work.m):
         log_b = as_float64(work.log_b[j])
-        work.scaling[j] = (work.psi[j] - log_b + log_v[j]) * cooling + log_b
+        g = (work.psi[j] - log_b + log_v[j]) / old_scale
+        start = g + stretch * (g - work.earlier_g[j]) if extrapolates else g
+        if stage.scale != old_scale:
+            work.earlier_g[j] = g
+        work.scaling[j] = start * stage.scale + log_b

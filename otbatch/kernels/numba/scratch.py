@@ -55,7 +55,7 @@ def layout_for(
     # The extra entries align the floats, and keep the threads off each other's cache lines.
     return Layout(
         floats=(size // CACHE_LINE + 2) * CACHE_LINE,
-        doubles=width + CACHE_LINE,
+        doubles=2 * width + CACHE_LINE,
         indices=height + width + CACHE_LINE,
         matrix=matrix_size,
         cloud=cloud_size,
@@ -159,6 +159,7 @@ def make_work(context: Context, sample: int, bins: Bins) -> Work:
         shared=shared,
         spare=at(shared, _SHARED_ROWS * width + _HISTORY_VECTORS * LANES),
         scaling=pointer(memory.doubles),
+        earlier_g=at(pointer(memory.doubles), width),
         rows=pointer(memory.indices),
         columns=at(pointer(memory.indices), height),
         lanes=pointer(memory.lanes),

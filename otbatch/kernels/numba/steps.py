@@ -172,7 +172,7 @@ def _self_gradients(
 
 def _through_unit_mass(gradient: np.ndarray, weights: np.ndarray, mass: np.ndarray) -> np.ndarray:
     """From a gradient in ``weights / mass`` to that in the weights."""
-    return (gradient - (gradient * weights).sum(-1, keepdims=True) / mass) / mass
+    return (gradient - (gradient * (weights / mass)).sum(-1, keepdims=True)) / mass
 
 
 def _normalize(call: SmallCall, scores: np.ndarray) -> Step | None:

@@ -151,6 +151,7 @@ class Work(NamedTuple):
     spare: Pointer  # for the `Points` of an output or its cotangent
     # In other dtypes
     scaling: DoublePointer  # the whole log-scaling psi + log_v of each column, in float64
+    earlier_g: DoublePointer  # at the end of the stage before this one, in float64
     rows: IndexPointer  # where each bin is in the input
     columns: IndexPointer
     lanes: IndexPointer  # 0 to 7

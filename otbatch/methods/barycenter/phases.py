@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, direct_after
+from ...algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, factorise_after
 from ...core.precision import divide, zero_nonfinite
 from ...core.status import INVALID, NOT_CONVERGED
 from . import loop
@@ -41,7 +41,7 @@ class SolvedPhase(NamedTuple):
 def newton_patience(inputs: BarycenterBatch) -> int | None:
     """After how many iterations a factorisation takes over, if one may."""
     settings, bins = inputs.batch.settings, inputs.log_histograms.shape[-1]
-    patience = direct_after(min(bins, MOST_CELLS))
+    patience = factorise_after(min(bins, MOST_CELLS))
     if patience is None or bins > _MOST_FACTORISED:
         return None
     if settings.tol == 0 or settings.n_iter < NEWTON_BUDGET:
