@@ -61,14 +61,14 @@ def make_accurate_for_reading(
 
     In a backward pass, the engine's own kernel does that part.
     """
-    engine, found = route.engine_that_solved(optimum.is_tuned), None
-    if engine:
-        found = engine.find_loose(for_engine(batch, route), optimum, output, route.tighter_tols)
-    if found is None:
-        return make_accurate(batch, route, optimum.f, optimum.g, output)
+    f, g, is_tuned, _ = optimum
+    engine = route.engine_that_solved(is_tuned)
+    if engine is None:
+        return make_accurate(batch, route, f, g, output)
 
-    f, g, suspects = found
-    is_distorted = suspects & optimum.is_tuned & _has_raised_weights(batch)
+    found = engine.find_loose(for_engine(batch, route), optimum, output, route.tighter_tols)
+    f, g, suspects = found or (f, g, torch.ones_like(is_tuned))
+    is_distorted = suspects & is_tuned & _has_raised_weights(batch)
     for own, part in route.hand_on(batch, is_distorted):
         f, g = f.clone(), g.clone()
         again = forward.solve(part, route.on_torch(), None)
