@@ -16,7 +16,7 @@ from .workloads import GRADIENT_RTOL, LOSS_RTOL, WORKLOADS, Workload, errors
 # Over the fastest peer, for linear and regularized; over the POT loop; and the torch engine's own.
 TARGETS = {
     "digits": (30, 12, 700, 3),
-    "sets": (30, 20, 1000, 1),
+    "sets": (30, 25, 1000, 1),
     "colours": (30, 20, None, 3),
     "sharp": (None, 20, None, 1),
     "images": (80, 80, 80, 3),

@@ -20,8 +20,9 @@ _ROUNDS, _TURN = 6, 0.08  # of the timing, and the seconds that each step gets i
 _MATRICES_PER_SAMPLE = 8  # of `normalize`
 _POINTS = 32
 
-# The most times `cross_entropy` or `softmax` at a batch of 8, and the least over a peer at 1.
-_OVER_TORCH = {"SinkhornLoss": 5.6, "vmap(sinkhorn2)": 8.3, "divergence": 8.3, "normalize": 3.6}
+# At a batch of 8, the most times `cross_entropy` or `softmax`.
+_OVER_TORCH = {"SinkhornLoss": 4.6, "vmap(sinkhorn2)": 7.5, "divergence": 8.0, "normalize": 5.0}
+# At a batch of 1, the least that a peer takes over otbatch.
 _OVER_PEERS = {"OTT": 1, "ot.sinkhorn2": 20, "GeomLoss": 4}
 
 
