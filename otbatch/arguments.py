@@ -172,12 +172,6 @@ def with_batch_ndim(problem: Problem, ndim: int) -> Problem:
     return Problem(x, y, problem.a[lead], problem.b[lead], problem.reg[lead], problem.settings)
 
 
-def batch_of(problem: Problem) -> list[int]:
-    """Its batch shape."""
-    shapes = [t.shape[: problem.reg.ndim] for t in problem.tensors() if t is not None]
-    return broadcast_batches({str(k): shape for k, shape in enumerate(shapes)})
-
-
 def broadcast_batches(shapes: dict[str, Sequence[int]]) -> list[int]:
     """The common batch shape, or an error that names the shapes."""
     common = [1] * max([len(shape) for shape in shapes.values()])

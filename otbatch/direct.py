@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from .algorithm.derivatives import MATRICES
-from .arguments import AnyCost, Options, batch_of, make_problem
+from .arguments import AnyCost, Options, make_problem
 from .costs import PointCloud
 from .costs.matrix import Scores
 from .kernels.base import KernelError, SmallCall, Step
 from .ops import private
+from .ops.registry import batch_shape
 from .routing.route import routed_batch
 
 General = Callable[[Any, Tensor | None, Tensor | None], Tensor]
@@ -126,7 +127,7 @@ def _prepare(
     x, y, a, b = given
     cost = Scores(x) if output in MATRICES else _cost(metric, x, y)
     problem = make_problem(cost, a, b, reg, *options)
-    shape, n, m = tuple(batch_of(problem)), problem.a.shape[-1], problem.b.shape[-1]
+    shape, n, m = batch_shape(problem), problem.a.shape[-1], problem.b.shape[-1]
     samples = math.prod(shape)
     pairs = zip(given, _OWN_DIMS, strict=True)
     entries = {t.shape[:-own].numel() if t.numel() else 0 for t, own in pairs if t is not None}
@@ -136,9 +137,8 @@ def _prepare(
     _, route = routed_batch(problem, shape)
     if route.direct is None:
         return None
-    return SmallCall(
-        route.direct, output, problem.settings, shape, n, m, route.budget, route.tighter_tols
-    )
+    budget, tighter_tols = route.engine_budget(), route.tighter_tols
+    return SmallCall(route.direct, output, problem.settings, shape, n, m, budget, tighter_tols)
 
 
 class _Direct(torch.autograd.Function):

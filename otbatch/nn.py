@@ -23,7 +23,7 @@ from .solver import solve
 
 _OBJECTIVES = ("linear", "regularized", "divergence")
 _REDUCTIONS = ("mean", "sum", "none")
-_OPTIONS = ("n_iter", "tol", "unbalanced", "engine", "check", "unroll")
+_OPTIONS = Options._fields
 
 
 class _Loss(CastAwareModule):

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from .algorithm.plan import Usable
 from .algorithm.spare import is_spare, shared_level
-from .arguments import batch_of, broadcast_batches, check_real, with_batch_ndim
+from .arguments import broadcast_batches, check_real, with_batch_ndim
 from .core.precision import divide, zero_nonfinite
 from .core.problem import Problem
+from .ops.registry import batch_shape
 
 
 class Masses(NamedTuple):
@@ -46,7 +47,7 @@ def at_unit_mass(problem: Problem, mass: float | Tensor) -> tuple[Problem, Masse
     settings, device = problem.settings, problem.a.device
     if not isinstance(mass, Tensor):
         mass = torch.full((), float(mass), dtype=settings.working_dtype, device=device)
-    ndim = len(broadcast_batches({"the problem": batch_of(problem), "partial": mass.shape}))
+    ndim = len(broadcast_batches({"the problem": batch_shape(problem), "partial": mass.shape}))
     x, y, a, b, reg, _ = with_batch_ndim(problem, ndim)
     a, b, mass = settings.widen(a), settings.widen(b), settings.widen(mass.to(device))
 

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from .arguments import batch_of, broadcast_batches, with_batch_ndim
+from .arguments import broadcast_batches, with_batch_ndim
 from .core.problem import Problem
 from .costs import GroundCost
 from .costs.description import Bins
+from .ops.registry import batch_shape
 from .sharding import Shared, fingerprint
 from .solution import Solution
 
@@ -49,6 +50,6 @@ def _potentials(problem: Problem, bins: Bins, init: Init) -> list[Tensor]:
             f"those of a problem with {bins[0]} and {bins[1]} bins, on {problem.a.device}."
         )
     shapes = {"init f": pair[0].shape[:-1], "init g": pair[1].shape[:-1]}
-    broadcast_batches({"the problem": batch_of(problem), **shapes})
+    broadcast_batches({"the problem": batch_shape(problem), **shapes})
     pad, widen = torch.nn.functional.pad, problem.settings.widen
     return [widen(t.detach() if t.shape[-1] else pad(t.detach(), (0, 1))) for t in pair]

@@ -32,8 +32,7 @@ def solve(
         if declined is not None and len(left := declined.nonzero()[:, 0]):
             wide = replace(batch.select(samples).select(left), in_float32=False)
             solved = solve(wide, None if start is None else start[left], phase, accelerator)
-            for output, update in zip(result, solved, strict=True):
-                output[left] = update
+            result.overwrite(left, solved)
         parts.append(result)
     return concatenated(parts)
 

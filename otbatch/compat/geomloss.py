@@ -89,10 +89,11 @@ class SamplesLoss(nn.Module):
         is_batch = any(
             isinstance(t, Tensor) and t.ndim > own for t, own in ((a, 1), (b, 1), (x, 2), (y, 2))
         )
-        if callable(metric) or self.potentials:  # both have a batch dimension in any case
-            cloud = (
-                _with_one_batch_shape(cloud) if is_batch else PointCloud(x[None], y[None], metric)
-            )
+        if callable(metric) and is_batch:  # it is promised one batch size
+            batch = broadcast_batches({"x": x.shape[:-2], "y": y.shape[:-2]})
+            cloud = PointCloud(x.expand(*batch, -1, -1), y.expand(*batch, -1, -1), metric)
+        elif (callable(metric) or self.potentials) and not is_batch:  # both have a batch of one
+            cloud = PointCloud(x[None], y[None], metric)
         if self.potentials:
             f, g = _potentials(cloud, a, b, self.debias, options)
             return f / factor, g / factor
@@ -116,14 +117,6 @@ class SamplesLoss(nn.Module):
     def extra_repr(self) -> str:
         names = "p", "blur", "reach", "debias", "potentials"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
-
-
-def _with_one_batch_shape(cloud: PointCloud) -> PointCloud:
-    """A callable metric is promised that."""
-    if not callable(cloud.metric):
-        return cloud
-    batch = broadcast_batches({"x": cloud.x.shape[:-2], "y": cloud.y.shape[:-2]})
-    return PointCloud(cloud.x.expand(*batch, -1, -1), cloud.y.expand(*batch, -1, -1), cloud.metric)
 
 
 def _positive(name: str, value: Any) -> float:

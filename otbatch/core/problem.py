@@ -160,3 +160,8 @@ class Result(NamedTuple):
     """Whether a tuned engine solved the sample. The others were beyond its accuracy, so the rest of
     the work on them is torch's too. The torch engine leaves their ``linear`` until it is read.
     ``Solution`` fills this in for a pickle of format 1."""
+
+    def overwrite(self, samples: slice | Tensor, update: "Result") -> None:
+        """Replace these samples' results, in place."""
+        for field, new in zip(self, update, strict=True):
+            field[samples] = new

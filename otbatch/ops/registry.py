@@ -58,7 +58,7 @@ def opaque(function: _Function) -> _Function:
     return function
 
 
-def batch_shape(problem: Problem, rest: Sequence[Any]) -> Shape:
+def batch_shape(problem: Problem, rest: Sequence[Any] = ()) -> Shape:
     """Every tensor has the same number of batch dimensions, each of size 1 or the batch's."""
     shape = list(problem.reg.shape)
     for tensor in (problem.x, problem.y, problem.a, problem.b, *rest):

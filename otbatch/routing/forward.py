@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..algorithm import refinement, torch_engine, unrolled
 from ..algorithm.accelerators import Accelerator, Anderson, Newton
-from ..algorithm.batch import Batch, Samples
+from ..algorithm.batch import Batch
 from ..algorithm.loop import Phase
 from ..core.problem import Result
 from ..core.status import NOT_CONVERGED
@@ -33,8 +33,7 @@ def solve(batch: Batch, route: Route, init: Tensor | None) -> Result:
     if is_fine is not None:
         result = multiscale.solve(batch, init, route.budget, solve)
     elif route.engine:
-        budget = min(route.budget, route.offer.iterations)
-        result, declined = route.engine.solve(for_engine(batch, route), init, budget)
+        result, declined = route.engine.solve(for_engine(batch, route), init, route.engine_budget())
     else:
         phase = Phase(route.budget, route.newton.after if route.newton else None)
         result = torch_engine.solve(replace(batch, in_float32=route.in_float32), init, phase)
@@ -45,11 +44,6 @@ def solve(batch: Batch, route: Route, init: Tensor | None) -> Result:
     return result
 
 
-def overwrite(result: Result, samples: Samples, update: Result) -> None:
-    for field, new in zip(result, update, strict=True):
-        field[samples] = new
-
-
 def _finish(
     batch: Batch, route: Route, init: Tensor | None, result: Result, declined: Tensor | None
 ) -> None:
@@ -57,7 +51,7 @@ def _finish(
     if declined is not None:
         for samples, part in route.hand_on(batch, declined):
             own_init = None if init is None else init[samples]
-            overwrite(result, samples, solve(part, route.on_torch(), own_init))
+            result.overwrite(samples, solve(part, route.on_torch(), own_init))
     if route.newton:
         _finish_by_newton(batch, route, result, route.newton)
     # Iterations are left if the first solver has stopped early for Newton's method, or for Ctrl-C.
@@ -78,7 +72,7 @@ def _unroll(batch: Batch, route: Route, start: Tensor | None) -> Result:
         return unrolled.solve(batch, start)
     result, declined = route.engine.solve(batch, None, route.budget)
     for samples, part in route.hand_on(batch, declined):
-        overwrite(result, samples, unrolled.solve(part, None))
+        result.overwrite(samples, unrolled.solve(part, None))
     return result
 
 
@@ -128,5 +122,5 @@ def _resume(
         more = torch_engine.solve(batch.select(samples), init, phase, accelerator)
         n_iter = result.n_iter[samples] + more.n_iter
         is_better = ((more.status & NOT_CONVERGED) == 0) | (more.error <= result.error[samples])
-        overwrite(result, samples[is_better], Result(*(field[is_better] for field in more)))
+        result.overwrite(samples[is_better], Result(*(field[is_better] for field in more)))
         result.n_iter[samples] = n_iter

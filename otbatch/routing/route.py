@@ -59,6 +59,10 @@ class Route(NamedTuple):
     direct: Callable[..., Step | None] | None
     """What runs a small step on the direct route, if the call may take that; see ``direct``."""
 
+    def engine_budget(self) -> int:
+        """The iterations that the tuned engine gets."""
+        return min(self.budget, self.offer.iterations)
+
     def on_torch(self) -> "Route":
         """For the samples that the tuned engine has declined. Float32 does not suffice for them."""
         return self._replace(engine=None)

@@ -76,7 +76,7 @@ def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> Tensor
         is_tuned = again.is_tuned & result.is_tuned[samples] & may_stay_tuned
         again = again._replace(status=result.status[samples], is_tuned=is_tuned)
         is_better = is_wanted & (~is_unfinished | (again.error <= result.error[samples]))
-        forward.overwrite(result, samples[is_better], Result(*(t[is_better] for t in again)))
+        result.overwrite(samples[is_better], Result(*(t[is_better] for t in again)))
     return is_inaccurate & misses(result.error, tols)
 
 

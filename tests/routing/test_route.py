@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from otbatch import Grid, PointCloud, solve
-from otbatch.arguments import Options, batch_of, make_problem
+from otbatch.arguments import Options, make_problem
+from otbatch.ops.registry import batch_shape
 from otbatch.routing.route import choose_route, routed_batch
 
 pytestmark = pytest.mark.cpu
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.cpu
 
 def route_for(cost, **options):
     problem = make_problem(cost, None, None, 0.1, *Options(**options))
-    return routed_batch(problem, tuple(batch_of(problem)))[1]
+    return routed_batch(problem, batch_shape(problem))[1]
 
 
 def test_calls_that_differ_only_in_values_and_batch_size_share_a_route():

@@ -41,7 +41,6 @@ def run_solver(
     if settings.unroll:
         unrolled.solve(launch, outputs)
         return outputs
-    budget = min(budget, launch.most_iterations())
     launch.run(
         forward.solve_samples,
         [(forward.SolverTask(inits, options_for(settings, budget), outputs),)] * launch.threads,
