@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .arguments import AnyCost, Options, ground_cost, make_problem
-from .core.precision import has_exact_float32_products
+from .core.precision import matmul_precision
 from .core.problem import Problem
 from .core.ranks import group_of, key_of, ranks_of, replicated
 from .costs import GroundCost, Matrix, PointCloud
@@ -186,7 +186,7 @@ def _shared(cost: GroundCost, a: Tensor | None, problem: Problem) -> Shared:
         "the values of reg": fingerprint(problem.reg),
         **{f"the option {name}": value for name, value in settings.items()},
         "the kind of device": problem.a.device.type,
-        "the matmul precision": has_exact_float32_products(),
+        "the matmul precision": matmul_precision(problem.a.device),
         "the grad mode": torch.is_grad_enabled(),
         "the batch shape of reg": tuple(problem.reg.shape),
         "whether reg requires grad": problem.reg.requires_grad,

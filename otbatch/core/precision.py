@@ -18,12 +18,25 @@ def working_dtype_for(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
 
 
-def has_exact_float32_products() -> bool:
-    """Whether the user has left float32 matrix products at their full precision."""
+def matmul_precision(device: torch.device) -> str:
+    """What a float32 matrix product may round its operands to: "ieee", "tf32" or "bf16"."""
+    if device.type in WITHOUT_FLOAT64:
+        return "ieee"
+    is_cuda = device.type == "cuda"
+    backend = torch.backends.cuda if is_cuda else torch.backends.mkldnn
     try:
-        return torch.get_float32_matmul_precision() == "highest"
-    except RuntimeError:  # torch's answer once a backend's own `fp32_precision` has been reduced
-        return False
+        precision: str = backend.matmul.fp32_precision
+    except AttributeError:  # before torch 2.9, one setting serves all the backends
+        if is_cuda:
+            return "tf32" if torch.backends.cuda.matmul.allow_tf32 else "ieee"
+        names = {"highest": "ieee", "high": "tf32", "medium": "bf16"}
+        return names[torch.get_float32_matmul_precision()]
+    return "ieee" if precision == "none" else precision
+
+
+def has_exact_float32_products(device: torch.device) -> bool:
+    """Whether float32 products have their full precision, or regain it in ``costs.products``."""
+    return matmul_precision(device) in ("ieee", "tf32")
 
 
 def solve_linear(matrix: Tensor, right: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from ..core.problem import Settings
 from ..core.ranks import nearest_to_zero
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .float32 import Float32Stored, fits_float32, is_too_flat
+from .products import unrounded
 from .stored import Absorbed, StoredKernel
 
 _ROUNDINGS = 32  # in a squared distance from a matrix product, relative to the squared norms
@@ -24,13 +25,13 @@ def defined_points(points: Tensor) -> Tensor:
 
 def _gradient_in_points(own: Tensor, others: Tensor, weights: Tensor) -> Tensor:
     """``2 sum_j weights_ji (own_i - others_j)``, in one pass over the weights."""
-    sums = (torch.cat([torch.ones_like(others[..., :1]), others], -1).mT @ weights).mT
+    sums = (torch.cat([torch.ones_like(others[..., :1]), others], -1).mT @ unrounded(weights)).mT
     return 2 * (sums[..., :1] * own - sums[..., 1:])
 
 
 def _squared_norms(points: Tensor) -> Tensor:
     """(..., n, 1). A product is several times as fast as a sum over a few coordinates."""
-    return points.square() @ points.new_ones(points.shape[-1], 1)
+    return unrounded(points.square()) @ points.new_ones(points.shape[-1], 1)
 
 
 @dataclass
@@ -90,7 +91,7 @@ class Cloud(Cost):
         x, y = self.x - self.origin, self.y - self.origin
         norms_x, norms_y = _squared_norms(x), _squared_norms(y)
         left = torch.cat([-2 * x, norms_x, torch.ones_like(norms_x)], -1)
-        squares = left @ torch.cat([y, torch.ones_like(norms_y), norms_y], -1).mT
+        squares = left @ unrounded(torch.cat([y, torch.ones_like(norms_y), norms_y], -1).mT)
         rounding = _ROUNDINGS * torch.finfo(x.dtype).eps
         if not self.by_product:
             # The value comes from differences. The product still gives the derivatives, which it

@@ -11,6 +11,7 @@ from ..core.problem import Settings
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
 from .factored import Gibbs, Multiply, SharedKernel
 from .float32 import KERNEL_LIFT, Float32Factored, Float32Stored, fits_float32, is_too_flat, lifted
+from .products import SplitMatrix, unrounded
 from .stored import Absorbed, StoredKernel, scaled_weights
 
 # Products can be subnormal once range(C) / reg is above this. A lifted kernel and a lifted vector
@@ -140,7 +141,8 @@ class SharedDense(Dense):
 
 
 def _product_with(matrix: Tensor) -> Multiply:
-    return lambda values, transpose: values @ (matrix if transpose else matrix.T)
+    factor = cache(lambda transpose: unrounded(matrix if transpose else matrix.T))
+    return lambda values, transpose: values @ factor(transpose)
 
 
 def _scattered_order(size: int) -> Tensor:
@@ -156,10 +158,10 @@ def _scattered_product_with(matrix: Tensor) -> Multiply:
     """
 
     @cache
-    def scattered(transpose: bool) -> tuple[Tensor, Tensor]:
+    def scattered(transpose: bool) -> tuple[Tensor, Tensor | SplitMatrix]:
         factor = matrix if transpose else matrix.T
         order = _scattered_order(len(factor))
-        return order, factor[order]
+        return order, unrounded(factor[order])
 
     def multiply(values: Tensor, transpose: bool) -> Tensor:
         order, factor = scattered(transpose)

@@ -13,6 +13,7 @@ from ..core.problem import Settings
 from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
 from .factored import Gibbs, MomentKernel, Multiply, scalings, traded_exponents
 from .float32 import KERNEL_LIFT, Float32Factored, is_too_flat, lifted
+from .products import unrounded
 from .stored import scaled_exp_, scaled_weights
 
 WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
@@ -153,17 +154,20 @@ class Separable(Cost):
 
 class _Multiplier:
     def __init__(self, factors: list[Tensor]) -> None:
-        self._factors = factors
-
-    def __call__(self, values: Tensor, transpose: bool) -> Tensor:
-        shape, inner = values.shape, values.shape[-1]
-        for factor in self._factors:
+        self._axes = []
+        inner = math.prod(factor.shape[-1] for factor in factors)
+        for factor in factors:
             size = factor.shape[-1]
             inner //= size
+            self._axes.append((unrounded(factor if inner == 1 else factor[:, None]), size, inner))
+
+    def __call__(self, values: Tensor, transpose: bool) -> Tensor:
+        shape = values.shape
+        for factor, size, inner in self._axes:
             if inner == 1:
                 values = values.reshape(shape[0], -1, size) @ factor
             else:
-                values = factor[:, None] @ values.reshape(shape[0], -1, size, inner)
+                values = factor @ values.reshape(shape[0], -1, size, inner)
         return values.reshape(shape)
 
 

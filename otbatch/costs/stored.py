@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.precision import LIMITS, zero_nonfinite
 from .base import Cost, CostGradients, Kernel, Product, Term, Wanted
+from .products import unrounded
 
 
 def exp_as(exponent: Tensor, dtype: torch.dtype) -> Tensor:
@@ -90,7 +91,7 @@ class StoredKernel(Kernel):
         matrix = self._entropies if power else self.matrix
         for _ in range(1, power):
             matrix = matrix * self.log
-        return values @ (matrix if transpose else matrix.mT)
+        return values @ unrounded(matrix if transpose else matrix.mT)
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         vars(self).pop("_entropies", None)  # its memory serves the gradient
@@ -98,7 +99,7 @@ class StoredKernel(Kernel):
         if not rest and not power and left.shape[-2] == 1:  # a rescaled plan
             return self.cost.pullback(self.matrix.mul_(left.mT).mul_(right), wanted)
         first, *others = (
-            (left.mT @ right).mul_(self.log) if power else left.mT @ right
+            (left.mT @ unrounded(right)).mul_(self.log) if power else left.mT @ unrounded(right)
             for power, left, right in terms
         )
         gradient = functools.reduce(Tensor.add_, others, first).mul_(self.matrix)
@@ -149,7 +150,7 @@ class Absorbed(Product):
         return exp_as(h.add_(before), self.dtype), after
 
     def multiply(self, values: Tensor, transpose: bool = False) -> Tensor:
-        return (values.unsqueeze(-2) @ self._factors[transpose][1]).squeeze(-2)
+        return (values.unsqueeze(-2) @ unrounded(self._factors[transpose][1])).squeeze(-2)
 
     def _absorb(self, h: Tensor, transpose: bool) -> None:
         cost = self._cost.mT if transpose else self._cost

@@ -36,7 +36,7 @@ class Facts(NamedTuple):
     least_reg: float
     """On a grid, the least positive ``reg`` if that is known. Otherwise 0."""
     has_exact_products: bool
-    """Whether float32 matrix products have their full precision."""
+    """Whether float32 matrix products have their full precision, or can be given it."""
 
     @property
     def pairs(self) -> int:

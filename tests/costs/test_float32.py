@@ -1,6 +1,5 @@
 """The torch engine's float32 products, on both sides of each of their limits."""
 
-import contextlib
 import math
 from unittest import mock
 
@@ -71,20 +70,6 @@ def test_most_products_of_a_loss_and_its_gradients_are_float32(kind, field):
 
     tensors = torch.rand(2, 128, 2), *torch.randn(2, 2, 128), torch.tensor(0.02)
     assert against_float64(run, *tensors) > 0.5  # Anderson's small products are float64
-
-
-@contextlib.contextmanager
-def reduced_precision():
-    torch.set_float32_matmul_precision("medium")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision("highest")
-
-
-def test_reduced_matmul_precision_gets_float64():
-    with reduced_precision():
-        assert against_float64(loss(reg=0.05), torch.rand(3, 20, 30)) == 0
 
 
 def test_autocast_changes_nothing(device):
