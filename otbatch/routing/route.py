@@ -122,7 +122,7 @@ def route_of(batch: Batch) -> Route:
         batch.b.shape[1],
         working_set(batch.a),
         _least_reg(batch) if settings.kind == "grid" else 0.0,
-        has_exact_float32_products(),
+        has_exact_float32_products(batch.a.device),
     )
     return choose_route(facts)
 

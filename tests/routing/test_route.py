@@ -42,10 +42,11 @@ def test_the_options_decide_the_route(numba, options, is_tuned, in_float32, has_
     assert (route.newton is not None) == has_newton
 
 
-def test_allowing_tf32_later_changes_the_route():
+@pytest.mark.cpu
+def test_allowing_bfloat16_later_changes_the_route():
     cost = torch.rand(4, 5).float()
     assert route_for(cost, engine="torch").in_float32
-    torch.set_float32_matmul_precision("high")
+    torch.set_float32_matmul_precision("medium")
     try:
         assert not route_for(cost, engine="torch").in_float32
     finally:
