@@ -10,6 +10,7 @@ from ..core.precision import DEFAULT_TOL, LIMITS, divide
 from ..core.problem import Settings
 from ..core.ranks import nearest_to_zero
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
+from .distances import squared_distances
 from .float32 import Float32Stored, fits_float32, is_too_flat
 from .products import unrounded
 from .stored import Absorbed, StoredKernel
@@ -47,6 +48,8 @@ class Cloud(Cost):
     defined_y: Tensor
     by_product: bool = False
     """Whether distances come from ``|x|^2 + |y|^2 - 2 x.y``, which is quick but cancels."""
+    is_differentiable: bool = True
+    """Whether autograd may have to follow ``matrix``."""
     _matrix: Tensor | None = None
 
     is_stored = True
@@ -84,25 +87,31 @@ class Cloud(Cost):
             self._matrix = self._distances()
         return self._matrix
 
+    def _squares_by_product(self) -> Tensor:
+        x, y = self.x - self.origin, self.y - self.origin
+        norms_x, norms_y = _squared_norms(x), _squared_norms(y)
+        left = torch.cat([-2 * x, norms_x, torch.ones_like(norms_x)], -1)
+        right = torch.cat([y, torch.ones_like(norms_y), norms_y], -1)
+        return left @ unrounded(right.mT)
+
     def _distances(self) -> Tensor:
         if self.metric == "cityblock":
             first, axes = self._differences(0).abs(), range(1, self.x.shape[-1])
             return sum((self._differences(axis).abs() for axis in axes), first)
-        x, y = self.x - self.origin, self.y - self.origin
-        norms_x, norms_y = _squared_norms(x), _squared_norms(y)
-        left = torch.cat([-2 * x, norms_x, torch.ones_like(norms_x)], -1)
-        squares = left @ unrounded(torch.cat([y, torch.ones_like(norms_y), norms_y], -1).mT)
-        rounding = _ROUNDINGS * torch.finfo(x.dtype).eps
-        if not self.by_product:
-            # The value comes from differences. The product still gives the derivatives, which it
-            # does not cancel, and saves autograd a matrix for each coordinate.
-            points = self.x.detach(), self.y.detach()
-            exact = torch.cdist(*points, compute_mode="donot_use_mm_for_euclid_dist") ** 2
-            squares, rounding = exact + (squares - squares.detach()), rounding**2
+        rounding = _ROUNDINGS * torch.finfo(self.x.dtype).eps
+        if self.by_product:
+            squares = self._squares_by_product()
+        else:
+            squares, rounding = squared_distances(self.x, self.y), rounding**2
+            if self.is_differentiable:
+                # The product gives the derivatives, which it does not cancel. It saves autograd a
+                # matrix for each coordinate.
+                product = self._squares_by_product()
+                squares = squares + (product - product.detach())
         if self.metric == "sqeuclidean":
             return squares
         # Points within rounding of each other coincide. The distance's gradient is 0 there.
-        apart = squares > rounding * norms_x
+        apart = squares > rounding * _squared_norms(self.x - self.origin)
         return squares.where(apart, 1).sqrt() * apart
 
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:

@@ -115,6 +115,7 @@ class PointCloud(GroundCost):
     def chunk_form(cls, request: Request) -> Cost:
         _, _, a, b, reg, settings = request.problem
         cloud = cls.general_form(request.problem)
+        cloud.is_differentiable = False  # chunks are formed only inside the operators
         if truncate := cls.truncation_for(request):
             return Sparse(cloud, request.problem, truncate)
         if settings.may_read():

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...core.precision import divide, zero_nonfinite
+from ...costs.distances import squared_distances
 from .objective import live_pairs
 
 _FREQUENCIES = 6  # of the Fourier coefficients that describe the distribution of a row's entries
@@ -35,8 +36,7 @@ def greedy_plan(
     relations_x, signatures_x = _describe(x, a, _distribution(cross, b))
     relations_y, signatures_y = _describe(y, b, _distribution(cross.mT, a))
 
-    exact = "donot_use_mm_for_euclid_dist"
-    mismatch = torch.cdist(signatures_x, signatures_y, compute_mode=exact).square()
+    mismatch = squared_distances(signatures_x, signatures_y)
     least = cross.where(is_allowed, 1).amin((-2, -1), keepdim=True)
     mismatch += (cross - least).where(is_allowed, _FORBIDDEN)
     return _match(mismatch, relations_x, relations_y, a, b, may_read)
