@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 WITHOUT_FLOAT64 = {"mps"}  # device types: Apple's GPUs
+_LARGEST_ELIMINATION = 7  # unknowns: as many as Anderson's step has
 
 
 def working_dtype_for(device: torch.device) -> torch.dtype:
@@ -39,11 +40,38 @@ def has_exact_float32_products(device: torch.device) -> bool:
     return matmul_precision(device) in ("ieee", "tf32")
 
 
+def invert(matrix: Tensor) -> Tensor:
+    """A singular matrix gives no error. Apple's GPUs refuse a column-major one in torch 2.8."""
+    return torch.linalg.inv_ex(matrix.contiguous())[0]
+
+
 def solve_linear(matrix: Tensor, right: Tensor) -> Tensor:
-    """Solve (..., k, k) for a vector (..., k). A singular system gives no error, and no read."""
-    if matrix.dtype == torch.float32:  # on Apple's GPUs, where torch 2.6 has only the inverse
-        return (torch.linalg.inv_ex(matrix)[0] @ right[..., None])[..., 0]
-    return torch.linalg.solve_ex(matrix, right[..., None])[0][..., 0]
+    """Solve (..., k, k) for a vector (..., k). A singular system gives no error, and no read.
+
+    A small float32 system is solved without pivoting. That is stable if the matrix is positive
+    definite up to a scaling of its rows, as are those of Anderson's and Newton's steps.
+    """
+    if matrix.dtype != torch.float32:
+        return torch.linalg.solve_ex(matrix, right[..., None])[0][..., 0]
+    # On Apple's GPUs, where torch 2.6 has only the inverse, which loops over the samples.
+    if matrix.shape[-1] <= _LARGEST_ELIMINATION:
+        return _eliminate(matrix, right)
+    return (invert(matrix) @ right[..., None])[..., 0]
+
+
+def _eliminate(matrix: Tensor, right: Tensor) -> Tensor:
+    """Gaussian elimination, in two launches for each unknown.
+
+    The solution is the Schur complement of ``matrix`` in ``[[matrix, -right], [I, 0]]``.
+    """
+    size = matrix.shape[-1]
+    upper = torch.cat([matrix, -right[..., None]], -1)
+    lower = torch.eye(size, size + 1, dtype=matrix.dtype, device=matrix.device)
+    rest = torch.cat([upper, lower.expand_as(upper)], -2)
+    for _ in range(size):
+        pivot_row = rest[..., :1, 1:] / rest[..., :1, :1]
+        rest = torch.addcmul(rest[..., 1:, 1:], rest[..., 1:, :1], pivot_row, value=-1)
+    return rest[..., 0]
 
 
 def is_finite(tensor: Tensor) -> Tensor:

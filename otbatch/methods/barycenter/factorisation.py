@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...core.memory import working_set
-from ...core.precision import positive, zero_nonfinite
+from ...core.precision import invert, positive, zero_nonfinite
 from .chunk import UNREACHED, BarycenterChunk
 
 MOST_CELLS = 256
@@ -71,21 +71,21 @@ class Factorisation:
         round_trips = to_rows @ torch.cat(to_columns, -2)
         # The g_k can trade constants, which move no plan. The last term fixes those.
         constants = self._sums(barycenter)[:, None]
-        self._to_g = _inverse((1 + ridge[..., None]) * identity - round_trips + constants)
+        self._to_g = invert((1 + ridge[..., None]) * identity - round_trips + constants)
         weights = chunk.weights / (1 + chunk.prior_weight)
         self._returns = weights[..., None] * (round_trips @ self._to_g)
         self._feedback = self._returns.sum(1)
         if not chunk.debias:
-            self._to_change = _inverse(identity + self._feedback)
+            self._to_change = invert(identity + self._feedback)
             return
 
         halves = self._sums(self._cell_means(x[:, -1:]))[:, 0] / 2
         prior_share = chunk.prior_weight / (1 + chunk.prior_weight)
         diagonal = self._sums(self._shares * slack) + ridge + prior_share / 2
-        self._to_d = _inverse(halves + diagonal * identity)
+        self._to_d = invert(halves + diagonal * identity)
         self._from_d = ((1 - 1.5 * prior_share) * identity - halves) @ self._to_d
         self._from_mean = 1.5 * identity + self._from_d / 2
-        self._to_change = _inverse(identity + self._from_mean @ self._feedback)
+        self._to_change = invert(identity + self._from_mean @ self._feedback)
 
     def _sums(self, values: Tensor) -> Tensor:
         """Over each cell: (B, ..., n) to (B, ..., cells)."""
@@ -143,7 +143,3 @@ class Factorisation:
         in_g = self._to_g @ (right_g + change[:, None])
         step = self._spread(torch.cat([in_g[..., 0], in_d.mT], 1))
         return zero_nonfinite(step + (right - self._spread(means)))
-
-
-def _inverse(matrix: Tensor) -> Tensor:
-    return torch.linalg.inv_ex(matrix)[0]

@@ -12,7 +12,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...core.precision import divide, zero_nonfinite
+from ...core.precision import divide, invert, zero_nonfinite
 from ...costs.distances import squared_distances
 from .objective import live_pairs
 
@@ -70,7 +70,7 @@ def _resistances(conductances: Tensor, weights: Tensor) -> Tensor:
     degrees = conductances.sum(-1)
     count = (weights > 0).sum(-1, keepdim=True).clamp_min(1)
     leak = (1 + degrees.amax(-1, keepdim=True)) / count.square()  # makes the Laplacian regular
-    inverse = torch.linalg.inv_ex(torch.diag_embed(degrees + leak) - conductances)[0]
+    inverse = invert(torch.diag_embed(degrees + leak) - conductances)
     diagonal = inverse.diagonal(0, -2, -1)
     resistances = diagonal[:, :, None] + diagonal[:, None, :] - inverse - inverse.mT
     resistances = resistances.where(live_pairs(weights, weights), 0)
