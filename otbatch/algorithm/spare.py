@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from ..core.precision import divide, zero_nonfinite
+from ..core.precision import divide, is_finite, zero_nonfinite
 
 _ROUNDINGS = 64  # of the level, by which a potential at it may have moved
 
@@ -25,7 +25,12 @@ def filling_level(soft_minima: Tensor, weights: Tensor) -> Tensor:
     weights = weights.expand_as(ranked).gather(-1, order)
     spare = weights.cumsum(-1)
     left = 1 - (spare[..., -1:] - spare)
-    levels = left.log() - (weights.log() - ranked).logcumsumexp(-1)
+    # Apple's GPUs lack `logcumsumexp` before torch 2.9, so all the sums share one scale. It is that
+    # of the highest bin that must take some mass. The right set's sum is then at most
+    # `sum(weights) / eps`, and a set whose sum overflows gets a level of -inf.
+    anchor = level_of(ranked, weights.minimum(left))
+    sums = (anchor - ranked + weights.log()).exp().cumsum(-1)
+    levels = left.log() - sums.log() + anchor
     levels = levels.nan_to_num(-math.inf, -math.inf, -math.inf)
     return zero_nonfinite(levels.amax(-1, keepdim=True))
 
@@ -39,7 +44,7 @@ def capped(soft_minima: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 def level_of(potential: Tensor, weights: Tensor) -> Tensor:
     """The highest finite potential of a bin with mass, (..., 1); 0 if there is none."""
-    counts = (weights > 0) & potential.isfinite()
+    counts = (weights > 0) & is_finite(potential)
     return zero_nonfinite(potential.where(counts, -math.inf).amax(-1, keepdim=True))
 
 

@@ -87,8 +87,7 @@ def _of_costs(costs: Tensor, reg: Tensor, may_read: bool) -> tuple[Tensor, Tenso
 
     # Bins that nearly coincide are left unresolved, since so small a reg would be slow.
     to_nearest = distances.where(distances > 0, math.inf).amin(-1)
-    to_nearest = to_nearest.where(to_nearest < math.inf, math.nan)
-    low, high = (to_nearest.nanmedian(-1).values / 4).fmin(reg), reg
+    low, high = (_finite_median(to_nearest) / 4).fmin(reg), reg
     # A cost that is nothing like a distance has no reg at which debiasing is well-conditioned.
     is_ill_conditioned &= _has_eigenvalues_above(-SINGULAR, distances, low)
     is_singular = (low < reg) & ~_has_eigenvalues_above(SINGULAR, distances, reg)
@@ -104,6 +103,13 @@ def _of_costs(costs: Tensor, reg: Tensor, may_read: bool) -> tuple[Tensor, Tenso
         passes = _has_eigenvalues_above(WELL_CONDITIONED, distances, middle)
         low, high = middle.where(passes, low), high.where(passes, middle)
     return is_ill_conditioned, weight * is_singular, low
+
+
+def _finite_median(values: Tensor) -> Tensor:
+    """Of the entries below +inf, or else +inf. Apple's GPUs lack ``nanmedian`` in torch 2.6."""
+    count = (values < math.inf).sum(-1, keepdim=True)
+    middle = (count - 1).clamp_min(0) // 2
+    return values.sort(-1).values.gather(-1, middle)[..., 0]
 
 
 def _has_eigenvalues_above(least: float, distances: Tensor, reg: Tensor) -> Tensor:
