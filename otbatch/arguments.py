@@ -133,7 +133,8 @@ def make_problem(
 
     a = _masses(a, math.prod(bins_a), dtype, device)
     b = _masses(b, math.prod(bins_b), dtype, device)
-    *tensors, a, b, reg = _align(named, a, b, _reg_on(device, reg, working_dtype), cost.reg_name)
+    reg = on_device(reg, device, working_dtype)
+    *tensors, a, b, reg = _align(named, a, b, reg, cost.reg_name)
     # A side without points gets one empty bin, so that it is a side without mass.
     rows, columns = int(a.shape[-1] == 0), int(b.shape[-1] == 0)
     if rows or columns:
@@ -194,6 +195,22 @@ def check_real(name: str, tensor: Tensor) -> None:
         raise TypeError(f"{name} is a {arrived} tensor. Pass a real, dense one.")
 
 
+def on_device(value: float | Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A tensor that is there already, or else the value in ``dtype``.
+
+    A scalar travels as a kernel's argument. A copy would wait, and break a CUDA graph.
+    """
+    if not isinstance(value, Tensor):
+        return torch.full((), float(value), dtype=dtype, device=device)
+    if value.device == device:
+        return value
+    is_scalar = value.is_cpu and value.ndim == 0
+    if not is_scalar or private.may_be_transformed():  # under vmap it may be a batch
+        return value.to(device, dtype)
+    # Without the cast, a float64 scalar would promote the sum to a dtype that the device may lack.
+    return torch.zeros((), dtype=dtype, device=device) + value.to(dtype)
+
+
 def _flat_weights(name: str, weights: Any, bins: tuple[int, ...]) -> Tensor | None:
     if weights is None:
         return None
@@ -246,15 +263,6 @@ def _reachable_tol(tol: float | None, dtype: torch.dtype) -> float:
     if tol is None:
         return DEFAULT_TOL[dtype]
     return max(float(tol), TIGHTEST_TOL[dtype]) if tol > 0 else 0.0
-
-
-def _reg_on(device: torch.device, reg: float | Tensor, dtype: torch.dtype) -> Tensor:
-    """A scalar travels as a kernel's argument. A copy would wait, and break a CUDA graph."""
-    if not isinstance(reg, Tensor):
-        return torch.full((), float(reg), dtype=dtype, device=device)
-    if reg.device == device or private.may_be_transformed():  # under vmap it may be a batch
-        return reg.to(device)
-    return torch.zeros((), dtype=dtype, device=device) + reg
 
 
 def _masses(weights: Tensor | None, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .algorithm.plan import Usable
 from .algorithm.spare import is_spare, shared_level
-from .arguments import broadcast_batches, check_real, with_batch_ndim
+from .arguments import broadcast_batches, check_real, on_device, with_batch_ndim
 from .core.precision import divide, zero_nonfinite
 from .core.problem import Problem
 from .ops.registry import batch_shape
@@ -44,12 +44,11 @@ def check_partial(mass: Any, unbalanced: Any, is_divided: bool) -> None:
 
 def at_unit_mass(problem: Problem, mass: float | Tensor) -> tuple[Problem, Masses]:
     """The problem for the engines, in which a sample that moves nothing has empty sides."""
-    settings, device = problem.settings, problem.a.device
-    if not isinstance(mass, Tensor):
-        mass = torch.full((), float(mass), dtype=settings.working_dtype, device=device)
+    settings = problem.settings
+    mass = on_device(mass, problem.a.device, settings.working_dtype)
     ndim = len(broadcast_batches({"the problem": batch_shape(problem), "partial": mass.shape}))
     x, y, a, b, reg, _ = with_batch_ndim(problem, ndim)
-    a, b, mass = settings.widen(a), settings.widen(b), settings.widen(mass.to(device))
+    a, b, mass = settings.widen(a), settings.widen(b), settings.widen(mass)
 
     # All of a side's mass may have been rounded up.
     held = a.detach().sum(-1).minimum(b.detach().sum(-1))

@@ -126,7 +126,9 @@ def make_shard(
         own = ground_cost(cost)
         own = replace(own, y=share(own.y)) if isinstance(own, PointCloud) else own
         _check_covered(own, options.engine)
-        problem = make_problem(own, a, share(b), share(reg), *options)
+        problem = make_problem(own, a, share(b), reg, *options)
+        # A scalar from the CPU is now on the problem's device, where NCCL can reduce its gradient.
+        problem = problem._replace(reg=share(problem.reg))
         return (own, problem), {**describe(own, problem), **_shared(own, a, problem)}
 
     (own, problem), rows = agree(group, prepare)

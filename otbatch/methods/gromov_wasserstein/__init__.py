@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...arguments import broadcast_batches, check_real, make_problem, with_batch_ndim
+from ...arguments import broadcast_batches, check_real, make_problem, on_device, with_batch_ndim
 from ...core.precision import zero_nonfinite
 from ...core.problem import Problem
 from ...core.status import FAILED, NOT_CONVERGED
@@ -134,8 +134,7 @@ def _align(
 ) -> tuple[Problem, Tensor, Tensor | None]:
     """With the same number of batch dimensions. ``alpha`` is (..., 1, 1), and NaN if invalid."""
     settings, device = problem.settings, problem.reg.device
-    zero = torch.zeros((), dtype=settings.working_dtype, device=device)
-    alpha = zero + (settings.widen(alpha) if isinstance(alpha, Tensor) else float(alpha))
+    alpha = settings.widen(on_device(alpha, device, settings.working_dtype))
     tensors = [t for t in (*problem.tensors(), cross) if t is not None]
     batch = broadcast_batches({str(k): t.shape[: problem.reg.ndim] for k, t in enumerate(tensors)})
     of_init = () if init is None else init.shape[:-2]
