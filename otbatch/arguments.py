@@ -204,11 +204,11 @@ def on_device(value: float | Tensor, device: torch.device, dtype: torch.dtype) -
         return torch.full((), float(value), dtype=dtype, device=device)
     if value.device == device:
         return value
+    value = value.to(dtype)  # before it moves, since the device may lack float64
     is_scalar = value.is_cpu and value.ndim == 0
     if not is_scalar or private.may_be_transformed():  # under vmap it may be a batch
-        return value.to(device, dtype)
-    # Without the cast, a float64 scalar would promote the sum to a dtype that the device may lack.
-    return torch.zeros((), dtype=dtype, device=device) + value.to(dtype)
+        return value.to(device)
+    return torch.zeros((), dtype=dtype, device=device) + value
 
 
 def _flat_weights(name: str, weights: Any, bins: tuple[int, ...]) -> Tensor | None:

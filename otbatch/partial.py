@@ -8,7 +8,6 @@ import math
 import numbers
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .algorithm.plan import Usable
