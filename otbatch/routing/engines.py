@@ -49,7 +49,7 @@ def load(name: str) -> Engine:
         if version < _OLDEST_TRITON:
             raise ImportError(
                 f"engine is 'triton', which needs Triton {_OLDEST_TRITON} or later, but this is "
-                f"{version}. Use torch 2.11 or later, which brings it, or pass engine='auto'."
+                f"{version}. Use torch 2.10 or later, which brings it, or pass engine='auto'."
             )
     return cast(Engine, importlib.import_module(f"..kernels.{name}", __package__))
 
