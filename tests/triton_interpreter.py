@@ -14,7 +14,16 @@ def use():
         result = x.data.astype(np.float64) * y.data + z.data
         return interpreter.TensorHandle(result.astype(z.data.dtype), z.dtype.scalar)
 
+    def minimum(builder, x, y):
+        """A GPU ignores a NaN operand. The interpreters of Triton 3.6 and 3.7 return it."""
+        return builder.binary_op(x, y, np.fmin)
+
+    def maximum(builder, x, y):
+        return builder.binary_op(x, y, np.fmax)
+
     interpreter.InterpreterBuilder.create_fma = fused
+    interpreter.InterpreterBuilder.create_minnumf = minimum
+    interpreter.InterpreterBuilder.create_maxnumf = maximum
 
     # Each call of one kernel function from another patches the language anew, which is most of the
     # interpreter's time. Once for each module in a launch has the same effect.

@@ -28,7 +28,8 @@ from ..helpers import (
     with_gradients,
 )
 
-pytest.importorskip("triton", minversion="3.6")
+triton = pytest.importorskip("triton", minversion="3.6")
+tl = pytest.importorskip("triton.language")
 jit = pytest.importorskip("otbatch.kernels.triton.jit")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on masked-out lanes
 
@@ -254,6 +255,21 @@ def test_normalize_reads_nothing_where_it_may_not():
     with mock.patch.object(jit, "launch") as launch, Operations():
         run("triton", scores).sum().backward()
     assert launch.call_count == 2
+
+
+@triton.jit
+def extremes(values, results):
+    x = tl.load(values + tl.arange(0, 2))
+    tl.store(results + tl.arange(0, 2), tl.maximum(x, 1.0))
+    tl.store(results + 2 + tl.arange(0, 2), tl.minimum(x, 1.0))
+    tl.store(results + 4, tl.max(x))
+    tl.store(results + 5, tl.min(x))
+
+
+def test_a_maximum_and_a_minimum_ignore_nan_as_on_a_gpu():
+    results = torch.zeros(6).float()
+    extremes[(1,)](torch.tensor([math.nan, 2.0]).float(), results)
+    assert results.tolist() == [1, 2, 1, 1, 2, 2]
 
 
 def test_too_old_a_triton_is_refused_by_name():
