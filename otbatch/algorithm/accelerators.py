@@ -28,6 +28,8 @@ _LEAST_RIDGE = 1e-13  # a balanced system without one is singular
 class Accelerator(Protocol):
     is_newton: bool
     """Whether its steps are Newton's: few, expensive, and far longer than plain ones."""
+    may_over_relax: bool
+    """Whether ``RELAXATIONS`` are worth taking between its steps."""
     needs_matrix: bool
     """Whether each sample must hold its own cost matrix."""
 
@@ -106,6 +108,7 @@ class Anderson:
     """Mix the last few plain steps so that their residuals cancel, within a trust region."""
 
     is_newton = False
+    may_over_relax = True
     needs_matrix = False
 
     def __init__(self, iteration: Iteration) -> None:
@@ -178,6 +181,7 @@ class Newton:
     """
 
     is_newton = True
+    may_over_relax = False
     needs_matrix = True
 
     _RESIZING = 4.0  # the radius grows by this after an accepted step, and shrinks after another

@@ -5,6 +5,7 @@ Potentials are in units of ``reg`` here, and per-sample numbers are (..., 1).
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..core.precision import LIMITS, positive
@@ -34,7 +35,8 @@ class PlanMarginals(NamedTuple):
         a: Tensor, b: Tensor, minus_f: Tensor, g: Tensor, reg: Tensor, settings: Settings
     ) -> "PlanMarginals":
         marginal_a, marginal_b = (marginal.in_units_of(reg) for marginal in marginals(settings))
-        rows, columns = marginal_a.sums(a, -minus_f), marginal_b.sums(b, g)
+        rows = marginal_a.sums(a, -minus_f) if marginal_a.is_penalised else a
+        columns = marginal_b.sums(b, g)
         return PlanMarginals(
             a, b, minus_f, g, rows, columns, marginal_a, marginal_b, OverRows(settings)
         )
@@ -77,6 +79,5 @@ def measure_gap(plan: PlanMarginals, log_ratio: Tensor) -> DualityGap:
 def is_resolved(plan: PlanMarginals) -> Tensor:
     """Whether every bin that moves mass has a potential small enough to define the plan."""
     limit = LIMITS[plan.g.dtype].resolvable
-    largest_f = plan.over_rows.largest((plan.minus_f * plan.rows.sign()).abs_())
-    largest_g = (plan.g * plan.columns.sign()).abs_().amax(-1, keepdim=True)
-    return largest_f.maximum(largest_g) <= limit
+    potentials = torch.cat([plan.minus_f * plan.rows.sign(), plan.g * plan.columns.sign()], -1)
+    return plan.over_rows.largest(potentials.abs_()) <= limit

@@ -16,15 +16,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
 from ..core.memory import working_set
-from ..core.precision import TIGHTEST_TOL, divide, positive, solve_linear
+from ..core.precision import TIGHTEST_TOL, divide, invert, positive, solve_linear
 from ..core.problem import Settings
 from ..costs.base import Kernel
 from .cells import CellSystem
 from .marginals import greatest_softness, marginals
-from .over_rows import OverRows
+from .over_rows import OverRows, dot
 from .schedule import COLUMN_SLACK, NEGLIGIBLE_MASS, factorise_after
 from .spare import Pool
 
@@ -62,10 +61,6 @@ def _total(values: Tensor) -> Tensor:
     return values.sum(-1, keepdim=True)
 
 
-def _identity(vector: Tensor) -> Tensor:
-    return torch.eye(vector.shape[-1], dtype=vector.dtype, device=vector.device)
-
-
 class System:
     """The system of one kernel.
 
@@ -93,11 +88,17 @@ class System:
         rows, columns = marginals(settings)
         self._softness_a = rows.in_units_of(reg).softness
         self._softness_b = columns.in_units_of(reg).softness
-        self.diagonal_a = kernel.product(b) * (1 + self._softness_a)
-        self.diagonal_b = self._over_rows.kernel_product(kernel, a) * (1 + self._softness_b)
+        # The plan's sums over the weights.
+        self.row_ratios = self.diagonal_a = kernel.product(b)
+        self.column_ratios = self.diagonal_b = self._over_rows.kernel_product(kernel, a)
+        if greatest_softness(settings):
+            self.diagonal_a = self.diagonal_a * (1 + self._softness_a)
+            self.diagonal_b = self.diagonal_b * (1 + self._softness_b)
         self._weights = b * self.diagonal_b
-        self._shares = divide(self._weights, _total(self._weights))
-        self._a_over_diagonal = divide(a, self.diagonal_a)
+        self.shares = divide(self._weights, _total(self._weights))
+        """Each column's part of the plan's mass."""
+        self._positive_diagonal_a = positive(self.diagonal_a)
+        self._a_over_diagonal = a / self._positive_diagonal_a
         self._positive_diagonal_b = positive(self.diagonal_b)
         self.pools = spare and (
             Pool(spare[0], a, self.diagonal_a),
@@ -108,7 +109,7 @@ class System:
         """``values / D_a`` for side 0, and ``values / D_b`` for side 1."""
         if self.pools:
             return self.pools[side].over_ratios(values)
-        return values / self._positive_diagonal_b if side else divide(values, self.diagonal_a)
+        return values / (self._positive_diagonal_b if side else self._positive_diagonal_a)
 
     def _eliminate_rows(self, columns: Tensor, rows: Tensor) -> Tensor:
         """``columns - K' (a rows / D_a) / D_b``."""
@@ -123,15 +124,15 @@ class System:
         image = self._eliminate_rows(v, self._kernel.product(self._b * v))
         return image if self._ridge is None else image.addcmul(self._ridge, v)
 
-    def _centre(self, v: Tensor) -> Tensor:
-        return v - _total(self._shares * v)
+    def centre(self, v: Tensor) -> Tensor:
+        return v - dot(self.shares, v)
 
     def _norm(self, residual: Tensor) -> Tensor:
-        return _total(self._weights * residual.abs())
+        return dot(self._weights, residual.abs())
 
     def _reduce(self, equations: Equations) -> Tensor:
         """The right-hand side of the system in v, centred."""
-        return self._centre(self._eliminate_rows(self._over_diagonal(1, equations.t), equations.s))
+        return self.centre(self._eliminate_rows(self._over_diagonal(1, equations.t), equations.s))
 
     def _finish(self, equations: Equations, v: Tensor, residual: Tensor) -> Adjoint:
         """Add the constant to a centred ``v``, and find u."""
@@ -143,17 +144,25 @@ class System:
         u = self._over_diagonal(0, equations.s - self._kernel.product(self._b * v))
         return Adjoint(u, v, self._norm(residual))
 
+    @cached_property
+    def _identity(self) -> Tensor:
+        return torch.eye(self.shares.shape[-1], dtype=self.shares.dtype, device=self.shares.device)
+
     def _matrix(self) -> Tensor:
         """That of the system in v."""
-        return self._apply(_identity(self._shares)).mT
+        return self._apply(self._identity).mT
 
     def _regular_matrix(self, ridge_roundings: float) -> Tensor:
         """The same, with a small ridge and a term that fixes the constant."""
-        ridge = ridge_roundings * torch.finfo(self._shares.dtype).eps
-        return self._matrix() + ridge * _identity(self._shares) + self._shares
+        ridge = ridge_roundings * torch.finfo(self.shares.dtype).eps
+        return self._matrix().add(self._identity, alpha=ridge) + self.shares
+
+    @cached_property
+    def _matrix_to_factorise(self) -> Tensor:
+        return self._regular_matrix(_FACTOR_RIDGE)
 
     def _factorise(self, right: Tensor) -> Tensor:
-        return solve_linear(self._regular_matrix(_FACTOR_RIDGE), right[..., 0, :])[..., None, :]
+        return solve_linear(self._matrix_to_factorise, right[..., 0, :])[..., None, :]
 
     def solve_with_ridge(self, right: Tensor) -> Tensor:
         """Solve the system in v alone by a factorisation. Its own ``ridge`` must be positive."""
@@ -162,8 +171,15 @@ class System:
     def solve_directly(self, equations: Equations) -> Adjoint:
         """Solve by the dense inverse, differentiable to any order."""
         right = self._reduce(equations)
-        inverse = torch.linalg.inv_ex(self._regular_matrix(_INVERSE_RIDGE))[0]
+        inverse = invert(self._regular_matrix(_INVERSE_RIDGE))
         return self._finish(equations, right @ inverse.mT, torch.zeros_like(right))
+
+    def solve_by_factorising(self, equations: Equations) -> Adjoint:
+        """In a few launches, and without a read."""
+        right = self._reduce(equations)
+        v = self._factorise(right)
+        residual = torch.baddbmm(right, v, self._matrix_to_factorise.mT, alpha=-1)
+        return self._finish(equations, v, residual)
 
     def solve(
         self, equations: Equations, tolerance: Tensor, may_factorise: bool, each_column: bool
@@ -193,9 +209,9 @@ class System:
             unsolved = is_unsolved(v, residual) | tolerance.isinf()
             if unsolved.any():
                 v = self._factorise(right).where(unsolved, v)
-                residual = self._centre(right - self._apply(v))
+                residual = self.centre(right - self._apply(v))
         # One fixed-point step settles the columns that are empty, or too light to show in the norm.
-        v = self._centre(self._eliminate_rows(right, -self._kernel.product(self._b * v)))
+        v = self.centre(self._eliminate_rows(right, -self._kernel.product(self._b * v)))
         return self._finish(equations, v, residual)
 
     def _steps_before_factorising(self, right: Tensor) -> int | None:
@@ -215,7 +231,7 @@ class System:
         If ``budget`` steps of conjugate gradients do not get there, it factorises if it may.
         """
         pooled = self._pooled(right)
-        centred = self._centre(pooled)
+        centred = self.centre(pooled)
         tolerance = accuracy * self._norm(centred)
 
         def is_unsolved(v: Tensor, residual: Tensor) -> Tensor:
@@ -228,30 +244,36 @@ class System:
         # On the differences between spare columns, the system is the identity.
         return solution + (right - pooled)
 
-    def bound_solutions(self, sizes: Tensor, ceiling: float, budget: int) -> Tensor:
+    def bound_solutions(self, sizes: Tensor, ceiling: float, factorises: bool) -> Tensor:
         """About how large each entry of v can be, if the right-hand side is within ``sizes``.
 
         With the heaviest column held at zero, the system's inverse has no negative entry. So the
-        solution for ``sizes`` bounds all the others, and it need only be solved until each column's
-        residual is below half of its size. The result is +inf if that takes more than ``budget``
-        steps, as it does when the plan splits into blocks. Bounds above ``ceiling`` may be too.
+        solution for ``sizes`` bounds all the others. Unless it ``factorises``, it goes on only until
+        each column's residual is below half of its size. The result is then +inf if that takes
+        more than ``n_iter`` steps, as it does when the plan splits into blocks. Bounds above
+        ``ceiling`` may be too.
         """
         sizes = self._pooled(sizes)
-        is_heaviest = torch.zeros_like(sizes).scatter_(-1, self._shares.argmax(-1, True), 1)
+        is_heaviest = torch.zeros_like(sizes).scatter_(-1, self.shares.argmax(-1, True), 1)
         sink = self._pooled(is_heaviest)
-        right = sizes - sink * divide(_total(self._shares * sizes), _total(self._shares * sink))
+        right = sizes.addcmul(
+            sink, divide(dot(self.shares, sizes), dot(self.shares, sink)), value=-1
+        )
+        if factorises:
+            return self._factorise(right).abs_()
         allowed = (sizes / 2).where(sink == 0, torch.inf)
 
         def is_undecided(v: Tensor, residual: Tensor) -> Tensor:
-            return self._exceeds(residual, allowed) & (_total(self._shares * v.abs()) <= ceiling)
+            return self._exceeds(residual, allowed) & (dot(self.shares, v.abs()) <= ceiling)
 
+        budget = self._settings.n_iter
         v, residual = self._conjugate_gradients(right, is_undecided, budget, recentres=True)
-        bounds = self._centre(v + residual).abs()
+        bounds = self.centre(v + residual).abs()
         return bounds.masked_fill(self._exceeds(residual, allowed), torch.inf)
 
     def _exceeds(self, residual: Tensor, allowed: Tensor) -> Tensor:
         """Whether the residual is larger than that on any column whose mass counts."""
-        return _total(self._shares * (residual.abs() > allowed)) > NEGLIGIBLE_MASS
+        return _total(self.shares * (residual.abs() > allowed)) > NEGLIGIBLE_MASS
 
     def _pooled(self, right: Tensor) -> Tensor:
         """With the spare columns' mean in place of each of them."""
@@ -270,7 +292,7 @@ class System:
     def _preconditioned(self, residual: Tensor) -> Tensor:
         if self._cells is None:
             return residual
-        return self._centre(residual + self._cells.solve(residual))
+        return self.centre(residual + self._cells.solve(residual))
 
     def _conjugate_gradients(
         self, right: Tensor, goes_on: _Condition, budget: int, recentres: bool = False
@@ -288,17 +310,17 @@ class System:
         for _ in range(budget):
             if self._settings.may_read() and not running.any():
                 break
-            image = self._centre(self._apply(direction))
+            image = self.centre(self._apply(direction))
             curvature = _total(self._weights * direction * image)
             running = running & (curvature > 0)
             length = (energy / curvature).where(running, zero)
             v = v.addcmul(length, direction)
             residual = residual.addcmul(length, image, value=-1)
             if recentres:
-                residual = self._centre(residual)
+                residual = self.centre(residual)
             last_energy = energy
             descent = self._preconditioned(residual)
-            energy = vecdot(self._weights * residual, descent)[..., None]
+            energy = dot(self._weights * residual, descent)
             running = running & goes_on(v, residual)
             direction = descent.addcmul((energy / last_energy).where(running, zero), direction)
         return v, residual

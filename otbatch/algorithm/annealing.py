@@ -4,6 +4,9 @@ A sample whose cold start fails its trial (see ``starts``) is *reheated*: it ann
 larger ``eps``. ``schedule`` gives the rules. Per-sample tensors are (B, 1).
 """
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -14,18 +17,33 @@ from .schedule import COOLING, FIRST_RATIO, HOTTEST
 from .starts import CostRange, Start, StartTrials
 
 
+class Cooling(NamedTuple):
+    """How a run of the loop anneals."""
+
+    budget: int
+    """Its iterations."""
+    first_ratio: float = FIRST_RATIO
+    """``range(C) / eps`` in the first stage."""
+    hottest: float = math.inf
+    """The largest ``eps / reg`` from which a short budget can still cool."""
+    is_trusted: bool = False
+    """Whether no start is put on trial."""
+    is_reheated: bool = False
+    """Whether all samples begin as after a failed trial. Each stage then runs to ``tol``, and
+    starts from potentials that are extrapolated from the last two."""
+
+    def may_ignore_far_costs(self) -> bool:
+        """A short budget never starts hot enough for them to do harm."""
+        return self.hottest == math.inf and not self.is_trusted
+
+
 class Annealing:
-    """The stages of a chunk's samples.
+    """The stages of a chunk's samples."""
 
-    Args:
-        is_reheated: Whether they all begin as after a failed trial. Each stage then runs to
-            ``tol``, and starts from potentials that are extrapolated from the last two.
-    """
-
-    is_final: Tensor
-    """Which samples are in their final stage."""
     is_over: bool
-    """Whether all are, and none can start again."""
+    """Whether all are in their final stage, and none can start again."""
+    is_final: Tensor | None = None
+    """Which samples are in it, until that is so."""
 
     def __init__(
         self,
@@ -33,45 +51,59 @@ class Annealing:
         reg: Tensor,
         cost_range: CostRange,
         start: Start,
-        budget: int,
-        is_reheated: bool,
+        cooling: Cooling,
     ) -> None:
         settings = iteration.settings
         self._iteration, self._near_range, self._start = iteration, cost_range.near, start
-        self.reg, self.has_init = reg, start.has_init
-        self.is_enabled = iteration.cost.anneals and not settings.symmetric()
-        self._may_outgrow_dtype = self.is_enabled and (
-            not settings.may_read()
-            or bool((cost_range.whole > LIMITS[reg.dtype].resolvable * reg).any())
-        )
+        self.reg, self.has_init = reg, start.is_warm is not None
+        anneals = iteration.cost.anneals and not settings.symmetric()
+        is_wide = cost_range.widest > schedule.LAST_STAGE * cooling.first_ratio
+        has_stages = anneals and is_wide and cooling.hottest > 1
+        self._may_outgrow_dtype = anneals and cost_range.widest > LIMITS[reg.dtype].resolvable
+        self.eps = self.final_eps = start.final_eps
+        self.is_over = not (has_stages or self.has_init)
+        if self.is_over:
+            return
 
         # The eps of the next cold start, and that of a cold start which ignores no cost.
         self._first_eps = self._eps_for_all_costs = reg
-        if self.is_enabled and budget > 1:
-            self._first_eps = _snapped(cost_range.near / FIRST_RATIO, reg).minimum(HOTTEST * reg)
-            self._eps_for_all_costs = _snapped(cost_range.whole / FIRST_RATIO, reg)
-        self.final_eps = start.final_eps
-        self.eps = start.final_eps.where(start.is_warm, self._first_eps)
+        may_ignore_costs = cost_range.widest > schedule.FAR_GAP * FIRST_RATIO
+        may_ignore_costs = may_ignore_costs and has_stages and cooling.may_ignore_far_costs()
+        if has_stages:
+            hottest = min(cooling.hottest, HOTTEST) * reg
+            self._first_eps = _snapped(cost_range.near / cooling.first_ratio, reg).minimum(hottest)
+            self._eps_for_all_costs = self._first_eps
+        if may_ignore_costs:
+            self._eps_for_all_costs = _snapped(cost_range.whole / cooling.first_ratio, reg)
+        is_warm = (
+            torch.zeros_like(reg, dtype=torch.bool) if start.is_warm is None else start.is_warm
+        )
+        self.eps = start.final_eps.where(is_warm, self._first_eps)
         stage_tol = schedule.STAGE_TOL_FACTOR * reg / self._first_eps
         self._stage_tol = stage_tol.clamp(schedule.LEAST_STAGE_TOL, schedule.STAGE_TOL)
         self._stage_start = torch.zeros_like(reg)
 
         self._trials = None
-        on_trial = (start.is_warm | self._ignores_far_costs()) & (not start.is_trusted)
-        if not settings.may_read() or on_trial.any():
-            self._trials = StartTrials(on_trial, start.is_warm, cost_range.near / reg, budget)
-        self._may_reheat = self._trials is not None or is_reheated
-        self._is_reheated = torch.full_like(start.is_warm, is_reheated)
-        self._earlier_g = torch.zeros_like(reg)  # at the end of the stage before this one
+        if may_ignore_costs or (self.has_init and not cooling.is_trusted):
+            on_trial = is_warm | self._ignores_far_costs()
+            if not settings.may_read() or on_trial.any():
+                self._trials = StartTrials(on_trial, is_warm, cost_range.near / reg, cooling.budget)
+        self._may_reheat = self._trials is not None or cooling.is_reheated
+        if self._may_reheat:
+            self._is_reheated = torch.full_like(is_warm, cooling.is_reheated)
+            self._earlier_g = torch.zeros_like(reg)  # at the end of the stage before this one
 
     def note_final_stages(self) -> None:
-        """Bring ``is_final`` and ``is_over`` up to date, for a new kernel."""
+        """Bring ``is_final`` up to date, for a new kernel."""
+        if self.is_over:
+            return
         self.is_final = self.eps == self.final_eps
-        self.is_over = self._trials is None and bool(self.is_final.all())
+        if self._trials is None and self._iteration.settings.may_read() and self.is_final.all():
+            self.is_final, self.is_over = None, True
 
     def limit_cooling(self, x: Tensor) -> None:
         """Raise ``final_eps`` above ``reg`` if potentials of this size would round too coarsely."""
-        if self._may_outgrow_dtype:
+        if self._may_outgrow_dtype and self.is_final is not None:
             least_eps = self._iteration.plan_reg(self.reg, x * self.eps)
             self.final_eps = self.final_eps.where(self.is_final, least_eps.minimum(self.eps))
 
@@ -93,7 +125,7 @@ class Annealing:
 
         passed = evaluation.error <= converged_error
         failed = trials.on_trial & trials.record(evaluation.error, count) & ~passed
-        if count == 1:
+        if count == 1 and self.has_init:
             failed = failed | (trials.is_warm & ~self._is_fair_warm_start(evaluation))
 
         # A trial far above reg stays in its first stage until it is decided, or takes too long.

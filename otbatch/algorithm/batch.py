@@ -23,6 +23,7 @@ from ..costs.float32 import Float32Form
 Samples = slice | Tensor
 
 _VECTORS = 24  # per side and sample, that the solver holds at once; most are Anderson's history
+_SYSTEM_COPIES = 3  # of the plan and of its system's matrix, while that is formed and factorised
 
 
 def collapse(tensor: Tensor, batch_ndim: int) -> Tensor:
@@ -122,6 +123,8 @@ class Batch:
     passes: Passes = NO_PASSES
     in_float32: bool = False
     """Whether its chunks get forms with float32 products, where there are any."""
+    is_lean: bool = False
+    """As in ``Route``. Its chunks then have a GPU's size on every device."""
 
     @staticmethod
     def of(problem: Problem, shape: tuple[int, ...]) -> "Batch":
@@ -156,21 +159,24 @@ class Batch:
         return Problem(x, y, self.a, self.b, self.reg, self.settings)
 
     def chunks(
-        self, stored: bool = False, apart: bool = False, extra: int = 0
+        self, stored: bool = False, factorises: bool = False, apart: bool = False, extra: int = 0
     ) -> Iterator[tuple[slice, Chunk]]:
         """Cut the batch up, and give each part the fastest exact form of its cost.
 
         Args:
             stored: Whether the form must hold a matrix for each sample.
+            factorises: Whether the caller also factorises a system for each sample.
             apart: Whether samples that share a cost need their own gradients in it. A form for the
                 whole batch would give only their sum.
             extra: How many more numbers the caller holds for each sample.
         """
+        if factorises:
+            extra += _SYSTEM_COPIES * (self.pairs + self.b.shape[1] ** 2)
         forms, widen = cost_class(self.settings), self.settings.widen
         ranks, device = ranks_of(self.settings), self.a.device  # all must cut and choose alike
 
         def request(part: Batch) -> Request:
-            return Request(part.gather(), stored, self.passes)
+            return Request(part.gather(), stored, self.passes, self.is_lean)
 
         def chunk_of(part: Batch) -> Chunk:
             cost = shared or forms.chunk_form(request(part))
@@ -185,10 +191,14 @@ class Batch:
         if not ranks.holds(shared is not None, device):
             shared = None
         footprint = _VECTORS * (self.a.shape[1] + self.b.shape[1]) + extra
-        if len(self) > 1:  # a single sample is a chunk at any size, and its form may be dear
+        if self.is_lean:  # forming one sample's cost to measure it would double the launches
+            tensors = (table.entries[0] for table in (self.x, self.y) if table)
+            footprint += 2 * self.pairs + sum(tensor.numel() for tensor in tensors)
+        elif len(self) > 1:  # a single sample is a chunk at any size, and its form may be dear
             footprint += chunk_of(self.select(slice(1))).cost.footprint()
             footprint = ranks.greatest(footprint, device)
-        count = math.ceil(len(self) / max(1, working_set(self.a) // footprint))
+        capacity = working_set(self.a, self.is_lean)
+        count = math.ceil(len(self) / max(1, capacity // footprint))
         size = math.ceil(len(self) / count)
         for start in range(0, len(self), size):
             samples = slice(start, start + size)

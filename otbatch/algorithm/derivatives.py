@@ -23,7 +23,7 @@ from ..costs.description import cost_class
 from ..costs.stored import StoredKernel, log_kernel
 from .adjoint import Adjoint, Equations, System
 from .marginals import Marginal, marginals
-from .over_rows import OverRows
+from .over_rows import OverRows, dot
 from .plan import deepest_log, plan_reg, usable_inputs
 
 LOSSES = ("linear", "regularized")
@@ -58,6 +58,10 @@ class Needs(NamedTuple):
     reg: bool = False
     values: bool = False
 
+    def through_cost(self) -> bool:
+        """Whether any follows from the gradient in the cost, as that in ``reg`` does."""
+        return self.x or self.y or self.reg
+
 
 Solver = Callable[[System, Equations, Tensor], Adjoint]
 """``(system, equations, size)``, where ``size`` is what the residual is to be small against."""
@@ -77,12 +81,14 @@ class _SolvedSide:
 
     def __init__(self, weights: Tensor, potential: Tensor, marginal: Marginal) -> None:
         self.weights, self.marginal = weights[..., None, :], marginal
-        self.known = potential.isfinite()[..., None, :]
         self.potential = zero_nonfinite(potential)[..., None, :]
+        self.known = self.potential == potential[..., None, :]
 
     @cached_property
     def ratio(self) -> Tensor:
         """The plan's marginal over the weight."""
+        if not self.marginal.is_penalised:
+            return self.known.to(self.potential.dtype)
         depth = LIMITS[self.potential.dtype].depth  # an empty bin's ratio can exceed any bound
         return self.marginal.ratio(self.potential, depth) * self.known
 
@@ -119,33 +125,42 @@ class Rule:
         a, b, reg = usable_inputs(a, b, reg, self._failed, settings)
         reg = plan_reg(reg, g, b, settings) if make_kernel else reg
         marginal_a, marginal_b = marginals(settings)
-        self._rows, self._columns = _SolvedSide(a, f, marginal_a), _SolvedSide(b, g, marginal_b)
-        self._a, self._b, self._reg = a[..., None, :], b[..., None, :], reg[..., None, None]
-        self._settings, self._needs, self._over_rows = settings, needs, OverRows(settings)
-        self._make_kernel, self._solver = make_kernel, solver
+        self.rows, self.columns = _SolvedSide(a, f, marginal_a), _SolvedSide(b, g, marginal_b)
+        self._a, self._b, self.reg = a[..., None, :], b[..., None, :], reg[..., None, None]
+        self.settings, self._needs, self._over_rows = settings, needs, OverRows(settings)
+        self._make_kernel, self.solver = make_kernel, solver
         self.residual: Tensor | None = None
         """Of the linear system, relative to its size, if one was solved."""
 
     @cached_property
-    def _kernel(self) -> Kernel:
+    def kernel(self) -> Kernel:
         assert self._make_kernel
-        return self._make_kernel(self._reg[..., 0, 0])
+        return self._make_kernel(self.reg[..., 0, 0])
 
     @cached_property
-    def _system(self) -> System:
-        return System(self._kernel, self._a, self._b, self._reg, self._settings)
+    def system(self) -> System:
+        return System(self.kernel, self._a, self._b, self.reg, self.settings)
+
+    def optimal_column_ratios(self) -> Tensor:
+        """What the system's ``column_ratios`` would be if the potentials were exact."""
+        return self.columns.ratio
+
+    @cached_property
+    def row_entropies(self) -> Tensor:
+        """``(K log K) b``."""
+        return self.kernel.product(self._b, power=1)
 
     def _solve(self, equations: Equations, size: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        assert self._solver
+        assert self.solver
         if size is None:
             size = self._over_rows.total(self._a * equations.s.abs())
             size = size + _total(self._b * equations.t.abs())
-        u, v, residual = self._solver(self._system, equations, size)
+        u, v, residual = self.solver(self.system, equations, size)
         self.residual = divide(residual, size)[..., 0, 0]
         return u, v
 
     def _loss_cotangent(self, cotangent: Tensor) -> Tensor:
-        return self._settings.widen(cotangent).masked_fill(self._failed, 0)[..., None, None]
+        return self.settings.widen(cotangent).masked_fill(self._failed, 0)[..., None, None]
 
     def pullback(
         self, output: str, cotangents: Sequence[Tensor], values: Tensor | None
@@ -167,46 +182,50 @@ class Rule:
     def regularized(self, cotangent: Tensor) -> Gradients:
         """By the envelope theorem, with no linear system."""
         scale = self._loss_cotangent(cotangent)
-        a, b, reg, needs = self._a, self._b, self._reg, self._needs
+        a, b, reg, needs = self._a, self._b, self.reg, self._needs
         mass_a, mass_b = self._over_rows.total(a), _total(b)
         in_a, in_b = self._in_given_weights(
-            lambda: scale * self._rows.regularized_gradient(mass_b, reg),
-            lambda: scale * self._columns.regularized_gradient(mass_a, reg),
+            lambda: scale * self.rows.regularized_gradient(mass_b, reg),
+            lambda: scale * self.columns.regularized_gradient(mass_a, reg),
         )
-        terms = [Term(0, scale * a, b)] if needs.x or needs.y or needs.reg else []
+        terms = [Term(0, scale * a, b)] if needs.through_cost() else []
         in_reg = None
         if needs.reg:
-            in_reg = scale * (mass_a * mass_b - self._over_rows.total(a * self._rows.ratio))
+            in_reg = scale * (mass_a * mass_b - self._over_rows.total(a * self.rows.ratio))
         return self._assemble(terms, in_a, in_b, in_reg)
 
     def linear(self, cotangent: Tensor) -> Gradients:
         """Through ``C = f + g - reg log K``: only ``log K``, which is of order 1, is solved for."""
         scale, a, b = self._loss_cotangent(cotangent), self._a, self._b
-        rows, columns = self._rows, self._columns
-        entropy_a = self._kernel.product(b, power=1)
-        entropy_b = self._over_rows.kernel_product(self._kernel, a, power=1)
+        rows, columns = self.rows, self.columns
+        entropy_a = self.row_entropies
+        entropy_b = self._over_rows.kernel_product(self.kernel, a, power=1)
         part_a, part_b = rows.potential, columns.potential
         factor_a, factor_b = rows.known, columns.known
         equations = Equations(-entropy_a, -entropy_b, 0.0)
-        if not self._settings.balanced():
+        if not self.settings.balanced():
             # At a large rho the potentials hold opposite constants, which are no part of the cost.
             potentials = torch.cat([-part_a, part_b], -1)
             moves_mass = torch.cat([a * rows.ratio, b * columns.ratio], -1) > 0
             shift = nearest_to_zero(potentials, moves_mass, -1, self._over_rows.ranks)
             part_a, part_b = part_a + shift, part_b - shift
             # The plan's own marginals make the split of C exact, whatever is left in the parts.
-            factor_a, factor_b = self._system.diagonal_a, self._system.diagonal_b
+            factor_a, factor_b = self.system.diagonal_a, self.system.diagonal_b
             penalty_a = factor_a * part_a * rows.marginal.softness * self._damping(rows)
             penalty_b = factor_b * part_b * columns.marginal.softness * self._damping(columns)
             imbalance = self._over_rows.total(a * penalty_a) - _total(b * penalty_b)
             equations = Equations(-entropy_a - penalty_a, -entropy_b - penalty_b, imbalance)
-        u, v = self._solve(equations, size=self._over_rows.total(a * rows.ratio))
-        terms = [self._rank_two_term(scale * a * (1 + u), scale * a, b * v), Term(1, scale * a, b)]
+        u, v = self._solve(equations, size=self._over_rows.dot(a, rows.ratio))
         in_a, in_b = self._in_given_weights(
-            lambda: scale * factor_a * (part_a + self._reg * u.where(rows.known, 0)),
-            lambda: scale * factor_b * (part_b + self._reg * v.where(columns.known, 0)),
+            lambda: scale * factor_a * part_a.addcmul(self.reg, u.where(rows.known, 0)),
+            lambda: scale * factor_b * part_b.addcmul(self.reg, v.where(columns.known, 0)),
         )
-        return self._assemble(terms, in_a, in_b, -scale * self._over_rows.total(a * entropy_a))
+        if not self._needs.through_cost():
+            return Gradients(a=_as_weights(in_a), b=_as_weights(in_b))
+        scaled_a = scale * a
+        terms = [self._rank_two_term(scaled_a * (1 + u), scaled_a, b * v), Term(1, scaled_a, b)]
+        in_reg = -self._over_rows.dot(scaled_a, entropy_a) if self._needs.reg else None
+        return self._assemble(terms, in_a, in_b, in_reg)
 
     def potentials(self, cotangent_f: Tensor, cotangent_g: Tensor) -> Gradients:
         """Up to the constant that a balanced ``f`` and ``g`` can trade."""
@@ -217,28 +236,28 @@ class Rule:
         self, cotangent_f: Tensor, cotangent_g: Tensor
     ) -> tuple[Term, Tensor, Tensor]:
         """The gradient in the cost, and the system's solution."""
-        diagonal_a, diagonal_b = self._system.diagonal_a, self._system.diagonal_b
-        p = self._over_diagonal(0, cotangent_f.where(self._rows.known, 0))
-        q = self._over_diagonal(1, cotangent_g.where(self._columns.known, 0))
-        s = -self._kernel.product(q)
-        t = -self._over_rows.kernel_product(self._kernel, p)
-        total_f = self._over_rows.total(p * diagonal_a) * self._damping(self._rows)
-        total_g = _total(q * diagonal_b) * self._damping(self._columns)
+        diagonal_a, diagonal_b = self.system.diagonal_a, self.system.diagonal_b
+        p = self._over_diagonal(0, cotangent_f.where(self.rows.known, 0))
+        q = self._over_diagonal(1, cotangent_g.where(self.columns.known, 0))
+        s = -self.kernel.product(q)
+        t = -self._over_rows.kernel_product(self.kernel, p)
+        total_f = self._over_rows.total(p * diagonal_a) * self._damping(self.rows)
+        total_g = _total(q * diagonal_b) * self._damping(self.columns)
         u, v = self._solve(Equations(s, t, total_g - total_f))
         return self._rank_two_term(p + self._a * u, self._a, q + self._b * v), u, v
 
     def _over_diagonal(self, side: int, cotangent: Tensor) -> Tensor:
         """A zero cotangent stays zero even if the diagonal is zero."""
-        diagonal = self._system.diagonal_b if side else self._system.diagonal_a
+        diagonal = self.system.diagonal_b if side else self.system.diagonal_a
         return cotangent / diagonal.where((cotangent != 0) | (diagonal > 0), 1)
 
     def log_plan(self, cotangent: Tensor) -> Gradients:
         """Of ``log P = log a + log b + (f + g - C) / reg``, wherever that is finite."""
-        a, b, reg, kernel, needs = self._a, self._b, self._reg, self._kernel, self._needs
+        a, b, reg, kernel, needs = self._a, self._b, self.reg, self.kernel, self._needs
         assert isinstance(kernel, StoredKernel)
-        slack = self._rows.potential.mT + self._columns.potential - kernel.cost.matrix()
-        rows, columns = (a > 0) & self._rows.known, (b > 0) & self._columns.known
-        cotangent = self._settings.widen(cotangent).where(rows.mT & columns & slack.isfinite(), 0)
+        slack = self.rows.potential.mT + self.columns.potential - kernel.cost.matrix()
+        rows, columns = (a > 0) & self.rows.known, (b > 0) & self.columns.known
+        cotangent = self.settings.widen(cotangent).where(rows.mT & columns & slack.isfinite(), 0)
         cotangent_a = cotangent.sum(-1)[..., None, :]
         cotangent_b = self._over_rows.total(cotangent.mT).mT
         term, u, v = self._through_potentials(cotangent_a / reg, cotangent_b / reg)
@@ -246,7 +265,7 @@ class Rule:
             lambda: reg * self._in_weights_over_reg(0, u, v) + divide(cotangent_a, a),
             lambda: reg * self._in_weights_over_reg(1, u, v) + divide(cotangent_b, b),
         )
-        if not (needs.x or needs.y or needs.reg):
+        if not needs.through_cost():
             return Gradients(a=_as_weights(in_a), b=_as_weights(in_b))
         in_cost = kernel.matrix * (term.left.mT @ term.right) - cotangent / reg
         logs = log_kernel(slack, reg[..., 0, 0], deepest_log(slack.dtype)) if needs.reg else None
@@ -258,18 +277,18 @@ class Rule:
         The gradient in the cost is ``P * (u + v - W / reg)``. The last term is what a change of C
         does at fixed potentials, and u and v account for the change of the potentials.
         """
-        a, b, kernel = self._a, self._b, self._kernel
+        a, b, kernel = self._a, self._b, self.kernel
         assert isinstance(kernel, StoredKernel)
         # Where the plan is zero, a cotangent may be undefined, as that of its logarithm is.
         moves_mass = (a > 0).mT & (b > 0)
         counts = (kernel.matrix > 0) & (moves_mass | cotangent.isfinite())
-        direct = self._settings.widen(cotangent).where(counts, 0) / self._reg
+        direct = self.settings.widen(cotangent).where(counts, 0) / self.reg
         weighted = kernel.matrix * direct
         u, v = self._solve(Equations(b @ weighted.mT, self._over_rows.matmul(a, weighted), 0.0))
         in_a, in_b = self._weight_gradients(u, v)
 
         needs = self._needs
-        if not (needs.x or needs.y or needs.reg):
+        if not needs.through_cost():
             return Gradients(a=_as_weights(in_a), b=_as_weights(in_b))
         # An empty bin's u or v can be huge, so each is first multiplied by its weight.
         through_potentials = (a * u).mT * b + a.mT * (b * v)
@@ -280,20 +299,20 @@ class Rule:
         self, in_cost: Tensor, logs: Tensor | None, in_a: Tensor | None, in_b: Tensor | None
     ) -> Gradients:
         """As ``_assemble``, from the gradient in C as a matrix, and ``log K`` if reg needs it."""
-        assert isinstance(self._kernel, StoredKernel)
+        assert isinstance(self.kernel, StoredKernel)
         wanted = self._needs.x, self._needs.y
         in_reg = None if logs is None else self._over_rows.total((in_cost * logs).sum(-1))[..., 0]
-        in_x, in_y = self._kernel.cost.pullback(in_cost, wanted) if any(wanted) else (None, None)
+        in_x, in_y = self.kernel.cost.pullback(in_cost, wanted) if any(wanted) else (None, None)
         return Gradients(in_x, in_y, _as_weights(in_a), _as_weights(in_b), in_reg)
 
     def apply(self, cotangent: Tensor, values: Tensor, transposed: bool) -> Gradients:
         """Of ``P @ values``, or of ``P' @ values``: as ``plan``, with ``W = left' right``."""
-        a, b, reg, widen = self._a, self._b, self._reg, self._settings.widen
+        a, b, reg, widen = self._a, self._b, self.reg, self.settings.widen
         left, right = (values.mT, cotangent.mT) if transposed else (cotangent.mT, values.mT)
-        left = widen(left).where(self._rows.known & ((a > 0) | left.isfinite()), 0)
-        right = widen(right).where(self._columns.known & ((b > 0) | right.isfinite()), 0)
-        to_rows = self._kernel.product(b * right)
-        to_columns = self._over_rows.kernel_product(self._kernel, a * left)
+        left = widen(left).where(self.rows.known & ((a > 0) | left.isfinite()), 0)
+        right = widen(right).where(self.columns.known & ((b > 0) | right.isfinite()), 0)
+        to_rows = self.kernel.product(b * right)
+        to_columns = self._over_rows.kernel_product(self.kernel, a * left)
         s = (left * to_rows).sum(-2, keepdim=True) / reg
         t = (right * to_columns).sum(-2, keepdim=True) / reg
         u, v = self._solve(Equations(s, t, 0.0))
@@ -302,24 +321,24 @@ class Rule:
         return gradients._replace(values=(a * to_rows if transposed else b * to_columns).mT)
 
     def _damping(self, side: _SolvedSide) -> Tensor | float:
-        return side.marginal.in_units_of(self._reg).damping()
+        return side.marginal.in_units_of(self.reg).damping()
 
     def _weight_gradients(self, u: Tensor, v: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """Those in a and b. They are 0 for an empty bin whose potential is all rounding."""
         in_a, in_b = self._in_given_weights(
-            lambda: self._reg * self._in_weights_over_reg(0, u, v),
-            lambda: self._reg * self._in_weights_over_reg(1, u, v),
+            lambda: self.reg * self._in_weights_over_reg(0, u, v),
+            lambda: self.reg * self._in_weights_over_reg(1, u, v),
         )
-        limit = LIMITS[u.dtype].resolvable * self._reg
+        limit = LIMITS[u.dtype].resolvable * self.reg
         if in_a is not None:
-            in_a = in_a.where((self._a > 0) | (self._rows.potential.abs() <= limit), 0)
+            in_a = in_a.where((self._a > 0) | (self.rows.potential.abs() <= limit), 0)
         if in_b is not None:
-            in_b = in_b.where((self._b > 0) | (self._columns.potential.abs() <= limit), 0)
+            in_b = in_b.where((self._b > 0) | (self.columns.potential.abs() <= limit), 0)
         return in_a, in_b
 
     def _in_weights_over_reg(self, side: int, u: Tensor, v: Tensor) -> Tensor:
         """The gradient in ``a`` (side 0) or in ``b``, over ``reg``, from the system's solution."""
-        return self._system.diagonal_b * v if side else self._system.diagonal_a * u
+        return self.system.diagonal_b * v if side else self.system.diagonal_a * u
 
     def _rank_two_term(self, against_b: Tensor, left: Tensor, right: Tensor) -> Term:
         """``K * (against_b b' + left right')``."""
@@ -334,17 +353,17 @@ class Rule:
     ) -> tuple[Tensor | None, Tensor | None]:
         """The needed gradients in the given weights, from those in the rescaled ones."""
         needs = self._needs
-        if not self._settings.balanced() or not (needs.a or needs.b):
+        if not self.settings.balanced() or not (needs.a or needs.b):
             return in_a() if needs.a else None, in_b() if needs.b else None
         in_rescaled_b, mass = in_b(), self._over_rows.total(self._a)
-        mean = divide(_total(self._b * in_rescaled_b), mass)
-        in_given_a = (in_a() + mean) * self._rows.known if needs.a else None
+        mean = divide(dot(self._b, in_rescaled_b), mass)
+        in_given_a = (in_a() + mean) * self.rows.known if needs.a else None
         if not needs.b:
             return in_given_a, None
-        given = self._settings.widen(self._given_b)
+        given = self.settings.widen(self._given_b)
         given = given.masked_fill(self._failed[..., None], 0)[..., None, :]
         rescaling = divide(mass, _total(given))
-        return in_given_a, (in_rescaled_b - mean) * self._columns.known * rescaling
+        return in_given_a, (in_rescaled_b - mean) * self.columns.known * rescaling
 
     def _assemble(
         self, terms: Sequence[Term], in_a: Tensor | None, in_b: Tensor | None, in_reg: Tensor | None
@@ -353,11 +372,11 @@ class Rule:
         needs = self._needs
         if needs.reg:
             first, *rest = (
-                self._over_rows.total((left * self._kernel.product(right, power + 1)).sum(-2, True))
+                self._over_rows.total((left * self.kernel.product(right, power + 1)).sum(-2, True))
                 for power, left, right in terms
             )
             in_reg = sum(rest, first if in_reg is None else first + in_reg)[..., 0, 0]
         wanted = needs.x, needs.y
-        in_x, in_y = self._kernel.pullback(terms, wanted) if any(wanted) else (None, None)
+        in_x, in_y = self.kernel.pullback(terms, wanted) if any(wanted) else (None, None)
         in_reg = in_reg if needs.reg else None
         return Gradients(in_x, in_y, _as_weights(in_a), _as_weights(in_b), in_reg)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
 from ..core.precision import LIMITS, divide, positive
 from ..core.problem import Settings
@@ -17,7 +16,7 @@ from ..costs import Cost
 from ..costs.base import HalfIteration, Product
 from .accuracy import DualityGap, PlanMarginals, measure_gap
 from .marginals import marginals
-from .over_rows import OverRows
+from .over_rows import OverRows, dot
 from .plan import plan_reg
 from .schedule import NOISE, RELAXATIONS, WIDEST_RATIO, loss_tolerance
 from .spare import capped
@@ -75,8 +74,11 @@ def has_light_bins(shares: Tensor) -> Tensor:
 class Iteration:
     """The iteration of a chunk whose weights (B, n) and (B, m) are zero on every inactive bin.
 
-    Call ``set_eps`` first. ``shares`` is ``b`` over its sum, and ``mass`` the larger of the sums.
+    Call ``set_eps`` first. ``mass`` is the larger of the weights' sums, and ``a`` and ``b`` are the
+    weights over it. ``shares`` is ``b`` over its own sum.
     """
+
+    _last_plan: PlanMarginals | None
 
     def __init__(self, cost: Cost, a: Tensor, b: Tensor, settings: Settings) -> None:
         self.cost, self.settings, self.over_rows = cost, settings, OverRows(settings)
@@ -84,23 +86,19 @@ class Iteration:
         self._is_small = self._ranks.holds(cost.footprint() < _RELAXED_FOOTPRINT, a.device)
         mass_a, mass_b = self.over_rows.total(a), b.sum(-1, keepdim=True)
         self.shares, self.empty_b = divide(b, mass_b), b == 0
-        self._minus_shares = -self.shares
         mass = torch.ones_like(mass_a) if settings.partial else positive(mass_a.maximum(mass_b))
         self.mass, self._product_dtype = mass, cost.product_dtype or a.dtype
-        self._a, self.log_a = self._floored(a, mass_a, mass)
-        self._b, self.log_b = self._floored(b, mass_b, mass)
+        self.a, self.log_a = self._floored(a, mass_a, mass)
+        self.b, self.log_b = self._floored(b, mass_b, mass)
 
         # The weights in the dtype and at the scale of a balanced iteration's products.
-        log_scale = _FLOAT32_LOG_MASS if cost.product_dtype else 0.0
-        self._scaled_mass = math.exp(log_scale)
-        self._scaled_a = (self._a * self._scaled_mass).to(self._product_dtype)
-        self._scaled_b = (self._b * self._scaled_mass).to(self._product_dtype)
-        self._log_scaled_b = self.log_b - mass.log().sub_(log_scale)
-        self._least_sum = a.new_full(
-            (1, 1), torch.finfo(self._product_dtype).tiny
-        )  # if one underflows
-        self._widest_ratio = self._scaled_a.new_full((), WIDEST_RATIO)
-        self._no_ratio = self._scaled_a.new_ones(())
+        self._scaled_a, self._scaled_b, self._scaled_mass = self.a, self.b, 1.0
+        self._log_scaled_b = self.log_b - mass.log()
+        if cost.product_dtype:
+            self._scaled_mass = math.exp(_FLOAT32_LOG_MASS)
+            self._scaled_a = (self.a * self._scaled_mass).to(cost.product_dtype)
+            self._scaled_b = (self.b * self._scaled_mass).to(cost.product_dtype)
+            self._log_scaled_b += _FLOAT32_LOG_MASS
 
     def _floored(self, weights: Tensor, own: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
         """The weights over ``mass``, and their logarithms. The lightest are raised.
@@ -108,13 +106,12 @@ class Iteration:
         A balanced iteration uses one kernel for both halves, so the products' dtype sets the floor.
         """
         limits = LIMITS[self._product_dtype if self.settings.balanced() else weights.dtype]
-        raised = weights.maximum(own * math.exp(-limits.lightest))
-        shares = (raised / mass).mul_(weights.sign())
-        return shares, raised.log_().masked_fill_(weights == 0, -math.inf)
+        raised = weights.addcmul(weights.sign(), own, value=math.exp(-limits.lightest))
+        return raised / mass, raised.log_()
 
     def set_eps(self, eps: Tensor) -> None:
         """Start a new kernel at this regularisation. It absorbs the next iterate."""
-        self.eps = eps
+        self.eps, self._last_plan = eps, None
         self.logsumexp = self.cost.logsumexp(eps[:, 0], self.settings.balanced())
         self.rows, self.columns = (side.in_units_of(eps) for side in marginals(self.settings))
         self.damping_a, self.damping_b = self.rows.damping(), self.columns.damping()
@@ -130,9 +127,10 @@ class Iteration:
 
     def plan(self, evaluation: Evaluation) -> PlanMarginals:
         """The marginals of the evaluation's plan, over ``mass``."""
-        plan = PlanMarginals.of(
-            self._a, self._b, evaluation.minus_f, evaluation.g, self.eps, self.settings
-        )
+        plan, potentials = self._last_plan, (evaluation.minus_f, evaluation.g)
+        if plan is None or plan.minus_f is not evaluation.minus_f:
+            plan = PlanMarginals.of(self.a, self.b, *potentials, self.eps, self.settings)
+            self._last_plan = plan
         if evaluation.log_sums is None:
             return plan
         log_rows, log_columns = evaluation.log_sums
@@ -143,17 +141,22 @@ class Iteration:
         if not self.settings.balanced():
             return measure_gap(self.plan(evaluation), evaluation.excess / self.damping_b)
         # The same, from what the iteration has already computed. The mass is 1.
-        centred = evaluation.g - vecdot(self._b, evaluation.g)[:, None]
-        gap = vecdot(evaluation.surplus, centred)[:, None]
+        centred = evaluation.g - dot(self.b, evaluation.g)
+        gap = dot(evaluation.surplus, centred)
         return DualityGap(gap, gap.abs() / (evaluation.objective.abs() + 1))
 
     def noise(self, evaluation: Evaluation) -> Tensor:
         """The rounding in ``error``, here and wherever else the present kernel is exact."""
-        plan = self.plan(evaluation)
-        size = self.over_rows.dot(plan.rows.minimum(plan.a), evaluation.minus_f.abs())
-        size += vecdot(plan.columns.minimum(plan.b), evaluation.g.abs())[:, None]
-        in_logs = NOISE * torch.finfo(size.dtype).eps * (size + LIMITS[size.dtype].reach)
-        return in_logs.clamp_min_(NOISE * torch.finfo(self._product_dtype).eps)
+        rows, columns = self.a, self.b
+        if not self.settings.balanced():
+            plan = self.plan(evaluation)
+            rows, columns = plan.rows.minimum(rows), plan.columns.minimum(columns)
+        size = self.over_rows.dot(rows, evaluation.minus_f.abs())
+        size += dot(columns, evaluation.g.abs())
+        in_logs = size.add_(LIMITS[size.dtype].reach).mul_(NOISE * torch.finfo(size.dtype).eps)
+        if self.cost.product_dtype is None:
+            return in_logs
+        return in_logs.clamp_min_(NOISE * torch.finfo(self.cost.product_dtype).eps)
 
     def has_light_columns(self) -> bool:
         """Whether a column could receive nothing while the error is about ``tol``."""
@@ -161,13 +164,13 @@ class Iteration:
 
     def is_light_on_both_sides(self) -> Tensor:
         """Whether float32 products may raise a weight until it rivals a bin on the other side."""
-        return (self._ranks.any(has_light_bins(self._a)) & has_light_bins(self._b))[:, None]
+        return (self._ranks.any(has_light_bins(self.a)) & has_light_bins(self.b))[:, None]
 
     def float32_suffices(self, evaluation: Evaluation) -> Tensor:
         """For which samples float32 products are accurate enough at this iterate."""
         # They leave a duality gap of about their rounding times the mean deviation of g.
-        centred = evaluation.g - vecdot(self.shares, evaluation.g)[:, None]
-        deviation = vecdot(self.plan(evaluation).columns, centred.abs_())[:, None]
+        centred = evaluation.g - dot(self.shares, evaluation.g)
+        deviation = dot(self.plan(evaluation).columns, centred.abs_())
         allowed = loss_tolerance(self.settings.tol) / (NOISE * torch.finfo(self._product_dtype).eps)
         suffices = deviation <= allowed * (evaluation.objective.abs() + 1)
         if self.cost.is_stored:
@@ -176,7 +179,7 @@ class Iteration:
         rows, columns = evaluation.minus_f, evaluation.excess - evaluation.g
         if not self.settings.balanced():
             rows, columns = rows / self.damping_a, columns / self.damping_b
-        rows = rows.masked_fill(self._a == 0, math.inf)
+        rows = rows.masked_fill(self.a == 0, math.inf)
         columns = columns.masked_fill(self.empty_b, math.inf)
         halves = [
             HalfIteration(evaluation.g + self.log_b, rows),
@@ -189,30 +192,28 @@ class Iteration:
             return self._partial_iteration(x)
         if self.settings.balanced():
             minus_f, g, excess, from_rows, whole_minus_f = self._balanced_halves(x)
-            objective = vecdot(self._b, g)[:, None].sub_(from_rows)
+            objective = dot(self.b, g).sub_(from_rows)
         else:  # the dual objective, up to a constant
             minus_f, g, excess, from_rows, whole_minus_f = self._unbalanced_halves(x)
             term_b = self.columns.dual_term(g)
-            objective = from_rows + vecdot(self._b, term_b.where(self._b > 0, 0))[:, None]
+            objective = from_rows + dot(self.b, term_b.where(self.b > 0, 0))
         correction = excess.masked_fill_(self.empty_b, 0)
-        surplus = self._minus_shares.addcmul(excess.exp(), self.shares)
+        surplus = excess.expm1().mul_(self.shares)
         error = surplus.abs().sum(-1, keepdim=True)
         if whole_minus_f is not None:
             # Averaging f and g converges in a few iterations. The last step is the usual one, which
             # also settles the lightest bins.
             halfway = ((g + whole_minus_f) / 2).masked_fill_(self.empty_b, 0)
-            halfway = (halfway - vecdot(halfway, self.shares)[:, None]).masked_fill_(
-                self.empty_b, 0
-            )
+            halfway = (halfway - dot(halfway, self.shares)).masked_fill_(self.empty_b, 0)
             correction = halfway.where(error > self.settings.tol, excess)
         return Evaluation(minus_f, g, excess, correction, surplus, error, objective)
 
     def _partial_iteration(self, x: Tensor) -> Evaluation:
         """Each halfway caps its soft minima at the level at which the plan has a mass of 1."""
         rows = self.logsumexp(x + self.log_b)
-        f, from_rows = capped(-rows, self._a)
+        f, from_rows = capped(-rows, self.a)
         columns = self.logsumexp(self.log_a + f, transpose=True)
-        plain, from_columns = capped(-columns, self._b)
+        plain, from_columns = capped(-columns, self.b)
         excess = (x - plain).masked_fill_(self.empty_b, 0)
         received = self.log_b + columns
         log_sums = self.log_a + (f + rows), received + plain
@@ -225,7 +226,7 @@ class Iteration:
 
     def _row_totals(self, row_terms: Tensor, minus_f: Tensor) -> list[Tensor]:
         """The other sums over the rows. Ranks exchange them in one message with the column sums."""
-        terms = [vecdot(self._a, row_terms)[:, None]]
+        terms = [dot(self.a, row_terms)]
         return [*terms, self._ranks.placed(minus_f)] if self.settings.symmetric() else terms
 
     def _balanced_halves(self, x: Tensor) -> _BothHalves:
@@ -242,7 +243,8 @@ class Iteration:
         minus_f = sums.to(h.dtype).log_().add_(after)
         received, *totals = ranks.sums(received, *self._row_totals(minus_f, minus_f))
         # The large terms in h have already cancelled, so the columns' errors add up to zero.
-        excess = h.add_(received.maximum(self._least_sum).log_()).sub_(self._log_scaled_b)
+        received.clamp_min_(torch.finfo(received.dtype).tiny)  # if it has underflowed
+        excess = h.add_(received.to(h.dtype).log_()).sub_(self._log_scaled_b)
         return _BothHalves(minus_f, x, excess, *totals)
 
     def can_relax(self) -> bool:
@@ -259,7 +261,7 @@ class Iteration:
         product = self.logsumexp
         assert isinstance(product, Product)
         v = first = product.scalings(x + self.log_b)[0]
-        widest = self._widest_ratio.where(may_over_relax, self._no_ratio)
+        widest = torch.where(may_over_relax, WIDEST_RATIO, 1.0).to(v.dtype)
         narrowest = widest.reciprocal()
         for multiple in RELAXATIONS:
             received = self.over_rows.multiply(product, self._scaled_a / product.multiply(v))
@@ -289,7 +291,7 @@ class Iteration:
 
         minus_f, g = damping_a * (rows + shift), x + shift
         term_a = self.rows.dual_term(-minus_f) / damping_a  # with the term in the plan's mass
-        terms = self._row_totals(term_a.where(self._a > 0, 0), minus_f)
+        terms = self._row_totals(term_a.where(self.a > 0, 0), minus_f)
         columns, *totals = self._ranks.logsumexp(logs, peaks, *terms)
         # At a large rho the shift is huge, and only this small multiple of it is left.
         excess = damping_b * (columns + (rate_a + rate_b) * shift) + x

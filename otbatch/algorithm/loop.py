@@ -17,16 +17,18 @@ from torch import Tensor
 
 from .accelerators import Accelerator
 from .accuracy import DualityGap
-from .annealing import Annealing
+from .annealing import Annealing, Cooling
+from .bursts import LONGEST_BURST, Bursts
 from .iteration import Evaluation, Iteration
 from .progress import Progress, without
-from .schedule import RELAXATIONS, stage_patience
-from .starts import CostRange, choose_start
+from .schedule import BURST_RATIO, COOLING, RELAXATIONS, stage_patience
+from .starts import choose_start, find_cost_range
 
 _STAGE_PERIOD = 3  # iterations between chances to change stage, which rebuilds a chunk's kernels
 # Plain steps before each of Newton's steps is judged. They repair single bins, in which a long step
 # is far from linear. They do not count towards the budget.
 _SMOOTHING_STEPS = 3
+_FEW_BURSTS = 4  # with no more than these, there is no time to try a start and give it up
 
 
 class Phase(NamedTuple):
@@ -47,7 +49,8 @@ class LoopResult(NamedTuple):
     g: Tensor
     error: Tensor
     n_iter: Tensor
-    converged: Tensor
+    is_unfinished: Tensor
+    """Which samples have mass, and have not converged."""
     duality_gap: Tensor
     """The objective of the plan, less the dual objective."""
     declined: Tensor | None
@@ -70,7 +73,7 @@ class _Safeguard(NamedTuple):
     """Where the plain step leads from the last accepted iterate."""
     least_objective: Tensor
     """The step is rejected below this dual objective. It is -inf after a plain step."""
-    may_over_relax: Tensor
+    may_accelerate: Tensor
     """False after a rejection, and for a sample that is about to stop."""
 
 
@@ -99,13 +102,19 @@ def run_loop(
     iteration: Iteration,
     accelerator: Accelerator,
     reg: Tensor,
-    cost_range: CostRange,
+    spread: Tensor,
     init: Tensor | None,
     phase: Phase,
 ) -> LoopResult:
-    """Iterate from ``g = init``. A sample for which that has no finite entry starts cold."""
-    state = _first_state(iteration, accelerator, reg, cost_range, init, phase)
+    """Iterate from ``g = init``. A sample for which that has no finite entry starts cold.
+
+    Args:
+        spread: The range of each sample's costs.
+    """
+    state = _first_state(iteration, accelerator, reg, spread, init, phase)
     while True:
+        if isinstance(accelerator, Bursts):
+            _burst(state, accelerator)
         if state.must_absorb:
             _absorb(state)
         else:
@@ -133,25 +142,61 @@ def _first_state(
     iteration: Iteration,
     accelerator: Accelerator,
     reg: Tensor,
-    cost_range: CostRange,
+    spread: Tensor,
     init: Tensor | None,
     phase: Phase,
 ) -> LoopState:
+    settings, in_bursts = iteration.settings, isinstance(accelerator, Bursts)
+    cooling = _cooling(accelerator, phase)
+    # Newton's annealing starts above all the costs, since a trial would use up its few steps.
+    seeks_far_costs = cooling.may_ignore_far_costs() and not accelerator.is_newton
+    weights = iteration.a, iteration.b
+    cost_range = find_cost_range(iteration.cost, *weights, reg, spread, settings, seeks_far_costs)
     start = choose_start(iteration, init, reg, cost_range, phase.is_trusted)
-    annealing = Annealing(iteration, reg, cost_range, start, phase.budget, accelerator.is_newton)
-    progress = Progress(iteration, reg, cost_range.near, phase.patience)
+    annealing = Annealing(iteration, reg, cost_range, start, cooling)
+    progress = Progress(iteration, reg, cost_range.near, phase.patience, in_bursts)
     minus_infinity = torch.full_like(reg, -math.inf)
-    safeguard = _Safeguard(start.x, minus_infinity, may_over_relax=progress.running)
+    safeguard = _Safeguard(start.x, minus_infinity, may_accelerate=progress.running)
     return LoopState(
         phase, iteration, accelerator, annealing, progress, start.x, safeguard, minus_infinity
     )
+
+
+def _cooling(accelerator: Accelerator, phase: Phase) -> Cooling:
+    cooling = Cooling(phase.budget, is_trusted=phase.is_trusted, is_reheated=accelerator.is_newton)
+    if not isinstance(accelerator, Bursts):
+        return cooling if phase.budget > 1 else cooling._replace(hottest=1.0)
+    bursts = math.ceil(phase.budget / (LONGEST_BURST + 1))
+    hottest = COOLING ** (bursts - 1) if bursts <= _FEW_BURSTS else math.inf
+    return cooling._replace(first_ratio=BURST_RATIO, hottest=hottest)
+
+
+def _burst(state: LoopState, bursts: Bursts) -> None:
+    """Move the samples that are not about to stop. The next iteration then needs a new kernel."""
+    progress, state.must_absorb = state.progress, True
+    is_first = state.count == 0
+    length = bursts.length(is_first, state.phase.budget - state.count - 1)
+    if length == 0 or _must_judge_init(state):
+        return
+    state.count += length
+    moving = progress.running if is_first else progress.running & state.safeguard.may_accelerate
+    if is_first or not state.iteration.settings.may_read() or moving.any():
+        step = bursts.step(state.x, state.annealing.eps, length, is_first)
+        state.x = state.x.addcmul(step, moving)
+        progress.record_steps(moving, length)
+
+
+def _must_judge_init(state: LoopState) -> bool:
+    return state.count == 0 and state.annealing.has_init
 
 
 def _absorb(state: LoopState) -> None:
     """Start a kernel at the stage's ``eps``. Its first product absorbs the iterate into it."""
     state.iteration.set_eps(state.annealing.eps)
     x, radius = state.x, state.iteration.logsumexp.reach
-    state.exact_range = None if radius is None else _ExactRange(x, radius, x - radius, x + radius)
+    state.exact_range = None
+    if radius is not None and not isinstance(state.accelerator, Bursts):
+        state.exact_range = _ExactRange(x, radius, x - radius, x + radius)
 
 
 def _clamp(state: LoopState) -> None:
@@ -165,6 +210,8 @@ def _has_drifted(state: LoopState, x: Tensor) -> bool:
     if state.exact_range is None:
         return False
     drift = (x - state.exact_range.absorbed).abs_().amax(-1, keepdim=True)
+    if not state.iteration.settings.may_read():
+        return True
     return bool((state.progress.running & (2 * drift > state.exact_range.radius)).any())
 
 
@@ -178,20 +225,19 @@ def _smooth(state: LoopState) -> None:
 def _over_relax(state: LoopState) -> bool:
     """Run the cheap iterations of ``RELAXATIONS`` if they apply, and return whether they did."""
     progress, iteration = state.progress, state.iteration
-    must_judge_init = state.count == 0 and state.annealing.has_init
     fits_budget = state.count + len(RELAXATIONS) < state.phase.budget - 1
-    if must_judge_init or not fits_budget:
+    if _must_judge_init(state) or not fits_budget:
         return False
-    if state.accelerator.is_newton or not iteration.can_relax():
+    if not (state.accelerator.may_over_relax and iteration.can_relax()):
         return False
 
     state.count += len(RELAXATIONS)
     moving = without(progress.running, progress.closing)
     if iteration.settings.tol == 0 or moving.any():
-        step, within_tol = iteration.relax(state.x, state.safeguard.may_over_relax)
+        step, within_tol = iteration.relax(state.x, state.safeguard.may_accelerate)
         state.x = state.x.addcmul(step, moving)
         _clamp(state)
-        progress.record_relaxations(moving, within_tol)
+        progress.record_steps(moving, len(RELAXATIONS), within_tol)
     return True
 
 
@@ -211,41 +257,49 @@ def _safeguarded_step(state: LoopState, evaluation: Evaluation, accepted: Tensor
     progress, thresholds = state.progress, state.progress.thresholds
     accelerated = without(accepted, progress.closing)
     if state.accelerator.is_newton:  # skip the linear systems whose solutions would not be used
-        ends_stage = ~state.annealing.is_final & (evaluation.error < thresholds.converged_error)
-        accelerated = without(accelerated & progress.running, ends_stage)
+        accelerated = accelerated & progress.running
+        if (is_final := state.annealing.is_final) is not None:
+            ends_stage = without(evaluation.error < thresholds.converged_error, is_final)
+            accelerated = without(accelerated, ends_stage)
 
     plain_x, proposal = state.accelerator.propose(state.x, evaluation, accepted, accelerated)
     least_objective = evaluation.objective - thresholds.objective_noise
     state.safeguard = _Safeguard(
         plain_x=plain_x.where(accepted, state.safeguard.plain_x),
         least_objective=least_objective.where(accelerated, state.minus_infinity),
-        may_over_relax=accelerated,
+        may_accelerate=accelerated,
     )
     return proposal.where(accelerated, state.safeguard.plain_x)
 
 
 def _is_time_to_anneal(state: LoopState, has_relaxed: bool) -> bool:
     """Whether stages may change now, or the kernel be rebuilt for an iterate that has drifted."""
-    annealing = state.annealing
-    if state.count == state.phase.budget - 1:
+    if _is_before_last(state):
         return True
-    if not (annealing.is_enabled or annealing.has_init or state.exact_range):
+    if state.annealing.is_over and state.exact_range is None:
         return False
-    has_judged_init = state.count == 1 and annealing.has_init
+    has_judged_init = state.count == 1 and state.annealing.has_init
     period = min(_STAGE_PERIOD, stage_patience(state.iteration.settings.n_iter))
-    is_due = state.accelerator.is_newton or state.count % period == 0
+    is_due = not state.accelerator.may_over_relax or state.count % period == 0
     return has_judged_init or has_relaxed or is_due
+
+
+def _is_before_last(state: LoopState) -> bool:
+    """Whether the budget ends with the next iteration that is judged."""
+    unjudged = LONGEST_BURST if isinstance(state.accelerator, Bursts) else 0
+    return state.phase.budget - state.count <= unjudged + 1
 
 
 def _anneal(state: LoopState, evaluation: Evaluation, accepted: Tensor, next_x: Tensor) -> Tensor:
     """Start a new stage for the samples that are due one, and return the next iterate."""
     annealing, running = state.annealing, state.progress.running
+    if annealing.is_over:
+        is_last = _is_before_last(state)  # which is a plain step, since it could not be undone
+        state.must_absorb = is_last or _has_drifted(state, next_x)
+        return state.safeguard.plain_x if is_last else next_x
     annealing.limit_cooling(state.safeguard.plain_x)
-    if state.count == state.phase.budget - 1:  # the last iteration is always at the final eps
+    if _is_before_last(state):  # the last iteration is always at the final eps
         eps, changing = annealing.final_eps, running
-    elif annealing.is_over:
-        state.must_absorb = _has_drifted(state, next_x)
-        return next_x
     else:
         converged_error = state.progress.thresholds.converged_error
         eps, restarting = annealing.advance(evaluation, accepted, state.count, converged_error)
@@ -264,13 +318,13 @@ def _anneal(state: LoopState, evaluation: Evaluation, accepted: Tensor, next_x: 
 
 def _begin_stage(state: LoopState, samples: Tensor, eps: Tensor) -> Tensor:
     """Start these samples at ``eps`` from their last plain step, and return that iterate."""
-    plain_x, least_objective, may_over_relax = state.safeguard
+    plain_x, least_objective, may_accelerate = state.safeguard
     state.must_absorb = True
     state.accelerator.forget(samples)
     state.safeguard = _Safeguard(
         plain_x=plain_x,
         least_objective=state.minus_infinity.where(samples, least_objective),
-        may_over_relax=may_over_relax | samples,
+        may_accelerate=may_accelerate | samples,
     )
     return state.annealing.begin_stage(samples, plain_x, eps, state.count)
 
@@ -278,13 +332,15 @@ def _begin_stage(state: LoopState, samples: Tensor, eps: Tensor) -> Tensor:
 def _result(state: LoopState, evaluation: Evaluation, gap: DualityGap) -> LoopResult:
     progress, eps = state.progress, state.annealing.eps
     declined = progress.declined_at_end(evaluation, state.count)
-    converged = progress.converged(evaluation, gap) & (eps == state.annealing.reg)
+    converged = progress.converged(evaluation, gap)
+    if eps is not state.annealing.reg:
+        converged &= eps == state.annealing.reg
     return LoopResult(
         f=-eps * evaluation.minus_f,
         g=eps * evaluation.g,
         error=evaluation.error[:, 0],
         n_iter=progress.n_iter[:, 0],
-        converged=converged[:, 0],
+        is_unfinished=without(progress.has_mass, converged)[:, 0],
         duality_gap=(eps * state.iteration.mass * gap.absolute)[:, 0],
         declined=None if declined is None else declined[:, 0],
     )

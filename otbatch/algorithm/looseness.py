@@ -11,17 +11,24 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
-from ..core.precision import TIGHTEST_TOL
+from ..core.precision import LIMITS, TIGHTEST_TOL
 from ..core.problem import Settings
-from .batch import Batch, Chunk
-from .derivatives import Needs
-from .iteration import Iteration
-from .linearisation import has_mass, moving_weights, system_at
-from .outputs import transport_cost
-from .over_rows import OverRows
-from .schedule import SYSTEM_SHARE, allowance, linear_gradient_scale, promises_accuracy
+from ..costs import Cost
+from .derivatives import Needs, Rule
+from .over_rows import OverRows, dot
+from .schedule import (
+    NEGLIGIBLE_MASS,
+    NOISE,
+    SYSTEM_SHARE,
+    allowance,
+    linear_gradient_scale,
+    promises_accuracy,
+)
+
+# Of g / reg, or of its mean deviation if that is below 1. It is below every allowance for a system
+# of up to 256 columns.
+_NEGLIGIBLE_BOUND = 1e-7
 
 
 class Check(NamedTuple):
@@ -42,56 +49,77 @@ def is_sensitive(settings: Settings, output: str, needs: Needs) -> bool:
     return may_be_loose(settings) and (needs.a or needs.b or output in ("potentials", "log_plan"))
 
 
-def check(batch: Batch, f: Tensor, g: Tensor, output: str) -> Check:
-    """Judge the potentials by what this output tolerates.
+def check(rule: Rule, cost: Cost, output: str, factorises: bool) -> Check | None:
+    """Judge a chunk's potentials by what this output tolerates. Their row sums must be exact.
 
     Newton's step would measure the error of ``g``. This bounds that step for all marginal errors
     of the present size, so it also finds a plan whose blocks are in balance only by chance. The
     adjoint system magnifies its residual by the same factor.
+
+    Returns:
+        None if the system is factorised, and all the potentials are far better than any output
+        needs. Newton's steps usually leave them so.
     """
-    parts = [_check_chunk(chunk, f[own], g[own], output) for own, chunk in batch.chunks()]
-    return Check(*map(torch.cat, zip(*parts, strict=True)))
+    settings, system, b = rule.settings, rule.system, rule.columns.weights
+    distances = system.centre(rule.columns.potential / rule.reg).abs_()
+    deviation = dot(system.shares, distances)
 
-
-def _check_chunk(chunk: Chunk, f: Tensor, g: Tensor, output: str) -> Check:
-    settings, reg = chunk.settings, chunk.reg[:, None]
-    iteration = Iteration(chunk.cost, *moving_weights(chunk, f, g), settings)
-    iteration.set_eps(reg)
-    evaluation = iteration(iteration.above_least(g) / reg)
-    masses = iteration.plan(evaluation).columns
-    shares = masses / masses.sum(-1, keepdim=True)
-    distances = (evaluation.g - vecdot(shares, evaluation.g)[:, None]).abs()
-    deviation = vecdot(shares, distances)[:, None]
-
-    # Rounded distances or potentials give a slightly different plan from the one that was solved.
-    rounding = torch.finfo(settings.dtype).eps * deviation + iteration.noise(evaluation)
-    is_converged = evaluation.error <= 2 * (settings.tol + rounding)
-    error = evaluation.error.clamp_min(TIGHTEST_TOL[reg.dtype])
-    errors = (evaluation.excess.expm1().abs() + error).where(is_converged & ~iteration.empty_b, 0)
+    column_errors, has_mass = _column_errors(rule)
+    error = dot(b, column_errors) / b.sum(-1, keepdim=True)
+    is_converged = _is_within_tol(rule, error)
+    error.clamp_min_(TIGHTEST_TOL[error.dtype])
     rtol, ceiling = allowance(output, settings.role)
-    system = system_at(iteration, evaluation)
-    bounds = system.bound_solutions(errors[:, None], ceiling, settings.n_iter)[:, 0]
+    errors = column_errors.add_(error).where(is_converged, 0)
+    counts = is_converged & has_mass
+    bounds = system.bound_solutions(errors, ceiling, factorises).where(counts, 0)
+    if factorises and (bounds <= _NEGLIGIBLE_BOUND * deviation.clamp_max(1)).all():
+        return None
 
-    counts = is_converged & has_mass(iteration, evaluation)
-    bounds, distances = bounds.where(counts, 0), distances.where(counts, 0)
-    mean_distance = distances.sum(-1, keepdim=True) / counts.sum(-1, keepdim=True)
-    sizes = distances + mean_distance
+    sizes = distances + distances.where(counts, math.nan).nanmean(-1, keepdim=True)
     if output == "linear":
-        moved = iteration.mass * masses.sum(-1, keepdim=True)
         magnification = bounds.amax(-1, keepdim=True) / error
-        scale = linear_gradient_scale(_excess_cost(chunk, f, g, moved) / reg, magnification)
-        sizes = sizes.fmin(scale)  # which is NaN if no mass moves
-    allowed = (rtol * sizes).clamp_max(ceiling)
-    in_worst_column = (bounds / allowed).where(bounds != 0, 0).amax(-1)
+        sizes = sizes.fmin(linear_gradient_scale(_excess_cost(rule, cost), magnification))
+    allowed = sizes.mul_(rtol).clamp_max_(ceiling)
     # Behind a softmax, the gradient is weighted by the masses.
-    mean_bound = vecdot(shares, bounds)
-    by_mass = (mean_bound / (2 * rtol * deviation[:, 0])).where(mean_bound != 0, 0)
-    used = in_worst_column.maximum(by_mass).where(counts.any(-1), 0)  # of the allowance
-    system_tol = (SYSTEM_SHARE * error[:, 0] / used).where(used > 0, math.inf)
+    by_mass = dot(system.shares, bounds) / (2 * rtol * deviation)
+    used = (bounds / allowed).maximum(by_mass).masked_fill_(bounds == 0, 0).amax(-1)[:, 0]
+    system_tol = (SYSTEM_SHARE * error[:, 0, 0] / used).nan_to_num_(math.inf, math.inf)
     return Check(is_loose=~(used <= 1), system_tol=system_tol)
 
 
-def _excess_cost(chunk: Chunk, f: Tensor, g: Tensor, moved: Tensor) -> Tensor:
-    """By how much the mean cost of the ``moved`` mass (B, 1) exceeds the least cost."""
-    survey = OverRows(chunk.settings).survey(chunk.cost, chunk.a > 0, chunk.b > 0, may_read=True)
-    return (transport_cost(chunk, f, g) / moved[:, 0] - survey.least)[:, None]
+def _column_errors(rule: Rule) -> tuple[Tensor, Tensor]:
+    """The relative move of each column's sum in a plain step, and which columns count.
+
+    Those are the ones that should get, or do get, more than a negligible share of the mass.
+    """
+    actual, optimal = rule.system.column_ratios, rule.optimal_column_ratios()
+    masses = rule.columns.weights * actual.maximum(optimal)
+    has_mass = masses > NEGLIGIBLE_MASS * masses.sum(-1, keepdim=True)
+    errors = (actual / optimal).sub_(1).abs_().where(has_mass, 0)
+    if rule.columns.marginal.is_penalised:
+        errors *= rule.columns.marginal.in_units_of(rule.reg).damping()
+    return errors, has_mass
+
+
+def _is_within_tol(rule: Rule, error: Tensor) -> Tensor:
+    """Rounded distances or potentials give a slightly different plan from the one that was solved."""
+    settings, f, g = rule.settings, rule.rows.potential, rule.columns.potential
+    largest = OverRows(settings).largest(torch.cat([f, g], -1).abs_())
+    rounding = torch.finfo(settings.dtype).eps + 2 * NOISE * torch.finfo(error.dtype).eps
+    least = settings.tol + rounding * LIMITS[error.dtype].reach
+    return error.addcdiv(largest, rule.reg, value=-2 * rounding) <= 2 * least
+
+
+def _excess_cost(rule: Rule, cost: Cost) -> Tensor:
+    """By how much the plan's mean cost exceeds the least cost, over ``reg``."""
+    rows, columns, over_rows = rule.rows, rule.columns, OverRows(rule.settings)
+    # The cost of a pair is f + g - reg log K.
+    per_weight = (rule.system.row_ratios * rows.potential).addcmul_(
+        rule.reg, rule.row_entropies, value=-1
+    )
+    moved = dot(columns.weights, rule.system.column_ratios)
+    mean = dot(rule.system.shares, columns.potential).addcdiv_(
+        over_rows.dot(rows.weights, per_weight), moved
+    )
+    least = over_rows.ranks.minimum(cost.least(rows.weights[:, 0], columns.weights[:, 0]))
+    return mean.sub_(least[..., None, None]).div_(rule.reg)

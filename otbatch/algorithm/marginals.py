@@ -30,7 +30,7 @@ class Marginal:
 
     def damping(self) -> Any:
         """In units of ``reg``, the update of the potential is this times the soft minimum."""
-        return 1 / (1 + self.softness)
+        return (1 + self.softness) ** -1
 
     def update(self, soft_minima: Tensor, weights: Tensor, reg: Tensor | float) -> Tensor:
         """The best potential against the other side's. This marginal is in units of ``reg``."""
@@ -65,16 +65,17 @@ class Penalised(Marginal):
     is_hard, is_penalised = False, True
 
     def __init__(self, softness: float | Tensor) -> None:
-        self.softness = softness
+        self.softness, self._rate = softness, -softness
 
     def in_units_of(self, reg: Tensor) -> Marginal:
         return Penalised(self.softness * reg)
 
     def dual_term(self, potential: Tensor) -> Tensor:
-        return -(-self.softness * potential).expm1() / self.softness
+        return (self._rate * potential).expm1() / self._rate
 
     def ratio(self, potential: Tensor, largest_log: float = math.inf) -> Tensor:
-        return (-self.softness * potential).clamp_max(largest_log).exp()
+        logs = self._rate * potential
+        return (logs if largest_log == math.inf else logs.clamp_max(largest_log)).exp()
 
     def sums(self, weights: Tensor, potential: Tensor) -> Tensor:
         return (weights * self.ratio(potential)).where(weights > 0, 0)

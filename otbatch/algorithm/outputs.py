@@ -24,16 +24,18 @@ def _usable(chunk: Chunk | Problem, f: Tensor, g: Tensor) -> tuple[Usable, Tenso
 
 
 def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
-    """``<P, C>``."""
-    (a, b, reg), failed = _usable(chunk, f, g)
-    rows, _ = marginals(chunk.settings)
-    mean_costs = chunk.cost.mean_costs(g.where(is_finite(g) & (b > 0), -math.inf), b, reg)
-    if chunk.settings.partial:
-        sums = a * chunk.cost.kernel(f, g, reg).product(b[:, None])[:, 0]
+    """``<P, C>``. A failed sample's inputs may hold anything, since its result is NaN."""
+    cost, a, b, reg, settings = chunk
+    reg, (rows, _) = plan_reg(reg, g, b, settings), marginals(settings)
+    mean_costs = cost.mean_costs(
+        (g / b.sign()).nan_to_num_(-math.inf, -math.inf, -math.inf), b, reg
+    )
+    if settings.partial:
+        sums = a * cost.kernel(f, g, reg).product(b[:, None])[:, 0]
     else:
         sums = rows.sums(a, f).where(is_finite(f), 0)
-    linear = OverRows(chunk.settings).dot(sums, mean_costs.where(sums > 0, 0))[:, 0]
-    return saturate(linear, chunk.settings.dtype).masked_fill(failed, math.nan)
+    linear = OverRows(settings).dot(sums, mean_costs.where(sums > 0, 0))[:, 0]
+    return saturate(linear, settings.dtype).masked_fill(f[:, 0].isnan(), math.nan)
 
 
 def write_plan(problem: Problem, f: Tensor, g: Tensor, log: bool, out: Tensor, height: int) -> None:

@@ -8,11 +8,15 @@ import math
 
 import torch
 from torch import Tensor
-from torch.linalg import vecdot
 
 from ..core.problem import Settings
 from ..core.ranks import ALONE, ranks_of
 from ..costs.base import Cost, Kernel, LogSumExp, Product, Scales, Survey
+
+
+def dot(weights: Tensor, values: Tensor) -> Tensor:
+    """Along the last dimension, which it keeps. ``vecdot`` would take two launches."""
+    return (weights[..., None, :] @ values[..., None])[..., 0]
 
 
 class OverRows:
@@ -25,7 +29,7 @@ class OverRows:
         return self.ranks.sum(values.sum(-1, keepdim=True))
 
     def dot(self, weights: Tensor, values: Tensor) -> Tensor:
-        return self.ranks.sum(vecdot(weights, values)[..., None])
+        return self.ranks.sum(dot(weights, values))
 
     def largest(self, values: Tensor) -> Tensor:
         return self.ranks.maximum(values.amax(-1, keepdim=True))

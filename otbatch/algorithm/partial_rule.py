@@ -4,7 +4,7 @@ Each side's spare bins act as one bin, whose weight is what the full ones leave 
 gradients in the cost are those of a balanced problem, and only those in the weights differ.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from torch import Tensor
 from ..core.problem import Settings
 from ..costs.base import Term
 from .adjoint import Equations, System
-from .derivatives import Gradients, Rule
+from .batch import Chunk
+from .derivatives import Gradients, Needs, Rule
 from .spare import Pool, is_spare, shared_level
 
 
@@ -20,12 +21,12 @@ class PartialRule(Rule):
     _equations: Equations
 
     @cached_property
-    def _system(self) -> System:
+    def system(self) -> System:
         rows, columns = (
-            is_spare(side.potential.where(side.known, torch.inf), side.weights, self._reg.detach())
-            for side in (self._rows, self._columns)
+            is_spare(side.potential.where(side.known, torch.inf), side.weights, self.reg.detach())
+            for side in (self.rows, self.columns)
         )
-        arguments = self._kernel, self._a, self._b, self._reg, self._settings
+        arguments = self.kernel, self._a, self._b, self.reg, self.settings
         return System(*arguments, spare=(rows, columns))
 
     @cached_property
@@ -34,15 +35,18 @@ class PartialRule(Rule):
         return [0.0, 0.0]
 
     def _pool(self, side: int) -> Pool:
-        assert self._system.pools
-        return self._system.pools[side]
+        assert self.system.pools
+        return self.system.pools[side]
 
     def _ratios(self, side: int) -> Tensor:
-        return self._system.diagonal_b if side else self._system.diagonal_a
+        return self.system.diagonal_b if side else self.system.diagonal_a
+
+    def optimal_column_ratios(self) -> Tensor:
+        return self.system.column_ratios.clamp_max(1).where(self._pool(1).spare, self.columns.ratio)
 
     def _relative_to_level(self, side: int) -> Tensor:
         """The potentials less their level: the multipliers of the bins' upper bounds."""
-        own = self._columns if side else self._rows
+        own = self.columns if side else self.rows
         return (own.potential - shared_level(own.potential, self._pool(side).spare)) * own.known
 
     def _solve(self, equations: Equations, size: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -57,7 +61,7 @@ class PartialRule(Rule):
         """A full bin takes its extra mass from the spare ones, so their term is subtracted."""
         s, t, _ = self._equations
         other = self._a * u if side else self._b * v
-        own = (t if side else s) - self._kernel.product(other, transpose=bool(side))
+        own = (t if side else s) - self.kernel.product(other, transpose=bool(side))
         of_spare_bins = self._pool(side).mean(own) + self._pooled_cotangents[side]
         return own - self._ratios(side) * of_spare_bins
 
@@ -65,16 +69,16 @@ class PartialRule(Rule):
         scale, needs = self._loss_cotangent(cotangent), self._needs
 
         def in_weights(side: int) -> Tensor:
-            return scale * (self._relative_to_level(side) - self._reg * self._ratios(side))
+            return scale * (self._relative_to_level(side) - self.reg * self._ratios(side))
 
         in_a, in_b = self._in_given_weights(lambda: in_weights(0), lambda: in_weights(1))
-        terms = [Term(0, scale * self._a, self._b)] if needs.x or needs.y or needs.reg else []
-        return self._assemble(terms, in_a, in_b, -scale * self._rows.known.any(-1, keepdim=True))
+        terms = [Term(0, scale * self._a, self._b)] if needs.through_cost() else []
+        return self._assemble(terms, in_a, in_b, -scale * self.rows.known.any(-1, keepdim=True))
 
     def linear(self, cotangent: Tensor) -> Gradients:
-        scale, a, b, reg = self._loss_cotangent(cotangent), self._a, self._b, self._reg
-        entropy_a = self._kernel.product(b, power=1)
-        entropy_b = self._kernel.product(a, power=1, transpose=True)
+        scale, a, b, reg = self._loss_cotangent(cotangent), self._a, self._b, self.reg
+        entropy_a = self.row_entropies
+        entropy_b = self.kernel.product(a, power=1, transpose=True)
         u, v = self._solve(Equations(-entropy_a, -entropy_b, 0.0), size=torch.ones_like(reg))
         terms = [self._rank_two_term(scale * a * (1 + u), scale * a, b * v), Term(1, scale * a, b)]
 
@@ -88,3 +92,10 @@ class PartialRule(Rule):
 
 def rule_for(settings: Settings) -> type[Rule]:
     return PartialRule if settings.partial else Rule
+
+
+def rule_at(chunk: Chunk, f: Tensor, g: Tensor, needs: Needs) -> Rule:
+    """The rule for a chunk with these potentials."""
+    make_kernel = partial(chunk.cost.kernel, f, g)
+    settings = chunk.settings
+    return rule_for(settings)(chunk.a, chunk.b, chunk.reg, f, g, settings, needs, make_kernel)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.precision import LIMITS, divide, is_finite, zero_nonfinite
+from ..core.precision import LIMITS, divide, zero_nonfinite
 from ..core.problem import Problem, Settings
 from ..costs.stored import log_kernel, thresholded_exp
 from .marginals import marginals
@@ -21,13 +21,17 @@ class Usable(NamedTuple):
     reg: Tensor
 
 
-def usable_inputs(a: Tensor, b: Tensor, reg: Tensor, failed: Tensor, settings: Settings) -> Usable:
+def usable_inputs(
+    a: Tensor, b: Tensor, reg: Tensor, failed: Tensor | None, settings: Settings
+) -> Usable:
     """Rescale ``b`` if balanced. Failed samples get harmless values, and pass no gradient."""
-    a = settings.widen(a).masked_fill(failed[..., None], 0)
-    b = settings.widen(b).masked_fill(failed[..., None], 0)
+    a, b, reg = settings.widen(a), settings.widen(b), settings.widen(reg)
+    if failed is not None:
+        a, b = a.masked_fill(failed[..., None], 0), b.masked_fill(failed[..., None], 0)
+        reg = reg.masked_fill(failed, 1)
     if settings.balanced():
         b = b * divide(OverRows(settings).total(a), b.sum(-1, keepdim=True))
-    return Usable(a, b, settings.widen(reg).masked_fill(failed, 1))
+    return Usable(a, b, reg)
 
 
 def usable_with(problem: Problem, f: Tensor, g: Tensor, failed: Tensor) -> Usable:
@@ -39,9 +43,9 @@ def usable_with(problem: Problem, f: Tensor, g: Tensor, failed: Tensor) -> Usabl
 
 def extent(potential: Tensor, weights: Tensor) -> Tensor:
     """The range of a potential's finite entries on the bins with mass; -inf if there are none."""
-    unused = ~(is_finite(potential) & (weights > 0))
-    highest = potential.masked_fill(unused, -math.inf).amax(-1)
-    return highest - potential.masked_fill(unused, math.inf).amin(-1)
+    counted = potential / weights.sign()  # which is not finite on the others
+    highest = counted.nan_to_num(-math.inf, -math.inf, -math.inf).amax(-1)
+    return highest - counted.nan_to_num(math.inf, math.inf, math.inf).amin(-1)
 
 
 def plan_reg(reg: Tensor, g: Tensor, b: Tensor, settings: Settings) -> Tensor:

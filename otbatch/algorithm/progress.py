@@ -15,9 +15,9 @@ from .accuracy import DualityGap, is_resolved
 from .iteration import Evaluation, Iteration
 from .marginals import greatest_softness
 from .schedule import (
+    COLUMN_SLACK,
     LEAST_UNBALANCED_TOL,
     NOISE,
-    RELAXATIONS,
     SOFT_RANGE,
     UNBALANCED_TOL_FACTOR,
     loss_tolerance,
@@ -44,13 +44,17 @@ class _Thresholds(NamedTuple):
     """The error at which a sample stops. If it is unbalanced, this can be the smaller one."""
     objective_noise: Tensor
     """The rounding in the dual objective."""
-    may_stop: Tensor
-    """Which samples are in their final stage."""
+    may_stop: Tensor | None
+    """Which samples are in their final stage. None stands for all."""
 
 
 def without(samples: Tensor, excepted: Tensor) -> Tensor:
     """``samples & ~excepted``, in one launch."""
     return samples.masked_fill(excepted, False)
+
+
+def _among(samples: Tensor, allowed: Tensor | None) -> Tensor:
+    return samples if allowed is None else samples & allowed
 
 
 class Progress:
@@ -59,18 +63,25 @@ class Progress:
     Args:
         near_range: That of the costs, without the far ones.
         patience: As in ``Phase``.
+        in_bursts: Whether the steps come in ``bursts``, which end with a plain one.
     """
 
     thresholds: _Thresholds
 
     def __init__(
-        self, iteration: Iteration, reg: Tensor, near_range: Tensor, patience: int | None
+        self,
+        iteration: Iteration,
+        reg: Tensor,
+        near_range: Tensor,
+        patience: int | None,
+        in_bursts: bool,
     ) -> None:
         settings = iteration.settings
         self._iteration, self._tol, self._patience = iteration, settings.tol, patience
+        self._in_bursts, self.all_have_stopped = in_bursts, False
         self._unbalanced_tol = _unbalanced_tol(reg, near_range, settings)
         self.n_iter = torch.zeros_like(reg, dtype=torch.int32)
-        self.running = iteration.shares.sum(-1, keepdim=True) > 0
+        self.has_mass = self.running = iteration.shares.any(-1, keepdim=True)
         self.closing = torch.zeros_like(self.running)
         """Which samples are within ``tol``, with one plain step to go."""
 
@@ -79,21 +90,24 @@ class Progress:
             self._float32 = _Float32Guard(iteration, self.running)
         self.has_light_columns = self._float32 is not None and self._float32.has_light_columns
         self._takes_short_step = self.closing
-        self._stop(self._float32.declined if self._float32 else self.closing)
+        if self._float32:
+            self._stop(self._float32.declined)
 
-    def set_thresholds(self, evaluation: Evaluation, may_stop: Tensor) -> None:
+    def set_thresholds(self, evaluation: Evaluation, may_stop: Tensor | None) -> None:
         """From the first evaluation on a new kernel."""
         noise, tol = self._iteration.noise(evaluation), self._iteration.settings.trial_tol()
         converged_error = stopping_error = noise.clamp(tol, max(tol, _LARGEST_NOISE))
         if self._unbalanced_tol is not None:
             stopping_error = converged_error.minimum(noise.maximum(self._unbalanced_tol))
-        objective_noise = noise + NOISE * torch.finfo(noise.dtype).eps * evaluation.objective.abs()
+        objective_noise = noise.add(
+            evaluation.objective.abs(), alpha=NOISE * torch.finfo(noise.dtype).eps
+        )
         self.thresholds = _Thresholds(converged_error, stopping_error, objective_noise, may_stop)
 
-    def record_relaxations(self, samples: Tensor, within_tol: Tensor) -> None:
-        """These samples have taken the steps of ``RELAXATIONS``."""
-        self.n_iter.add_(samples, alpha=len(RELAXATIONS))
-        if self._tol > 0:
+    def record_steps(self, samples: Tensor, count: int, within_tol: Tensor | None = None) -> None:
+        """These samples have taken this many steps since they were last judged."""
+        self.n_iter.add_(samples, alpha=count)
+        if within_tol is not None and self._tol > 0:
             self.closing = self.closing | within_tol
 
     def record(self, evaluation: Evaluation, accepted: Tensor, count: int) -> DualityGap | None:
@@ -108,22 +122,25 @@ class Progress:
         self, evaluation: Evaluation, accepted: Tensor, count: int
     ) -> DualityGap | None:
         may_stop, gap = self.thresholds.may_stop, None
-        is_close = may_stop & (evaluation.error <= self.thresholds.stopping_error)
+        is_close = _among(evaluation.error <= self.thresholds.stopping_error, may_stop)
         is_out_of_patience = self._patience is not None and count >= self._patience
-        if (is_close & self.running).any():
+        if self._in_bursts or (is_close & self.running).any():
             gap = self._iteration.gap(evaluation)
             is_close = is_close & (gap.relative <= loss_tolerance(self._tol))
         elif not is_out_of_patience:
             self.closing = self._takes_short_step = is_close
             return None
 
-        finished = is_close & self.closing
+        is_settled = self.closing
+        if self._in_bursts:  # a burst's plain step is not exact if its scalings are extreme
+            is_settled = is_settled | (_step_length(evaluation) <= COLUMN_SLACK * self._tol)
+        finished = is_close & is_settled
         if self.has_light_columns:
             step = _step_length(evaluation)
             finished = finished & (self._takes_short_step | (step < _NEGLIGIBLE_STEP))
             self._takes_short_step = is_close & accepted & (step < _SHORT_STEP)
         if is_out_of_patience:
-            finished = finished | (may_stop & accepted & ~is_close)
+            finished = finished | _among(without(accepted, is_close), may_stop)
         self._stop(finished)
         self.closing = is_close & accepted
         return gap
@@ -172,7 +189,7 @@ class _Float32Guard:
 
 def _step_length(evaluation: Evaluation) -> Tensor:
     """The largest entry of the plain step."""
-    return evaluation.excess.abs().amax(-1, keepdim=True)
+    return torch.linalg.vector_norm(evaluation.excess, torch.inf, -1, keepdim=True)
 
 
 def _unbalanced_tol(reg: Tensor, near_range: Tensor, settings: Settings) -> Tensor | None:

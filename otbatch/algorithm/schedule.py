@@ -15,6 +15,7 @@ from ..core.problem import Settings
 
 # Annealing.
 FIRST_RATIO = 40.0  # range(C) / eps in the first stage. A larger eps would save no iterations.
+BURST_RATIO = 150.0  # the same for bursts of Newton steps, which cost far more per stage
 COOLING = 4.0  # each stage divides eps by this
 LAST_STAGE = 1.5  # a stage within this factor of reg is skipped: it is not worth its own kernel
 # A stage ends at the error STAGE_TOL_FACTOR * reg / (the first eps), clamped to the two bounds. The

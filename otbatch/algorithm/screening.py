@@ -15,6 +15,7 @@ from ..core.status import (
     ADJOINT_CAUSE,
     CAUSES,
     EMPTY,
+    FAILED,
     INFEASIBLE,
     INVALID,
     MASS_MISMATCH,
@@ -23,6 +24,7 @@ from ..core.status import (
     report,
 )
 from ..costs import Cost
+from ..costs.base import Survey
 from ..costs.symmetry import is_asymmetric, is_asymmetric_across
 from .marginals import marginals
 from .over_rows import OverRows
@@ -38,6 +40,9 @@ class Screening(NamedTuple):
     allowed partner that has mass, in a sample that can be solved."""
     active_b: Tensor
     spread: Tensor
+    failed: Tensor | None
+    """Which samples have a ``FAILED`` status. None if it is known that no sample has any status,
+    and that every bin is active."""
 
 
 def screen(
@@ -59,22 +64,20 @@ def screen(
     over_rows = OverRows(settings)
     mass_a, mass_b = over_rows.total(a)[..., 0], b.sum(-1)
     survey, ranks = over_rows.survey(cost, live_a, live_b, may_read), over_rows.ranks
+    least_weight = a.amin(-1).minimum(b.amin(-1))
+    if may_read and rejected is None:
+        is_ordinary = _is_ordinary(survey, mass_a, mass_b, reg, settings) & (least_weight >= 0)
+        if ranks.all(is_ordinary.all()):
+            status, active = (
+                torch.zeros_like(is_ordinary, dtype=torch.int32),
+                is_ordinary[..., None],
+            )
+            return Screening(status, active, active, survey.spread, None)
+
     active_a = is_finite(survey.rows) & (mass_b > 0)[..., None]
     active_b = is_finite(survey.columns) & (mass_a > 0)[..., None]
-
-    valid = (reg > 0) & is_finite(reg + mass_a + mass_b)
-    valid = valid & (a.amin(-1).minimum(b.amin(-1)) >= 0)
+    valid = (reg > 0) & is_finite(reg + mass_a + mass_b) & (least_weight >= 0)
     valid = valid if rejected is None else valid & ~rejected
-    unequal = (mass_a - mass_b).abs() > settings.mass_rtol * mass_a
-    is_plain = valid & ~unequal if settings.balanced() else valid
-    if settings.partial:
-        movable = (a * active_a).sum(-1).minimum((b * active_b).sum(-1))
-        falls_short = movable < 1 - _ROUNDING_MARGIN * torch.finfo(a.dtype).eps
-        is_plain = is_plain & ~falls_short
-    if may_read and ranks.all((is_plain & active_a.all(-1) & active_b.all(-1)).all()):
-        status = torch.zeros_like(is_plain, dtype=torch.int32)
-        return Screening(status, active_a, active_b, survey.spread)
-
     stranded = torch.zeros_like(valid)
     rows, columns = marginals(settings)
     for weights, live, least, active, marginal in (
@@ -91,12 +94,37 @@ def screen(
     valid, stranded = ranks.all(valid), ranks.any(stranded)
     status = stranded * INFEASIBLE
     if settings.balanced():
+        unequal = (mass_a - mass_b).abs() > settings.mass_rtol * mass_a
         status = torch.where((mass_a == 0) | (mass_b == 0), EMPTY, status + unequal * MASS_MISMATCH)
     elif settings.partial:
+        falls_short = _falls_short((a * active_a).sum(-1), (b * active_b).sum(-1))
         status = torch.where(mass_a + mass_b == 0, EMPTY, falls_short * INFEASIBLE)
     status = torch.where(valid, status, INVALID).int()
     solvable = ((status & ~MASS_MISMATCH) == 0)[..., None]
-    return Screening(status, active_a & solvable, active_b & solvable, survey.spread)
+    failed = (status & FAILED) != 0
+    return Screening(status, active_a & solvable, active_b & solvable, survey.spread, failed)
+
+
+def _is_ordinary(
+    survey: Survey, mass_a: Tensor, mass_b: Tensor, reg: Tensor, settings: Settings
+) -> Tensor:
+    """Whether a sample has only active bins, and no status unless a weight is negative."""
+    if settings.balanced():  # this also fails for masses that are zero or not finite
+        is_ordinary = (mass_a - mass_b).abs() < settings.mass_rtol * mass_a
+    else:
+        is_ordinary = is_finite((mass_a * mass_b).log())
+    if settings.partial:
+        is_ordinary = is_ordinary & ~_falls_short(mass_a, mass_b)
+    if not settings.known_reg:
+        is_ordinary = is_ordinary & is_finite(reg.log())
+    if not survey.is_all_finite:
+        is_ordinary = is_ordinary & is_finite(survey.rows.sum(-1) + survey.columns.sum(-1))
+    return is_ordinary
+
+
+def _falls_short(movable_a: Tensor, movable_b: Tensor) -> Tensor:
+    """Whether a side cannot move the unit mass of partial transport."""
+    return movable_a.minimum(movable_b) < 1 - _ROUNDING_MARGIN * torch.finfo(movable_a.dtype).eps
 
 
 def asymmetric_samples(problem: Problem, may_read: bool) -> Tensor | None:

@@ -25,6 +25,8 @@ class CostRange(NamedTuple):
     near: Tensor
     """The range of the costs without the far ones."""
     whole: Tensor
+    widest: float
+    """The largest ``whole / reg`` in the chunk. It is +inf if that may not be read."""
 
 
 def find_cost_range(
@@ -38,12 +40,12 @@ def find_cost_range(
 ) -> CostRange:
     """The near costs are those that every plan must use, and all above them up to a wide gap."""
     whole, may_read = whole[..., None].expand_as(reg), settings.may_read()
-    least_near = FIRST_RATIO * reg
-    if not (seeks_far_costs and cost.anneals) or settings.symmetric():
-        return CostRange(whole, whole)
-    if may_read and (whole <= FAR_GAP * least_near).all():
-        return CostRange(whole, whole)
-    over_rows = OverRows(settings)
+    if not cost.anneals or settings.symmetric():
+        return CostRange(whole, whole, math.inf)
+    widest = float((whole / reg).nan_to_num_(math.inf).max()) if may_read else math.inf
+    if not seeks_far_costs or widest <= FAR_GAP * FIRST_RATIO:
+        return CostRange(whole, whole, widest)
+    over_rows, least_near = OverRows(settings), FIRST_RATIO * reg
     scales = over_rows.scales(cost, a > 0, b > 0, reg[:, 0])
 
     # Each bin pays its least cost, unless that is so far above rho that its mass is destroyed.
@@ -62,7 +64,7 @@ def find_cost_range(
         near = highest.maximum(near).where(ceiling < whole, whole)
         if may_read and not ((near > last_near) & (near < whole)).any():
             break
-    return CostRange(near, whole)
+    return CostRange(near, whole, widest)
 
 
 class Start(NamedTuple):
@@ -70,14 +72,12 @@ class Start(NamedTuple):
 
     x: Tensor
     """The first iterate, which is zero for a cold start."""
-    is_warm: Tensor
-    extent: Tensor
-    """The range of the first ``g``."""
     final_eps: Tensor
     """``plan_reg`` of the first ``g``. A warm start iterates at this ``eps`` from the outset."""
-    has_init: bool
-    is_trusted: bool
-    """Whether no start is put on trial."""
+    is_warm: Tensor | None = None
+    """None without an ``init``, as is ``extent``."""
+    extent: Tensor | None = None
+    """The range of the first ``g``."""
 
 
 def choose_start(
@@ -85,8 +85,7 @@ def choose_start(
 ) -> Start:
     """Start from ``g = init`` where that is plausible. Its unknown entries get its least value."""
     if init is None:
-        x, is_warm = torch.zeros_like(iteration.shares), torch.zeros_like(reg, dtype=torch.bool)
-        return Start(x, is_warm, torch.zeros_like(reg), reg, has_init=False, is_trusted=False)
+        return Start(torch.zeros_like(iteration.shares), reg)
     known = init.isfinite() & ~iteration.empty_b
     g = (init - init.where(known, math.inf).amin(-1, keepdim=True)).where(known, 0)
     is_warm, extent = known.any(-1, keepdim=True), g.amax(-1, keepdim=True)
@@ -94,8 +93,7 @@ def choose_start(
         is_warm = is_warm & schedule.is_plausible_start(extent, cost_range.whole, reg, loss=0)
     g = g.where(is_warm, 0)
     final_eps = iteration.plan_reg(reg, g)
-    x = zero_nonfinite(g / final_eps)
-    return Start(x, is_warm, extent, final_eps, has_init=True, is_trusted=is_trusted)
+    return Start(zero_nonfinite(g / final_eps), final_eps, is_warm, extent)
 
 
 class StartTrials:

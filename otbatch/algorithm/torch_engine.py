@@ -6,27 +6,27 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..core.precision import is_finite, saturate
+from ..core.precision import is_finite, saturate, zero_nonfinite
 from ..core.problem import Result, Settings
-from ..core.status import EMPTY, FAILED, NOT_CONVERGED
+from ..core.status import EMPTY, NOT_CONVERGED
 from .accelerators import Accelerator, Anderson
 from .batch import Batch, Chunk
 from .iteration import Iteration
 from .loop import Phase, run_loop
 from .marginals import marginals
-from .over_rows import OverRows
+from .over_rows import OverRows, dot
 from .plan import Usable, usable_inputs
 from .screening import screen
-from .starts import find_cost_range
 
 
 def solve(
     batch: Batch, init: Tensor | None, phase: Phase, accelerator: type[Accelerator] = Anderson
 ) -> Result:
     """Solve every sample. One that float32 products decline starts again without them."""
-    system_size = batch.b.shape[1] ** 2 if accelerator.needs_matrix else 0
+    # Bursts form their own matrices, but only from a form that can anneal or has no need to.
+    stored = accelerator.needs_matrix and (accelerator.is_newton or batch.settings.kind == "grid")
     parts = []
-    for samples, chunk in batch.chunks(stored=accelerator.needs_matrix, extra=system_size):
+    for samples, chunk in batch.chunks(stored, accelerator.needs_matrix):
         start = None if init is None else init[samples]
         result, declined = _solve(chunk, start, phase, accelerator)
         if declined is not None and len(left := declined.nonzero()[:, 0]):
@@ -48,19 +48,15 @@ def masked_result(
     error: Tensor,
     n_iter: Tensor,
     status: Tensor,
-    failed: Tensor,
+    failed: Tensor | None,
 ) -> Result:
-    """With NaN for the ``failed`` samples. ``linear`` is computed only when it is read."""
-    return Result(
-        f=f.masked_fill(failed[:, None], math.nan),
-        g=g.masked_fill(failed[:, None], math.nan),
-        linear=torch.zeros_like(regularized),
-        regularized=regularized.masked_fill(failed, math.nan),
-        error=error.masked_fill(failed, math.nan),
-        n_iter=n_iter,
-        status=status,
-        is_tuned=torch.zeros_like(failed),
-    )
+    """With NaN for the ``failed`` samples, and a ``linear`` that is still to be computed."""
+    if failed is not None:
+        f, g = f.masked_fill(failed[:, None], math.nan), g.masked_fill(failed[:, None], math.nan)
+        regularized = regularized.masked_fill(failed, math.nan)
+        error = error.masked_fill(failed, math.nan)
+    linear, is_tuned = torch.zeros_like(regularized), torch.zeros_like(status, dtype=torch.bool)
+    return Result(f, g, linear, regularized, error, n_iter, status, is_tuned)
 
 
 def _solve(
@@ -69,35 +65,42 @@ def _solve(
     """The result, and ``LoopResult.declined``."""
     cost, settings = chunk.cost, chunk.settings
     screening = screen(cost, chunk.a, chunk.b, chunk.reg, settings, settings.may_read())
-    failed = (screening.status & FAILED) != 0
-    usable = usable_inputs(chunk.a, chunk.b, chunk.reg, failed, settings)
-    moving_a = usable.a * screening.active_a
-    moving_b = usable.b * screening.active_b
+    failed = screening.failed
+    moving_a, moving_b, _ = usable = usable_inputs(chunk.a, chunk.b, chunk.reg, failed, settings)
+    if failed is not None:
+        moving_a, moving_b = usable.a * screening.active_a, usable.b * screening.active_b
     reg = usable.reg[:, None]
 
     # Newton's steps do not keep f = g, so they treat a self term like any other problem.
     iteration_settings = settings.in_role("alone") if accelerator.is_newton else settings
     iteration = Iteration(cost, moving_a, moving_b, iteration_settings)
-    # Newton's annealing starts above all the costs, since a trial would use up its few steps.
-    seeks_far_costs = phase.budget > 1 and not (phase.is_trusted or accelerator.is_newton)
-    cost_range = find_cost_range(
-        cost, moving_a, moving_b, reg, screening.spread, settings, seeks_far_costs
-    )
-    last = run_loop(iteration, accelerator(iteration), reg, cost_range, init, phase)
+    last = run_loop(iteration, accelerator(iteration), reg, screening.spread, init, phase)
     f = last.f.where(moving_a > 0, math.inf)
-    g = last.g.where(moving_b > 0, math.inf)
-    unfinished = (moving_b.amax(-1) > 0) & ~last.converged
+    g = last.g.masked_fill(iteration.empty_b, math.inf)
 
     # The dual objective has an error of second order. An unfinished sample reports the primal one.
-    regularized = _dual_objective(f, g, usable, settings) + last.duality_gap.where(unfinished, 0)
-    regularized = regularized.masked_fill((screening.status & EMPTY) != 0, 0)
-    regularized = saturate(regularized, settings.dtype).where(unfinished, regularized)
-
-    overflows = (f.amax(-1) + g.amax(-1)).isnan()  # an unbalanced plan's mass can overflow
-    failed = failed | iteration.over_rows.ranks.any(overflows)
-    status = screening.status | unfinished.int() * NOT_CONVERGED
+    if settings.balanced():
+        dual = _balanced_dual(zero_nonfinite(f), last.g, moving_a, moving_b, reg, iteration)
+    else:
+        dual = _dual_objective(f, g, usable, settings).masked_fill(
+            (screening.status & EMPTY) != 0, 0
+        )
+        overflows = (f.amax(-1) + g.amax(-1)).isnan()  # an unbalanced plan's mass can overflow
+        overflows = iteration.over_rows.ranks.any(overflows)
+        failed = overflows if failed is None else failed | overflows
+    primal = saturate(dual + last.duality_gap, settings.dtype)
+    regularized = primal.where(last.is_unfinished, dual)
+    status = screening.status.add(last.is_unfinished, alpha=NOT_CONVERGED)
     result = masked_result(f, g, regularized, last.error, last.n_iter.contiguous(), status, failed)
     return result, last.declined
+
+
+def _balanced_dual(
+    f: Tensor, g: Tensor, a: Tensor, b: Tensor, reg: Tensor, iteration: Iteration
+) -> Tensor:
+    """``<a, f> + <b, g> + reg (mass^2 - mass)``. A sample without mass counts as of mass 1."""
+    mass, from_potentials = iteration.mass, iteration.over_rows.dot(a, f) + dot(b, g)
+    return from_potentials.addcmul_(reg * mass, mass - 1)[:, 0]
 
 
 def _dual_objective(f: Tensor, g: Tensor, usable: Usable, settings: Settings) -> Tensor:

@@ -272,7 +272,7 @@ def _factors(posed: _Posed) -> tuple[Tensor, Tensor]:
     _, _, a, b, reg, settings = posed.solved
     if posed.is_relative:
         return torch.ones_like(a), torch.ones_like(b)
-    a, b, _ = usable_inputs(a, b, reg, torch.zeros_like(reg, dtype=torch.bool), settings)
+    a, b, _ = usable_inputs(a, b, reg, None, settings)
     return a, b
 
 

@@ -91,7 +91,7 @@ def saturate(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def positive(tensor: Tensor) -> Tensor:
     """Replace zeros by 1 in a non-negative divisor."""
-    return torch.where(tensor > 0, tensor, 1)
+    return torch.threshold(tensor, 0.0, 1.0)
 
 
 def divide(numerator: Tensor, denominator: Tensor) -> Tensor:

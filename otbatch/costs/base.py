@@ -53,11 +53,14 @@ class Survey(NamedTuple):
     """(...). About the range of the finite costs."""
     least: Tensor | float = 0.0
     """Where that range begins."""
+    is_all_finite: bool = False
+    """Whether it is known, without a further read, that all of ``rows`` and ``columns`` are."""
 
     @staticmethod
     def all_finite(spread: Tensor, least: Tensor | float = 0.0) -> "Survey":
         """One entry stands for every point, which spares the screening most of its work."""
-        return Survey(spread.new_zeros(1), spread.new_zeros(1), spread, least)
+        zero = spread.new_zeros(1)
+        return Survey(zero, zero, spread, least, is_all_finite=True)
 
 
 class Scales(NamedTuple):
@@ -292,6 +295,12 @@ class Cost(ABC):
     def resolves(self, halves: Sequence[HalfIteration], reg: Tensor) -> Tensor:
         """For which samples these half-iterations are within the form's range."""
         return torch.ones_like(reg, dtype=torch.bool)
+
+    def least(self, a: Tensor, b: Tensor) -> Tensor:
+        """``Survey.least`` alone, for these weights."""
+        return torch.as_tensor(
+            self.survey(a > 0, b > 0, may_read=True).least, dtype=a.dtype, device=a.device
+        )
 
     def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales:
         """What annealing needs to tell far costs from near ones."""

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..core.precision import DEFAULT_TOL, LIMITS, divide
+from ..core.precision import DEFAULT_TOL, LIMITS, divide, zero_nonfinite
 from ..core.problem import Settings
 from ..core.ranks import nearest_to_zero
 from .base import Cost, CostGradients, Kernel, LogSumExp, Survey, Wanted
@@ -27,12 +28,7 @@ def defined_points(points: Tensor) -> Tensor:
 def _gradient_in_points(own: Tensor, others: Tensor, weights: Tensor) -> Tensor:
     """``2 sum_j weights_ji (own_i - others_j)``, in one pass over the weights."""
     sums = (torch.cat([torch.ones_like(others[..., :1]), others], -1).mT @ unrounded(weights)).mT
-    return 2 * (sums[..., :1] * own - sums[..., 1:])
-
-
-def _squared_norms(points: Tensor) -> Tensor:
-    """(..., n, 1). A product is several times as fast as a sum over a few coordinates."""
-    return unrounded(points.square()) @ points.new_ones(points.shape[-1], 1)
+    return -2 * torch.addcmul(sums[..., 1:], sums[..., :1], own, value=-1)
 
 
 @dataclass
@@ -50,6 +46,8 @@ class Cloud(Cost):
     """Whether distances come from ``|x|^2 + |y|^2 - 2 x.y``, which is quick but cancels."""
     is_differentiable: bool = True
     """Whether autograd may have to follow ``matrix``."""
+    is_lean: bool = False
+    """As in ``Request``."""
     _matrix: Tensor | None = None
 
     is_stored = True
@@ -65,12 +63,25 @@ class Cloud(Cost):
 
     def product_is_exact(self, a: Tensor, b: Tensor, reg: Tensor, dtype: torch.dtype) -> bool:
         """Whether ``by_product`` moves ``C / reg`` by less than the default tol of ``dtype``."""
-        norms_x = _squared_norms(self.x - self.origin)[..., 0].where(a > 0, 0)
-        norms_y = _squared_norms(self.y - self.origin)[..., 0].where(b > 0, 0)
-        largest = norms_x.amax(-1).maximum(norms_y.amax(-1))
-        rounding = _ROUNDINGS * torch.finfo(largest.dtype).eps * largest
-        rounding = rounding.sqrt() if self.metric == "euclidean" else rounding
-        return not ((rounding > DEFAULT_TOL[dtype] * reg) & (reg > 0)).any()
+        (_, norms_x), (_, norms_y) = self._centred
+        largest_x, largest_y = (
+            (norms_x[..., 0] * a.sign()).amax(-1),
+            (norms_y[..., 0] * b.sign()).amax(-1),
+        )
+        largest = largest_x.maximum(largest_y)
+        rounding = _ROUNDINGS * torch.finfo(largest.dtype).eps
+        if self.metric == "euclidean":
+            largest, rounding = largest.sqrt(), math.sqrt(rounding)
+        # A sample with bad weights or a bad reg has no say.
+        return rounding * float(zero_nonfinite(largest / reg).max()) <= DEFAULT_TOL[dtype]
+
+    @cached_property
+    def _centred(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """Each side's points about the origin, and their squared norms (..., size, 1)."""
+        x, y = self.x - self.origin, self.y - self.origin
+        # A product is several times as fast as a sum over a few coordinates.
+        ones = x.new_ones(x.shape[-1], 1)
+        return (x, unrounded(x.square()) @ ones), (y, unrounded(y.square()) @ ones)
 
     def tile(self, rows: slice) -> "Cloud":
         return replace(self, x=self.x[:, rows], defined_x=self.defined_x[:, rows], _matrix=None)
@@ -88,10 +99,10 @@ class Cloud(Cost):
         return self._matrix
 
     def _squares_by_product(self) -> Tensor:
-        x, y = self.x - self.origin, self.y - self.origin
-        norms_x, norms_y = _squared_norms(x), _squared_norms(y)
-        left = torch.cat([-2 * x, norms_x, torch.ones_like(norms_x)], -1)
-        right = torch.cat([y, torch.ones_like(norms_y), norms_y], -1)
+        (x, norms_x), (y, norms_y) = self._centred
+        one = x.new_ones(())
+        left = torch.cat([-2 * x, norms_x, one.expand_as(norms_x)], -1)
+        right = torch.cat([y, one.expand_as(norms_y), norms_y], -1)
         return left @ unrounded(right.mT)
 
     def _distances(self) -> Tensor:
@@ -102,7 +113,7 @@ class Cloud(Cost):
         if self.by_product:
             squares = self._squares_by_product()
         else:
-            squares, rounding = squared_distances(self.x, self.y), rounding**2
+            squares, rounding = squared_distances(self.x, self.y, self.is_lean), rounding**2
             if self.is_differentiable:
                 # The product gives the derivatives, which it does not cancel. It saves autograd a
                 # matrix for each coordinate.
@@ -111,7 +122,8 @@ class Cloud(Cost):
         if self.metric == "sqeuclidean":
             return squares
         # Points within rounding of each other coincide. The distance's gradient is 0 there.
-        apart = squares > rounding * _squared_norms(self.x - self.origin)
+        (_, norms_x), _ = self._centred
+        apart = squares > rounding * norms_x
         return squares.where(apart, 1).sqrt() * apart
 
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
@@ -147,6 +159,9 @@ class Cloud(Cost):
             for defined in (self.defined_x, self.defined_y)
         )
         return Survey(rows, columns, diameter**2 if self.metric == "sqeuclidean" else diameter)
+
+    def least(self, a: Tensor, b: Tensor) -> Tensor:
+        return a.new_zeros(())
 
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         return Absorbed(self.matrix(), reg, for_balanced_iterations)

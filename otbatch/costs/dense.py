@@ -44,10 +44,10 @@ class Dense(Cost):
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         matrix = self.matrix().detach()
-        if may_read and live_a.all() and live_b.all():
+        if may_read and torch.cat([live_a.flatten(), live_b.flatten()]).all():
             least, greatest = self.extremes
             spread = greatest - least
-            if spread.isfinite().all():
+            if float(spread.sum()) < math.inf:
                 self._defined = matrix
                 return Survey.all_finite(spread, least)
         reachable = matrix.where(live_b[..., None, :], math.inf)
@@ -56,6 +56,10 @@ class Dense(Cost):
         least = rows.where(live_a, math.inf).amin(-1)
         spread = highs.where(live_a, -math.inf).amax(-1) - least
         return Survey(rows, columns, spread.nan_to_num(0.0, neginf=0.0), least)
+
+    def least(self, a: Tensor, b: Tensor) -> Tensor:
+        is_live = a[..., :, None].logical_and(b[..., None, :])
+        return self.matrix().where(is_live, math.inf).amin((-2, -1))
 
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         if self._defined is None:
@@ -115,6 +119,9 @@ class SharedDense(Dense):
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         return Survey.all_finite(self._spread, self._least)
+
+    def least(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._least
 
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         return Gibbs(_product_with(self._gibbs), self._least / reg[..., None])

@@ -48,6 +48,8 @@ class Request(NamedTuple):
     stored: bool
     """Whether the form must hold a matrix for each sample."""
     passes: Passes
+    is_lean: bool = False
+    """Whether the form is to save launches rather than arithmetic."""
 
 
 class GroundCost:

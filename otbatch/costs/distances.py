@@ -15,13 +15,19 @@ _CPU_BLOCK = 2**18  # differences. They are summed while they are still in the c
 _MANY_COORDINATES = 32  # from which a point is long enough for a vectorised inner loop
 
 
-def squared_distances(x: Tensor, y: Tensor) -> Tensor:
-    """(..., n, m), from points (..., n, d) and (..., m, d). It has no gradient."""
+def squared_distances(x: Tensor, y: Tensor, is_lean: bool = False) -> Tensor:
+    """(..., n, m), from points (..., n, d) and (..., m, d). It has no gradient.
+
+    Args:
+        is_lean: Whether the blocks have a GPU's size on every device.
+    """
     rows = _laid_out(x.detach()).unsqueeze(-2)
     columns = _laid_out(y.detach()).unsqueeze(-3)
     rows, columns = torch.broadcast_tensors(rows, columns)
     *batch, n, m, d = rows.shape
-    block_size = min(working_set(x), _CPU_BLOCK) if x.is_cpu else working_set(x)
+    block_size = working_set(x, is_lean)
+    if x.is_cpu and not is_lean:
+        block_size = min(block_size, _CPU_BLOCK)
     height = max(1, block_size // max(1, math.prod(batch) * m * d))
     first = _block(rows, columns, slice(height))
     if height >= n:

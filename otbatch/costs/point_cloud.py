@@ -23,6 +23,9 @@ Metric = str | Callable[[Tensor, Tensor], Tensor]
 
 METRICS = ("sqeuclidean", "euclidean", "cityblock", "cosine")
 
+# Up to this many, differences cost a GPU less than the launches that check and form a product.
+_FEW_COORDINATES = 8
+
 
 def check_metric(metric: Metric) -> None:
     """Raise unless this is a metric."""
@@ -118,7 +121,9 @@ class PointCloud(GroundCost):
         cloud.is_differentiable = False  # chunks are formed only inside the operators
         if truncate := cls.truncation_for(request):
             return Sparse(cloud, request.problem, truncate)
-        if settings.may_read():
+        cloud.is_lean = request.is_lean
+        has_cheap_differences = request.is_lean and cloud.x.shape[-1] <= _FEW_COORDINATES
+        if settings.may_read() and not has_cheap_differences:
             cloud.by_product = cloud.product_is_exact(a, b, reg, settings.dtype)
         pairs = ranks_of(settings).most_rows(a.shape[1]) * b.shape[1]
         if request.stored or pairs <= working_set(a):

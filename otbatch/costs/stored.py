@@ -29,8 +29,8 @@ def scaled_exp_(exponent: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def scaled_weights(g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
-    """``b exp(g / reg)``, over its largest entry."""
-    return scaled_exp_(g / reg[..., None] + b.log())[0]
+    """``b exp(g / reg)``, over its sum. It is NaN for a sample without mass."""
+    return b.log().addcdiv_(g, reg[..., None]).softmax(-1)
 
 
 def log_kernel(slack: Tensor, reg: Tensor, depth: float) -> Tensor:
@@ -58,22 +58,26 @@ class StoredKernel(Kernel):
     """The kernel as a matrix, built in place."""
 
     def __init__(self, cost: Cost, f: Tensor, g: Tensor, reg: Tensor) -> None:
-        self.cost, self._solution, self._depth = cost, (f, g, reg), LIMITS[f.dtype].depth
+        self.cost, self._depth = cost, LIMITS[f.dtype].depth
+        self._solution = f, g, reg
         self.matrix = self._exponentiate()
 
-    def _exponent(self, unit: float = 1.0) -> Tensor:
-        """``log K``, times ``unit``."""
+    @functools.cached_property
+    def _exponents(self) -> tuple[Tensor, Tensor]:
         f, g, reg = self._solution
-        factor, depth = -unit / reg[..., None, None], unit * self._depth
-        exponent = torch.addcmul(unit * exponents(g, reg), self.cost.matrix(), factor)
-        exponent.add_(exponents(f, reg).mT, alpha=unit).nan_to_num_(-math.inf, -math.inf, -math.inf)
-        return exponent.clamp_(-depth, depth)
+        return exponents(f, reg).mT, exponents(g, reg)
+
+    def _exponent(self) -> Tensor:
+        """``log K``."""
+        (rows, columns), (_, _, reg) = self._exponents, self._solution
+        exponent = torch.addcdiv(columns, self.cost.matrix(), reg[..., None, None], value=-1)
+        exponent.add_(rows).nan_to_num_(-math.inf, -math.inf, -math.inf)
+        return exponent.clamp_(-self._depth, self._depth)
 
     def _exponentiate(self) -> Tensor:
         """In base 2, which torch does three times as fast on some CPUs."""
-        return torch.threshold_(
-            self._exponent(1 / math.log(2)).exp2_(), math.exp(1 - self._depth), 0.0
-        )
+        powers = self._exponent().mul_(1 / math.log(2)).exp2_()
+        return torch.threshold_(powers, math.exp(1 - self._depth), 0.0)
 
     @functools.cached_property
     def log(self) -> Tensor:
@@ -109,10 +113,10 @@ class StoredKernel(Kernel):
 class DifferentiableKernel(StoredKernel):
     """A stored kernel that is differentiable to any order and under every transform."""
 
-    def _exponent(self, unit: float = 1.0) -> Tensor:
+    def _exponent(self) -> Tensor:
         f, g, reg = self._solution
         slack = f[..., :, None] + g[..., None, :] - self.cost.matrix()
-        return unit * log_kernel(slack, reg, self._depth)
+        return log_kernel(slack, reg, self._depth)
 
     def _exponentiate(self) -> Tensor:
         return thresholded_exp(self.log)
@@ -154,13 +158,14 @@ class Absorbed(Product):
 
     def _absorb(self, h: Tensor, transpose: bool) -> None:
         cost = self._cost.mT if transpose else self._cost
-        level: Tensor | float = 0.0
-        anchor = h
-        if self._scale.dtype != h.dtype:  # then the costs are small, and the anchor must be too
+        if self._scale.dtype == h.dtype:
+            matrix, after = self._exponentials(h, cost)
+        else:  # the costs are small, and the anchor must be too
             level = row_peaks(h)
             anchor = (h - level).to(self._scale.dtype)
-        matrix, peaks = self._exponentials(anchor, cost)
-        before, after = -zero_nonfinite(level + anchor), level + peaks
+            matrix, peaks = self._exponentials(anchor, cost)
+            h, after = level + anchor, level + peaks
+        before = -zero_nonfinite(h)
         self._factors[transpose] = before, matrix.mT, after
         if self._shared:
             self._factors[not transpose] = after, matrix, before

@@ -4,7 +4,6 @@ A tuned engine's fused kernel goes first. What it leaves goes to ``algorithm.der
 chunk at a time.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,20 +12,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..algorithm import outputs, unrolled
+from ..algorithm import looseness, outputs, unrolled
 from ..algorithm.adjoint import Adjoint, Equations, System
 from ..algorithm.batch import Batch, Chunk, Samples, Table
 from ..algorithm.derivatives import LOSSES, MATRICES, Gradients, Needs, Rule
-from ..algorithm.looseness import is_sensitive
 from ..algorithm.marginals import greatest_softness
-from ..algorithm.partial_rule import rule_for
+from ..algorithm.partial_rule import rule_at
 from ..algorithm.schedule import SLOW_MODE, system_tolerance
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.ranks import ranks_of
 from ..kernels.base import VECTORS, Vjp, lacks_potentials
 from .grids import for_engine
 from .route import Route
-from .sensitive import AccuratePotentials, make_accurate
+from .sensitive import make_accurate
 
 _PLAN_TEMPORARIES = 4  # matrices of a sample's size that the rule for `plan` holds at once
 
@@ -98,9 +96,9 @@ def _hand_on(
         residual[samples] = 0 if own is None else own.to(residual.dtype)
 
 
-def _must_complete(batch: Batch, route: Route, vjp: Vjp, needs: Needs) -> bool:
+def _must_complete(batch: Batch, route: Route, vjp: Vjp, needs: Needs, is_sensitive: bool) -> bool:
     """Whether the rule needs empty bins' potentials, or row sums that are exact in its dtype."""
-    if vjp.output not in LOSSES and route.has_rounded_f:
+    if route.has_rounded_f and (is_sensitive or vjp.output not in LOSSES):
         return True
     in_weights = vjp.output != "potentials" and (needs.a or needs.b)  # those come completed
     if not (in_weights and batch.settings.may_read()):
@@ -110,11 +108,12 @@ def _must_complete(batch: Batch, route: Route, vjp: Vjp, needs: Needs) -> bool:
 
 
 def _chunks(
-    batch: Batch, vjp: Vjp, destinations: Destinations, extra: int = 0
+    batch: Batch, vjp: Vjp, destinations: Destinations, extra: int = 0, factorises: bool = False
 ) -> Iterator[tuple[slice, Chunk]]:
     is_plan = vjp.output in MATRICES
     return batch.chunks(
-        stored=is_plan,
+        stored=is_plan or factorises,
+        factorises=factorises,
         apart=destinations.x is not None and len(destinations.x.entries) > 1,
         extra=extra + (_PLAN_TEMPORARIES * batch.pairs if is_plan else 0),
     )
@@ -133,25 +132,9 @@ def _by_rule(batch: Batch, route: Route, vjp: Vjp, destinations: Destinations) -
     if settings.unroll:
         _through_iterations(batch, vjp, destinations)
         return None
-    if not is_sensitive(settings, vjp.output, needs):
-        return _at_potentials(batch, route, vjp, destinations, None)
-    own = make_accurate(batch, route, vjp.f, vjp.g, vjp.output)
-    residual = _at_potentials(batch, route, vjp._replace(f=own.f, g=own.g), destinations, own)
-    residual = torch.zeros_like(own.system_tol) if residual is None else residual
-    return residual.masked_fill(own.is_still_loose, math.inf)
-
-
-def _at_potentials(
-    batch: Batch,
-    route: Route,
-    vjp: Vjp,
-    destinations: Destinations,
-    accurate: AccuratePotentials | None,
-) -> Tensor | None:
-    settings, needs = batch.settings, destinations.needs()
-    is_changed = accurate is not None and bool(accurate.was_loose.any())
-    must_complete = is_changed or _must_complete(batch, route, vjp, needs)
-    needs_cost = needs.x or needs.y or needs.reg or must_complete or settings.partial
+    is_sensitive = looseness.is_sensitive(settings, vjp.output, needs)
+    must_complete = _must_complete(batch, route, vjp, needs, is_sensitive)
+    needs_cost = needs.through_cost() or must_complete or is_sensitive or settings.partial
     if vjp.output == "regularized" and not needs_cost:
         rule = Rule(batch.a, batch.b, batch.reg, vjp.f, vjp.g, settings, needs)
         destinations.add(rule.regularized(*vjp.cotangents))
@@ -159,33 +142,71 @@ def _at_potentials(
 
     # The gradients of the other outputs, of unbalanced losses and of a divergence are differences
     # of far larger terms.
-    in_float32 = vjp.output in LOSSES and settings.balanced() and route.in_float32
-    in_float32 = in_float32 and settings.role == "alone" and not is_changed
+    in_float32 = vjp.output in LOSSES and settings.balanced() and settings.role == "alone"
+    narrow = replace(batch, in_float32=in_float32 and route.in_float32)
     residuals = []
-    for samples, chunk in _chunks(replace(batch, in_float32=in_float32), vjp, destinations):
-        own = vjp.select(samples)
-        f, g = outputs.complete(chunk.wide(), own.f, own.g) if must_complete else (own.f, own.g)
-        own = own._replace(f=f, g=g)
-        tols = None if accurate is None else accurate.system_tol[samples, None, None]
-        pulled = _in_float32(chunk, own, needs, tols)
-        gradients, residual = pulled or _pull_back(chunk.wide(), own, needs, tols)
-        destinations.select(samples).add(gradients.in_tensors_of(batch.select(samples).gather()))
-        if residual is not None:
-            residuals.append(residual)
-    return torch.cat(residuals) if residuals else None
+    for samples, chunk in _chunks(narrow, vjp, destinations, factorises=route.is_lean):
+        part, own = batch.select(samples), vjp.select(samples)
+        own = _completed(chunk, own) if must_complete else own
+        if is_sensitive:
+            gradients, residual = _pull_back_accurately(part, route, chunk, own, needs)
+        else:
+            gradients, residual = _pull_back(route, chunk, own, needs)
+        destinations.select(samples).add(gradients.in_tensors_of(part.gather()))
+        residuals.append(chunk.reg.new_zeros(len(part)) if residual is None else residual)
+    return residuals[0] if len(residuals) == 1 else torch.cat(residuals)
 
 
-def _in_float32(chunk: Chunk, vjp: Vjp, needs: Needs, tols: Tensor | None) -> _Pulled | None:
-    """``_pull_back`` with float32 products, or None if those do not serve the whole chunk."""
+def _completed(chunk: Chunk, vjp: Vjp) -> Vjp:
+    f, g = outputs.complete(chunk.wide(), vjp.f, vjp.g)
+    return vjp._replace(f=f, g=g)
+
+
+def _pull_back_accurately(
+    batch: Batch, route: Route, chunk: Chunk, vjp: Vjp, needs: Needs
+) -> _Pulled:
+    """``_pull_back`` for a sensitive output. A sample that stays loose gets a residual of +inf."""
+    wide = chunk.wide()
+    rule = rule_at(wide, vjp.f, vjp.g, needs)
+    checked = looseness.check(rule, wide.cost, vjp.output, route.is_lean)
+    if checked is None or not checked.is_loose.any():
+        return _pull_back(route, chunk, vjp, needs, checked and checked.system_tol, rule)
+
+    del rule
+    accurate = make_accurate(batch, route, vjp.f, vjp.g, vjp.output, checked)
+    vjp = _completed(wide, vjp._replace(f=accurate.f, g=accurate.g))
+    gradients, residual = _pull_back(route, wide, vjp, needs, accurate.system_tol)
+    residual = torch.zeros_like(checked.system_tol) if residual is None else residual
+    return _Pulled(gradients, residual.masked_fill(accurate.is_still_loose, math.inf))
+
+
+def _pull_back(
+    route: Route,
+    chunk: Chunk,
+    vjp: Vjp,
+    needs: Needs,
+    tols: Tensor | None = None,
+    wide_rule: Rule | None = None,
+) -> _Pulled:
+    """With float32 products, if those serve the whole chunk.
+
+    Args:
+        tols: Those of a sensitive output.
+        wide_rule: The rule in the working dtype, if it has been built.
+    """
+    if _may_try_float32(chunk, vjp, tols):
+        pulled = _apply(rule_at(chunk, vjp.f, vjp.g, needs), route, chunk, vjp, needs, tols)
+        tol = chunk.settings.tol
+        if pulled.residual is None or tol == 0 or (pulled.residual <= tol).all():
+            return pulled
+    wide = chunk.wide()
+    return _apply(wide_rule or rule_at(wide, vjp.f, vjp.g, needs), route, wide, vjp, needs, tols)
+
+
+def _may_try_float32(chunk: Chunk, vjp: Vjp, tols: Tensor | None) -> bool:
     if not chunk.cost.product_dtype or not outputs.is_resolved(chunk, vjp.f, vjp.g):
-        return None
-    if tols is not None and (tols < TIGHTEST_TOL[chunk.cost.product_dtype]).any():
-        return None
-    gradients, residual = _pull_back(chunk, vjp, needs, tols)
-    tol = chunk.settings.tol
-    if residual is not None and tol > 0 and not (residual <= tol).all():
-        return None
-    return _Pulled(gradients, residual)
+        return False
+    return tols is None or not (tols < TIGHTEST_TOL[chunk.cost.product_dtype]).any()
 
 
 def _tolerance(output: str, chunk: Chunk, needs: Needs) -> Tensor | float:
@@ -199,26 +220,17 @@ def _tolerance(output: str, chunk: Chunk, needs: Needs) -> Tensor | float:
     return (SLOW_MODE * slowest).clamp(tightest, max(tol, tightest))
 
 
-def _pull_back(chunk: Chunk, vjp: Vjp, needs: Needs, tols: Tensor | None) -> _Pulled:
-    """``tols`` are those of a sensitive output."""
-    tol = _tolerance(vjp.output, chunk, needs)
-    if tols is not None:
-        tol = tols.clamp_max(tol)
-    may_factorise = chunk.cost.product_dtype is None  # a narrow system's matrix is too noisy
-
+def _apply(
+    rule: Rule, route: Route, chunk: Chunk, vjp: Vjp, needs: Needs, tols: Tensor | None
+) -> _Pulled:
     def solve(system: System, equations: Equations, size: Tensor) -> Adjoint:
+        if route.is_lean:
+            return system.solve_by_factorising(equations)
+        tol = _tolerance(vjp.output, chunk, needs)
+        if tols is not None:
+            tol = tols[:, None, None].clamp_max(tol)
+        may_factorise = chunk.cost.product_dtype is None  # a narrow system's matrix is too noisy
         return system.solve(equations, tol * size, may_factorise, tols is not None)
 
-    rule = rule_for(chunk.settings)(
-        a=chunk.a,
-        b=chunk.b,
-        reg=chunk.reg,
-        f=vjp.f,
-        g=vjp.g,
-        settings=chunk.settings,
-        needs=needs,
-        make_kernel=functools.partial(chunk.cost.kernel, vjp.f, vjp.g),
-        solver=solve,
-    )
-    gradients = rule.pullback(vjp.output, vjp.cotangents, vjp.values)
-    return _Pulled(gradients, rule.residual)
+    rule.solver = solve
+    return _Pulled(rule.pullback(vjp.output, vjp.cotangents, vjp.values), rule.residual)

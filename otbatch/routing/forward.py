@@ -8,6 +8,7 @@ from torch import Tensor
 from ..algorithm import refinement, torch_engine, unrolled
 from ..algorithm.accelerators import Accelerator, Anderson, Newton
 from ..algorithm.batch import Batch
+from ..algorithm.bursts import Bursts
 from ..algorithm.loop import Phase
 from ..core.problem import Result
 from ..core.status import NOT_CONVERGED
@@ -36,7 +37,8 @@ def solve(batch: Batch, route: Route, init: Tensor | None) -> Result:
         result, declined = route.engine.solve(for_engine(batch, route), init, route.engine_budget())
     else:
         phase = Phase(route.budget, route.newton.after if route.newton else None)
-        result = torch_engine.solve(replace(batch, in_float32=route.in_float32), init, phase)
+        narrow = replace(batch, in_float32=route.in_float32)
+        result = torch_engine.solve(narrow, init, phase, Bursts if route.is_lean else Anderson)
 
     may_have_work_left = declined is not None or route.newton is not None
     if may_have_work_left and route.may_hand_on and result.status.any():

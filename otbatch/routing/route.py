@@ -19,6 +19,9 @@ from .engines import tuned_engine
 
 # The most entries of a matrix that Newton's method factorises. Each step holds a few of them.
 _NEWTON_PAIRS = 2**22
+# Up to this many columns, a factorisation costs a GPU less than the launches that it saves.
+_LEAN_COLUMNS = 256
+_LEAN_PATIENCE = 100  # iterations, after which a sample gets the longer steps of a trust region
 
 NEAR_ERROR = 1e-4
 """Below this marginal error, a sample is near its solution."""
@@ -45,6 +48,9 @@ class Route(NamedTuple):
     """What the tuned engine can do for this call. It may have passes even if it takes no sample."""
     may_hand_on: bool
     """Whether it may be read which samples are left, so as to give those to the next solver."""
+    is_lean: bool
+    """Whether the torch engine saves launches rather than arithmetic. It then takes Newton's steps
+    from the start, and factorises the adjoint system."""
     in_float32: bool
     """Whether the torch engine tries float32 products before float64 ones."""
     has_rounded_f: bool
@@ -93,8 +99,9 @@ def choose_route(facts: Facts) -> Route:
     offer = tuned.offer(facts) if tuned else NO_OFFER
     # No kernel solves a problem that is divided among ranks, or partial transport.
     takes_samples = offer.iterations > 0 and not settings.group and not settings.partial
-    has_two_dtypes = settings.dtype != settings.working_dtype
-    newton = _newton_finish(facts)
+    is_lean = _is_lean(facts, tuned)
+    may_narrow = settings.dtype != settings.working_dtype and not is_lean
+    newton = _newton_finish(facts, is_lean)
     # The direct route gives way to the general one at any status. A loss with a fixed or a short
     # budget often has one, and `normalize` reports none.
     rarely_has_status = newton is not None or settings.kind == "scores"
@@ -102,8 +109,9 @@ def choose_route(facts: Facts) -> Route:
         engine=tuned if takes_samples else None,
         offer=offer,
         may_hand_on=settings.may_hand_on(facts.device),
-        in_float32=has_two_dtypes and not takes_samples and _suits_float32(facts),
-        has_rounded_f=takes_samples or (has_two_dtypes and not settings.unroll),
+        is_lean=is_lean,
+        in_float32=may_narrow and not takes_samples and _suits_float32(facts),
+        has_rounded_f=takes_samples or (may_narrow and not settings.unroll),
         # A few iterations solve a self term at any blur.
         may_be_fine=facts.pairs > facts.working_set and not settings.symmetric(),
         budget=settings.n_iter - newton.steps if newton else settings.n_iter,
@@ -131,7 +139,7 @@ def routed_batch(problem: Problem, shape: tuple[int, ...]) -> tuple[Batch, Route
     """The problem with one batch dimension, and its route."""
     batch = Batch.of(problem, shape)
     route = route_of(batch)
-    batch.passes = route.offer.passes
+    batch.passes, batch.is_lean = route.offer.passes, route.is_lean
     return batch, route
 
 
@@ -143,6 +151,17 @@ def _least_reg(batch: Batch) -> float:
     return float(batch.reg.where(batch.reg > 0, math.inf).min())
 
 
+def _is_lean(facts: Facts, tuned: Engine | None) -> bool:
+    """``engine="torch"`` is the same on every device, so a CPU tests what a GPU runs."""
+    settings = facts.settings
+    has_bursts = not (settings.unroll or settings.partial or settings.group)
+    is_small = facts.m <= _LEAN_COLUMNS and facts.pairs <= _NEWTON_PAIRS
+    saves_arithmetic = facts.device.type == "cpu" and settings.engine in ("auto", "numba")
+    return (
+        has_bursts and is_small and settings.working_dtype == torch.float64 and not saves_arithmetic
+    )
+
+
 def _suits_float32(facts: Facts) -> bool:
     """The range of float32 products has to be checked, which takes reads."""
     settings = facts.settings
@@ -151,13 +170,13 @@ def _suits_float32(facts: Facts) -> bool:
     return has_forms and facts.has_exact_products and not is_too_tight
 
 
-def _newton_finish(facts: Facts) -> NewtonFinish | None:
+def _newton_finish(facts: Facts, is_lean: bool) -> NewtonFinish | None:
     settings, columns = facts.settings, facts.m
     if settings.stopping_tol() == 0 or settings.n_iter < NEWTON_BUDGET:
         return None
     steps, after = max(NEWTON_STEPS, settings.n_iter // 8), factorise_after(columns)
     if after is not None and facts.pairs <= _NEWTON_PAIRS:
-        return NewtonFinish(steps, Newton, Newton, after)
+        return NewtonFinish(steps, Newton, Newton, _LEAN_PATIENCE if is_lean else after)
     # Near a permutation conjugate gradients stall at small errors, and a factorisation does not.
     must_factorise = settings.tol < NEAR_ERROR and max(facts.pairs, columns**2) <= _NEWTON_PAIRS
     return NewtonFinish(steps, IterativeNewton, Newton if must_factorise else IterativeNewton, None)

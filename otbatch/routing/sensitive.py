@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..algorithm import looseness, refinement
+from ..algorithm import looseness, outputs, refinement
 from ..algorithm.batch import Batch
+from ..algorithm.derivatives import Needs
 from ..algorithm.iteration import has_light_bins
+from ..algorithm.partial_rule import rule_at
 from ..core.problem import Optimum
 from ..core.status import NOT_CONVERGED
 from . import forward
@@ -31,10 +33,10 @@ class AccuratePotentials(NamedTuple):
 
 
 def make_accurate(
-    batch: Batch, route: Route, f: Tensor, g: Tensor, output: str, suspects: Tensor | None = None
+    batch: Batch, route: Route, f: Tensor, g: Tensor, output: str, checked: looseness.Check
 ) -> AccuratePotentials:
-    """Check the samples, or only the ``suspects``, and refine those that are loose."""
-    was_loose, system_tol = _check(batch, route, f, g, output, suspects)
+    """Refine the samples that the check has found loose."""
+    was_loose, system_tol = checked
     if not was_loose.any():
         return AccuratePotentials(f, g, was_loose, was_loose, system_tol)
 
@@ -43,7 +45,7 @@ def make_accurate(
     for tol in route.tighter_tols if may_iterate else ():
         for own, part in route.hand_on(batch, is_loose):
             f[own], g[own] = iterate_further(part, f[own], g[own], tol)
-            is_loose[own], system_tol[own] = looseness.check(part, f[own], g[own], output)
+            is_loose[own], system_tol[own] = _check(part, route, f[own], g[own], output, None)
 
     # A sample that is solved to rounding may be at a kink, where it would never pass the check.
     is_unsolved = torch.zeros_like(is_loose)
@@ -64,7 +66,7 @@ def make_accurate_for_reading(
     f, g, is_tuned, _ = optimum
     engine = route.engine_that_solved(is_tuned)
     if engine is None:
-        return make_accurate(batch, route, f, g, output)
+        return make_accurate(batch, route, f, g, output, _check(batch, route, f, g, output, None))
 
     found = engine.find_loose(for_engine(batch, route), optimum, output, route.tighter_tols)
     f, g, suspects = found or (f, g, torch.ones_like(is_tuned))
@@ -74,7 +76,8 @@ def make_accurate_for_reading(
         again = forward.solve(part, route.on_torch(), None)
         is_solved = ((again.status & NOT_CONVERGED) == 0)[:, None]
         f[own], g[own] = again.f.where(is_solved, f[own]), again.g.where(is_solved, g[own])
-    accurate = make_accurate(batch, route, f, g, output, suspects)
+    checked = _check(batch, route, f, g, output, suspects)
+    accurate = make_accurate(batch, route, f, g, output, checked)
     return accurate._replace(was_loose=accurate.was_loose | is_distorted)
 
 
@@ -93,9 +96,16 @@ def _check(
     batch: Batch, route: Route, f: Tensor, g: Tensor, output: str, samples: Tensor | None
 ) -> looseness.Check:
     """Check the samples in this mask, or all. The others pass."""
-    if samples is None:
-        return looseness.check(batch, f, g, output)
-    is_loose, system_tol = torch.zeros_like(samples), torch.full_like(g[:, 0], math.inf)
+    is_loose = torch.zeros_like(g[:, 0], dtype=torch.bool)
+    system_tol = torch.full_like(g[:, 0], math.inf)
     for own, part in route.hand_on(batch, samples):
-        is_loose[own], system_tol[own] = looseness.check(part, f[own], g[own], output)
+        own_f, own_g, own_loose, own_tol = f[own], g[own], is_loose[own], system_tol[own]
+        for some, chunk in part.chunks(stored=route.is_lean, factorises=route.is_lean):
+            potentials = own_f[some], own_g[some]
+            if route.has_rounded_f:
+                potentials = outputs.complete(chunk, *potentials)
+            rule = rule_at(chunk, *potentials, Needs())
+            if checked := looseness.check(rule, chunk.cost, output, route.is_lean):
+                own_loose[some], own_tol[some] = checked
+        is_loose[own], system_tol[own] = own_loose, own_tol
     return looseness.Check(is_loose, system_tol)

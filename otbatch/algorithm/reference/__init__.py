@@ -104,7 +104,7 @@ def _solve(problem: Problem, init: Tensor | None, cold_f: Tensor | None = None) 
     _, _, a, b, reg, settings = problem
     cost = general_form(problem)
     rejected = asymmetric_samples(problem, may_read=False)
-    status, active_a, active_b, spread = screen(
+    status, active_a, active_b, spread, _ = screen(
         cost, a, b, reg, settings, may_read=False, rejected=rejected
     )
     failed = (status & FAILED) != 0

@@ -1,0 +1,204 @@
+"""Several Newton steps in a row, for small problems on a device where launches take the time.
+
+A line search makes each step raise the dual objective, so ``loop`` need not judge them one by one.
+Such a *burst* forms the plan at the iterate once, and then only rescales its columns. Vectors are
+(B, 1, size), and per-sample tensors (B, 1, 1).
+"""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.precision import LIMITS, solve_linear
+from .iteration import Evaluation, Iteration
+from .marginals import marginals
+from .schedule import LEAST_UNBALANCED_TOL
+
+# The first burst takes plain steps, which bring the columns to their scale, and then enough Newton
+# steps for most problems. After a second one, nearly all with range(C) / reg <= 200 are solved.
+_FIRST_PLAIN_STEPS, _FIRST_NEWTON_STEPS, _LATER_NEWTON_STEPS = 6, 5, 8
+LONGEST_BURST = _FIRST_PLAIN_STEPS + _FIRST_NEWTON_STEPS
+
+_RADIUS = 20.0  # each column's ridge is its gradient over this, which then bounds the step
+# A further ridge, as a share of tol. An error far below tol then causes only a short step, even if
+# no plan can remove it, as when the weights' rounding leaves it behind a mask.
+_RIDGE, _LEAST_RIDGE = 1e-2, 1e-13
+# The line search tries these powers of sqrt(2) times Newton's step. The least is so short that it
+# always raises the objective.
+_LEAST_POWER, _GREATEST_POWER = -8, 6
+_GAIN_ROUNDING = 1e-14  # Newton's own step is taken unless another gains this much more
+
+_AVERAGING_GAIN = 8.0  # each pair of a self term's steps divides a small error by this or more
+
+
+class _Side(NamedTuple):
+    """The rows or the columns. Their optimal sums are in proportion to ``sums * factors**rate``.
+
+    A column's factor is its scaling, and a row's is its total under those scalings.
+    """
+
+    sums: Tensor
+    rate: Tensor | None = None
+    """None under a hard constraint, as is ``damping``."""
+    damping: Tensor | None = None
+
+    def optimal_sums(self, factors: Tensor) -> Tensor:
+        """At a mass of 1, which stands for the best shift of the potentials."""
+        if self.rate is None:
+            return self.sums
+        sums = self.sums * factors.pow(self.rate)
+        return sums.div_(sums.sum(-1, keepdim=True))
+
+    def dual_terms(self, log_factors: Tensor) -> Tensor:
+        """Each bin's term of the dual objective, over its sum."""
+        return log_factors if self.rate is None else (self.rate * log_factors).expm1_() / self.rate
+
+    def damped(self, factors: Tensor) -> Tensor:
+        return factors if self.damping is None else factors.pow(self.damping)
+
+
+class _Plan:
+    """The plan at an iterate, with rows that sum to 1."""
+
+    def __init__(self, iteration: Iteration, x: Tensor, eps: Tensor) -> None:
+        self._iteration, self._x, lowest = iteration, x[:, None], torch.finfo(x.dtype).min
+        costs, log_scalings = iteration.cost.matrix(), (x + iteration.log_b)[:, None]
+        logs = torch.addcdiv(log_scalings, costs, eps[:, None], value=-1)
+        self._logs = logs.nan_to_num_(lowest, lowest, lowest)
+        self.matrix = self._logs.softmax(-1)
+        # It is added to the columns' sums and to their optima, so an empty column stays as it is.
+        self.floor = x.new_full((1, 1, 1), math.exp(-LIMITS[x.dtype].depth))
+        self.rows, columns = self._sides(eps[:, None])
+        self.columns = columns._replace(sums=columns.sums + self.floor)
+
+    @cached_property
+    def _log_totals(self) -> Tensor:
+        """Of the rows, before they were scaled to 1."""
+        return self._logs.logsumexp(-1)[:, None]
+
+    def _sides(self, eps: Tensor) -> tuple[_Side, _Side]:
+        iteration = self._iteration
+        if iteration.settings.balanced():
+            return _Side(iteration.a[:, None]), _Side(iteration.b[:, None])
+        marginal_a, marginal_b = (side.in_units_of(eps) for side in marginals(iteration.settings))
+        log_a, log_b = iteration.log_a[:, None], iteration.log_b[:, None]
+        if marginal_a.is_hard:
+            rows = _Side(log_a.softmax(-1))
+        else:
+            damping = marginal_a.damping()
+            rate = marginal_a.softness * damping
+            rows = _Side(log_a.addcmul(rate, self._log_totals).softmax(-1), rate, damping)
+        if marginal_b.is_hard:
+            return rows, _Side(log_b.softmax(-1))
+        rate = -marginal_b.softness
+        return rows, _Side(log_b.addcmul(rate, self._x).softmax(-1), rate, marginal_b.damping())
+
+    def row_totals(self, scalings: Tensor) -> Tensor:
+        return scalings @ self.matrix.mT
+
+    def plain_step(self, row_totals: Tensor) -> Tensor:
+        """The scalings that one Sinkhorn iteration gives."""
+        row_scalings = self.rows.sums / self.rows.damped(row_totals)
+        received = torch.baddbmm(self.floor, row_scalings, self.matrix)
+        return self.columns.damped(self.columns.sums / received)
+
+    def averaged(self, pairs: int) -> Tensor:
+        """A self term's scalings after these pairs of steps: ``g = (f + g) / 2``, then ``g = f``."""
+        damping = self.rows.damping
+        minus_f = self._log_totals if damping is None else damping * self._log_totals
+        gaps = (minus_f + self._x).masked_fill_(self._iteration.empty_b[:, None], math.inf)
+        towards_f = gaps.neg_().softmax(-1)
+        scalings = torch.ones_like(towards_f)
+        for _ in range(pairs):
+            mirrored = towards_f / self.rows.damped(self.row_totals(scalings))
+            scalings = mirrored.mul_(scalings).sqrt_()
+            scalings = towards_f / self.rows.damped(self.row_totals(scalings))
+        return scalings
+
+
+class Bursts:
+    """The loop's accelerator for such problems. Between two bursts it takes a plain step."""
+
+    is_newton = False
+    may_over_relax = False
+    needs_matrix = True
+
+    def __init__(self, iteration: Iteration) -> None:
+        settings = iteration.settings
+        self._iteration, tol = iteration, settings.trial_tol()
+        least_tol = tol if settings.balanced() else min(tol, LEAST_UNBALANCED_TOL)
+        self._ridge = max(_RIDGE * least_tol, _LEAST_RIDGE)
+
+    def forget(self, samples: Tensor) -> None:
+        """It remembers nothing."""
+
+    def propose(
+        self, x: Tensor, evaluation: Evaluation, accepted: Tensor, wanted: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        plain_x = x - evaluation.correction
+        return plain_x, plain_x
+
+    @staticmethod
+    def length(is_first: bool, iterations_left: int) -> int:
+        """The iterations of the next burst. The last one takes all that are left."""
+        if iterations_left <= LONGEST_BURST:
+            return iterations_left
+        return LONGEST_BURST if is_first else _LATER_NEWTON_STEPS
+
+    def step(self, x: Tensor, eps: Tensor, length: int, is_first: bool) -> Tensor:
+        """The move of the iterate in one burst. It is 0 where the scalings have overflowed."""
+        settings, plan = self._iteration.settings, _Plan(self._iteration, x, eps)
+        newton_steps = min(length, _FIRST_NEWTON_STEPS) if is_first else length
+        plain_steps = length - newton_steps
+        if is_first and settings.symmetric():  # its kernel is usually positive definite
+            scalings = plan.averaged(
+                1 + math.ceil(-math.log(settings.trial_tol(), _AVERAGING_GAIN))
+            )
+            plain_steps, newton_steps = 1, 0
+        else:
+            scalings = torch.ones_like(x[:, None])
+        for _ in range(plain_steps):
+            scalings = plan.plain_step(plan.row_totals(scalings))
+        for _ in range(newton_steps):
+            scalings = plan.plain_step(self._newton_step(plan, scalings))
+        return scalings.log_().nan_to_num_(0.0, 0.0, 0.0)[:, 0]
+
+    def _newton_step(self, plan: _Plan, scalings: Tensor) -> Tensor:
+        """The rows' totals after the best multiple of Newton's step."""
+        rows, columns = plan.rows, plan.columns
+        shares = plan.matrix * scalings
+        row_totals = shares.sum(-1)[:, None]
+        shares.div_(row_totals.mT)
+        row_sums, optimal_columns = rows.optimal_sums(row_totals), columns.optimal_sums(scalings)
+        column_sums = torch.baddbmm(plan.floor, row_sums, shares)
+        gradient = optimal_columns - column_sums
+
+        # Minus the Hessian of the dual objective, with the two ridges.
+        diagonal = column_sums.add_(gradient.abs(), alpha=1 / _RADIUS)
+        if columns.rate is not None:
+            diagonal.addcmul_(columns.rate, optimal_columns, value=-1)
+        coupling = row_sums if rows.damping is None else rows.damping * row_sums
+        hessian = torch.diag_embed(diagonal[:, 0])
+        hessian.baddbmm_(shares.mT * coupling, shares, beta=1 + self._ridge, alpha=-1)
+        step = solve_linear(hessian, gradient[:, 0])[:, None]
+
+        multiples, is_newtons_own = self._multiples
+        steps = multiples * step
+        row_factors = steps.exp() @ shares.mT
+        preference = is_newtons_own, columns.dual_terms(steps), optimal_columns.mT
+        gains = torch.baddbmm(*preference, beta=_GAIN_ROUNDING)
+        gains.baddbmm_(rows.dual_terms(row_factors.log()), row_sums.mT, alpha=-1)
+        best = gains.argmax(1, keepdim=True).expand_as(row_totals)
+        return row_factors.gather(1, best).mul_(row_totals)
+
+    @cached_property
+    def _multiples(self) -> tuple[Tensor, Tensor]:
+        """Those that the line search tries (k, 1), and a column that is 1 where the multiple is."""
+        like, count = self._iteration.shares, _GREATEST_POWER - _LEAST_POWER + 1
+        powers = _LEAST_POWER, _GREATEST_POWER, count
+        multiples = torch.logspace(*powers, math.sqrt(2), dtype=like.dtype, device=like.device)
+        identity = torch.eye(count, dtype=like.dtype, device=like.device)
+        return multiples[:, None], identity[:, -_LEAST_POWER, None]
