@@ -78,7 +78,7 @@ def _difference_or_zero(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     Through a share of 1 no gradient passes. Adam would scale up any noise that was left of it.
     """
     difference = left - right
-    return tl.where(tl.abs(difference) < 16 * c.EPSILON * tl.abs(left), 0.0, difference)
+    return tl.where(tl.abs(difference) < tl.abs(left) * (16 * c.EPSILON), 0.0, difference)
 
 
 @triton.jit
