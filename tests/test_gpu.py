@@ -7,6 +7,7 @@ from otbatch import Grid, PointCloud, SinkhornLoss, divergence, normalize, solve
 from otbatch.algorithm import torch_engine
 from otbatch.routing import forward
 
+from .costs import test_tf32
 from .helpers import close, relative_error, simplex, spy, with_gradients
 
 pytestmark = pytest.mark.gpu
@@ -175,6 +176,16 @@ def test_accuracy_with_and_without_tf32(gpu_engine, kind, precision):
     expected = run("reference", x.double(), a.double())
     assert relative_error(value, expected[0]) < 1e-3
     assert relative_error(gradient, expected[2]) < 1e-2
+
+
+@pytest.mark.parametrize("kind", ["dense", "shared", "cloud", "image"])
+def test_split_products_keep_float32s_accuracy_on_tensor_cores(kind):
+    """The simulated device rounds operands only. Tensor cores also add in their own way."""
+    error, plain_error, seen = test_tf32.errors_with_tf32(
+        lambda tensor: tensor, *test_tf32.loss_on(kind, "linear")
+    )
+    assert error < plain_error + 2e-5
+    assert seen.work[torch.float32] > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
