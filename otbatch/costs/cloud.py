@@ -35,6 +35,14 @@ def _squared_norms(points: Tensor) -> Tensor:
     return unrounded(points.square()) @ points.new_ones(points.shape[-1], 1)
 
 
+def _squares_by_product(x: Tensor, y: Tensor, norms_x: Tensor) -> Tensor:
+    """``|x|^2 + |y|^2 - 2 x.y``, in one product."""
+    norms_y = _squared_norms(y)
+    left = torch.cat([-2 * x, norms_x, torch.ones_like(norms_x)], -1)
+    right = torch.cat([y, torch.ones_like(norms_y), norms_y], -1)
+    return left @ unrounded(right.mT)
+
+
 @dataclass
 class Cloud(Cost):
     """Clouds that are small enough to store their cost."""
@@ -87,31 +95,26 @@ class Cloud(Cost):
             self._matrix = self._distances()
         return self._matrix
 
-    def _squares_by_product(self) -> Tensor:
-        x, y = self.x - self.origin, self.y - self.origin
-        norms_x, norms_y = _squared_norms(x), _squared_norms(y)
-        left = torch.cat([-2 * x, norms_x, torch.ones_like(norms_x)], -1)
-        right = torch.cat([y, torch.ones_like(norms_y), norms_y], -1)
-        return left @ unrounded(right.mT)
-
     def _distances(self) -> Tensor:
         if self.metric == "cityblock":
             first, axes = self._differences(0).abs(), range(1, self.x.shape[-1])
             return sum((self._differences(axis).abs() for axis in axes), first)
-        rounding = _ROUNDINGS * torch.finfo(self.x.dtype).eps
+        x, y = self.x - self.origin, self.y - self.origin
+        norms_x = _squared_norms(x)
+        rounding = _ROUNDINGS * torch.finfo(x.dtype).eps
         if self.by_product:
-            squares = self._squares_by_product()
+            squares = _squares_by_product(x, y, norms_x)
         else:
             squares, rounding = squared_distances(self.x, self.y), rounding**2
             if self.is_differentiable:
                 # The product gives the derivatives, which it does not cancel. It saves autograd a
                 # matrix for each coordinate.
-                product = self._squares_by_product()
+                product = _squares_by_product(x, y, norms_x)
                 squares = squares + (product - product.detach())
         if self.metric == "sqeuclidean":
             return squares
         # Points within rounding of each other coincide. The distance's gradient is 0 there.
-        apart = squares > rounding * _squared_norms(self.x - self.origin)
+        apart = squares > rounding * norms_x
         return squares.where(apart, 1).sqrt() * apart
 
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
