@@ -106,6 +106,11 @@ def rerouted(name, value):
         forget_routes()
 
 
+def without_bursts():
+    """Makes the torch engine iterate on small problems, as it does on large ones."""
+    return rerouted("routing.route._LEAN_COLUMNS", 0)
+
+
 @contextlib.contextmanager
 def small_working_set(size, largest_cloud=1):
     """Makes small problems take the chunked and streamed routes, with tiles of this size."""

@@ -24,6 +24,7 @@ Samples = slice | Tensor
 
 _VECTORS = 24  # per side and sample, that the solver holds at once; most are Anderson's history
 _SYSTEM_COPIES = 3  # of the plan and of its system's matrix, while that is formed and factorised
+_FEW_CHUNKS = 4  # so many lean chunks take about the launches of one that is iterated
 
 
 def collapse(tensor: Tensor, batch_ndim: int) -> Tensor:
@@ -146,6 +147,22 @@ class Batch:
         """The size of one sample's cost, on the rank that has the most of it."""
         return ranks_of(self.settings).most_rows(self.a.shape[1]) * self.b.shape[1]
 
+    def is_huge(self) -> bool:
+        """Whether it would need more than a few lean chunks, each with its own launches."""
+        footprint = self._vectors() + self._stored_cost() + self._system()
+        return len(self) * footprint > _FEW_CHUNKS * working_set(self.a, is_lean=True)
+
+    def _vectors(self) -> int:
+        """This and the next two count the numbers that are held for each sample."""
+        return _VECTORS * (self.a.shape[1] + self.b.shape[1])
+
+    def _stored_cost(self) -> int:
+        shapes = (table.entries.shape[1:] for table in (self.x, self.y) if table)
+        return 2 * self.pairs + sum(map(math.prod, shapes))
+
+    def _system(self) -> int:
+        return _SYSTEM_COPIES * (self.pairs + self.b.shape[1] ** 2)
+
     def may_hand_on(self) -> bool:
         return self.settings.may_hand_on(self.a.device)
 
@@ -170,8 +187,6 @@ class Batch:
                 whole batch would give only their sum.
             extra: How many more numbers the caller holds for each sample.
         """
-        if factorises:
-            extra += _SYSTEM_COPIES * (self.pairs + self.b.shape[1] ** 2)
         forms, widen = cost_class(self.settings), self.settings.widen
         ranks, device = ranks_of(self.settings), self.a.device  # all must cut and choose alike
 
@@ -190,10 +205,9 @@ class Batch:
         shared = forms.shared_form(request(self)) if may_share else None
         if not ranks.holds(shared is not None, device):
             shared = None
-        footprint = _VECTORS * (self.a.shape[1] + self.b.shape[1]) + extra
+        footprint = self._vectors() + extra + (self._system() if factorises else 0)
         if self.is_lean:  # forming one sample's cost to measure it would double the launches
-            tensors = (table.entries[0] for table in (self.x, self.y) if table)
-            footprint += 2 * self.pairs + sum(tensor.numel() for tensor in tensors)
+            footprint += self._stored_cost()
         elif len(self) > 1:  # a single sample is a chunk at any size, and its form may be dear
             footprint += chunk_of(self.select(slice(1))).cost.footprint()
             footprint = ranks.greatest(footprint, device)

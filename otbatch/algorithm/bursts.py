@@ -20,6 +20,7 @@ from .schedule import LEAST_UNBALANCED_TOL
 # The first burst takes plain steps, which bring the columns to their scale, and then enough Newton
 # steps for most problems. After a second one, nearly all with range(C) / reg <= 200 are solved.
 _FIRST_PLAIN_STEPS, _FIRST_NEWTON_STEPS, _LATER_NEWTON_STEPS = 6, 5, 8
+_WARM_NEWTON_STEPS = 3  # in the first burst from a warm start
 LONGEST_BURST = _FIRST_PLAIN_STEPS + _FIRST_NEWTON_STEPS
 
 _RADIUS = 20.0  # each column's ridge is its gradient over this, which then bounds the step
@@ -142,11 +143,12 @@ class Bursts:
         return plain_x, plain_x
 
     @staticmethod
-    def length(is_first: bool, iterations_left: int) -> int:
-        """The iterations of the next burst. The last one takes all that are left."""
-        if iterations_left <= LONGEST_BURST:
+    def length(count: int, budget: int) -> int:
+        """The iterations of the burst that follows ``count`` others. The last takes all it can."""
+        if (iterations_left := budget - count - 1) <= LONGEST_BURST:
             return iterations_left
-        return LONGEST_BURST if is_first else _LATER_NEWTON_STEPS
+        # A warm start is judged by one iteration before its first burst.
+        return {0: LONGEST_BURST, 1: _WARM_NEWTON_STEPS}.get(count, _LATER_NEWTON_STEPS)
 
     def step(self, x: Tensor, eps: Tensor, length: int, is_first: bool) -> Tensor:
         """The move of the iterate in one burst. It is 0 where the scalings have overflowed."""

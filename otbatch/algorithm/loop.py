@@ -175,7 +175,7 @@ def _burst(state: LoopState, bursts: Bursts) -> None:
     """Move the samples that are not about to stop. The next iteration then needs a new kernel."""
     progress, state.must_absorb = state.progress, True
     is_first = state.count == 0
-    length = bursts.length(is_first, state.phase.budget - state.count - 1)
+    length = bursts.length(state.count, state.phase.budget)
     if length == 0 or _must_judge_init(state):
         return
     state.count += length

@@ -15,8 +15,11 @@ from torch import Tensor
 from ..core.precision import LIMITS, TIGHTEST_TOL
 from ..core.problem import Settings
 from ..costs import Cost
+from .batch import Batch
 from .derivatives import Needs, Rule
+from .outputs import complete
 from .over_rows import OverRows, dot
+from .partial_rule import rule_at
 from .schedule import (
     NEGLIGIBLE_MASS,
     NOISE,
@@ -47,6 +50,19 @@ def may_be_loose(settings: Settings) -> bool:
 def is_sensitive(settings: Settings, output: str, needs: Needs) -> bool:
     """Whether these gradients of an output follow the potentials themselves."""
     return may_be_loose(settings) and (needs.a or needs.b or output in ("potentials", "log_plan"))
+
+
+def check_batch(batch: Batch, f: Tensor, g: Tensor, output: str, has_rounded_f: bool) -> Check:
+    """``check`` for every chunk."""
+    is_loose = torch.zeros_like(g[:, 0], dtype=torch.bool)
+    system_tol = torch.full_like(g[:, 0], math.inf)
+    for own, chunk in batch.chunks(stored=batch.is_lean, factorises=batch.is_lean):
+        potentials = complete(chunk, f[own], g[own]) if has_rounded_f else (f[own], g[own])
+        if checked := check(
+            rule_at(chunk, *potentials, Needs()), chunk.cost, output, batch.is_lean
+        ):
+            is_loose[own], system_tol[own] = checked
+    return Check(is_loose, system_tol)
 
 
 def check(rule: Rule, cost: Cost, output: str, factorises: bool) -> Check | None:

@@ -16,7 +16,7 @@ from ..costs.base import Cost, Kernel, LogSumExp, Product, Scales, Survey
 
 def dot(weights: Tensor, values: Tensor) -> Tensor:
     """Along the last dimension, which it keeps. ``vecdot`` would take two launches."""
-    return (weights[..., None, :] @ values[..., None])[..., 0]
+    return (weights[..., None, :] @ values[..., None].to(weights.dtype))[..., 0]
 
 
 class OverRows:

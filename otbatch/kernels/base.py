@@ -26,7 +26,7 @@ class KernelError(RuntimeError):
 
 
 class Facts(NamedTuple):
-    """All that a call's route depends on. The number of samples is not among it."""
+    """All that a call's route depends on. The number of samples counts only if it is huge."""
 
     settings: Settings
     device: torch.device
@@ -37,6 +37,8 @@ class Facts(NamedTuple):
     """On a grid, the least positive ``reg`` if that is known. Otherwise 0."""
     has_exact_products: bool
     """Whether float32 matrix products have their full precision, or can be given it."""
+    is_huge: bool
+    """Whether the batch would need many chunks if each sample's system were factorised."""
 
     @property
     def pairs(self) -> int:

@@ -99,7 +99,7 @@ def choose_route(facts: Facts) -> Route:
     offer = tuned.offer(facts) if tuned else NO_OFFER
     # No kernel solves a problem that is divided among ranks, or partial transport.
     takes_samples = offer.iterations > 0 and not settings.group and not settings.partial
-    is_lean = _is_lean(facts, tuned)
+    is_lean = _is_lean(facts)
     may_narrow = settings.dtype != settings.working_dtype and not is_lean
     newton = _newton_finish(facts, is_lean)
     # The direct route gives way to the general one at any status. A loss with a fixed or a short
@@ -131,6 +131,7 @@ def route_of(batch: Batch) -> Route:
         working_set(batch.a),
         _least_reg(batch) if settings.kind == "grid" else 0.0,
         has_exact_float32_products(batch.a.device),
+        batch.is_huge(),
     )
     return choose_route(facts)
 
@@ -151,11 +152,15 @@ def _least_reg(batch: Batch) -> float:
     return float(batch.reg.where(batch.reg > 0, math.inf).min())
 
 
-def _is_lean(facts: Facts, tuned: Engine | None) -> bool:
+def _is_lean(facts: Facts) -> bool:
     """``engine="torch"`` is the same on every device, so a CPU tests what a GPU runs."""
     settings = facts.settings
     has_bursts = not (settings.unroll or settings.partial or settings.group)
-    is_small = facts.m <= _LEAN_COLUMNS and facts.pairs <= _NEWTON_PAIRS
+    is_small = (
+        facts.m <= _LEAN_COLUMNS
+        and facts.pairs <= min(_NEWTON_PAIRS, facts.working_set)
+        and not facts.is_huge
+    )
     saves_arithmetic = facts.device.type == "cpu" and settings.engine in ("auto", "numba")
     return (
         has_bursts and is_small and settings.working_dtype == torch.float64 and not saves_arithmetic

@@ -1,16 +1,15 @@
 """Give the loose samples accurate potentials, when an output that follows them is read."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..algorithm import looseness, outputs, refinement
+from ..algorithm import looseness, refinement
 from ..algorithm.batch import Batch
-from ..algorithm.derivatives import Needs
 from ..algorithm.iteration import has_light_bins
-from ..algorithm.partial_rule import rule_at
 from ..core.problem import Optimum
 from ..core.status import NOT_CONVERGED
 from . import forward
@@ -96,16 +95,12 @@ def _check(
     batch: Batch, route: Route, f: Tensor, g: Tensor, output: str, samples: Tensor | None
 ) -> looseness.Check:
     """Check the samples in this mask, or all. The others pass."""
-    is_loose = torch.zeros_like(g[:, 0], dtype=torch.bool)
-    system_tol = torch.full_like(g[:, 0], math.inf)
+    check = functools.partial(
+        looseness.check_batch, output=output, has_rounded_f=route.has_rounded_f
+    )
+    if samples is None:
+        return check(batch, f, g)
+    is_loose, system_tol = torch.zeros_like(samples), torch.full_like(g[:, 0], math.inf)
     for own, part in route.hand_on(batch, samples):
-        own_f, own_g, own_loose, own_tol = f[own], g[own], is_loose[own], system_tol[own]
-        for some, chunk in part.chunks(stored=route.is_lean, factorises=route.is_lean):
-            potentials = own_f[some], own_g[some]
-            if route.has_rounded_f:
-                potentials = outputs.complete(chunk, *potentials)
-            rule = rule_at(chunk, *potentials, Needs())
-            if checked := looseness.check(rule, chunk.cost, output, route.is_lean):
-                own_loose[some], own_tol[some] = checked
-        is_loose[own], system_tol[own] = own_loose, own_tol
+        is_loose[own], system_tol[own] = check(part, f[own], g[own])
     return looseness.Check(is_loose, system_tol)

@@ -4,6 +4,8 @@ One program solves one sample from start to end, so a batch takes one launch for
 backward. For ``normalize`` a program holds whole samples; see ``unrolled``.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -79,7 +81,11 @@ def _pull_back_loss(batch: Batch, vjp: Vjp, needs: Needs, target: Table | None) 
 
     incomplete = lacks_potentials(vjp, needs)
     if is_sensitive:
-        is_loose, needed_tol = looseness.check(batch, vjp.f, vjp.g, vjp.output)
+        # The kernel needs the tolerance, which a factorised check would leave out.
+        iterative = replace(batch, is_lean=False)
+        is_loose, needed_tol = looseness.check_batch(
+            iterative, vjp.f, vjp.g, vjp.output, has_rounded_f=True
+        )
         if vjp.output == "linear":
             is_loose |= needed_tol < tol
         incomplete = is_loose if incomplete is None else incomplete | is_loose
