@@ -6,29 +6,32 @@ away. So each difference is held as a rounded part and a remainder until the lar
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..core.memory import working_set
 from ..core.precision import is_finite, saturate, zero_nonfinite
 from ..core.problem import Problem, Settings
 from .over_rows import OverRows
 
+_TILE_TEMPORARIES = 3  # matrices of a tile's size that its reduction holds, itself included
+_TILES_PER_WORKING_SET = 32  # those of a tile then stay in a CPU's cache
+
 
 class Reduction(NamedTuple):
     matrix: Tensor
-    """(..., n, m). The least entry of every row and column is 0, among its partners with mass."""
+    """(..., n, m). The least entry of every row and column is 0, among its partners with mass. It
+    is +inf where the cost, or a constant of its row or column, is not finite."""
     rows: Tensor
-    """(..., n, 1), and ``columns`` (..., 1, m): what has been taken off. Where that is not finite,
-    it is the least cost, and nothing has been taken off."""
+    """(..., n, 1), and ``columns`` (..., 1, m): what has been taken off. It is +inf for a bin
+    without a partner, and NaN or -inf for one with such a cost."""
     columns: Tensor
 
-
-def keeps_empty_bins(settings: Settings) -> bool:
-    """Whether a bin without mass may need a potential. What ``normalize`` masks needs none."""
-    return settings.weights == "any" or (settings.weights == "masks" and settings.kind != "scores")
+    def doubled(self) -> "Reduction":
+        """That of twice the cost. A finite value stays finite."""
+        return Reduction(*[(2 * part).nan_to_num().where(is_finite(part), part) for part in self])
 
 
 def reduce_halves(
@@ -36,77 +39,84 @@ def reduce_halves(
     a: Tensor,
     b: Tensor,
     settings: Settings,
-    dtype: torch.dtype,
     harmless: Tensor | None = None,
-    tiles: Sequence[slice] = (slice(None),),
+    in_tiles: bool = False,
 ) -> Reduction:
-    """Reduce the cost ``2 * halves``. No difference of two halves can overflow.
+    """Reduce half of a cost, in place. No difference of two halves can overflow.
 
     Args:
-        halves: It is overwritten, so it needs every batch dimension.
-        dtype: Of the result. It may be wider than that of ``halves``.
+        halves: With every batch dimension.
         harmless: (..., 1, 1). Constants up to about this size stay in the matrix.
-        tiles: Ranges that cover the rows. The temporaries have the size of one.
+        in_tiles: Whether to go a few rows at a time if the temporaries exceed the working set.
     """
-    over_rows, has_empty_bins = OverRows(settings), keeps_empty_bins(settings)
+    over_rows, largest = OverRows(settings), torch.finfo(halves.dtype).max
+    # A bin that `normalize` masks needs no potential. Any other empty bin may.
+    is_masked = settings.weights == "masks" and settings.kind == "scores"
+    has_empty_bins = settings.weights != "uniform" and not is_masked
 
     def with_mass(matrix: Tensor, weights: Tensor, dim: int) -> Tensor:
         return matrix.where(weights.unsqueeze(dim) > 0, math.inf) if has_empty_bins else matrix
 
-    def constants(least: Tensor) -> Tensor:
-        finite = zero_nonfinite(least)
-        return finite if harmless is None else finite.where(finite.abs() > harmless, 0)
+    def harmful(constants: Tensor) -> Tensor:
+        return constants if harmless is None else constants.where(constants.abs() > harmless, 0)
 
-    def reduce_rows(own: Tensor, out: Tensor) -> Tensor:
-        """Write these rows, and return their constants."""
-        rounded, remainder = _exact_difference(own, column_constants)
-        coarse = with_mass(rounded, b, -2).amin(-1, keepdim=True).to(dtype)
-        out.copy_(rounded).sub_(constants(coarse)).add_(remainder)
-        fine = with_mass(out, b, -2).amin(-1, keepdim=True)
-        out.sub_(constants(fine))
-        if dtype == own.dtype:
-            out.copy_(_doubled(out))
-        else:  # a wider dtype cannot overflow
-            out.mul_(2)
+    def reduce_rows(tile: Tensor) -> Tensor:
+        """Return the rows' constants."""
+        rounded = _split_difference(tile, column_constants)
+        coarse = with_mass(rounded, b, -2).amin(-1, keepdim=True)
+        tile.add_(rounded.sub_(harmful(coarse)))
+        tile.nan_to_num_(math.inf, math.inf, math.inf)
+        fine = with_mass(tile, b, -2).amin(-1, keepdim=True).clamp_max(largest)
+        tile.sub_(harmful(fine))
         return coarse + fine
 
-    if settings.weights == "masks" and not has_empty_bins:
-        halves.masked_fill_(a[..., :, None] == 0, math.inf)
-        halves.masked_fill_(b[..., None, :] == 0, math.inf)
+    if is_masked:
+        has_mass = a[..., :, None].logical_and(b[..., None, :])
+        halves.masked_fill_(~has_mass, math.inf)
     columns = over_rows.least(with_mass(halves, a, -1))
-    column_constants, matrix = constants(columns), torch.empty_like(halves, dtype=dtype)
-    rows = [reduce_rows(halves[..., tile, :], matrix[..., tile, :]) for tile in tiles]
-    columns = _doubled(columns.to(dtype))
+    column_constants = harmful(columns.clamp_max(largest))
+    if in_tiles and _TILE_TEMPORARIES * halves.numel() > working_set(a):
+        count = math.ceil(_TILES_PER_WORKING_SET * halves.numel() / working_set(a))
+        rows = torch.cat([reduce_rows(tile) for tile in halves.chunk(count, -2)], -2)
+    else:
+        rows = reduce_rows(halves)
     if has_empty_bins:  # the rows' constants were chosen without the empty columns
-        more = constants(over_rows.least(with_mass(matrix, a, -1)))
-        matrix.sub_(more)
+        more = harmful(zero_nonfinite(over_rows.least(with_mass(halves, a, -1))))
+        halves.sub_(more)
         columns = columns + more
-    return Reduction(matrix, _doubled(torch.cat(rows, -2)), columns)
+    return Reduction(halves, rows, columns)
 
 
-def _exact_difference(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """``left - right`` as it rounds, and what that lacks (Knuth's TwoSum). It overwrites left."""
+def _split_difference(left: Tensor, right: Tensor) -> Tensor:
+    """Return ``left - right`` as it rounds, and leave its error in ``left`` (Knuth's TwoSum)."""
     rounded = left - right
     rounded_left = rounded + right
-    left_error = left.sub_(rounded_left)
+    left.sub_(rounded_left)
     right_error = rounded_left.sub_(rounded).sub_(right)
-    return rounded, left_error.add_(right_error).nan_to_num_(0.0, 0.0, 0.0)
+    left.add_(right_error)
+    return rounded
 
 
-def _doubled(values: Tensor) -> Tensor:
-    """A finite value stays finite."""
-    return saturate(2 * values, values.dtype).where(is_finite(values), values)
+def halved_cost(problem: Problem, dtype: torch.dtype) -> Tensor:
+    """``-scores / 2``, detached, and with every batch dimension, those of ``vmap`` included."""
+    scores, _, a, b, reg, _ = problem.detached()
+    assert scores is not None
+    per_sample = torch.zeros_like(a[..., 0] + b[..., 0] + reg, dtype=dtype)
+    return per_sample[..., None, None].sub(scores.to(dtype), alpha=0.5)
 
 
 def reduce_scores(
     problem: Problem, dtype: torch.dtype, harmless: Tensor | None = None
 ) -> Reduction:
-    """Reduce the cost ``-scores``, under any transform. For a derivative, see ``with_value``."""
-    scores, _, a, b, reg, settings = problem.detached()
+    """Reduce the cost ``-scores``, under any transform. For a derivative, see ``with_value``.
+
+    A score that is not finite keeps its cost, so that a solver finds the bad samples.
+    """
+    scores, _, a, b, _, settings = problem.detached()
     assert scores is not None
-    per_sample = torch.zeros_like(a[..., 0] + b[..., 0] + reg, dtype=dtype)  # under vmap too
-    halves = per_sample[..., None, None].sub(scores.to(dtype), alpha=0.5)
-    return reduce_halves(halves, a, b, settings, dtype, harmless)
+    halves = halved_cost(problem, dtype)
+    matrix, rows, columns = reduce_halves(halves, a, b, settings, harmless).doubled()
+    return Reduction(matrix.where(is_finite(scores), -scores), rows, columns)
 
 
 def with_value(tensor: Tensor, value: Tensor) -> Tensor:
@@ -116,7 +126,12 @@ def with_value(tensor: Tensor, value: Tensor) -> Tensor:
 
 
 def finite_in(logs: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast to ``dtype``. A finite logarithm beyond its range becomes ``finfo.min``."""
+    """Raise the finite logarithms that are below the range of ``dtype`` to its ``finfo.min``."""
     if logs.dtype == dtype:
         return logs
-    return with_value(logs, saturate(logs, dtype).where(is_finite(logs), logs)).to(dtype)
+    return logs.where(logs == -math.inf, saturate(logs, dtype))
+
+
+def cast_logs(logs: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast to ``dtype``, with the values of ``finite_in`` and the derivatives of ``logs``."""
+    return logs if logs.dtype == dtype else with_value(logs, finite_in(logs, dtype)).to(dtype)

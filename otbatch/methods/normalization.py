@@ -7,7 +7,7 @@ from .. import direct
 from ..algorithm import reference
 from ..algorithm.padding import unpadded, without_padding
 from ..algorithm.plan import deepest_log
-from ..algorithm.reduction import finite_in, reduce_scores, with_value
+from ..algorithm.reduction import cast_logs, finite_in, reduce_scores, with_value
 from ..arguments import Options, check_flag, check_real, make_problem
 from ..core.precision import LIMITS, divide, saturate
 from ..core.problem import Optimum, Problem
@@ -101,11 +101,13 @@ def _normalize(
         matrix = reference.normalized(problem, output)
     else:
         matrix, is_tuned = operators.normalize(problem, output)
+        matrix = finite_in(matrix, scores.dtype) if log else matrix
         optimum = Optimum(rows[..., :0], columns[..., :0], is_tuned)  # backward needs no potentials
         (matrix,) = attach(output, problem, None, optimum, matrix)
+        matrix = matrix.to(scores.dtype)
     n, m = scores.shape[-2:]  # a side without bins has been given one
     matrix = matrix if n and m else matrix[..., :n, :m]
-    return finite_in(matrix, scores.dtype) if log else matrix.to(dtype=scores.dtype)
+    return cast_logs(matrix, scores.dtype) if log else matrix.to(dtype=scores.dtype)
 
 
 def _checked(scores: Tensor, log: bool) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..algorithm import outputs, padding, unrolled
 from ..algorithm.batch import Batch
+from ..algorithm.unrolled import scores
 from ..core.memory import working_set
 from ..core.problem import Optimum
 from .grids import for_engine
@@ -77,8 +78,10 @@ def normalize(batch: Batch, route: Route, output: str, out: Tensor) -> Tensor:
     declined = route.engine.normalize(batch, output, out) if route.engine else None
     for samples, part in route.hand_on(batch, declined):
         own_out = out[samples]
-        unrolled.write_plan(part, output, own_out)
-        out[samples] = own_out
+        for own, problem in scores.chunks(part, records=False):
+            scores.Normalization(problem, output).write(own_out[own])
+        if isinstance(samples, Tensor):  # `own_out` is then a copy
+            out[samples] = own_out
     return out.new_zeros(len(batch), dtype=torch.bool) if declined is None else ~declined
 
 

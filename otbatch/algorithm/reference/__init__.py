@@ -25,7 +25,7 @@ from ..plan import (
     usable_inputs,
     usable_with,
 )
-from ..reduction import finite_in, reduce_scores, with_value
+from ..reduction import cast_logs, reduce_scores, with_value
 from ..schedule import is_plausible_start
 from ..screening import asymmetric_samples, report_statuses, screen
 from .loop import HalfProblem, sinkhorn
@@ -77,7 +77,8 @@ def normalized(problem: Problem, output: str) -> Tensor:
     if output == "plan":
         return matrix
     beyond = saturate(zero_nonfinite(cost - near) / fixed_reg, cost.dtype)
-    return finite_in(matrix - beyond * (fixed_reg / usable_reg), settings.dtype)
+    logs = matrix - beyond * (fixed_reg / usable_reg)
+    return cast_logs(logs, settings.dtype)
 
 
 def matrix_of(problem: Problem, result: Result, output: str) -> Tensor:

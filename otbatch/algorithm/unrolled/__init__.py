@@ -1,21 +1,18 @@
 """The torch engine under ``unroll``: the reference's iterations, as products with a few kernels."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from ...core.precision import LIMITS, divide, saturate, zero_nonfinite
 from ...core.problem import Result
 from ...core.status import EMPTY, NOT_CONVERGED
-from ...costs.stored import StoredKernel
 from ..batch import Batch, Chunk
 from ..plan import extent
 from ..torch_engine import concatenated, masked_result
 from .iterations import UnrolledIterations
 from .reversal import Reversal
 
-__all__ = ["Reversal", "solve", "tape_size", "write_plan"]
+__all__ = ["Reversal", "solve", "tape_size"]
 
 _VECTORS_PER_ITERATION = 5  # of each side, that `Reversal` holds
 
@@ -64,22 +61,3 @@ def _objective(iterations: UnrolledIterations, soft_minima: Tensor) -> Tensor:
     from_columns = columns.given * per_weight(ratio_b, g, columns.marginal.penalty(ratio_b))
     masses = iterations.over_rows.total(rows.given) * columns.given.sum(-1, keepdim=True)
     return iterations.over_rows.total(from_rows) + from_columns.sum(-1, keepdim=True) + reg * masses
-
-
-def write_plan(batch: Batch, output: str, out: Tensor) -> None:
-    """Write the plan of a cold start, or its logarithm."""
-    for samples, chunk in batch.chunks(stored=True):
-        iterations = UnrolledIterations(chunk, None)
-        rows, columns = iterations.rows, iterations.columns
-        failed = iterations.failed[:, None, None]
-        if output == "log_plan":
-            cost = iterations.cost.matrix()
-            logs = (cost / -iterations.reg).clamp_min_(torch.finfo(out.dtype).min)
-            logs.masked_fill_(cost == math.inf, -math.inf).add_(columns.log_masses())
-            logs.add_(rows.log_masses().mT).nan_to_num_(-math.inf, -math.inf, -math.inf)
-            out[samples] = logs.masked_fill_(failed, math.nan)
-        else:
-            kernel = iterations.kernel_of(iterations.stages[-1])
-            assert isinstance(kernel, StoredKernel)
-            left = (rows.weights * rows.scaling).masked_fill(failed, math.nan)
-            out[samples] = kernel.matrix.mul_(columns.weights * columns.scaling).mul_(left.mT)

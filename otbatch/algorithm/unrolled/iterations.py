@@ -1,8 +1,7 @@
 """The textbook iterations of a chunk, in stages. The half-iterations of one stage share a kernel.
 
-A kernel is exact only near the potentials that it was built from. They are never read to find out
-how far they have moved: a bound on their drift fixes the stages in advance. Where there is no
-bound, each half-iteration is a stage, in the log domain.
+A bound on the potentials' drift fixes the stages in advance; see ``drift``. Where there is no bound,
+each half-iteration is a stage, in the log domain.
 
 Potentials are in units of ``reg`` here. Vectors are (B, 1, size), and numbers (B, 1, 1).
 """
@@ -20,13 +19,11 @@ from ..batch import Chunk
 from ..marginals import Marginal, marginals
 from ..over_rows import OverRows
 from ..plan import usable_inputs
-from ..reduction import keeps_empty_bins
 from ..reference import first_iterate
 from ..screening import screen
+from .drift import longest_stage
 from .reduced import ReducedCost
 
-# The least float32. A weight below this share of the heaviest one is raised to it.
-_LIGHTEST_SHARE = 2.0**-149
 _SETTLING = 4  # half-iterations, after which the drift from any start is bounded, on empty bins too
 
 
@@ -52,9 +49,6 @@ class UnrolledSide:
         self.potential = torch.zeros_like(self.weights)
         self.scaling = torch.ones_like(self.weights)
         """``exp(potential - absorbed)``, for the potential in the last stage's kernel."""
-
-    def log_masses(self) -> Tensor:
-        return self.potential + self.weights.log()
 
     def total(self, values: Tensor) -> Tensor:
         return values.sum(-1, keepdim=True) if self.is_columns else self._over_rows.total(values)
@@ -100,8 +94,8 @@ class UnrolledIterations:
         self.cost, settings = chunk.cost, chunk.settings
         self._settings, self._records = settings, records
         self.over_rows = over_rows = OverRows(settings)
-        self._has_drift_bound = chunk.cost.is_stored and settings.balanced()
-        if self._has_drift_bound and start is None:
+        has_drift_bound = chunk.cost.is_stored and settings.balanced()
+        if has_drift_bound and start is None:
             self.cost = ReducedCost(chunk)
         screening = screen(self.cost, chunk.a, chunk.b, chunk.reg, settings, settings.may_read())
         self.status, self.failed = screening.status, (screening.status & FAILED) != 0
@@ -114,7 +108,12 @@ class UnrolledIterations:
         self.columns = UnrolledSide(True, b, screening.active_b, marginal_b, self.reg, over_rows)
         if isinstance(self.cost, ReducedCost):
             rows.offsets, self.columns.offsets = self.cost.row_offsets, self.cost.column_offsets
-        longest = self._longest_stage()
+        longest, columns = 0, self.columns
+        # After one iteration, an empty column's potential can be out of any range.
+        if has_drift_bound and (settings.n_iter > 1 or settings.weights == "uniform"):
+            longest, rows.weights, columns.weights = longest_stage(
+                rows.weights, columns.weights, settings
+            )
 
         f, is_warm = first_iterate(
             start, rows.weights[:, 0], reg[:, None], screening.spread, settings
@@ -161,33 +160,6 @@ class UnrolledIterations:
         """The same for the columns, from their ``soft_minima``."""
         logs = (self.columns.potential - soft_minima).clamp_max(self._depth)
         return logs.exp() * self.columns.active
-
-    def _longest_stage(self) -> int:
-        """In iterations; 0 if every half-iteration needs the log domain.
-
-        Once the row sums are exact, an iteration moves the columns' potentials apart by no more
-        than ``-log`` of the least share of ``a`` times that of ``b``. If float32 weights may not be
-        read, this raises them to ``_LIGHTEST_SHARE``, so that the bound is known.
-        """
-        settings, sides = self._settings, (self.rows, self.columns)
-        if not self._has_drift_bound or (settings.n_iter == 1 and keeps_empty_bins(settings)):
-            return 0  # after one iteration, an empty column's potential can be out of any range
-        ranks, (n, m) = self.over_rows.ranks, (side.weights.shape[-1] for side in sides)
-        drift = math.log(ranks.all_rows(n) * m)
-        drift += 1  # a margin, which also keeps it positive for a single pair
-        if settings.weights == "any" and settings.may_read():
-            logs = (side.weights.where(side.weights > 0, 1).log() for side in sides)
-            extremes = torch.stack([end for own in logs for end in (own.max(), -own.min())])
-            drift += float(ranks.maximum(extremes).clamp_min(0).sum())
-        elif settings.weights == "any" and settings.dtype == torch.float32:
-            drift -= 2 * math.log(_LIGHTEST_SHARE)
-            for side in sides:
-                lightest = side.weights.amax(-1, keepdim=True) * _LIGHTEST_SHARE
-                side.weights = side.weights.maximum(lightest).where(side.weights > 0, 0)
-        elif settings.weights == "any":
-            return 0
-        iterations = int(LIMITS[self.reg.dtype].span / drift)
-        return iterations if iterations > 1 else 0
 
     def _run(self, longest: int) -> None:
         rows, done, count = self.rows, 0, 2 * self._settings.n_iter

@@ -2,15 +2,11 @@
 
 from torch import Tensor
 
-from ...core.memory import working_set
 from ...core.precision import zero_nonfinite
 from ...costs.base import CostGradients, Survey, Wanted
 from ...costs.dense import Dense
-from ...costs.matrix import Negated
 from ..batch import Chunk
 from ..reduction import reduce_halves
-
-_TILES_PER_WORKING_SET = 16  # the temporaries of a tile then stay in a CPU's cache
 
 
 class ReducedCost(Dense):
@@ -23,14 +19,8 @@ class ReducedCost(Dense):
     def __init__(self, chunk: Chunk) -> None:
         cost, a, b, _, settings = chunk
         self._original = cost
-        if isinstance(cost, Negated):  # the exact differences take half the time in float32
-            halves = cost.scores.to(settings.dtype).expand(len(a), -1, -1) * -0.5
-        else:
-            halves = cost.matrix().expand(len(a), -1, -1) * 0.5
-        height = max(1, working_set(a) // _TILES_PER_WORKING_SET // b.numel())
-        tiles = [slice(start, start + height) for start in range(0, a.shape[1], height)]
-        dtype = settings.working_dtype
-        matrix, rows, columns = reduce_halves(halves, a, b, settings, dtype, tiles=tiles)
+        halves = cost.matrix().expand(len(a), -1, -1) * 0.5
+        matrix, rows, columns = reduce_halves(halves, a, b, settings, in_tiles=True).doubled()
         super().__init__(matrix)
         self.column_offsets = zero_nonfinite(columns)
         """(B, 1, m), and ``row_offsets`` (B, 1, n): what has been taken off."""

@@ -14,7 +14,6 @@ from ...costs.base import CostGradients, Term
 from ...costs.stored import StoredKernel
 from ..batch import Chunk
 from ..derivatives import Gradients, Needs
-from ..reduction import keeps_empty_bins
 from ..reference import has_gradient
 from .iterations import KernelStage, UnrolledIterations, UnrolledSide
 
@@ -146,7 +145,7 @@ class Reversal:
         assert isinstance(kernel, StoredKernel)
         # Where the plan is zero, a cotangent may be undefined, as that of its logarithm is.
         counts = kernel.matrix > 0
-        if keeps_empty_bins(self._settings):
+        if self._settings.weights != "uniform":
             counts &= ((rows.weights > 0).mT & (columns.weights > 0)) | cotangent.isfinite()
         weighted = cotangent.where(counts, 0).mul_(kernel.matrix)
         _, left, right = self._plan_term(torch.ones_like(self._reg))
