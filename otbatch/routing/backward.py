@@ -21,6 +21,7 @@ from ..algorithm.looseness import is_sensitive
 from ..algorithm.marginals import greatest_softness
 from ..algorithm.partial_rule import rule_for
 from ..algorithm.schedule import SLOW_MODE, system_tolerance
+from ..algorithm.unrolled import scores
 from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.ranks import ranks_of
 from ..kernels.base import VECTORS, Vjp, lacks_potentials
@@ -121,6 +122,11 @@ def _chunks(
 
 
 def _through_iterations(batch: Batch, vjp: Vjp, destinations: Destinations) -> None:
+    if batch.settings.kind == "scores":
+        for samples, problem in scores.chunks(batch, records=True):
+            iterations = scores.Normalization(problem, vjp.output, destinations.needs())
+            destinations.select(samples).add(iterations.pullback(vjp.cotangents[0][samples]))
+        return
     for samples, chunk in _chunks(batch, vjp, destinations, unrolled.tape_size(batch)):
         own = vjp.select(samples)
         reversal = unrolled.Reversal(chunk, own.start, destinations.needs())
