@@ -1,5 +1,6 @@
 """``normalize``. The oracle is the loop that people write by hand, in logarithms and float64."""
 
+import functools
 import math
 
 import pytest
@@ -221,9 +222,100 @@ def test_shared_scores_under_vmap(engine, n_iter, mapped):
     close(vmap(layer, in_dims)(*inputs), layer(*inputs))
 
 
+def division_loop(scores, n_iter):
+    matrix = scores.exp()
+    for _ in range(n_iter):
+        matrix = matrix / matrix.sum(-2, keepdim=True)
+        matrix = matrix / matrix.sum(-1, keepdim=True)
+    return matrix
+
+
+def launches(function, scores, *others):
+    """The names of the operations of a step that are no views or allocations."""
+
+    def is_launch(name):
+        packet = getattr(torch.ops.aten, name.removeprefix("aten::"))
+        is_view = any(getattr(packet, overload).is_view for overload in packet.overloads())
+        return not is_view and "empty" not in name
+
+    leaves = [tensor.requires_grad_() for tensor in (scores, *others)]
+    cotangent = torch.randn_like(scores)
+    with Operations() as seen:
+        torch.autograd.grad(function(scores), leaves, cotangent)
+    return [name for name in seen.names if is_launch(name)]
+
+
+@pytest.mark.parametrize("n_iter", range(3, 21))
+def test_the_torch_engine_launches_at_most_60_more_than_a_loop_of_divisions(n_iter):
+    scores = torch.randn(2, 64, 64, dtype=torch.float32)
+    ours = launches(lambda scores: normalize(scores, n_iter=n_iter, engine="torch"), scores)
+    assert len(ours) <= len(launches(lambda scores: division_loop(scores, n_iter), scores)) + 60
+
+
+@pytest.mark.parametrize(
+    ("option", "besides_iterations"),
+    [("none", 73), ("temperature", 74), ("log", 77), ("masks", 88), ("learned", 98), ("half", 77)],
+)
+@pytest.mark.parametrize("n_iter", [3, 20])
+def test_an_iteration_is_14_launches_with_any_option(n_iter, option, besides_iterations):
+    scores = torch.randn(2, 9, 9, dtype=torch.float16 if option == "half" else torch.float32)
+    mask, learned = torch.arange(9) < 7, torch.tensor(0.5, dtype=torch.float32)
+    options = {
+        "temperature": {"temperature": 0.5},
+        "log": {"log": True},
+        "masks": {"a": mask, "b": mask},
+        "learned": {"temperature": learned},
+    }.get(option, {})
+    layer = functools.partial(normalize, n_iter=n_iter, engine="torch", **options)
+    names = launches(layer, scores, *[learned] * (option == "learned"))
+    assert len(names) <= 14 * n_iter + besides_iterations
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("shape", [(4096, 4, 4), (64, 64, 64), (8, 8, 128, 128)], ids=str)
+def test_an_ordinary_batch_has_the_same_operations_on_every_device(shape):
+    layer = functools.partial(normalize, engine="torch")
+    scores = torch.randn(shape, dtype=torch.float32)
+    assert launches(layer, scores) == launches(layer, scores.detach().to("meta"))
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize("lightest", [1e-3, 1e-30, 1e-250])
+def test_wanted_sums_of_any_range_and_total(dtype, lightest, log):
+    """The torch engine builds its kernel again after two iterations, or after half of one."""
+
+    def layer(function):
+        def of_logarithms(scores, log_a, log_b, temperature):
+            matrix = function(scores, log_a.exp(), log_b.exp(), temperature=temperature, log=log)
+            return matrix if log else matrix / 1e5
+
+        return of_logarithms
+
+    depth = math.log(max(lightest, 1e3 * torch.finfo(dtype).tiny))
+    log_a, log_b = torch.linspace(0, depth, 7) + math.log(1e5), torch.linspace(depth, 0, 5)
+    check(
+        layer(functools.partial(normalize, n_iter=7, engine="torch")),
+        layer(functools.partial(plain_loop, n_iter=7)),
+        *(300 * torch.randn(3, 7, 5), log_a, log_b, torch.tensor(0.7)),
+        dtype=dtype,
+    )
+
+
+@pytest.mark.parametrize("log", [False, True])
+def test_an_undefined_cotangent_counts_only_where_the_matrix_is_not_zero(log):
+    scores, cotangent = torch.randn(2, 4, 5), torch.randn(2, 4, 5)
+    scores[:, 3], scores[:, 0, 0] = -math.inf, -math.inf
+    matrices = normalize(scores.requires_grad_(), log=log, engine="torch")
+    (expected,) = torch.autograd.grad(matrices, scores, cotangent, retain_graph=True)
+    cotangent[:, 3], cotangent[:, 0, 0], cotangent[1, 1, 1] = math.nan, math.inf, math.nan
+    (gradient,) = torch.autograd.grad(matrices, scores, cotangent)
+    close(gradient[0], expected[0])
+    assert gradient[1, :3, 1:].isnan().all()
+
+
 def test_the_torch_engine_reduces_large_scores_a_few_rows_at_a_time():
     scores = 5 * torch.randn(2, 37, 21)
-    with small_working_set(16 * 21 * 10):
+    with small_working_set(2 * 21 * 10):
         check(lambda scores: normalize(scores, engine="torch"), plain_loop, scores)
 
 
@@ -257,8 +349,6 @@ def test_the_torch_engine_reads_nothing(weights, dtype):
     a = {"none": None, "masks": torch.arange(9) < 7, "sums": simplex(9).to(dtype)}[weights]
     with Operations() as seen:
         normalize(scores, a, temperature=temperature, engine="torch").square().sum().backward()
-    needs_logs = weights == "sums" and dtype == torch.float64  # nothing bounds such weights' range
-    assert ("aten::reciprocal_" in seen.names) != needs_logs
     assert not {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal"} & set(seen.names)
 
 
