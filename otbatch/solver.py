@@ -9,7 +9,7 @@ from .algorithm import reference
 from .arguments import AnyCost, Options, Unbalanced, ground_cost, make_problem
 from .core.problem import Problem, Result
 from .costs.description import Bins
-from .ops import operators
+from .ops import onnx, operators
 from .partial import Masses, at_unit_mass, check_partial
 from .sharding import Group, ProcessGroup
 from .solution import Solution
@@ -104,6 +104,7 @@ def find_result(problem: Problem, start: Tensor | None, unit: Tensor | None = No
     if unit is not None and unit.ndim < problem.reg.ndim:
         unit = unit[(None,) * (problem.reg.ndim - unit.ndim)]
     if problem.settings.is_reference():
+        onnx.refuse_export()  # as the operators do
         return reference.solve(problem, start, unit)
     return Result(*operators.solve(problem, start, unit))
 

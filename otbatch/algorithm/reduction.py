@@ -65,7 +65,10 @@ def reduce_halves(
         rounded = _split_difference(tile, column_constants)
         coarse = with_mass(rounded, b, -2).amin(-1, keepdim=True)
         tile.add_(rounded.sub_(harmful(coarse)))
-        tile.nan_to_num_(math.inf, math.inf, math.inf)
+        if torch.jit.is_tracing():  # the older ONNX exporter writes `nan_to_num` in float64
+            tile.masked_fill_(~is_finite(tile), math.inf)
+        else:
+            tile.nan_to_num_(math.inf, math.inf, math.inf)
         fine = with_mass(tile, b, -2).amin(-1, keepdim=True).clamp_max(largest)
         tile.sub_(harmful(fine))
         return coarse + fine
@@ -97,14 +100,6 @@ def _split_difference(left: Tensor, right: Tensor) -> Tensor:
     return rounded
 
 
-def halved_cost(problem: Problem, dtype: torch.dtype) -> Tensor:
-    """``-scores / 2``, detached, and with every batch dimension, those of ``vmap`` included."""
-    scores, _, a, b, reg, _ = problem.detached()
-    assert scores is not None
-    per_sample = torch.zeros_like(a[..., 0] + b[..., 0] + reg, dtype=dtype)
-    return per_sample[..., None, None].sub(scores.to(dtype), alpha=0.5)
-
-
 def reduce_scores(
     problem: Problem, dtype: torch.dtype, harmless: Tensor | None = None
 ) -> Reduction:
@@ -112,9 +107,10 @@ def reduce_scores(
 
     A score that is not finite keeps its cost, so that a solver finds the bad samples.
     """
-    scores, _, a, b, _, settings = problem.detached()
+    scores, _, a, b, reg, settings = problem.detached()
     assert scores is not None
-    halves = halved_cost(problem, dtype)
+    per_sample = torch.zeros_like(a[..., 0] + b[..., 0] + reg, dtype=dtype)  # under vmap too
+    halves = per_sample[..., None, None].sub(scores.to(dtype), alpha=0.5)
     matrix, rows, columns = reduce_halves(halves, a, b, settings, harmless).doubled()
     return Reduction(matrix.where(is_finite(scores), -scores), rows, columns)
 

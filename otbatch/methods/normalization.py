@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import direct
-from ..algorithm import reference
+from ..algorithm import reference, softmaxes
 from ..algorithm.padding import unpadded, without_padding
 from ..algorithm.plan import deepest_log
 from ..algorithm.reduction import cast_logs, finite_in, reduce_scores, with_value
@@ -13,7 +13,7 @@ from ..core.precision import LIMITS, divide, saturate
 from ..core.problem import Optimum, Problem
 from ..core.ranks import ranks_of
 from ..costs.matrix import Scores
-from ..ops import operators
+from ..ops import onnx, operators
 from ..ops.autograd import attach
 from ..sharding import Group, ProcessGroup, eagerly, is_divided, make_shard, together
 from ..solver import solve
@@ -93,21 +93,31 @@ def _normalize(
         ones = problem.a.sign()  # each row sums to 1, not to its share of the mass
         problem = Problem(problem.x, None, ones, problem.b, problem.reg, problem.settings)
 
-    rows, columns = (unpadded if problem.settings.is_reference() else operators.unpadded)(problem)
-    problem = without_padding(problem, rows, columns)
-    if n_iter is None:
-        matrix = _converged(problem, log, group)
+    if n_iter is not None and not problem.settings.group and onnx.is_exporting():
+        matrix = softmaxes.normalized(problem, output)
+    elif n_iter is None:
+        matrix = _converged(_without_padding(problem), log, group)
     elif problem.settings.is_reference():
-        matrix = reference.normalized(problem, output)
+        matrix = reference.normalized(_without_padding(problem), output)
     else:
-        matrix, is_tuned = operators.normalize(problem, output)
-        matrix = finite_in(matrix, scores.dtype) if log else matrix
-        optimum = Optimum(rows[..., :0], columns[..., :0], is_tuned)  # backward needs no potentials
-        (matrix,) = attach(output, problem, None, optimum, matrix)
-        matrix = matrix.to(scores.dtype)
+        matrix = _iterated(_without_padding(problem), output, scores.dtype)
     n, m = scores.shape[-2:]  # a side without bins has been given one
     matrix = matrix if n and m else matrix[..., :n, :m]
     return cast_logs(matrix, scores.dtype) if log else matrix.to(dtype=scores.dtype)
+
+
+def _without_padding(problem: Problem) -> Problem:
+    find = unpadded if problem.settings.is_reference() else operators.unpadded
+    return without_padding(problem, *find(problem))
+
+
+def _iterated(problem: Problem, output: str, dtype: torch.dtype) -> Tensor:
+    matrix, is_tuned = operators.normalize(problem, output)
+    if output == "log_plan":
+        matrix = finite_in(matrix, dtype)
+    empty = matrix.new_empty((*is_tuned.shape, 0))  # backward needs no potentials
+    (matrix,) = attach(output, problem, None, Optimum(empty, empty, is_tuned), matrix)
+    return matrix.to(dtype)
 
 
 def _checked(scores: Tensor, log: bool) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.problem import Problem, Settings
 from ..routing.engines import with_fallback
-from . import mapping, private
+from . import mapping, onnx, private
 
 _LIBRARY = torch.library.Library("otbatch", "DEF")
 
@@ -145,6 +145,7 @@ def operator(
             arguments = *problem.tensors(), *rest
             if not differentiable and private.is_unobserved(arguments):
                 return run(problem, rest)  # the dispatcher takes as long as a small solve
+            onnx.refuse_export()
             return private.call_or_map(dispatch, call_mapped, problem.settings, *arguments)
 
         return call

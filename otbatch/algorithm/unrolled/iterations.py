@@ -1,7 +1,7 @@
 """The textbook iterations of a chunk, in stages. The half-iterations of one stage share a kernel.
 
-A bound on the potentials' drift fixes the stages in advance; see ``drift``. Where there is no bound,
-each half-iteration is a stage, in the log domain.
+A bound on the potentials' drift fixes the stages in advance; see ``drift``. Where there is no
+bound, each half-iteration is a stage, in the log domain.
 
 Potentials are in units of ``reg`` here. Vectors are (B, 1, size), and numbers (B, 1, 1).
 """
