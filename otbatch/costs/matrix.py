@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core.memory import working_set
 from ..core.problem import Problem
 from ..core.ranks import Ranks, ranks_of
-from .base import Cost, CostGradients
+from .base import Cost
 from .dense import Dense, SharedDense
 from .description import Bins, CostTensors, Description, Given, GroundCost, Request
 from .tiled import Tiled
@@ -64,19 +64,6 @@ class Matrix(GroundCost):
         return cls.general_form(problem)
 
 
-class Negated(Dense):
-    """Minus the scores, in ``dtype``. They are converted only if the matrix is asked for."""
-
-    def __init__(self, scores: Tensor, dtype: torch.dtype) -> None:
-        self.scores, self._dtype = scores, dtype
-        self._cost: Tensor | None = None
-
-    def matrix(self) -> Tensor:
-        if self._cost is None:
-            self._cost = (-self.scores).to(self._dtype)
-        return self._cost
-
-
 class Scores(Matrix):
     """The input of ``normalize``: minus a cost, which is never copied only to negate it."""
 
@@ -89,16 +76,7 @@ class Scores(Matrix):
     @classmethod
     def general_form(cls, problem: Problem) -> Cost:
         assert problem.x is not None
-        return Negated(problem.x, problem.settings.working_dtype)
-
-    @classmethod
-    def to_tensors(cls, problem: Problem, gradients: CostGradients) -> CostGradients:
-        in_cost, _ = gradients
-        return None if in_cost is None else in_cost.neg_(), None
-
-    @classmethod
-    def shared_form(cls, request: Request) -> None:
-        """The result is a matrix for each sample in any case."""
+        return Dense(problem.settings.widen(-problem.x))
 
 
 def _suits_tiles(request: Request) -> bool:

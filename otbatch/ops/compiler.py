@@ -15,15 +15,6 @@ from .registry import OPAQUE
 torch.compiler.allow_in_graph(OPAQUE)
 
 
-@torch.compiler.assume_constant_result
-def is_in_onnx_export() -> bool:
-    """Dynamo runs this, whereas it would replace torch's own function by False.
-
-    The exporter tries Dynamo after an error, and reports that error only if Dynamo fails too.
-    """
-    return torch.onnx.is_in_onnx_export()
-
-
 @torch.compiler.disable
 def outside_the_graph(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
