@@ -7,6 +7,7 @@ import torch
 
 from otbatch import Grid, PointCloud, normalize, solve
 from otbatch.algorithm import unrolled
+from otbatch.algorithm.unrolled import scores as on_scores
 
 from ..helpers import FIELDS, read, simplex, small_working_set
 from .helpers import against_torch, shared_among, taken
@@ -24,7 +25,11 @@ def compare(function, *tensors, tolerance=3e-5):
     routes = {
         "lanes": [(lanes.normalize_groups, "load"), (lanes.pull_back_groups, "load")],
         "alone": [(forward.unroll_samples, "load"), (backward.pull_back_samples, "load")],
-        "torch": [(unrolled, "UnrolledIterations"), (unrolled, "Reversal")],
+        "torch": [
+            (unrolled, "UnrolledIterations"),
+            (unrolled, "Reversal"),
+            (on_scores, "Normalization"),
+        ],
     }
     tensors = [tensor.float() for tensor in tensors]
     return set(against_torch(lambda: taken(routes), function, *tensors, tolerance=tolerance))

@@ -217,7 +217,7 @@ def test_normalize_is_one_launch_each_way_with_many_tiny_samples_to_a_program(sh
     def run(engine, scores, temperature):
         return otbatch.normalize(scores, temperature=temperature, n_iter=3, engine=engine)
 
-    with spy(jit, "launch") as launch, spy(unrolled, "write_plan") as on_torch:
+    with spy(jit, "launch") as launch, spy(unrolled.scores, "Normalization") as on_torch:
         compare(run, 3 * torch.randn(shape), torch.rand(shape[0]) + 1, atol=5e-4)
     assert [call.args[1] for call in launch.call_args_list] == [(programs,)] * 2
     assert not on_torch.called
