@@ -1,9 +1,9 @@
 """The torch engine's ``normalize``, and its first derivative.
 
 A *step* is half an iteration: ``v = b / (u K)``, or ``u = a / (K v)``, where the plan is ``u K v``.
-The steps of a *stage* share the kernel ``K``; see ``drift``. On a GPU each operation is a launch,
-so a step has two of them, and nothing is screened: the padding has no mass, every other bin has a
-partner, and a bad value turns its sample's first scalings into NaN, which every product passes on.
+The steps of a *stage* share the kernel ``K``; see ``drift``. On a GPU the time goes with the number
+of operations. So a step has two, and nothing is screened: the padding has no mass, every other bin
+has a partner, and a bad value makes its sample's first scalings NaN, which every product passes on.
 
 Vectors are (B, 1, size), and numbers (B, 1, 1).
 """
@@ -208,12 +208,8 @@ class Normalization:
         if self._settings.known_reg != 1:
             in_exponents.mul_(self._sharpness)
         in_scores = in_exponents.masked_fill_(failed, 0)
-        in_a, in_b = (
-            divide(self._in_weights[side], self._units[side]).masked_fill_(failed, 0)[:, 0]
-            if side in self._in_weights
-            else None
-            for side in (_ROWS, _COLUMNS)
-        )
+        in_a = self._in_given_weights(_ROWS, failed) if needs.a else None
+        in_b = self._in_given_weights(_COLUMNS, failed) if needs.b else None
         in_reg = None
         if needs.reg:
             in_reg = self._in_temperature(in_scores, in_logs[_ROWS])
@@ -272,6 +268,13 @@ class Normalization:
         rows, columns = (tape[stage.steps.start : stage.steps.stop, :, 0] for tape in self._tapes)
         terms = rows.permute(1, 2, 0).bmm(columns.transpose(0, 1))
         in_exponents.addcmul_(terms, self._kernel, value=-1)
+
+    def _in_given_weights(self, side: int, failed: Tensor) -> Tensor:
+        shares, in_shares = self._weights[side], self._in_weights[side]
+        if side == _COLUMNS:  # their total changes nothing, so the gradient along it is rounding
+            along_total = (shares * in_shares).where(shares > 0, 0).sum(-1, keepdim=True)
+            in_shares = in_shares - divide(along_total, shares.sum(-1, keepdim=True))
+        return divide(in_shares, self._units[side]).masked_fill_(failed, 0)[:, 0]
 
     def _in_temperature(self, in_scores: Tensor, in_first_logs: Tensor) -> Tensor:
         """The columns' constants change nothing, and the rows' only the first scalings."""
