@@ -6,16 +6,17 @@ _REFUSAL = (
     "otbatch's solver cannot be exported to ONNX, since its iterations depend on the data. That "
     "goes for solve, the losses, divergence, barycenter, gromov, normalize(n_iter=None) and any "
     "call with a group. For a plan, call otbatch.normalize(-cost, a, b, temperature=reg, n_iter=k) "
-    "with a fixed k, which does export. Leave a loss out of the exported model, or use torch.export."
+    "with a fixed k, which does export. Leave a loss out of the exported model, or use "
+    "torch.export."
 )
 
 
 def is_exporting() -> bool:
     """Whether either of the exporters behind ``torch.onnx.export`` is tracing the call."""
     if torch.compiler.is_compiling():
-        from .compiler import is_in_onnx_export
+        from . import onnx_flag
 
-        return is_in_onnx_export()
+        return onnx_flag.is_set()
     return torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()
 
 
