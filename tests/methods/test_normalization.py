@@ -230,19 +230,29 @@ def division_loop(scores, n_iter):
     return matrix
 
 
+class Launches(Operations):
+    """Also lists the operations that are no views or allocations. A cast that copies is one."""
+
+    def __init__(self):
+        super().__init__()
+        self.launched = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = super().__torch_dispatch__(function, types, arguments, keywords)
+        name = function._schema.name
+        is_free = function.is_view or "empty" in name or function.namespace != "aten"
+        if not is_free or (name == "aten::to" and result is not arguments[0]):
+            self.launched.append(name)
+        return result
+
+
 def launches(function, scores, *others):
-    """The names of the operations of a step that are no views or allocations."""
-
-    def is_launch(name):
-        packet = getattr(torch.ops.aten, name.removeprefix("aten::"))
-        is_view = any(getattr(packet, overload).is_view for overload in packet.overloads())
-        return not is_view and "empty" not in name
-
+    """Those of the function and its gradient."""
     leaves = [tensor.requires_grad_() for tensor in (scores, *others)]
     cotangent = torch.randn_like(scores)
-    with Operations() as seen:
+    with Launches() as seen:
         torch.autograd.grad(function(scores), leaves, cotangent)
-    return [name for name in seen.names if is_launch(name)]
+    return seen.launched
 
 
 @pytest.mark.parametrize("n_iter", range(3, 21))
@@ -254,7 +264,7 @@ def test_the_torch_engine_launches_at_most_60_more_than_a_loop_of_divisions(n_it
 
 @pytest.mark.parametrize(
     ("option", "besides_iterations"),
-    [("none", 73), ("temperature", 74), ("log", 77), ("masks", 88), ("learned", 98), ("half", 77)],
+    [("none", 73), ("temperature", 74), ("log", 78), ("masks", 88), ("learned", 100), ("half", 80)],
 )
 @pytest.mark.parametrize("n_iter", [3, 20])
 def test_an_iteration_is_14_launches_with_any_option(n_iter, option, besides_iterations):
@@ -268,7 +278,7 @@ def test_an_iteration_is_14_launches_with_any_option(n_iter, option, besides_ite
     }.get(option, {})
     layer = functools.partial(normalize, n_iter=n_iter, engine="torch", **options)
     names = launches(layer, scores, *[learned] * (option == "learned"))
-    assert len(names) <= 14 * n_iter + besides_iterations
+    assert 14 * n_iter < len(names) <= 14 * n_iter + besides_iterations
 
 
 @pytest.mark.cpu
