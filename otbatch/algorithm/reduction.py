@@ -30,8 +30,12 @@ class Reduction(NamedTuple):
     columns: Tensor
 
     def doubled(self) -> "Reduction":
-        """That of twice the cost. A finite value stays finite."""
-        return Reduction(*[(2 * part).nan_to_num().where(is_finite(part), part) for part in self])
+        """That of twice the cost, in the memory of this matrix. A finite value stays finite."""
+        matrix, *constants = self
+        is_forbidden, largest = matrix == math.inf, torch.finfo(matrix.dtype).max
+        matrix.mul_(2).clamp_max_(largest).masked_fill_(is_forbidden, math.inf)
+        rows, columns = [(2 * own).nan_to_num().where(is_finite(own), own) for own in constants]
+        return Reduction(matrix, rows, columns)
 
 
 def reduce_halves(
