@@ -16,6 +16,7 @@ from . import (
     fine,
     kernels,
     large,
+    launches,
     memory,
     overheads,
     plots,
@@ -30,7 +31,7 @@ from . import (
 from .measure import describe, keep_freed_memory
 from .workloads import WORKLOADS
 
-SHORT = ("compilation", "steps", "sensitive", "overheads", "kernels")
+SHORT = ("compilation", "steps", "launches", "sensitive", "overheads", "kernels")
 """The default run is the quick race and then these."""
 LONG = ("race", "unrolled", "family", "fine", "cliffs", "scan", "large", "memory", "ranks", "plots")
 
@@ -62,6 +63,7 @@ def main() -> None:
         "cliffs": lambda: cliffs.run(device),
         "scan": lambda: scan.run(device),
         "overheads": lambda: overheads.run(device),
+        "launches": lambda: launches.run(device),
         "large": lambda: large.run(device),
         "memory": lambda: memory.run(device),
         "ranks": lambda: ranks.run(device),

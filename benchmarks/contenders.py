@@ -1,15 +1,20 @@
 """The solvers that race, each in every variant that might be its best."""
 
+import contextlib
 import functools
 import importlib.util
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from otbatch.routing import engines
+from otbatch.routing.route import choose_route
 
 from .workloads import Workload
 
@@ -18,6 +23,8 @@ Step = Callable[[], tuple[Tensor, Tensor]]
 TOLERANCES = (0.3, 0.1, 0.03, 0.01, 3e-3, 1e-3, 3e-4, 1e-4, 1e-5, 1e-6)
 ITERATIONS = (5, 7, 10, 14, 20, 28, 40, 56, 80, 110, 160, 220, 320, 450, 640, 1000, 2000, 4000)
 SCALINGS = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995)
+
+WITHOUT_NUMBA = "no Numba"
 
 _LIGHT = 1e-12  # stands in for an empty bin, on which peers give NaN
 
@@ -41,9 +48,32 @@ def installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
+@contextlib.contextmanager
+def as_engine(name: str) -> Iterator[str]:
+    """Yield the ``engine`` argument for a name. "no Numba" is "auto" with Numba hidden."""
+    if name != WITHOUT_NUMBA:
+        yield name
+        return
+    choose_route.cache_clear()
+    try:
+        with mock.patch.dict(engines.INSTALLED, numba=False):
+            yield "auto"
+    finally:
+        choose_route.cache_clear()
+
+
+def plain_engine(device: torch.device) -> str:
+    """The name for the torch engine as "auto" runs it on this device without a tuned engine."""
+    return WITHOUT_NUMBA if device.type == "cpu" else "torch"
+
+
 def ours(objective: str, engine: str) -> Contender:
     def prepare(work: Workload, tol: float) -> Step:
-        return lambda: work.solve(objective, tol=tol, engine=engine)
+        def step() -> tuple[Tensor, Tensor]:
+            with as_engine(engine) as argument:
+                return work.solve(objective, tol=tol, engine=argument)
+
+        return step
 
     return Contender("otbatch", engine, TOLERANCES, prepare)
 

@@ -8,7 +8,7 @@ import otbatch
 from otbatch.core.memory import working_set
 
 from . import workloads
-from .contenders import installed
+from .contenders import as_engine, installed, plain_engine
 from .large import uniform_clouds
 from .measure import best_times, progress
 from .tables import line, print_table
@@ -26,11 +26,12 @@ def _seconds_per_iteration(
     work: workloads.Workload, engine: str, budgets: tuple[int, int]
 ) -> float:
     """From the difference between two budgets, so that all that happens once drops out."""
-    solve = functools.partial(
-        otbatch.solve, *work.inputs(work.leaf), reg=work.reg, tol=0, engine=engine
-    )
-    solve(n_iter=1)  # compiles
-    short, long = best_times(*(functools.partial(solve, n_iter=k) for k in budgets), seconds=2)
+    with as_engine(engine) as argument:
+        solve = functools.partial(
+            otbatch.solve, *work.inputs(work.leaf), reg=work.reg, tol=0, engine=argument
+        )
+        solve(n_iter=1)  # compiles
+        short, long = best_times(*(functools.partial(solve, n_iter=k) for k in budgets), seconds=2)
     return (long - short) / (budgets[1] - budgets[0])
 
 
@@ -53,7 +54,7 @@ def run(device: torch.device) -> None:
     for work in [*(workloads.WORKLOADS[name]() for name in names), uniform_clouds(5000)]:
         streamed = work.name == "uniform"
         is_covered = tuned == "numba" or not (work.as_grid or work.kind == "points")
-        for engine in [tuned] * (installed(tuned) and is_covered) + ["torch"]:
+        for engine in [tuned] * (installed(tuned) and is_covered) + [plain_engine(device)]:
             seconds = _seconds_per_iteration(
                 work.to(device), engine, (3, 6) if streamed else (48, 96)
             )
@@ -62,7 +63,7 @@ def run(device: torch.device) -> None:
                 pairs = work.sizes[0] * work.sizes[1]
                 recomputed = pairs - working_set(work.leaf) if engine == "numba" else 2 * pairs
                 flops += 3 * work.leaf.shape[2] * recomputed
-            is_wide = work.as_grid or (streamed and engine == "torch")
+            is_wide = work.as_grid or (streamed and engine != tuned)
             peak = peaks[torch.float64 if is_wide else torch.float32]
             name = "5000 points, streamed" if streamed else work.name
             rate = flops / seconds

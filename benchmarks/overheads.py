@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import otbatch
 
 from . import workloads
 from .contenders import installed
+from .launches import count
 from .measure import best_times, in_new_process, milliseconds, progress
 from .tables import Row, against, print_table
 
@@ -63,16 +63,6 @@ def _pair(first: float, second: float) -> str:
     return f"{milliseconds(first)} / {milliseconds(second)} ms"
 
 
-def _is_launch(event: Any) -> bool:
-    """An outermost operator that computes, rather than making a view or an allocation."""
-    if not event.name.startswith("aten::") or "empty" in event.name:
-        return False
-    if event.cpu_parent is not None and event.cpu_parent.name.startswith("aten::"):
-        return False
-    packet = getattr(torch.ops.aten, event.name.removeprefix("aten::"))
-    return not any(getattr(packet, name).is_view for name in packet.overloads())
-
-
 def operator_calls(work: workloads.Workload, tol: float, backward: bool) -> float:
     """The torch engine's calls per iteration, as the difference between two budgets."""
     counts, budgets = [], (48, 72)
@@ -86,9 +76,8 @@ def operator_calls(work: workloads.Workload, tol: float, backward: bool) -> floa
             "check": "ignore",
         }
         loss = otbatch.solve(*work.inputs(leaf), **options).linear.sum()
-        with profile(activities=[ProfilerActivity.CPU]) as trace:
-            loss.backward() if backward else otbatch.solve(*work.inputs(leaf), **options)
-        counts.append(sum(map(_is_launch, trace.events())))
+        solve = functools.partial(otbatch.solve, *work.inputs(leaf), **options)
+        counts.append(count(loss.backward if backward else solve).calls)
     return (counts[1] - counts[0]) / (budgets[1] - budgets[0])
 
 
@@ -147,7 +136,7 @@ def run(device: torch.device) -> None:
     if device.type == "cpu" and installed("numba"):
         rows += _threads((digits, workloads.digits(2048), sets, colours))
     rows.append(_interrupts(device))
-    hard = workloads.colours("sharp", 2, 128, 128, 1e-4).to(device)  # outlasts both budgets
+    hard = workloads.colours("sharp", 2, 300, 300, 1e-4).to(device)  # outlasts both budgets
     for label, tol, backward in (
         ("iteration", 1e-5, False),
         ("iteration at tol=0", 0, False),

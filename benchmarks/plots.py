@@ -18,6 +18,7 @@ _LIMIT = 1.0  # seconds per step
 _COLOURS = {
     "otbatch, auto": "C3",
     "otbatch, torch": "C1",
+    "otbatch, no Numba": "C1",
     "ot.solve_batch": "C0",
     "OTT": "C2",
     "GeomLoss": "C4",
@@ -26,7 +27,8 @@ _COLOURS = {
 
 def _field(work: Workload) -> dict[str, list[Contender]]:
     """Every library, in its first variant."""
-    field = {f"otbatch, {e}": [contenders.ours(_OBJECTIVE, e)] for e in ("auto", "torch")}
+    engines = "auto", contenders.plain_engine(work.leaf.device)
+    field = {f"otbatch, {e}": [contenders.ours(_OBJECTIVE, e)] for e in engines}
     if contenders.installed("ot"):
         field["ot.solve_batch"] = list(contenders.pot_batch(_OBJECTIVE, work))[:1]
     field["OTT"] = list(contenders.ott(_OBJECTIVE, work))[:1]

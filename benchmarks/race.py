@@ -131,7 +131,7 @@ def _loop(work: Workload, quick: bool) -> Outcome | None:
 
 
 def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) -> None:
-    engines = ["auto", "torch"] + ["triton"] * (
+    engines = ["auto", contenders.plain_engine(device)] + ["triton"] * (
         device.type == "cuda" and contenders.installed("triton")
     )
     libraries = {
@@ -150,7 +150,7 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
             progress(f"-- {work.name}, {objective}")
             truth = work.truth(objective)
             for engine in engines:
-                work.solve(objective, engine=engine)  # compiles
+                contenders.ours(objective, engine).prepare(work, 1e-4)()  # compiles
             own = [fastest([contenders.ours(objective, e)], work, truth, LONGEST) for e in engines]
 
             loop = None

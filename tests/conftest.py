@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from . import strict_memory, triton_interpreter
-from .helpers import forget_routes
+from .helpers import forget_routes, without_bursts
 
 
 def pytest_addoption(parser):
@@ -81,9 +81,19 @@ def engine(request, device):
     return _usable(request.param, device)
 
 
-@pytest.fixture(params=["torch", "numba"])
+@pytest.fixture(params=["torch", pytest.param("iterative", marks=pytest.mark.slow), "numba"])
 def fast_engine(request, device):
+    if request.param == "iterative":
+        request.getfixturevalue("iterative")
+        return "torch"
     return _usable(request.param, device)
+
+
+@pytest.fixture
+def iterative(device):
+    """The torch engine iterates on small problems, as it does on large ones."""
+    with without_bursts():
+        yield
 
 
 @pytest.fixture

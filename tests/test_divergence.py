@@ -94,7 +94,7 @@ def test_divergence_is_twice_converged_geomloss(engine):
     close(actual[1], expected[1], 1e-4)
 
 
-def test_self_terms_are_solved_once_each_and_quickly(fast_engine):
+def test_self_terms_are_solved_once_each_and_quickly(fast_engine, iterative):
     x = torch.rand(4, 1, 30, 2)
     y = torch.rand(1, 5, 30, 2)
     a = simplex(4, 1, 30)

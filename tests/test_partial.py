@@ -75,7 +75,7 @@ def test_optimality_down_to_a_small_reg(kind, ratio, mass, dtype):
 def test_newtons_steps_finish_slow_samples(accelerator, monkeypatch):
     cost, a, b = torch.rand(4, 20, 20), simplex(4, 20), simplex(4, 20)
     finish = route.NewtonFinish(40, accelerator, accelerator, 25)
-    monkeypatch.setattr(route, "_newton_finish", lambda _: finish)
+    monkeypatch.setattr(route, "_newton_finish", lambda *_: finish)
     with spy(accelerator, "propose") as steps:
         solution = solve(cost, a, b, reg=0.01, partial=0.8)
     assert 0 < steps.call_count < 40

@@ -38,7 +38,7 @@ def test_log_plan_is_accurate_where_the_plan_underflows(engine):
     )
 
 
-def test_what_is_not_read_is_not_computed(fast_engine):
+def test_what_is_not_read_is_not_computed(fast_engine, iterative):
     a = simplex(50, 100)
     with Operations() as seen:
         solution = solve(torch.rand(100, 100), a, reg=0.2, engine=fast_engine)

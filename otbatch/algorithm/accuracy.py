@@ -3,6 +3,7 @@
 Potentials are in units of ``reg`` here, and per-sample numbers are (..., 1).
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ..core.precision import LIMITS, positive
 from ..core.problem import Settings
-from .marginals import Marginal, marginals
+from .marginals import Marginal
 from .over_rows import OverRows
 
 
@@ -32,9 +33,15 @@ class PlanMarginals(NamedTuple):
 
     @staticmethod
     def of(
-        a: Tensor, b: Tensor, minus_f: Tensor, g: Tensor, reg: Tensor, settings: Settings
+        a: Tensor,
+        b: Tensor,
+        minus_f: Tensor,
+        g: Tensor,
+        sides: Iterable[Marginal],
+        settings: Settings,
     ) -> "PlanMarginals":
-        marginal_a, marginal_b = (marginal.in_units_of(reg) for marginal in marginals(settings))
+        """``sides`` are the two marginals, in units of ``reg``."""
+        marginal_a, marginal_b = sides
         rows = marginal_a.sums(a, -minus_f) if marginal_a.is_penalised else a
         columns = marginal_b.sums(b, g)
         return PlanMarginals(

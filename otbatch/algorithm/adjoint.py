@@ -248,9 +248,9 @@ class System:
         """About how large each entry of v can be, if the right-hand side is within ``sizes``.
 
         With the heaviest column held at zero, the system's inverse has no negative entry. So the
-        solution for ``sizes`` bounds all the others. Unless it ``factorises``, it goes on only until
-        each column's residual is below half of its size. The result is then +inf if that takes
-        more than ``n_iter`` steps, as it does when the plan splits into blocks. Bounds above
+        solution for ``sizes`` bounds all the others. Unless it ``factorises``, it goes on only
+        until each column's residual is below half of its size. The result is then +inf if that
+        takes more than ``n_iter`` steps, as it does when the plan splits into blocks. Bounds above
         ``ceiling`` may be too.
         """
         sizes = self._pooled(sizes)

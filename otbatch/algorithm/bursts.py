@@ -19,7 +19,7 @@ from .schedule import LEAST_UNBALANCED_TOL
 
 # The first burst takes plain steps, which bring the columns to their scale, and then enough Newton
 # steps for most problems. After a second one, nearly all with range(C) / reg <= 200 are solved.
-_FIRST_PLAIN_STEPS, _FIRST_NEWTON_STEPS, _LATER_NEWTON_STEPS = 6, 5, 8
+_FIRST_PLAIN_STEPS, _FIRST_NEWTON_STEPS, _LATER_NEWTON_STEPS = 5, 5, 8
 _WARM_NEWTON_STEPS = 3  # in the first burst from a warm start
 LONGEST_BURST = _FIRST_PLAIN_STEPS + _FIRST_NEWTON_STEPS
 
@@ -107,7 +107,7 @@ class _Plan:
         return self.columns.damped(self.columns.sums / received)
 
     def averaged(self, pairs: int) -> Tensor:
-        """A self term's scalings after these pairs of steps: ``g = (f + g) / 2``, then ``g = f``."""
+        """A self term's scalings after pairs of steps: ``g = (f + g) / 2``, and then ``g = f``."""
         damping = self.rows.damping
         minus_f = self._log_totals if damping is None else damping * self._log_totals
         gaps = (minus_f + self._x).masked_fill_(self._iteration.empty_b[:, None], math.inf)
@@ -149,6 +149,11 @@ class Bursts:
             return iterations_left
         # A warm start is judged by one iteration before its first burst.
         return {0: LONGEST_BURST, 1: _WARM_NEWTON_STEPS}.get(count, _LATER_NEWTON_STEPS)
+
+    @staticmethod
+    def whole_bursts(budget: int) -> int:
+        """How many fit into a budget, each with the iteration that judges it. One always does."""
+        return 1 + max(0, budget - LONGEST_BURST - 1) // (_LATER_NEWTON_STEPS + 1)
 
     def step(self, x: Tensor, eps: Tensor, length: int, is_first: bool) -> Tensor:
         """The move of the iterate in one burst. It is 0 where the scalings have overflowed."""

@@ -129,7 +129,9 @@ class Iteration:
         """The marginals of the evaluation's plan, over ``mass``."""
         plan, potentials = self._last_plan, (evaluation.minus_f, evaluation.g)
         if plan is None or plan.minus_f is not evaluation.minus_f:
-            plan = PlanMarginals.of(self.a, self.b, *potentials, self.eps, self.settings)
+            plan = PlanMarginals.of(
+                self.a, self.b, *potentials, (self.rows, self.columns), self.settings
+            )
             self._last_plan = plan
         if evaluation.log_sums is None:
             return plan

@@ -166,7 +166,7 @@ def _cooling(accelerator: Accelerator, phase: Phase) -> Cooling:
     cooling = Cooling(phase.budget, is_trusted=phase.is_trusted, is_reheated=accelerator.is_newton)
     if not isinstance(accelerator, Bursts):
         return cooling if phase.budget > 1 else cooling._replace(hottest=1.0)
-    bursts = math.ceil(phase.budget / (LONGEST_BURST + 1))
+    bursts = accelerator.whole_bursts(phase.budget)
     hottest = COOLING ** (bursts - 1) if bursts <= _FEW_BURSTS else math.inf
     return cooling._replace(first_ratio=BURST_RATIO, hottest=hottest)
 

@@ -118,7 +118,7 @@ def _column_errors(rule: Rule) -> tuple[Tensor, Tensor]:
 
 
 def _is_within_tol(rule: Rule, error: Tensor) -> Tensor:
-    """Rounded distances or potentials give a slightly different plan from the one that was solved."""
+    """With room for rounded distances or potentials, which change the plan that was solved."""
     settings, f, g = rule.settings, rule.rows.potential, rule.columns.potential
     largest = OverRows(settings).largest(torch.cat([f, g], -1).abs_())
     rounding = torch.finfo(settings.dtype).eps + 2 * NOISE * torch.finfo(error.dtype).eps
@@ -137,5 +137,5 @@ def _excess_cost(rule: Rule, cost: Cost) -> Tensor:
     mean = dot(rule.system.shares, columns.potential).addcdiv_(
         over_rows.dot(rows.weights, per_weight), moved
     )
-    least = over_rows.ranks.minimum(cost.least(rows.weights[:, 0], columns.weights[:, 0]))
+    least = over_rows.ranks.minimum(cost.least_between(rows.weights[:, 0], columns.weights[:, 0]))
     return mean.sub_(least[..., None, None]).div_(rule.reg)

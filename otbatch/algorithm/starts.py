@@ -42,7 +42,8 @@ def find_cost_range(
     whole, may_read = whole[..., None].expand_as(reg), settings.may_read()
     if not cost.anneals or settings.symmetric():
         return CostRange(whole, whole, math.inf)
-    widest = float((whole / reg).nan_to_num_(math.inf).max()) if may_read else math.inf
+    widest = float((whole / reg).max()) if may_read else math.inf
+    widest = math.inf if math.isnan(widest) else widest
     if not seeks_far_costs or widest <= FAR_GAP * FIRST_RATIO:
         return CostRange(whole, whole, widest)
     over_rows, least_near = OverRows(settings), FIRST_RATIO * reg

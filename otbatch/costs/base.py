@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.memory import working_set
-from ..core.precision import LIMITS, divide, zero_nonfinite
+from ..core.precision import LIMITS
 from ..core.problem import Settings
 
 CostGradients = tuple[Tensor | None, Tensor | None]
@@ -296,8 +296,8 @@ class Cost(ABC):
         """For which samples these half-iterations are within the form's range."""
         return torch.ones_like(reg, dtype=torch.bool)
 
-    def least(self, a: Tensor, b: Tensor) -> Tensor:
-        """``Survey.least`` alone, for these weights."""
+    def least_between(self, a: Tensor, b: Tensor) -> Tensor:
+        """``Survey.least`` alone, between the bins on which these weights are not zero."""
         return torch.as_tensor(
             self.survey(a > 0, b > 0, may_read=True).least, dtype=a.dtype, device=a.device
         )
@@ -310,15 +310,16 @@ class Cost(ABC):
         """The mean cost (..., n) of each row, under the weights ``b exp((g - C) / reg)``.
 
         ``g`` is -inf on the columns that receive nothing. No potential is subtracted from the
-        result, so it is accurate however large the potentials are.
+        result, so it is accurate however large the potentials are. A row without a partner may
+        get NaN.
         """
         matrix = self.matrix()
         depth = LIMITS[matrix.dtype].depth
         gains = (g[..., None, :] - matrix).nan_to_num_(-math.inf, -math.inf, -math.inf)
-        gains.sub_(zero_nonfinite(gains.amax(-1, keepdim=True)))
+        gains.sub_(gains.amax(-1, keepdim=True))
         terms = gains.div_(reg[..., None, None]).clamp_min_(-depth).exp_()
         torch.threshold_(terms, math.exp(1 - depth), 0.0)
-        shares = divide(b, b.sum(-1, keepdim=True))[..., None]
+        shares = (b / b.sum(-1, keepdim=True))[..., None]
         totals = terms @ shares
         costs = terms.mul_(matrix).nan_to_num_(0.0) @ shares  # a forbidden pair gives 0 * inf
-        return divide(costs, totals)[..., 0].clamp_min_(self.least_cost)
+        return (costs / totals)[..., 0].clamp_min_(self.least_cost)

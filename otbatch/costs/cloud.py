@@ -21,7 +21,7 @@ _ROUNDINGS = 32  # in a squared distance from a matrix product, relative to the 
 
 def defined_points(points: Tensor) -> Tensor:
     """Which points (..., n, 1) are finite, and small enough that their distances are too."""
-    sizes = points.detach().abs().amax(-1, keepdim=True)
+    sizes = torch.linalg.vector_norm(points.detach(), math.inf, -1, keepdim=True)
     return sizes < LIMITS[sizes.dtype].coordinate
 
 
@@ -64,11 +64,8 @@ class Cloud(Cost):
     def product_is_exact(self, a: Tensor, b: Tensor, reg: Tensor, dtype: torch.dtype) -> bool:
         """Whether ``by_product`` moves ``C / reg`` by less than the default tol of ``dtype``."""
         (_, norms_x), (_, norms_y) = self._centred
-        largest_x, largest_y = (
-            (norms_x[..., 0] * a.sign()).amax(-1),
-            (norms_y[..., 0] * b.sign()).amax(-1),
-        )
-        largest = largest_x.maximum(largest_y)
+        largest_x = norms_x[..., 0].where(a > 0, 0).amax(-1)
+        largest = largest_x.maximum(norms_y[..., 0].where(b > 0, 0).amax(-1))
         rounding = _ROUNDINGS * torch.finfo(largest.dtype).eps
         if self.metric == "euclidean":
             largest, rounding = largest.sqrt(), math.sqrt(rounding)
@@ -141,7 +138,20 @@ class Cloud(Cost):
         )
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        # Two radii about one centre bound every distance. A box is too loose in high dimensions.
+        rows, columns = (
+            torch.where(defined[..., 0], 0, math.nan)
+            for defined in (self.defined_x, self.defined_y)
+        )
+        if not self.is_lean:
+            return Survey(rows, columns, self._widest_cost(live_a, live_b))
+        # The bound would take more launches, and often a needless stage of annealing.
+        is_live = live_a[..., :, None] & live_b[..., None, :]
+        least = self.matrix().where(is_live, math.inf).amin((-2, -1))
+        greatest = self.matrix().where(is_live, 0).amax((-2, -1))
+        return Survey(rows, columns, greatest.sub_(least).clamp_min_(0))
+
+    def _widest_cost(self, live_a: Tensor, live_b: Tensor) -> Tensor:
+        """Two radii about one centre bound every distance. In high dimensions a box is loose."""
         sides = (self.x.detach(), live_a), (self.y.detach(), live_b)
         mean_x, mean_y = (
             divide(live[..., None, :].to(points.dtype) @ points, live.sum(-1)[..., None, None])
@@ -154,13 +164,9 @@ class Cloud(Cost):
             for points, live in sides
         )
         diameter = radius_x + radius_y
-        rows, columns = (
-            torch.where(defined[..., 0], 0, math.nan)
-            for defined in (self.defined_x, self.defined_y)
-        )
-        return Survey(rows, columns, diameter**2 if self.metric == "sqeuclidean" else diameter)
+        return diameter**2 if self.metric == "sqeuclidean" else diameter
 
-    def least(self, a: Tensor, b: Tensor) -> Tensor:
+    def least_between(self, a: Tensor, b: Tensor) -> Tensor:
         return a.new_zeros(())
 
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:

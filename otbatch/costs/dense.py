@@ -57,7 +57,7 @@ class Dense(Cost):
         spread = highs.where(live_a, -math.inf).amax(-1) - least
         return Survey(rows, columns, spread.nan_to_num(0.0, neginf=0.0), least)
 
-    def least(self, a: Tensor, b: Tensor) -> Tensor:
+    def least_between(self, a: Tensor, b: Tensor) -> Tensor:
         is_live = a[..., :, None].logical_and(b[..., None, :])
         return self.matrix().where(is_live, math.inf).amin((-2, -1))
 
@@ -96,11 +96,10 @@ class SharedDense(Dense):
 
     anneals = is_stored = False
 
-    def __init__(self, matrix: Tensor, reg: Tensor) -> None:
+    def __init__(self, matrix: Tensor, reg: Tensor, least: Tensor, greatest: Tensor) -> None:
         super().__init__(matrix)
-        self._least, greatest = self._matrix.aminmax()
-        self._spread = greatest - self._least
-        self._scaled = (self._matrix[0] - self._least) / reg
+        self._least, self._spread = least, greatest - least
+        self._scaled = (self._matrix[0] - least) / reg
 
     @cached_property
     def _gibbs(self) -> Tensor:
@@ -111,16 +110,17 @@ class SharedDense(Dense):
         return lifted(self._scaled, KERNEL_LIFT)
 
     @staticmethod
-    def is_exact(matrix: Tensor, reg: Tensor) -> bool:
-        """Whether a matrix (1, n, m) is finite and narrow enough, at a ``reg`` (B,) that is one."""
+    def if_exact(matrix: Tensor, reg: Tensor) -> "SharedDense | None":
+        """If a matrix (1, n, m) is finite and narrow enough, at a ``reg`` (B,) that is one."""
         bounds = torch.stack([*matrix.aminmax(), *reg.aminmax()])
         low, high, least_reg, largest_reg = bounds.tolist()
-        return bool(least_reg == largest_reg and high - low < LIMITS[reg.dtype].span * least_reg)
+        is_exact = least_reg == largest_reg and high - low < LIMITS[reg.dtype].span * least_reg
+        return SharedDense(matrix.to(reg.dtype), reg[0], bounds[0], bounds[1]) if is_exact else None
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
         return Survey.all_finite(self._spread, self._least)
 
-    def least(self, a: Tensor, b: Tensor) -> Tensor:
+    def least_between(self, a: Tensor, b: Tensor) -> Tensor:
         return self._least
 
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:

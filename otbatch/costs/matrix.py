@@ -51,9 +51,7 @@ class Matrix(GroundCost):
         reg = settings.widen(request.problem.reg)
         if len(reg) == 1 and _suits_tiles(request):
             return None
-        if not (settings.may_read() and SharedDense.is_exact(matrix, reg)):
-            return None
-        return SharedDense(settings.widen(matrix), reg[0])
+        return SharedDense.if_exact(matrix, reg) if settings.may_read() else None
 
     @classmethod
     def chunk_form(cls, request: Request) -> Cost:

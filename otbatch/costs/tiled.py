@@ -43,8 +43,9 @@ class Tiled(Cost):
         return self._narrow.footprint()
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        survey = self._narrow.survey(live_a, live_b, may_read)
-        return Survey(*(self._widen(torch.as_tensor(t)) for t in survey))
+        *figures, is_all_finite = self._narrow.survey(live_a, live_b, may_read)
+        rows, columns, spread, least = (self._widen(torch.as_tensor(t)) for t in figures)
+        return Survey(rows, columns, spread, least, is_all_finite)
 
     def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales:
         rows, columns, costs, origin = self._narrow.scales(live_a, live_b, reg)

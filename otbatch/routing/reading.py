@@ -20,10 +20,11 @@ def transport_cost(batch: Batch, route: Route, optimum: Optimum, linear: Tensor)
     """Compute ``linear`` in place, for the samples that the torch engine solved."""
     f, g, is_tuned, _ = optimum
     for samples, part in route.hand_on(batch, ~is_tuned if route.engine else None):
-        own_f, own_g = f[samples], g[samples]
-        chunks = replace(part, in_float32=route.in_float32).chunks()
-        parts = [outputs.transport_cost(chunk, own_f[own], own_g[own]) for own, chunk in chunks]
-        linear[samples] = torch.cat(parts).to(linear.dtype)
+        own_f, own_g, own_linear = f[samples], g[samples], linear[samples]
+        for own, chunk in replace(part, in_float32=route.in_float32).chunks():
+            own_linear[own] = outputs.transport_cost(chunk, own_f[own], own_g[own])
+        if isinstance(samples, Tensor):  # a slice has given a view
+            linear[samples] = own_linear
 
 
 def complete(batch: Batch, route: Route, optimum: Optimum, exact: bool) -> tuple[Tensor, Tensor]:

@@ -150,7 +150,7 @@ def test_saved_bytes_do_not_depend_on_the_budget(fast_engine, field):
 
 
 @pytest.mark.parametrize("field", ["linear", "plan"])
-def test_a_failed_adjoint_is_reported_like_a_failed_solve(fast_engine, field):
+def test_a_failed_adjoint_is_reported_like_a_failed_solve(fast_engine, iterative, field):
     cost = torch.rand(3, 20, 20, requires_grad=True)
     options = {"reg": 0.02, "engine": fast_engine}
     options.update(init=solve(cost, **options), n_iter=3)  # enough for the forward solve only

@@ -20,6 +20,8 @@ ENGINES = {
     "reference": torch.float64,
     "torch": torch.float64,
     "torch-float32": torch.float32,
+    "torch-iterative": torch.float64,  # as on large problems, without bursts of Newton steps
+    "torch-iterative-float32": torch.float32,
     "torch-apple": torch.float32,  # with no float64 at all, as on Apple's GPUs
     "numba": torch.float64,
     "numba-float32": torch.float32,
@@ -31,6 +33,8 @@ ACCELERATED = [name for name in ENGINES if name != "reference"]
 def use(request, device):
     name = request.param.partition("-")[0]
     torch.set_default_dtype(ENGINES[request.param])
+    if "iterative" in request.param:
+        request.getfixturevalue("iterative")
     if request.param == "torch-apple":
         if request.node.get_closest_marker("needs_float64"):
             reported = pytest.mark.xfail(raises=OTWarning, reason="float32 cannot resolve it")

@@ -137,7 +137,7 @@ def test_a_loss_beyond_the_dtypes_range_stays_finite(engine):
     assert solution.regularized.isfinite()
 
 
-@pytest.mark.parametrize("n_iter", [1, 3, 20])
+@pytest.mark.parametrize("n_iter", [1, 3, 12])
 @pytest.mark.parametrize("large", [5.0, 1e9, LARGEST])
 def test_unconverged_losses_are_those_of_the_returned_plan(engine, n_iter, large):
     cost, a, b = rand(9, 8), simplex(9), simplex(8)

@@ -162,7 +162,7 @@ def test_only_the_loose_samples_are_refined(fast_engine):
     assert [len(call.args[1]) for call in refine.call_args_list] == [1]
 
 
-def test_a_sample_that_cannot_be_refined_is_reported():
+def test_a_sample_that_cannot_be_refined_is_reported(iterative):
     cost, a = near_permutations(1).float(), uniform(50).float().requires_grad_()
     solution = otbatch.solve(cost, a, reg=0.005, engine="torch")
     with mock.patch.object(refinement, "_MOST_STEPS", 0):
@@ -197,7 +197,7 @@ def test_the_gradient_in_the_weights_of_partial_transport(field, mass):
     assert (gradient @ direction).item() == pytest.approx((ahead - behind).item() / 2e-7, rel=RTOL)
 
 
-def test_a_refinement_that_goes_wrong_is_dropped_and_reported():
+def test_a_refinement_that_goes_wrong_is_dropped_and_reported(iterative):
     cost = near_permutations(1)
     solution = otbatch.solve(cost, reg=0.005, tol=1e-4, engine="torch")
     unchecked = otbatch.solve(cost, reg=0.005, tol=1.0001e-4, engine="torch").g

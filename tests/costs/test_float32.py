@@ -23,6 +23,8 @@ from ..helpers import (
     with_gradients,
 )
 
+pytestmark = pytest.mark.usefixtures("iterative")
+
 PRODUCTS = ("aten::matmul", "aten::mm", "aten::bmm")
 
 
@@ -155,10 +157,10 @@ def test_a_shared_kernel_is_right_across_the_end_of_its_range(ratio):
 def test_an_adjoint_system_that_float32_leaves_unsolved_is_solved_again():
     with (
         mock.patch("otbatch.algorithm.adjoint.factorise_after", return_value=2),
-        spy(backward, "_pull_back") as pulled,
+        spy(backward, "_apply") as pulled,
     ):
         against_float64(loss(reg=0.02), torch.rand(2, 30, 30))
-    dtypes = [call.args[0].cost.product_dtype for call in pulled.call_args_list]
+    dtypes = [call.args[2].cost.product_dtype for call in pulled.call_args_list]
     assert dtypes[:2] == [torch.float32, None]
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from otbatch import solve
 
-from ..helpers import close
+from ..helpers import close, without_bursts
 from .claims import LOSSES, check_claims, check_divergence, true_divergence, truth_of
 from .problems import KINDS, make_problems
 
@@ -25,6 +25,15 @@ def share_of(kind, total):
     """How many of the problems are of this kind."""
     share = SLOW_SHARES.get(kind, (1 - sum(SLOW_SHARES.values())) / (len(KINDS) - len(SLOW_SHARES)))
     return max(10, math.ceil(share * total))
+
+
+def engines(device):
+    """A name and an engine for each way to solve, which is in force until the next is yielded."""
+    yield "torch", "torch"
+    with without_bursts():
+        yield "iterative", "torch"
+    tuned = "auto" if device.type == "cpu" else "triton"
+    yield tuned, tuned
 
 
 def batches(kind, count):
@@ -43,20 +52,19 @@ def batches(kind, count):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow_for(kind=["streamed", "nearly equal", "near permutation"])
 def test_no_sample_claims_convergence_wrongly(request, device, kind):
-    engines = ["torch", "auto"] if device.type == "cpu" else ["torch", "triton"]
     tallies, faults, streamed = defaultdict(Counter), [], kind == "streamed"
     for index, problems in batches(kind, share_of(kind, request.config.getoption("problems"))):
         truth = truth_of(problems)
         for dtype in (torch.float64, torch.float32):
-            for engine in engines:
+            for name, engine in engines(device):
                 counts, broken = check_claims(problems, truth, engine, dtype, streamed)
-                tallies[engine, dtype, "balanced" if problems.balanced else "unbalanced"] += counts
-                faults += [(index, engine, dtype, *fault) for fault in broken.items()]
+                tallies[name, dtype, "balanced" if problems.balanced else "unbalanced"] += counts
+                faults += [(index, name, dtype, *fault) for fault in broken.items()]
 
     for key, tally in tallies.items():
         print(kind, *key, dict(tally))
     assert not faults, "\n".join(map(str, faults))
-    assert len(tallies) == 8
+    assert len(tallies) == 12
     for tally in tallies.values():
         assert tally["converged"] >= 0.99 * tally["problems"] > 0
 
@@ -64,7 +72,6 @@ def test_no_sample_claims_convergence_wrongly(request, device, kind):
 @pytest.mark.parametrize("kind", ["nearly equal", "counts", "clusters"])
 @pytest.mark.slow_for(kind="nearly equal")
 def test_no_divergence_is_wrong(request, device, kind):
-    engines = ["torch", "auto"] if device.type == "cpu" else ["torch", "triton"]
     faults, checked, reported = [], 0, Counter()
     for index, problems in batches(kind, share_of(kind, request.config.getoption("problems") // 2)):
         if problems.form == "dense":
@@ -73,10 +80,10 @@ def test_no_divergence_is_wrong(request, device, kind):
             problems = problems._replace(rho=(min(problems.rho),) * 2)
         truth, checked = true_divergence(problems), checked + len(problems.a)
         for dtype in (torch.float64, torch.float32):
-            for engine in engines:
+            for name, engine in engines(device):
                 inaccurate, broken = check_divergence(problems, truth, engine, dtype)
-                reported[engine, dtype] += inaccurate
-                faults += [(index, engine, dtype, *fault) for fault in broken.items()]
+                reported[name, dtype] += inaccurate
+                faults += [(index, name, dtype, *fault) for fault in broken.items()]
     print(kind, "divergences:", checked, "reported:", dict(reported))
     assert max(reported.values()) <= 0.01 * checked > 0
     assert not faults, "\n".join(map(str, faults))

@@ -94,7 +94,7 @@ def test_huge_finite_costs_act_as_forbidden(fast_engine):
     )
 
 
-def test_newton_finishes_plans_near_a_permutation(fast_engine):
+def test_newton_finishes_plans_near_a_permutation(fast_engine, iterative):
     cost = torch.rand(4, 30, 30)
     with spy(accelerators.Newton, "__init__") as newton:
         solution = solve(cost, reg=2e-3, engine=fast_engine)

@@ -35,7 +35,7 @@ def test_calls_that_differ_only_in_values_and_batch_size_share_a_route():
     ],
     ids=str,
 )
-def test_the_options_decide_the_route(numba, options, is_tuned, in_float32, has_newton):
+def test_the_options_decide_the_route(numba, iterative, options, is_tuned, in_float32, has_newton):
     route = route_for(torch.rand(4, 5).float(), **options)
     assert (route.engine is not None) == is_tuned
     assert route.in_float32 == in_float32
@@ -43,7 +43,7 @@ def test_the_options_decide_the_route(numba, options, is_tuned, in_float32, has_
 
 
 @pytest.mark.cpu
-def test_allowing_bfloat16_later_changes_the_route():
+def test_allowing_bfloat16_later_changes_the_route(iterative):
     cost = torch.rand(4, 5).float()
     assert route_for(cost, engine="torch").in_float32
     torch.set_float32_matmul_precision("medium")

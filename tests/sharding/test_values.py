@@ -14,7 +14,7 @@ from otbatch.algorithm.accelerators import Newton
 from otbatch.costs.float32 import Float32Factored, Float32Stored
 from otbatch.costs.streamed import Fused
 
-from ..helpers import close, simplex, small_working_set, spy
+from ..helpers import close, simplex, small_working_set, spy, without_bursts
 from .parts import compare, own_rows
 
 pytestmark = pytest.mark.cpu
@@ -217,7 +217,8 @@ def check_hard_costs(name):
     else:  # the first rank has no partner for half of the columns
         cost[:, :15, 15:] = {"masked": 1e9, "forbidden": math.inf}[name]
         cost[:, 15:, :15] += 1e9
-    expected = solve(cost, reg=reg, engine="torch")
+    with without_bursts():  # which ranks do not take
+        expected = solve(cost, reg=reg, engine="torch")
     with spy(Newton, "__init__") as newton:
         actual = solve(cost[:, rows], reg=reg, group=dist.group.WORLD)
     assert newton.called == (name == "sharp")
@@ -235,8 +236,9 @@ def check_warm_start(options):
     cost, rows = torch.rand(N, M) + 50 * torch.arange(N)[:, None], own_rows(N, "empty")
     results = []
     for own, group in ((cost, None), (cost[rows], dist.group.WORLD)):
-        first = solve(own, reg=0.05, engine="torch", group=group)
-        results.append(solve(own, reg=0.06, init=first, engine="torch", group=group, **options))
+        with without_bursts():  # which ranks do not take
+            first = solve(own, reg=0.05, engine="torch", group=group)
+            results.append(solve(own, reg=0.06, init=first, engine="torch", group=group, **options))
     close(results[1].plan, results[0].plan[rows])
     assert results[1].n_iter == results[0].n_iter
 

@@ -129,7 +129,8 @@ class Stopping:
 
     def _plan(self, f: Tensor, g: Tensor) -> PlanMarginals:
         minus_f, g = -f.detach() / self._reg, g.detach() / self._reg
-        return PlanMarginals.of(self._a, self._b, minus_f, g, self._reg, self._settings)
+        sides = (side.in_units_of(self._reg) for side in marginals(self._settings))
+        return PlanMarginals.of(self._a, self._b, minus_f, g, sides, self._settings)
 
 
 def read_flag(flag: Tensor) -> bool | None:
