@@ -126,7 +126,7 @@ def test_the_reference_resumes_from_a_warm_start():
 
 
 @pytest.mark.parametrize("field", FIELDS)
-def test_chunks_change_nothing(field):
+def test_chunks_change_nothing(iterative, field):
     tensors = torch.rand(3, 1, 4, 5), simplex(2, 4, zeros=0.3), simplex(3, 2, 5)
     expected = with_gradients(
         lambda *t: read(otbatch.solve(*t, reg=0.1, engine="torch"), field), *tensors

@@ -2,7 +2,8 @@
 
 The iterate is ``x = g / eps``, where ``eps`` is the regularisation of a sample's annealing stage.
 A *plain step* is the move of ``x`` that one Sinkhorn iteration gives. The accelerator proposes a
-better one, which is undone if it lowers the dual objective.
+better one, which is undone if it lowers the dual objective. Before an iteration that is judged like
+that, it may take several steps that are not: over-relaxed ones, plain ones, or one of ``bursts``.
 
 Every decision is a per-sample ``torch.where``, and per-sample tensors are (B, 1). Values are read
 on the host only to skip work that would change nothing.
@@ -206,12 +207,12 @@ def _clamp(state: LoopState) -> None:
 
 
 def _has_drifted(state: LoopState, x: Tensor) -> bool:
-    """Whether any running sample is more than halfway to the edge of its kernel's exact range."""
+    """Whether any running sample may be more than halfway to the edge of its kernel's exact range."""
     if state.exact_range is None:
         return False
-    drift = (x - state.exact_range.absorbed).abs_().amax(-1, keepdim=True)
     if not state.iteration.settings.may_read():
         return True
+    drift = (x - state.exact_range.absorbed).abs_().amax(-1, keepdim=True)
     return bool((state.progress.running & (2 * drift > state.exact_range.radius)).any())
 
 
@@ -292,28 +293,35 @@ def _is_before_last(state: LoopState) -> bool:
 
 def _anneal(state: LoopState, evaluation: Evaluation, accepted: Tensor, next_x: Tensor) -> Tensor:
     """Start a new stage for the samples that are due one, and return the next iterate."""
-    annealing, running = state.annealing, state.progress.running
-    if annealing.is_over:
-        is_last = _is_before_last(state)  # which is a plain step, since it could not be undone
+    is_last = _is_before_last(state)
+    if is_last:  # a step that is worse could not be undone
+        next_x = state.safeguard.plain_x
+    changes = None if state.annealing.is_over else _stage_changes(state, evaluation, accepted)
+    if changes is None:
         state.must_absorb = is_last or _has_drifted(state, next_x)
-        return state.safeguard.plain_x if is_last else next_x
+        return next_x
+    changing, eps = changes
+    return _begin_stage(state, changing, eps).where(changing, next_x)
+
+
+def _stage_changes(
+    state: LoopState, evaluation: Evaluation, accepted: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """Which samples start a new stage, and its ``eps``. None if it is known that none does."""
+    annealing, restarting = state.annealing, None
     annealing.limit_cooling(state.safeguard.plain_x)
     if _is_before_last(state):  # the last iteration is always at the final eps
-        eps, changing = annealing.final_eps, running
+        eps = annealing.final_eps
     else:
         converged_error = state.progress.thresholds.converged_error
         eps, restarting = annealing.advance(evaluation, accepted, state.count, converged_error)
-        changing = eps != annealing.eps
-        if restarting is not None:
-            cold_x = state.safeguard.plain_x.masked_fill(restarting, 0)
-            state.safeguard = state.safeguard._replace(plain_x=cold_x)
-            changing = changing | restarting
-        changing = changing & running
-
-    if state.iteration.settings.may_read() and not changing.any():
-        state.must_absorb = _has_drifted(state, next_x)
-        return next_x
-    return _begin_stage(state, changing, eps).where(changing, next_x)
+    changing = eps != annealing.eps
+    if restarting is not None:
+        cold_x = state.safeguard.plain_x.masked_fill(restarting, 0)
+        state.safeguard = state.safeguard._replace(plain_x=cold_x)
+        changing = changing | restarting
+    changing = changing & state.progress.running
+    return None if state.iteration.settings.may_read() and not changing.any() else (changing, eps)
 
 
 def _begin_stage(state: LoopState, samples: Tensor, eps: Tensor) -> Tensor:

@@ -246,10 +246,10 @@ def test_unbalanced_mass_without_a_partner_is_destroyed(solve):
 def test_a_spent_budget_gives_exact_rows_at_the_requested_reg(solve, n_iter):
     cost, a, b = batch()
     with reported() as causes:
-        solution = solve(cost, a, b, reg=0.002, n_iter=n_iter)
+        solution = solve(cost, a, b, reg=0.001, n_iter=n_iter)
     assert causes == [Status.NOT_CONVERGED] * solve.reports
     assert solution.n_iter.max() == n_iter
-    exponent = (solution.f[..., None] + solution.g[:, None] - cost) / 0.002
+    exponent = (solution.f[..., None] + solution.g[:, None] - cost) / 0.001
     plan = a[..., None] * b[:, None] * exponent.exp()
     close(plan.sum(-1), a, 1e-10)
     close(solution.linear, (plan * cost).sum((1, 2)), 1e-10)

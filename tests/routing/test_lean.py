@@ -118,6 +118,7 @@ def test_a_batch_that_would_need_many_chunks_is_iterated():
         assert not takes_bursts(cost)
         few, many = (solve(own, reg=0.05, engine="torch").linear for own in (cost[:40], cost))
     close(few, many[:40], 1e-8)
+    close(few, solve(cost[:40], reg=0.05, engine="torch").linear, 1e-15)  # in one chunk
 
 
 @pytest.mark.parametrize("options", [{"partial": 0.5}, {"unroll": True, "n_iter": 20}], ids=str)

@@ -122,7 +122,7 @@ def check_float32(kind, form):
         solution = solve(cost_of(**tensors), a, b, reg=reg, engine="torch", tol=1e-5, group=group)
         return {name: (getattr(solution, name), None) for name in ("linear", "regularized")}
 
-    with spy(form, "logsumexp") as iterations:
+    with without_bursts(), spy(form, "logsumexp") as iterations:
         compare(run, inputs, own_rows(40, "uneven" if kind == "dense" else "empty"), 1e-5, 1e-3)
     assert iterations.call_count >= 2  # with the group, and without
 
