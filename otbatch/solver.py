@@ -2,6 +2,7 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from . import sharding
@@ -104,7 +105,8 @@ def find_result(problem: Problem, start: Tensor | None, unit: Tensor | None = No
     if unit is not None and unit.ndim < problem.reg.ndim:
         unit = unit[(None,) * (problem.reg.ndim - unit.ndim)]
     if problem.settings.is_reference():
-        onnx.refuse_export()  # as the operators do
+        if problem.settings.may_read() and torch.jit.is_tracing():  # it would record the reads
+            onnx.refuse_export()
         return reference.solve(problem, start, unit)
     return Result(*operators.solve(problem, start, unit))
 

@@ -166,7 +166,6 @@ def _uniform(cost):
 
 SOLVERS = {
     "solve": lambda cost: otbatch.solve(cost, reg=0.1).plan,
-    "reference": lambda cost: otbatch.solve(cost, reg=0.1, engine="reference").linear,
     "unroll": lambda cost: otbatch.solve(cost, reg=0.1, n_iter=3, unroll=True).plan,
     "converged": lambda cost: normalize(cost, n_iter=None),
     "divergence": lambda x: otbatch.divergence(PointCloud(x, x + 1), reg=0.1),
@@ -186,6 +185,25 @@ HISTOGRAM_LOSS = otbatch.SinkhornLoss(1 - torch.eye(4), 0.1)
 def test_the_solver_refuses_and_names_the_remedy(exporter, name):
     with pytest.raises(RuntimeError, match=r"cannot be exported to ONNX.*call otbatch\.normalize"):
         export(SOLVERS[name], (torch.rand(4, 4),), exporter, is_dynamic=False)
+
+
+@pytest.mark.slow
+def test_the_reference_engine_is_a_remedy():
+    def loss(cost):
+        options = {"n_iter": 2, "tol": 0, "check": "ignore", "engine": "reference"}
+        return otbatch.solve(cost, reg=0.1, **options).linear
+
+    example, cost = torch.rand(2, 3, 4, 4)
+    program = torch.onnx.export(Model(loss).eval(), (example,), verbose=False)
+    close(program(cost)[0], loss(cost), 1e-6)
+
+
+def test_the_older_exporter_does_not_record_when_the_reference_engine_stops():
+    def loss(cost):
+        return otbatch.solve(cost, reg=0.1, engine="reference").linear
+
+    with pytest.raises(RuntimeError, match="tol=0, check='ignore'"):
+        export(loss, (torch.rand(4, 4),), "legacy", is_dynamic=False)
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -6,8 +6,8 @@ _REFUSAL = (
     "otbatch's solver cannot be exported to ONNX, since its iterations depend on the data. That "
     "goes for solve, the losses, divergence, barycenter, gromov, normalize(n_iter=None) and any "
     "call with a group. For a plan, call otbatch.normalize(-cost, a, b, temperature=reg, n_iter=k) "
-    "with a fixed k, which does export. Leave a loss out of the exported model, or use "
-    "torch.export."
+    "with a fixed k. For solve's other outputs, pass engine='reference', tol=0, check='ignore' "
+    "and a small n_iter. Or leave the loss out of the exported model."
 )
 
 
