@@ -33,7 +33,10 @@ class Cooling(NamedTuple):
     starts from potentials that are extrapolated from the last two."""
 
     def may_ignore_far_costs(self) -> bool:
-        """A short budget never starts hot enough for them to do harm."""
+        """Whether a cold start may begin below them, on trial.
+
+        A trusted start gets no trial, and a short budget never starts so hot that they do harm.
+        """
         return self.hottest == math.inf and not self.is_trusted
 
 
@@ -41,9 +44,10 @@ class Annealing:
     """The stages of a chunk's samples."""
 
     is_over: bool
-    """Whether all are in their final stage, and none can start again."""
+    """Whether all are in their final stage, and none can start again. If that is so from the
+    outset, the chunk has only ``eps``, and no method but ``note_final_stages`` may be called."""
     is_final: Tensor | None = None
-    """Which samples are in it, until that is so."""
+    """Which samples were in their final stage when the kernel was built. None stands for all."""
 
     def __init__(
         self,
@@ -62,13 +66,16 @@ class Annealing:
         self._may_outgrow_dtype = anneals and cost_range.widest > LIMITS[reg.dtype].resolvable
         self.eps = self.final_eps = start.final_eps
         self.is_over = not (has_stages or self.has_init)
-        if self.is_over:
-            return
+        if not self.is_over:
+            self._plan_stages(cost_range, cooling, has_stages)
+
+    def _plan_stages(self, cost_range: CostRange, cooling: Cooling, has_stages: bool) -> None:
+        reg, start, settings = self.reg, self._start, self._iteration.settings
+        may_have_far_costs = has_stages and cost_range.widest > schedule.FAR_GAP * FIRST_RATIO
+        may_ignore_costs = may_have_far_costs and cooling.may_ignore_far_costs()
 
         # The eps of the next cold start, and that of a cold start which ignores no cost.
         self._first_eps = self._eps_for_all_costs = reg
-        may_ignore_costs = cost_range.widest > schedule.FAR_GAP * FIRST_RATIO
-        may_ignore_costs = may_ignore_costs and has_stages and cooling.may_ignore_far_costs()
         if has_stages:
             hottest = min(cooling.hottest, HOTTEST) * reg
             self._first_eps = _snapped(cost_range.near / cooling.first_ratio, reg).minimum(hottest)

@@ -27,10 +27,13 @@ _RADIUS = 20.0  # each column's ridge is its gradient over this, which then boun
 # A further ridge, as a share of tol. An error far below tol then causes only a short step, even if
 # no plan can remove it, as when the weights' rounding leaves it behind a mask.
 _RIDGE, _LEAST_RIDGE = 1e-2, 1e-13
-# The line search tries these powers of sqrt(2) times Newton's step. The least is so short that it
-# always raises the objective.
+# The line search tries these powers of sqrt(2) times Newton's step. The least moves no entry by
+# more than 1.25, over which the curvature grows too little to turn its gain into a loss.
 _LEAST_POWER, _GREATEST_POWER = -8, 6
 _GAIN_ROUNDING = 1e-14  # Newton's own step is taken unless another gains this much more
+# Blocks that trade no mass move apart in every step. Within this, two more steps cannot overflow
+# their scalings, and the entries that have underflowed in a burst's plan stay negligible.
+_LARGEST_SCALING = math.exp(300)
 
 _AVERAGING_GAIN = 8.0  # each pair of a self term's steps divides a small error by this or more
 
@@ -62,16 +65,20 @@ class _Side(NamedTuple):
 
 
 class _Plan:
-    """The plan at an iterate, with rows that sum to 1."""
+    """The plan at an iterate, with rows that sum to 1.
 
-    def __init__(self, iteration: Iteration, x: Tensor, eps: Tensor) -> None:
+    Args:
+        floor: It is added to the columns' sums and to their optima, so that an empty column stays
+            as it is.
+    """
+
+    def __init__(self, iteration: Iteration, x: Tensor, eps: Tensor, floor: Tensor) -> None:
         self._iteration, self._x, lowest = iteration, x[:, None], torch.finfo(x.dtype).min
         costs, log_scalings = iteration.cost.matrix(), (x + iteration.log_b)[:, None]
         logs = torch.addcdiv(log_scalings, costs, eps[:, None], value=-1)
         self._logs = logs.nan_to_num_(lowest, lowest, lowest)
         self.matrix = self._logs.softmax(-1)
-        # It is added to the columns' sums and to their optima, so an empty column stays as it is.
-        self.floor = x.new_full((1, 1, 1), math.exp(-LIMITS[x.dtype].depth))
+        self.floor = floor
         self.rows, columns = self._sides(eps[:, None])
         self.columns = columns._replace(sums=columns.sums + self.floor)
 
@@ -106,13 +113,12 @@ class _Plan:
         received = torch.baddbmm(self.floor, row_scalings, self.matrix)
         return self.columns.damped(self.columns.sums / received)
 
-    def averaged(self, pairs: int) -> Tensor:
+    def averaged(self, scalings: Tensor, pairs: int) -> Tensor:
         """A self term's scalings after pairs of steps: ``g = (f + g) / 2``, and then ``g = f``."""
         damping = self.rows.damping
         minus_f = self._log_totals if damping is None else damping * self._log_totals
         gaps = (minus_f + self._x).masked_fill_(self._iteration.empty_b[:, None], math.inf)
         towards_f = gaps.neg_().softmax(-1)
-        scalings = torch.ones_like(towards_f)
         for _ in range(pairs):
             mirrored = towards_f / self.rows.damped(self.row_totals(scalings))
             scalings = mirrored.mul_(scalings).sqrt_()
@@ -132,6 +138,8 @@ class Bursts:
         self._iteration, tol = iteration, settings.trial_tol()
         least_tol = tol if settings.balanced() else min(tol, LEAST_UNBALANCED_TOL)
         self._ridge = max(_RIDGE * least_tol, _LEAST_RIDGE)
+        like = iteration.shares
+        self._floor = like.new_full((1, 1, 1), math.exp(-LIMITS[like.dtype].depth))
 
     def forget(self, samples: Tensor) -> None:
         """It remembers nothing."""
@@ -147,8 +155,10 @@ class Bursts:
         """The iterations of the burst that follows ``count`` others. The last takes all it can."""
         if (iterations_left := budget - count - 1) <= LONGEST_BURST:
             return iterations_left
-        # A warm start is judged by one iteration before its first burst.
-        return {0: LONGEST_BURST, 1: _WARM_NEWTON_STEPS}.get(count, _LATER_NEWTON_STEPS)
+        if count == 0:
+            return LONGEST_BURST
+        follows_warm_start = count == 1  # the one iteration that has judged it
+        return _WARM_NEWTON_STEPS if follows_warm_start else _LATER_NEWTON_STEPS
 
     @staticmethod
     def whole_bursts(budget: int) -> int:
@@ -157,24 +167,33 @@ class Bursts:
 
     def step(self, x: Tensor, eps: Tensor, length: int, is_first: bool) -> Tensor:
         """The move of the iterate in one burst. It is 0 where the scalings have overflowed."""
-        settings, plan = self._iteration.settings, _Plan(self._iteration, x, eps)
-        newton_steps = min(length, _FIRST_NEWTON_STEPS) if is_first else length
-        plain_steps = length - newton_steps
-        if is_first and settings.symmetric():  # its kernel is usually positive definite
-            scalings = plan.averaged(
-                1 + math.ceil(-math.log(settings.trial_tol(), _AVERAGING_GAIN))
-            )
-            plain_steps, newton_steps = 1, 0
-        else:
-            scalings = torch.ones_like(x[:, None])
-        for _ in range(plain_steps):
-            scalings = plan.plain_step(plan.row_totals(scalings))
-        for _ in range(newton_steps):
-            scalings = plan.plain_step(self._newton_step(plan, scalings))
+        plan = _Plan(self._iteration, x, eps, self._floor)
+        scalings, newton_steps = torch.ones_like(x[:, None]), length
+        if is_first:
+            scalings, newton_steps = self._begin(plan, scalings, length)
+        for index in range(newton_steps):
+            scalings = plan.plain_step(self._row_totals_after_newton(plan, scalings))
+            if not is_first and index % 2:  # the first burst is too short to go far
+                scalings.clamp_(1 / _LARGEST_SCALING, _LARGEST_SCALING)
         return scalings.log_().nan_to_num_(0.0, 0.0, 0.0)[:, 0]
 
-    def _newton_step(self, plan: _Plan, scalings: Tensor) -> Tensor:
-        """The rows' totals after the best multiple of Newton's step."""
+    def _begin(self, plan: _Plan, scalings: Tensor, length: int) -> tuple[Tensor, int]:
+        """The scalings after the first burst's cheap steps, and how many of Newton's follow."""
+        settings = self._iteration.settings
+        newton_steps = min(length, _FIRST_NEWTON_STEPS)
+        plain_steps = length - newton_steps
+        if settings.symmetric():
+            # Averaging solves it if its kernel is positive definite, as it usually is. That counts
+            # as the whole burst, unless there is no tol to show whether it has been enough.
+            pairs = 1 + math.ceil(-math.log(settings.trial_tol(), _AVERAGING_GAIN))
+            scalings, plain_steps = plan.averaged(scalings, pairs), 1
+            newton_steps = 0 if settings.tol > 0 else newton_steps
+        for _ in range(plain_steps):
+            scalings = plan.plain_step(plan.row_totals(scalings))
+        return scalings, newton_steps
+
+    def _row_totals_after_newton(self, plan: _Plan, scalings: Tensor) -> Tensor:
+        """After the best multiple of Newton's step."""
         rows, columns = plan.rows, plan.columns
         shares = plan.matrix * scalings
         row_totals = shares.sum(-1)[:, None]
@@ -195,8 +214,9 @@ class Bursts:
         multiples, is_newtons_own = self._multiples
         steps = multiples * step
         row_factors = steps.exp() @ shares.mT
-        preference = is_newtons_own, columns.dual_terms(steps), optimal_columns.mT
-        gains = torch.baddbmm(*preference, beta=_GAIN_ROUNDING)
+        # The dual objective is the columns' terms less the rows'. A near tie goes to Newton's own.
+        column_terms = columns.dual_terms(steps)
+        gains = torch.baddbmm(is_newtons_own, column_terms, optimal_columns.mT, beta=_GAIN_ROUNDING)
         gains.baddbmm_(rows.dual_terms(row_factors.log()), row_sums.mT, alpha=-1)
         best = gains.argmax(1, keepdim=True).expand_as(row_totals)
         return row_factors.gather(1, best).mul_(row_totals)

@@ -96,7 +96,11 @@ class LoopState:
     must_absorb: bool = True
     """Whether the next iteration builds a new kernel."""
     exact_range: _ExactRange | None = field(init=False)
-    """That of the present kernel. None if it is exact for any iterate."""
+    """That of the present kernel. None if it is exact for any iterate, or serves only one."""
+
+    @property
+    def bursts(self) -> Bursts | None:
+        return self.accelerator if isinstance(self.accelerator, Bursts) else None
 
 
 def run_loop(
@@ -114,8 +118,8 @@ def run_loop(
     """
     state = _first_state(iteration, accelerator, reg, spread, init, phase)
     while True:
-        if isinstance(accelerator, Bursts):
-            _burst(state, accelerator)
+        if state.bursts is not None:
+            _burst(state, state.bursts)
         if state.must_absorb:
             _absorb(state)
         else:
@@ -196,7 +200,7 @@ def _absorb(state: LoopState) -> None:
     state.iteration.set_eps(state.annealing.eps)
     x, radius = state.x, state.iteration.logsumexp.reach
     state.exact_range = None
-    if radius is not None and not isinstance(state.accelerator, Bursts):
+    if radius is not None and state.bursts is None:
         state.exact_range = _ExactRange(x, radius, x - radius, x + radius)
 
 
@@ -281,24 +285,25 @@ def _is_time_to_anneal(state: LoopState, has_relaxed: bool) -> bool:
         return False
     has_judged_init = state.count == 1 and state.annealing.has_init
     period = min(_STAGE_PERIOD, stage_patience(state.iteration.settings.n_iter))
-    is_due = not state.accelerator.may_over_relax or state.count % period == 0
+    takes_newton_steps = state.accelerator.is_newton or state.bursts is not None
+    is_due = takes_newton_steps or state.count % period == 0
     return has_judged_init or has_relaxed or is_due
 
 
 def _is_before_last(state: LoopState) -> bool:
     """Whether the budget ends with the next iteration that is judged."""
-    unjudged = LONGEST_BURST if isinstance(state.accelerator, Bursts) else 0
+    unjudged = 0 if state.bursts is None else LONGEST_BURST
     return state.phase.budget - state.count <= unjudged + 1
 
 
 def _anneal(state: LoopState, evaluation: Evaluation, accepted: Tensor, next_x: Tensor) -> Tensor:
     """Start a new stage for the samples that are due one, and return the next iterate."""
-    is_last = _is_before_last(state)
-    if is_last:  # a step that is worse could not be undone
+    is_last_next = _is_before_last(state)
+    if is_last_next:  # a step that is worse could not be undone
         next_x = state.safeguard.plain_x
     changes = None if state.annealing.is_over else _stage_changes(state, evaluation, accepted)
     if changes is None:
-        state.must_absorb = is_last or _has_drifted(state, next_x)
+        state.must_absorb = is_last_next or _has_drifted(state, next_x)
         return next_x
     changing, eps = changes
     return _begin_stage(state, changing, eps).where(changing, next_x)

@@ -30,7 +30,7 @@ from .schedule import (
 )
 
 # Of g / reg, or of its mean deviation if that is below 1. It is below every allowance for a system
-# of up to 256 columns.
+# of up to a thousand columns, which is more than are ever factorised at once.
 _NEGLIGIBLE_BOUND = 1e-7
 
 
@@ -58,9 +58,8 @@ def check_batch(batch: Batch, f: Tensor, g: Tensor, output: str, has_rounded_f: 
     system_tol = torch.full_like(g[:, 0], math.inf)
     for own, chunk in batch.chunks(stored=batch.is_lean, factorises=batch.is_lean):
         potentials = complete(chunk, f[own], g[own]) if has_rounded_f else (f[own], g[own])
-        if checked := check(
-            rule_at(chunk, *potentials, Needs()), chunk.cost, output, batch.is_lean
-        ):
+        rule = rule_at(chunk, *potentials, Needs())
+        if (checked := check(rule, chunk.cost, output, batch.is_lean)) is not None:
             is_loose[own], system_tol[own] = checked
     return Check(is_loose, system_tol)
 

@@ -176,7 +176,8 @@ def _pull_back_accurately(
     rule = rule_at(wide, vjp.f, vjp.g, needs)
     checked = looseness.check(rule, wide.cost, vjp.output, route.is_lean)
     if checked is None or not checked.is_loose.any():
-        return _pull_back(route, chunk, vjp, needs, checked and checked.system_tol, rule)
+        tols = None if checked is None else checked.system_tol
+        return _pull_back(route, chunk, vjp, needs, tols, rule)
 
     del rule
     accurate = make_accurate(batch, route, vjp.f, vjp.g, vjp.output, checked)
@@ -197,7 +198,7 @@ def _pull_back(
     """With float32 products, if those serve the whole chunk.
 
     Args:
-        tols: Those of a sensitive output.
+        tols: Those of a sensitive output, for conjugate gradients.
         wide_rule: The rule in the working dtype, if it has been built.
     """
     if _may_try_float32(chunk, vjp, tols):

@@ -37,8 +37,8 @@ def solve(batch: Batch, route: Route, init: Tensor | None) -> Result:
         result, declined = route.engine.solve(for_engine(batch, route), init, route.engine_budget())
     else:
         phase = Phase(route.budget, route.newton.after if route.newton else None)
-        narrow = replace(batch, in_float32=route.in_float32)
-        result = torch_engine.solve(narrow, init, phase, Bursts if route.is_lean else Anderson)
+        posed = replace(batch, in_float32=route.in_float32, is_lean=route.is_lean)
+        result = torch_engine.solve(posed, init, phase, Bursts if route.is_lean else Anderson)
 
     may_have_work_left = declined is not None or route.newton is not None
     if may_have_work_left and route.may_hand_on and result.status.any():

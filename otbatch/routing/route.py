@@ -21,7 +21,6 @@ from .engines import tuned_engine
 _NEWTON_PAIRS = 2**22
 # Up to this many columns, a factorisation costs a GPU less than the launches that it saves.
 _LEAN_COLUMNS = 256
-_CPU_LEAN_COLUMNS = 16  # up to this many, that route is also a CPU's faster one at any batch size
 _LEAN_PATIENCE = 100  # iterations, after which a sample gets the longer steps of a trust region
 
 NEAR_ERROR = 1e-4
@@ -100,7 +99,7 @@ def choose_route(facts: Facts) -> Route:
     offer = tuned.offer(facts) if tuned else NO_OFFER
     # No kernel solves a problem that is divided among ranks, or partial transport.
     takes_samples = offer.iterations > 0 and not settings.group and not settings.partial
-    is_lean = _is_lean(facts, tuned is not None)
+    is_lean = _is_lean(facts)
     may_narrow = settings.dtype != settings.working_dtype and not is_lean
     newton = _newton_finish(facts, is_lean)
     # The direct route gives way to the general one at any status. A loss with a fixed or a short
@@ -153,16 +152,19 @@ def _least_reg(batch: Batch) -> float:
     return float(batch.reg.where(batch.reg > 0, math.inf).min())
 
 
-def _is_lean(facts: Facts, has_tuned_engine: bool) -> bool:
-    """``engine="torch"`` is the same on every device, so that a CPU tests what a GPU runs."""
+def _is_lean(facts: Facts) -> bool:
+    """Whether the torch engine is to save launches rather than arithmetic.
+
+    ``engine="torch"`` is the same on every device, so that a CPU tests what a GPU runs.
+    """
     settings = facts.settings
     if settings.unroll or settings.partial or settings.group or facts.is_huge:
         return False
     if settings.working_dtype != torch.float64:  # float32 cannot hold a burst's scalings
         return False
     if facts.device.type == "cpu" and settings.engine in ("auto", "numba"):
-        is_tiny = facts.m <= _CPU_LEAN_COLUMNS and facts.pairs <= 2 * _CPU_LEAN_COLUMNS**2
-        return is_tiny and not has_tuned_engine
+        # There, iterations are faster at every size once the batch is large.
+        return False
     return facts.m <= _LEAN_COLUMNS and facts.pairs <= min(_NEWTON_PAIRS, facts.working_set)
 
 

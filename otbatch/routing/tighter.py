@@ -74,7 +74,8 @@ def tighten(batch: Batch, result: Result, start: Tensor, tols: Tensor) -> Tensor
         is_wider = tight.settings.dtype != settings.dtype and settings.kind != "grid"
         may_stay_tuned = settings.role == "alone" or not is_wider
         is_tuned = again.is_tuned & result.is_tuned[samples] & may_stay_tuned
-        again = again._replace(status=result.status[samples], is_tuned=is_tuned)
+        n_iter = (result.n_iter[samples] + again.n_iter).clamp_max(settings.n_iter)
+        again = again._replace(n_iter=n_iter, status=result.status[samples], is_tuned=is_tuned)
         is_better = is_wanted & (~is_unfinished | (again.error <= result.error[samples]))
         result.overwrite(samples[is_better], Result(*(t[is_better] for t in again)))
     return is_inaccurate & misses(result.error, tols)

@@ -133,12 +133,9 @@ def test_a_device_without_float64_takes_no_bursts():
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(
-    ("shape", "is_lean"), [((32, 16), True), ((33, 16), False), ((4, 17), False)]
-)
-def test_a_cpu_without_numba_takes_bursts_only_on_tiny_problems(shape, is_lean):
+def test_a_cpu_without_numba_takes_no_bursts():
     with as_engine(WITHOUT_NUMBA) as engine:
-        assert takes_bursts(torch.rand(shape), engine=engine) == is_lean
+        assert not takes_bursts(torch.rand(3, 3), engine=engine)
 
 
 @pytest.mark.parametrize("unbalanced", [None, 0.5, (math.inf, 0.5)])
@@ -187,7 +184,22 @@ def test_the_weights_rounding_does_not_drive_masked_blocks_apart():
 def test_a_burst_whose_scalings_overflow_is_dropped():
     cost = torch.rand(2, 10, 10)
     expected = solve(cost, reg=0.05, engine="torch").linear
-    with spy(Bursts, "_newton_step") as newton_step:
+    with spy(Bursts, "_row_totals_after_newton") as newton_step:
         newton_step.side_effect = lambda _, plan, scalings: torch.full_like(scalings, math.inf)
         close(solve(cost, reg=0.05, engine="torch").linear, expected, 1e-8)
     assert newton_step.called
+
+
+def test_the_iterations_of_nearly_equal_sides_suffice_for_a_captured_step():
+    cost, a = torch.rand(4, 16, 16).float(), simplex(4, 16).float()
+    b = a * (1 + 0.01 * torch.randn_like(a))
+    run = functools.partial(solve, cost, a, b / b.sum(-1, keepdim=True), reg=0.05, engine="torch")
+    close(run(n_iter=int(run().n_iter.max()), **CAPTURED).linear, run().linear, 1e-6)
+
+
+@pytest.mark.parametrize(("reg", "n_iter"), [(0.2, 11), (1e-3, 56)])
+def test_a_captured_divergence_with_a_kernel_that_is_not_positive_definite(reg, n_iter):
+    """Averaging does not solve its self terms. At the small reg, their plans start in pieces."""
+    a, b = torch.tensor([0.7, 0.3]), torch.tensor([0.4, 0.6])
+    run = functools.partial(divergence, torch.eye(2), a, b, reg=reg, engine="torch")
+    close(run(n_iter=n_iter, **CAPTURED), run(), 1e-8)
