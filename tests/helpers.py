@@ -146,7 +146,7 @@ class Operations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names, self.dtypes, self.shapes, self.largest = [], [], [], 0
+        self.names, self.dtypes, self.largest = [], [], 0
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         if function.namespace == "otbatch":
@@ -156,7 +156,6 @@ class Operations(TorchDispatchMode):
         result = function(*arguments, **(keywords or {}))
         self.names.append(function._schema.name)
         self.dtypes.append(getattr(result, "dtype", None))
-        self.shapes.append(getattr(result, "shape", None))
         if isinstance(result, torch.Tensor) and result.device.type != "meta":
             self.largest = max(self.largest, result.untyped_storage().nbytes() // result.itemsize)
         return result

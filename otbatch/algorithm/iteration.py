@@ -41,8 +41,8 @@ class Evaluation(NamedTuple):
     """``log(column sum / optimal column sum)``, times the damping if unbalanced."""
     correction: Tensor
     """The plain step leads to the iterate minus this."""
-    surplus: Tensor
-    """Each column's signed part of ``error``."""
+    deficit: Tensor
+    """Each column's part of ``error``. It is negative where the column's sum is too large."""
     error: Tensor
     objective: Tensor
     """The dual objective, which a plain step never lowers."""
@@ -143,8 +143,8 @@ class Iteration:
         if not self.settings.balanced():
             return measure_gap(self.plan(evaluation), evaluation.excess / self.damping_b)
         # The same, from what the iteration has already computed. The mass is 1.
-        centred = evaluation.g - dot(self.b, evaluation.g)
-        gap = dot(evaluation.surplus, centred)
+        below_mean = dot(self.b, evaluation.g) - evaluation.g
+        gap = dot(evaluation.deficit, below_mean)
         return DualityGap(gap, gap.abs() / (evaluation.objective.abs() + 1))
 
     def noise(self, evaluation: Evaluation) -> Tensor:
@@ -200,15 +200,15 @@ class Iteration:
             term_b = self.columns.dual_term(g)
             objective = from_rows + dot(self.b, term_b.where(self.b > 0, 0))
         correction = excess.masked_fill_(self.empty_b, 0)
-        surplus = excess.expm1().mul_(self.shares)
-        error = surplus.abs().sum(-1, keepdim=True)
+        deficit = self.shares.addcmul(excess.exp(), self.shares, value=-1)
+        error = deficit.abs().sum(-1, keepdim=True)
         if whole_minus_f is not None:
             # Averaging f and g converges in a few iterations. The last step is the usual one, which
             # also settles the lightest bins.
             halfway = ((g + whole_minus_f) / 2).masked_fill_(self.empty_b, 0)
             halfway = (halfway - dot(halfway, self.shares)).masked_fill_(self.empty_b, 0)
             correction = halfway.where(error > self.settings.tol, excess)
-        return Evaluation(minus_f, g, excess, correction, surplus, error, objective)
+        return Evaluation(minus_f, g, excess, correction, deficit, error, objective)
 
     def _partial_iteration(self, x: Tensor) -> Evaluation:
         """Each halfway caps its soft minima at the level at which the plan has a mass of 1."""
@@ -219,12 +219,12 @@ class Iteration:
         excess = (x - plain).masked_fill_(self.empty_b, 0)
         received = self.log_b + columns
         log_sums = self.log_a + (f + rows), received + plain
-        surplus = (received + x).exp_().sub_(log_sums[1].exp())
-        error = surplus.abs().sum(-1, keepdim=True)
+        deficit = log_sums[1].exp().sub_((received + x).exp_())
+        error = deficit.abs().sum(-1, keepdim=True)
         # This is the objective after the plain step. That at x would reject every extrapolation
         # which gives the spare columns unequal potentials.
         objective = from_rows + from_columns
-        return Evaluation(-f, x, excess, excess, surplus, error, objective, log_sums)
+        return Evaluation(-f, x, excess, excess, deficit, error, objective, log_sums)
 
     def _row_totals(self, row_terms: Tensor, minus_f: Tensor) -> list[Tensor]:
         """The other sums over the rows. Ranks exchange them in one message with the column sums."""

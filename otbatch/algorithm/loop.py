@@ -211,7 +211,7 @@ def _clamp(state: LoopState) -> None:
 
 
 def _has_drifted(state: LoopState, x: Tensor) -> bool:
-    """Whether any running sample may be more than halfway to the edge of its kernel's exact range."""
+    """Whether a running sample may be over halfway to the edge of its kernel's exact range."""
     if state.exact_range is None:
         return False
     if not state.iteration.settings.may_read():

@@ -8,6 +8,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from ..core.problem import Settings
 from ..core.ranks import ALONE, ranks_of
@@ -15,8 +16,8 @@ from ..costs.base import Cost, Kernel, LogSumExp, Product, Scales, Survey
 
 
 def dot(weights: Tensor, values: Tensor) -> Tensor:
-    """Along the last dimension, which it keeps. ``vecdot`` would take two launches."""
-    return (weights[..., None, :] @ values[..., None].to(weights.dtype))[..., 0]
+    """Along the last dimension, which it keeps."""
+    return vecdot(weights, values.to(weights.dtype)).unsqueeze(-1)
 
 
 class OverRows:

@@ -21,8 +21,8 @@ _ROUNDINGS = 32  # in a squared distance from a matrix product, relative to the 
 
 def defined_points(points: Tensor) -> Tensor:
     """Which points (..., n, 1) are finite, and small enough that their distances are too."""
-    sizes = torch.linalg.vector_norm(points.detach(), math.inf, -1, keepdim=True)
-    return sizes < LIMITS[sizes.dtype].coordinate
+    squared_norms = torch.linalg.vecdot(points.detach(), points.detach())
+    return squared_norms[..., None] < points.shape[-1] * LIMITS[points.dtype].coordinate ** 2
 
 
 def _gradient_in_points(own: Tensor, others: Tensor, weights: Tensor) -> Tensor:

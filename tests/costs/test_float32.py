@@ -35,9 +35,7 @@ def against_float64(function, *tensors, tolerance=1e-3):
         actual = with_gradients(function, *single)
     expected = with_gradients(function, *(t.double() for t in single))
     assert max(map(relative_error, actual, expected)) < tolerance
-    records = zip(seen.names, seen.dtypes, seen.shapes, strict=True)
-    # A result of 1 x 1 is only a dot product of two vectors.
-    dtypes = [own for name, own, shape in records if name in PRODUCTS and shape[-2:] != (1, 1)]
+    dtypes = [own for name, own in zip(seen.names, seen.dtypes, strict=True) if name in PRODUCTS]
     return dtypes.count(torch.float32) / len(dtypes)
 
 
