@@ -263,7 +263,7 @@ class Iteration:
         product = self.logsumexp
         assert isinstance(product, Product)
         v = first = product.scalings(x + self.log_b)[0]
-        widest = torch.where(may_over_relax, WIDEST_RATIO, 1.0).to(v.dtype)
+        widest = v.new_full(may_over_relax.shape, 1.0).masked_fill_(may_over_relax, WIDEST_RATIO)
         narrowest = widest.reciprocal()
         for multiple in RELAXATIONS:
             received = self.over_rows.multiply(product, self._scaled_a / product.multiply(v))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.precision import LIMITS, zero_nonfinite
 from .base import Cost, CostGradients, Kernel, Product, Term, Wanted
-from .products import unrounded
+from .products import SplitMatrix, unrounded
 
 
 def exp_as(exponent: Tensor, dtype: torch.dtype) -> Tensor:
@@ -145,7 +145,7 @@ class Absorbed(Product):
         self.reach = LIMITS[self.dtype].reach
         self._cost, self._shared = matrix, shared
         self._scale = (-1 / reg[..., None, None]).to(self.dtype)
-        self._factors: dict[bool, tuple[Tensor, Tensor, Tensor]] = {}
+        self._factors: dict[bool, tuple[Tensor, Tensor | SplitMatrix, Tensor]] = {}
 
     def scalings(self, h: Tensor, transpose: bool = False) -> tuple[Tensor, Tensor]:
         if transpose not in self._factors:
@@ -154,7 +154,7 @@ class Absorbed(Product):
         return exp_as(h.add_(before), self.dtype), after
 
     def multiply(self, values: Tensor, transpose: bool = False) -> Tensor:
-        return (values.unsqueeze(-2) @ unrounded(self._factors[transpose][1])).squeeze(-2)
+        return (values.unsqueeze(-2) @ self._factors[transpose][1]).squeeze(-2)
 
     def _absorb(self, h: Tensor, transpose: bool) -> None:
         cost = self._cost.mT if transpose else self._cost
@@ -166,9 +166,9 @@ class Absorbed(Product):
             matrix, peaks = self._exponentials(anchor, cost)
             h, after = level + anchor, level + peaks
         before = -zero_nonfinite(h)
-        self._factors[transpose] = before, matrix.mT, after
+        self._factors[transpose] = before, unrounded(matrix.mT), after
         if self._shared:
-            self._factors[not transpose] = after, matrix, before
+            self._factors[not transpose] = after, unrounded(matrix), before
 
     def _exponentials(self, anchor: Tensor, cost: Tensor) -> tuple[Tensor, Tensor]:
         """``exp(anchor - cost / reg - peak)``, and each row's peak."""
