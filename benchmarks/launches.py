@@ -4,6 +4,7 @@ Both are the same on every device, so they are counted here on any, beside those
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -17,7 +18,7 @@ import otbatch
 from . import contenders, unrolled, workloads
 from .contenders import Contender
 from .measure import progress
-from .race import attempts
+from .race import Outcome, attempts
 from .tables import Figure, Row, print_header, print_row
 from .workloads import Workload, errors
 
@@ -26,8 +27,8 @@ _READS = {"aten::item", "aten::is_nonzero", "aten::nonzero", "aten::equal", "ate
 _EASY_CALLS, _CALLS, _READS_ALLOWED = 500, 800, 25
 _DEARER = 1.5  # the allowance for an unbalanced problem, a divergence or a captured step
 _BESIDES_THE_LOOP = 60  # calls of `normalize`, over those of a loop of divisions
-_PEER_SAMPLES = 32  # a peer's setting is found on this many, which can only favour it
-_PEER_PATIENCE = 10.0  # seconds: a peer that needs a longer step is not pursued
+_PEER_PAIRS = 2**18  # a peer's setting is found on the first samples, which can only favour it
+_PEER_PATIENCE = 5.0  # seconds: a peer that needs a longer step is not pursued
 
 
 class Counts(NamedTuple):
@@ -77,16 +78,29 @@ def _against(counts: Counts, calls: float | None, reads: float = _READS_ALLOWED)
 
 
 def _fewest(field: Iterable[Contender], work: Workload, objective: str) -> str:
-    """The counts of the peer's leanest variant, at its loosest setting that is accurate."""
-    part, found = work.head(_PEER_SAMPLES), []
+    """The counts of the peer's leanest variant, at its loosest setting that is accurate.
+
+    If none is, they are those of the setting with the best gradient, beside its errors.
+    """
+    part, outcomes = work.head(_PEER_PAIRS // math.prod(work.sizes)), []
     truth = part.truth(objective)
     for contender in field:
-        for outcome in attempts(contender, part, truth):
-            if outcome.accurate:
-                found.append(count(contender.prepare(part, outcome.setting)))
-            if outcome.accurate or not outcome.seconds + outcome.loss_error < _PEER_PATIENCE:
+        for outcome in attempts(contender, part, truth, probe=False):
+            if math.isnan(outcome.loss_error + outcome.gradient_error):
                 break
-    return str(min(found)) if found else "-"
+            outcomes.append(outcome)
+            if outcome.accurate or outcome.seconds > _PEER_PATIENCE:
+                break
+
+    def counts(outcome: Outcome) -> Counts:
+        return count(outcome.contender.prepare(part, outcome.setting))
+
+    if accurate := [outcome for outcome in outcomes if outcome.accurate]:
+        return str(min(map(counts, accurate)))
+    if not outcomes:
+        return "-"
+    best = min(outcomes, key=lambda outcome: outcome.gradient_error)
+    return f"{counts(best)} (errors {best.loss_error:.0e}, {best.gradient_error:.0e})"
 
 
 def _captured(step: Callable[..., Any], n_iter: int) -> Counts:
