@@ -218,7 +218,8 @@ def check_messages(kind, options, per_iteration):
     cost = torch.rand(n, m) if kind == "dense" else PointCloud(torch.rand(n, 2), torch.rand(m, 2))
 
     def call(n_iter):
-        across(solve, cost, reg=0.05, n_iter=n_iter, tol=0, engine="torch", **options)
+        quiet = {"tol": 0, "check": "ignore"}  # a report of a status sends a message of its own
+        across(solve, cost, reg=0.05, n_iter=n_iter, engine="torch", **quiet, **options)
 
     with small_working_set(2000 if kind == "streamed" else 2**22):
         short, long = messages(call, 16), messages(call, 48)
