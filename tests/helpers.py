@@ -147,6 +147,7 @@ class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.names, self.dtypes, self.largest = [], [], 0
+        self.launched = []  # the names of those that are no views or allocations
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         if function.namespace == "otbatch":
@@ -156,6 +157,10 @@ class Operations(TorchDispatchMode):
         result = function(*arguments, **(keywords or {}))
         self.names.append(function._schema.name)
         self.dtypes.append(getattr(result, "dtype", None))
+        name = self.names[-1]
+        is_free = function.is_view or "empty" in name or function.namespace != "aten"
+        if not is_free or (name == "aten::to" and result is not arguments[0]):  # a cast may copy
+            self.launched.append(name)
         if isinstance(result, torch.Tensor) and result.device.type != "meta":
             self.largest = max(self.largest, result.untyped_storage().nbytes() // result.itemsize)
         return result

@@ -175,6 +175,12 @@ class Batch:
         x, y = (None if table is None else table.gather() for table in (self.x, self.y))
         return Problem(x, y, self.a, self.b, self.reg, self.settings)
 
+    def slices(self, footprint: int, is_lean: bool) -> list[slice]:
+        """Equal parts that fit the working set, if each sample holds this many numbers."""
+        count = math.ceil(len(self) / max(1, working_set(self.a, is_lean) // footprint))
+        size = math.ceil(len(self) / count)
+        return [slice(start, start + size) for start in range(0, len(self), size)]
+
     def chunks(
         self, stored: bool = False, factorises: bool = False, apart: bool = False, extra: int = 0
     ) -> Iterator[tuple[slice, Chunk]]:
@@ -211,9 +217,5 @@ class Batch:
         elif len(self) > 1:  # a single sample is a chunk at any size, and its form may be dear
             footprint += chunk_of(self.select(slice(1))).cost.footprint()
             footprint = ranks.greatest(footprint, device)
-        capacity = working_set(self.a, self.is_lean)
-        count = math.ceil(len(self) / max(1, capacity // footprint))
-        size = math.ceil(len(self) / count)
-        for start in range(0, len(self), size):
-            samples = slice(start, start + size)
+        for samples in self.slices(footprint, self.is_lean):
             yield samples, chunk_of(self.select(samples))

@@ -129,12 +129,10 @@ def _excess_cost(rule: Rule, cost: Cost) -> Tensor:
     """By how much the plan's mean cost exceeds the least cost, over ``reg``."""
     rows, columns, over_rows = rule.rows, rule.columns, OverRows(rule.settings)
     # The cost of a pair is f + g - reg log K.
-    per_weight = (rule.system.row_ratios * rows.potential).addcmul_(
-        rule.reg, rule.row_entropies, value=-1
-    )
+    per_weight = rule.system.row_ratios * rows.potential
+    per_weight.addcmul_(rule.reg, rule.row_entropies, value=-1)
+    from_rows = over_rows.dot(rows.weights, per_weight)
     moved = dot(columns.weights, rule.system.column_ratios)
-    mean = dot(rule.system.shares, columns.potential).addcdiv_(
-        over_rows.dot(rows.weights, per_weight), moved
-    )
+    mean = dot(rule.system.shares, columns.potential).addcdiv_(from_rows, moved)
     least = over_rows.ranks.minimum(cost.least_between(rows.weights[:, 0], columns.weights[:, 0]))
     return mean.sub_(least[..., None, None]).div_(rule.reg)

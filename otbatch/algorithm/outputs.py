@@ -27,9 +27,9 @@ def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
     """``<P, C>``. A failed sample's inputs may hold anything, since its result is NaN."""
     cost, a, b, reg, settings = chunk
     reg, (rows, _) = plan_reg(reg, g, b, settings), marginals(settings)
-    mean_costs = cost.mean_costs(
-        (g / b.sign()).nan_to_num_(-math.inf, -math.inf, -math.inf), b, reg
-    )
+    # Dividing by the sign leaves g finite only on the columns that receive mass.
+    receiving_g = (g / b.sign()).nan_to_num_(-math.inf, -math.inf, -math.inf)
+    mean_costs = cost.mean_costs(receiving_g, b, reg)
     if settings.partial:
         sums = a * cost.kernel(f, g, reg).product(b[:, None])[:, 0]
     else:

@@ -230,27 +230,11 @@ def division_loop(scores, n_iter):
     return matrix
 
 
-class Launches(Operations):
-    """Also lists the operations that are no views or allocations. A cast that copies is one."""
-
-    def __init__(self):
-        super().__init__()
-        self.launched = []
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        result = super().__torch_dispatch__(function, types, arguments, keywords)
-        name = function._schema.name
-        is_free = function.is_view or "empty" in name or function.namespace != "aten"
-        if not is_free or (name == "aten::to" and result is not arguments[0]):
-            self.launched.append(name)
-        return result
-
-
 def launches(function, scores, *others):
     """Those of the function and its gradient."""
     leaves = [tensor.requires_grad_() for tensor in (scores, *others)]
     cotangent = torch.randn_like(scores)
-    with Launches() as seen:
+    with Operations() as seen:
         torch.autograd.grad(function(scores), leaves, cotangent)
     return seen.launched
 

@@ -15,7 +15,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.memory import working_set
 from ...core.precision import LIMITS, divide, is_finite, zero_nonfinite
 from ...core.problem import Problem
 from ...core.ranks import ALONE, ranks_of
@@ -44,11 +43,7 @@ def chunks(batch: Batch, records: bool) -> Iterator[tuple[slice, Problem]]:
     """Cut the batch into parts that fit the working set, alike on all ranks."""
     bins = ranks_of(batch.settings).most_rows(batch.a.shape[1]) + batch.b.shape[1]
     footprint = _MATRICES * batch.pairs + _tape_length(batch.settings.n_iter, records) * bins
-    capacity = working_set(batch.a, is_lean=batch.settings.engine == "torch")
-    count = math.ceil(len(batch) / max(1, capacity // footprint))
-    size = math.ceil(len(batch) / count)
-    for start in range(0, len(batch), size):
-        samples = slice(start, start + size)
+    for samples in batch.slices(footprint, is_lean=batch.settings.engine == "torch"):
         yield samples, batch.select(samples).gather()
 
 
