@@ -27,6 +27,7 @@ from .simd import (
     load,
     load_number,
     maximum,
+    prefetch,
     reading,
     shuffle,
     store,
@@ -38,6 +39,8 @@ _DOUBLE = 2 * LANES
 _REGISTER = _DOUBLE if binding.get_host_cpu_features().get("avx512f") else LANES  # in float32
 # A tile of pairs is this many rows of a double vector. Its sums then fill eight registers.
 _TILE_ROWS = _REGISTER // 2
+# Each coordinate of the columns is a stream, and a processor follows only a few by itself.
+_AHEAD = 2 * _DOUBLE
 
 # Three rounds of these shuffles transpose eight vectors. Each is one fast x86 instruction.
 _ROUNDS = (
@@ -250,7 +253,9 @@ def _all_pairs(add: Callable[[Builder, Vector, Vector, Vector], Vector]) -> Any:
         with _loop(builder, width, _DOUBLE) as j, _loop(builder, I64(LANES), _TILE_ROWS) as first:
 
             def update(axis: Any, sums: list[Vector]) -> list[Vector]:
-                others = load(builder, y, builder.add(builder.mul(axis, stride), j), _DOUBLE)
+                place = builder.add(builder.mul(axis, stride), j)
+                others = load(builder, y, place, _DOUBLE)
+                prefetch(builder, y, builder.add(place, I64(_AHEAD)))
                 points = at(builder, x, builder.add(builder.mul(axis, I64(LANES)), first))
                 own = (_entry(builder, points, I64(k), _DOUBLE) for k in range(_TILE_ROWS))
                 return [add(builder, point, others, s) for point, s in zip(own, sums, strict=True)]
