@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from .core.status import FAILED, NOT_CONVERGED
 from .costs.description import Bins
 from .ops import operators, private
 from .ops.autograd import LARGEST_PLAN, attach, differentiable_loss, differentiable_potentials
+
+_CHANNELS = 256  # of sparse values: so many take longer than computing the plan again
 
 
 class Solution:
@@ -104,18 +107,65 @@ class Solution:
 
         Args:
             values: A vector (m,) or matrices (..., m, k); with ``transpose``, n in place of m.
+                They may be sparse, in torch or in SciPy. The result is dense.
         """
+        if hasattr(values, "tocoo"):
+            values = _from_scipy(values)
         check = functools.partial(self._check_values, values, transpose)
         if self._problem.settings.group:
             sharding.eagerly(sharding.agree_on_product, self._problem, values, transpose, check)
         else:
             check()
         size_out = math.prod(self._bins[1 if transpose else 0])
-        if values.ndim == 1:
-            return self._evaluate(
-                lambda: self._product(values[:, None], transpose)[..., :size_out, 0]
-            )
-        return self._evaluate(lambda: self._product(values, transpose)[..., :size_out, :])
+
+        def multiply() -> Tensor:
+            if values.ndim == 1:
+                return self._product(values.to_dense()[:, None], transpose)[..., :size_out, 0]
+            if values.layout == torch.strided:
+                return self._product(values, transpose)[..., :size_out, :]
+            parts = [self._product(own, transpose) for own in _dense_channels(values)]
+            return torch.cat(parts, -1)[..., :size_out, :]
+
+        return self._evaluate(multiply)
+
+    def topk(self, k: int) -> tuple[Tensor, Tensor]:
+        """``plan.topk(k)``, without forming ``P``: each row's largest entries and their columns.
+
+        Both have the shape (..., n, k), and neither has a gradient.
+
+        >>> from otbatch import PointCloud, solve
+        >>> x = torch.tensor([[0.0], [1.0], [2.0]])
+        >>> solve(PointCloud(x, x.flip(0)), reg=0.1).topk(1).indices[:, 0]
+        tensor([2, 1, 0])
+        """
+        n, m = (math.prod(bins) for bins in self._bins)
+        self._check_picking("topk", lambda: _check_count("k", k, most=m))
+        values, columns = operators.topk(self._problem, int(k), self._result.f, self._result.g)
+        values = self._times_mass(values).detach()
+        return torch.return_types.topk((values[..., :n, :], columns[..., :n, :]))
+
+    def sample(self, count: int, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        """Pairs that are drawn independently, in proportion to ``P``, without forming it.
+
+        The result is ``(rows, columns)``, each of shape (..., count). They are -1 for a sample that
+        has failed or moves no mass.
+        """
+        self._check_picking("sample", lambda: _check_count("count", count))
+        f, g = self._result.f, self._result.g
+        shape = *self.status.shape, count, 2
+        uniforms = torch.rand(shape, generator=generator, dtype=f.dtype, device=f.device)
+        rows, columns = operators.sample(self._problem, uniforms, f, g)
+        return rows, columns
+
+    def _check_picking(self, name: str, check_argument: Callable[[], None]) -> None:
+        def check() -> None:
+            check_argument()
+            self._check_current()
+
+        if self._problem.settings.group:
+            sharding.eagerly(sharding.agree_on_reading, self._problem, name, check)
+        else:
+            check()
 
     def _check_values(self, values: Tensor, transpose: bool) -> None:
         size = math.prod(self._bins[0 if transpose else 1])
@@ -298,6 +348,26 @@ class Solution:
         output = "apply_transposed" if transpose else "apply"
         product = operators.evaluate(problem, output, values, *optimum)
         return self._times_mass(attach(output, problem, values, optimum, product)[0], len(lead))
+
+
+def _check_count(name: str, count: Any, most: float = math.inf) -> None:
+    if isinstance(count, bool) or not isinstance(count, (int, numbers.Integral)):
+        raise TypeError(f"{name} is a {type(count).__name__}. Pass an integer.")
+    if not 0 <= count <= most:
+        bounds = f"from 0 to {most}, the number of columns" if most < math.inf else "of 0 or more"
+        raise ValueError(f"{name} is {count}. Pass an integer {bounds}.")
+
+
+def _from_scipy(matrix: Any) -> Tensor:
+    entries = matrix.tocoo()
+    places = torch.stack([torch.as_tensor(entries.row), torch.as_tensor(entries.col)])
+    return torch.sparse_coo_tensor(places, entries.data, entries.shape, check_invariants=True)
+
+
+def _dense_channels(values: Tensor) -> Iterator[Tensor]:
+    """Sparse values (..., m, k), a few of their k channels at a time."""
+    entries, channels = values.to_sparse_coo(), torch.arange(values.shape[-1], device=values.device)
+    return (entries.index_select(-1, own).to_dense() for own in channels.split(_CHANNELS))
 
 
 def _flatten(solution: Solution) -> tuple[list[Tensor], Any]:

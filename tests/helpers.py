@@ -11,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import otbatch
+from otbatch.costs.point_cloud import METRICS
 from otbatch.routing.route import choose_route
 
 FIELDS = ("linear", "regularized", "plan", "log_plan", "f", "g", "apply", "apply_transposed")
@@ -112,16 +113,29 @@ def without_bursts():
 
 
 @contextlib.contextmanager
-def small_working_set(size, largest_cloud=1):
-    """Makes small problems take the chunked and streamed routes, with tiles of this size."""
+def small_working_set(size, in_kernels=False):
+    """Makes small problems take the chunked and streamed routes, with tiles of this size.
+
+    Unless ``in_kernels``, Numba leaves the larger clouds to the torch engine, which uses its passes.
+    """
     with (
         mock.patch.dict("otbatch.core.memory.WORKING_SET", cpu=size, other=size),
         mock.patch("otbatch.costs.base.TILE_COPIES", 1),
-        rerouted("kernels.numba.coverage.LARGEST_CLOUD", largest_cloud)
-        if importlib.util.find_spec("numba")
+        _only_passes_for_large_clouds()
+        if importlib.util.find_spec("numba") and not in_kernels
         else contextlib.nullcontext(),
     ):
         yield
+
+
+def _only_passes_for_large_clouds():
+    from otbatch.kernels.numba.coverage import offer
+
+    def lesser_offer(facts):
+        is_large_cloud = facts.settings.kind in METRICS and facts.pairs > facts.working_set
+        return offer(facts)._replace(iterations=0) if is_large_cloud else offer(facts)
+
+    return rerouted("kernels.numba.offer", lesser_offer)
 
 
 @contextlib.contextmanager

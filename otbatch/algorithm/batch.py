@@ -16,7 +16,7 @@ from ..core.memory import working_set
 from ..core.problem import Problem, Settings
 from ..core.ranks import ranks_of
 from ..costs import Cost
-from ..costs.base import NO_PASSES, Passes
+from ..costs.base import Passes
 from ..costs.description import Request, cost_class
 from ..costs.float32 import Float32Form
 
@@ -121,7 +121,7 @@ class Batch:
     b: Tensor
     reg: Tensor
     settings: Settings
-    passes: Passes = NO_PASSES
+    passes: Passes | None = None
     in_float32: bool = False
     """Whether its chunks get forms with float32 products, where there are any."""
     is_lean: bool = False

@@ -16,24 +16,30 @@ from .plan import Usable, exact_slack, log_plan_entries, plan_entries, plan_reg,
 from .spare import level_of
 
 
-def _usable(chunk: Chunk | Problem, f: Tensor, g: Tensor) -> tuple[Usable, Tensor]:
+def usable_at(chunk: Chunk | Problem, f: Tensor, g: Tensor) -> tuple[Usable, Tensor]:
     """The inputs of the plan of these potentials, and which samples failed."""
     failed = f[:, 0].isnan()
     a, b, reg = usable_inputs(chunk.a, chunk.b, chunk.reg, failed, chunk.settings)
     return Usable(a, b, plan_reg(reg, g, b, chunk.settings)), failed
 
 
+def row_sums(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
+    """Those of the plan. The chunk has the plan's ``reg``."""
+    cost, a, b, reg, settings = chunk
+    if settings.partial:
+        return a * cost.kernel(f, g, reg).product(b[:, None])[:, 0]
+    rows, _ = marginals(settings)
+    return rows.sums(a, f).where(is_finite(f), 0)
+
+
 def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
     """``<P, C>``. A failed sample's inputs may hold anything, since its result is NaN."""
-    cost, a, b, reg, settings = chunk
-    reg, (rows, _) = plan_reg(reg, g, b, settings), marginals(settings)
+    cost, _, b, reg, settings = chunk
+    reg = plan_reg(reg, g, b, settings)
     # Dividing by the sign leaves g finite only on the columns that receive mass.
     receiving_g = (g / b.sign()).nan_to_num_(-math.inf, -math.inf, -math.inf)
     mean_costs = cost.mean_costs(receiving_g, b, reg)
-    if settings.partial:
-        sums = a * cost.kernel(f, g, reg).product(b[:, None])[:, 0]
-    else:
-        sums = rows.sums(a, f).where(is_finite(f), 0)
+    sums = row_sums(chunk._replace(reg=reg), f, g)
     linear = OverRows(settings).dot(sums, mean_costs.where(sums > 0, 0))[:, 0]
     return saturate(linear, settings.dtype).masked_fill(f[:, 0].isnan(), math.nan)
 
@@ -41,7 +47,7 @@ def transport_cost(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
 def write_plan(problem: Problem, f: Tensor, g: Tensor, log: bool, out: Tensor, height: int) -> None:
     """Write ``P`` or its logarithm, this many rows at a time."""
     settings = problem.settings
-    usable, failed = _usable(problem, f, g)
+    usable, failed = usable_at(problem, f, g)
     entries = log_plan_entries if log else plan_entries
     for start in range(0, f.shape[1], height):
         rows = slice(start, start + height)
@@ -53,7 +59,7 @@ def write_plan(problem: Problem, f: Tensor, g: Tensor, log: bool, out: Tensor, h
 
 def apply_plan(chunk: Chunk, f: Tensor, g: Tensor, values: Tensor, transpose: bool) -> Tensor:
     """``P @ values``, or ``P' @ values``."""
-    (a, b, reg), failed = _usable(chunk, f, g)
+    (a, b, reg), failed = usable_at(chunk, f, g)
     kernel, vectors = chunk.cost.kernel(f, g, reg), chunk.settings.widen(values).mT
     a, b = a[:, None], b[:, None]
     if transpose:
@@ -67,7 +73,7 @@ def is_resolved(chunk: Chunk, f: Tensor, g: Tensor) -> bool:
     """Whether the chunk's form has the range for the kernel of these balanced potentials."""
     if chunk.cost.is_stored:
         return True
-    (a, b, reg), _ = _usable(chunk, f, g)
+    (a, b, reg), _ = usable_at(chunk, f, g)
     rows, columns = (exponents(potential, reg)[:, 0] for potential in (f, g))
     halves = [HalfIteration(columns + b.log(), -rows), HalfIteration(rows + a.log(), -columns)]
     return bool(OverRows(chunk.settings).ranks.all(chunk.cost.resolves(halves, reg).all()))
@@ -75,7 +81,7 @@ def is_resolved(chunk: Chunk, f: Tensor, g: Tensor) -> bool:
 
 def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     """Extend potentials to the empty bins, and make the row sums exact in the working dtype."""
-    (a, b, reg), _ = _usable(chunk, f, g)
+    (a, b, reg), _ = usable_at(chunk, f, g)
     eps, may_read = reg[:, None], chunk.settings.may_read()
     rows, columns = (marginal.in_units_of(eps) for marginal in marginals(chunk.settings))
     known_a, known_b = is_finite(f) & (a > 0), is_finite(g) & (b > 0)

@@ -60,7 +60,7 @@ WARM_PROGRESS = 0.8  # as FAR_PROGRESS
 WARM_RESERVE = 6  # as FAR_RESERVE. It is larger, since a slow warm start is still a fair answer.
 
 # From coarse to fine, each coarser problem is solved to this error, or to tol if that is larger.
-COARSE_TOL = 1e-3
+COARSE_TOL = 1e-4
 
 # Stopping. A small error can be much of a loss if that mass has far to go. So the duality gap must
 # also be below LOSS_SLACK * max(tol, LOSS_TOL) times the loss.

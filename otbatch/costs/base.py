@@ -5,7 +5,7 @@ Leading dimensions are batch dimensions throughout, and floats have the working 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from ..core.memory import working_set
 from ..core.precision import LIMITS
 from ..core.problem import Settings
+from .picking import draw_in_rows, logits_of
 
 CostGradients = tuple[Tensor | None, Tensor | None]
 """The gradients in ``Problem.x`` and ``Problem.y``."""
@@ -191,65 +192,46 @@ class Kernel(ABC):
         return None
 
 
-class Reduce(Protocol):
-    """A tuned engine's pass over all pairs of points, in the dtype of the points.
+class Logits(NamedTuple):
+    """``h_j - scale * C_ij``, for one sample."""
 
-    With ``c = scale * C`` it returns an integer ``peak`` (B, n), near the largest ``h_j - c_ij``,
-    and the sums (B, k, n) over j of::
-
-        2**(h_j - peak_i - c_ij) * values_kj * (rows_i + columns_j - c_ij)**power
-
-    ``h`` (B, m) holds integers. ``rows`` (B, 2, n) and ``columns`` (B, 2, m) hold an integer and
-    a remainder. Integers add without rounding, so float32 keeps its digits at a small ``reg``.
-    """
-
-    def __call__(
-        self,
-        x: Tensor,
-        y: Tensor,
-        metric: str,
-        scale: Tensor,
-        h: Tensor,
-        values: Tensor,
-        rows: Tensor,
-        columns: Tensor,
-        power: int,
-    ) -> tuple[Tensor, Tensor]: ...
+    h: Tensor
+    """(m,). Its largest entry is 0, unless all are -inf."""
+    scale: float
+    depth: float
+    """A logit that is this far below the largest of its row may be left out of a sum."""
 
 
-class Truncation(Protocol):
-    """A tuned engine's store of the entries ``2**(h_j - scale * C_ij - peak_i)`` that are large.
-
-    Each row peaks at 1. Vectors are in float64, and have no batch dimension.
-    """
-
-    def anchor(self, h: Tensor, scale: float, depth: float) -> None:
-        """From now on, hold at least the entries above ``2**-depth``. ``h`` peaks at 0."""
+class Pass(Protocol):
+    """A tuned engine's passes over the rows of one sample. Floats are in float64."""
 
     def sums(
-        self, values: Tensor, power: int = 0, offsets: tuple[Tensor, Tensor] | None = None
+        self,
+        logits: Logits,
+        values: Tensor,
+        power: int = 0,
+        offsets: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """``peak`` (n,), and the sums (k, n) over j of::
+        """A ``peak`` (n,) near each row's largest logit, and the sums (k, n) over j of::
 
-        entry_ij * values_kj * (h_j - scale * C_ij + offsets of row i and column j)**power
+            exp(logit_ij - peak_i) * values_kj * (offset_i + offset_j - scale * C_ij)**power
+
+        The values are at most 1 in size.
         """
 
-    def flows(self, values: Tensor, masses: Tensor, most_cells: int) -> CellGraph:
-        """For the plan whose rows have these masses, in proportion to ``entry * values``."""
+    def flows(self, logits: Logits, masses: Tensor, cells: Tensor) -> Tensor:
+        """``CellGraph.flows``, if the plan's rows are these masses times the logits' softmax."""
+
+    def best_columns(self, logits: Logits, k: int) -> tuple[Tensor, Tensor]:
+        """As ``Cost.best_columns``, in any order. A logit of -inf comes with any column."""
+
+    def draw_columns(self, logits: Logits, rows: Tensor, uniforms: Tensor) -> Tensor:
+        """As ``Cost.draw_columns``."""
 
 
-Truncate = Callable[[Tensor, Tensor, torch.dtype], tuple[Truncation, Truncation]]
-"""``(x, y, dtype of the entries)``: the stores for squared distances, from x to y and back."""
-
-
-class Passes(NamedTuple):
-    """What a tuned engine offers to the forms of large clouds."""
-
-    reduce: Reduce | None = None
-    truncate: Truncate | None = None
-
-
-NO_PASSES = Passes()
+Passes = Callable[[Tensor, Tensor, str, torch.dtype], tuple[Pass, Pass]]
+"""``(x, y, metric, dtype)``: the passes from x to y and back. They compute in this dtype while it
+resolves the costs that count, and from then on in float64."""
 
 
 class Cost(ABC):
@@ -323,3 +305,24 @@ class Cost(ABC):
         totals = terms @ shares
         costs = terms.mul_(matrix).nan_to_num_(0.0) @ shares  # a forbidden pair gives 0 * inf
         return (costs / totals)[..., 0].clamp_min_(self.least_cost)
+
+    def matrix_tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of rows that are few enough to hold, and their part of ``matrix``."""
+        yield slice(0, None), self.matrix()
+
+    def best_columns(self, h: Tensor, reg: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The ``k`` largest entries (B, n, k) of each row of ``log_softmax(h - C / reg)``.
+
+        They come in falling order, with their columns. A row without a partner may get NaN.
+        """
+        tiles = (logits_of(h, costs, reg) for _, costs in self.matrix_tiles())
+        log_shares, columns = zip(*(tile.log_softmax(-1).topk(k) for tile in tiles), strict=True)
+        return torch.cat(log_shares, 1), torch.cat(columns, 1)
+
+    def draw_columns(self, h: Tensor, reg: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
+        """For each of ``rows`` (B, count), a column that is drawn by ``softmax(h - C / reg)``."""
+        columns = torch.empty_like(rows)
+        for tile, costs in self.matrix_tiles():
+            drawn = draw_in_rows(logits_of(h, costs, reg), rows - tile.start, uniforms)
+            columns = drawn.where(rows >= tile.start, columns)
+        return columns

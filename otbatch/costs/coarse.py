@@ -21,6 +21,8 @@ _FULLEST = 1 / 8  # the largest share of pairs that are so near, in a fine probl
 _SAMPLED_POINTS = 128
 # Over the root of their problem's reg: the width of a cloud's cells, and the most for a grid's.
 _CELL, _WIDEST_PAIR = 0.85, 1.5
+_NARROWEST_CELL = 0.25
+_SPLIT_RANGE = 8.0
 
 
 class Coarser(NamedTuple):
@@ -53,7 +55,8 @@ def fine_clouds(cloud: Cloud, problem: Problem) -> Tensor:
     a, b, reg = problem.a, problem.b, problem.settings.widen(problem.reg)
     shares = _near_share(cloud.x, a, reg).maximum(_near_share(cloud.y, b, reg))
     spread = cloud.survey(a > 0, b > 0, may_read=True).spread
-    return (shares <= _FULLEST) & (spread < LIMITS[reg.dtype].resolvable * reg)
+    fullest = max(_FULLEST, 1 - 2 * working_set(a) / (a.shape[1] * b.shape[1]))
+    return (shares <= fullest) & (spread < LIMITS[reg.dtype].resolvable * reg)
 
 
 def fine_grids(problem: Problem) -> Tensor:
@@ -70,18 +73,50 @@ def _coarser_settings(settings: Settings) -> Settings:
     return settings._replace(known_reg=_REG_FACTOR * settings.known_reg, weights="any")
 
 
-def _pooled(points: Tensor, weights: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
-    """The centres and the masses of one cloud's cubic cells."""
-    live = (weights > 0) & (weights < math.inf)
-    points, weights = points[live], weights[live]
-    cells = torch.zeros_like(weights, dtype=torch.int64)
+def _cubes(points: Tensor, width: Tensor | float) -> Tensor:
+    """Number the cubes of this width that hold points (n, d), and give each point its cube's."""
+    cubes = torch.zeros(len(points), dtype=torch.int64, device=points.device)
     for places in (points / width).floor().T:
         _, ranks = places.unique(return_inverse=True)
-        occupied, cells = (cells * len(cells) + ranks).unique(return_inverse=True)
-    masses = weights.new_zeros(max(len(occupied), 1)).index_add_(0, cells, weights)
-    shares = divide(weights, masses[cells])[:, None]
+        _, cubes = (cubes * len(cubes) + ranks).unique(return_inverse=True)
+    return cubes
+
+
+def _pooled(points: Tensor, weights: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
+    """The cells' centres and masses. There is at least one."""
+    masses = weights.new_zeros(int(cells.max()) + 1 if len(cells) else 1)
+    shares = divide(weights, masses.index_add_(0, cells, weights)[cells])[:, None]
     centres = points.new_zeros(len(masses), points.shape[1]).index_add_(0, cells, shares * points)
     return centres, masses
+
+
+def _coarser_side(points: Tensor, weights: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
+    live = (weights > 0) & (weights < math.inf)
+    return _pooled(points[live], weights[live], _cubes(points[live], width))
+
+
+def compact_cells(points: Tensor, has_mass: Tensor, reg: float, most: int) -> Tensor:
+    """Group points (m, d) into at most so many cells, none much narrower than the blur.
+
+    Each round halves the cells whose points have the largest sums of squared deviations. So a cell
+    soon stops spanning a gap between clusters, which would tie their potentials together. The
+    points without mass join the first cell.
+    """
+    live = points[has_mass]
+    cells, count = torch.zeros(len(live), dtype=torch.int64), 1
+    while count < most:
+        centres, sizes = _pooled(live, torch.ones_like(live[:, 0]), cells)
+        deviations = live - centres[cells]
+        squares, axes = torch.zeros_like(centres).index_add_(0, cells, deviations**2).max(-1)
+        is_wide = squares > _NARROWEST_CELL * reg * sizes
+        if not is_wide.any():
+            break
+        largest = squares.where(is_wide, 0).topk(min(count, most - count))
+        halved = largest.indices[largest.values > largest.values[0] / _SPLIT_RANGE]
+        new_cells = torch.arange(count).index_put_((halved,), torch.arange(len(halved)) + count)
+        is_above = deviations.gather(1, axes[cells, None])[:, 0] > 0
+        cells, count = new_cells[cells].where(is_above, cells), count + len(halved)
+    return torch.zeros_like(has_mass, dtype=torch.int64).masked_scatter(has_mass, cells)
 
 
 def coarser_cloud(cloud: Cloud, problem: Problem) -> Coarser:
@@ -89,10 +124,12 @@ def coarser_cloud(cloud: Cloud, problem: Problem) -> Coarser:
     reg = _REG_FACTOR * settings.widen(problem.reg)
     for points, weights in ((cloud.x, problem.a), (cloud.y, problem.b)):
         each = points.expand(len(reg), -1, -1), settings.widen(weights), _CELL * reg.sqrt()
-        centres, masses = zip(*map(_pooled, *each), strict=True)
+        centres, masses = zip(*map(_coarser_side, *each), strict=True)
         sides.append([pad_sequence(list(own), batch_first=True) for own in (centres, masses)])
     (x, a), (y, b) = sides
-    coarse = Problem(x, y, a, b, reg, _coarser_settings(settings))
+    coarse = Problem(
+        x.to(settings.dtype), y.to(settings.dtype), a, b, reg, _coarser_settings(settings)
+    )
     return Coarser(coarse, coarse._replace(y=problem.y, b=problem.b), lambda values: values)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.problem import Problem, Settings
 from ..core.ranks import Ranks
-from .base import Cost, CostGradients, Passes, Truncate
+from .base import Cost, CostGradients, Passes
 from .coarse import Coarser
 
 Bins = tuple[tuple[int, ...], tuple[int, ...]]
@@ -47,7 +47,7 @@ class Request(NamedTuple):
     problem: Problem
     stored: bool
     """Whether the form must hold a matrix for each sample."""
-    passes: Passes
+    passes: Passes | None
     is_lean: bool = False
     """Whether the form is to save launches rather than arithmetic."""
 
@@ -132,20 +132,12 @@ class GroundCost:
 
     @classmethod
     def fine_samples(cls, problem: Problem) -> Tensor | None:
-        """Which samples of a flat batch are best solved from ``coarser``, if any may be."""
+        """The samples of a flat batch that are best solved from ``coarser``, or None."""
         return None
 
     @classmethod
     def coarser(cls, problem: Problem) -> Coarser:
         raise NotImplementedError
-
-    @classmethod
-    def truncation_for(cls, request: Request) -> Truncate | None:
-        """The tuned engine's sparse sums, if the request is for one fine sample."""
-        if request.passes.truncate is None or request.stored or len(request.problem.reg) > 1:
-            return None
-        is_fine = cls.fine_samples(request.problem)
-        return request.passes.truncate if is_fine is not None and is_fine.all() else None
 
 
 CLASSES: dict[str, type[GroundCost]] = {}

@@ -68,7 +68,7 @@ class Grid(GroundCost):
 
     @classmethod
     def shared_form(cls, request: Request) -> Cost | None:
-        if request.passes.truncate and cls.fine_samples(request.problem) is not None:
+        if request.passes and cls.fine_samples(request.problem) is not None:
             return None
         return _fastest_separable(request.problem)
 
@@ -78,9 +78,10 @@ class Grid(GroundCost):
         if request.stored:
             return Dense(cls.general_form(problem).matrix()[None])
         separable = _fastest_separable(problem)
-        if truncate := cls.truncation_for(request):
+        if request.passes and len(problem.reg) == 1 and cls.fine_samples(problem) is not None:
             cells = separable.points().T[None]
-            return Sparse(Cloud.of(cells, cells, "sqeuclidean", problem.b), problem, truncate)
+            cloud = Cloud.of(cells, cells, "sqeuclidean", problem.b)
+            return Sparse(cloud, problem, request.passes, is_fine=True)
         return separable
 
     @classmethod

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..core.memory import working_set
-from ..core.precision import FLOAT32_OUTLIERS
 from ..core.problem import Problem
 from ..core.ranks import Ranks, ranks_of
 from .base import Cost, CostGradients
@@ -17,7 +16,7 @@ from .coarse import Coarser, coarser_cloud, fine_clouds, may_be_fine
 from .description import CostTensors, Description, Given, GroundCost, Request
 from .sparse import MOST_AXES, Sparse
 from .sphere import off_sphere, on_sphere
-from .streamed import Fused, Streamed
+from .streamed import Streamed
 
 Metric = str | Callable[[Tensor, Tensor], Tensor]
 
@@ -116,11 +115,9 @@ class PointCloud(GroundCost):
 
     @classmethod
     def chunk_form(cls, request: Request) -> Cost:
-        _, _, a, b, reg, settings = request.problem
-        cloud = cls.general_form(request.problem)
+        _, _, a, b, reg, settings = problem = request.problem
+        cloud = cls.general_form(problem)
         cloud.is_differentiable = False  # chunks are formed only inside the operators
-        if truncate := cls.truncation_for(request):
-            return Sparse(cloud, request.problem, truncate)
         cloud.is_lean = request.is_lean
         has_cheap_differences = request.is_lean and cloud.x.shape[-1] <= _FEW_COORDINATES
         if settings.may_read() and not has_cheap_differences:
@@ -128,10 +125,9 @@ class PointCloud(GroundCost):
         pairs = ranks_of(settings).most_rows(a.shape[1]) * b.shape[1]
         if request.stored or pairs <= working_set(a):
             return cloud
-        if request.passes.reduce is None:
+        if request.passes is None:
             return Streamed(cloud)
-        dtype = torch.float32 if _fits_float32(cloud, request.problem) else torch.float64
-        return Fused(cloud, request.passes.reduce, dtype)
+        return Sparse(cloud, problem, request.passes, cls.fine_samples(problem) is not None)
 
     @classmethod
     def fine_samples(cls, problem: Problem) -> Tensor | None:
@@ -139,7 +135,8 @@ class PointCloud(GroundCost):
         has_cells = problem.settings.kind == "sqeuclidean" and problem.x.shape[-1] <= MOST_AXES
         if not (has_cells and may_be_fine(problem)):
             return None
-        return fine_clouds(cls.general_form(problem), problem)
+        is_fine = fine_clouds(cls.general_form(problem), problem)
+        return is_fine if is_fine.any() else None
 
     @classmethod
     def coarser(cls, problem: Problem) -> Coarser:
@@ -148,15 +145,6 @@ class PointCloud(GroundCost):
 
 def _as_floats(points: Tensor, dtype: torch.dtype) -> Tensor:
     return points if points.is_floating_point() else points.to(dtype)
-
-
-def _fits_float32(cloud: Cloud, problem: Problem) -> bool:
-    """Whether float32 distances are known to be accurate enough for every sample."""
-    _, _, a, b, reg, settings = problem
-    if settings.dtype != torch.float32 or not settings.may_hand_on(a.device):
-        return False
-    spread = cloud.survey(a > 0, b > 0, may_read=True).spread
-    return not ((spread > FLOAT32_OUTLIERS * reg) & (reg > 0)).any()
 
 
 def _heaviest_point(points: Tensor, weights: Tensor) -> Tensor:

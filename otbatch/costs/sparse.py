@@ -1,77 +1,62 @@
-"""Clouds at a fine blur, where nearly all pairs carry no mass. Their passes leave those out."""
+"""Large clouds whose passes a tuned engine runs. It leaves out the pairs that carry no mass."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..core.memory import working_set
-from ..core.precision import DEFAULT_TOL, zero_nonfinite
+from ..core.precision import DEFAULT_TOL, LIMITS, divide, zero_nonfinite
 from ..core.problem import Problem
-from .base import CellGraph, Kernel, Truncate, Truncation
+from .base import CellGraph, CostGradients, Kernel, Logits, LogSumExp, Passes, Term, Wanted
 from .cloud import Cloud
-from .streamed import Reducing, ReducingKernel
+from .coarse import compact_cells
+from .stored import exponents
+from .streamed import Streamed, StreamedKernel
 
-MOST_AXES = 3  # in more, cells rule out few pairs
+MOST_AXES = 8  # in more, boxes rule out few pairs, and cubes pool few points
 
 _DROPPED = 0.05  # the most that a sum may lose, as a share of tol
-_MARGIN = 5.0  # nats by which the columns' exponents may move apart before the next search
 # A system on this many cells, times the cube root of the columns, takes about an iteration to
 # factorise.
 _CELLS = 28
-_BIT = math.log(2)
+_POINT_ROUNDING = 3e-5  # over the root of reg: it moves a typical entry by about tol
+_LEAST_SIZE = 1e-12  # of a value, over the mean of them all. A search for a zero would go far.
 
 
-class _Direction:
-    """Sums over one side's points, which stay exact however their exponents change."""
+class Sparse(Streamed):
+    """One sample's clouds.
 
-    def __init__(self, truncation: Truncation, weights: Tensor, dropped: float) -> None:
-        self.truncation, self.shares = truncation, zero_nonfinite(weights / weights.sum())
-        self._depth = math.log(len(weights) / dropped) + _MARGIN
-        self.anchor = torch.zeros_like(weights)
-        """The exponents of the last search, less their largest. The entries have absorbed them."""
-        self._reg = math.nan  # of the last search; none has run yet
+    Each sum leaves out only what is small against its own largest term. So a light bin's sum is as
+    exact as a heavy one's, and the solver need not know of the truncation.
 
-    def cover(self, exponents: Tensor, reg: float) -> Tensor:
-        """Search again unless the entries at hand hold the large terms of these exponents.
-
-        Return how far they are above the anchor's, at most.
-        """
-        if reg == self._reg:
-            drift = exponents - self.anchor  # NaN where both are -inf
-            highest = drift.nan_to_num(-math.inf, math.inf, -math.inf).max()
-            lowest = drift.nan_to_num_(math.inf, math.inf, -math.inf).min()
-            if highest - lowest <= _MARGIN:
-                return highest
-        exponents = exponents.nan_to_num(-math.inf, -math.inf, -math.inf)
-        top = zero_nonfinite(exponents.max())
-        self.anchor, self._reg = exponents - top, reg
-        self.truncation.anchor(self.anchor / _BIT, 1 / (reg * _BIT), self._depth / _BIT)
-        return top
-
-    def relative(self, h: Tensor, top: Tensor) -> Tensor:
-        """``exp(h)``, over what the entries have absorbed of it."""
-        return zero_nonfinite((h - self.anchor - top).exp_())
-
-
-class Sparse(Reducing):
-    """One sample's clouds, with squared distances.
-
-    Each direction has its own entries, so a light bin's sum is as exact as a heavy one's.
+    Args:
+        is_fine: Whether the kernel is to have a ``cell_graph``.
     """
 
-    def __init__(self, cloud: Cloud, problem: Problem, truncate: Truncate) -> None:
+    def __init__(self, cloud: Cloud, problem: Problem, passes: Passes, is_fine: bool) -> None:
         super().__init__(cloud)
-        settings = problem.settings
-        dropped = _DROPPED * min(settings.trial_tol(), DEFAULT_TOL[settings.dtype])
-        to_rows, to_columns = truncate(cloud.x[0], cloud.y[0], settings.dtype)
-        self._directions = {
-            False: _Direction(to_rows, settings.widen(problem.b[0]), dropped),
-            True: _Direction(to_columns, settings.widen(problem.a[0]), dropped),
-        }
+        settings, self.is_fine = problem.settings, is_fine
+        sides = (settings.widen(weights[0]) for weights in (problem.b, problem.a))
+        self._shares = [zero_nonfinite(weights / weights.sum()) for weights in sides]
+        """Of the points that each direction sums over."""
+        self._cells: Tensor | None = None
+        self._dropped = _DROPPED * min(settings.trial_tol(), DEFAULT_TOL[settings.dtype])
+        dtype = torch.float32 if _fits_float32(cloud, problem) else torch.float64
+        self._passes = passes(cloud.x[0], cloud.y[0], cloud.metric, dtype)
 
     def footprint(self) -> int:
         return working_set(self.cloud.x)  # so that it is alone in its chunk
+
+    def _logits(self, h: Tensor, reg: Tensor) -> tuple[Logits, Tensor]:
+        """And the constant that is taken off ``h``."""
+        h = h.flatten().nan_to_num(-math.inf, -math.inf, -math.inf)
+        top = zero_nonfinite(h.max())
+        return Logits(h.sub_(top), float(1 / reg), math.log(len(h) / self._dropped)), top
+
+    def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
+        return _SparseLogSumExp(self, reg)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return _SparseKernel(self, f, g, reg)
@@ -80,49 +65,105 @@ class Sparse(Reducing):
         self,
         reg: Tensor,
         h: Tensor,
-        values: Tensor | None,
-        transpose: bool,
+        values: Tensor | None = None,
+        transpose: bool = False,
         power: int = 0,
-        rows: Tensor | None = None,
+        offsets: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        direction, h = self._directions[transpose], h[0, 0]
-        if values is None:
-            top = direction.cover(h, float(reg))
-            scaled = direction.relative(h, top)[None]
-        else:
-            # Signed values pass through zero. What is dropped counts against their mean size.
-            finite = zero_nonfinite(values[0])
+        """As ``Pass.sums``, for values of any size. They are 1 if there are none."""
+        finite, log_sizes = torch.ones_like(h)[None], torch.zeros_like(h)
+        if values is not None:  # a large value can make a pair count, so its size goes into h
+            finite = zero_nonfinite(values)
             sizes = finite.abs().amax(0)
-            sizes = sizes.maximum(direction.shares * sizes.sum())
-            exponents = h + sizes.log()
-            top = direction.cover(exponents, float(reg))
-            scaled = (finite / sizes).where(sizes > 0, 0) * direction.relative(exponents, top)
-        offsets = self._offsets(h, transpose, rows) if power else None
-        peaks, sums = direction.truncation.sums(scaled, power, offsets)
-        if power:
-            sums = sums * _BIT**power
+            sizes = sizes.maximum(_LEAST_SIZE * sizes.sum() * self._shares[transpose])
+            finite, log_sizes = divide(finite, sizes), sizes.log()
+        logits, top = self._logits(h + log_sizes, reg)
+        peaks, sums = self._passes[transpose].sums(logits, finite, power, offsets)
         if values is not None:  # as in a dense product, one undefined value spoils its channel
-            sums = sums.where(values[0].isfinite().all(-1, keepdim=True), math.nan)
-        return (peaks * _BIT + top)[None, None], sums[None]
+            sums = sums.where(values.isfinite().all(-1, keepdim=True), math.nan)
+        return peaks + top, sums
 
-    def _offsets(self, h: Tensor, transpose: bool, rows: Tensor | None) -> tuple[Tensor, Tensor]:
-        """What each side adds to an entry's stored exponent, in bits, for its power in a sum."""
-        anchor = self._directions[transpose].anchor
-        if rows is None:
-            points = self.cloud.y if transpose else self.cloud.x
-            own, others = h.new_zeros(points.shape[1]), -anchor
-        else:
-            own, others = rows[0, 0], h - anchor
-        return zero_nonfinite(own / _BIT), zero_nonfinite(others / _BIT)
+    def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
+        h = g[0] / reg + b[0].log()
+        _, totals = self.sums(reg, h)
+        only_costs = h.new_zeros(self.cloud.x.shape[1]), torch.zeros_like(h)
+        _, logs = self.sums(reg, h, power=1, offsets=only_costs)
+        return (-reg * divide(logs, totals)).clamp_min_(0)
 
     def cell_graph(self, reg: Tensor, h: Tensor, masses: Tensor) -> CellGraph:
-        direction = self._directions[False]
-        values = direction.relative(h, direction.cover(h, float(reg)))
-        return direction.truncation.flows(values, masses, round(_CELLS * len(h) ** (1 / 3)))
+        if self._cells is None:
+            count = round(_CELLS * h.numel() ** (1 / 3))
+            self._cells = compact_cells(self.cloud.y[0], self._shares[0] > 0, float(reg), count)
+        logits, _ = self._logits(h, reg)
+        return CellGraph(self._cells, self._passes[0].flows(logits, masses.flatten(), self._cells))
+
+    def best_columns(self, h: Tensor, reg: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        logits, _ = self._logits(h, reg)
+        log_shares, columns = self._passes[0].best_columns(logits, k)
+        log_shares, order = log_shares.nan_to_num_(-math.inf, -math.inf, -math.inf).sort(-1, True)
+        columns = columns.gather(-1, order)
+        # If fewer than k columns have mass, the list goes on with the others.
+        empty = logits.h.isneginf().nonzero()[:, 0]
+        with_mass = min(k, len(logits.h) - len(empty))
+        columns[:, with_mass:] = empty[: k - with_mass]
+        return log_shares[None], columns[None]
+
+    def draw_columns(self, h: Tensor, reg: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
+        logits, _ = self._logits(h, reg)
+        return self._passes[0].draw_columns(logits, rows[0], uniforms[0])[None]
 
 
-class _SparseKernel(ReducingKernel):
-    cost: Sparse
+def _fits_float32(cloud: Cloud, problem: Problem) -> bool:
+    """Whether float32 holds the points, as it may not those of a grid or on a sphere."""
+    if problem.settings.dtype != torch.float32:
+        return False
+    rounding = max((points - points.float()).abs().max() for points in (cloud.x, cloud.y))
+    return bool(rounding**2 <= _POINT_ROUNDING**2 * problem.reg)
 
-    def cell_graph(self, b: Tensor, masses: Tensor) -> CellGraph:
-        return self.cost.cell_graph(self.reg, (self.columns + b.log()).flatten(), masses.flatten())
+
+class _SparseLogSumExp(LogSumExp):
+    def __init__(self, cost: Sparse, reg: Tensor) -> None:
+        self._cost, self._reg = cost, reg
+
+    def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
+        peaks, sums = self._cost.sums(self._reg, h[0], transpose=transpose)
+        return sums.log_().add_(peaks).clamp_min_(torch.finfo(h.dtype).min / 4)
+
+
+class _SparseKernel(StreamedKernel):
+    def __init__(self, cost: Sparse, f: Tensor, g: Tensor, reg: Tensor) -> None:
+        super().__init__(cost.cloud, f, g, reg)
+        self._cost = cost
+        self._exponents = exponents(f, reg)[0, 0], exponents(g, reg)[0, 0]
+
+    def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
+        own, other = reversed(self._exponents) if transpose else self._exponents
+        offsets = (zero_nonfinite(own), zero_nonfinite(other)) if power else None
+        peaks, sums = self._cost.sums(self._reg, other, values[0], transpose, power, offsets)
+        return ((own + peaks).clamp_max(LIMITS[own.dtype].depth).exp() * sums)[None]
+
+    def cell_graph(self, b: Tensor, masses: Tensor) -> CellGraph | None:
+        if not self._cost.is_fine:
+            return None
+        return self._cost.cell_graph(self._reg, self._exponents[1] + b.log(), masses)
+
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
+        if self._cloud.metric != "sqeuclidean":
+            return super().pullback(terms, wanted)
+        x, y = self._cloud.x - self._cloud.origin, self._cloud.y - self._cloud.origin
+        swapped = [Term(power, right, left) for power, left, right in terms]
+        return (
+            self._gradient_in_points(terms, x, y, False) if wanted[0] else None,
+            self._gradient_in_points(swapped, y, x, True) if wanted[1] else None,
+        )
+
+    def _gradient_in_points(
+        self, terms: Sequence[Term], x: Tensor, y: Tensor, transpose: bool
+    ) -> Tensor:
+        """``2 sum_j W_ij (x_i - y_j)``, from the products of the gradient W with 1 and y."""
+        features = torch.cat([torch.ones_like(y[..., :1]), y], -1).mT[:, None]
+        total = x.new_zeros(x.shape[0], x.shape[2] + 1, x.shape[1])
+        for power, left, right in terms:
+            sums = self.product((right[:, :, None] * features).flatten(1, 2), power, transpose)
+            total += (left[:, :, None] * sums.unflatten(1, (left.shape[1], -1))).sum(1)
+        return 2 * (total[:, :1].mT * x - total[:, 1:].mT)

@@ -5,7 +5,7 @@ All else is done by the forms of small matrices, on a few rows at a time.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -35,6 +35,9 @@ class Tiled(Cost):
 
     def matrix(self) -> Tensor:
         return self._widen(self.entries)
+
+    def matrix_tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        return ((rows, self._widen(self.entries[:, rows])) for rows in _tiles_of(self.entries))
 
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
         return gradient, None

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..algorithm.batch import Batch, Samples, Targets
 from ..algorithm.derivatives import LOSSES, Gradients, Needs
 from ..core.problem import Optimum, Result, Settings
-from ..costs.base import NO_PASSES, Passes
+from ..costs.base import Passes
 
 # A forked child inherits no OpenMP threads. This is noted on import, long before any kernel loads.
 FIRST_PROCESS = os.getpid()
@@ -75,7 +75,7 @@ class Offer(NamedTuple):
 
     iterations: int
     """How many it can run on a sample. 0 if it has no kernel for the call."""
-    passes: Passes = NO_PASSES
+    passes: Passes | None = None
     """Over large clouds, for the torch engine's loop."""
     cloud_pairs: float | None = None
     """For a grid that it can also take as the cloud of its cells: the most pairs of cells with

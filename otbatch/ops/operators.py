@@ -176,6 +176,36 @@ def evaluate(
     return (unflatten(result, shape),)
 
 
+def _allocate_largest(problem: Problem, shape: Shape, k: int, *_: Any) -> Outputs:
+    a, dtypes = problem.a, (problem.settings.dtype, torch.int64)
+    return tuple(a.new_empty((*shape, a.shape[-1], k), dtype=dtype) for dtype in dtypes)
+
+
+@operator("SymInt k, Tensor f, Tensor g) -> (Tensor, Tensor)", _allocate_largest)
+def topk(problem: Problem, shape: Shape, k: int, f: Tensor, g: Tensor) -> Outputs:
+    """The largest entries of each row of the plan, and their columns."""
+    batch, _ = routed_batch(problem, shape)
+    values, columns = _allocate_largest(problem, (len(batch),), k)
+    if k:
+        reading.largest_entries(batch, flatten(f, shape), flatten(g, shape), values, columns)
+    return unflatten(values, shape), unflatten(columns, shape)
+
+
+def _allocate_pairs(problem: Problem, shape: Shape, uniforms: Tensor, *_: Any) -> Outputs:
+    rows = problem.a.new_empty((*shape, uniforms.shape[-2]), dtype=torch.int64)
+    return rows, torch.empty_like(rows)
+
+
+@operator("Tensor uniforms, Tensor f, Tensor g) -> (Tensor, Tensor)", _allocate_pairs)
+def sample(problem: Problem, shape: Shape, uniforms: Tensor, f: Tensor, g: Tensor) -> Outputs:
+    """The rows and the columns that uniform numbers (..., count, 2) draw from the plan."""
+    batch, _ = routed_batch(problem, shape)
+    rows, columns = _allocate_pairs(problem, (len(batch),), uniforms)
+    f, g, uniforms = flatten(f, shape), flatten(g, shape), flatten(uniforms, shape)
+    reading.draw_pairs(batch, f, g, uniforms, rows, columns)
+    return unflatten(rows, shape), unflatten(columns, shape)
+
+
 def _allocate_masks(problem: Problem, shape: Shape) -> Outputs:
     dtype = problem.settings.dtype
     return tuple(t.new_empty((*shape, t.shape[-1]), dtype=dtype) for t in (problem.a, problem.b))

@@ -31,9 +31,10 @@ def solve(batch: Batch, route: Route, init: Tensor | None) -> Result:
         return _solve_apart(batch, route, init, is_fine)
 
     declined = None
-    if is_fine is not None:
+    # A few iterations solve a self term at any blur, so it needs only the sparse sums.
+    if is_fine is not None and not batch.settings.symmetric():
         result = multiscale.solve(batch, init, route.budget, solve)
-    elif route.engine:
+    elif is_fine is None and route.engine:
         result, declined = route.engine.solve(for_engine(batch, route), init, route.engine_budget())
     else:
         phase = Phase(route.budget, route.newton.after if route.newton else None)

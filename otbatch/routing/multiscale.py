@@ -22,8 +22,7 @@ Solve = Callable[[Batch, Route, None], Result]
 
 def fine_samples(batch: Batch) -> Tensor | None:
     """A mask, or None if there are none."""
-    is_fine = cost_class(batch.settings).fine_samples(batch.gather())
-    return is_fine if is_fine is not None and is_fine.any() else None
+    return cost_class(batch.settings).fine_samples(batch.gather())
 
 
 def solve(batch: Batch, init: Tensor | None, budget: int, solve_coarser: Solve) -> Result:

@@ -1,12 +1,13 @@
 """Compute the outputs that are read after the solve. Torch does what a tuned engine declines."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..algorithm import outputs, padding, unrolled
-from ..algorithm.batch import Batch
+from ..algorithm import matches, outputs, padding, unrolled
+from ..algorithm.batch import Batch, Chunk
 from ..algorithm.unrolled import scores
 from ..core.memory import working_set
 from ..core.problem import Optimum
@@ -64,6 +65,26 @@ def evaluate(
         else:
             _write_product(part, route, own_f, own_g, values[samples], output != "apply", own_out)
         out[samples] = own_out  # which copies nothing if that is a view
+
+
+def _chunks_for_picking(batch: Batch) -> Iterator[tuple[slice, Chunk]]:
+    """Each sample has logits of its own, even if they all share the cost."""
+    return batch.chunks(apart=True, extra=_PLAN_TEMPORARIES * batch.pairs)
+
+
+def largest_entries(batch: Batch, f: Tensor, g: Tensor, values: Tensor, columns: Tensor) -> None:
+    """Write ``plan.topk(k)``."""
+    k = values.shape[-1]
+    for own, chunk in _chunks_for_picking(batch):
+        values[own], columns[own] = matches.largest_entries(chunk, f[own], g[own], k)
+
+
+def draw_pairs(
+    batch: Batch, f: Tensor, g: Tensor, uniforms: Tensor, rows: Tensor, columns: Tensor
+) -> None:
+    """Write the pairs that these uniform numbers draw from the plan."""
+    for own, chunk in _chunks_for_picking(batch):
+        rows[own], columns[own] = matches.draw_pairs(chunk, f[own], g[own], uniforms[own])
 
 
 def unpadded(batch: Batch, route: Route) -> tuple[Tensor, Tensor]:

@@ -112,8 +112,7 @@ def choose_route(facts: Facts) -> Route:
         is_lean=is_lean,
         in_float32=may_narrow and not takes_samples and _suits_float32(facts),
         has_rounded_f=takes_samples or (may_narrow and not settings.unroll),
-        # A few iterations solve a self term at any blur.
-        may_be_fine=facts.pairs > facts.working_set and not settings.symmetric(),
+        may_be_fine=facts.pairs > facts.working_set,
         budget=settings.n_iter - newton.steps if newton else settings.n_iter,
         newton=newton,
         tighter_tols=_tighter_tols(settings),

@@ -157,35 +157,36 @@ def test_the_divergence(numba, rho):
     close(actual, with_gradients(function, x, y), 1e-6)
 
 
-@pytest.mark.parametrize("stored", [1024, 1])
+@pytest.mark.parametrize("stored", [1024, 60, 1])
 @pytest.mark.parametrize("transpose", [False, True])
 def test_every_sum_is_exact_however_the_exponents_move(numba, transpose, stored):
-    """Once a far column is raised, the kept entries would be wrong. With ``stored=1`` few fit."""
+    """Once a far column is raised, the kept entries would be wrong. Not all need fit the store."""
     x, y, a, b, _ = trap("outliers")
     x[5] = 1e100  # padding
     a[5] = 0
     problem = make_problem(PointCloud(x, y), a, b, REG, 1, None, None, numba, "warn")
     with (
         small_working_set(100),
-        mock.patch("otbatch.kernels.numba.sparse._ENTRIES_PER_ROW", stored),
+        mock.patch("otbatch.kernels.numba.sparse.store._ENTRIES_PER_ROW", stored),
     ):
         ((_, chunk),) = routed_batch(problem, ())[0].chunks()
-    assert isinstance(chunk.cost, Sparse)
-    logsumexp, scaled = chunk.cost.logsumexp(chunk.reg), distances(x, y) / REG
-    h = (a if transpose else b).log()
-    for change in (0, 1, 4, 30, 3000, -math.inf):
-        h = h + torch.randn_like(h)
-        h[7] += change
-        expected = (h - (scaled.T if transpose else scaled)).logsumexp(-1)
-        close(logsumexp(h[None].clone(), transpose)[0], expected, 1e-9, 1e-12)
+        assert isinstance(chunk.cost, Sparse)
+        logsumexp, scaled = chunk.cost.logsumexp(chunk.reg), distances(x, y) / REG
+        h = (a if transpose else b).log()
+        for change in (0, 1, 0, 4, 0, 30, 0, 3000, 0, -math.inf, 0):
+            h = h + torch.rand_like(h)
+            h[7] += change
+            expected = (h - (scaled.T if transpose else scaled)).logsumexp(-1)
+            close(logsumexp(h[None].clone(), transpose)[0], expected, 1e-9, 1e-12)
 
 
 @pytest.mark.parametrize(
     ("axes", "metric", "reg", "is_fine"),
     [
         (3, "sqeuclidean", 2e-3, True),
-        (3, "sqeuclidean", 1e-2, False),
-        (4, "sqeuclidean", 2e-3, False),
+        (3, "sqeuclidean", 2e-2, False),
+        (8, "sqeuclidean", 2e-3, True),
+        (9, "sqeuclidean", 2e-3, False),
         (3, "euclidean", 1e-2, False),
     ],
 )
@@ -193,7 +194,7 @@ def test_which_clouds_are_fine(numba, axes, metric, reg, is_fine):
     cloud = PointCloud(torch.rand(80, axes), torch.rand(90, axes), metric)
     with as_if_large() as routes:
         actual = solve(cloud, reg=reg, tol=1e-5, engine=numba).regularized
-    assert routes == (routes_of(numba) if is_fine else set())
+    assert ("coarse to fine" in routes) == is_fine
     close(actual, solve(cloud, reg=reg, tol=1e-5, engine="torch").regularized, 1e-6)
 
 

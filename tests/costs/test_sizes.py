@@ -7,7 +7,6 @@ import torch
 
 from otbatch import PointCloud, solve
 from otbatch.algorithm.accelerators import IterativeNewton, Newton
-from otbatch.costs.streamed import Fused
 
 from ..helpers import close, relative_error, small_working_set, spy, with_gradients
 
@@ -75,7 +74,10 @@ def test_streamed_float32_distances_serve_only_where_they_are_accurate(numba, fa
             lambda x, y: solve(PointCloud(x, y), reg=0.01, engine=engine).linear, x, y
         )
 
-    with small_working_set(1599), spy(Fused, "__init__") as made:
+    from otbatch.kernels.numba.sparse import SparsePass
+
+    with small_working_set(1599), spy(SparsePass, "_run") as passes:
         actual = run(numba, x, y)
-    assert {call.args[3] for call in made.call_args_list} == {dtype}
+    search = passes.call_args.args[2]
+    assert torch.from_numpy(search.x).dtype == dtype
     assert max(map(relative_error, actual, run("torch", x.double(), y.double()))) < 1e-3

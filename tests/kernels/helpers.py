@@ -42,7 +42,7 @@ def shared_among(threads, working_set):
     with (
         mock.patch.object(torch, "get_num_threads", return_value=threads),
         mock.patch.object(launch, "_LEAST_PART", 1),
-        small_working_set(working_set, largest_cloud=64),
+        small_working_set(working_set, in_kernels=True),
         mock.patch.object(launch, "_prepare", wraps=launch._prepare) as prepared,
     ):
         sizes = set()

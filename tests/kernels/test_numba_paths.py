@@ -8,7 +8,6 @@ import torch
 
 from otbatch import Grid, PointCloud, divergence, solve
 from otbatch.algorithm import outputs, torch_engine
-from otbatch.costs.streamed import Fused
 from otbatch.routing import backward
 
 from ..helpers import FIELDS, close, read, relative_error, simplex, spy
@@ -216,15 +215,6 @@ def test_threads_share_a_sample_only_if_there_are_too_few(samples, sizes):
         actual = solve(cost, reg=0.1, engine="numba").linear
     assert formed == sizes
     close(actual, solve(cost, reg=0.1, engine="torch").linear)
-
-
-@pytest.mark.parametrize(("n", "streamed"), [(64, False), (65, True)])
-def test_the_largest_clouds_leave_the_kernel(n, streamed):
-    cloud = PointCloud(torch.rand(n, 2), torch.rand(20, 2))
-    with shared_among(2, working_set=20), spy(Fused, "__init__") as fused:
-        actual = solve(cloud, reg=0.1, unbalanced=1.0, engine="numba").linear
-    assert fused.called == streamed
-    close(actual, solve(cloud, reg=0.1, unbalanced=1.0, engine="torch").linear)
 
 
 def assert_a_signal_stops(run):

@@ -12,7 +12,7 @@ from otbatch import PointCloud, divergence, normalize, solve
 from otbatch.algorithm import torch_engine
 from otbatch.algorithm.accelerators import Newton
 from otbatch.costs.float32 import Float32Factored, Float32Stored
-from otbatch.costs.streamed import Fused
+from otbatch.costs.sparse import Sparse
 
 from ..helpers import close, simplex, small_working_set, spy, without_bursts
 from .parts import compare, own_rows
@@ -102,7 +102,7 @@ def test_when_only_one_rank_outgrows_the_working_set(pair, kind, mode):
 
 
 def check_tuned_passes():
-    with spy(Fused, "sums") as passes:
+    with spy(Sparse, "sums") as passes:
         check_fields("sqeuclidean", "balanced", "empty", 4 * M, "auto")
     assert passes.called
 

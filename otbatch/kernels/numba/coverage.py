@@ -5,27 +5,19 @@ import math
 import torch
 
 from ...core.precision import LIMITS
-from ...costs.base import Passes
 from ...costs.separable import diameter
 from ..base import Facts, Offer
 from .blocks import KINDS, LOG2_E, padded
 from .grid.tiled import STEEPEST
 from .launch import iterations_between_interrupts
-from .sparse import truncations
+from .sparse import passes
 from .steps import run_step
-from .streamed import reduce
-
-# In working sets: up to this many pairs, the kernels solve clouds without storing all of them.
-# Beyond it, eight rows of a square cost outgrow the cache, and the tiles of a `Reduce` do better.
-LARGEST_CLOUD = 64
 
 # A grid's time for each cell and for each of its partners along an axis, in pairs of a cloud.
 _PER_CELL, _PER_PARTNER = 60.0, 0.9
 _PER_TILED_CELL = 250.0
 # Of the largest cost to reg. Beyond it, a float32 cloud's samples begin to be declined.
 _STEEPEST_CLOUD = 2.0**14
-
-_PASSES = Passes(reduce, truncations)
 
 
 def offer(facts: Facts) -> Offer:
@@ -41,9 +33,8 @@ def offer(facts: Facts) -> Offer:
         has_kernel = is_small or _fits_tiles(facts)
         cloud_pairs = _cloud_pairs(facts) if is_small else None
     else:
-        fits = facts.pairs <= LARGEST_CLOUD * facts.working_set
-        has_kernel = settings.kind == "dense" or (is_cloud and fits)
-    return Offer(iterations if has_kernel else 0, _PASSES, cloud_pairs, run_step)
+        has_kernel = settings.kind == "dense" or is_cloud
+    return Offer(iterations if has_kernel else 0, passes, cloud_pairs, run_step)
 
 
 def _fits_tiles(facts: Facts) -> bool:

@@ -37,7 +37,7 @@ from .simd import (
 _ZERO = I64(0)
 _DOUBLE = 2 * LANES
 _REGISTER = _DOUBLE if binding.get_host_cpu_features().get("avx512f") else LANES  # in float32
-# A tile of pairs is this many rows of a double vector. Its sums then fill eight registers.
+# A tile of pairs is this many rows of a double vector in float32. Its sums fill eight registers.
 _TILE_ROWS = _REGISTER // 2
 # Each coordinate of the columns is a stream, and a processor follows only a few by itself.
 _AHEAD = 2 * _DOUBLE
@@ -250,17 +250,18 @@ def _all_pairs(add: Callable[[Builder, Vector, Vector, Vector], Vector]) -> Any:
     def emit(
         builder: Builder, x: Pointer, y: Pointer, stride: Any, d: Any, block: Pointer, width: Any
     ) -> None:
-        with _loop(builder, width, _DOUBLE) as j, _loop(builder, I64(LANES), _TILE_ROWS) as first:
+        height = _TILE_ROWS if isinstance(block.element, ir.FloatType) else _TILE_ROWS // 2
+        with _loop(builder, width, _DOUBLE) as j, _loop(builder, I64(LANES), height) as first:
 
             def update(axis: Any, sums: list[Vector]) -> list[Vector]:
                 place = builder.add(builder.mul(axis, stride), j)
                 others = load(builder, y, place, _DOUBLE)
                 prefetch(builder, y, builder.add(place, I64(_AHEAD)))
                 points = at(builder, x, builder.add(builder.mul(axis, I64(LANES)), first))
-                own = (_entry(builder, points, I64(k), _DOUBLE) for k in range(_TILE_ROWS))
+                own = (_entry(builder, points, I64(k), _DOUBLE) for k in range(height))
                 return [add(builder, point, others, s) for point, s in zip(own, sums, strict=True)]
 
-            zeros = [_repeated(block, 0.0, _DOUBLE)] * _TILE_ROWS
+            zeros = [_repeated(block, 0.0, _DOUBLE)] * height
             tile = _accumulate(builder, zeros, _loop(builder, d, 1), update)
             # At an odd end, the first half of each row overwrites the second.
             second = builder.add(j, I64(LANES))

@@ -13,7 +13,6 @@ from ...core.memory import working_set
 from ...core.problem import Problem
 from ...core.status import EMPTY, INVALID, MASS_MISMATCH
 from ...costs import Cost
-from ...costs.base import NO_PASSES
 from ...costs.dense import Dense
 from ...costs.description import Request, cost_class
 from .chunk import BarycenterChunk
@@ -112,5 +111,5 @@ class BarycenterBatch:
         if factorises and (problem.x is not None or bins <= MOST_CELLS):
             return Dense(forms.general_form(problem).matrix().reshape(-1, bins, bins))
         is_shared = problem.x is None or len(problem.x) == 1
-        shared = forms.shared_form(Request(problem, False, NO_PASSES)) if is_shared else None
+        shared = forms.shared_form(Request(problem, False, None)) if is_shared else None
         return shared or forms.general_form(problem)

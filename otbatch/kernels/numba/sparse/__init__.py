@@ -1,137 +1,193 @@
-"""The large entries of the kernel between two clouds. This is a ``costs.base.Truncation``."""
+"""Passes over two large clouds that skip the negligible pairs. See ``costs.base.Pass``.
 
+The kernels work in bits. A pass searches for the pairs that count, and computes their entries as
+it goes. Later sums use the same entries, for as long as those hold all the large terms.
+"""
+
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ....core.memory import working_set
-from ....costs.base import CellGraph
+from ....core.precision import FLOAT32_OUTLIERS
+from ....costs.base import Logits
+from ....costs.sparse import MOST_AXES
+from ..blocks import KINDS, LOG2_E, SQEUCLIDEAN
+from ..jit import FLOAT32, FLOAT64, CompiledKernel
 from ..launch import NUMPY
 from ..simd import LANES
 from ..threads import PAIRS_PER_RETURN, share_out, thread_count
-from .products import SparseProduct, add_flows, add_sums
-from .search import Search, Stored, search_patches
+from .entries import new_block_memory
+from .matches import BestColumns, Draws, draw_columns, find_best_columns
+from .products import CellFlows, SparseProduct, add_flows, sum_rows
+from .search import Search
+from .store import Store, new_store
 from .tree import Tree
 
-# So many entries are stored for each row, or eight working sets if that is more. If that is too
-# few, every product searches again, a part at a time.
-_ENTRIES_PER_ROW, _WORKING_SETS = 1024, 8
-_PATCHES = 64  # at most. Each begins with a pass over all the columns.
-_USUAL_COLUMNS = 256  # of a block of rows
+_MARGIN = 7.0  # bits by which the entries of h may move apart before the next search
+_AXES_PER_PAIR = 8  # so many coordinates or channels take as long as the rest of a pair's work
 
 
-def truncations(
-    x: Tensor, y: Tensor, dtype: torch.dtype
-) -> tuple["TruncatedKernel", "TruncatedKernel"]:
-    """See ``costs.base.Truncate``."""
-    rows, columns = Tree.of(x), Tree.of(y)
-    least = _WORKING_SETS * working_set(x)
-    by_rows = TruncatedKernel(rows, columns, NUMPY[dtype], least)
-    by_columns = TruncatedKernel(columns, rows, NUMPY[dtype], least)
-    return by_rows, by_columns
+@dataclass
+class _Distances:
+    """How both directions compute them. They must agree, to be each other's transposes."""
+
+    kind: int
+    dtype: np.dtype
 
 
-class TruncatedKernel:
-    def __init__(self, rows: Tree, columns: Tree, dtype: np.dtype, least_entries: int) -> None:
-        self._rows, self._columns, self._dtype = rows, columns, dtype
-        blocks, width = len(rows.points), LANES * len(columns.points)
-        self._threads = thread_count(blocks, LANES * _USUAL_COLUMNS)
-        self._levels = max(0, math.ceil(math.log2(blocks / _PATCHES)))
-        wanted = max(blocks * _ENTRIES_PER_ROW, least_entries // LANES)
-        self._share = min(wanted // self._threads + width, blocks * width)
-        """Each thread's share of the lists. Only what is used of it takes memory."""
-        self._stored = Stored(
-            starts=np.zeros(blocks, np.int64),
-            ends=np.zeros(blocks, np.int64),
-            columns=np.empty(self._threads * self._share, np.int32),
-            entries=np.empty(self._threads * self._share * LANES, dtype),
-            peaks=np.empty(blocks * LANES),
-        )
-        self._places = np.empty(len(rows.order), np.int64)
-        self._places[rows.order] = np.arange(len(rows.order))
-        """Where each row is in the tree."""
+class _Anchor(NamedTuple):
+    """A search, and what its first pass has left for the later ones."""
 
-    def anchor(self, h: Tensor, scale: float, depth: float) -> None:
-        in_order = _in_order(h, self._columns, -math.inf)
-        self._search = Search(
-            x=self._rows.points,
-            y=self._columns.points,
-            columns=self._columns.order,
-            h=in_order,
-            range_of_h=-float(in_order.min(initial=0, where=in_order > -math.inf)),
+    scale: float
+    search: Search
+    store: Store
+    peaks: np.ndarray
+
+
+def passes(
+    x: Tensor, y: Tensor, metric: str, dtype: torch.dtype
+) -> tuple["SparsePass", "SparsePass"]:
+    """See ``costs.base.Passes``."""
+    rows, columns, distances = Tree(x), Tree(y), _Distances(KINDS.index(metric), NUMPY[dtype])
+    return SparsePass(rows, columns, distances), SparsePass(columns, rows, distances)
+
+
+class SparsePass:
+    """Each method runs its kernel again if float32 has proved too coarse."""
+
+    def __init__(self, rows: Tree, columns: Tree, distances: _Distances) -> None:
+        self._rows, self._columns, self._distances = rows, columns, distances
+        self._threads = thread_count(rows.width // LANES, LANES * columns.width)
+        self._anchor: _Anchor | None = None
+
+    def _in_bits(self, logits: Logits) -> np.ndarray:
+        return self._columns.arranged(logits.h, -math.inf) * LOG2_E
+
+    def _search(self, logits: Logits, margin: float = 0.0, k: int = 1) -> Search:
+        kind, dtype = self._distances.kind, self._distances.dtype
+        h, x = self._in_bits(logits), self._rows.blocks(dtype)
+        with np.errstate(over="ignore"):  # what the dtype cannot hold is as good as infinite
+            psi, scale = h.round().astype(dtype), dtype.type(LOG2_E * logits.scale)
+        return Search(
+            kind=kind,
+            x=x,
+            y=self._columns.blocks(dtype),
+            h=h,
+            psi=psi,
+            factors=np.exp2(_difference(h, h.round())).astype(dtype),
+            range_of_h=-float(h.min(initial=0, where=h > -math.inf)),
             scale=scale,
-            depth=depth,
-            levels=self._levels,
-            progress=np.empty(0, np.int64),
+            depth=LOG2_E * logits.depth + margin,
+            k=k,
+            has_boxes=kind == SQEUCLIDEAN and x.shape[1] <= MOST_AXES,
         )
-        self._holds_all = False
 
-    def _parts(self) -> Iterator[Stored]:
-        """Have each block of rows stored once. The others have empty lists meanwhile."""
-        if self._holds_all:
-            yield self._stored
-            return
-        blocks, patch = len(self._rows.points), 1 << self._levels
-        search = self._search._replace(progress=np.arange(0, blocks, patch))
-        ends = np.minimum(search.progress + patch, blocks)
-        is_first = True
-        while (search.progress < ends).any():
-            self._store_more(search)
-            self._holds_all = is_first and bool((search.progress == ends).all())
-            is_first = False
-            yield self._stored
+    def _run(
+        self,
+        kernel: CompiledKernel,
+        search: Search,
+        tasks: Sequence[Any],
+        channels: int = 0,
+        fixed: bool = False,
+    ) -> bool:
+        """Run the kernel on every block of rows, with a thread for each task.
 
-    def _store_more(self, search: Search) -> None:
-        threads, blocks = self._threads, len(search.y)
-        self._stored.ends[:] = 0
-        rooms = [np.array([k, k + 1]) * self._share for k in range(threads)]
-        lists = np.empty((threads, self._levels + 2, blocks + 1), np.int32)
-        lists[:, -1, 0], lists[:, -1, 1:] = blocks, np.arange(blocks)
-        scores = np.empty((threads, blocks * LANES**2))
-        run = search_patches.load(self._dtype)
+        Return False if float32 was too coarse. The next search is then in float64.
+        """
+        memories, run = [new_block_memory(search) for _ in tasks], kernel.load(search.x.dtype)
 
-        def work(k: int, cursor: np.ndarray) -> bool:
-            return run(cursor, search, self._stored, rooms[k], lists[k], scores[k])
+        def work(thread: int, cursor: np.ndarray) -> bool:
+            is_last: bool = run(cursor, search, memories[thread], tasks[thread])
+            return is_last
 
-        share_out(work, len(search.progress), threads, 1)
+        blocks, d, _ = search.x.shape
+        block_cost = LANES * len(search.h) * (1 + (d + channels) // _AXES_PER_PAIR)
+        share_out(work, blocks, len(tasks), PAIRS_PER_RETURN // block_cost, fixed)
+
+        # A row's shift bounds the costs of the pairs that count for it.
+        largest_shift = max(memory.largest_shifts.max() for memory in memories)
+        is_too_coarse = largest_shift > LOG2_E * FLOAT32_OUTLIERS and search.h.max() == 0
+        if is_too_coarse and search.x.dtype == FLOAT32:
+            self._distances.dtype = FLOAT64
+        return search.x.dtype == self._distances.dtype
+
+    def _drift(self, logits: Logits) -> np.ndarray | None:
+        """How far ``h`` has moved from the anchor's, if that still holds all the large terms."""
+        anchor = self._anchor
+        if not anchor or anchor.scale != logits.scale:
+            return None
+        drift = _difference(self._in_bits(logits), anchor.search.h)
+        is_near = drift.max() - drift.min() <= _MARGIN
+        return drift if is_near and anchor.search.x.dtype == self._distances.dtype else None
+
+    def _new_anchor(self, logits: Logits) -> _Anchor:
+        """It takes over the last one's memory."""
+        last, search = self._anchor, self._search(logits, _MARGIN)
+        has_store = last and last.search.x.dtype == search.x.dtype
+        store = last.store if last and has_store else new_store(search)
+        return _Anchor(logits.scale, search, store, np.empty(self._rows.width))
 
     def sums(
-        self, values: Tensor, power: int = 0, offsets: tuple[Tensor, Tensor] | None = None
+        self,
+        logits: Logits,
+        values: Tensor,
+        power: int = 0,
+        offsets: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        rows = columns = np.empty(0)
-        if offsets is not None:
-            rows, columns = _in_order(offsets[0], self._rows, 0.0), offsets[1].contiguous().numpy()
-        sums = np.zeros((len(values), len(self._stored.peaks)))
-        product = SparseProduct(values.contiguous().numpy(), power, rows, columns, sums)
-        turn = PAIRS_PER_RETURN // (_ENTRIES_PER_ROW * LANES * len(values))
-        run = add_sums.load(self._dtype)
-        for stored in self._parts():
+        rows, columns, drift = self._rows, self._columns, self._drift(logits)
+        if drift is None or self._anchor is None:
+            self._anchor = self._new_anchor(logits)
+        _, search, store, peaks = self._anchor
+        factors = search.factors if drift is None else search.factors * np.exp2(drift)
+        product = SparseProduct(
+            values=(columns.arranged(values) * factors).astype(search.x.dtype),
+            power=power,
+            row_offsets=rows.arranged(offsets[0]) * LOG2_E if offsets else np.empty(0),
+            column_offsets=columns.arranged(offsets[1]) * LOG2_E if offsets else np.empty(0),
+            peaks=peaks,
+            sums=np.empty((len(values), rows.width)),
+            store=store,
+            is_first=drift is None,
+        )
+        if not self._run(sum_rows, search, [product] * self._threads, len(values)):
+            return self.sums(logits, values, power, offsets)
+        return rows.restored(peaks) / LOG2_E, rows.restored(product.sums) / LOG2_E**power
 
-            def work(_: int, cursor: np.ndarray, stored: Stored = stored) -> bool:
-                return run(cursor, stored, product)
+    def flows(self, logits: Logits, masses: Tensor, cells: Tensor) -> Tensor:
+        search, count = self._search(logits), int(cells.max()) + 1
+        threads = max(1, min(self._threads, working_set(masses) // count**2))
+        arranged = self._rows.arranged(masses), self._columns.arranged(cells).astype(np.int64)
+        tasks = [CellFlows.empty(*arranged, count, search.x.dtype) for _ in range(threads)]
+        if not self._run(add_flows, search, tasks, fixed=True):
+            return self.flows(logits, masses, cells)
+        flows = torch.from_numpy(functools.reduce(np.add, (task.flows for task in tasks)))
+        return flows + flows.T
 
-            share_out(work, len(stored.starts), self._threads, turn)
-        peaks = self._stored.peaks.take(self._places)
-        return torch.from_numpy(peaks), torch.from_numpy(sums.take(self._places, 1))
+    def best_columns(self, logits: Logits, k: int) -> tuple[Tensor, Tensor]:
+        rows, shape = self._rows, (self._rows.width, k)
+        best = BestColumns(np.empty(shape), np.zeros(shape, np.int64), np.empty(rows.width))
+        if not self._run(find_best_columns, self._search(logits, k=k), [best] * self._threads):
+            return self.best_columns(logits, k)
+        log_shares = (rows.restored(best.scores.T) - rows.restored(best.log_totals)) / LOG2_E
+        return log_shares.T, rows.restored(self._columns.order[best.columns.T]).T
 
-    def flows(self, values: Tensor, masses: Tensor, most_cells: int) -> CellGraph:
-        order = self._columns.order
-        level = max(0, math.ceil(math.log2(len(order) / most_cells)))
-        cells = np.empty(len(order), np.int64)
-        cells[order] = np.arange(len(order)) >> level
-        count = int(cells[order[-1]]) + 1
-        flows, scratch = np.zeros((count, count)), (np.empty(count * LANES), np.empty_like(cells))
-        weights = values.contiguous().numpy(), _in_order(masses, self._rows, 0.0)
-        for stored in self._parts():
-            add_flows.load(self._dtype)(stored, *weights, cells, *scratch, flows)
-        lower = torch.from_numpy(flows)
-        return CellGraph(torch.from_numpy(cells), lower + lower.T)
+    def draw_columns(self, logits: Logits, rows: Tensor, uniforms: Tensor) -> Tensor:
+        places, order = torch.from_numpy(self._rows.places)[rows].sort()
+        starts = torch.searchsorted(places, torch.arange(self._rows.width + 1))
+        draws = Draws(starts.numpy(), uniforms[order].numpy(), np.zeros(len(rows), np.int64))
+        if not self._run(draw_columns, self._search(logits), [draws] * self._threads):
+            return self.draw_columns(logits, rows, uniforms)
+        columns = torch.from_numpy(self._columns.order.take(draws.columns, mode="clip"))
+        return torch.empty_like(rows).scatter_(0, order, columns)
 
 
-def _in_order(values: Tensor, tree: Tree, padding: float) -> np.ndarray:
-    result = np.full(LANES * len(tree.points), padding)
-    result[: len(tree.order)] = values.numpy()[tree.order]
-    return result
+def _difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """It is 0 where both are -inf."""
+    return np.subtract(first, second, np.zeros_like(first), where=first != second)

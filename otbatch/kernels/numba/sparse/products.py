@@ -1,113 +1,155 @@
-"""The kernels that use the stored entries. They sum in float64."""
+"""The kernels that sum a block's entries."""
 
 from typing import NamedTuple
 
-from ..internals.annotations import Doubles, Doubles2D, Indices
-from ..jit import kernel, routine
-from ..simd import (
-    LANES,
-    Pointer,
-    Vector,
-    at,
-    converted,
-    filled,
-    load,
-    log2,
-    maximum,
-    pointer,
-    store,
-    total,
-)
-from ..threads import claim
-from .search import Stored
+import numpy as np
 
-_LEAST = 1e-300  # of a divisor or a logarithm's argument
+from ..internals.annotations import Doubles, Doubles2D, Indices, Reals, Reals2D
+from ..jit import kernel, routine
+from ..simd import LANES, at, clamp, converted, filled, load, pointer, store, total
+from ..threads import claim
+from .entries import BlockMemory, column_at, find_entries, row_sums, transposed_tile
+from .search import Search
+from .store import NOT_STORED, Store, keep_block, stored_sums
+
+_LARGEST_LOG = 1e18  # beyond any C / reg that a plan resolves, yet its square is a float32
+_LEAST = 1e-30  # of a divisor
 
 
 class SparseProduct(NamedTuple):
-    """The arguments of ``Truncation.sums``, with what is per row in the order of the rows' tree."""
+    """The arguments and results of ``Pass.sums``, in the trees' orders."""
 
-    values: Doubles2D
+    values: Reals2D
+    """Times ``Search.factors``."""
     power: int
-    rows: Doubles
-    columns: Doubles
+    row_offsets: Doubles
+    column_offsets: Doubles
+    peaks: Doubles
     sums: Doubles2D
+    store: Store
+    is_first: bool
+    """Whether this is the first pass with its ``Search``. It then fills the store."""
 
 
 @routine
-def _entries(stored: Stored, place: int) -> Vector:
-    return converted(pointer(stored.peaks), load(pointer(stored.entries), place * LANES))
+def _multiply_by_logs(
+    search: Search, memory: BlockMemory, product: SparseProduct, block: int, width: int
+) -> None:
+    costs, entries = pointer(memory.costs), pointer(memory.entries)
+    column_offsets = pointer(product.column_offsets)
+    for j in range(0, width, LANES):
+        offsets = load(column_offsets, column_at(memory, j))
+        for row in range(LANES):
+            place, own = row * width + j, product.row_offsets[block * LANES + row]
+            logs = offsets + own - converted(column_offsets, load(costs, place)) * search.scale
+            factors = converted(entries, clamp(logs, -_LARGEST_LOG, _LARGEST_LOG))
+            factors = factors * factors if product.power == 2 else factors
+            store(entries, place, load(entries, place) * factors)
 
 
 @routine
-def _sum(stored: Stored, block: int, values: Pointer) -> Vector:
-    """A block's rows times ``values``. Two chains hide the latency of a multiply-add."""
-    start, end, columns = stored.starts[block], stored.ends[block], pointer(stored.columns)
-    even = odd = filled(values, 0.0)
-    for place in range(start, end - 1, 2):
-        even = even + _entries(stored, place) * values[columns[place]]
-        odd = odd + _entries(stored, place + 1) * values[columns[place + 1]]
-    if (end - start) & 1:
-        even = even + _entries(stored, end - 1) * values[columns[end - 1]]
-    return even + odd
+def _sum_channels(memory: BlockMemory, product: SparseProduct, block: int, width: int) -> None:
+    """From the entries in ``memory``, or from the store if ``width`` is negative."""
+    for channel in range(len(product.values)):
+        values = at(pointer(product.values), channel * product.values.shape[1])
+        sums = at(pointer(product.sums), channel * product.sums.shape[1] + block * LANES)
+        if width < 0:
+            stored_sums(product.store, block, values, sums)
+        else:
+            store(sums, 0, row_sums(memory, width, values))
 
 
-@routine
-def _sum_with_logs(stored: Stored, product: SparseProduct, block: int, values: Pointer) -> Vector:
-    sums, rows = filled(values, 0.0), load(pointer(product.rows), block * LANES)
-    rows = rows + load(pointer(stored.peaks), block * LANES)
-    for place in range(stored.starts[block], stored.ends[block]):
-        entries, j = _entries(stored, place), stored.columns[place]
-        logs = log2(maximum(entries, _LEAST)) + (rows + product.columns[j])
-        sums = sums + entries * (logs if product.power == 1 else logs * logs) * values[j]
-    return sums
-
-
-@kernel("the products of fine clouds")
-def add_sums(cursor: Indices, stored: Stored, product: SparseProduct) -> bool:
+@kernel("the sums over large clouds")
+def sum_rows(cursor: Indices, search: Search, memory: BlockMemory, product: SparseProduct) -> bool:
     """Take one turn of the cursor's blocks of rows. Return True if there were none."""
     first, end = claim(cursor)
+    peaks, kept = pointer(product.peaks), product.store
+    # Each turn has its own part of the store, so what is stored does not depend on timing.
+    free, end_of_room = first * kept.room, end * kept.room
     for block in range(first, end):
-        if stored.ends[block] <= stored.starts[block]:
+        if product.is_first:
+            kept.starts[block] = NOT_STORED
+        if kept.starts[block] != NOT_STORED and not product.power:
+            _sum_channels(memory, product, block, -1)
             continue
-        for channel in range(len(product.values)):
-            values = at(pointer(product.values), channel * product.values.shape[1])
-            if product.power:
-                sums = _sum_with_logs(stored, product, block, values)
-            else:
-                sums = _sum(stored, block, values)
-            store(pointer(product.sums), channel * product.sums.shape[1] + block * LANES, sums)
+        width = find_entries(search, memory, block)
+        store(peaks, block * LANES, 0.0 - converted(peaks, load(pointer(memory.phi), 0)))
+        if product.is_first and free + width <= end_of_room:
+            free = keep_block(kept, memory, width, block, free)
+        if product.power:
+            _multiply_by_logs(search, memory, product, block, width)
+        _sum_channels(memory, product, block, width)
     return first >= end
 
 
-@kernel("the preconditioner of fine clouds")
-def add_flows(
-    stored: Stored,
-    values: Doubles,
-    masses: Doubles,
-    cells: Indices,
-    shares: Doubles,
-    owners: Indices,
-    flows: Doubles2D,
-) -> None:
-    """Add to the lower triangle of ``Truncation.flows``.
+class CellFlows(NamedTuple):
+    """One thread's part of ``Pass.flows``, in the trees' orders."""
 
-    Args:
-        shares, owners: Scratch for one block: its rows' sums over some cells, and which those are.
-    """
-    runs = pointer(shares)
-    for block in range(len(stored.starts)):
-        count, sums = 0, filled(runs, _LEAST)
-        place, end = stored.starts[block], stored.ends[block]
-        while place < end:  # the columns come in the order of their cells
-            cell, run = cells[stored.columns[place]], filled(runs, 0.0)
-            while place < end and cells[stored.columns[place]] == cell:
-                run = run + _entries(stored, place) * values[stored.columns[place]]
-                place += 1
-            store(runs, count * LANES, run)
-            owners[count], count, sums = cell, count + 1, sums + run
+    masses: Doubles
+    cells: Indices
+    """Each column's."""
+    reached: Indices
+    """The cells that a block of rows sends mass to."""
+    last_blocks: Indices
+    """For each cell, the last block that has reached it."""
+    shares: Reals
+    """For each cell, the share of each row that it receives."""
+    flows: Doubles2D
+    """Each pair of cells is counted on one side of the diagonal."""
+
+    @staticmethod
+    def empty(masses: np.ndarray, cells: np.ndarray, count: int, dtype: np.dtype) -> "CellFlows":
+        return CellFlows(
+            masses=masses,
+            cells=cells,
+            reached=np.empty(count, np.int64),
+            last_blocks=np.full(count, -1, np.int64),
+            shares=np.empty(count * LANES, dtype),
+            flows=np.zeros((count, count)),
+        )
+
+
+@routine
+def _sum_cells(search: Search, memory: BlockMemory, task: CellFlows, block: int, width: int) -> int:
+    """Fill ``task.reached``, and put those cells' sums in ``task.shares``. Return their number."""
+    sums, last_blocks, count = pointer(task.shares), pointer(task.last_blocks), 0
+    for j in range(0, width, LANES):
+        tile = transposed_tile(memory, width, j)
+        cells = at(pointer(task.cells), column_at(memory, j))
+        factors = at(pointer(search.factors), column_at(memory, j))
+        for lane in range(LANES):
+            cell, own = cells[lane], load(tile, lane * LANES) * factors[lane]
+            if last_blocks[cell] == block:
+                own = own + load(sums, cell * LANES)
+            else:
+                last_blocks[cell], task.reached[count] = block, cell
+                count += 1
+            store(sums, cell * LANES, own)
+    return count
+
+
+@routine
+def _normalise_rows(task: CellFlows, count: int) -> None:
+    shares, reached = pointer(task.shares), pointer(task.reached)
+    sums = filled(shares, _LEAST)
+    for place in range(count):
+        sums = sums + load(shares, reached[place] * LANES)
+    for place in range(count):
+        store(shares, reached[place] * LANES, load(shares, reached[place] * LANES) / sums)
+
+
+@kernel("the preconditioner of fine clouds")
+def add_flows(cursor: Indices, search: Search, memory: BlockMemory, task: CellFlows) -> bool:
+    """Take one turn of the cursor's blocks of rows. Return True if there were none."""
+    first, end = claim(cursor)
+    shares, reached = pointer(task.shares), pointer(task.reached)
+    for block in range(first, end):
+        count = _sum_cells(search, memory, task, block, find_entries(search, memory, block))
+        _normalise_rows(task, count)
+        masses = converted(shares, load(pointer(task.masses), block * LANES))
         for own in range(count):
-            store(runs, own * LANES, load(runs, own * LANES) / sums)
-            weighted = load(runs, own * LANES) * load(pointer(masses), block * LANES)
+            weighted = load(shares, reached[own] * LANES) * masses
+            flows = at(pointer(task.flows), reached[own] * len(task.flows))
             for other in range(own):
-                flows[owners[own], owners[other]] += total(weighted * load(runs, other * LANES))
+                flows[reached[other]] += total(weighted * load(shares, reached[other] * LANES))
+    return first >= end

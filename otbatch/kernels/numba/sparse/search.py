@@ -1,30 +1,31 @@
-"""The kernel that finds and stores the large entries of each block of eight rows.
+"""Find the blocks of columns that may matter to a block of eight rows.
 
-In bits, a pair's *score* is ``h_j - scale * |x_i - y_j|**2``. An entry is large if it is within
-``depth`` of its row's best. Each cell of rows inherits a list of blocks of columns from the cell
-above it, and strikes out those that cannot be large anywhere in its box. If column k is the best
-at the box's centre c, then for any x::
+In bits, a pair's *score* is ``h_j - scale * C_ij``. It matters if it is within ``depth`` of its
+row's best, or among the row's ``k`` best. Each box of rows inherits a list of blocks of columns
+from the box around it, and strikes out those that cannot matter anywhere in it. For squared
+distances, if column w is the best at the box's centre c, then for any x::
 
-    score(x, j) - score(x, k) = score(c, j) - score(c, k) + 2 scale (x - c) . (y_j - y_k)
+    score(x, j) - score(x, w) = score(c, j) - score(c, w) + 2 scale (x - c) . (y_j - y_w)
 
 The last term is bounded over the box. So no pair is ever left out on a guess.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ....costs.sparse import MOST_AXES
-from ..internals.annotations import Doubles, Doubles3D, Indices, Int32s, Int32s2D, Reals
-from ..jit import kernel, routine, separate
+import numpy as np
+
+from ..internals.annotations import Doubles, Doubles2D, Indices, Int32s2D, Real, Reals, Reals3D
+from ..jit import routine, separate
 from ..simd import (
     LANES,
     Pointer,
     Vector,
     absolute,
     any_less,
+    as_float64,
     at,
     converted,
-    exp2,
     filled,
     if_less,
     largest,
@@ -34,190 +35,156 @@ from ..simd import (
     pointer,
     store,
 )
-from ..threads import claim
+from .heap import clear_heap, push_each
 
-_BLOCK = MOST_AXES * LANES  # coordinates
+# A box of the lowest level has 2**_FIRST blocks of rows, and each level 2**_STEP times as many.
+_FIRST, _STEP = 1, 2
 _ROUNDING = 2.0**-48  # of a score, relative to its terms
+_CENTRE, _REACH, _WINNER = range(3)
 
 
 class Search(NamedTuple):
-    x: Doubles3D
-    """As ``Tree.points``, and so is ``y``."""
-    y: Doubles3D
-    columns: Int32s
-    """Their ``Tree.order``."""
+    kind: int
+    x: Reals3D
+    """As ``Tree.blocks``, and so is ``y``."""
+    y: Reals3D
     h: Doubles
-    """In that order, with -inf in the padding. Its largest entry is 0."""
+    """In the order of the columns' tree, with -inf in the padding. Its largest entry is 0."""
+    psi: Reals
+    """The nearest integers."""
+    factors: Reals
+    """``2**(h - psi)``."""
     range_of_h: float
-    scale: float
+    scale: Real
     depth: float
-    levels: int
-    """A *patch* of ``2**levels`` blocks of rows is one thread's task."""
-    progress: Indices
-    """For each patch, the first block that is yet to be stored."""
+    k: int
+    has_boxes: bool
+    """If not, every block of columns is on the list."""
 
 
-class Stored(NamedTuple):
-    """A block of rows has a list of columns, and a vector of eight entries for each."""
-
-    starts: Indices
-    """Where each block's list starts."""
-    ends: Indices
-    columns: Int32s
-    entries: Reals
-    """``2**(score - peak)``."""
-    peaks: Doubles
-    """In the order of the rows' tree."""
-
-
-class _Box(NamedTuple):
-    centre: Any
-    reach: Any
-    """Its sides, times ``scale``."""
+class SearchMemory(NamedTuple):
+    lists: Int32s2D
+    """One for each level of boxes, and then that of all columns. Each begins with its length."""
+    boxes: Indices
+    """For each level, the box that its list is for."""
+    box: Doubles2D
+    """Its centre; its sides, times ``scale``; and the column that is best at the centre."""
+    vector: Doubles
+    """Room for one, so that its lanes can be read."""
+    heap: Doubles
+    heap_columns: Indices
+    scores: Doubles
+    """At the box's centre, of the columns on the list above it."""
 
 
-@routine
-def _extent(x: Pointer, blocks: int, scale: float) -> tuple[float, float]:
-    lows = highs = load(x, 0)
-    for place in range(0, blocks * _BLOCK, _BLOCK):
-        lows, highs = minimum(load(x, place), lows), maximum(load(x, place), highs)
-    low, high = -largest(0.0 - lows), largest(highs)
-    return (low + high) / 2, scale * (high - low)
-
-
-@routine
-def _box_of(search: Search, first: int, end: int) -> _Box:
-    x, blocks = at(pointer(search.x), first * _BLOCK), min(end, len(search.x)) - first
-    centre_0, reach_0 = _extent(x, blocks, search.scale)
-    centre_1, reach_1 = _extent(at(x, LANES), blocks, search.scale)
-    centre_2, reach_2 = _extent(at(x, 2 * LANES), blocks, search.scale)
-    return _Box((centre_0, centre_1, centre_2), (reach_0, reach_1, reach_2))
-
-
-@routine
-def _gaps(block: Pointer, point: Any) -> tuple[Vector, Vector, Vector]:
-    return (
-        load(block, 0) - point[0],
-        load(block, LANES) - point[1],
-        load(block, 2 * LANES) - point[2],
+def new_search_memory(search: Search) -> SearchMemory:
+    blocks, d, _ = search.y.shape
+    levels = len(range(_FIRST, len(search.x).bit_length(), _STEP)) if search.has_boxes else 0
+    lists = np.empty((levels + 1, blocks + 1), np.int32)
+    lists[-1, 0], lists[-1, 1:] = blocks, np.arange(blocks)
+    return SearchMemory(
+        lists=lists,
+        boxes=np.full(levels + 1, -1, np.int64),
+        box=np.empty((3, d)),
+        vector=np.empty(LANES),
+        heap=np.empty(search.k),
+        heap_columns=np.empty(search.k, np.int64),
+        scores=np.empty(blocks * LANES),
     )
 
 
 @routine
-def _squared_distances(block: Pointer, point: Any) -> Vector:
-    first, second, third = _gaps(block, point)
-    return first * first + second * second + third * third
+def _measure_box(search: Search, box: Doubles2D, first: int, end: int) -> None:
+    """Find the centre and the sides of the box around these blocks of rows."""
+    x, d = pointer(search.x), search.x.shape[1]
+    for axis in range(d):
+        lows = highs = load(x, (first * d + axis) * LANES)
+        for block in range(first, min(end, len(search.x))):
+            own = load(x, (block * d + axis) * LANES)
+            lows, highs = minimum(own, lows), maximum(own, highs)
+        low, high = -as_float64(largest(0.0 - lows)), as_float64(largest(highs))
+        box[_CENTRE, axis], box[_REACH, axis] = (low + high) / 2, search.scale * (high - low)
 
 
 @routine
-def _point(y: Pointer, j: int) -> tuple[float, float, float]:
-    place = at(y, (j >> 3) * _BLOCK + (j & (LANES - 1)))
-    return place[0], place[LANES], place[2 * LANES]
+def _gaps(search: Search, block: int, axis: int, coordinate: float) -> Vector:
+    """From a point to a block of columns, along one axis, in float64."""
+    own = load(pointer(search.y), (block * search.y.shape[1] + axis) * LANES)
+    return converted(pointer(search.h), own) - coordinate
 
 
-@separate
-def _strike_out(
-    search: Search, box: _Box, given: Pointer, count: int, kept: Pointer, scores: Pointer
-) -> int:
-    """Copy the blocks of columns that may matter to the box, and return how many there are."""
-    y, h, scale = pointer(search.y), pointer(search.h), search.scale
-    # Score every column at the box's centre. The winner is the best of them.
+@routine
+def _score_at_centre(search: Search, memory: SearchMemory, given: Pointer, count: int) -> float:
+    """Score the given blocks at the box's centre, and note the winner. Return its score."""
+    h, scores, box = pointer(search.h), pointer(memory.scores), memory.box
     best, places = filled(h, -math.inf), filled(h, 0.0)
-    for k in range(count):
-        own = (
-            load(h, given[k] * LANES)
-            - _squared_distances(at(y, given[k] * _BLOCK), box.centre) * scale
-        )
-        store(scores, k * LANES, own)
-        places, best = if_less(best, own, k, places), maximum(own, best)
+    for place in range(count):
+        squares = filled(h, 0.0)
+        for axis in range(box.shape[1]):
+            gaps = _gaps(search, given[place], axis, box[_CENTRE, axis])
+            squares = squares + gaps * gaps
+        own = load(h, given[place] * LANES) - squares * search.scale
+        store(scores, place * LANES, own)
+        places, best = if_less(best, own, place, places), maximum(own, best)
     top = largest(best)
     place, lane = int(largest(if_less(best, top, 0.0, places))), 0
     while lane < LANES - 1 and scores[place * LANES + lane] < top:
         lane += 1
-    winner = _point(y, given[place] * LANES + lane)
-
-    # Keep a block if a column could come within the depth of the winner anywhere in the box.
-    floor, reach = top - search.depth - _ROUNDING * (abs(top) + search.range_of_h), box.reach
-    survivors = 0
-    for k in range(count):
-        first, second, third = _gaps(at(y, given[k] * _BLOCK), winner)
-        gains = (
-            absolute(first) * reach[0] + absolute(second) * reach[1] + absolute(third) * reach[2]
-        )
-        kept[survivors] = given[k]
-        survivors += any_less(floor, minimum(load(scores, k * LANES) + gains, math.inf))
-    return survivors
-
-
-@separate
-def _store_block(
-    search: Search,
-    stored: Stored,
-    block: int,
-    given: Pointer,
-    count: int,
-    scores: Pointer,
-    end: int,
-) -> int:
-    """Append its large entries to the lists, which have this ``end``. Return the new one."""
-    x, y, h = at(pointer(search.x), block * _BLOCK), pointer(search.y), pointer(search.h)
-    scale, peaks = search.scale, filled(h, -math.inf)
-    for k in range(count):
-        for lane in range(LANES):
-            j = given[k] * LANES + lane
-            own = h[j] - _squared_distances(x, _point(y, j)) * scale
-            store(scores, (k * LANES + lane) * LANES, own)
-            peaks = maximum(own, peaks)
-    store(pointer(stored.peaks), block * LANES, peaks)
-
-    start, last = end, len(search.columns) - 1
-    entries, columns, depth = pointer(stored.entries), pointer(stored.columns), search.depth
-    for k in range(count):
-        for lane in range(LANES):
-            exponents = load(scores, (k * LANES + lane) * LANES) - peaks
-            store(entries, end * LANES, converted(entries, exponents))
-            columns[end] = search.columns[min(given[k] * LANES + lane, last)]
-            end += any_less(-depth, exponents)
-    for place in range(start * LANES, end * LANES, LANES):
-        store(entries, place, exp2(load(entries, place)))
-    stored.starts[block], stored.ends[block] = start, end
-    return end
+    for axis in range(box.shape[1]):
+        box[_WINNER, axis] = search.y[given[place], axis, lane]
+    return top
 
 
 @routine
-def _do_patch(
-    search: Search, stored: Stored, patch: int, room: Indices, lists: Int32s2D, scores: Doubles
-) -> None:
-    """Store a patch's blocks, until ``room``, this thread's range of the lists, runs out."""
-    first, end = search.progress[patch], min((patch + 1) << search.levels, len(search.x))
-    for block in range(first, end):
-        for level in range(search.levels, -1, -1):  # a list begins with its length
-            start = block >> level << level
-            if block in (first, start):
-                box = _box_of(search, start, start + (1 << level))
-                given = at(pointer(lists), (level + 1) * lists.shape[1])
-                kept = at(pointer(lists), level * lists.shape[1])
-                kept[0] = _strike_out(
-                    search, box, at(given, 1), given[0], at(kept, 1), pointer(scores)
-                )
-        count = lists[0, 0]
-        if room[0] + count * LANES > room[1]:
-            return
-        given = at(pointer(lists), 1)
-        room[0] = _store_block(search, stored, block, given, count, pointer(scores), room[0])
-        search.progress[patch] = block + 1
+def _gains(search: Search, box: Doubles2D, block: int) -> Vector:
+    """The most that these columns gain on the winner, or lose to it, anywhere in the box."""
+    gains = filled(pointer(box), 0.0)
+    for axis in range(box.shape[1]):
+        gains = gains + absolute(_gaps(search, block, axis, box[_WINNER, axis])) * box[_REACH, axis]
+    return gains
 
 
-@kernel("the search in fine clouds")
-def search_patches(
-    cursor: Indices, search: Search, stored: Stored, room: Indices, lists: Int32s2D, scores: Doubles
-) -> bool:
-    """Take one turn of the cursor's patches. Return True if there were none.
+@routine
+def _score_of_k_columns(search: Search, memory: SearchMemory, given: Pointer, count: int) -> float:
+    """A score that ``k`` columns reach everywhere in the box, with the winner's held fixed."""
+    heap, columns = pointer(memory.heap), pointer(memory.heap_columns)
+    clear_heap(heap, search.k)
+    for place in range(count):
+        own = load(pointer(memory.scores), place * LANES) - _gains(search, memory.box, given[place])
+        push_each(heap, columns, search.k, own, 0, pointer(memory.vector))
+    return heap[0]
 
-    Args:
-        lists: Of blocks of columns: one for each level, and above them that of all.
-    """
-    first, end = claim(cursor)
-    for patch in range(first, end):
-        _do_patch(search, stored, patch, room, lists, scores)
-    return first >= end
+
+@separate
+def _strike_out(
+    search: Search, memory: SearchMemory, given: Pointer, count: int, kept: Pointer
+) -> int:
+    """Copy the blocks of columns that may matter to the box, and return how many there are."""
+    if count == 0:
+        return 0
+    floor = _score_at_centre(search, memory, given, count) - search.depth
+    if search.k > 1:
+        floor = min(floor, _score_of_k_columns(search, memory, given, count))
+    floor -= _ROUNDING * (abs(floor) + search.range_of_h)
+    survivors, scores = 0, pointer(memory.scores)
+    for place in range(count):
+        best = load(scores, place * LANES) + _gains(search, memory.box, given[place])
+        kept[survivors] = given[place]
+        survivors += any_less(floor, minimum(best, math.inf))  # NaN counts as inf
+    return survivors
+
+
+@routine
+def find_candidates(search: Search, memory: SearchMemory, block: int) -> bool:
+    """Make the lowest list right for this block of rows. Return whether it is a new one."""
+    lists, stride, top = pointer(memory.lists), memory.lists.shape[1], len(memory.lists) - 1
+    is_new, memory.boxes[top] = memory.boxes[top] < 0, 0
+    for level in range(top - 1, -1, -1):
+        shift = _FIRST + level * _STEP
+        box = block >> shift
+        if memory.boxes[level] != box:
+            is_new, memory.boxes[level] = True, box
+            _measure_box(search, memory.box, box << shift, (box + 1) << shift)
+            given, kept = at(lists, (level + 1) * stride), at(lists, level * stride)
+            kept[0] = _strike_out(search, memory, at(given, 1), given[0], at(kept, 1))
+    return is_new

@@ -1,36 +1,48 @@
 """Points in an order in which each aligned run of 8, 16, 32 and so on is a compact *cell*."""
 
-from typing import Any, NamedTuple
+import functools
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ....costs.sparse import MOST_AXES
-from ..internals.annotations import Doubles2D, Int32s
+from ..internals.annotations import Doubles2D, Indices
 from ..jit import FLOAT64, kernel, routine
 from ..simd import LANES
 
 
-class Tree(NamedTuple):
-    points: Any
-    """(blocks, 3, 8), in float64. Missing axes are 0, and the last point fills up its block."""
-    order: Any
-    """Where each of them is in the input."""
+class Tree:
+    def __init__(self, given: Tensor) -> None:
+        size, d = given.shape
+        points = np.array(given.numpy(), order="C")
+        self.order = np.arange(size, dtype=np.int64)
+        """Where each point of the tree is in the input."""
+        _sort.load(FLOAT64)(points, self.order)
+        self.places = np.empty_like(self.order)
+        """Where each point of the input is in the tree."""
+        self.places[self.order] = np.arange(size)
+        padded = np.pad(points, ((0, -size % LANES), (0, 0)), "edge")
+        self.width = len(padded)
+        self.blocks = functools.cache(
+            functools.partial(np.ascontiguousarray, padded.reshape(-1, LANES, d).swapaxes(1, 2))
+        )
+        """The points (blocks, d, 8) in a given dtype. The last one fills up its block."""
 
-    @staticmethod
-    def of(given: Tensor) -> "Tree":
-        size, axes = given.shape
-        points, order = np.zeros((size, MOST_AXES)), np.arange(size, dtype=np.int32)
-        points[:, :axes] = given.numpy()
-        _sort.load(FLOAT64)(points, order)
-        blocks = np.pad(points, ((0, -size % LANES), (0, 0)), "edge").reshape(-1, LANES, MOST_AXES)
-        return Tree(np.ascontiguousarray(blocks.transpose(0, 2, 1)), order)
+    def arranged(self, values: Tensor, padding: float = 0.0) -> np.ndarray:
+        """From (..., size) in the input's order to (..., width) in the tree's, in float64."""
+        result = np.full((*values.shape[:-1], self.width), padding)
+        result[..., : len(self.order)] = values.numpy().take(self.order, -1)
+        return result
+
+    def restored(self, values: np.ndarray) -> Tensor:
+        """The reverse of ``arranged``."""
+        return torch.from_numpy(values.take(self.places, -1))
 
 
 @routine
 def _longest_axis(points: Doubles2D, start: int, end: int) -> int:
     longest, greatest = 0, 0.0
-    for axis in range(MOST_AXES):
+    for axis in range(points.shape[1]):
         low = high = points[start, axis]
         for k in range(start, end):
             low, high = min(low, points[k, axis]), max(high, points[k, axis])
@@ -40,14 +52,14 @@ def _longest_axis(points: Doubles2D, start: int, end: int) -> int:
 
 
 @routine
-def _swap(points: Doubles2D, order: Int32s, first: int, second: int) -> None:
+def _swap(points: Doubles2D, order: Indices, first: int, second: int) -> None:
     order[first], order[second] = order[second], order[first]
-    for axis in range(MOST_AXES):
+    for axis in range(points.shape[1]):
         points[first, axis], points[second, axis] = points[second, axis], points[first, axis]
 
 
 @routine
-def _split(points: Doubles2D, order: Int32s, start: int, middle: int, end: int) -> None:
+def _split(points: Doubles2D, order: Indices, start: int, middle: int, end: int) -> None:
     """Bring the lowest points along the longest axis before ``middle``, by Hoare's selection."""
     axis, low, high = _longest_axis(points, start, end), start, end - 1
     while low < high:
@@ -66,8 +78,8 @@ def _split(points: Doubles2D, order: Int32s, start: int, middle: int, end: int) 
             high = right
 
 
-@kernel("the trees of fine clouds", dtypes=[FLOAT64])
-def _sort(points: Doubles2D, order: Int32s) -> None:
+@kernel("the trees of large clouds", dtypes=[FLOAT64])
+def _sort(points: Doubles2D, order: Indices) -> None:
     size, half = len(order), LANES
     while 2 * half < size:
         half *= 2

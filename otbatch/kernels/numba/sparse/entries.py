@@ -1,0 +1,114 @@
+"""The kernel's entries between a block of eight rows and the columns that ``search`` leaves.
+
+Those columns are copied side by side, so that the block is like one of a dense kernel. Its
+entries are ``2**(phi + psi - scale * C)``, where ``psi`` is the whole part of ``h``.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..blocks import DtypeLimits, choose_shifts, distances, exponentiate, limits_of
+from ..internals.annotations import Indices, Reals, Reals2D
+from ..jit import routine, separate
+from ..simd import LANES, Pointer, Vector, at, converted, load, maximum, pointer, store
+from ..tiles import row_dots, transpose_rows
+from .search import Search, SearchMemory, find_candidates, new_search_memory
+
+
+class BlockMemory(NamedTuple):
+    """What a thread holds during one pass. Only the part that it uses takes memory."""
+
+    search: SearchMemory
+    limits: DtypeLimits
+    y: Reals2D
+    """(d, m). This and the next two are of the columns on the list."""
+    psi: Reals
+    values: Reals
+    phi: Reals
+    largest_shifts: Reals
+    """The largest ``phi`` so far, in each lane."""
+    costs: Reals
+    entries: Reals
+    tile: Reals
+    lanes: Indices
+    """0 to 7."""
+
+
+def new_block_memory(search: Search) -> BlockMemory:
+    def aligned(*shape: int) -> Reals:
+        """Unlike NumPy, torch starts its memory on a cache line."""
+        return torch.from_numpy(search.y).new_empty(shape).numpy()
+
+    blocks, d, _ = search.y.shape
+    width = (blocks + 1) * LANES  # `distances` may read one more vector
+    return BlockMemory(
+        search=new_search_memory(search),
+        limits=limits_of(search.y.dtype, search.kind),
+        y=aligned(d, width),
+        psi=aligned(width),
+        values=aligned(width),
+        phi=aligned(LANES),
+        largest_shifts=np.zeros(LANES, search.y.dtype),
+        costs=aligned(LANES * width),
+        entries=aligned(LANES * width),
+        tile=aligned(LANES * LANES),
+        lanes=np.arange(LANES, dtype=np.int64),
+    )
+
+
+@routine
+def column_at(memory: BlockMemory, j: int) -> int:
+    """Where the block's column ``j`` is in the tree."""
+    return memory.search.lists[0, 1 + (j >> 3)] * LANES + (j & (LANES - 1))
+
+
+@routine
+def gather(memory: BlockMemory, width: int, values: Pointer, target: Pointer) -> None:
+    """Copy the entries that belong to the block's columns."""
+    for j in range(0, width, LANES):
+        store(target, j, load(values, column_at(memory, j)))
+
+
+@routine
+def _gather_points(search: Search, memory: BlockMemory, width: int) -> None:
+    d, stride = memory.y.shape
+    for j in range(0, width, LANES):
+        given = at(pointer(search.y), column_at(memory, j) * d)
+        for axis in range(d):
+            store(pointer(memory.y), axis * stride + j, load(given, axis * LANES))
+
+
+@separate
+def find_entries(search: Search, memory: BlockMemory, block: int) -> int:
+    """Set ``costs``, ``phi`` and ``entries`` for this block of rows, and return their width."""
+    has_new_list = find_candidates(search, memory.search, block)
+    width, psi = LANES * memory.search.lists[0, 0], pointer(memory.psi)
+    if has_new_list:
+        _gather_points(search, memory, width)
+        gather(memory, width, pointer(search.psi), psi)
+    d, stride = memory.y.shape
+    x, costs = at(pointer(search.x), block * LANES * d), pointer(memory.costs)
+    distances(search.kind, x, pointer(memory.y), stride, d, costs, width)
+    phi, largest_shifts = pointer(memory.phi), pointer(memory.largest_shifts)
+    store(phi, 0, choose_shifts(costs, width, search.scale, psi, memory.limits.eps))
+    store(largest_shifts, 0, maximum(load(phi, 0), load(largest_shifts, 0)))
+    exponentiate(costs, pointer(memory.entries), width, search.scale, phi, psi)
+    return width
+
+
+@routine
+def row_sums(memory: BlockMemory, width: int, values: Pointer) -> Vector:
+    """The entries times ``values``, which are in the tree's order. The result is in float64."""
+    gather(memory, width, values, pointer(memory.values))
+    sums = row_dots(pointer(memory.entries), width, pointer(memory.values))
+    return converted(pointer(memory.search.vector), sums)
+
+
+@routine
+def transposed_tile(memory: BlockMemory, width: int, j: int) -> Pointer:
+    """The entries of the eight columns from ``j`` on, with a vector of rows for each."""
+    tile = pointer(memory.tile)
+    transpose_rows(at(pointer(memory.entries), j), pointer(memory.lanes), width, tile, LANES)
+    return tile
