@@ -1,13 +1,16 @@
-"""Squared distances on a regular grid."""
+"""Squared or cityblock distances on a regular grid, whose axes may wrap around."""
 
 import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..core.problem import Problem
+from .axes import POWERS, as_floats, grid_axes, has_squared_distances
 from .base import Cost
 from .cloud import Cloud
 from .coarse import Coarser, coarser_grid, fine_grids, may_be_fine
@@ -19,22 +22,35 @@ from .sparse import MOST_AXES, Sparse
 
 @dataclass(frozen=True, init=False)
 class Grid(GroundCost):
-    """The squared distance between the cells of a regular grid. Weights are ``(..., *shape)``.
+    """The cost between the cells of a regular grid. Weights are ``(..., *shape)``.
 
     Args:
         shape: The number of cells along each axis.
         spacing: The distance between neighbours: one number, or one per axis.
+        metric: "sqeuclidean" adds up the squared distances along the axes, and "cityblock" the
+            distances themselves.
+        periodic: Whether the last cell is next to the first: one boolean, or one per axis. Such an
+            axis is a circle of length ``size * spacing``, and mass goes the shorter way round.
 
-    >>> Grid((28, 28), spacing=0.5)
-    Grid(shape=(28, 28), spacing=(0.5, 0.5))
+    >>> Grid((6, 8), spacing=0.5, periodic=(False, True))
+    Grid(shape=(6, 8), spacing=(0.5, 0.5), metric='sqeuclidean', periodic=(False, True))
     """
 
     shape: tuple[int, ...]
     spacing: tuple[float, ...]
+    metric: str
+    periodic: tuple[bool, ...]
 
     kinds = ("grid",)
 
-    def __init__(self, shape: int | Sequence[int], spacing: float | Sequence[float] = 1.0) -> None:
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        spacing: float | Sequence[float] = 1.0,
+        *,
+        metric: str = "sqeuclidean",
+        periodic: bool | Sequence[bool] = False,
+    ) -> None:
         sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
         if not sizes or not all(isinstance(k, numbers.Integral) and k > 0 for k in sizes):
             raise ValueError(f"shape is {shape!r}. Pass positive integers, such as (28, 28).")
@@ -46,8 +62,26 @@ class Grid(GroundCost):
                 f"spacing is {spacing!r}. Pass a positive number, or one for each of the "
                 f"{len(sizes)} axes."
             )
+        if not isinstance(metric, str) or metric not in POWERS:
+            raise ValueError(
+                f"metric is {metric!r}. Pass 'sqeuclidean' or 'cityblock', which add up over the "
+                "axes; for another metric, pass a PointCloud of the cells."
+            )
+        flags = tuple(periodic) if isinstance(periodic, Sequence) else (periodic,) * len(sizes)
+        if len(flags) != len(sizes) or not all(isinstance(own, (bool, np.bool_)) for own in flags):
+            raise ValueError(
+                f"periodic is {periodic!r}. Pass a boolean, or one for each of the "
+                f"{len(sizes)} axes."
+            )
         object.__setattr__(self, "shape", tuple(int(k) for k in sizes))
         object.__setattr__(self, "spacing", tuple(float(step) for step in steps))
+        object.__setattr__(self, "metric", metric)
+        object.__setattr__(self, "periodic", tuple(bool(flag) for flag in flags))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of formats 1 and 2 lack ``metric`` and ``periodic``."""
+        defaults = {"metric": "sqeuclidean", "periodic": (False,) * len(state["shape"])}
+        vars(self).update(defaults | state)
 
     def tensors(self) -> dict[str, Tensor]:
         return {}
@@ -56,7 +90,8 @@ class Grid(GroundCost):
         return self.shape, self.shape
 
     def describe(self, given: Given) -> Description:
-        return Description("grid", integers=self.shape, floats=self.spacing)
+        floats = as_floats(self.spacing, self.metric, self.periodic)
+        return Description("grid", integers=self.shape, floats=floats)
 
     @classmethod
     def general_form(cls, problem: Problem) -> Cost:
@@ -85,7 +120,8 @@ class Grid(GroundCost):
 
     @classmethod
     def fine_samples(cls, problem: Problem) -> Tensor | None:
-        if len(problem.settings.cost_integers) > MOST_AXES or not may_be_fine(problem):
+        axes = grid_axes(problem.settings)
+        if len(axes) > MOST_AXES or not has_squared_distances(axes) or not may_be_fine(problem):
             return None
         is_fine = fine_grids(problem)
         return is_fine if is_fine.any() else None
@@ -105,4 +141,4 @@ def _fastest_separable(problem: Problem) -> Separable:
 def _separable(problem: Problem, least_reg: float) -> Separable:
     settings = problem.settings
     like = settings.widen(problem.reg.detach())
-    return Separable(settings.cost_integers, settings.cost_floats, least_reg, like)
+    return Separable(grid_axes(settings), least_reg, like)

@@ -1,6 +1,7 @@
 """The form of a ``Grid``: its kernel is applied one axis at a time."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..core.precision import LIMITS
 from ..core.problem import Settings
+from .axes import POWERS, GridAxis, diameter
 from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
 from .factored import Gibbs, MomentKernel, Multiply, scalings, traded_exponents
 from .float32 import KERNEL_LIFT, Float32Factored, is_too_flat, lifted
@@ -21,15 +23,12 @@ WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
 _LEAST_FLOAT32_WORK = 128
 
 
-def diameter(shape: Sequence[int], spacing: Sequence[float]) -> float:
-    return sum(((size - 1) * step) ** 2 for size, step in zip(shape, spacing, strict=True))
+Marked = tuple[int, ...]
+"""Axes. Each entry of the kernel is multiplied by their parts of ``C``, once for each mention."""
 
 
-def is_narrow(
-    shape: Sequence[int], spacing: Sequence[float], reg: float, dtype: torch.dtype = torch.float64
-) -> bool:
-    """Whether one product along each axis applies the kernel exactly, and is small."""
-    return diameter(shape, spacing) <= LIMITS[dtype].span * reg and max(shape) <= WIDEST_BLOCK
+def _centred(size: int, like: Tensor) -> Tensor:
+    return torch.arange(size, dtype=like.dtype, device=like.device) - (size - 1) / 2
 
 
 class Separable(Cost):
@@ -40,25 +39,26 @@ class Separable(Cost):
         like: A tensor with the working dtype, on the right device.
     """
 
-    def __init__(
-        self, shape: Sequence[int], spacing: Sequence[float], least_reg: float, like: Tensor
-    ) -> None:
-        self.shape, self.spacing, self._like = tuple(shape), tuple(spacing), like
+    def __init__(self, axes: Sequence[GridAxis], least_reg: float, like: Tensor) -> None:
+        self.axes, self._like = axes, like
+        self.shape = tuple(axis.size for axis in axes)
         self._widest = LIMITS[like.dtype].span * least_reg  # the largest cost in one product
-        self.is_narrow = is_narrow(shape, spacing, least_reg, like.dtype)
+        self.is_narrow = diameter(axes) <= self._widest and max(self.shape) <= WIDEST_BLOCK
+        """Whether one product along each axis applies the kernel exactly, and is small."""
         self.anneals = not self.is_narrow
 
-    def _centred(self, size: int) -> Tensor:
-        return torch.arange(size, dtype=self._like.dtype, device=self._like.device) - (size - 1) / 2
+    def _coordinates(self, axis: GridAxis) -> Tensor:
+        return _centred(axis.size, self._like) * axis.spacing
 
     def points(self) -> Tensor:
         """The coordinates of the cells, (d, n)."""
-        axes = [self._centred(k) * step for k, step in zip(self.shape, self.spacing, strict=True)]
-        return torch.stack(torch.meshgrid(*axes, indexing="ij")).flatten(1)
+        coordinates = [self._coordinates(axis) for axis in self.axes]
+        return torch.stack(torch.meshgrid(*coordinates, indexing="ij")).flatten(1)
 
     def rows(self, indices: slice | Tensor) -> Tensor:
         """These rows of the cost."""
-        first, *rest = ((axis[indices][..., None] - axis) ** 2 for axis in self.points())
+        each = zip(self.axes, self.points(), strict=True)
+        first, *rest = (axis.costs(own[indices][..., None] - own) for axis, own in each)
         return sum(rest, first)
 
     def matrix(self) -> Tensor:
@@ -71,38 +71,33 @@ class Separable(Cost):
         return Scales.sampled(self, live_a, live_b, reg, self.rows)
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        return Survey.all_finite(self._like.new_full((), diameter(self.shape, self.spacing)))
+        return Survey.all_finite(self._like.new_full((), diameter(self.axes)))
 
-    def _block_width(self, size: int, step: float) -> int:
-        widest = 1 + int(min(math.sqrt(self._widest) / step, size, WIDEST_BLOCK - 1))
-        return math.ceil(size / math.ceil(size / widest))
+    def _block_width(self, axis: GridAxis) -> int:
+        reach = self._widest ** (1 / POWERS[axis.metric]) / axis.spacing
+        widest = 1 + int(min(reach, axis.size, WIDEST_BLOCK - 1))
+        return math.ceil(axis.size / math.ceil(axis.size / widest))
 
-    def _separations(self, width: int, step: float) -> Tensor:
-        """The signed distances among ``width`` cells of a line: (width, width)."""
-        offsets = self._centred(width) * step
-        return offsets - offsets[:, None]
+    def _costs_along(self, axis: GridAxis) -> Tensor:
+        coordinates = self._coordinates(axis)
+        return axis.costs(coordinates - coordinates[:, None])
 
-    def multiplier(self, reg: Tensor, marked: int | None = None) -> "_Multiplier":
-        """The product with ``exp(-C / reg)``. Exact if the grid ``is_narrow``.
-
-        With a ``marked`` axis, each entry is also multiplied by that axis's part of ``C``.
-        """
-        factors = []
-        for axis, (size, step) in enumerate(zip(self.shape, self.spacing, strict=True)):
-            costs = self._separations(size, step) ** 2
-            factor = (-costs / reg[:, None, None]).exp()
-            factors.append(factor * costs if axis == marked else factor)
+    def multiplier(self, reg: Tensor, marked: Marked = ()) -> "_Multiplier":
+        """The product with ``exp(-C / reg)``. Exact if the grid ``is_narrow``."""
+        costs = [self._costs_along(axis) for axis in self.axes]
+        factors = [(-own / reg[:, None, None]).exp() for own in costs]
+        for index in marked:
+            factors[index] = factors[index] * costs[index]
         return _Multiplier(factors)
 
-    def blocked(self, reg: Tensor, marked: int | None = None) -> LogSumExp:
+    def blocked(self, reg: Tensor, marked: Marked = ()) -> LogSumExp:
         """The counterpart of ``multiplier`` in the log domain, for any grid."""
-        axes = []
-        for axis, (size, step) in enumerate(zip(self.shape, self.spacing, strict=True)):
-            width = self._block_width(size, step)
-            centres = self._centred(math.ceil(size / width)) * width * step
-            offsets, separations = self._centred(width) * step, self._separations(width, step)
-            axes.append(_BlockedAxis(size, centres, offsets, separations, reg, axis == marked))
-        return _Blocked(axes)
+        return _Blocked(
+            [
+                _BlockedAxis(axis, self._block_width(axis), reg, marked.count(index))
+                for index, axis in enumerate(self.axes)
+            ]
+        )
 
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         if self.is_narrow:
@@ -118,8 +113,8 @@ class Separable(Cost):
 
     def _lifted_multiplier(self, reg: Tensor, order: int) -> Multiply:
         """The product with ``exp(KERNEL_LIFT - C / reg) * (C / reg)**order``, in float32."""
-        axes, lift = zip(self.shape, self.spacing, strict=True), KERNEL_LIFT / len(self.shape)
-        costs = [self._separations(size, step) ** 2 / reg[:, None, None] for size, step in axes]
+        lift = KERNEL_LIFT / len(self.axes)
+        costs = [self._costs_along(axis) / reg[:, None, None] for axis in self.axes]
         factors = [lifted(own, lift) for own in costs]
         if order == 0:
             return _Multiplier(factors)
@@ -130,26 +125,27 @@ class Separable(Cost):
         return lambda *arguments: functools.reduce(Tensor.add_, (own(*arguments) for own in marked))
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
-        axes = range(len(self.shape))
+        marks = [(index,) for index in range(len(self.axes))]
         if self.is_narrow:
             weights = scaled_weights(g, b, reg)
-            parts = torch.stack([self.multiplier(reg, axis)(weights, False) for axis in axes])
+            parts = torch.stack([self.multiplier(reg, marked)(weights, False) for marked in marks])
             return parts.sum(0) / self.multiplier(reg)(weights, False)
         h = g / reg[:, None] + b.log()
-        parts = torch.stack([self.blocked(reg, axis)(h) for axis in axes])
+        parts = torch.stack([self.blocked(reg, marked)(h) for marked in marks])
         return (parts - self.blocked(reg)(h)).exp().sum(0)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         return _GridKernel(self, f, g, reg)
 
     def footprint(self) -> int:
-        axes = zip(self.shape, self.spacing, strict=True)
-        widths = [self._block_width(size, step) for size, step in axes]
-        blocks = max(
-            math.ceil(size / width) for size, width in zip(self.shape, widths, strict=True)
+        widths = [self._block_width(axis) for axis in self.axes]
+        partners = list(map(_partner_count, self.axes, widths))
+        images = max(4 * max(partners), SAMPLED_ROWS * self.anneals)  # two signs, in and out
+        factors = (
+            width**2 * (1 if _shares_one_factor(axis) else count)
+            for axis, width, count in zip(self.axes, widths, partners, strict=True)
         )
-        images = max(4 * blocks, SAMPLED_ROWS * self.anneals)  # two signs, in and out
-        return images * math.prod(self.shape) + max(widths) ** 2
+        return images * math.prod(self.shape) + max(factors)
 
 
 class _Multiplier:
@@ -171,53 +167,83 @@ class _Multiplier:
         return values.reshape(shape)
 
 
+def _partner_count(axis: GridAxis, width: int) -> int:
+    """How many blocks of sources each block of targets meets."""
+    if axis.is_periodic:
+        return 2 * math.ceil(axis.farthest() / width) + 1
+    return math.ceil(axis.size / width)
+
+
+def _shares_one_factor(axis: GridAxis) -> bool:
+    return axis.metric == "sqeuclidean" and not axis.is_periodic
+
+
 class _BlockedAxis:
     """The log-sum-exp along lines that are too long for one exact product.
 
     A line is cut into blocks that are short enough. For cells at offsets s and t from the centres
-    of two blocks a distance D apart, ``(D + s - t)^2 = D^2 + 2Ds - 2Dt + (s - t)^2``. The last
-    term is one small matrix for all pairs of blocks, and the others stay in the log domain.
-    Blocks of one cell give the textbook log-sum-exp.
+    of two blocks a distance D apart, the cost is ``c(D + s - t) = c(D) + c'(D) (s - t) + rest``.
+    The rest is ``c(s - t)``, or 0 for the cityblock cost between two different blocks. It makes a
+    small matrix, the *factor*, and the other terms stay in the log domain. Blocks of one cell give
+    the textbook log-sum-exp.
+
+    The k-th *partner* of a block is k blocks further on, going round the end of the line. A
+    periodic line is unrolled instead, and its partners begin half a turn back. The factors then
+    leave out what is more than half a turn away.
 
     Args:
-        separations: ``s - t``, with a row for each source t.
-        marked: Whether each term is also multiplied by its cost.
+        order: The power of its cost by which each term is also multiplied.
     """
 
-    def __init__(
-        self,
-        size: int,
-        centres: Tensor,
-        offsets: Tensor,
-        separations: Tensor,
-        reg: Tensor,
-        marked: bool,
-    ) -> None:
-        self.size, self._marked, self._separations = size, marked, separations
-        self._factor = (-(separations**2) / reg[:, None, None]).exp()
-        self._apart = (centres[:, None] - centres)[:, :, None]
+    def __init__(self, axis: GridAxis, width: int, reg: Tensor, order: int) -> None:
+        self.size, self._order = axis.size, order
+        blocks, partners = math.ceil(axis.size / width), _partner_count(axis, width)
+        first = -(partners // 2) if axis.is_periodic else 0
+        cells = torch.arange(
+            first * width, (first + partners + blocks - 1) * width, device=reg.device
+        )
+        self._sources = cells % (axis.size if axis.is_periodic else blocks * width)
+
+        # The dimensions from here on are (partner, line, block, cell), or (partner, t, s).
+        starts = (cells if axis.is_periodic else self._sources)[::width].unfold(0, blocks, 1)
+        cells_apart = (starts[-first] - starts).to(reg.dtype)[:, None, :, None]
+        offsets = _centred(width, reg)
+        cells_within = (offsets - offsets[:, None])[None]
+        apart, separations = cells_apart * axis.spacing, cells_within * axis.spacing
+        between, rest = axis.line_costs(apart), axis.line_costs(separations)
+        slopes = 2 * apart
+        if axis.metric == "cityblock":
+            slopes, rest = apart.sign(), rest * (apart[:, :, 0] == 0)
+        self._terms = (between, 1.0), (slopes, separations), (1.0, rest)
+
+        self._factor = (-rest / reg[:, None, None, None]).exp()
+        if axis.is_periodic:  # the opposite cell is met twice, and counts half each time
+            distances = (cells_apart[:, :, 0] + cells_within).abs()
+            self._factor = self._factor * ((axis.size + 1) / 2 - distances).clamp_(0, 1)
         reg = reg[:, None, None, None, None]
-        self._before = 2 * self._apart * offsets / reg  # (B, 1, target block, source block, width)
-        self._after = -(self._apart**2) / reg - self._before
+        self._before = slopes * (offsets * axis.spacing) / reg
+        self._after = -between / reg - self._before
 
     def _within_blocks(self, values: Tensor) -> Tensor:
-        def product(factor: Tensor) -> Tensor:
-            return (values.flatten(1, -2) @ factor).view_as(values)
-
-        sums = product(self._factor)
-        if not self._marked:
-            return sums
-        first = product(self._factor * self._separations)
-        second = product(self._factor * self._separations**2)
-        return (self._apart**2 * sums + 2 * self._apart * first + second).clamp_min_(0)
+        rows = values.view(len(values), self._factor.shape[1], -1, values.shape[-1])
+        if not self._order:
+            return (rows @ self._factor).view_as(values)
+        sums = torch.zeros_like(values)
+        for terms in itertools.product(self._terms, repeat=self._order):
+            of_blocks, of_cells = map(math.prod, zip(*terms, strict=True))
+            sums += of_blocks * (rows @ (self._factor * of_cells)).view_as(values)
+        return sums.clamp_min_(0)
 
     def __call__(self, h: Tensor) -> Tensor:
         """Map (B, lines, size) to the same."""
-        blocks, width = self._before.shape[-2:]
+        partners, _, blocks, width = self._before.shape[1:]
         h = torch.nn.functional.pad(h, (0, blocks * width - self.size), value=-math.inf)
-        values, peak = scaled_exp_(h.unflatten(-1, (1, blocks, width)) + self._before)
+        sources = h[..., self._sources].unfold(-1, blocks * width, width).transpose(1, 2)
+        exponents = h.new_empty(len(h), partners, h.shape[1], blocks, width)
+        torch.add(sources.unflatten(-1, (blocks, width)), self._before, out=exponents)
+        values, peak = scaled_exp_(exponents)
         sums = self._within_blocks(values)
-        values, peak = scaled_exp_(sums.log_().add_(peak).add_(self._after).mT)
+        values, peak = scaled_exp_(sums.log_().add_(peak).add_(self._after).movedim(1, -1))
         return values.sum(-1).log_().add_(peak[..., 0]).flatten(-2)[..., : self.size]
 
 
@@ -238,7 +264,7 @@ class _GridKernel(MomentKernel):
         logs = traded_exponents(f, g, reg)
         super().__init__(*logs)
         self._cost, self._reg = cost, reg[:, None, None]
-        self._operators: dict[int | None, Any] = {}  # by the marked axis
+        self._operators: dict[Marked, Any] = {}
         self._sides = scalings(*logs) if cost.is_narrow else logs
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
@@ -246,21 +272,15 @@ class _GridKernel(MomentKernel):
 
     def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:
         if order == 0:
-            return self._apply(values, transpose, None)
-        if order == 1:
-            axes = range(len(self._cost.shape))
-            first, *rest = (self._apply(values, transpose, axis) for axis in axes)
-            return sum(rest, first) / self._reg
-        points = self._cost.points()  # |p - q|^2 = |p|^2 + |q|^2 - 2 p.q
-        norms = (points**2).sum(0)
-        total = norms * self.moment(values, order - 1, transpose)
-        total += self.moment(norms * values, order - 1, transpose)
-        for axis in points:
-            total -= 2 * axis * self.moment(axis * values, order - 1, transpose)
-        return total / self._reg
+            return self._apply(values, transpose, ())
+        terms = itertools.product(range(len(self._cost.axes)), repeat=order)
+        first, *rest = (self._apply(values, transpose, tuple(sorted(own))) for own in terms)
+        total = sum(rest, first)
+        for _ in range(order):
+            total = total / self._reg
+        return total
 
-    def _apply(self, values: Tensor, transpose: bool, marked: int | None) -> Tensor:
-        """The product with ``K``, times the ``marked`` axis's part of ``C`` if there is one."""
+    def _apply(self, values: Tensor, transpose: bool, marked: Marked) -> Tensor:
         if marked not in self._operators:
             make = self._cost.multiplier if self._cost.is_narrow else self._cost.blocked
             self._operators[marked] = make(self._reg[:, 0, 0], marked)

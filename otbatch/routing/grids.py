@@ -1,4 +1,7 @@
-"""A tuned engine takes a small grid as the cloud of its cells where that is faster."""
+"""A tuned engine takes a small grid as the cloud of its cells where that is faster.
+
+No cloud has a periodic grid's cost, so that is given as one matrix instead.
+"""
 
 import functools
 from dataclasses import replace
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..algorithm.batch import Batch, Table
+from ..costs.axes import GridAxis, axis_costs, grid_axes, wraps_around
 from .route import Route
 
 
@@ -21,7 +25,7 @@ def for_engine(batch: Batch, route: Route, needs_pairs: bool = False) -> Batch:
     if most_pairs is None:
         return batch
     if needs_pairs or batch.pairs <= most_pairs or _mean_pairs_with_mass(batch) <= most_pairs:
-        return _as_cloud(batch)
+        return _as_matrix(batch) if wraps_around(grid_axes(batch.settings)) else _as_cloud(batch)
     return batch
 
 
@@ -29,15 +33,25 @@ def _mean_pairs_with_mass(batch: Batch) -> float:
     return int(batch.a.count_nonzero()) * int(batch.b.count_nonzero()) / len(batch) ** 2
 
 
-def _as_cloud(batch: Batch) -> Batch:
+def _as_matrix(batch: Batch) -> Batch:
     settings = batch.settings
-    points = _cells(settings.cost_integers, settings.cost_floats, settings.dtype)
-    cells = Table.of(points, (len(batch),))
-    return replace(batch, x=cells, y=cells, settings=settings._replace(kind="sqeuclidean"))
+    matrix = torch.zeros(1, 1, dtype=settings.dtype, device=batch.a.device)
+    for costs in axis_costs(settings, batch.a.device):
+        matrix = matrix[:, None, :, None] + costs.to(settings.dtype)[:, None]
+        matrix = matrix.flatten(2).flatten(0, 1)
+    shared = Table.of(matrix[None], (len(batch),))
+    return replace(batch, x=shared, settings=settings._replace(kind="dense"))
+
+
+def _as_cloud(batch: Batch) -> Batch:
+    settings, axes = batch.settings, grid_axes(batch.settings)
+    cells = Table.of(_cells(axes, settings.dtype), (len(batch),))
+    return replace(batch, x=cells, y=cells, settings=settings._replace(kind=axes[0].metric))
 
 
 @functools.lru_cache(8)
-def _cells(shape: tuple[int, ...], spacing: tuple[float, ...], dtype: torch.dtype) -> Tensor:
+def _cells(axes: tuple[GridAxis, ...], dtype: torch.dtype) -> Tensor:
     """Their coordinates (1, n, d) about the grid's centre, on the CPU."""
+    shape, spacing = [axis.size for axis in axes], [axis.spacing for axis in axes]
     places = np.indices(shape).reshape(len(shape), -1).T - (np.array(shape) - 1) / 2
     return torch.from_numpy(places * spacing)[None].to(dtype).contiguous()

@@ -4,13 +4,14 @@ import math
 
 import torch
 
-from ...core.precision import LIMITS
+from ...core.precision import FLOAT32_DISTANCES, LIMITS
+from ...costs.axes import diameter, grid_axes, wraps_around
 from ...costs.base import Passes
-from ...costs.separable import diameter
 from ..base import Facts, Offer
 from .blocks import KINDS, LOG2_E, padded
-from .grid.tiled import STEEPEST
+from .grid.tiled import WIDEST_RANGE
 from .launch import iterations_between_interrupts
+from .simd import LANES
 from .sparse import truncations
 from .steps import run_step
 from .streamed import reduce
@@ -38,28 +39,40 @@ def offer(facts: Facts) -> Offer:
         is_stored = is_matrix or (is_cloud and is_small)
         has_kernel = is_stored and settings.balanced() and settings.n_iter <= iterations
     elif settings.kind == "grid":
-        has_kernel = is_small or _fits_tiles(facts)
-        cloud_pairs = _cloud_pairs(facts) if is_small else None
+        may_visit_pairs = is_small and _has_exact_pairs(facts)
+        has_kernel = may_visit_pairs or _fits_tiles(facts)
+        cloud_pairs = _cloud_pairs(facts) if may_visit_pairs else None
     else:
         fits = facts.pairs <= LARGEST_CLOUD * facts.working_set
         has_kernel = settings.kind == "dense" or (is_cloud and fits)
     return Offer(iterations if has_kernel else 0, _PASSES, cloud_pairs, run_step)
 
 
+def _has_exact_pairs(facts: Facts) -> bool:
+    """A cloud declines a sample whose distances round too coarsely, but a matrix counts as exact.
+
+    So a periodic grid becomes a float32 matrix only if none of its costs do.
+    """
+    axes = grid_axes(facts.settings)
+    is_rounded = wraps_around(axes) and facts.settings.dtype == torch.float32
+    return not is_rounded or diameter(axes) <= FLOAT32_DISTANCES * facts.least_reg
+
+
 def _fits_tiles(facts: Facts) -> bool:
     """Whether a grid's blur is wide enough for the kernels that go an axis at a time."""
-    return LOG2_E * max(facts.settings.cost_floats) ** 2 <= STEEPEST * facts.least_reg
+    across_a_tile = max(axis.cost_at(LANES - 1) for axis in grid_axes(facts.settings))
+    return LOG2_E * across_a_tile <= WIDEST_RANGE * facts.least_reg
 
 
 def _cloud_pairs(facts: Facts) -> float:
     """See ``Offer.cloud_pairs``."""
     if not _fits_tiles(facts):
         return math.inf
-    shape, spacing = facts.settings.cost_integers, facts.settings.cost_floats
-    steepness = diameter(shape, spacing) / facts.least_reg
+    axes = grid_axes(facts.settings)
+    steepness = diameter(axes) / facts.least_reg
     if steepness > _STEEPEST_CLOUD:
         return -math.inf
-    sizes = [padded(size) for size in shape]
+    sizes = [padded(axis.size) for axis in axes]
     is_tiled = steepness > LIMITS[torch.float64].span
     per_cell = _PER_TILED_CELL if is_tiled else _PER_CELL + _PER_PARTNER * sum(sizes)
     return per_cell * math.prod(sizes)

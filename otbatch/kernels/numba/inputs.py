@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from .internals.annotations import Doubles, Indices, Int32s, Reals2D, Reals3D
+from .internals.annotations import Doubles, Flags, Indices, Int32s, Reals2D, Reals3D
 from .jit import routine
 from .simd import Pointer, at, at_byte, pointer
 
@@ -26,7 +26,11 @@ class SeparableGrid(NamedTuple):
     """A grid, and what Python allocates for it on one thread."""
 
     sizes: Indices
-    spacing: Doubles
+    unit_costs: Doubles
+    """Between neighbours, along each axis."""
+    is_squared: bool
+    """Whether a cost goes with the square of the distance, or else with the distance."""
+    periodic: Flags
     places: Indices
     """Of each cell, in an image."""
     floats: Doubles

@@ -19,7 +19,7 @@ from ..jit import routine, separate
 from ..simd import LANES, Pointer, exp2, filled, load, store, total
 from ..work import Work
 from . import narrow, tiled
-from .separable import DROPPED, FACTORS_SCALE, ORDERS, GridLayout, factor_of, layout_of
+from .separable import DROPPED, FACTORS_SCALE, ORDERS, GridLayout, layout_of, line_cost
 
 PLAIN = 0
 """The ``orders`` of the kernel itself."""
@@ -34,7 +34,9 @@ def diameter(work: Work) -> float:
     """The largest cost."""
     separable, result = work.context.separable, 0.0
     for axis in range(separable.sizes.size):
-        result += (separable.spacing[axis] * (separable.sizes[axis] - 1)) ** 2
+        size = separable.sizes[axis]
+        farthest = size // 2 if separable.periodic[axis] else size - 1
+        result += line_cost(separable.unit_costs[axis], separable.is_squared, farthest)
     return result
 
 
@@ -44,27 +46,6 @@ def is_narrow(work: Work, scale: float) -> bool:
     for axis in range(sizes.size):
         is_short &= sizes[axis] <= WIDEST_BLOCK
     return is_short and scale * diameter(work) <= _SPAN
-
-
-@routine
-def _fill_factors(
-    separable: SeparableGrid, layout: GridLayout, scale: float, is_whole: bool
-) -> None:
-    """Each axis's kernel, whole or that of a tile, times each power of its scaled cost."""
-    for axis in range(layout.axes):
-        size, step = separable.sizes[axis], scale * separable.spacing[axis] ** 2
-        width = padded(size) if is_whole else tiled.block_width(size, step)
-        plain = factor_of(layout, axis, 0)
-        once, twice = factor_of(layout, axis, 1), factor_of(layout, axis, 2)
-        for i in range(width):
-            for j in range(width):
-                once[i * width + j] = step * (i - j) * (i - j)
-        for j in range(0, width * width, LANES):
-            cost = load(once, j)
-            store(plain, j, exp2(0.0 - cost))
-            store(once, j, cost * load(plain, j))
-            store(twice, j, cost * load(once, j))
-    layout.notes[FACTORS_SCALE] = scale
 
 
 @routine
@@ -87,7 +68,11 @@ def absorb(work: Work) -> bool:
     separable, scale = work.context.separable, work.scale[0]
     layout, is_whole = by_reference(layout_of(separable)), is_narrow(work, scale)
     if layout.notes[FACTORS_SCALE] != scale:
-        _fill_factors(separable, layout, scale, is_whole)
+        layout.notes[FACTORS_SCALE] = scale
+        if is_whole:
+            narrow.fill_factors(separable, layout, scale)
+        else:
+            tiled.fill_factors(separable, layout, scale)
     if is_whole:
         layout.notes[DROPPED] = 0
         clear(work.phi, work.n)

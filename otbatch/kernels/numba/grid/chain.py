@@ -2,7 +2,8 @@
 
 A *link* joins neighbouring columns. Its *conductance* is the mass that crosses it when the iterate
 rises by 1 from each column to the next. Along a histogram these can differ by many powers of ten,
-and iterations alone then never converge.
+and iterations alone then never converge. On a periodic line, one more link joins the last column
+to the first.
 """
 
 import math
@@ -32,6 +33,33 @@ def _is_fine_line(work: Work) -> bool:
     return long_axes == 1 and not is_narrow(work, work.scale[0])
 
 
+@routine
+def _is_ring(work: Work) -> bool:
+    separable, is_ring = work.context.separable, False
+    for axis in range(separable.sizes.size):
+        is_ring |= separable.periodic[axis] and separable.sizes[axis] > 1
+    return is_ring
+
+
+@routine
+def _close_ring(work: Work, response: Pointer) -> float:
+    """Take the ramp's drop at the seam out of its response. Return the seam's conductance.
+
+    Near the seam, the ramp goes on rising if ``m`` is added to its first half.
+    """
+    m, half = work.m, layout_of(work.context.separable).second_image
+    for j in range(work.width):
+        half[j] = 1.0 if 2 * j < m else 0.0
+    round_trip(work, half, -1.0, half)
+    conductance = 0.0
+    for j in range(m // 4):
+        after, before = half[j] + work.marginal[j], half[m - 1 - j]
+        response[j] += m * after
+        response[m - 1 - j] += m * before
+        conductance += j * after - (j + 1) * before
+    return conductance
+
+
 @GRIDS.function
 def measure(work: Work) -> None:
     """Find the conductances of the last iteration's plan. They go to ``work.cost``."""
@@ -40,7 +68,8 @@ def measure(work: Work) -> None:
         ramp[j] = j
     clear(work.row_offsets, work.n)
     round_trip(work, ramp, -1.0, response)
-    crossing, noise = 0.0, _ROUNDINGS * work.limits.eps * work.m
+    crossing = _close_ring(work, response) if _is_ring(work) else 0.0
+    noise = _ROUNDINGS * work.limits.eps * work.m
     for j in range(work.m):
         crossing -= response[j] + j * work.marginal[j]
         conductances[j] = max(crossing, 0.0) + noise
@@ -60,6 +89,8 @@ def add_solution(
     for j in range(work.m):
         surplus += right[j]
     source = leak = 0.0  # of all the columns so far, as the next one feels them
+    if _is_ring(work):  # the last column is held at 0, so the link to it is a leak
+        leak = coupling * work.cost[work.m - 1]
     for j in range(work.m - 1):
         source += right[j] - surplus * work.marginal[j]
         leak += (1 - coupling) * work.marginal[j]

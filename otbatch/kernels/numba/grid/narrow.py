@@ -2,10 +2,30 @@
 
 from ..blocks import clear, padded
 from ..inputs import SeparableGrid
-from ..jit import separate
-from ..simd import LANES, Pointer, at
+from ..jit import routine, separate
+from ..simd import LANES, Pointer, at, exp2, load, store
 from ..tiles import add_rows
-from .separable import GridLayout, factor_of, order_along
+from .separable import GridLayout, factor_of, line_cost, order_along
+
+
+@routine
+def fill_factors(separable: SeparableGrid, layout: GridLayout, scale: float) -> None:
+    """Each axis's kernel, times each power of its scaled cost."""
+    for axis in range(layout.axes):
+        size, step = separable.sizes[axis], scale * separable.unit_costs[axis]
+        width, plain = padded(size), factor_of(layout, axis, 0)
+        once, twice = factor_of(layout, axis, 1), factor_of(layout, axis, 2)
+        for i in range(width):
+            for j in range(width):
+                cells = abs(i - j)
+                if separable.periodic[axis]:
+                    cells = min(cells, size - cells)
+                once[i * width + j] = line_cost(step, separable.is_squared, cells)
+        for j in range(0, width * width, LANES):
+            cost = load(once, j)
+            store(plain, j, exp2(0.0 - cost))
+            store(once, j, cost * load(plain, j))
+            store(twice, j, cost * load(once, j))
 
 
 @separate

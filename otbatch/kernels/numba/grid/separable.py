@@ -1,12 +1,13 @@
 """A grid's memory. An *image* has a number for each cell, with every axis padded to vectors."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from ....core.problem import Settings
+from ....costs.axes import grid_axes
 from ....costs.separable import WIDEST_BLOCK
 from ..blocks import padded
 from ..inputs import SeparableGrid
@@ -20,12 +21,20 @@ digits of one number in this base, its ``orders``."""
 # There is room for this many tiles for each block, of which a stage mostly keeps four. A very long
 # line needs more while it is hot, and may have this many numbers for them.
 _TILES, _MOST_TILTS = 12, 2**25
-_LINES = 2 * LANES + 2  # of the scratch: eight sources, eight targets, and two for one line's work
+_LINES = (
+    2 * LANES + 3
+)  # of the scratch: eight sources, eight targets, and three for one line's work
 
 
-_NO_INDICES, _NO_DOUBLES = np.empty(0, np.int64), np.empty(0)
 NO_GRID = SeparableGrid(
-    _NO_INDICES, _NO_DOUBLES, _NO_INDICES, _NO_DOUBLES, np.empty(0, np.int32), 0
+    sizes=np.empty(0, np.int64),
+    unit_costs=np.empty(0),
+    is_squared=True,
+    periodic=np.empty(0, np.bool_),
+    places=np.empty(0, np.int64),
+    floats=np.empty(0),
+    integers=np.empty(0, np.int32),
+    tilt_count=0,
 )
 """For the other costs."""
 
@@ -44,7 +53,7 @@ class GridLayout(NamedTuple):
     hull: Pointer
     """Integers for one line."""
     factors: Pointer
-    """For each axis, ``ORDERS`` square matrices."""
+    """For each axis, room for ``ORDERS`` square matrices."""
     factor_size: int
     tilts: Pointer
     """For each axis, ``tilt_count`` numbers."""
@@ -57,10 +66,14 @@ FACTORS_SCALE, DROPPED = range(2)
 """The ``notes``: the scale of the factors, and a bound on what a column's sum has lost."""
 
 
-def make_separable_grid(shape: Sequence[int], spacing: Sequence[float]) -> SeparableGrid:
+def make_separable_grid(settings: Settings) -> SeparableGrid:
+    shape, axes = settings.cost_integers, grid_axes(settings)
+    is_squared = axes[0].metric == "sqeuclidean"
     sizes = [padded(size) for size in shape]
     cells, line = math.prod(sizes), 2 * max(sizes)
-    hot_tilts = 2 * cells * (max(sizes) // WIDEST_BLOCK + _TILES)
+    # A cityblock potential can rise as fast as the cost, so even its cold stages keep every tile.
+    width = WIDEST_BLOCK if is_squared else LANES
+    hot_tilts = 2 * cells * (max(sizes) // width + _TILES)
     tilt_count = max(2 * cells * _TILES, min(hot_tilts, _MOST_TILTS))
     per_axis = ORDERS * min(max(sizes), WIDEST_BLOCK) ** 2 + tilt_count
     size = 2 * LANES + 2 * cells + _LINES * line + len(sizes) * per_axis
@@ -68,7 +81,9 @@ def make_separable_grid(shape: Sequence[int], spacing: Sequence[float]) -> Separ
     floats[: 2 * LANES] = math.nan  # no factors yet
     return SeparableGrid(
         sizes=np.array(shape, np.int64),
-        spacing=np.array(spacing, np.float64),
+        unit_costs=np.array([axis.cost_at(1) for axis in axes]),
+        is_squared=is_squared,
+        periodic=np.array([axis.is_periodic for axis in axes]),
         places=np.arange(cells).reshape(sizes)[tuple(map(slice, shape))].flatten(),
         floats=floats,
         integers=np.empty(line + len(sizes) * cells, np.int32),
@@ -99,6 +114,12 @@ def layout_of(separable: SeparableGrid) -> GridLayout:
         tilt_count=separable.tilt_count,
         bands=at(pointer(separable.integers), 2 * longest),
     )
+
+
+@routine
+def line_cost(step: float, is_squared: bool, cells: int) -> float:
+    """The cost of a move by this many cells, if a move by one costs ``step``."""
+    return step * cells * cells if is_squared else step * abs(cells)
 
 
 @routine

@@ -1,0 +1,88 @@
+"""The axes of a grid. Its cost is the sum of one cost along each."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.problem import Settings
+
+POWERS = {"sqeuclidean": 2, "cityblock": 1}
+"""Of the distance along an axis, by metric."""
+
+
+class GridAxis(NamedTuple):
+    size: int
+    spacing: float
+    metric: str
+    is_periodic: bool
+
+    def farthest(self) -> int:
+        """The largest distance, in cells."""
+        return self.size // 2 if self.is_periodic else self.size - 1
+
+    def cost_at(self, cells: int) -> float:
+        return float((cells * self.spacing) ** POWERS[self.metric])
+
+    def line_costs(self, separations: Tensor) -> Tensor:
+        """The costs of these differences of coordinates, if the axis did not wrap around."""
+        return separations.abs() if self.metric == "cityblock" else separations**2
+
+    def costs(self, separations: Tensor) -> Tensor:
+        """The costs of these differences between the coordinates of its cells."""
+        if self.is_periodic:
+            distances = separations.abs()
+            separations = distances.minimum(self.size * self.spacing - distances)
+        return self.line_costs(separations)
+
+
+def as_floats(spacing: Sequence[float], metric: str, periodic: Sequence[bool]) -> tuple[float, ...]:
+    """A grid's ``Settings.cost_floats``: the spacings, the power, and 1 for each periodic axis.
+
+    The default options are left out, as they are in older pickles.
+    """
+    if metric == "sqeuclidean" and not any(periodic):
+        return tuple(spacing)
+    return (*spacing, float(POWERS[metric]), *[float(flag) for flag in periodic])
+
+
+def grid_axes(settings: Settings) -> tuple[GridAxis, ...]:
+    """The inverse of ``as_floats``."""
+    shape, count = settings.cost_integers, len(settings.cost_integers)
+    spacing, options = settings.cost_floats[:count], settings.cost_floats[count:]
+    power, *periodic = options or (POWERS["sqeuclidean"], *[False] * count)
+    metric = "cityblock" if power == POWERS["cityblock"] else "sqeuclidean"
+    each = zip(shape, spacing, periodic, strict=True)
+    return tuple(GridAxis(size, step, metric, bool(flag)) for size, step, flag in each)
+
+
+def axis_costs(
+    settings: Settings, device: torch.device, rows: Sequence[Tensor] | None = None
+) -> list[Tensor]:
+    """Each axis's matrix of costs (size, size), in the working dtype.
+
+    Args:
+        rows: For each axis, indices (...) along it. Only those rows (..., size) are then formed.
+    """
+    matrices = []
+    for index, axis in enumerate(grid_axes(settings)):
+        places = torch.arange(axis.size, dtype=settings.working_dtype, device=device)
+        own = places if rows is None else places[rows[index]]
+        matrices.append(axis.costs((own[..., None] - places) * axis.spacing))
+    return matrices
+
+
+def diameter(axes: Sequence[GridAxis]) -> float:
+    """The largest cost."""
+    return sum(axis.cost_at(axis.farthest()) for axis in axes)
+
+
+def wraps_around(axes: Sequence[GridAxis]) -> bool:
+    """If not, the grid's cost is that of the cloud of its cells."""
+    return any(axis.is_periodic for axis in axes)
+
+
+def has_squared_distances(axes: Sequence[GridAxis]) -> bool:
+    """Whether the cost is the squared Euclidean distance between the cells' coordinates."""
+    return axes[0].metric == "sqeuclidean" and not wraps_around(axes)
