@@ -45,18 +45,26 @@ def _is_ring(work: Work) -> bool:
 def _close_ring(work: Work, response: Pointer) -> float:
     """Take the ramp's drop at the seam out of its response. Return the seam's conductance.
 
-    Near the seam, the ramp goes on rising if ``m`` is added to its first half.
+    Near the seam, the ramp goes on rising if ``m`` is added to its first half. Halves and quarters
+    are by mass, since one row can reach across any number of light columns.
     """
     m, half = work.m, layout_of(work.context.separable).second_image
+    mass = 0.0
     for j in range(work.width):
-        half[j] = 1.0 if 2 * j < m else 0.0
+        half[j] = 1.0 if mass + work.marginal[j] / 2 < 0.5 else 0.0
+        mass += work.marginal[j]
     round_trip(work, half, -1.0, half)
-    conductance = 0.0
-    for j in range(m // 4):
-        after, before = half[j] + work.marginal[j], half[m - 1 - j]
-        response[j] += m * after
-        response[m - 1 - j] += m * before
-        conductance += j * after - (j + 1) * before
+    mass = conductance = 0.0
+    for j in range(m):
+        quantile = mass + work.marginal[j] / 2
+        mass += work.marginal[j]
+        if quantile < 0.25:
+            outflow = half[j] + work.marginal[j]
+            response[j] += m * outflow
+            conductance += j * outflow
+        elif quantile > 0.75:
+            response[j] += m * half[j]
+            conductance += (j - m) * half[j]
     return conductance
 
 
