@@ -7,6 +7,7 @@ import torch
 from ...core.precision import FLOAT32_DISTANCES, LIMITS
 from ...costs.axes import diameter, grid_axes, wraps_around
 from ...costs.base import Passes
+from ...costs.separable import WIDEST_BLOCK
 from ..base import Facts, Offer
 from .blocks import KINDS, LOG2_E, padded
 from .grid.tiled import WIDEST_RANGE
@@ -70,9 +71,12 @@ def _cloud_pairs(facts: Facts) -> float:
         return math.inf
     axes = grid_axes(facts.settings)
     steepness = diameter(axes) / facts.least_reg
-    if steepness > _STEEPEST_CLOUD:
+    is_long = max(axis.size for axis in axes) > WIDEST_BLOCK
+    is_tiled = is_long or steepness > LIMITS[torch.float64].span
+    is_line = sum(axis.size > 1 for axis in axes) == 1
+    # A tiled line has the preconditioner of `grid.chain`, which its cloud would lack.
+    if steepness > _STEEPEST_CLOUD or (is_tiled and is_line):
         return -math.inf
     sizes = [padded(axis.size) for axis in axes]
-    is_tiled = steepness > LIMITS[torch.float64].span
     per_cell = _PER_TILED_CELL if is_tiled else _PER_CELL + _PER_PARTNER * sum(sizes)
     return per_cell * math.prod(sizes)

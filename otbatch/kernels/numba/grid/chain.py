@@ -42,29 +42,43 @@ def _is_ring(work: Work) -> bool:
 
 
 @routine
+def _third(work: Work, first: int, direction: int) -> int:
+    """How many columns, from this end on, have up to a third of the mass."""
+    count, mass = 0, work.marginal[first]
+    while 3 * mass <= 1 and count + 1 < work.m:
+        count += 1
+        mass += work.marginal[first + direction * count]
+    return count
+
+
+@routine
+def _ties_to(work: Work, start: int, end: int) -> Pointer:
+    """The mass that each column trades with this range of them, through the rows."""
+    ties = layout_of(work.context.separable).second_image
+    for j in range(work.width):
+        ties[j] = 1.0 if start <= j < end else 0.0
+    round_trip(work, ties, 1.0, ties)
+    return ties
+
+
+@routine
 def _close_ring(work: Work, response: Pointer) -> float:
     """Take the ramp's drop at the seam out of its response. Return the seam's conductance.
 
-    Near the seam, the ramp goes on rising if ``m`` is added to its first half. Halves and quarters
-    are by mass, since one row can reach across any number of light columns.
+    Mass between the first and the last third of the columns counts as crossing the seam, and all
+    other mass as going along the line. A wrong guess only makes the preconditioned step shorter.
+    Thirds are by mass, since one row can reach across any number of light columns.
     """
-    m, half = work.m, layout_of(work.context.separable).second_image
-    mass = 0.0
-    for j in range(work.width):
-        half[j] = 1.0 if mass + work.marginal[j] / 2 < 0.5 else 0.0
-        mass += work.marginal[j]
-    round_trip(work, half, -1.0, half)
-    mass = conductance = 0.0
-    for j in range(m):
-        quantile = mass + work.marginal[j] / 2
-        mass += work.marginal[j]
-        if quantile < 0.25:
-            outflow = half[j] + work.marginal[j]
-            response[j] += m * outflow
-            conductance += j * outflow
-        elif quantile > 0.75:
-            response[j] += m * half[j]
-            conductance += (j - m) * half[j]
+    m, conductance = work.m, 0.0
+    head, tail = _third(work, 0, 1), m - _third(work, m - 1, -1)
+    ties = _ties_to(work, tail, m)
+    for j in range(head):
+        response[j] += m * ties[j]
+        conductance += j * ties[j]
+    ties = _ties_to(work, 0, head)
+    for j in range(tail, m):
+        response[j] -= m * ties[j]
+        conductance += (m - j) * ties[j]
     return conductance
 
 
