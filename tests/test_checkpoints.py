@@ -47,6 +47,11 @@ def test_a_pickled_cost_gives_the_released_loss(version, name):
     close(cost_loss(record["whole"]), record["loss"], 1e-8)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_pickled_grid_has_the_default_options(version):
+    assert load(version)["costs"]["grid"]["whole"] == make_costs()["grid"]
+
+
 @each_stored("solutions")
 def test_a_pickled_solution_gives_the_released_outputs(version, name):
     record = load(version)["solutions"][name]

@@ -47,14 +47,17 @@ def as_floats(spacing: Sequence[float], metric: str, periodic: Sequence[bool]) -
     return (*spacing, float(POWERS[metric]), *[float(flag) for flag in periodic])
 
 
-def grid_axes(settings: Settings) -> tuple[GridAxis, ...]:
+def axes_from(shape: Sequence[int], floats: Sequence[float]) -> tuple[GridAxis, ...]:
     """The inverse of ``as_floats``."""
-    shape, count = settings.cost_integers, len(settings.cost_integers)
-    spacing, options = settings.cost_floats[:count], settings.cost_floats[count:]
-    power, *periodic = options or (POWERS["sqeuclidean"], *[False] * count)
+    spacing, options = floats[: len(shape)], floats[len(shape) :]
+    power, *periodic = options or (POWERS["sqeuclidean"], *[False] * len(shape))
     metric = "cityblock" if power == POWERS["cityblock"] else "sqeuclidean"
     each = zip(shape, spacing, periodic, strict=True)
     return tuple(GridAxis(size, step, metric, bool(flag)) for size, step, flag in each)
+
+
+def grid_axes(settings: Settings) -> tuple[GridAxis, ...]:
+    return axes_from(settings.cost_integers, settings.cost_floats)
 
 
 def axis_costs(

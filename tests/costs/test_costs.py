@@ -188,12 +188,13 @@ def test_all_pairs_of_clouds_fit_in_bounded_memory(fast_engine):
 
 
 def grid_cost(grid):
-    axes = [
-        step * torch.arange(size).double()
-        for size, step in zip(grid.shape, grid.spacing, strict=True)
-    ]
-    points = torch.cartesian_prod(*axes).view(-1, len(axes))
-    return DENSE["sqeuclidean"](points, points)
+    cells = torch.cartesian_prod(*map(torch.arange, grid.shape)).view(-1, len(grid.shape))
+    steps = (cells[:, None] - cells).abs()
+    steps = steps.minimum(torch.tensor(grid.shape) - steps).where(
+        torch.tensor(grid.periodic), steps
+    )
+    distances = steps * torch.tensor(grid.spacing, dtype=torch.float64)
+    return (distances if grid.metric == "cityblock" else distances.square()).sum(-1)
 
 
 def on_grid_and_dense(grid, field, engine, dense_engine, **options):

@@ -157,13 +157,25 @@ def test_spectra_converge_in_few_iterations(numba, bins):
     assert relative_error(solution.linear.detach(), gaps.double().square().mean()) < 1e-3
 
 
-@pytest.mark.parametrize(("reg", "as_cloud"), [(1.0, True), (0.5, False)])
-def test_a_steep_line_stays_a_grid(numba, reg, as_cloud):
-    a, b = torch.rand(2, 100).softmax(-1)
+@pytest.mark.parametrize(
+    ("shape", "steepness", "as_cloud"),
+    [
+        ((100,), 550, True),
+        ((100,), 555, False),
+        ((257,), 199, True),
+        ((257,), 201, False),
+        ((2, 100), 16_300, True),
+        ((2, 100), 16_400, False),
+    ],
+    ids=str,
+)
+def test_a_steep_grid_stays_a_grid(numba, shape, steepness, as_cloud):
+    grid, (a, b) = Grid(shape), torch.rand(2, math.prod(shape)).softmax(-1).view(2, *shape)
+    reg = float(grid_cost(grid).max()) / steepness
     with spy(grids, "_as_cloud") as conversion:
-        actual = solve(Grid((100,)), a, b, reg=reg, engine=numba).linear
+        actual = solve(grid, a, b, reg=reg, engine=numba).linear
     assert conversion.called == as_cloud
-    close(actual, solve(Grid((100,)), a, b, reg=reg, engine="torch").linear)
+    close(actual, solve(grid, a, b, reg=reg, engine="torch").linear)
 
 
 @pytest.mark.parametrize(("with_mass", "as_cloud"), [(20, True), (400, False)])

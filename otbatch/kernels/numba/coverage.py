@@ -1,11 +1,12 @@
 """Which calls the kernels can take."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
 from ...core.precision import FLOAT32_DISTANCES, LIMITS
-from ...costs.axes import diameter, grid_axes, wraps_around
+from ...costs.axes import GridAxis, diameter, grid_axes, wraps_around
 from ...costs.base import Passes
 from ...costs.separable import WIDEST_BLOCK
 from ..base import Facts, Offer
@@ -26,6 +27,7 @@ _PER_CELL, _PER_PARTNER = 60.0, 0.9
 _PER_TILED_CELL = 250.0
 # Of the largest cost to reg. Beyond it, a float32 cloud's samples begin to be declined.
 _STEEPEST_CLOUD = 2.0**14
+_STEEPEST_LONG_LINE = 200.0  # beyond this ratio, its float32 potentials can be too loose
 
 _PASSES = Passes(reduce, truncations)
 
@@ -65,17 +67,22 @@ def _fits_tiles(facts: Facts) -> bool:
     return LOG2_E * across_a_tile <= WIDEST_RANGE * facts.least_reg
 
 
+def _gains_by_the_chain(axes: Sequence[GridAxis], steepness: float, is_tiled: bool) -> bool:
+    """Whether the grid is a line that needs ``grid.chain``, which its cloud would lack."""
+    sizes = [axis.size for axis in axes if axis.size > 1]
+    if len(sizes) != 1:
+        return False
+    return is_tiled or (sizes[0] > WIDEST_BLOCK and steepness > _STEEPEST_LONG_LINE)
+
+
 def _cloud_pairs(facts: Facts) -> float:
     """See ``Offer.cloud_pairs``."""
     if not _fits_tiles(facts):
         return math.inf
     axes = grid_axes(facts.settings)
     steepness = diameter(axes) / facts.least_reg
-    is_long = max(axis.size for axis in axes) > WIDEST_BLOCK
-    is_tiled = is_long or steepness > LIMITS[torch.float64].span
-    is_line = sum(axis.size > 1 for axis in axes) == 1
-    # A tiled line has the preconditioner of `grid.chain`, which its cloud would lack.
-    if steepness > _STEEPEST_CLOUD or (is_tiled and is_line):
+    is_tiled = steepness > LIMITS[torch.float64].span
+    if steepness > _STEEPEST_CLOUD or _gains_by_the_chain(axes, steepness, is_tiled):
         return -math.inf
     sizes = [padded(axis.size) for axis in axes]
     per_cell = _PER_TILED_CELL if is_tiled else _PER_CELL + _PER_PARTNER * sum(sizes)

@@ -1,13 +1,13 @@
 """A grid's memory. An *image* has a number for each cell, with every axis padded to vectors."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ....core.problem import Settings
-from ....costs.axes import grid_axes
+from ....costs.axes import axes_from
 from ....costs.separable import WIDEST_BLOCK
 from ..blocks import padded
 from ..inputs import SeparableGrid
@@ -66,8 +66,8 @@ FACTORS_SCALE, DROPPED = range(2)
 """The ``notes``: the scale of the factors, and a bound on what a column's sum has lost."""
 
 
-def make_separable_grid(settings: Settings) -> SeparableGrid:
-    shape, axes = settings.cost_integers, grid_axes(settings)
+def make_separable_grid(shape: Sequence[int], cost_floats: Sequence[float]) -> SeparableGrid:
+    axes = axes_from(shape, cost_floats)
     is_squared = axes[0].metric == "sqeuclidean"
     sizes = [padded(size) for size in shape]
     cells, line = math.prod(sizes), 2 * max(sizes)
