@@ -3,13 +3,12 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..core.precision import LIMITS
+from ..core.precision import LIMITS, divide
 from ..core.problem import Settings
 from .axes import POWERS, GridAxis, diameter
 from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
@@ -90,14 +89,9 @@ class Separable(Cost):
             factors[index] = factors[index] * costs[index]
         return _Multiplier(factors)
 
-    def blocked(self, reg: Tensor, marked: Marked = ()) -> LogSumExp:
+    def blocked(self, reg: Tensor) -> "_Blocked":
         """The counterpart of ``multiplier`` in the log domain, for any grid."""
-        return _Blocked(
-            [
-                _BlockedAxis(axis, self._block_width(axis), reg, marked.count(index))
-                for index, axis in enumerate(self.axes)
-            ]
-        )
+        return _Blocked([_BlockedAxis(axis, self._block_width(axis), reg) for axis in self.axes])
 
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         if self.is_narrow:
@@ -130,17 +124,27 @@ class Separable(Cost):
             weights = scaled_weights(g, b, reg)
             parts = torch.stack([self.multiplier(reg, marked)(weights, False) for marked in marks])
             return parts.sum(0) / self.multiplier(reg)(weights, False)
-        h = g / reg[:, None] + b.log()
-        parts = torch.stack([self.blocked(reg, marked)(h) for marked in marks])
-        return (parts - self.blocked(reg)(h)).exp().sum(0)
+        h, blocked = g / reg[:, None] + b.log(), self.blocked(reg)
+        parts = torch.stack([blocked.means(h, torch.ones_like(h), marked)[1] for marked in marks])
+        return parts.sum(0).clamp_min_(0)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
-        return _GridKernel(self, f, g, reg)
+        logs = traded_exponents(f, g, reg)
+        if not self.is_narrow:
+            return _BlockedKernel(self, logs, reg)
+        sides = scalings(*logs)
+        multiplier = functools.cache(functools.partial(self.multiplier, reg))
+
+        def apply(values: Tensor, transpose: bool, marked: Marked) -> Tensor:
+            own, other = reversed(sides) if transpose else sides
+            return own * multiplier(marked)(other * values, transpose)
+
+        return _Moments(len(self.axes), logs, reg, apply)
 
     def footprint(self) -> int:
         widths = [self._block_width(axis) for axis in self.axes]
         partners = list(map(_partner_count, self.axes, widths))
-        images = max(4 * max(partners), SAMPLED_ROWS * self.anneals)  # two signs, in and out
+        images = max(4 * max(partners), SAMPLED_ROWS * self.anneals)  # two sums, in and out
         factors = (
             width**2 * (1 if _shares_one_factor(axis) else count)
             for axis, width, count in zip(self.axes, widths, partners, strict=True)
@@ -190,13 +194,10 @@ class _BlockedAxis:
     The k-th *partner* of a block is k blocks further on, going round the end of the line. A
     periodic line is unrolled instead, and its partners begin half a turn back. The factors then
     leave out what is more than half a turn away.
-
-    Args:
-        order: The power of its cost by which each term is also multiplied.
     """
 
-    def __init__(self, axis: GridAxis, width: int, reg: Tensor, order: int) -> None:
-        self.size, self._order = axis.size, order
+    def __init__(self, axis: GridAxis, width: int, reg: Tensor) -> None:
+        self.size = axis.size
         blocks, partners = math.ceil(axis.size / width), _partner_count(axis, width)
         first = -(partners // 2) if axis.is_periodic else 0
         cells = torch.arange(
@@ -224,71 +225,119 @@ class _BlockedAxis:
         self._before = slopes * (offsets * axis.spacing) / reg
         self._after = -between / reg - self._before
 
-    def _within_blocks(self, values: Tensor) -> Tensor:
-        rows = values.view(len(values), self._factor.shape[1], -1, values.shape[-1])
-        if not self._order:
-            return (rows @ self._factor).view_as(values)
-        sums = torch.zeros_like(values)
-        for terms in itertools.product(self._terms, repeat=self._order):
+    def _by_partner(self, lines: Tensor, absent: float) -> Tensor:
+        """From (B, lines, size) to (B, partner, line, block, cell)."""
+        blocks, width = self._before.shape[-2:]
+        lines = torch.nn.functional.pad(lines, (0, blocks * width - self.size), value=absent)
+        sources = lines[..., self._sources].unfold(-1, blocks * width, width)
+        return sources.transpose(1, 2).unflatten(-1, (blocks, width))
+
+    def _tilted(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The exponential of each partner's part of the exponent, over its peak, and that peak."""
+        sources = self._by_partner(h, -math.inf)
+        return scaled_exp_(torch.add(sources, self._before, out=h.new_empty(sources.shape)))
+
+    def _within_blocks(self, tilted: Tensor, order: int) -> Tensor:
+        """The product with the factors, times this power of the cost."""
+        rows = tilted.view(len(tilted), self._factor.shape[1], -1, tilted.shape[-1])
+        if not order:
+            return (rows @ self._factor).view_as(tilted)
+        sums = torch.zeros_like(tilted)
+        for terms in itertools.product(self._terms, repeat=order):
             of_blocks, of_cells = map(math.prod, zip(*terms, strict=True))
-            sums += of_blocks * (rows @ (self._factor * of_cells)).view_as(values)
-        return sums.clamp_min_(0)
+            sums += of_blocks * (rows @ (self._factor * of_cells)).view_as(tilted)
+        return sums
+
+    def _across_blocks(self, sums: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
+        """The partners' sums over the largest, in the last dimension, and the log-sum-exp."""
+        parts, top = scaled_exp_(sums.log_().add_(peak).add_(self._after).movedim(1, -1))
+        return parts, parts.sum(-1).log_().add_(top[..., 0]).flatten(-2)[..., : self.size]
 
     def __call__(self, h: Tensor) -> Tensor:
         """Map (B, lines, size) to the same."""
-        partners, _, blocks, width = self._before.shape[1:]
-        h = torch.nn.functional.pad(h, (0, blocks * width - self.size), value=-math.inf)
-        sources = h[..., self._sources].unfold(-1, blocks * width, width).transpose(1, 2)
-        exponents = h.new_empty(len(h), partners, h.shape[1], blocks, width)
-        torch.add(sources.unflatten(-1, (blocks, width)), self._before, out=exponents)
-        values, peak = scaled_exp_(exponents)
-        sums = self._within_blocks(values)
-        values, peak = scaled_exp_(sums.log_().add_(peak).add_(self._after).movedim(1, -1))
-        return values.sum(-1).log_().add_(peak[..., 0]).flatten(-2)[..., : self.size]
+        tilted, peak = self._tilted(h)
+        return self._across_blocks(self._within_blocks(tilted, 0), peak)[1]
+
+    def means(self, h: Tensor, values: Tensor, order: int) -> tuple[Tensor, Tensor]:
+        """The log-sum-exp, and the mean over its terms of ``values`` times a power of the cost."""
+        tilted, peak = self._tilted(h)
+        sums = self._within_blocks(tilted, 0)
+        weighted = self._within_blocks(tilted.mul_(self._by_partner(values, 0.0)), order)
+        means = divide(weighted, sums).movedim(1, -1)
+        parts, logs = self._across_blocks(sums, peak)
+        return logs, (means.mul_(parts).sum(-1) / parts.sum(-1)).flatten(-2)[..., : self.size]
 
 
 class _Blocked(LogSumExp):
     def __init__(self, axes: list[_BlockedAxis]) -> None:
         self._axes = axes
+        self._cells = math.prod(axis.size for axis in axes)
+
+    def _lines(self, images: Tensor, axis: _BlockedAxis) -> Tensor:
+        """Move the first axis of the grid to the end."""
+        return images.reshape(len(images), -1, axis.size, self._cells // axis.size).mT.flatten(1, 2)
 
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
         shape = h.shape
-        for axis in self._axes:  # each turn moves the first axis of the grid to the end
-            lines = h.reshape(shape[0], -1, axis.size, shape[-1] // axis.size).mT
-            h = axis(lines.flatten(1, 2))
+        for axis in self._axes:
+            h = axis(self._lines(h, axis))
         return h.reshape(shape)
 
+    def means(self, h: Tensor, values: Tensor, marked: Marked) -> tuple[Tensor, Tensor]:
+        """The log-sum-exp, and the mean over its terms of ``values`` times the marked costs."""
+        shape = h.shape
+        for index, axis in enumerate(self._axes):
+            h, values = self._lines(h, axis), self._lines(values, axis)
+            h, values = axis.means(h, values, marked.count(index))
+        return h.reshape(shape), values.reshape(shape)
 
-class _GridKernel(MomentKernel):
-    def __init__(self, cost: Separable, f: Tensor, g: Tensor, reg: Tensor) -> None:
-        logs = traded_exponents(f, g, reg)
+
+class _Moments(MomentKernel):
+    """A grid's kernel, from ``apply``: the product with ``K`` times the marked parts of ``C``."""
+
+    def __init__(
+        self,
+        axes: int,
+        logs: tuple[Tensor, Tensor],
+        reg: Tensor,
+        apply: Callable[[Tensor, bool, Marked], Tensor],
+    ) -> None:
         super().__init__(*logs)
-        self._cost, self._reg = cost, reg[:, None, None]
-        self._operators: dict[Marked, Any] = {}
-        self._sides = scalings(*logs) if cost.is_narrow else logs
+        self._axes, self._reg, self._apply = axes, reg[:, None, None], apply
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         return None, None
 
     def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:
-        if order == 0:
-            return self._apply(values, transpose, ())
-        terms = itertools.product(range(len(self._cost.axes)), repeat=order)
-        first, *rest = (self._apply(values, transpose, tuple(sorted(own))) for own in terms)
+        terms = itertools.product(range(self._axes), repeat=order)
+        first, *rest = (self._apply(values, transpose, marked) for marked in terms)
         total = sum(rest, first)
         for _ in range(order):
             total = total / self._reg
         return total
 
-    def _apply(self, values: Tensor, transpose: bool, marked: Marked) -> Tensor:
-        if marked not in self._operators:
-            make = self._cost.multiplier if self._cost.is_narrow else self._cost.blocked
-            self._operators[marked] = make(self._reg[:, 0, 0], marked)
-        operator = self._operators[marked]
-        own, other = reversed(self._sides) if transpose else self._sides
-        if self._cost.is_narrow:
-            return own * operator(other * values, transpose)
-        parts = torch.cat([values, -values], -2).clamp_min_(0).log_()
-        sums = operator(parts.add_(other)).add_(own)
-        positive, negative = sums.clamp_max_(LIMITS[sums.dtype].depth).exp_().chunk(2, -2)
-        return positive - negative
+
+class _BlockedKernel(Kernel):
+    """The kernel of a grid that is not narrow.
+
+    The moments of a product with a power of ``log K`` are far larger than their sum. So they all
+    take their exponents from the same sizes of the values, and round alike.
+    """
+
+    def __init__(self, cost: Separable, logs: tuple[Tensor, Tensor], reg: Tensor) -> None:
+        self._axes, self._logs, self._reg = len(cost.axes), logs, reg
+        self._blocked = cost.blocked(reg)
+
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
+        return None, None
+
+    def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
+        own, other = reversed(self._logs) if transpose else self._logs
+        h = values.abs().log_() + other
+
+        def apply(factors: Tensor, transpose: bool, marked: Marked) -> Tensor:
+            logs, means = self._blocked.means(h, factors.expand_as(h), marked)
+            return logs.add_(own).clamp_max_(LIMITS[h.dtype].depth).exp_().mul_(means)
+
+        moments = _Moments(self._axes, self._logs, self._reg, apply)
+        return moments.product(values.sign(), power, transpose)

@@ -98,9 +98,23 @@ def test_the_separable_form_sums_what_the_matrix_does(seed):
     sums = exponents.logsumexp(-1)
     close(form.logsumexp(reg)(g / reg[:, None]), sums, 1e-9, 1e-12)
     kernel, ones = form.kernel(-reg[:, None] * sums, g, reg), torch.ones(2, 1, len(cost))
-    for order in range(3):
-        moment = kernel.moment(ones, order, False)[:, 0] * reg[:, None] ** order
-        close(moment, (exponents.softmax(-1) * cost**order).sum(-1), 1e-6, 1e-6)
+    shares, logs = exponents.softmax(-1), exponents.log_softmax(-1)
+    close(form.mean_costs(g, ones[:, 0], reg), (shares * cost).sum(-1), 1e-7, 1e-7)
+    values = torch.randn(2, 3, len(cost))
+    rounding = 1e-8 + 1e-13 * float(cost.max() / reg[0]) ** 2  # of the second power's moments
+    for power in range(3):
+        matrix = shares * logs**power
+        close(kernel.product(values, power), values @ matrix.mT, rounding, 1e-6)
+        close(kernel.product(values, power, True), values @ matrix, rounding, 1e-6)
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+def test_the_gradient_in_reg_survives_far_moves_at_a_fine_blur(periodic):
+    """It is a sum of terms of the size of ``(C / reg)**2``, which is up to 1e11."""
+    grid, (a, b) = Grid(270, periodic=periodic), torch.zeros(2, 270)
+    a[20:30], b[130:140] = simplex(2, 10)
+    actual = outputs(grid, a, b, 0.05, "linear", engine="torch")[-1]
+    close(actual, outputs(grid_cost(grid), a, b, 0.05, "linear", engine="torch")[-1], 1e-3)
 
 
 @each_option
@@ -264,6 +278,7 @@ def test_a_barycenter_and_its_gradient(options):
     )
 
 
+@pytest.mark.slow
 def test_a_wide_barycenter_on_a_torus_that_is_judged_from_a_patch():
     """A smaller torus would have other negative eigenvalues, and so get another prior."""
     grid, spot = Grid((20, 18), periodic=True), torch.full((20, 18), 1e-4)
