@@ -176,7 +176,7 @@ def test_tiles_count_the_opposite_cell_once(numba, size, metric):
 
 @pytest.mark.parametrize(("metric", "reg"), [("sqeuclidean", 1.0), ("cityblock", 0.5)])
 def test_a_ring_converges_in_few_iterations(numba, metric, reg):
-    """Without the link across the seam, or without the chain, the first takes hundreds."""
+    """Without the link across the seam, the first case takes over 200."""
     angles = torch.arange(360) - torch.tensor([[[10.0], [150.0]], [[330.0], [200.0]]])
     a, b = ((40 * (angles.deg2rad().cos() - 1)).exp().sum(1) + 1e-3).log().softmax(-1)
     grid = Grid(360, metric=metric, periodic=True)
