@@ -116,7 +116,7 @@ def without_bursts():
 def small_working_set(size, in_kernels=False):
     """Makes small problems take the chunked and streamed routes, with tiles of this size.
 
-    Unless ``in_kernels``, Numba leaves the larger clouds to the torch engine, which uses its passes.
+    Unless ``in_kernels``, Numba leaves larger clouds to the torch engine, which uses its passes.
     """
     with (
         mock.patch.dict("otbatch.core.memory.WORKING_SET", cpu=size, other=size),

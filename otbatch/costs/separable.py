@@ -1,15 +1,16 @@
 """The form of a ``Grid``: its kernel is applied one axis at a time."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..core.precision import LIMITS
+from ..core.precision import LIMITS, divide
 from ..core.problem import Settings
+from .axes import POWERS, GridAxis, diameter
 from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
 from .factored import Gibbs, MomentKernel, Multiply, scalings, traded_exponents
 from .float32 import KERNEL_LIFT, Float32Factored, is_too_flat, lifted
@@ -21,15 +22,12 @@ WIDEST_BLOCK = 256  # cells; a long line would otherwise form its whole cost
 _LEAST_FLOAT32_WORK = 128
 
 
-def diameter(shape: Sequence[int], spacing: Sequence[float]) -> float:
-    return sum(((size - 1) * step) ** 2 for size, step in zip(shape, spacing, strict=True))
+Marked = tuple[int, ...]
+"""Axes. Each entry of the kernel is multiplied by their parts of ``C``, once for each mention."""
 
 
-def is_narrow(
-    shape: Sequence[int], spacing: Sequence[float], reg: float, dtype: torch.dtype = torch.float64
-) -> bool:
-    """Whether one product along each axis applies the kernel exactly, and is small."""
-    return diameter(shape, spacing) <= LIMITS[dtype].span * reg and max(shape) <= WIDEST_BLOCK
+def _centred(size: int, like: Tensor) -> Tensor:
+    return torch.arange(size, dtype=like.dtype, device=like.device) - (size - 1) / 2
 
 
 class Separable(Cost):
@@ -40,25 +38,26 @@ class Separable(Cost):
         like: A tensor with the working dtype, on the right device.
     """
 
-    def __init__(
-        self, shape: Sequence[int], spacing: Sequence[float], least_reg: float, like: Tensor
-    ) -> None:
-        self.shape, self.spacing, self._like = tuple(shape), tuple(spacing), like
+    def __init__(self, axes: Sequence[GridAxis], least_reg: float, like: Tensor) -> None:
+        self.axes, self._like = axes, like
+        self.shape = tuple(axis.size for axis in axes)
         self._widest = LIMITS[like.dtype].span * least_reg  # the largest cost in one product
-        self.is_narrow = is_narrow(shape, spacing, least_reg, like.dtype)
+        self.is_narrow = diameter(axes) <= self._widest and max(self.shape) <= WIDEST_BLOCK
+        """Whether one product along each axis applies the kernel exactly, and is small."""
         self.anneals = not self.is_narrow
 
-    def _centred(self, size: int) -> Tensor:
-        return torch.arange(size, dtype=self._like.dtype, device=self._like.device) - (size - 1) / 2
+    def _coordinates(self, axis: GridAxis) -> Tensor:
+        return _centred(axis.size, self._like) * axis.spacing
 
     def points(self) -> Tensor:
         """The coordinates of the cells, (d, n)."""
-        axes = [self._centred(k) * step for k, step in zip(self.shape, self.spacing, strict=True)]
-        return torch.stack(torch.meshgrid(*axes, indexing="ij")).flatten(1)
+        coordinates = [self._coordinates(axis) for axis in self.axes]
+        return torch.stack(torch.meshgrid(*coordinates, indexing="ij")).flatten(1)
 
     def rows(self, indices: slice | Tensor) -> Tensor:
         """These rows of the cost."""
-        first, *rest = ((axis[indices][..., None] - axis) ** 2 for axis in self.points())
+        each = zip(self.axes, self.points(), strict=True)
+        first, *rest = (axis.costs(own[indices][..., None] - own) for axis, own in each)
         return sum(rest, first)
 
     def matrix(self) -> Tensor:
@@ -71,38 +70,28 @@ class Separable(Cost):
         return Scales.sampled(self, live_a, live_b, reg, self.rows)
 
     def survey(self, live_a: Tensor, live_b: Tensor, may_read: bool) -> Survey:
-        return Survey.all_finite(self._like.new_full((), diameter(self.shape, self.spacing)))
+        return Survey.all_finite(self._like.new_full((), diameter(self.axes)))
 
-    def _block_width(self, size: int, step: float) -> int:
-        widest = 1 + int(min(math.sqrt(self._widest) / step, size, WIDEST_BLOCK - 1))
-        return math.ceil(size / math.ceil(size / widest))
+    def _block_width(self, axis: GridAxis) -> int:
+        reach = self._widest ** (1 / POWERS[axis.metric]) / axis.spacing
+        widest = 1 + int(min(reach, axis.size, WIDEST_BLOCK - 1))
+        return math.ceil(axis.size / math.ceil(axis.size / widest))
 
-    def _separations(self, width: int, step: float) -> Tensor:
-        """The signed distances among ``width`` cells of a line: (width, width)."""
-        offsets = self._centred(width) * step
-        return offsets - offsets[:, None]
+    def _costs_along(self, axis: GridAxis) -> Tensor:
+        coordinates = self._coordinates(axis)
+        return axis.costs(coordinates - coordinates[:, None])
 
-    def multiplier(self, reg: Tensor, marked: int | None = None) -> "_Multiplier":
-        """The product with ``exp(-C / reg)``. Exact if the grid ``is_narrow``.
-
-        With a ``marked`` axis, each entry is also multiplied by that axis's part of ``C``.
-        """
-        factors = []
-        for axis, (size, step) in enumerate(zip(self.shape, self.spacing, strict=True)):
-            costs = self._separations(size, step) ** 2
-            factor = (-costs / reg[:, None, None]).exp()
-            factors.append(factor * costs if axis == marked else factor)
+    def multiplier(self, reg: Tensor, marked: Marked = ()) -> "_Multiplier":
+        """The product with ``exp(-C / reg)``. Exact if the grid ``is_narrow``."""
+        costs = [self._costs_along(axis) for axis in self.axes]
+        factors = [(-own / reg[:, None, None]).exp() for own in costs]
+        for index in marked:
+            factors[index] = factors[index] * costs[index]
         return _Multiplier(factors)
 
-    def blocked(self, reg: Tensor, marked: int | None = None) -> LogSumExp:
+    def blocked(self, reg: Tensor) -> "_Blocked":
         """The counterpart of ``multiplier`` in the log domain, for any grid."""
-        axes = []
-        for axis, (size, step) in enumerate(zip(self.shape, self.spacing, strict=True)):
-            width = self._block_width(size, step)
-            centres = self._centred(math.ceil(size / width)) * width * step
-            offsets, separations = self._centred(width) * step, self._separations(width, step)
-            axes.append(_BlockedAxis(size, centres, offsets, separations, reg, axis == marked))
-        return _Blocked(axes)
+        return _Blocked([_BlockedAxis(axis, self._block_width(axis), reg) for axis in self.axes])
 
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         if self.is_narrow:
@@ -118,8 +107,8 @@ class Separable(Cost):
 
     def _lifted_multiplier(self, reg: Tensor, order: int) -> Multiply:
         """The product with ``exp(KERNEL_LIFT - C / reg) * (C / reg)**order``, in float32."""
-        axes, lift = zip(self.shape, self.spacing, strict=True), KERNEL_LIFT / len(self.shape)
-        costs = [self._separations(size, step) ** 2 / reg[:, None, None] for size, step in axes]
+        lift = KERNEL_LIFT / len(self.axes)
+        costs = [self._costs_along(axis) / reg[:, None, None] for axis in self.axes]
         factors = [lifted(own, lift) for own in costs]
         if order == 0:
             return _Multiplier(factors)
@@ -130,26 +119,37 @@ class Separable(Cost):
         return lambda *arguments: functools.reduce(Tensor.add_, (own(*arguments) for own in marked))
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
-        axes = range(len(self.shape))
+        marks = [(index,) for index in range(len(self.axes))]
         if self.is_narrow:
             weights = scaled_weights(g, b, reg)
-            parts = torch.stack([self.multiplier(reg, axis)(weights, False) for axis in axes])
+            parts = torch.stack([self.multiplier(reg, marked)(weights, False) for marked in marks])
             return parts.sum(0) / self.multiplier(reg)(weights, False)
-        h = g / reg[:, None] + b.log()
-        parts = torch.stack([self.blocked(reg, axis)(h) for axis in axes])
-        return (parts - self.blocked(reg)(h)).exp().sum(0)
+        h, blocked = g / reg[:, None] + b.log(), self.blocked(reg)
+        parts = torch.stack([blocked.means(h, torch.ones_like(h), marked)[1] for marked in marks])
+        return parts.sum(0).clamp_min_(0)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
-        return _GridKernel(self, f, g, reg)
+        logs = traded_exponents(f, g, reg)
+        if not self.is_narrow:
+            return _BlockedKernel(self, logs, reg)
+        sides = scalings(*logs)
+        multiplier = functools.cache(functools.partial(self.multiplier, reg))
+
+        def apply(values: Tensor, transpose: bool, marked: Marked) -> Tensor:
+            own, other = reversed(sides) if transpose else sides
+            return own * multiplier(marked)(other * values, transpose)
+
+        return _Moments(len(self.axes), logs, reg, apply)
 
     def footprint(self) -> int:
-        axes = zip(self.shape, self.spacing, strict=True)
-        widths = [self._block_width(size, step) for size, step in axes]
-        blocks = max(
-            math.ceil(size / width) for size, width in zip(self.shape, widths, strict=True)
+        widths = [self._block_width(axis) for axis in self.axes]
+        partners = list(map(_partner_count, self.axes, widths))
+        images = max(4 * max(partners), SAMPLED_ROWS * self.anneals)  # two sums, in and out
+        factors = (
+            width**2 * (1 if _shares_one_factor(axis) else count)
+            for axis, width, count in zip(self.axes, widths, partners, strict=True)
         )
-        images = max(4 * blocks, SAMPLED_ROWS * self.anneals)  # two signs, in and out
-        return images * math.prod(self.shape) + max(widths) ** 2
+        return images * math.prod(self.shape) + max(factors)
 
 
 class _Multiplier:
@@ -171,104 +171,173 @@ class _Multiplier:
         return values.reshape(shape)
 
 
+def _partner_count(axis: GridAxis, width: int) -> int:
+    """How many blocks of sources each block of targets meets."""
+    if axis.is_periodic:
+        return 2 * math.ceil(axis.farthest() / width) + 1
+    return math.ceil(axis.size / width)
+
+
+def _shares_one_factor(axis: GridAxis) -> bool:
+    return axis.metric == "sqeuclidean" and not axis.is_periodic
+
+
 class _BlockedAxis:
     """The log-sum-exp along lines that are too long for one exact product.
 
     A line is cut into blocks that are short enough. For cells at offsets s and t from the centres
-    of two blocks a distance D apart, ``(D + s - t)^2 = D^2 + 2Ds - 2Dt + (s - t)^2``. The last
-    term is one small matrix for all pairs of blocks, and the others stay in the log domain.
-    Blocks of one cell give the textbook log-sum-exp.
+    of two blocks a distance D apart, the cost is ``c(D + s - t) = c(D) + c'(D) (s - t) + rest``.
+    The rest is ``c(s - t)``, or 0 for the cityblock cost between two different blocks. It makes a
+    small matrix, the *factor*, and the other terms stay in the log domain. Blocks of one cell give
+    the textbook log-sum-exp.
 
-    Args:
-        separations: ``s - t``, with a row for each source t.
-        marked: Whether each term is also multiplied by its cost.
+    The k-th *partner* of a block is k blocks further on, going round the end of the line. A
+    periodic line is unrolled instead, and its partners begin half a turn back. The factors then
+    leave out what is more than half a turn away.
     """
 
-    def __init__(
-        self,
-        size: int,
-        centres: Tensor,
-        offsets: Tensor,
-        separations: Tensor,
-        reg: Tensor,
-        marked: bool,
-    ) -> None:
-        self.size, self._marked, self._separations = size, marked, separations
-        self._factor = (-(separations**2) / reg[:, None, None]).exp()
-        self._apart = (centres[:, None] - centres)[:, :, None]
+    def __init__(self, axis: GridAxis, width: int, reg: Tensor) -> None:
+        self.size = axis.size
+        blocks, partners = math.ceil(axis.size / width), _partner_count(axis, width)
+        first = -(partners // 2) if axis.is_periodic else 0
+        cells = torch.arange(
+            first * width, (first + partners + blocks - 1) * width, device=reg.device
+        )
+        self._sources = cells % (axis.size if axis.is_periodic else blocks * width)
+
+        # The dimensions from here on are (partner, line, block, cell), or (partner, t, s).
+        starts = (cells if axis.is_periodic else self._sources)[::width].unfold(0, blocks, 1)
+        cells_apart = (starts[-first] - starts).to(reg.dtype)[:, None, :, None]
+        offsets = _centred(width, reg)
+        cells_within = (offsets - offsets[:, None])[None]
+        apart, separations = cells_apart * axis.spacing, cells_within * axis.spacing
+        between, rest = axis.line_costs(apart), axis.line_costs(separations)
+        slopes = 2 * apart
+        if axis.metric == "cityblock":
+            slopes, rest = apart.sign(), rest * (apart[:, :, 0] == 0)
+        self._terms = (between, 1.0), (slopes, separations), (1.0, rest)
+
+        self._factor = (-rest / reg[:, None, None, None]).exp()
+        if axis.is_periodic:  # the opposite cell is met twice, and counts half each time
+            distances = (cells_apart[:, :, 0] + cells_within).abs()
+            self._factor = self._factor * ((axis.size + 1) / 2 - distances).clamp_(0, 1)
         reg = reg[:, None, None, None, None]
-        self._before = 2 * self._apart * offsets / reg  # (B, 1, target block, source block, width)
-        self._after = -(self._apart**2) / reg - self._before
+        self._before = slopes * (offsets * axis.spacing) / reg
+        self._after = -between / reg - self._before
 
-    def _within_blocks(self, values: Tensor) -> Tensor:
-        def product(factor: Tensor) -> Tensor:
-            return (values.flatten(1, -2) @ factor).view_as(values)
+    def _by_partner(self, lines: Tensor, absent: float) -> Tensor:
+        """From (B, lines, size) to (B, partner, line, block, cell)."""
+        blocks, width = self._before.shape[-2:]
+        lines = torch.nn.functional.pad(lines, (0, blocks * width - self.size), value=absent)
+        sources = lines[..., self._sources].unfold(-1, blocks * width, width)
+        return sources.transpose(1, 2).unflatten(-1, (blocks, width))
 
-        sums = product(self._factor)
-        if not self._marked:
-            return sums
-        first = product(self._factor * self._separations)
-        second = product(self._factor * self._separations**2)
-        return (self._apart**2 * sums + 2 * self._apart * first + second).clamp_min_(0)
+    def _tilted(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """The exponential of each partner's part of the exponent, over its peak, and that peak."""
+        sources = self._by_partner(h, -math.inf)
+        return scaled_exp_(torch.add(sources, self._before, out=h.new_empty(sources.shape)))
+
+    def _within_blocks(self, tilted: Tensor, order: int) -> Tensor:
+        """The product with the factors, times this power of the cost."""
+        rows = tilted.view(len(tilted), self._factor.shape[1], -1, tilted.shape[-1])
+        if not order:
+            return (rows @ self._factor).view_as(tilted)
+        sums = torch.zeros_like(tilted)
+        for terms in itertools.product(self._terms, repeat=order):
+            of_blocks, of_cells = map(math.prod, zip(*terms, strict=True))
+            sums += of_blocks * (rows @ (self._factor * of_cells)).view_as(tilted)
+        return sums
+
+    def _across_blocks(self, sums: Tensor, peak: Tensor) -> tuple[Tensor, Tensor]:
+        """The partners' sums over the largest, in the last dimension, and the log-sum-exp."""
+        parts, top = scaled_exp_(sums.log_().add_(peak).add_(self._after).movedim(1, -1))
+        return parts, parts.sum(-1).log_().add_(top[..., 0]).flatten(-2)[..., : self.size]
 
     def __call__(self, h: Tensor) -> Tensor:
         """Map (B, lines, size) to the same."""
-        blocks, width = self._before.shape[-2:]
-        h = torch.nn.functional.pad(h, (0, blocks * width - self.size), value=-math.inf)
-        values, peak = scaled_exp_(h.unflatten(-1, (1, blocks, width)) + self._before)
-        sums = self._within_blocks(values)
-        values, peak = scaled_exp_(sums.log_().add_(peak).add_(self._after).mT)
-        return values.sum(-1).log_().add_(peak[..., 0]).flatten(-2)[..., : self.size]
+        tilted, peak = self._tilted(h)
+        return self._across_blocks(self._within_blocks(tilted, 0), peak)[1]
+
+    def means(self, h: Tensor, values: Tensor, order: int) -> tuple[Tensor, Tensor]:
+        """The log-sum-exp, and the mean over its terms of ``values`` times a power of the cost."""
+        tilted, peak = self._tilted(h)
+        sums = self._within_blocks(tilted, 0)
+        weighted = self._within_blocks(tilted.mul_(self._by_partner(values, 0.0)), order)
+        means = divide(weighted, sums).movedim(1, -1)
+        parts, logs = self._across_blocks(sums, peak)
+        return logs, (means.mul_(parts).sum(-1) / parts.sum(-1)).flatten(-2)[..., : self.size]
 
 
 class _Blocked(LogSumExp):
     def __init__(self, axes: list[_BlockedAxis]) -> None:
         self._axes = axes
+        self._cells = math.prod(axis.size for axis in axes)
+
+    def _lines(self, images: Tensor, axis: _BlockedAxis) -> Tensor:
+        """Move the first axis of the grid to the end."""
+        return images.reshape(len(images), -1, axis.size, self._cells // axis.size).mT.flatten(1, 2)
 
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
         shape = h.shape
-        for axis in self._axes:  # each turn moves the first axis of the grid to the end
-            lines = h.reshape(shape[0], -1, axis.size, shape[-1] // axis.size).mT
-            h = axis(lines.flatten(1, 2))
+        for axis in self._axes:
+            h = axis(self._lines(h, axis))
         return h.reshape(shape)
 
+    def means(self, h: Tensor, values: Tensor, marked: Marked) -> tuple[Tensor, Tensor]:
+        """The log-sum-exp, and the mean over its terms of ``values`` times the marked costs."""
+        shape = h.shape
+        for index, axis in enumerate(self._axes):
+            h, values = self._lines(h, axis), self._lines(values, axis)
+            h, values = axis.means(h, values, marked.count(index))
+        return h.reshape(shape), values.reshape(shape)
 
-class _GridKernel(MomentKernel):
-    def __init__(self, cost: Separable, f: Tensor, g: Tensor, reg: Tensor) -> None:
-        logs = traded_exponents(f, g, reg)
+
+class _Moments(MomentKernel):
+    """A grid's kernel, from ``apply``: the product with ``K`` times the marked parts of ``C``."""
+
+    def __init__(
+        self,
+        axes: int,
+        logs: tuple[Tensor, Tensor],
+        reg: Tensor,
+        apply: Callable[[Tensor, bool, Marked], Tensor],
+    ) -> None:
         super().__init__(*logs)
-        self._cost, self._reg = cost, reg[:, None, None]
-        self._operators: dict[int | None, Any] = {}  # by the marked axis
-        self._sides = scalings(*logs) if cost.is_narrow else logs
+        self._axes, self._reg, self._apply = axes, reg[:, None, None], apply
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
         return None, None
 
     def moment(self, values: Tensor, order: int, transpose: bool) -> Tensor:
-        if order == 0:
-            return self._apply(values, transpose, None)
-        if order == 1:
-            axes = range(len(self._cost.shape))
-            first, *rest = (self._apply(values, transpose, axis) for axis in axes)
-            return sum(rest, first) / self._reg
-        points = self._cost.points()  # |p - q|^2 = |p|^2 + |q|^2 - 2 p.q
-        norms = (points**2).sum(0)
-        total = norms * self.moment(values, order - 1, transpose)
-        total += self.moment(norms * values, order - 1, transpose)
-        for axis in points:
-            total -= 2 * axis * self.moment(axis * values, order - 1, transpose)
-        return total / self._reg
+        terms = itertools.product(range(self._axes), repeat=order)
+        first, *rest = (self._apply(values, transpose, marked) for marked in terms)
+        total = sum(rest, first)
+        for _ in range(order):
+            total = total / self._reg
+        return total
 
-    def _apply(self, values: Tensor, transpose: bool, marked: int | None) -> Tensor:
-        """The product with ``K``, times the ``marked`` axis's part of ``C`` if there is one."""
-        if marked not in self._operators:
-            make = self._cost.multiplier if self._cost.is_narrow else self._cost.blocked
-            self._operators[marked] = make(self._reg[:, 0, 0], marked)
-        operator = self._operators[marked]
-        own, other = reversed(self._sides) if transpose else self._sides
-        if self._cost.is_narrow:
-            return own * operator(other * values, transpose)
-        parts = torch.cat([values, -values], -2).clamp_min_(0).log_()
-        sums = operator(parts.add_(other)).add_(own)
-        positive, negative = sums.clamp_max_(LIMITS[sums.dtype].depth).exp_().chunk(2, -2)
-        return positive - negative
+
+class _BlockedKernel(Kernel):
+    """The kernel of a grid that is not narrow.
+
+    The moments of a product with a power of ``log K`` are far larger than their sum. So they all
+    take their exponents from the same sizes of the values, and round alike.
+    """
+
+    def __init__(self, cost: Separable, logs: tuple[Tensor, Tensor], reg: Tensor) -> None:
+        self._axes, self._logs, self._reg = len(cost.axes), logs, reg
+        self._blocked = cost.blocked(reg)
+
+    def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:
+        return None, None
+
+    def product(self, values: Tensor, power: int = 0, transpose: bool = False) -> Tensor:
+        own, other = reversed(self._logs) if transpose else self._logs
+        h = values.abs().log_() + other
+
+        def apply(factors: Tensor, transpose: bool, marked: Marked) -> Tensor:
+            logs, means = self._blocked.means(h, factors.expand_as(h), marked)
+            return logs.add_(own).clamp_max_(LIMITS[h.dtype].depth).exp_().mul_(means)
+
+        moments = _Moments(self._axes, self._logs, self._reg, apply)
+        return moments.product(values.sign(), power, transpose)

@@ -2,7 +2,8 @@
 
 A *link* joins neighbouring columns. Its *conductance* is the mass that crosses it when the iterate
 rises by 1 from each column to the next. Along a histogram these can differ by many powers of ten,
-and iterations alone then never converge.
+and iterations alone then never converge. On a periodic line, one more link joins the last column
+to the first.
 """
 
 import math
@@ -32,6 +33,55 @@ def _is_fine_line(work: Work) -> bool:
     return long_axes == 1 and not is_narrow(work, work.scale[0])
 
 
+@routine
+def _is_ring(work: Work) -> bool:
+    separable, is_ring = work.context.separable, False
+    for axis in range(separable.sizes.size):
+        is_ring |= separable.periodic[axis] and separable.sizes[axis] > 1
+    return is_ring
+
+
+@routine
+def _third(work: Work, first: int, direction: int) -> int:
+    """How many columns, from this end on, have up to a third of the mass."""
+    count, mass = 0, work.marginal[first]
+    while 3 * mass <= 1 and count + 1 < work.m:
+        count += 1
+        mass += work.marginal[first + direction * count]
+    return count
+
+
+@routine
+def _ties_to(work: Work, start: int, end: int) -> Pointer:
+    """The mass that each column trades with this range of them, through the rows."""
+    ties = layout_of(work.context.separable).second_image
+    for j in range(work.width):
+        ties[j] = 1.0 if start <= j < end else 0.0
+    round_trip(work, ties, 1.0, ties)
+    return ties
+
+
+@routine
+def _close_ring(work: Work, response: Pointer) -> float:
+    """Take the ramp's drop at the seam out of its response. Return the seam's conductance.
+
+    Mass between the first and the last third of the columns counts as crossing the seam, and all
+    other mass as going along the line. A wrong guess only makes the preconditioned step shorter.
+    Thirds are by mass, since one row can reach across any number of light columns.
+    """
+    m, conductance = work.m, 0.0
+    head, tail = _third(work, 0, 1), m - _third(work, m - 1, -1)
+    ties = _ties_to(work, tail, m)
+    for j in range(head):
+        response[j] += m * ties[j]
+        conductance += j * ties[j]
+    ties = _ties_to(work, 0, head)
+    for j in range(tail, m):
+        response[j] -= m * ties[j]
+        conductance += (m - j) * ties[j]
+    return conductance
+
+
 @GRIDS.function
 def measure(work: Work) -> None:
     """Find the conductances of the last iteration's plan. They go to ``work.cost``."""
@@ -40,7 +90,8 @@ def measure(work: Work) -> None:
         ramp[j] = j
     clear(work.row_offsets, work.n)
     round_trip(work, ramp, -1.0, response)
-    crossing, noise = 0.0, _ROUNDINGS * work.limits.eps * work.m
+    crossing = _close_ring(work, response) if _is_ring(work) else 0.0
+    noise = _ROUNDINGS * work.limits.eps * work.m
     for j in range(work.m):
         crossing -= response[j] + j * work.marginal[j]
         conductances[j] = max(crossing, 0.0) + noise
@@ -60,6 +111,8 @@ def add_solution(
     for j in range(work.m):
         surplus += right[j]
     source = leak = 0.0  # of all the columns so far, as the next one feels them
+    if _is_ring(work):  # the last column is held at 0, so the link to it is a leak
+        leak = coupling * work.cost[work.m - 1]
     for j in range(work.m - 1):
         source += right[j] - surplus * work.marginal[j]
         leak += (1 - coupling) * work.marginal[j]
