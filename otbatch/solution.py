@@ -121,8 +121,8 @@ class Solution:
         def multiply() -> Tensor:
             if values.ndim == 1:
                 return self._product(values.to_dense()[:, None], transpose)[..., :size_out, 0]
-            if values.layout == torch.strided:
-                return self._product(values, transpose)[..., :size_out, :]
+            if values.layout == torch.strided or values.requires_grad:  # whose gradient is dense
+                return self._product(values.to_dense(), transpose)[..., :size_out, :]
             parts = [self._product(own, transpose) for own in _dense_channels(values)]
             return torch.cat(parts, -1)[..., :size_out, :]
 
@@ -152,7 +152,7 @@ class Solution:
         """
         self._check_picking("sample", lambda: _check_count("count", count))
         f, g = self._result.f, self._result.g
-        shape = *self.status.shape, count, 2
+        shape = *self.status.shape, count, 1 + len(self._bins[1])
         uniforms = torch.rand(shape, generator=generator, dtype=f.dtype, device=f.device)
         rows, columns = operators.sample(self._problem, uniforms, f, g)
         return rows, columns

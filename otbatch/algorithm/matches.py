@@ -29,9 +29,9 @@ def largest_entries(chunk: Chunk, f: Tensor, g: Tensor, k: int) -> tuple[Tensor,
 
 
 def draw_pairs(chunk: Chunk, f: Tensor, g: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """A row and a column for each of the uniform numbers (B, count, 2); -1 if there is no mass."""
+    """A row and a column for each draw of uniforms (B, count, k); -1 if there is no mass."""
     sums, h, reg = _rows(chunk, f, g)
-    for_rows, for_columns = uniforms.unbind(-1)
+    for_rows, for_columns = uniforms[..., 0], uniforms[..., 1:]
     rows = draw_in_rows(sums.log()[:, None], torch.zeros_like(for_rows).long(), for_rows)
     columns = chunk.cost.draw_columns(h, reg, rows, for_columns)
     has_mass = sums.sum(-1, keepdim=True) > 0

@@ -60,19 +60,12 @@ def grid_axes(settings: Settings) -> tuple[GridAxis, ...]:
     return axes_from(settings.cost_integers, settings.cost_floats)
 
 
-def axis_costs(
-    settings: Settings, device: torch.device, rows: Sequence[Tensor] | None = None
-) -> list[Tensor]:
-    """Each axis's matrix of costs (size, size), in the working dtype.
-
-    Args:
-        rows: For each axis, indices (...) along it. Only those rows (..., size) are then formed.
-    """
+def axis_costs(settings: Settings, device: torch.device) -> list[Tensor]:
+    """Each axis's matrix of costs (size, size), in the working dtype."""
     matrices = []
-    for index, axis in enumerate(grid_axes(settings)):
+    for axis in grid_axes(settings):
         places = torch.arange(axis.size, dtype=settings.working_dtype, device=device)
-        own = places if rows is None else places[rows[index]]
-        matrices.append(axis.costs((own[..., None] - places) * axis.spacing))
+        matrices.append(axis.costs((places[:, None] - places) * axis.spacing))
     return matrices
 
 

@@ -226,7 +226,7 @@ class Pass(Protocol):
         """As ``Cost.best_columns``, in any order. A logit of -inf comes with any column."""
 
     def draw_columns(self, logits: Logits, rows: Tensor, uniforms: Tensor) -> Tensor:
-        """As ``Cost.draw_columns``."""
+        """As ``Cost.draw_columns``, with one uniform number for each draw."""
 
 
 Passes = Callable[[Tensor, Tensor, str, torch.dtype], tuple[Pass, Pass]]
@@ -320,9 +320,13 @@ class Cost(ABC):
         return torch.cat(log_shares, 1), torch.cat(columns, 1)
 
     def draw_columns(self, h: Tensor, reg: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
-        """For each of ``rows`` (B, count), a column that is drawn by ``softmax(h - C / reg)``."""
+        """For each of ``rows`` (B, count), a column that is drawn by ``softmax(h - C / reg)``.
+
+        Args:
+            uniforms: (B, count, k). Each draw has one for each dimension of the columns' weights.
+        """
         columns = torch.empty_like(rows)
         for tile, costs in self.matrix_tiles():
-            drawn = draw_in_rows(logits_of(h, costs, reg), rows - tile.start, uniforms)
+            drawn = draw_in_rows(logits_of(h, costs, reg), rows - tile.start, uniforms[..., 0])
             columns = drawn.where(rows >= tile.start, columns)
         return columns

@@ -14,6 +14,7 @@ from .axes import POWERS, GridAxis, diameter
 from .base import SAMPLED_ROWS, Cost, CostGradients, Kernel, LogSumExp, Scales, Survey, Term, Wanted
 from .factored import Gibbs, MomentKernel, Multiply, scalings, traded_exponents
 from .float32 import KERNEL_LIFT, Float32Factored, is_too_flat, lifted
+from .grid_picking import best_on_grid, draw_on_grid
 from .products import unrounded
 from .stored import scaled_exp_, scaled_weights
 
@@ -127,6 +128,13 @@ class Separable(Cost):
         h, blocked = g / reg[:, None] + b.log(), self.blocked(reg)
         parts = torch.stack([blocked.means(h, torch.ones_like(h), marked)[1] for marked in marks])
         return parts.sum(0).clamp_min_(0)
+
+    def best_columns(self, h: Tensor, reg: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        scores, columns = best_on_grid(self.axes, h, reg, k)
+        return scores - self.blocked(reg)(h)[..., None], columns
+
+    def draw_columns(self, h: Tensor, reg: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
+        return draw_on_grid(self.axes, self.blocked(reg).partial_sums(h), reg, rows, uniforms)
 
     def kernel(self, f: Tensor, g: Tensor, reg: Tensor) -> Kernel:
         logs = traded_exponents(f, g, reg)
@@ -282,6 +290,13 @@ class _Blocked(LogSumExp):
         for axis in self._axes:
             h = axis(self._lines(h, axis))
         return h.reshape(shape)
+
+    def partial_sums(self, h: Tensor) -> list[Tensor]:
+        """The lines that each axis is given, on the way to the log-sum-exp."""
+        sums = [self._lines(h, self._axes[0])]
+        for axis, following in itertools.pairwise(self._axes):
+            sums.append(self._lines(axis(sums[-1]), following))
+        return sums
 
     def means(self, h: Tensor, values: Tensor, marked: Marked) -> tuple[Tensor, Tensor]:
         """The log-sum-exp, and the mean over its terms of ``values`` times the marked costs."""

@@ -110,7 +110,7 @@ class Sparse(Streamed):
 
     def draw_columns(self, h: Tensor, reg: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
         logits, _ = self._logits(h, reg)
-        return self._passes[0].draw_columns(logits, rows[0], uniforms[0])[None]
+        return self._passes[0].draw_columns(logits, rows[0], uniforms[0, :, 0])[None]
 
 
 def _fits_float32(cloud: Cloud, problem: Problem) -> bool:

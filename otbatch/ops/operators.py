@@ -198,7 +198,7 @@ def _allocate_pairs(problem: Problem, shape: Shape, uniforms: Tensor, *_: Any) -
 
 @operator("Tensor uniforms, Tensor f, Tensor g) -> (Tensor, Tensor)", _allocate_pairs)
 def sample(problem: Problem, shape: Shape, uniforms: Tensor, f: Tensor, g: Tensor) -> Outputs:
-    """The rows and the columns that uniform numbers (..., count, 2) draw from the plan."""
+    """The rows and the columns that uniform numbers (..., count, k) draw from the plan."""
     batch, _ = routed_batch(problem, shape)
     rows, columns = _allocate_pairs(problem, (len(batch),), uniforms)
     f, g, uniforms = flatten(f, shape), flatten(g, shape), flatten(uniforms, shape)

@@ -123,8 +123,6 @@ def test_the_axes_costs_add_up_to_the_matrix(options):
     settings = solve(grid, reg=1.0, engine="torch")._problem.settings
     first, second = axis_costs(settings, cpu)
     close((first[:, None, :, None] + second[:, None]).view(20, 20), grid_cost(grid))
-    rows = torch.tensor([[3, 0]]), torch.tensor([[4, 4]])
-    close(axis_costs(settings, cpu, rows), [first[rows[0]], second[rows[1]]])
 
 
 @pytest.mark.parametrize("field", FIELDS)

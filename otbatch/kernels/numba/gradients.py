@@ -11,7 +11,7 @@ from .inputs import Bins
 from .internals.annotations import DoublePointer
 from .jit import routine, separate
 from .marginals import dual_term, mass_ratio, softness_of
-from .pairs import kernel_block, place_of, prefetch_next_sample, write_rows
+from .pairs import cost_place, kernel_with_cost, prefetch_next_sample, write_rows
 from .passes import Part, add_up, in_parts, own_copy, part_of
 from .point_gradients import (
     add_point_gradients,
@@ -61,7 +61,7 @@ def wants_cost_gradient(targets: SampleTargets) -> bool:
 def _fill_gradient(work: Work, vjp: SampleVjp, part: Part, i: int, factor: float) -> Pointer:
     """``factor`` times the gradient in the cost, in the eight rows from ``i`` on."""
     width, system = work.width, system_in(work.shared, work.width)
-    kernel, block = kernel_block(work, part, i), own_copy(part, system.block)
+    kernel, block = kernel_with_cost(work, part, i), own_copy(part, system.block)
     is_direct = has_direct_terms(vjp)
     if is_direct:
         fill_direct_terms(work, vjp, part, i, block)
@@ -87,7 +87,7 @@ def _against_logs(work: Work, part: Part, i: int, block: Pointer) -> float:
     store(log_sums, 0, log2(load(work.sums, i)))
     result = 0.0
     for k in range(LANES):
-        costs, phi = at(work.cost, place_of(work, part, i) + k * width), work.phi[i + k]
+        costs, phi = at(cost_place(work, part, i), k * width), work.phi[i + k]
         sums = products = filled(block, 0.0)
         for j in range(0, width, LANES):
             entries = load(block, k * width + j)
@@ -114,7 +114,7 @@ def _deliver(
             prefetch_next_sample(work, targets.in_x, i)
             write_rows(work, i, block, targets.in_x, work.matrix.row_stride, True)
         if has_points(work) and (targets.wanted[0] or targets.wanted[1]):
-            lengths, typical = at(work.cost, place_of(work, part, i)), math.sqrt(vjp.reg)
+            lengths, typical = cost_place(work, part, i), math.sqrt(vjp.reg)
             add_point_gradients(
                 work, part, i, block, lengths, typical, shortest, targets.in_x, targets.wanted
             )

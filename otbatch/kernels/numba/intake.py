@@ -12,7 +12,7 @@ from .components import CLOUDS, KERNEL_MATRIX
 from .inputs import Bins, Inputs, row
 from .jit import routine, separate
 from .marginals import log_weights
-from .pairs import cost_block, fill_costs, gather, place_of
+from .pairs import cost_block, cost_place, fill_costs, gather
 from .passes import in_parts, own_copy, part_of, take_least
 from .simd import (
     LANES,
@@ -20,7 +20,6 @@ from .simd import (
     Pointer,
     Vector,
     as_float64,
-    at,
     filled,
     filled_wide,
     if_less,
@@ -132,7 +131,7 @@ def _load_costs(work: Work, index: int) -> None:
     part, huge = part_of(work, index), work.limits.huge
     lowest, highest = filled_wide(work.cost, huge), filled_wide(work.cost, -huge)
     for i in range(part.first, part.end, LANES):
-        block = at(work.cost, place_of(work, part, i))
+        block = cost_place(work, part, i)
         fill_costs(work, i, block)
         for k in range(LANES * work.width // WIDE):
             entries = maximum(load_wide(block, k), -huge)

@@ -35,10 +35,9 @@ from .work import Context, Layout, Sharing
 # The pairs that one sample may visit, during which Ctrl-C cannot stop it: about a second.
 _UNINTERRUPTED = 8 * PAIRS_PER_RETURN
 _LEAST_PART = 2**17  # pairs: a shorter pass is over before another thread has started
-# A large cloud stores a working set of its pairs, for each so many of its dimensions: they make
-# the other pairs dearer to compute again.
-_AXES_PER_WORKING_SET = 8
-_MOST_WORKING_SETS = 8
+# The more coordinates a large cloud has, the dearer its pairs are to compute again. So it stores
+# `dimension**2 / 8` working sets of them, but no more than these. That is 1.5 GiB of the kernel.
+_KERNEL_SETS, _COST_SETS = 96, 4
 
 NUMPY = {torch.float32: FLOAT32, torch.float64: FLOAT64}
 NO_ENTRIES = {dtype: np.empty((0, 0, 0), dtype) for dtype in DTYPES}
@@ -107,9 +106,10 @@ def _prepare(sizes: _Sizes, is_soft: bool, stores: bool, channels: int) -> _Prep
         GRIDS: kind == GRID,
         UNBALANCED: is_soft,
     }
-    kept_rows = _kept_rows(sizes) if stores else 0
-    matrix_rows = 1 if kind == GRID else kept_rows + LANES
-    layout = scratch.layout_for(kind, n, m, dimension, matrix_rows, channels)
+    most_sets = (_KERNEL_SETS * FLOAT32.itemsize // dtype.itemsize, _COST_SETS)
+    kept = [_kept_rows(sizes, sets) if stores else 0 for sets in most_sets]
+    kernel_rows, cost_rows = (1 if kind == GRID else rows + LANES for rows in kept)
+    layout = scratch.layout_for(kind, n, m, dimension, cost_rows, kernel_rows, channels)
     parts = max(sharing_threads, 1)
     # A grid's cell has a few partners along each axis, since a long axis is cut into tiles.
     partners = 4 * sum(min(size, WIDEST_BLOCK) for size in grid_shape) if kind == GRID else m
@@ -117,17 +117,17 @@ def _prepare(sizes: _Sizes, is_soft: bool, stores: bool, channels: int) -> _Prep
         components=tuple(component for component, needed in is_needed.items() if needed),
         layout=layout,
         limits=limits_of(dtype, kind),
-        sharing=Sharing(parts, address_of(openmp()) if parts > 1 else 0, layout.floats, kept_rows),
+        sharing=Sharing(parts, address_of(openmp()) if parts > 1 else 0, layout.floats, *kept),
         iteration_cost=(n + LANES) * (4 * LANES + partners),
     )
 
 
-def _kept_rows(sizes: _Sizes) -> int:
-    """How many rows of the cost and the kernel matrix a thread stores."""
+def _kept_rows(sizes: _Sizes, most_sets: int) -> int:
+    """How many rows of the cost or the kernel matrix a thread stores."""
     parts = max(sizes.sharing_threads, 1)
     rows = math.ceil(sizes.n / parts)
     if sizes.dimension and sizes.n * sizes.m > sizes.working_set:
-        sets = min(math.ceil(sizes.dimension / _AXES_PER_WORKING_SET), _MOST_WORKING_SETS)
+        sets = min(math.ceil(sizes.dimension**2 / 8), most_sets)
         rows = min(rows, sets * sizes.working_set // (parts * sizes.m))
     return padded(rows)
 

@@ -152,20 +152,25 @@ def fill_costs(work: Work, i: int, block: Pointer) -> None:
 
 @routine
 def is_kept(work: Work, part: Part, i: int) -> bool:
-    """Whether the block at row ``i`` has a place of its own. The others share the last one."""
+    """Whether the kernel's block at row ``i`` has a place of its own. The others share the last."""
     return i - part.first < work.sharing.kept_rows
 
 
 @routine
-def place_of(work: Work, part: Part, i: int) -> int:
-    """Where the block at row ``i`` is, in ``work.cost`` and in ``work.kernel``."""
-    return part.offset + min(i - part.first, work.sharing.kept_rows) * work.width
+def kernel_place(work: Work, part: Part, i: int) -> Pointer:
+    return at(work.kernel, part.offset + min(i - part.first, work.sharing.kept_rows) * work.width)
+
+
+@routine
+def cost_place(work: Work, part: Part, i: int) -> Pointer:
+    rows_before = min(i - part.first, work.sharing.kept_cost_rows)
+    return at(work.cost, part.offset + rows_before * work.width)
 
 
 @routine
 def cost_block(work: Work, part: Part, i: int) -> Pointer:
-    block = at(work.cost, place_of(work, part, i))
-    if not is_kept(work, part, i):  # only a cloud has such rows
+    block = cost_place(work, part, i)
+    if i - part.first >= work.sharing.kept_cost_rows:  # only a cloud has such rows
         fill_pairs(work, work.points, i, block)
     return block
 
@@ -178,11 +183,19 @@ def _rebuild_block(work: Work, part: Part, i: int, block: Pointer) -> None:
 
 @routine
 def kernel_block(work: Work, part: Part, i: int) -> Pointer:
-    """The kernel's block at row ``i``. After this call the cost's is at its place too."""
-    block = at(work.kernel, place_of(work, part, i))
+    """The kernel's block at row ``i``."""
+    block = kernel_place(work, part, i)
     if not is_kept(work, part, i):
         _rebuild_block(work, part, i, block)
     return block
+
+
+@routine
+def kernel_with_cost(work: Work, part: Part, i: int) -> Pointer:
+    """``kernel_block``. After this call the cost's block is at its place too."""
+    if is_kept(work, part, i):
+        cost_block(work, part, i)
+    return kernel_block(work, part, i)
 
 
 @routine

@@ -21,7 +21,7 @@ from .components import OTHER_GRADIENTS, UNBALANCED
 from .internals.annotations import DoublePointer
 from .jit import routine, separate
 from .marginals import softness_of
-from .pairs import fill_pairs, kernel_block, place_of, read_rows
+from .pairs import cost_place, fill_pairs, kernel_place, kernel_with_cost, read_rows
 from .passes import Part, add_up, in_parts, own_copy, part_of
 from .sample import round_trip
 from .scratch import system_in
@@ -100,7 +100,7 @@ def has_direct_terms(vjp: SampleVjp) -> bool:
 
 @separate
 def fill_direct_terms(work: Work, vjp: SampleVjp, part: Part, i: int, block: Pointer) -> None:
-    """D in the eight rows from ``i`` on, whose ``kernel_block`` is in place."""
+    """D in the eight rows from ``i`` on, whose ``kernel_with_cost`` is in place."""
     width, system, log_sums = (
         work.width,
         system_in(work.shared, work.width),
@@ -114,8 +114,8 @@ def fill_direct_terms(work: Work, vjp: SampleVjp, part: Part, i: int, block: Poi
     elif vjp.output != LINEAR:
         fill_pairs(work, vjp.cotangent_factors, i, block)
     for k in range(LANES):
-        place, terms = place_of(work, part, i) + k * width, at(block, k * width)
-        costs, kernel = at(work.cost, place), at(work.kernel, place)
+        terms, costs = at(block, k * width), at(cost_place(work, part, i), k * width)
+        kernel = at(kernel_place(work, part, i), k * width)
         phi, log_sum, inverse = work.phi[i + k], log_sums[k], inverse_sums[k]
         if vjp.output == LINEAR:
             for j in range(0, width, LANES):
@@ -141,7 +141,7 @@ def _sum_direct_terms(work: Work, index: int, vjp: SampleVjp) -> None:
     block, column_sums = own_copy(part, system.block), own_copy(part, system.column_sums)
     clear(column_sums, width)
     for i in range(part.first, part.end, LANES):
-        kernel_block(work, part, i)
+        kernel_with_cost(work, part, i)
         fill_direct_terms(work, vjp, part, i, block)
         store(work.row_unknowns, i, 0.0 - row_dots(block, width, system.ones))
         store(work.row_factors, i, 0.0 - load(work.target_a, i))

@@ -13,7 +13,15 @@ from . import grid, marginals
 from .blocks import GRID, LOG2_E, choose_shifts, clear, exponentiate, least_of, padded
 from .components import GRIDS, KERNEL_MATRIX, UNBALANCED
 from .jit import routine, separate
-from .pairs import cost_block, is_kept, kernel_block, place_of, prefetch_next_sample
+from .pairs import (
+    cost_block,
+    cost_place,
+    is_kept,
+    kernel_block,
+    kernel_place,
+    kernel_with_cost,
+    prefetch_next_sample,
+)
 from .passes import add_up, in_parts, own_copy, part_of
 from .simd import (
     LANES,
@@ -101,7 +109,7 @@ def _build_kernel(work: Work, index: int) -> None:
         store(work.phi, i, choose_shifts(cost, work.width, scale, work.psi, work.limits.eps))
         prefetch_next_sample(work, work.matrix.entries, i)
         if is_kept(work, part, i):
-            kernel = at(work.kernel, place_of(work, part, i))
+            kernel = kernel_place(work, part, i)
             exponentiate(cost, kernel, work.width, scale, at(work.phi, i), work.psi)
 
 
@@ -275,7 +283,7 @@ def _find_row_costs(work: Work, index: int) -> None:
     part, width = part_of(work, index), work.width
     products = own_copy(part, work.shared)  # the iteration is over
     for i in range(part.first, part.end, LANES):
-        kernel, cost = kernel_block(work, part, i), at(work.cost, place_of(work, part, i))
+        kernel, cost = kernel_with_cost(work, part, i), cost_place(work, part, i)
         for k in range(LANES * width // WIDE):
             finite_costs = minimum(load_wide(cost, k), work.limits.huge)
             store_wide(products, k, load_wide(kernel, k) * finite_costs)

@@ -38,14 +38,14 @@ def _points_size(height: int, width: int, depth: int) -> int:
 
 
 def layout_for(
-    kind: int, n: int, m: int, dimension: int, matrix_rows: int, channels: int
+    kind: int, n: int, m: int, dimension: int, cost_rows: int, kernel_rows: int, channels: int
 ) -> Layout:
     """With room in ``Work.spare`` for points with this many channels."""
     height, width = padded(n), padded(m)
     depth = dimension + (kind == COSINE)
-    matrix_size, cloud_size = matrix_rows * width, _points_size(height, width, depth)
+    cloud_size = _points_size(height, width, depth)
     size = (
-        2 * matrix_size
+        (cost_rows + kernel_rows) * width
         + cloud_size
         + _points_size(height, width, channels)
         + (_ROW_VECTORS + _SOFT_ROW_VECTORS) * height
@@ -57,7 +57,8 @@ def layout_for(
         floats=(size // CACHE_LINE + 2) * CACHE_LINE,
         doubles=2 * width + CACHE_LINE,
         indices=height + width + CACHE_LINE,
-        matrix=matrix_size,
+        cost=cost_rows * width,
+        kernel=kernel_rows * width,
         cloud=cloud_size,
     )
 
@@ -96,7 +97,7 @@ def make_work(context: Context, sample: int, bins: Bins) -> Work:
     inputs, memory = context.inputs, context.memory
     height, width = padded(inputs.a.shape[1]), padded(inputs.b.shape[1])
     matrices = aligned(pointer(memory.floats))
-    cloud = at(matrices, 2 * memory.layout.matrix)
+    cloud = at(matrices, memory.layout.cost + memory.layout.kernel)
     singles = at(cloud, memory.layout.cloud)
     per_row = at(singles, _SINGLE_VECTORS * LANES)
     soft_rows = at(per_row, _ROW_VECTORS * height)
@@ -134,7 +135,7 @@ def make_work(context: Context, sample: int, bins: Bins) -> Work:
         soft=soft,
         limits=context.limits,
         cost=matrices,
-        kernel=at(matrices, memory.layout.matrix),
+        kernel=at(matrices, memory.layout.cost),
         scale=singles,
         tally=at(singles, LANES),
         tile=at(singles, 3 * LANES),

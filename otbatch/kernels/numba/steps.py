@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ...algorithm.derivatives import LOSSES, MATRICES, Needs
 from ...algorithm.schedule import CLOSE_WEIGHTS, LARGE_DIVERGENCE, checks_close_weights
@@ -13,6 +14,7 @@ from ..base import SmallCall, Step
 from . import derivatives, solving, unrolled
 from .cotangents import loss_cotangents, matrix_cotangents
 from .launch import NUMPY, Launch
+from .sharp import WideDistances, is_sharp
 from .targets import Destination
 
 _CLOSE = 1.01 * CLOSE_WEIGHTS  # the general route rounds that distance differently
@@ -32,7 +34,7 @@ def run_step(call: SmallCall, x: np.ndarray, y: _Array, a: _Array, b: _Array) ->
     if call.output not in LOSSES:
         return _divergence(call, x, y, a, b)
 
-    loss = _SolvedLoss(call, call.settings, call.output, x, y, a, b)
+    loss = _solver_for(call, x, y)(call, call.settings, call.output, x, y, a, b)
     if not loss.is_final:
         return None
 
@@ -90,6 +92,39 @@ class _SolvedLoss:
         ]
 
 
+class _SharpLoss(_SolvedLoss):
+    """The same for the clouds of ``sharp``."""
+
+    def __init__(
+        self,
+        call: SmallCall,
+        settings: Settings,
+        output: str,
+        x: np.ndarray,
+        y: _Array,
+        a: np.ndarray,
+        b: np.ndarray,
+    ) -> None:
+        assert y is not None
+        self._distances = WideDistances(x, y)
+        wide = settings._replace(kind="dense", dtype=torch.float64)
+        a, b = a.astype(np.float64), b.astype(np.float64)
+        super().__init__(call, wide, output, self._distances.matrix, None, a, b)
+
+    def pull_back(self, cotangent: np.ndarray, needs: Needs) -> _Gradients:
+        gradients = super().pull_back(cotangent, needs._replace(x=needs.x or needs.y, y=False))
+        if gradients is None:
+            return None
+        in_cost, _, in_a, in_b = gradients
+        in_x = self._distances.pullback(in_cost, 0) if needs.x else None
+        in_y = self._distances.pullback(in_cost, 1) if needs.y else None
+        return [in_x, in_y, in_a, in_b]
+
+
+def _solver_for(call: SmallCall, x: np.ndarray, y: _Array) -> type[_SolvedLoss]:
+    return _SharpLoss if is_sharp(call.settings, x, y) else _SolvedLoss
+
+
 def _destination(launch: Launch, like: np.ndarray, index: np.ndarray) -> Destination:
     return Destination(np.zeros(like.shape, like.dtype), index, len(like) == launch.samples)
 
@@ -118,12 +153,15 @@ def _divergence(
     unit_a, unit_b = (a / mass_a).astype(dtype), (b / mass_b).astype(dtype)
     as_cross, as_self = settings.in_role("cross"), settings.in_role("self")
     x_a, y_a, x_b, y_b = (x, None, x, None) if y is None else (x, x, y, y)
-    cross = _SolvedLoss(call, as_cross, "regularized", x, y, unit_a, (b / mass_a).astype(dtype))
-    self_a = _SolvedLoss(call, as_self, "regularized", x_a, y_a, unit_a, unit_a)
-    self_b = _SolvedLoss(call, as_self, "regularized", x_b, y_b, unit_b, unit_b)
+    solved = _solver_for(call, x, y)
+    cross = solved(call, as_cross, "regularized", x, y, unit_a, (b / mass_a).astype(dtype))
+    if not cross.is_final:
+        return None
+    self_a = solved(call, as_self, "regularized", x_a, y_a, unit_a, unit_a)
+    self_b = solved(call, as_self, "regularized", x_b, y_b, unit_b, unit_b)
     difference = cross.value - (self_a.value + self_b.value) / 2
-    is_final = cross.is_final and self_a.is_final and self_b.is_final
-    if not (is_final and difference.min() > LARGE_DIVERGENCE * settings.known_reg):
+    is_large = difference.min() > LARGE_DIVERGENCE * settings.known_reg
+    if not (self_a.is_final and self_b.is_final and is_large):
         return None
 
     def pull_back(cotangent: np.ndarray, needs: Sequence[bool]) -> _Gradients:

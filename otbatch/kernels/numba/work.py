@@ -16,8 +16,8 @@ class Layout(NamedTuple):
     floats: int
     doubles: int
     indices: int
-    matrix: int
-    """Of ``Work.cost``, and of ``Work.kernel``."""
+    cost: int
+    kernel: int
     cloud: int
     """Of the cost's ``Points``."""
 
@@ -68,7 +68,9 @@ class Sharing(NamedTuple):
     stride: int
     """From one thread's floats to the next's."""
     kept_rows: int
-    """How many rows of its cost and kernel a part stores. It computes the others at each visit."""
+    """How many rows of its kernel a part stores. It computes the others at each visit."""
+    kept_cost_rows: int
+    """The same for the cost. They are no more than those."""
 
 
 class Soft(NamedTuple):

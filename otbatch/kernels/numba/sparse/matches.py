@@ -1,14 +1,17 @@
 """The kernels that pick columns: each row's best ones, and random ones."""
 
+import math
 from typing import NamedTuple
 
 from ..internals.annotations import Doubles, Doubles2D, Indices, Indices2D
 from ..jit import kernel, routine
-from ..simd import LANES, Pointer, at, converted, load, log2, pointer, store, total
+from ..simd import LANES, Pointer, any_less, at, converted, load, log2, pointer, store, total
 from ..threads import claim
 from .entries import BlockMemory, column_at, find_entries, gather, row_sums
 from .heap import clear_heap, push_each
 from .search import Search
+
+_ROUNDED = 1 + 1e-6  # a score, which is never positive, rounds to no less than this times itself
 
 
 class BestColumns(NamedTuple):
@@ -26,11 +29,16 @@ def _collect(
 ) -> None:
     """Find the best scores of one of the block's rows."""
     costs, h = at(pointer(memory.costs), row * width), pointer(search.h)
+    psi, least = pointer(memory.psi), pointer(memory.tile)  # the least rough score that may count
     clear_heap(scores, search.k)
+    least[0] = -math.inf
     for j in range(0, width, LANES):
-        column = column_at(memory, j)
-        own = load(h, column) - converted(h, load(costs, j)) * search.scale
-        push_each(scores, columns, search.k, own, column, pointer(memory.search.vector))
+        rough = load(psi, j) - load(costs, j) * search.scale
+        if any_less(least[0], rough):
+            column = column_at(memory, j)
+            own = load(h, column) - converted(h, load(costs, j)) * search.scale
+            push_each(scores, columns, search.k, own, column, pointer(memory.search.vector))
+            least[0] = scores[0] * _ROUNDED - 1
 
 
 @kernel("the best matches of large clouds")

@@ -17,7 +17,7 @@ from ..inputs import Bins, Inputs
 from ..intake import has_raised_weights, take_log_b
 from ..internals.annotations import IndexPointer
 from ..jit import routine
-from ..pairs import are_measurable, fill_pairs, gather, place_of, read_rows
+from ..pairs import are_measurable, cost_place, fill_pairs, gather, read_rows
 from ..passes import Part, add_up, in_parts, is_interrupted, own_copy, part_of, take_least
 from ..sample import are_shifts_exact
 from ..simd import (
@@ -130,7 +130,7 @@ def costs_at(work: Work, part: Part, i: int) -> Pointer:
     """The block of the cost at row i. A dense cost is read in place, and distances are stored."""
     if work.kind == DENSE:
         return block_of(work, work.matrix, i, own_copy(part, work.cost))
-    return at(work.cost, place_of(work, part, i))
+    return cost_place(work, part, i)
 
 
 @routine
