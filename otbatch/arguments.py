@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .core.arrays import TensorLike
 from .core.precision import DEFAULT_TOL, MASS_RTOL, TIGHTEST_TOL, working_dtype_for
 from .core.problem import Problem, Settings
 from .costs import GroundCost, Matrix
@@ -15,7 +16,7 @@ from .costs.description import Given
 from .ops import private
 from .routing.engines import ENGINES, check_device, check_installed
 
-AnyCost = Tensor | GroundCost
+AnyCost = TensorLike | GroundCost
 Unbalanced = float | tuple[float, float] | None
 
 CHECKS = ("warn", "raise", "ignore")
@@ -89,8 +90,8 @@ def ground_cost(cost: AnyCost) -> GroundCost:
         return cost
     if not isinstance(cost, Tensor):
         raise TypeError(
-            f"cost is a {type(cost).__name__}. Pass a tensor (..., n, m), a PointCloud or a Grid; "
-            "torch.as_tensor converts an array."
+            f"cost is a {type(cost).__name__}. Pass a tensor or an array of real numbers "
+            "(..., n, m), a PointCloud or a Grid."
         )
     check_real("cost", cost)
     if cost.ndim < 2:
@@ -216,14 +217,14 @@ def _flat_weights(name: str, weights: Any, bins: tuple[int, ...]) -> Tensor | No
         return None
     if not isinstance(weights, Tensor):
         raise TypeError(
-            f"{name} is a {type(weights).__name__}. Pass a tensor, or None for uniform weights; "
-            "torch.as_tensor converts an array."
+            f"{name} is a {type(weights).__name__}. Pass a tensor or an array of real numbers, or "
+            "None for uniform weights."
         )
     check_real(name, weights)
     if not weights.is_floating_point() and weights.dtype != torch.bool:
         raise TypeError(
             f"{name} has dtype {weights.dtype}, which could mean counts or a mask. Pass "
-            f"{name}.float() for counts, or {name}.bool() for a mask."
+            f"{name}.float() for counts, or {name}.bool() for a mask; an array has astype for that."
         )
     if weights.shape[-len(bins) :] != bins:
         raise ValueError(

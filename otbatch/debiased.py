@@ -17,6 +17,7 @@ from .algorithm.schedule import (
 )
 from .algorithm.screening import report_inaccurate
 from .arguments import AnyCost, Options, Unbalanced, ground_cost, make_problem
+from .core.arrays import TensorLike, from_array
 from .core.precision import TIGHTEST_TOL, zero_nonfinite
 from .core.problem import Problem, Result, Settings
 from .core.ranks import divided_like, ranks_of
@@ -64,8 +65,8 @@ class _Difference(NamedTuple):
 
 def divergence(
     cost: AnyCost,
-    a: Tensor | None = None,
-    b: Tensor | None = None,
+    a: TensorLike | None = None,
+    b: TensorLike | None = None,
     *,
     reg: float | Tensor,
     n_iter: int = 1000,
@@ -88,6 +89,7 @@ def divergence(
     >>> divergence(PointCloud(x, 2 * x), reg=0.5)
     tensor(0.5227)
     """
+    cost, a, b, reg = map(from_array, (cost, a, b, reg))
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)
     if sharding.is_divided(group):
         return sharding.eagerly(_divergence_across, group, cost, a, b, reg, options, init)

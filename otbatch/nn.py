@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import direct
 from .arguments import AnyCost, Options, check_choice, check_options, check_reg, ground_cost
+from .core.arrays import TensorLike, from_array
 from .core.precision import divide
 from .core.ranks import ALONE, GroupRanks, Ranks
 from .costs import Grid, PointCloud
@@ -38,11 +39,12 @@ class _Loss(CastAwareModule):
         self, reg: float | Tensor, objective: str, reduction: str, options: dict[str, Any]
     ) -> None:
         super().__init__()
+        reg = from_array(reg)
         check_reg(reg)
         check_choice("objective", objective, _OBJECTIVES)
         check_choice("reduction", reduction, _REDUCTIONS)
         self.group = options.pop("group", None)
-        partial = options.pop("partial", None)
+        partial = from_array(options.pop("partial", None))
         if partial is not None:
             check_partial(partial, options.get("unbalanced"), is_divided(self.group))
             if objective == "divergence":
@@ -164,17 +166,19 @@ class SinkhornLoss(_Loss):
         **options: Any,
     ) -> None:
         super().__init__(reg, objective, reduction, options)
+        cost = from_array(cost)
         ground_cost(cost)
         self.from_logits, self.normalize, self.ignore_index = from_logits, normalize, ignore_index
         self._on_points = isinstance(cost, PointCloud)
         for name, value in (vars(cost) if self._on_points else {"cost": cost}).items():
             self._store(name, value)
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def forward(self, input: TensorLike, target: TensorLike) -> Tensor:
         """The loss from ``input`` (..., n) to ``target``: weights (..., m), or class indices (...).
 
         On a grid the bins are (..., *shape), and a class index is a cell in row-major order.
         """
+        input, target = from_array(input), from_array(target)
         cost = PointCloud(self.x, self.y, self.metric) if self._on_points else self.cost
         bins = ground_cost(cost).bins()
         if is_divided(group := self.group):
@@ -250,7 +254,7 @@ def _check_sides(
 
 def _check_bins(name: str, value: Any, bins: tuple[int, ...]) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
+        raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor of real numbers.")
     if value.shape[-len(bins) :] != bins:
         raise ValueError(
             f"{name} has shape {tuple(value.shape)}, which does not fit the cost. Pass "
@@ -317,10 +321,10 @@ class PointCloudLoss(_Loss):
 
     def forward(
         self,
-        x: Tensor | Sequence[Tensor],
-        y: Tensor | Sequence[Tensor],
-        a: Tensor | Sequence[Tensor] | None = None,
-        b: Tensor | Sequence[Tensor] | None = None,
+        x: TensorLike | Sequence[TensorLike],
+        y: TensorLike | Sequence[TensorLike],
+        a: TensorLike | Sequence[TensorLike] | None = None,
+        b: TensorLike | Sequence[TensorLike] | None = None,
     ) -> Tensor:
         """The loss from points ``x`` (..., n, d) with weights ``a`` to ``y`` with weights ``b``.
 
@@ -347,7 +351,8 @@ def _stacked(
 ) -> tuple[Tensor, Tensor | None]:
     """Pad a list of clouds to one tensor, whose weights are zero on the padding."""
     if not isinstance(clouds, (list, tuple)):
-        return clouds, weights
+        return clouds, from_array(weights)
+    clouds = list(map(from_array, clouds))
     shapes = [tuple(getattr(cloud, "shape", ())) for cloud in clouds]
     if not shapes or any(len(shape) != 2 or shape[1] != shapes[0][1] for shape in shapes):
         raise ValueError(f"{name} lists the shapes {shapes}. Pass tensors (points, d) with one d.")
@@ -362,5 +367,5 @@ def _stacked(
     pad, size = nn.functional.pad, max([shape[0] for shape in shapes])
     return (
         torch.stack([pad(cloud, (0, 0, 0, size - len(cloud))) for cloud in clouds]),
-        torch.stack([pad(own, (0, size - len(own))) for own in weights]),
+        torch.stack([pad(from_array(own), (0, size - len(own))) for own in weights]),
     )

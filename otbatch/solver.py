@@ -8,6 +8,7 @@ from torch import Tensor
 from . import sharding
 from .algorithm import reference
 from .arguments import AnyCost, Options, Unbalanced, ground_cost, make_problem
+from .core.arrays import TensorLike, from_array
 from .core.problem import Problem, Result
 from .costs.description import Bins
 from .ops import onnx, operators
@@ -19,8 +20,8 @@ from .warm_start import Init, shared_by_ranks, with_start
 
 def solve(
     cost: AnyCost,
-    a: Tensor | None = None,
-    b: Tensor | None = None,
+    a: TensorLike | None = None,
+    b: TensorLike | None = None,
     *,
     reg: float | Tensor,
     n_iter: int = 1000,
@@ -35,7 +36,8 @@ def solve(
 ) -> Solution:
     """Solve entropic optimal transport: minimise ``<P, C> + reg KL(P, a x b)`` over plans.
 
-    The leading dimensions of the cost, ``a``, ``b`` and a tensor ``reg`` broadcast.
+    The leading dimensions of the cost, ``a``, ``b`` and a tensor ``reg`` broadcast. A NumPy array
+    may stand for any tensor, here and in the other calls. The results are tensors.
 
     Args:
         cost: A tensor (..., n, m), a ``PointCloud`` or a ``Grid``. +inf forbids a pair.
@@ -60,6 +62,7 @@ def solve(
     >>> solve(cost, reg=0.5).linear
     tensor(0.1192)
     """
+    cost, a, b, reg, partial = map(from_array, (cost, a, b, reg, partial))
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)
     if sharding.is_divided(group):
         return sharding.eagerly(_solve_across, group, cost, a, b, reg, options, init, partial)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .arguments import broadcast_batches, with_batch_ndim
+from .core.arrays import TensorLike, from_array
 from .core.problem import Problem
 from .costs import GroundCost
 from .costs.description import Bins
@@ -11,7 +12,7 @@ from .ops.registry import batch_shape
 from .sharding import Shared, fingerprint
 from .solution import Solution
 
-Init = Solution | tuple[Tensor, Tensor] | None
+Init = Solution | tuple[TensorLike, TensorLike] | None
 
 
 def with_start(problem: Problem, bins: Bins, init: Init) -> tuple[Problem, Tensor | None]:
@@ -37,11 +38,12 @@ def shared_by_ranks(call: str, init: Init, cost: GroundCost, problem: Problem) -
 
 def _potentials(problem: Problem, bins: Bins, init: Init) -> list[Tensor]:
     """Checked, flat and detached."""
+    pair = list(map(from_array, init)) if isinstance(init, (tuple, list)) else []
     if isinstance(init, Solution):
         pair, arrived = [init._result.f, init._result.g], list(init._bins)
-    elif isinstance(init, (tuple, list)) and [isinstance(t, Tensor) for t in init] == [True, True]:
-        arrived = [tuple(t.shape[-len(own) :]) for t, own in zip(init, bins, strict=True)]
-        pair = [t.flatten(-min(len(own), t.ndim)) for t, own in zip(init, bins, strict=True)]
+    elif [isinstance(t, Tensor) for t in pair] == [True, True]:
+        arrived = [tuple(t.shape[-len(own) :]) for t, own in zip(pair, bins, strict=True)]
+        pair = [t.flatten(-min(len(own), t.ndim)) for t, own in zip(pair, bins, strict=True)]
     else:
         raise TypeError(f"init is a {type(init).__name__}. Pass a Solution or two tensors (f, g).")
     if arrived != list(bins) or pair[1].device != problem.a.device:

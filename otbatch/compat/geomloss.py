@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..arguments import broadcast_batches, check_options, check_real, make_problem
+from ..core.arrays import from_array
 from ..core.precision import zero_nonfinite
 from ..core.problem import Problem
 from ..costs import PointCloud
@@ -83,7 +84,7 @@ class SamplesLoss(nn.Module):
     def forward(self, *arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
         """The loss () or (B,), or the potentials (B, n) and (B, m), with ``B = 1`` for no batch."""
         metric, factor, options = self._translate()
-        a, x, b, y = _sides(arguments)
+        a, x, b, y = map(from_array, _sides(arguments))
         cloud = PointCloud(x, y, metric)  # which checks the points
         a, b = _weights(a, x), _weights(b, y)
         is_batch = any(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..arguments import check_choice
+from ..core.arrays import from_array
 from ..solution import Solution
 
 
@@ -116,9 +117,7 @@ def as_tensor(name: str, value: Any, like: Tensor | None) -> Tensor:
         raise TypeError(
             f"{name} holds {array.dtype}. Pass a tensor, an array or a list of numbers."
         )
-    # Always a copy: torch takes no read-only, reversed or byte-swapped array.
-    array = array.astype(array.dtype.newbyteorder("="))
-    return torch.as_tensor(array, device=None if like is None else like.device)
+    return from_array(array).to(None if like is None else like.device)
 
 
 def _weights(name: str, value: Any, size: int, M: Tensor) -> Tensor:

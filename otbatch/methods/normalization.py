@@ -9,6 +9,7 @@ from ..algorithm.padding import unpadded, without_padding
 from ..algorithm.plan import deepest_log
 from ..algorithm.reduction import cast_logs, finite_in, reduce_scores, with_value
 from ..arguments import Options, check_flag, check_real, make_problem
+from ..core.arrays import TensorLike, from_array
 from ..core.precision import LIMITS, divide, saturate
 from ..core.problem import Optimum, Problem
 from ..core.ranks import ranks_of
@@ -20,9 +21,9 @@ from ..solver import solve
 
 
 def normalize(
-    scores: Tensor,
-    a: Tensor | None = None,
-    b: Tensor | None = None,
+    scores: TensorLike,
+    a: TensorLike | None = None,
+    b: TensorLike | None = None,
     *,
     temperature: float | Tensor = 1.0,
     n_iter: int | None = 20,
@@ -51,6 +52,7 @@ def normalize(
     tensor([[0.7311, 0.2689],
             [0.2689, 0.7311]])
     """
+    scores, a, b, temperature = map(from_array, (scores, a, b, temperature))
     iterations = 1 if n_iter is None else n_iter
     options = Options(iterations, None, None, engine, check="ignore", unroll=True)
     if is_divided(group):
@@ -124,8 +126,7 @@ def _checked(scores: Tensor, log: bool) -> Tensor:
     check_flag("log", log)
     if not isinstance(scores, Tensor):
         raise TypeError(
-            f"scores is a {type(scores).__name__}. Pass a tensor (..., n, m); torch.as_tensor "
-            "converts an array."
+            f"scores is a {type(scores).__name__}. Pass a tensor or an array of real numbers."
         )
     check_real("scores", scores)
     if scores.ndim < 2:

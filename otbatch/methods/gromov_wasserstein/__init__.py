@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...arguments import broadcast_batches, check_real, make_problem, on_device, with_batch_ndim
+from ...core.arrays import TensorLike, from_array
 from ...core.precision import zero_nonfinite
 from ...core.problem import Problem
 from ...core.status import FAILED, NOT_CONVERGED
@@ -36,17 +37,17 @@ class GromovSolution(NamedTuple):
 
 
 def gromov(
-    cost_x: Tensor,
-    cost_y: Tensor,
-    a: Tensor | None = None,
-    b: Tensor | None = None,
+    cost_x: TensorLike,
+    cost_y: TensorLike,
+    a: TensorLike | None = None,
+    b: TensorLike | None = None,
     *,
     reg: float | Tensor,
-    cross: Tensor | None = None,
+    cross: TensorLike | None = None,
     alpha: float | Tensor = 0.5,
     n_iter: int = 1000,
     tol: float | None = None,
-    init: Tensor | GromovSolution | None = None,
+    init: TensorLike | GromovSolution | None = None,
     engine: str = "auto",
     check: str = "warn",
 ) -> GromovSolution:
@@ -73,7 +74,9 @@ def gromov(
     >>> gromov(distances, distances.flip(0, 1), reg=0.1).plan.argmax(-1)
     tensor([2, 1, 0])
     """
-    init = init.plan if isinstance(init, GromovSolution) else init
+    cost_x, cost_y, cross = map(from_array, (cost_x, cost_y, cross))
+    a, b, reg, alpha = map(from_array, (a, b, reg, alpha))
+    init = init.plan if isinstance(init, GromovSolution) else from_array(init)
     _check_matrices(cost_x, cost_y, cross, init)
     _check_options(alpha, engine, cost_x.device)
     n, m = cost_x.shape[-1], cost_y.shape[-1]
@@ -197,7 +200,9 @@ def _check_matrices(cost_x: Any, cost_y: Any, cross: Any, init: Any) -> None:
         if is_between and matrix is None:
             continue
         if not isinstance(matrix, Tensor):
-            remedy = "a plan, or a result of gromov" if name == "init" else "a tensor"
+            remedy = (
+                "a plan, or a result of gromov" if name == "init" else "a tensor of real numbers"
+            )
             raise TypeError(f"{name} is a {type(matrix).__name__}. Pass {remedy}.")
         check_real(name, matrix)
         if matrix.device != cost_x.device:
