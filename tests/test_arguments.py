@@ -3,6 +3,7 @@
 import re
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -19,13 +20,15 @@ def on_cost(*weights, **options):
 
 
 MISTAKES = [
-    (lambda: solve([[0.0]], reg=1.0), "cost", "list", "torch.as_tensor"),
+    (lambda: solve([[0.0]], reg=1.0), "cost", "list", "a tensor or an array"),
+    (lambda: solve(np.full((2, 2), "1"), reg=1.0), "cost", "ndarray", "real numbers"),
+    (lambda: on_cost(np.ones(3, np.int64)), "a", "int64", "astype"),
     (lambda: solve(ones(3), reg=1.0), "cost", "(3,)", "(..., n, m)"),
     (lambda: solve(ones(3, 3, dtype=torch.cfloat), reg=1.0), "cost", "complex64", "real"),
     (lambda: solve(ones(3, 3).to_sparse(), reg=1.0), "cost", "sparse", "dense"),
     (lambda: on_cost(ones(4)), "a", "(4,)", "(..., 3)"),
     (lambda: on_cost(None, ones(4, 2)), "b", "(4, 2)", "(..., 4)"),
-    (lambda: on_cost([1.0, 1.0, 1.0]), "a", "list", "torch.as_tensor"),
+    (lambda: on_cost([1.0, 1.0, 1.0]), "a", "list", "a tensor or an array"),
     (lambda: on_cost(ones(3, dtype=torch.long)), "a", "int64", "a.float() for counts, or a.bool()"),
     (lambda: on_cost(ones(2, 3), ones(5, 4)), "a (2,)", "b (5,)", "equal sizes"),
     (lambda: on_cost(ones(3, device="meta")), "a is on", "meta", ".to(device)"),
