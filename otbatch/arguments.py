@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .core.arrays import TensorLike
+from .core.limits import VECTORS_PER_CELL, check_memory
 from .core.precision import DEFAULT_TOL, MASS_RTOL, TIGHTEST_TOL, working_dtype_for
 from .core.problem import Problem, Settings
-from .costs import GroundCost, Matrix
+from .costs import Grid, GroundCost, Matrix
 from .costs.description import Given
 from .ops import private
 from .routing.engines import ENGINES, check_device, check_installed
@@ -121,6 +122,9 @@ def make_problem(
     cost = ground_cost(cost)
     check_reg(reg, cost.reg_name)
     bins_a, bins_b = cost.bins()
+    if isinstance(cost, Grid):
+        cells = math.prod(bins_a)
+        check_memory(f"A solve on {cells} cells", VECTORS_PER_CELL * cells, "Use a coarser grid.")
     a, b = _flat_weights("a", a, bins_a), _flat_weights("b", b, bins_b)
     named = cost.tensors()
     tensors = list(named.values())

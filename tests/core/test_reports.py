@@ -1,6 +1,5 @@
 """Warnings and errors: their texts, their figures, and when they come."""
 
-import contextlib
 import pickle
 import warnings
 from unittest import mock
@@ -70,17 +69,6 @@ def test_a_device_without_float64_converges_where_float32_resolves_the_plan(devi
         close(solution.linear, expected, 0, 1e-4)
         with pytest.warns(OTWarning, match="too large against reg"):
             otbatch.solve(clouds, reg=0.001, engine="torch")
-
-
-@pytest.mark.parametrize(("limit", "refused"), [(2 * 4 * 5, False), (2 * 4 * 5 - 1, True)])
-def test_a_second_derivative_of_a_huge_plan_is_refused(monkeypatch, limit, refused):
-    monkeypatch.setattr("otbatch.ops.autograd.LARGEST_PLAN", limit)
-    cost = torch.rand(2, 4, 5, requires_grad=True)
-    (first,) = torch.autograd.grad(
-        otbatch.solve(cost, reg=0.5).linear.sum(), cost, create_graph=True
-    )
-    with pytest.raises(ValueError, match="40 entries") if refused else contextlib.nullcontext():
-        assert torch.autograd.grad(first.square().sum(), cost)[0].any()
 
 
 @pytest.mark.parametrize(

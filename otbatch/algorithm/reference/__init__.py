@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from ...core.limits import MATRICES_PER_PLAN, check_memory, count_samples
 from ...core.precision import LIMITS, saturate, zero_nonfinite
 from ...core.problem import Problem, Result, Settings
 from ...core.status import FAILED, NOT_CONVERGED
@@ -30,6 +31,8 @@ from ..schedule import is_plausible_start
 from ..screening import asymmetric_samples, report_statuses, screen
 from .loop import HalfProblem, sinkhorn
 from .stopping import Stopping, read_flag
+
+_RECORDED_MATRICES = 4  # that autograd keeps of an iteration, at the least
 
 
 def solve(problem: Problem, init: Tensor | None, unit: Tensor | None) -> Result:
@@ -103,6 +106,7 @@ def product_of(problem: Problem, result: Result, values: Tensor, transpose: bool
 def _solve(problem: Problem, init: Tensor | None, cold_f: Tensor | None = None) -> Result:
     """``cold_f`` replaces the zeros of a cold start."""
     _, _, a, b, reg, settings = problem
+    _check_size(problem)
     cost = general_form(problem)
     rejected = asymmetric_samples(problem, may_read=False)
     status, active_a, active_b, spread, _ = screen(
@@ -144,6 +148,23 @@ def _solve(problem: Problem, init: Tensor | None, cold_f: Tensor | None = None) 
         n_iter=stopping.n_iter,
         status=status | (~converged & ~failed).int() * NOT_CONVERGED,
         is_tuned=torch.zeros_like(failed),
+    )
+
+
+def _check_size(problem: Problem) -> None:
+    """Autograd also keeps matrices of each iteration, whose number may be known beforehand."""
+    settings, n, m = problem.settings, problem.a.shape[-1], problem.b.shape[-1]
+    tensors = [t for t in problem.tensors() if t is not None]
+    samples = count_samples([t.shape[: problem.reg.ndim] for t in tensors])
+    matrices = MATRICES_PER_PLAN
+    is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    if is_recorded and settings.stopping_tol() == 0:
+        matrices += _RECORDED_MATRICES * settings.n_iter
+    check_memory(
+        "The reference engine's whole matrices",
+        matrices * samples * n * m,
+        "Use fewer points or iterations, or engine='auto'. With unroll, partial and higher "
+        "derivatives always run on the reference engine.",
     )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...arguments import broadcast_batches, check_real, make_problem, on_device, with_batch_ndim
 from ...core.arrays import TensorLike, from_array
+from ...core.limits import MOST_GREEDY_PAIRS, check_size
 from ...core.precision import zero_nonfinite
 from ...core.problem import Problem
 from ...core.status import FAILED, NOT_CONVERGED
@@ -80,6 +81,12 @@ def gromov(
     _check_matrices(cost_x, cost_y, cross, init)
     _check_options(alpha, engine, cost_x.device)
     n, m = cost_x.shape[-1], cost_y.shape[-1]
+    if init is None:
+        remedy = "Use fewer points, or pass init=torch.ones(n, m) to start from a x b alone."
+        pairs = n * m * (n + m)
+        check_size(
+            "The greedy start of gromov would visit", pairs, "pairs", MOST_GREEDY_PAIRS, remedy
+        )
     spaces = _Spaces(cost_x, cost_y, cost_x.new_zeros(n, m) if cross is None else cross)
     problem = make_problem(spaces, a, b, reg, n_iter, tol, None, engine, check)
     settings = problem.settings

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...algorithm.batch import flatten
 from ...algorithm.screening import report_statuses
+from ...core.limits import MATRICES_PER_PLAN, check_memory
 from ...core.precision import zero_nonfinite
 from ...core.problem import Problem
 from ...core.status import CAUSES, FAILED, Status
@@ -56,6 +57,12 @@ def gromov_plan(problem: Problem, shape: Shape, cross: Tensor, init: Tensor | No
     """
     settings, may_read = problem.settings, problem.settings.may_read()
     assert problem.x is not None and problem.y is not None
+    samples, n, m = math.prod(shape), problem.a.shape[-1], problem.b.shape[-1]
+    check_memory(
+        f"gromov, on {samples} pairs of spaces with {n} and {m} points,",
+        MATRICES_PER_PLAN * samples * max(n, m) ** 2,
+        "Split the batch, or use fewer points.",
+    )
     inputs = problem.x, problem.y, cross, problem.a, problem.b, problem.reg
     x, y, cross, a, b, reg = (flatten(settings.widen(t), shape) for t in inputs)
 
