@@ -161,7 +161,7 @@ print(len(cores))
 ENDLESS = {
     "many samples": "torch.rand(1, 200, 200), torch.rand(10**5, 200).softmax(-1), n_iter=1000",
     "many iterations": "torch.rand(2, 200, 200), n_iter=10**9",
-    "large clouds": "otbatch.PointCloud(*torch.rand(2, 10**6, 3))",
+    "large clouds": "otbatch.PointCloud(*torch.rand(2, 300_000, 3))",
 }
 
 
@@ -182,6 +182,55 @@ except KeyboardInterrupt:
     print("interrupted")
 """)
     assert done.stdout.strip() == "interrupted"
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(sys.platform != "linux", reason="signals")
+def test_an_interrupt_stops_every_thread_and_leaves_the_package_usable(numba):
+    """The main thread has run out of work, is in a kernel, or waits for one with long passes."""
+    done = python("""
+import logging, os, signal, threading, torch, otbatch
+from otbatch.core import progress_log
+from otbatch.kernels.numba import threads
+signal.signal(signal.SIGINT, signal.default_int_handler)
+torch.set_num_threads(2)
+cost = torch.rand(3000, 3000, dtype=torch.float64)
+expected = otbatch.solve(cost, reg=0.1).linear
+signal.alarm(60)  # a lost interrupt would leave a solve that takes months
+
+def interrupt(call):
+    try:
+        call()
+    except KeyboardInterrupt:
+        print("interrupted")
+
+both_running = threading.Barrier(2, timeout=60)
+watcher = threads.Watcher(progress_log.ProgressLog("test", 2), 2**20, 2**20)
+watcher.new_watch()
+def work(thread, cursor):
+    both_running.wait()
+    if threading.current_thread() is not threading.main_thread():
+        threading.Event().wait(0.2)
+        os.kill(os.getpid(), signal.SIGINT)
+        while not watcher.errors:  # as a kernel polls
+            threading.Event().wait(0.01)
+    return True
+interrupt(lambda: threads.share_out(work, 2, 2, 1, watcher=watcher))
+
+class Interrupting(logging.Handler):
+    def emit(self, record):
+        print(threading.current_thread() is threading.main_thread())
+        logger.setLevel(logging.WARNING)
+        os.kill(os.getpid(), signal.SIGINT)
+logger, progress_log.PERIOD = logging.getLogger("otbatch"), 0
+logger.addHandler(Interrupting())
+for threads._LONG_PASS in (2**30, 2**20):
+    logger.setLevel(logging.INFO)
+    interrupt(lambda: otbatch.solve(cost, reg=0.1, tol=0, n_iter=10**9))
+    assert otbatch.solve(cost, reg=0.1).linear == expected
+""")
+    on_main_thread, off_it = ["True", "interrupted"], ["False", "interrupted"]
+    assert done.stdout.split() == ["interrupted", *on_main_thread, *off_it]
 
 
 def test_importing_and_solving_load_nothing_heavy():

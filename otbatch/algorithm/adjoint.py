@@ -20,6 +20,7 @@ from torch import Tensor
 from ..core.memory import working_set
 from ..core.precision import TIGHTEST_TOL, divide, invert, positive, solve_linear
 from ..core.problem import Settings
+from ..core.progress_log import ProgressLog
 from ..costs.base import Kernel
 from .cells import CellSystem
 from .marginals import greatest_softness, marginals
@@ -307,9 +308,17 @@ class System:
         direction = self._preconditioned(residual)
         energy = _total(self._weights * residual * direction)
         running, zero = goes_on(v, residual), energy.new_zeros(())
-        for _ in range(budget):
-            if self._settings.may_read() and not running.any():
+        may_read, log = (
+            self._settings.may_read(),
+            ProgressLog("Conjugate gradients", running.numel()),
+        )
+        for iteration in range(1, budget + 1):
+            if may_read and not running.any():
                 break
+            if log.is_due():
+                log.write_chunk(
+                    iteration, self._norm(residual) / self._norm(right), running, may_read
+                )
             image = self.centre(self._apply(direction))
             curvature = _total(self._weights * direction * image)
             running = running & (curvature > 0)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.progress_log import ProgressLog
 from .accelerators import Accelerator
 from .accuracy import DualityGap
 from .annealing import Annealing, Cooling
@@ -110,6 +111,7 @@ def run_loop(
     spread: Tensor,
     init: Tensor | None,
     phase: Phase,
+    log: ProgressLog,
 ) -> LoopResult:
     """Iterate from ``g = init``. A sample for which that has no finite entry starts cold.
 
@@ -130,6 +132,9 @@ def run_loop(
 
         evaluation = _evaluate(state)
         accepted = evaluation.objective >= state.safeguard.least_objective  # False for NaN
+        if log.is_due():
+            may_read = iteration.settings.may_read()
+            log.write_chunk(state.count, evaluation.error, state.progress.running, may_read)
         gap = state.progress.record(evaluation, accepted, state.count)
         if state.count == phase.budget or state.progress.all_have_stopped:
             return _result(state, evaluation, gap or iteration.gap(evaluation))

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from ..core.precision import DEFAULT_TOL, LIMITS, zero_nonfinite
+from ..core.progress_log import ProgressLog
 from .batch import Batch, Chunk
 from .iteration import Evaluation, Iteration
 from .linearisation import has_mass, moving_weights, newton_gradient, system_at
@@ -137,7 +138,7 @@ def _newton(
         has_one_ridge: Whether all columns have the same ridge. An error that a block cannot get rid
             of then ends evenly spread over it.
     """
-    running, errors = samples, []
+    running, errors, log = samples, [], ProgressLog("Refining the potentials", len(x))
     x, evaluation = _plain_step(iteration, eps, x, running)
     for _ in range(_MOST_STEPS if _can_factorise(iteration) else _MOST_ITERATIVE_STEPS):
         noise = _noise(iteration, x, evaluation)
@@ -146,6 +147,8 @@ def _newton(
         length = step.where(has_mass(iteration, evaluation), 0).abs().amax(-1, keepdim=True)
         is_last = (error <= noise) & (length <= _LAST_STEP)
         errors.append(error)
+        if log.is_due():
+            log.write_chunk(len(errors), error, running, may_read=True)
         if len(errors) > _PATIENCE:
             has_stalled = ~(error < errors[-1 - _PATIENCE] / 2)
             is_last |= has_stalled & ((error <= _STALLED_ERROR * noise) | gives_up)

@@ -11,6 +11,7 @@ from ..arguments import broadcast_batches, check_options, check_real, make_probl
 from ..core.arrays import from_array
 from ..core.precision import zero_nonfinite
 from ..core.problem import Problem
+from ..core.progress_log import printing_if
 from ..costs import PointCloud
 from ..costs.point_cloud import Metric
 from ..debiased import SMALLEST_MASS, divergence
@@ -41,7 +42,8 @@ class SamplesLoss(nn.Module):
         cost: A callable from points (B, n, d) and (B, m, d) to symmetric costs (B, n, m).
         debias: Give the Sinkhorn divergence.
         potentials: Return the two potentials in place of the loss.
-        diameter, scaling, truncate, kernel, cluster_scale, verbose, backend: These change nothing.
+        verbose: Print the progress of a long solve.
+        diameter, scaling, truncate, kernel, cluster_scale, backend: These change nothing.
         n_iter, tol, engine, check: As in ``solve``.
 
     >>> x = torch.tensor([[0.0], [1.0]])
@@ -95,10 +97,11 @@ class SamplesLoss(nn.Module):
             cloud = PointCloud(x.expand(*batch, -1, -1), y.expand(*batch, -1, -1), metric)
         elif (callable(metric) or self.potentials) and not is_batch:  # both have a batch of one
             cloud = PointCloud(x[None], y[None], metric)
-        if self.potentials:
-            f, g = _potentials(cloud, a, b, self.debias, options)
-            return f / factor, g / factor
-        value = _loss(cloud, a, b, self.debias, options) / factor
+        with printing_if(self.verbose):
+            if self.potentials:
+                f, g = _potentials(cloud, a, b, self.debias, options)
+                return f / factor, g / factor
+            value = _loss(cloud, a, b, self.debias, options) / factor
         return value.squeeze(0) if value.ndim and not is_batch else value
 
     def _translate(self) -> _Translation:

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import direct
 from ..arguments import Options, make_problem
 from ..core.precision import divide
+from ..core.progress_log import printing_if
 from ..ops import private
 from ..solution import Solution
 from ..solver import solve_problem
@@ -68,7 +69,7 @@ def sinkhorn2(
         method: Any of POT's names. They all run the same solver, and agree at convergence.
         numItermax: ``n_iter`` of ``solve``.
         stopThr: ``tol`` of ``solve``. With 0, a final error above the default still warns.
-        verbose: Print the iterations and the error at the end.
+        verbose: Print the progress of a long solve, and the iterations and the error at the end.
         log: Also return a dictionary with the keys of all of POT's methods.
         warn: Whether statuses are reported.
         warmstart: ``(log u, log v)``; for the stabilised methods, ``(alpha, beta)``.
@@ -142,7 +143,8 @@ def _call(a: Any, b: Any, M: Any, reg: Any, options: _PotOptions, wants_plan: bo
     if not (wants_plan or verbose or log) and init is None:
         losses = direct.compute("linear", M, a, b, reg, ours, lambda *given: solve(*given).linear)
         return inputs.returned(losses)
-    solution = solve(M, a, b)
+    with printing_if(verbose):
+        solution = solve(M, a, b)
     if verbose:
         print_summary(solution)
     result = inputs.returned(solution.plan if wants_plan and not columns else solution.linear)

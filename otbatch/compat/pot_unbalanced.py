@@ -16,6 +16,7 @@ from ..algorithm.plan import usable_inputs
 from ..arguments import broadcast_batches, check_options, make_problem
 from ..core.precision import zero_nonfinite
 from ..core.problem import Problem
+from ..core.progress_log import printing_if
 from ..core.status import FAILED
 from ..solution import Solution
 from ..solver import solve_problem
@@ -162,7 +163,8 @@ def _call(inputs: PotInputs, options: _UnbalancedOptions, wanted: str) -> Any:
     posed = _pose(inputs, options, is_kl)
     bins = (inputs.M.shape[-2],), (inputs.M.shape[-1],)
     init = _potentials(read_warmstart(options.warmstart, inputs), posed)
-    solution = solve_problem(posed.solved, bins, init)
+    with printing_if(options.verbose):
+        solution = solve_problem(posed.solved, bins, init)
     if options.verbose:
         print_summary(solution)
 

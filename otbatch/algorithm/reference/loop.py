@@ -36,7 +36,7 @@ def sinkhorn(
     No result depends on a branch: a sample that has stopped keeps its iterate through a mask.
     """
     g = next_g = update(columns, f, first_weights).potential
-    for _ in range(n_iter):
+    for iteration in range(1, n_iter + 1):
         a, b = stopping.weights()
         row_update = update(rows, next_g, b)
         column_update = update(columns, row_update.potential, a)
@@ -47,6 +47,7 @@ def sinkhorn(
         g = next_g.where(moves[..., None], g)
         next_g = column_update.potential  # its distance from g measures the error
         stopping.record(moves, f, g, row_update, column_update)
+        stopping.log_progress(iteration)
         if stopping.all_have_stopped():  # this only saves time
             break
     return f, g

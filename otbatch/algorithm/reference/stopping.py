@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...core.precision import divide
 from ...core.problem import Settings
+from ...core.progress_log import ProgressLog
 from ..accuracy import PlanMarginals, is_resolved, measure_gap
 from ..marginals import greatest_softness, marginals
 from ..plan import Usable, extent
@@ -62,6 +63,8 @@ class Stopping:
         self.n_iter = torch.zeros_like(reg, dtype=torch.int32)
         self.running = torch.ones_like(reg, dtype=torch.bool)
         self._lags = torch.zeros_like(self.running)
+        is_compiling = torch.compiler.is_compiling()
+        self._log = None if is_compiling else ProgressLog("Sinkhorn", reg.numel())
         # The terms of a divergence may nearly cancel.
         may_cancel = settings.role != "alone" and promises_accuracy(settings.tol)
         self._stopping_error = (
@@ -115,6 +118,11 @@ class Stopping:
         if not greatest_softness(self._settings):  # a constant moves no plan
             probe = probe - (self._share * probe).sum(-1, keepdim=True)
         return probe
+
+    def log_progress(self, iteration: int) -> None:
+        if self._log is not None and self._log.is_due():
+            may_read = self._settings.may_read() and read_flag(self.error.any()) is not None
+            self._log.write_chunk(iteration, self.error, self.running, may_read)
 
     def all_have_stopped(self) -> bool:
         """False also if that cannot be read."""

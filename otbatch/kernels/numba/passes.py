@@ -127,6 +127,6 @@ def take_least(work: Work, memory: Pointer, size: int) -> None:
 
 @routine
 def is_interrupted(work: Work) -> bool:
-    """Count an iteration. A shared sample or a grid can take too long for Ctrl-C to wait for."""
+    """Count an iteration. A sample can take too long for Ctrl-C to wait for."""
     watch = work.context.watch
     return watch.poll != 0 and sees_interrupt(watch)

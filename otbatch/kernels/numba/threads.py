@@ -5,6 +5,8 @@ import functools
 import itertools
 import os
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -12,14 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...core.progress_log import ProgressLog
 from ..base import FIRST_PROCESS
-from .internals.annotations import Indices
-from .jit import routine
+from .internals.annotations import Doubles, Indices
+from .jit import LONGEST_WAIT, off_main_thread, routine
 from .simd import at, call_back, fetch_add, pointer
 
 PAIRS_PER_RETURN = 2**29  # that a kernel visits between returns to Python: some 0.1 s
 
 _NEXT, _END, _TURN = range(3)  # the entries of a cursor
+_VISITED, _ITERATION, _ERROR = range(3)  # those of a watch's notes
+_NOTES = 16  # with room that keeps other threads' notes out of their cache line
+_LONG_PASS = (
+    PAIRS_PER_RETURN // 16
+)  # pairs: Ctrl-C cannot wait for the few passes between two polls
 _LEAST_PAIRS = 2**15  # per thread: less work is over before another thread has started
 _TURNS = 16  # how many times a thread comes back for more, so that all end together
 
@@ -44,104 +52,154 @@ def share_out(
     threads: int,
     turn: int,
     fixed: bool = False,
+    watcher: "Watcher | None" = None,
 ) -> None:
     """Call ``work(thread, cursor)`` on each thread until it returns True.
 
     A cursor is ``[next item, end, items per turn]``, and ``claim`` advances it. Kernels return to
-    Python about every 0.1 s, so that Ctrl-C is seen.
+    Python about every 0.1 s, so that Ctrl-C is seen and progress is logged.
 
     Args:
         turn: The most items that a thread may take at once.
         fixed: Give each thread a range of its own, so that its sums round the same way every run.
+        watcher: The one whose watches the kernel polls, if it has any.
     """
+    watcher = watcher or Watcher(ProgressLog("A pass over the pairs", items, "blocks"))
     turn = max(1, min(turn, items // (threads * _TURNS)))
-    cursors = [np.array([0, items, turn], np.int64)] * threads
-    if threads == 1:
-        while not work(0, cursors[0]):
-            pass
-        return
-    if fixed:
-        bounds = [items * k // threads for k in range(threads + 1)]
-        cursors = [np.array([*bounds[k : k + 2], turn], np.int64) for k in range(threads)]
-    waiting, errors = iter(range(threads)), []
+    bounds = [items * k // threads for k in range(threads + 1)] if fixed else [0, items]
+    cursors = [np.array([*own, turn], np.int64) for own in itertools.pairwise(bounds)]
+    watcher.cursors = cursors
 
-    def serve(_: Any = None) -> None:
+    def serve(thread: int) -> None:
+        while not (work(thread, cursors[thread if fixed else 0]) or watcher.errors):
+            watcher.log_if_due()
+
+    try:
+        if watcher.has_long_passes:
+            off_main_thread(functools.partial(_in_parallel, serve, threads, watcher))
+        elif threads > 1:
+            _in_parallel(serve, threads, watcher)
+        else:
+            serve(0)
+    except BaseException as error:
+        watcher.errors.append(error)  # a kernel that is left running stops at its next poll
+    if watcher.errors:
+        raise watcher.errors[0]
+
+
+def _in_parallel(serve: Callable[[int], None], threads: int, watcher: "Watcher") -> None:
+    """Call ``serve(thread)`` on each thread. What it raises goes to the watcher's errors."""
+    waiting, caller = iter(range(threads)), threading.get_ident()
+    finished = threading.Semaphore(0)
+
+    def task(_: Any = None) -> None:
         try:
             for thread in waiting:  # OpenMP may start fewer threads than it was asked for
-                while not work(thread, cursors[thread]):
-                    pass
+                try:
+                    serve(thread)
+                finally:
+                    finished.release()
+            # Only the main thread handles signals, which it could not do in OpenMP's barrier.
+            if watcher.watches and threading.get_ident() == caller:
+                count = 0
+                while count < threads:
+                    count += finished.acquire(timeout=LONGEST_WAIT)
         except BaseException as error:  # a callback from C cannot raise
-            errors.append(error)
-            for cursor in cursors:
-                cursor[_END] = 0
+            watcher.errors.append(error)
 
     if parallel := openmp():
-        parallel(_Task(serve), None, threads, 0)
+        parallel(_Task(task), None, threads, 0)
     else:
-        with ThreadPoolExecutor(threads - 1) as pool:
+        with ThreadPoolExecutor(threads) as pool:
             for _ in range(threads - 1):
-                pool.submit(serve)
-            serve()
-    if errors:
-        raise errors[0]
+                pool.submit(task)
+            task()
 
 
 class Watch(NamedTuple):
-    """How a kernel lets Python see Ctrl-C, within a sample that takes too long to wait for."""
+    """How one thread of a kernel lets Python see Ctrl-C and its progress, within a sample."""
 
     poll: int
-    """The address of a function that is not 0 after an interrupt; or 0 if no sample is so long."""
+    """The address of a function that is not 0 after an interrupt; or 0 if the launch is short."""
     iteration_cost: int
     """In pairs."""
-    visited: Indices
-    """One number: the pairs since the last poll."""
+    notes: Doubles
+    """The pairs since the last poll, and the iteration and error that were last recorded."""
 
 
-NO_WATCH = Watch(0, 0, np.empty(0, np.int64))
+NO_WATCH = Watch(0, 0, np.empty(0))
 
 
 @routine
 def sees_interrupt(watch: Watch) -> bool:
     """Count an iteration, and poll if it is time to."""
-    visited = pointer(watch.visited)
-    visited[0] += watch.iteration_cost
-    if visited[0] < PAIRS_PER_RETURN // 4:
+    notes = pointer(watch.notes)
+    notes[_VISITED] += watch.iteration_cost
+    if notes[_VISITED] < PAIRS_PER_RETURN // 4:
         return False
-    visited[0] = 0
+    notes[_VISITED] = 0.0
     return call_back(watch.poll) != 0
 
 
-class Interrupts:
-    """Lets Python handle its signals while kernels run, and keeps what the handlers raise."""
+@routine
+def record_progress(watch: Watch, iteration: int, error: float) -> None:
+    """Leave these for the progress log."""
+    if watch.poll != 0:
+        notes = pointer(watch.notes)
+        notes[_ITERATION], notes[_ERROR] = iteration, error
 
-    def __init__(self, iteration_cost: int) -> None:
-        self._iteration_cost = iteration_cost
-        self._errors: list[BaseException] = []
-        self._polls: list[Any] = []  # which must outlive the kernels
+
+class Watcher:
+    """Python's side of a running kernel: it handles signals, and logs the progress.
+
+    Args:
+        iterations: The most that all the samples take together.
+    """
+
+    def __init__(self, log: ProgressLog, iteration_cost: int = 0, iterations: int = 0) -> None:
+        self._log, self._iteration_cost = log, iteration_cost
+        self.has_long_passes = iteration_cost > _LONG_PASS
+        self._is_polled = self.has_long_passes or iterations * iteration_cost > PAIRS_PER_RETURN
+        self._polls: list[Any] = []  # which must outlive the kernel
+        self.watches: list[Watch] = []
+        self.cursors: list[np.ndarray] = []
+        self.errors: list[BaseException] = []
+        """What the threads and the signal handlers have raised. It stops all the threads."""
 
     def new_watch(self) -> Watch:
-        answers = _answers(self._errors)
+        if not self._is_polled:
+            return NO_WATCH
+        answers = _answers(weakref.proxy(self))  # a cycle would wait for the garbage collector
         next(answers)
-        self._polls.append(ctypes.CFUNCTYPE(ctypes.c_int64)(answers.__next__))
-        return Watch(address_of(self._polls[-1]), self._iteration_cost, np.zeros(1, np.int64))
+        poll = ctypes.CFUNCTYPE(ctypes.c_int64)(answers.__next__)
+        self._polls.append(poll)
+        self.watches.append(Watch(address_of(poll), self._iteration_cost, np.zeros(_NOTES)))
+        return self.watches[-1]
 
-    def raise_any(self) -> None:
-        if self._errors:
-            raise self._errors[0]
+    def log_if_due(self) -> None:
+        """The threads' present turns count as left. The figures are the slowest sample's."""
+        if not self._log.is_due():
+            return
+        turns = max(len(self.watches) // len(self.cursors), 1)  # that are taken from each cursor
+        left = sum(max(end - max(first - turns * turn, 0), 0) for first, end, turn in self.cursors)
+        notes = (watch.notes[[_ITERATION, _ERROR]].tolist() for watch in self.watches)
+        iteration, error = max(notes, default=(0, None))
+        self._log.write(left, int(iteration), error if iteration else None)
 
 
-def _answers(errors: list[BaseException]) -> Iterator[int]:
+def _answers(watcher: Watcher) -> Iterator[int]:
     """0 until there are errors.
 
     A generator resumes inside its ``try``. A plain function could be interrupted before that.
     """
     try:
         for _ in itertools.repeat(None):
-            yield len(errors)
+            yield len(watcher.errors)
+            watcher.log_if_due()
     except GeneratorExit:
         return
     except BaseException as error:  # a callback from C cannot raise
-        errors.append(error)
+        watcher.errors.append(error)
     yield from itertools.repeat(1)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...core.precision import TIGHTEST_TOL, divide, zero_nonfinite
 from ...core.problem import Optimum, Problem, Settings
+from ...core.progress_log import ProgressLog
 from ...core.status import FAILED, NOT_CONVERGED
 from ...routing import forward, reading
 from ...routing.route import routed_batch
@@ -90,8 +91,11 @@ def descend(objective: Objective, start: Tensor, pace: Pace, settings: Settings)
     values, never = point.value[:, None].expand(-1, _MEMORY), ones == 0
     progress = _Descent(length=ones, values=values, error=ones, is_small=never, is_done=never)
     samples, finished = torch.arange(len(ones), device=ones.device), []
+    log = ProgressLog("Gromov-Wasserstein", len(samples))
     for n_iter in range(1, settings.n_iter + 1):
         point, progress = _step(objective, point, progress, n_iter, pace, settings)
+        if log.is_due():
+            log.write_chunk(n_iter, progress.error, ~progress.is_done, settings.may_read())
         if settings.tol == 0 or n_iter == settings.n_iter or not progress.is_done.any():
             continue
         if progress.is_done.all():

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...core.precision import divide, invert, zero_nonfinite
+from ...core.progress_log import ProgressLog
 from ...costs.distances import squared_distances
 from .objective import live_pairs
 
@@ -96,7 +97,10 @@ def _match(
     plan, left_a, left_b = torch.zeros_like(mismatch), a.clone(), b.clone()
     mismatch.masked_fill_(~live_pairs(a, b), math.inf)
     differences = torch.empty_like(mismatch)
-    for _ in range(n + m - 1):
+    log = ProgressLog("Gromov-Wasserstein's greedy start", n + m - 1, "matches")
+    for left in range(n + m - 1, 0, -1):
+        if log.is_due():
+            log.write(left)
         i, j = _most_certain(mismatch, rounding)
         moved = left_a[samples, i].minimum(left_b[samples, j])
         moved = moved.where(mismatch[samples, i, j] < math.inf, 0)
