@@ -110,7 +110,7 @@ def _longest_stop(device: torch.device) -> float:
     cases = (
         (rand(1, 200, 200), rand(10**4, 200).softmax(-1)),
         (rand(2, 2000, 2000), None),
-        (otbatch.PointCloud(*rand(2, 10**6, 3)), None),
+        (otbatch.PointCloud(*rand(2, 300_000, 3)), None),
     )
     return max(
         _seconds_to_stop(*case, engine, delay)

@@ -14,13 +14,15 @@ from .algorithm import reference
 from .algorithm.over_rows import OverRows
 from .algorithm.plan import usable_with
 from .arguments import broadcast_batches, with_batch_ndim
+from .core import limits
+from .core.arrays import from_array
 from .core.precision import divide, zero_nonfinite
 from .core.problem import Optimum, Problem, Result
 from .core.ranks import ranks_of
 from .core.status import FAILED, NOT_CONVERGED
 from .costs.description import Bins
 from .ops import operators, private
-from .ops.autograd import LARGEST_PLAN, attach, differentiable_loss, differentiable_potentials
+from .ops.autograd import attach, differentiable_loss, differentiable_potentials
 
 _CHANNELS = 256  # of sparse values: so many take longer than computing the plan again
 
@@ -102,15 +104,14 @@ class Solution:
         """Whether each sample was solved to ``tol``."""
         return (self.status & (NOT_CONVERGED | FAILED)) == 0
 
-    def apply(self, values: Tensor, transpose: bool = False) -> Tensor:
+    def apply(self, values: Any, transpose: bool = False) -> Tensor:
         """``P @ values``, or ``P' @ values``, without forming ``P``.
 
         Args:
             values: A vector (m,) or matrices (..., m, k); with ``transpose``, n in place of m.
                 They may be sparse, in torch or in SciPy. The result is dense.
         """
-        if hasattr(values, "tocoo"):
-            values = _from_scipy(values)
+        values = _from_scipy(values) if hasattr(values, "tocoo") else from_array(values)
         check = functools.partial(self._check_values, values, transpose)
         if self._problem.settings.group:
             sharding.eagerly(sharding.agree_on_product, self._problem, values, transpose, check)
@@ -140,6 +141,7 @@ class Solution:
         """
         n, m = (math.prod(bins) for bins in self._bins)
         self._check_picking("topk", lambda: _check_count("k", k, most=m))
+        limits.check_memory(f"topk({k})", 2 * self.status.numel() * n * k, "Pass a smaller k.")
         values, columns = operators.topk(self._problem, int(k), self._result.f, self._result.g)
         values = self._times_mass(values).detach()
         return torch.return_types.topk((values[..., :n, :], columns[..., :n, :]))
@@ -153,6 +155,7 @@ class Solution:
         self._check_picking("sample", lambda: _check_count("count", count))
         f, g = self._result.f, self._result.g
         shape = *self.status.shape, count, 1 + len(self._bins[1])
+        limits.check_memory(f"{count} pairs", 2 * math.prod(shape), "Draw them in several calls.")
         uniforms = torch.rand(shape, generator=generator, dtype=f.dtype, device=f.device)
         rows, columns = operators.sample(self._problem, uniforms, f, g)
         return rows, columns
@@ -323,10 +326,9 @@ class Solution:
         n, m = (math.prod(bins) for bins in self._bins)
         rows = ranks_of(self._problem.settings).most_rows(n)
         entries = private.unmapped(self.status).numel() * rows * m
-        if self._problem.settings.kind != "dense" and entries > LARGEST_PLAN:
-            raise ValueError(
-                f"The plan has {entries} entries, more than 2^31. Use Solution.apply, which "
-                "multiplies by it without forming it."
+        if self._problem.settings.kind != "dense":
+            limits.check_size(
+                "The plan has", entries, "entries", limits.LARGEST_PLAN, limits.PLAN_REMEDY
             )
 
     def _without_padding(self, matrix: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.precision import is_finite, saturate, zero_nonfinite
 from ..core.problem import Result, Settings
+from ..core.progress_log import ProgressLog
 from ..core.status import EMPTY, NOT_CONVERGED
 from .accelerators import Accelerator, Anderson
 from .batch import Batch, Chunk
@@ -25,10 +26,14 @@ def solve(
     """Solve every sample. One that float32 products decline starts again without them."""
     # Bursts form their own matrices, but only from a form that can anneal or has no need to.
     stored = accelerator.needs_matrix and (accelerator.is_newton or batch.settings.kind == "grid")
-    parts = []
+    parts, log = (
+        [],
+        ProgressLog("Newton's method" if accelerator.is_newton else "Sinkhorn", len(batch)),
+    )
     for samples, chunk in batch.chunks(stored, accelerator.needs_matrix):
         start = None if init is None else init[samples]
-        result, declined = _solve(chunk, start, phase, accelerator)
+        log.waiting = max(len(batch) - samples.stop, 0)
+        result, declined = _solve(chunk, start, phase, accelerator, log)
         if declined is not None and len(left := declined.nonzero()[:, 0]):
             wide = replace(batch.select(samples).select(left), in_float32=False)
             solved = solve(wide, None if start is None else start[left], phase, accelerator)
@@ -60,7 +65,11 @@ def masked_result(
 
 
 def _solve(
-    chunk: Chunk, init: Tensor | None, phase: Phase, accelerator: type[Accelerator]
+    chunk: Chunk,
+    init: Tensor | None,
+    phase: Phase,
+    accelerator: type[Accelerator],
+    log: ProgressLog,
 ) -> tuple[Result, Tensor | None]:
     """The result, and ``LoopResult.declined``."""
     cost, settings = chunk.cost, chunk.settings
@@ -74,7 +83,7 @@ def _solve(
     # Newton's steps do not keep f = g, so they treat a self term like any other problem.
     iteration_settings = settings.in_role("alone") if accelerator.is_newton else settings
     iteration = Iteration(cost, moving_a, moving_b, iteration_settings)
-    last = run_loop(iteration, accelerator(iteration), reg, screening.spread, init, phase)
+    last = run_loop(iteration, accelerator(iteration), reg, screening.spread, init, phase, log)
     f = last.f.where(moving_a > 0, math.inf)
     g = last.g.masked_fill(iteration.empty_b, math.inf)
 

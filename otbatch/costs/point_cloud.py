@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..core.arrays import from_array
+from ..core.limits import LARGEST_METRIC, check_size, count_samples
 from ..core.memory import working_set
 from ..core.problem import Problem
 from ..core.ranks import Ranks, ranks_of
@@ -51,7 +53,8 @@ class PointCloud(GroundCost):
 
     def __post_init__(self) -> None:
         check_metric(self.metric)
-        for name, points in (("x", self.x), ("y", self.y)):
+        for name, points in (("x", from_array(self.x)), ("y", from_array(self.y))):
+            object.__setattr__(self, name, points)
             if not isinstance(points, Tensor) or points.is_complex():
                 kind = points.dtype if isinstance(points, Tensor) else type(points).__name__
                 raise TypeError(f"{name} is a {kind}. Pass a real tensor (..., points, d).")
@@ -157,6 +160,9 @@ def _evaluate_metric(
     metric: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor, a: Tensor, b: Tensor
 ) -> Tensor:
     """Call a user's metric so that bad points give NaN costs but no NaN gradients."""
+    entries = count_samples([x.shape[:-2], y.shape[:-2]]) * x.shape[-2] * y.shape[-2]
+    remedy = "Pass a named metric, which never forms it, or fewer points."
+    check_size("The matrix of a callable metric has", entries, "entries", LARGEST_METRIC, remedy)
     good_x, good_y = x.isfinite().all(-1, keepdim=True), y.isfinite().all(-1, keepdim=True)
     matrix = metric(x.where(good_x, _heaviest_point(x, a)), y.where(good_y, _heaviest_point(y, b)))
     expected = (x.shape[-2], y.shape[-2])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..core.memory import working_set
 from ..core.precision import LIMITS, divide
 from ..core.problem import Settings
 from .axes import POWERS, GridAxis, diameter
@@ -232,6 +233,7 @@ class _BlockedAxis:
         reg = reg[:, None, None, None, None]
         self._before = slopes * (offsets * axis.spacing) / reg
         self._after = -between / reg - self._before
+        self._most_lines = max(1, working_set(reg) // self._before.numel())
 
     def _by_partner(self, lines: Tensor, absent: float) -> Tensor:
         """From (B, lines, size) to (B, partner, line, block, cell)."""
@@ -263,11 +265,17 @@ class _BlockedAxis:
 
     def __call__(self, h: Tensor) -> Tensor:
         """Map (B, lines, size) to the same."""
+        if h.shape[1] > self._most_lines:
+            return torch.cat([self(own) for own in h.split(self._most_lines, 1)], 1)
         tilted, peak = self._tilted(h)
         return self._across_blocks(self._within_blocks(tilted, 0), peak)[1]
 
     def means(self, h: Tensor, values: Tensor, order: int) -> tuple[Tensor, Tensor]:
         """The log-sum-exp, and the mean over its terms of ``values`` times a power of the cost."""
+        if h.shape[1] > self._most_lines:
+            parts = zip(*(t.split(self._most_lines, 1) for t in (h, values)), strict=True)
+            logs, means = zip(*(self.means(*own, order) for own in parts), strict=True)
+            return torch.cat(logs, 1), torch.cat(means, 1)
         tilted, peak = self._tilted(h)
         sums = self._within_blocks(tilted, 0)
         weighted = self._within_blocks(tilted.mul_(self._by_partner(values, 0.0)), order)

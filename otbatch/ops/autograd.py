@@ -17,14 +17,12 @@ from torch.autograd import forward_ad
 from ..algorithm import reference
 from ..algorithm.derivatives import LOSSES, Needs
 from ..algorithm.partial_rule import rule_for
+from ..core.limits import MATRICES_PER_PLAN, check_memory
 from ..core.problem import Optimum, Problem, Result, Settings
 from ..costs import general_form
 from ..costs.stored import DifferentiableKernel
 from . import mapping, operators, private
 from .registry import Outputs, Shape, opaque, operator, unpack
-
-# The most entries of a plan. A larger one is refused at once, and not left to exhaust the memory.
-LARGEST_PLAN = 2**31
 
 # Before torch 2.7 an export cannot be told from a compilation.
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
@@ -264,13 +262,14 @@ def _dense_rule(spec: _Spec, *flat: Any) -> Outputs:
     problem, values = _problem_and_values(flat, spec.settings)
     optimum = Optimum(*flat[_OPTIMUM])
     samples = private.unmapped(optimum.is_tuned).numel()
-    entries = samples * problem.a.shape[-1] * problem.b.shape[-1]
-    if entries > LARGEST_PLAN:
-        raise ValueError(
-            f"This derivative needs the whole plan, which has {entries} entries, more than 2^31. "
-            "Only first derivatives in reverse mode, and those of the losses in forward mode, do "
-            "without it. Use fewer samples or points."
-        )
+    n, m = problem.a.shape[-1], problem.b.shape[-1]
+    height = n if spec.settings.unroll else max(n, m)  # the rule inverts a matrix (m, m)
+    check_memory(
+        f"This derivative, on whole plans of shape {(samples, n, m)},",
+        MATRICES_PER_PLAN * samples * height * m,
+        "Only first derivatives in reverse mode, and those of the losses in forward mode, do "
+        "without them. Use fewer samples or points.",
+    )
     if spec.settings.unroll:
         return _through_the_reference(spec, flat)
 

@@ -24,7 +24,7 @@ from ..core.problem import Optimum, Problem, Result
 from ..core.ranks import ranks_of
 from ..core.status import NOT_CONVERGED
 from ..kernels.base import Vjp
-from ..routing import backward, forward, reading, sensitive, tighter
+from ..routing import backward, forward, reading, sensitive, sizes, tighter
 from ..routing.route import Route, routed_batch
 from .registry import Outputs, Shape, batch_shape, operator
 
@@ -80,6 +80,7 @@ def _allocate_result(problem: Problem, shape: Shape, *_: Any) -> Outputs:
 @operator(f"Tensor? init, Tensor? unit) -> {_RESULT}", _allocate_result)
 def solve(problem: Problem, shape: Shape, init: Tensor | None, unit: Tensor | None) -> Outputs:
     """The fields of ``Result``. The report is part of the call, so a compiler cannot drop it."""
+    sizes.check_solvable(problem, shape)
     distinct_problem, init, distinct = _without_repeats(problem, init, shape)
     batch, route = routed_batch(distinct_problem, distinct)
     flat = forward.solve(batch, route, None if init is None else flatten(init, distinct))
@@ -165,6 +166,8 @@ def evaluate(
     problem: Problem, shape: Shape, output: str, values: Tensor | None, *optimum: Tensor
 ) -> Outputs:
     """``P``, ``log P``, ``P @ values`` or ``P' @ values``."""
+    if values is None:
+        sizes.check_plans(problem, shape)
     (result,) = _allocate_output(problem, (math.prod(shape),), output, values)
     batch, route = routed_batch(problem, shape)
     values = None if values is None else flatten(values, shape)
@@ -213,7 +216,8 @@ def _allocate_masks(problem: Problem, shape: Shape) -> Outputs:
 
 @operator(") -> (Tensor, Tensor)", _allocate_masks)
 def unpadded(problem: Problem, shape: Shape) -> Outputs:
-    """See ``padding.unpadded``."""
+    """See ``padding.unpadded``. It is the first operator of ``normalize``."""
+    sizes.check_plans(problem, shape)
     return tuple(unflatten(t, shape) for t in reading.unpadded(*routed_batch(problem, shape)))
 
 
@@ -286,6 +290,8 @@ def pullback(
     tables = backward.Destinations(*[None if t is None else Table.of(t, shape) for t in gradients])
 
     batch, route = routed_batch(problem, shape)
+    if settings.unroll:
+        sizes.check_tape(batch)
     residual = backward.accumulate(batch, route, vjp, tables)
     if residual is not None:
         report_residuals(settings, unflatten(residual, shape))

@@ -8,7 +8,6 @@ from ..core import limits
 from ..core.problem import Problem
 from ..core.ranks import ranks_of
 from ..costs.description import cost_class
-from ..kernels.base import NO_OFFER
 from .multiscale import fine_samples
 from .route import routed_batch
 
@@ -44,7 +43,7 @@ def check_solvable(problem: Problem, shape: tuple[int, ...]) -> None:
 
 def _visited_share(sample: Batch) -> float:
     """Of the pairs. If the sums are sparse, it is estimated from the near ones in a few rows."""
-    if sample.passes == NO_OFFER.passes or fine_samples(sample) is None:
+    if sample.passes is None or fine_samples(sample) is None:
         return 1.0
     problem = sample.gather()
     rows = slice(None, None, math.ceil(problem.a.shape[1] / _SAMPLED_ROWS))

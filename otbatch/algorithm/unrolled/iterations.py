@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...core.precision import LIMITS, saturate, zero_nonfinite
+from ...core.progress_log import ProgressLog
 from ...core.status import FAILED
 from ...costs.base import Kernel
 from ..batch import Chunk
@@ -164,7 +165,10 @@ class UnrolledIterations:
     def _run(self, longest: int) -> None:
         rows, done, count = self.rows, 0, 2 * self._settings.n_iter
         weights = rows.weights.where(self.is_warm, (rows.weights > 0).to(rows.weights.dtype))
+        log = ProgressLog("Unrolled Sinkhorn", len(weights))
         while done < count:
+            if log.is_due():
+                log.write(len(weights), done // 2)
             if not self._records:
                 self.stages.clear()
             if longest and (done >= _SETTLING or isinstance(self.cost, ReducedCost)):

@@ -15,7 +15,7 @@ import gc
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import numba
@@ -36,6 +36,9 @@ if numba.config.DISABLE_JIT:
 FLOAT32: np.dtype = np.dtype(np.float32)
 FLOAT64: np.dtype = np.dtype(np.float64)
 DTYPES = FLOAT32, FLOAT64
+
+LONGEST_WAIT = 0.05
+"""The seconds for which the main thread may block. A signal does not always wake it."""
 
 UNITS: list["Unit"] = []
 _TABLE: list[Callable[..., Any]] = []  # the functions of all the components
@@ -195,7 +198,7 @@ class CompiledKernel(Unit):
     def _load(self, dtype: np.dtype, *optional: Component) -> Loaded:
         """With the components that it always needs, and these. It compiles what is not cached."""
         components = *self._needs, *optional
-        _without_signals(functools.partial(_prepare, [self, *components], dtype))
+        off_main_thread(functools.partial(_prepare, [self, *components], dtype))
         table = np.zeros(len(_TABLE), np.int64)
         for component in components:
             component.entry_point(dtype)((table,))
@@ -209,13 +212,18 @@ def kernel(
     return lambda function: CompiledKernel(function, purpose, needs, dtypes)
 
 
-def _without_signals(task: Callable[[], None]) -> None:
-    """LLVM calls back into Python, where Ctrl-C would be lost. Only the main thread gets it."""
+def off_main_thread(task: Callable[[], None]) -> None:
+    """Run a task that would delay Ctrl-C, or lose it as LLVM's calls back into Python do.
+
+    Only the main thread gets that signal. It then returns at once, and leaves the task running.
+    """
     if threading.current_thread() is not threading.main_thread():
         return task()
     helper = ThreadPoolExecutor(1)
     done = helper.submit(task)
     helper.shutdown(wait=False)
+    while wait([done], LONGEST_WAIT).not_done:
+        pass
     return done.result()
 
 

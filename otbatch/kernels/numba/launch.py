@@ -13,7 +13,7 @@ from ...algorithm.batch import Batch, Table
 from ...algorithm.marginals import marginals
 from ...core.memory import WORKING_SET
 from ...core.problem import Settings
-from ...costs.separable import WIDEST_BLOCK
+from ...core.progress_log import ProgressLog
 from . import scratch
 from .blocks import DENSE, GRID, KINDS, DtypeLimits, limits_of, padded
 from .components import CLOUDS, GRIDS, UNBALANCED
@@ -22,9 +22,8 @@ from .inputs import Inputs
 from .jit import DTYPES, FLOAT32, FLOAT64, CompiledKernel, Component
 from .simd import LANES
 from .threads import (
-    NO_WATCH,
     PAIRS_PER_RETURN,
-    Interrupts,
+    Watcher,
     address_of,
     openmp,
     share_out,
@@ -32,7 +31,7 @@ from .threads import (
 )
 from .work import Context, Layout, Sharing
 
-# The pairs that one sample may visit, during which Ctrl-C cannot stop it: about a second.
+# The pairs that one sample may visit in one kernel, since not all kernels poll for Ctrl-C.
 _UNINTERRUPTED = 8 * PAIRS_PER_RETURN
 _LEAST_PART = 2**17  # pairs: a shorter pass is over before another thread has started
 # The more coordinates a large cloud has, the dearer its pairs are to compute again. So it stores
@@ -95,7 +94,7 @@ class _Preparation(NamedTuple):
     limits: DtypeLimits
     sharing: Sharing
     iteration_cost: int
-    """In pairs, with what the padding and the vector work around the products are worth."""
+    """In pairs, with what the padding, the vector work and any distances are worth."""
 
 
 @functools.lru_cache(256)
@@ -111,14 +110,14 @@ def _prepare(sizes: _Sizes, is_soft: bool, stores: bool, channels: int) -> _Prep
     kernel_rows, cost_rows = (1 if kind == GRID else rows + LANES for rows in kept)
     layout = scratch.layout_for(kind, n, m, dimension, cost_rows, kernel_rows, channels)
     parts = max(sharing_threads, 1)
-    # A grid's cell has a few partners along each axis, since a long axis is cut into tiles.
-    partners = 4 * sum(min(size, WIDEST_BLOCK) for size in grid_shape) if kind == GRID else m
+    # At a wide blur, a grid's cell has all the others along each axis for partners.
+    partners = 4 * sum(grid_shape) if kind == GRID else m
     return _Preparation(
         components=tuple(component for component, needed in is_needed.items() if needed),
         layout=layout,
         limits=limits_of(dtype, kind),
         sharing=Sharing(parts, address_of(openmp()) if parts > 1 else 0, layout.floats, *kept),
-        iteration_cost=(n + LANES) * (4 * LANES + partners),
+        iteration_cost=(n + LANES) * (4 * LANES + partners) * (1 + dimension // 16),
     )
 
 
@@ -235,7 +234,8 @@ class Launch:
         own, layout, limits, sharing, iteration_cost = _prepare(sizes, is_soft, stores, channels)
         entry_point, table = kernel.load(self.dtype, *components, *own)
         is_grid = sizes.kind == GRID
-        interrupts = Interrupts(iteration_cost) if is_grid or sizes.sharing_threads else None
+        log = ProgressLog(f"Computing {kernel.purpose}", self.samples)
+        watcher = Watcher(log, iteration_cost, self.samples * iterations)
         per_thread = [
             Context(
                 inputs or self.inputs,
@@ -245,7 +245,7 @@ class Launch:
                 if is_grid
                 else NO_GRID,
                 sharing,
-                interrupts.new_watch() if interrupts else NO_WATCH,
+                watcher.new_watch(),
                 is_soft,
                 self.softness if is_soft else (0.0, 0.0),
                 table,
@@ -254,10 +254,7 @@ class Launch:
         ]
 
         def work(thread: int, cursor: np.ndarray) -> bool:
-            is_last: bool = entry_point((cursor, per_thread[thread], *arguments[thread]))
-            if interrupts:
-                interrupts.raise_any()
-            return is_last
+            return entry_point((cursor, per_thread[thread], *arguments[thread]))
 
         turn = PAIRS_PER_RETURN // (iterations * iteration_cost)
-        share_out(work, self.samples, self.threads, turn, fixed)
+        share_out(work, self.samples, self.threads, turn, fixed, watcher)

@@ -42,6 +42,7 @@ from .passes import is_interrupted
 from .sample import absorb, dual_value, estimate_loss_error, iteration, set_cold_scaling
 from .scratch import history_in
 from .simd import as_float64
+from .threads import record_progress
 from .work import Work
 
 _RELAXED_PAIRS = 2**14  # up to this size an extrapolation takes a good part of an iteration
@@ -110,6 +111,7 @@ def iterate(
         if is_interrupted(work) or (state.needs_kernel and not absorb(work, state.stage.scale)):
             return DECLINED
         last = _run_round(work, state, scales, options)
+        record_progress(work.context.watch, last.iterations, last.error)
         if last.may_stop:
             loss = estimate_loss_error(work)
             if loss.rounding > options.loss_tol:

@@ -25,9 +25,8 @@ PAIRS_PER_RETURN = 2**29  # that a kernel visits between returns to Python: some
 _NEXT, _END, _TURN = range(3)  # the entries of a cursor
 _VISITED, _ITERATION, _ERROR = range(3)  # those of a watch's notes
 _NOTES = 16  # with room that keeps other threads' notes out of their cache line
-_LONG_PASS = (
-    PAIRS_PER_RETURN // 16
-)  # pairs: Ctrl-C cannot wait for the few passes between two polls
+# Pairs, in a pass so long that Ctrl-C cannot wait for the few of them between two polls.
+_LONG_PASS = PAIRS_PER_RETURN // 16
 _LEAST_PAIRS = 2**15  # per thread: less work is over before another thread has started
 _TURNS = 16  # how many times a thread comes back for more, so that all end together
 

@@ -18,15 +18,16 @@ from ...arguments import (
     make_problem,
     with_batch_ndim,
 )
+from ...core.arrays import TensorLike, from_array
 from ...core.precision import divide, zero_nonfinite
 from ...costs import Grid
 from .operator import differentiable_barycenter
 
 
 def barycenter(
-    cost: Tensor | Grid,
-    histograms: Tensor,
-    weights: Tensor | None = None,
+    cost: TensorLike | Grid,
+    histograms: TensorLike,
+    weights: TensorLike | None = None,
     *,
     reg: float | Tensor,
     debias: bool = True,
@@ -54,6 +55,7 @@ def barycenter(
     >>> barycenter(Grid(5), ends, torch.tensor([0.75, 0.25]), reg=0.1).round(decimals=3)
     tensor([0., 1., 0., 0., 0.])
     """
+    cost, histograms, weights, reg = map(from_array, (cost, histograms, weights, reg))
     check_flag("debias", debias)
     bins = _checked_bins(cost, histograms, reg)
     first = histograms.select(-len(bins) - 1, 0)

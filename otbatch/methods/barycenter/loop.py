@@ -22,6 +22,7 @@ from ...algorithm.schedule import (
 )
 from ...core.precision import zero_nonfinite
 from ...core.problem import Settings
+from ...core.progress_log import ProgressLog
 from .chunk import BarycenterChunk
 from .factorisation import Factorisation, cells_of
 from .iteration import BarycenterIteration, BarycenterUpdate, Jacobian, extrapolate
@@ -90,7 +91,12 @@ def _refill(chunk: BarycenterChunk, x: Tensor, point: BarycenterUpdate) -> Tenso
 
 
 def by_iterations(
-    chunk: BarycenterChunk, x: Tensor, eps: Tensor, budget: int, settings: Settings
+    chunk: BarycenterChunk,
+    x: Tensor,
+    eps: Tensor,
+    budget: int,
+    settings: Settings,
+    log: ProgressLog | None = None,
 ) -> LastIterate:
     """A sample that has converged keeps its iterate. The last iteration is at ``reg``."""
     reg, may_read = chunk.reg, settings.may_read()
@@ -102,6 +108,8 @@ def by_iterations(
     for count in range(1, budget + 1):
         point, evaluated = iteration(x), x
         finished = (eps == reg) & (point.error <= chunk.tol)
+        if log and log.is_due():
+            log.write_chunk(count, point.error, ~finished, settings.may_read())
         if count == budget or (settings.tol > 0 and finished.all()):
             break
         accepted = point.error < _SETBACK * least_error
@@ -153,12 +161,15 @@ def _newton_steps(
     last_error = milestone = torch.full_like(reg, math.inf)
     best = LastIterate(x, x[:, :1], last_error)
     is_active = torch.ones_like(reg, dtype=torch.bool)
-    for _ in range(NEWTON_STEPS):
+    log = ProgressLog("Newton's method for barycenters", len(x))
+    for count in range(1, NEWTON_STEPS + 1):
         point = BarycenterIteration(chunk, eps)(x)
         accepted = point.error < _SETBACK * last_error
         if not accepted.all():
             x = x.where(accepted, plain)
             point = BarycenterIteration(chunk, eps)(x)
+        if log.is_due():
+            log.write_chunk(count, point.error, is_active, may_read=True)
         is_best = is_active & (eps == reg) & (point.error < best.error)
         reached = x, point.barycenter, point.error
         best = LastIterate(

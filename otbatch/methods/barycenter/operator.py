@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...algorithm.batch import Batch, collapse, flatten
 from ...algorithm.screening import report_residuals, report_statuses
+from ...core.limits import check_axes, check_memory
 from ...core.problem import Problem, Settings
 from ...core.status import EMPTY, INVALID, Status
 from ...costs.symmetry import is_asymmetric
@@ -69,6 +70,11 @@ def solve_barycenter(
     problem: Problem, shape: Shape, histograms: Tensor, weights: Tensor, debias: bool
 ) -> Outputs:
     """The barycenter at unit mass, the iterates that gave it, and the status."""
+    if problem.settings.kind == "grid":
+        check_axes(problem.settings.cost_integers)
+    samples, (count, bins) = math.prod(shape), histograms.shape[-2:]
+    iterates = 2 * samples * (count + 1) * bins
+    check_memory(f"The iterates of {samples} barycenters", iterates, "Split the batch.")
     rejected = torch.zeros_like(problem.reg, dtype=torch.bool)
     if problem.x is not None:
         cost = collapse(problem.x, len(shape))

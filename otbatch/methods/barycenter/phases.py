@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, factorise_after
 from ...core.precision import divide, zero_nonfinite
+from ...core.progress_log import ProgressLog
 from ...core.status import INVALID, NOT_CONVERGED
 from . import loop
 from .conditioning import SINGULAR, WELL_CONDITIONED, conditioning
@@ -55,12 +56,15 @@ def _converge(inputs: BarycenterBatch, request: PhaseRequest, start: Tensor | No
     samples, count, bins = inputs.log_histograms.shape
     shapes = (count + 1, bins), (1, bins), (1, 1)
     result = loop.LastIterate(*(request.reg.new_zeros(samples, *shape) for shape in shapes))
+    log = ProgressLog("Barycenters", samples)
+    log.waiting = samples
     for part, chunk in inputs.chunks(request, factorises=False):
+        log.waiting -= len(part)
         if start is None:
             x, eps = loop.cold_start(chunk, settings.may_read())
         else:
             x, eps = start[part], chunk.reg
-        reached = loop.by_iterations(chunk, x, eps, patience or settings.n_iter, settings)
+        reached = loop.by_iterations(chunk, x, eps, patience or settings.n_iter, settings, log)
         for output, update in zip(result, reached, strict=True):
             output[part] = update
 
