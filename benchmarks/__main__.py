@@ -14,6 +14,7 @@ from . import (
     compilation,
     family,
     fine,
+    jobs,
     kernels,
     large,
     launches,
@@ -33,7 +34,19 @@ from .workloads import WORKLOADS
 
 SHORT = ("compilation", "steps", "launches", "sensitive", "overheads", "kernels")
 """The default run is the quick race and then these."""
-LONG = ("race", "unrolled", "family", "fine", "cliffs", "scan", "large", "memory", "ranks", "plots")
+LONG = (
+    "race",
+    "unrolled",
+    "family",
+    "fine",
+    "jobs",
+    "cliffs",
+    "scan",
+    "large",
+    "memory",
+    "ranks",
+    "plots",
+)
 
 
 def main() -> None:
@@ -60,6 +73,7 @@ def main() -> None:
         "unrolled": lambda: unrolled.run(device),
         "family": lambda: family.run(device),
         "fine": lambda: fine.run(device),
+        "jobs": lambda: jobs.run(device),
         "cliffs": lambda: cliffs.run(device),
         "scan": lambda: scan.run(device),
         "overheads": lambda: overheads.run(device),

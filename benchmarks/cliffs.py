@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,6 @@ Step = Callable[[], Any]
 
 _SECONDS = 1.5  # that a comparison takes
 _SWITCH = 2048  # points a side, at which a sample no longer fits a working set
-_STREAMING = 16384  # and at which a cloud leaves the CPU kernels
 
 
 class Comparison(NamedTuple):
@@ -28,6 +27,9 @@ class Comparison(NamedTuple):
     step: Step
     plain: Step
     target: float | None
+
+
+Group = Callable[[torch.device], Iterator[Comparison]]
 
 
 def _step(work: Workload, loss: Callable[[otbatch.Solution], Tensor], **options: Any) -> Step:
@@ -192,7 +194,6 @@ def sizes(device: torch.device) -> Iterator[Comparison]:
     for label, size, is_dense, target in (
         ("One dense problem just above 2^22 pairs over just below", _SWITCH, True, 1.4),
         ("A cloud just above 2^22 pairs over just below", _SWITCH, False, 2),
-        ("A cloud just above 2^28 pairs over just below", _STREAMING, False, 2),
     ):
         yield Comparison(
             label, _lone(size + 1, device, is_dense), _lone(size, device, is_dense), target
@@ -211,13 +212,17 @@ def sizes(device: torch.device) -> Iterator[Comparison]:
 GROUPS = (fields, unbalanced, learned, zeros, dimensions, sizes)
 
 
-def run(device: torch.device) -> None:
-    progress("-- cliffs")
-    print_header("One changed argument", ["Step", "Milliseconds", "Ratio"])
-    for group in GROUPS:
+def print_comparisons(title: str, groups: Iterable[Group], device: torch.device) -> None:
+    print_header(title, ["Step", "Milliseconds", "Ratio"])
+    for group in groups:
         torch.manual_seed(0)
         for label, step, plain, target in group(device):
             step(), plain()  # compiles
             changed, usual = best_times(step, plain, seconds=_SECONDS)
             times = f"{milliseconds(changed)} / {milliseconds(usual)}"
             print_row([label, times, against(changed / usual, target, at_most=True)])
+
+
+def run(device: torch.device) -> None:
+    progress("-- cliffs")
+    print_comparisons("One changed argument", GROUPS, device)

@@ -1,13 +1,6 @@
-"""What surrounds the iterations: vmap, threads, Ctrl-C and operator calls."""
+"""What surrounds the iterations: vmap, threads and operator calls."""
 
-import _thread
 import functools
-import json
-import math
-import signal
-import sys
-import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +11,7 @@ import otbatch
 from . import workloads
 from .contenders import installed
 from .launches import count
-from .measure import best_times, in_new_process, milliseconds, progress
+from .measure import best_times, milliseconds, progress
 from .tables import Row, against, print_table
 
 
@@ -81,51 +74,6 @@ def operator_calls(work: workloads.Workload, tol: float, backward: bool) -> floa
     return (counts[1] - counts[0]) / (budgets[1] - budgets[0])
 
 
-def _seconds_to_stop(cost: Any, a: Any, engine: str, delay: float) -> float:
-    """From an interrupt after ``delay`` to the end of a solve that would take hours."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    stopped, start = threading.Event(), time.perf_counter()
-
-    def interrupt() -> None:
-        """Python drops an interrupt that lands in a finaliser, so a second one may be needed."""
-        pause = delay
-        while not stopped.wait(pause):
-            _thread.interrupt_main()
-            pause = 5.0
-
-    try:
-        threading.Thread(target=interrupt, daemon=True).start()
-        otbatch.solve(cost, a, reg=0.01, tol=0, n_iter=10**9, engine=engine)
-    except KeyboardInterrupt:
-        return time.perf_counter() - start - delay
-    finally:
-        stopped.set()
-    return math.inf
-
-
-def _longest_stop(device: torch.device) -> float:
-    """The most seconds that a solve takes to stop, over costs, engines and delays."""
-    rand = functools.partial(torch.rand, device=device)
-    otbatch.solve(otbatch.PointCloud(*rand(2, 3000, 3)), reg=1.0)  # compiles
-    cases = (
-        (rand(1, 200, 200), rand(10**4, 200).softmax(-1)),
-        (rand(2, 2000, 2000), None),
-        (otbatch.PointCloud(*rand(2, 300_000, 3)), None),
-    )
-    return max(
-        _seconds_to_stop(*case, engine, delay)
-        for case in cases
-        for engine in ("auto", "torch")
-        for delay in (0.3, 1.5)
-    )
-
-
-def _interrupts(device: torch.device) -> Row:
-    # JAX adds a hook to the garbage collector that swallows interrupts. A new process has no JAX.
-    seconds = in_new_process(__name__, str(device))
-    return ["Seconds from Ctrl-C to the end of a solve, worst of 12", "", against(seconds, 1, True)]
-
-
 def run(device: torch.device) -> None:
     progress("-- overheads")
     digits, sets, colours = (
@@ -135,7 +83,6 @@ def run(device: torch.device) -> None:
     rows = [_vmap(digits), _vmap(sets)]
     if device.type == "cpu" and installed("numba"):
         rows += _threads((digits, workloads.digits(2048), sets, colours))
-    rows.append(_interrupts(device))
     hard = workloads.colours("sharp", 2, 300, 300, 1e-4).to(device)  # outlasts both budgets
     for label, tol, backward in (
         ("iteration", 1e-5, False),
@@ -150,7 +97,3 @@ def run(device: torch.device) -> None:
             ]
         )
     print_table("Overheads", ["Measure", "Times", "Figure"], rows)
-
-
-if __name__ == "__main__":
-    print(json.dumps(_longest_stop(torch.device(sys.argv[1]))))

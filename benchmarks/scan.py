@@ -8,13 +8,15 @@ import torch
 
 import otbatch
 
-from .measure import best_times, milliseconds, progress, timed
+from .measure import best_times, milliseconds, progress
 from .tables import against, print_header, print_row
+from .workloads import CELLS_REG, blobs, cells
 
 _FACTOR = 1.25
 _LARGEST_JUMP = 3.0
 _PAIRS = 2**19  # of a batch, or more if one sample has more
 _SECONDS = 0.15  # spent on a step that is quicker than that
+_LARGE = "cells", "blobs"
 
 Step = Callable[[], Any]
 
@@ -45,6 +47,10 @@ def _problem(kind: str, size: int, d: int, reg: float, samples: int, device: tor
         def inputs(leaf: torch.Tensor) -> tuple:
             return (leaf if kind == "dense" else otbatch.PointCloud(leaf, y, kind),)
 
+    return _step(leaf, inputs, reg)
+
+
+def _step(leaf: torch.Tensor, inputs: Callable[[torch.Tensor], tuple], reg: float) -> Step:
     def step() -> Any:
         own = leaf.detach().requires_grad_()
         loss = otbatch.solve(*inputs(own), reg=reg, check="ignore").linear
@@ -53,10 +59,14 @@ def _problem(kind: str, size: int, d: int, reg: float, samples: int, device: tor
     return step
 
 
+def _on_clouds(clouds: tuple[torch.Tensor, ...], reg: float, device: torch.device) -> Step:
+    x, y = (own.to(device) for own in clouds)
+    return _step(x, lambda leaf: (otbatch.PointCloud(leaf, y),), reg)
+
+
 def _seconds(step: Step) -> float:
-    step()  # which may compile
-    first = timed(step)[0]
-    return min(first, *best_times(step, seconds=_SECONDS)) if first < _SECONDS else first
+    """The first run may compile, or load kernels."""
+    return best_times(step, seconds=_SECONDS, least=2)[0]
 
 
 def _scans(kind: str, device: torch.device) -> Iterator[tuple[str, dict[float, float]]]:
@@ -78,6 +88,23 @@ def _scans(kind: str, device: torch.device) -> Iterator[tuple[str, dict[float, f
     )
 
 
+def _large_scans(kind: str, device: torch.device) -> Iterator[tuple[str, dict[float, float]]]:
+    """Of one pair of clouds: "cells" at their usual ``reg``, or "blobs" at a fine one."""
+
+    def seconds(points: int = 5000, d: int = 2, reg: float = 2e-4) -> float:
+        if kind == "cells":
+            return _seconds(_on_clouds(cells(points, d), CELLS_REG, device))
+        return _seconds(_on_clouds(blobs(points, d, is_shared=False), reg, device))
+
+    sizes = reversed([round(size) for size in _ladder(20_000, 500)])
+    yield "Points", {size: seconds(size, 30 if kind == "cells" else 2) for size in sizes}
+    points = 20_000 if kind == "cells" else 5000
+    dimensions = sorted({round(d) for d in _ladder(2, 60)})
+    yield f"Dimensions, at {points:,} points", {d: seconds(points, d) for d in dimensions}
+    if kind == "blobs":
+        yield "`reg`, at 5,000 points", {reg: seconds(reg=reg) for reg in _ladder(0.1, 1e-4)}
+
+
 def run(device: torch.device) -> None:
     progress("-- scan")
     header = [
@@ -89,8 +116,8 @@ def run(device: torch.device) -> None:
         "Milliseconds a sample",
     ]
     print_header("Jumps in time between neighbours", header)
-    for kind in ("dense", "sqeuclidean", "euclidean", "cityblock", "cosine", "Grid"):
-        for name, seconds in _scans(kind, device):
+    for kind in ("dense", "sqeuclidean", "euclidean", "cityblock", "cosine", "Grid", *_LARGE):
+        for name, seconds in (_large_scans if kind in _LARGE else _scans)(kind, device):
             jumps = [
                 (max(seconds[p] / seconds[q], seconds[q] / seconds[p]), p, q)
                 for p, q in itertools.pairwise(seconds)

@@ -180,3 +180,33 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "oblong": lambda: colours("n != m", 24, 97, 501),
     "64d": embeddings,
 }
+
+
+CELLS_REG = 0.05  # of the mean cost, as single-cell tools set it
+
+
+def cells(points: int, d: int) -> tuple[Tensor, Tensor]:
+    """Simulated principal components of twelve types of cells, in two batches. The mean cost is 1.
+
+    The types' shares differ between the batches, and the second is shifted.
+    """
+    generator = torch.Generator().manual_seed(0)
+    deviations = torch.arange(1, d + 1) ** -0.5
+    centres, shares = (
+        3 * torch.randn(12, d, generator=generator),
+        torch.rand(2, 12, generator=generator),
+    )
+    types = torch.multinomial(shares + 0.3, points, replacement=True, generator=generator)
+    x, y = (centres[types] + torch.randn(2, points, d, generator=generator)) * deviations
+    y = y + 0.3 * deviations
+    scale = (x - y).square().sum(-1).mean().sqrt()
+    return x / scale, y / scale
+
+
+def blobs(points: int, d: int, is_shared: bool) -> tuple[Tensor, Tensor]:
+    """Two clouds of eight blobs of deviation 0.02, at the same places in the unit cube or not."""
+    generator = torch.Generator().manual_seed(0)
+    centres = torch.rand(2, 8, d, generator=generator)
+    chosen = torch.randint(8, (2, points), generator=generator)
+    x, y = 0.02 * torch.randn(2, points, d, generator=generator)
+    return x + centres[0, chosen[0]], y + centres[0 if is_shared else 1, chosen[1]]

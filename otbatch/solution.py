@@ -355,7 +355,7 @@ class Solution:
 def _check_count(name: str, count: Any, most: float = math.inf) -> None:
     if isinstance(count, bool) or not isinstance(count, (int, numbers.Integral)):
         raise TypeError(f"{name} is a {type(count).__name__}. Pass an integer.")
-    if not 0 <= count <= most:
+    if not 0 <= int(count) <= most:
         bounds = f"from 0 to {most}, the number of columns" if most < math.inf else "of 0 or more"
         raise ValueError(f"{name} is {count}. Pass an integer {bounds}.")
 

@@ -51,6 +51,11 @@ def test_colour_transfer():
     assert Path("colour_transfer.png").exists()
 
 
+def test_label_transfer():
+    accuracies = run("label_transfer")
+    assert accuracies["transport"] > 1.5 * accuracies["nearest neighbours"]
+
+
 def test_per_sample_gradients():
     ordered = run("per_sample_gradients")
     assert ordered["after"] > ordered["before"] + 0.02

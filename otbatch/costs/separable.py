@@ -273,9 +273,13 @@ class _BlockedAxis:
     def means(self, h: Tensor, values: Tensor, order: int) -> tuple[Tensor, Tensor]:
         """The log-sum-exp, and the mean over its terms of ``values`` times a power of the cost."""
         if h.shape[1] > self._most_lines:
-            parts = zip(*(t.split(self._most_lines, 1) for t in (h, values)), strict=True)
-            logs, means = zip(*(self.means(*own, order) for own in parts), strict=True)
-            return torch.cat(logs, 1), torch.cat(means, 1)
+            pieces = zip(
+                h.split(self._most_lines, 1), values.split(self._most_lines, 1), strict=True
+            )
+            results = [self.means(lines, own, order) for lines, own in pieces]
+            return torch.cat([own[0] for own in results], 1), torch.cat(
+                [own[1] for own in results], 1
+            )
         tilted, peak = self._tilted(h)
         sums = self._within_blocks(tilted, 0)
         weighted = self._within_blocks(tilted.mul_(self._by_partner(values, 0.0)), order)

@@ -17,7 +17,7 @@ class Tree:
         points = np.array(given.numpy(), order="C")
         self.order = np.arange(size, dtype=np.int64)
         """Where each point of the tree is in the input."""
-        off_main_thread(functools.partial(_sort.load(FLOAT64), points, self.order))
+        off_main_thread(lambda: _sort.load(FLOAT64)(points, self.order))
         self.places = np.empty_like(self.order)
         """Where each point of the input is in the tree."""
         self.places[self.order] = np.arange(size)
