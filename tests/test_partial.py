@@ -16,9 +16,10 @@ from otbatch.routing import route
 from .helpers import FIELDS, close, read, reported, simplex, small_working_set, spy, with_gradients
 
 
-@pytest.fixture(params=["reference", "auto"])
-def engine(request):
-    return request.param
+@pytest.fixture(params=["torch", "numba"])
+def fast_engine(request):
+    """Partial transport takes no bursts, so the torch engine has only one route."""
+    return request.getfixturevalue("numba") if request.param == "numba" else "torch"
 
 
 @pytest.mark.cpu
@@ -59,7 +60,7 @@ def assert_optimal(solution, cost, a, b, reg, mass, tol):
 @pytest.mark.parametrize("ratio", [10, 300, 1e4])
 @pytest.mark.parametrize("kind", ["random", "points", "uniform"])
 @pytest.mark.slow_for(ratio=1e4)
-def test_optimality_down_to_a_small_reg(kind, ratio, mass, dtype):
+def test_optimality_down_to_a_small_reg(fast_engine, kind, ratio, mass, dtype):
     a, b = simplex(6, 30, zeros=0.2), 2 * simplex(6, 24, zeros=0.2)
     cost = torch.rand(6, 30, 24)
     if kind != "random":
@@ -67,7 +68,7 @@ def test_optimality_down_to_a_small_reg(kind, ratio, mass, dtype):
     if kind == "uniform":
         a, b = torch.full_like(a, 1 / 30), torch.full_like(b, 1 / 24)
     cost, a, b = (t.to(dtype) for t in (cost, a, b))
-    solution = solve(cost, a, b, reg=1 / ratio, partial=mass)
+    solution = solve(cost, a, b, reg=1 / ratio, partial=mass, engine=fast_engine)
     assert_optimal(solution, cost, a, b, 1 / ratio, mass, 2e-4 if dtype == torch.float32 else 1e-8)
 
 
@@ -77,18 +78,18 @@ def test_newtons_steps_finish_slow_samples(accelerator, monkeypatch):
     finish = route.NewtonFinish(40, accelerator, accelerator, 25)
     monkeypatch.setattr(route, "_newton_finish", lambda *_: finish)
     with spy(accelerator, "propose") as steps:
-        solution = solve(cost, a, b, reg=0.01, partial=0.8)
+        solution = solve(cost, a, b, reg=0.01, partial=0.8, engine="torch")
     assert 0 < steps.call_count < 40
     assert_optimal(solution, cost, a, b, 0.01, 0.8, 1e-8)
 
 
 @pytest.mark.parametrize("far", [1e3, 1e9, math.inf])
-def test_outliers_stay_where_they_are(far):
+def test_outliers_stay_where_they_are(fast_engine, far):
     cost, a, b = torch.rand(3, 12, 10), simplex(3, 12), simplex(3, 10)
     cost[:, :2], cost[:, :, 0] = far, far
-    solution = solve(cost, a, b, reg=0.01, partial=0.5)
+    solution = solve(cost, a, b, reg=0.01, partial=0.5, engine=fast_engine)
     a, b = a * (torch.arange(12) > 1), b * (torch.arange(10) > 0)
-    expected = solve(cost.clamp_max(1), a, b, reg=0.01, partial=0.5)
+    expected = solve(cost.clamp_max(1), a, b, reg=0.01, partial=0.5, engine=fast_engine)
     close(solution.plan, expected.plan)
     assert solution.n_iter.max() <= 2 * expected.n_iter.max()
 
@@ -123,12 +124,14 @@ def test_derivatives_of_two_orders(field):
 
 @pytest.mark.parametrize("field", FIELDS)
 @pytest.mark.slow_for(field=["regularized", "g", "apply_transposed"])
-def test_the_reference_agrees_on_empty_bins_too(field):
+def test_the_reference_agrees_on_empty_bins_too(fast_engine, field):
     cost, a, b, reg, mass = inputs()
     a[0, 1] = b[2] = 0
     arguments = cost, a, b, reg, 0.7 * mass
     expected = with_gradients(field_of(field, engine="reference", tol=1e-12), *arguments)
-    close(with_gradients(field_of(field, tol=1e-12), *arguments), expected, 1e-6)
+    close(
+        with_gradients(field_of(field, engine=fast_engine, tol=1e-12), *arguments), expected, 1e-6
+    )
 
 
 @pytest.mark.parametrize("field", ["linear", "regularized", "apply", "g"])

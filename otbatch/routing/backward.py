@@ -25,7 +25,7 @@ from ..core.ranks import ranks_of
 from ..kernels.base import VECTORS, Vjp, lacks_potentials
 from .grids import for_engine
 from .route import Route
-from .sensitive import make_accurate
+from .sensitive import at_exact_mass, make_accurate
 
 _PLAN_TEMPORARIES = 4  # matrices of a sample's size that the rule for `plan` holds at once
 
@@ -139,6 +139,9 @@ def _by_rule(batch: Batch, route: Route, vjp: Vjp, destinations: Destinations) -
         _through_iterations(batch, vjp, destinations)
         return None
     is_sensitive = looseness.is_sensitive(settings, vjp.output, needs)
+    if is_sensitive:
+        f, g = at_exact_mass(batch, route, vjp.f, vjp.g, vjp.is_tuned)
+        vjp = vjp._replace(f=f, g=g)
     must_complete = _must_complete(batch, route, vjp, needs, is_sensitive)
     needs_cost = needs.through_cost() or must_complete or is_sensitive or settings.partial
     if vjp.output == "regularized" and not needs_cost:

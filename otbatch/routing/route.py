@@ -97,8 +97,9 @@ def choose_route(facts: Facts) -> Route:
     settings = facts.settings
     tuned = tuned_engine(settings.engine, facts.device)
     offer = tuned.offer(facts) if tuned else NO_OFFER
-    # No kernel solves a problem that is divided among ranks, or partial transport.
-    takes_samples = offer.iterations > 0 and not settings.group and not settings.partial
+    # No kernel solves a problem that is divided among ranks, or partial transport on a grid.
+    lacks_kernel = settings.group or (settings.partial and settings.kind == "grid")
+    takes_samples = offer.iterations > 0 and not lacks_kernel
     is_lean = _is_lean(facts)
     may_narrow = settings.dtype != settings.working_dtype and not is_lean
     newton = _newton_finish(facts, is_lean)

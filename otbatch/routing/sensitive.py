@@ -10,6 +10,7 @@ from torch import Tensor
 from ..algorithm import looseness, refinement
 from ..algorithm.batch import Batch
 from ..algorithm.iteration import has_light_bins
+from ..core.precision import DEFAULT_TOL
 from ..core.problem import Optimum
 from ..core.status import NOT_CONVERGED
 from . import forward
@@ -67,6 +68,7 @@ def make_accurate_for_reading(
     if engine is None:
         return make_accurate(batch, route, f, g, output, _check(batch, route, f, g, output, None))
 
+    f, g = at_exact_mass(batch, route, f, g, is_tuned)
     found = engine.find_loose(for_engine(batch, route), optimum, output, route.tighter_tols)
     f, g, suspects = found or (f, g, torch.ones_like(is_tuned))
     is_distorted = suspects & is_tuned & _has_raised_weights(batch)
@@ -78,6 +80,23 @@ def make_accurate_for_reading(
     checked = _check(batch, route, f, g, output, suspects)
     accurate = make_accurate(batch, route, f, g, output, checked)
     return accurate._replace(was_loose=accurate.was_loose | is_distorted)
+
+
+def at_exact_mass(
+    batch: Batch, route: Route, f: Tensor, g: Tensor, is_tuned: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Go on in float64 with the samples of partial transport that a float32 kernel has solved.
+
+    That kernel moves the mass only to its rounding. If some bins hold just the mass, the rounding
+    decides which are spare. That moves the potentials, and no error shows it.
+    """
+    settings = batch.settings
+    if not (settings.partial and route.engine) or settings.dtype == settings.working_dtype:
+        return f, g
+    f, g, tol = f.clone(), g.clone(), min(settings.tol, DEFAULT_TOL[settings.working_dtype])
+    for own, part in route.hand_on(batch, is_tuned):
+        f[own], g[own] = iterate_further(part, f[own], g[own], tol)
+    return f, g
 
 
 def _has_raised_weights(batch: Batch) -> Tensor | bool:

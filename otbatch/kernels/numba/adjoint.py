@@ -41,6 +41,7 @@ from .simd import (
     store,
     total,
 )
+from .spare import pool_equations
 from .work import AdjointMemory, Work
 
 
@@ -205,6 +206,8 @@ def solve_equations(
         imbalance: The sum of T less that of s under the row sums, in closed form.
         column_tol: The residual that each column may have, over ``size`` and its own mass.
     """
+    if work.is_partial:
+        pool_equations(work, work.row_unknowns, system.column_sums)
     softness_a, softness_b = softness_of(work)
     damping_a, damping_b = 1 / (1 + reg * softness_a), 1 / (1 + reg * softness_b)
     mean_s = filled(work.u, 0.0)

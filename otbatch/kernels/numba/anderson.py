@@ -40,6 +40,9 @@ from .simd import (
 from .tiles import add_rows, row_dots
 from .work import AndersonMemory, Work
 
+# In partial transport a column may have to creep up to the level, and any step past it is undone.
+_LEAST_PARTIAL_RADIUS = 0.01
+
 
 class TrustRegion(NamedTuple):
     """The numbers that go with the vectors of a ``AndersonMemory``."""
@@ -120,9 +123,10 @@ def accept(
 
 
 @routine
-def reject(trust: TrustRegion) -> TrustRegion:
+def reject(work: Work, trust: TrustRegion) -> TrustRegion:
     """Forget the differences. If an extrapolation was at fault, shrink the radius."""
-    shrunk = trust.last_jump / SHRINKAGE + LEAST_RADIUS * LOG2_E
+    least_radius = _LEAST_PARTIAL_RADIUS if work.is_partial else LEAST_RADIUS
+    shrunk = trust.last_jump / SHRINKAGE + least_radius * LOG2_E
     return TrustRegion(0, shrunk if trust.differences > 0 else trust.radius, 0.0, trust.least_value)
 
 

@@ -39,6 +39,7 @@ from .blocks import LOG2_E
 from .intake import CostSummary, highest_cost, highest_least_cost
 from .jit import routine
 from .marginals import softness_of
+from .spare import highest_paid_cost
 from .work import Work
 
 
@@ -129,7 +130,10 @@ def near_spread(work: Work, costs: CostSummary, reg: float) -> float:
     softness_a, softness_b = softness_of(work)
     row_ceiling = costs.least + FIRST_RATIO / softness_a
     column_ceiling = costs.least + FIRST_RATIO / softness_b
-    near = highest_least_cost(work, row_ceiling, column_ceiling) - costs.least
+    paid = highest_least_cost(work, row_ceiling, column_ceiling)
+    if work.is_partial:  # that call has left each bin's least cost in these vectors
+        paid = highest_paid_cost(work, work.row_means, work.column_factors)
+    near = paid - costs.least
     for _ in range(FAR_GAP_PASSES):
         ceiling = FAR_GAP * max(near, FIRST_RATIO * reg)
         if ceiling >= costs.spread:

@@ -234,7 +234,8 @@ def _apply_rule(
     if vjp.output == REGULARIZED:
         clear(work.row_unknowns, work.n)
         clear(system.unknowns, work.width)
-        in_reg = bins.mass * math.exp(vjp.log_mass_b) - vjp.mass
+        both_masses = 0.0 if work.is_partial else bins.mass * math.exp(vjp.log_mass_b)
+        in_reg = both_masses - vjp.mass
     else:
         imbalance = pose(work, system, vjp)
         if vjp.output == LINEAR and targets.wants_reg:

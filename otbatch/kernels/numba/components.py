@@ -15,6 +15,7 @@ UNROLLED = Component("fixed iterations")
 CLOUDS = Component("point clouds and products")
 GRIDS = Component("grids", [FLOAT64])
 UNBALANCED = Component("unbalanced marginals")
+PARTIAL = Component("partial transport")
 
 # The call that launches a kernel adds these.
 WARM_START = Component("warm starts")

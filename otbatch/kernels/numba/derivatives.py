@@ -26,8 +26,10 @@ from .targets import CostTargets, Destinations, destinations_of
 
 def find_loose(
     batch: Batch, optimum: Optimum, output: str, tighter_tols: tuple[float, ...]
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor] | None:
     """The backward kernel declines them. It is asked for no gradient."""
+    if batch.settings.partial:
+        return None
     launch, needs = Launch.of(batch), Needs()
     f, g = as_array(optimum.f, np.float64), as_array(optimum.g, np.float64)
     declined, ones = ~optimum.is_tuned.numpy(), loss_cotangents(np.ones(1), launch.dtype)
@@ -40,6 +42,9 @@ def pull_back(
     batch: Batch, vjp: Vjp, needs: Needs, targets: Targets, tighter_tols: tuple[float, ...]
 ) -> PulledBack | None:
     if batch.settings.kind == "grid" and vjp.output not in VECTORS:
+        return None
+    follows_potentials = needs.a or needs.b or vjp.output in ("potentials", "log_plan")
+    if batch.settings.partial and follows_potentials:
         return None
     launch, declined, in_values = Launch.of(batch), ~vjp.is_tuned.numpy(), None
     if needs.values:
@@ -149,7 +154,7 @@ def run_job(
         backward.pull_back_samples,
         [(job, x, y) for x, y in targets.per_thread],
         task.budget,
-        is_soft=not launch.settings.balanced(),
+        is_soft=any(launch.softness),
         channels=job.cotangents.left.shape[2],
         components=components,
         fixed=targets.are_copies(),

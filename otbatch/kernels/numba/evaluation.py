@@ -43,7 +43,9 @@ def opposite_product(batch: Batch, vjp: Vjp) -> tuple[Tensor, np.ndarray]:
     return product, np.asarray(declined)
 
 
-def extend(batch: Batch, f: Tensor, g: Tensor) -> Tensor:
+def extend(batch: Batch, f: Tensor, g: Tensor) -> Tensor | None:
+    if batch.settings.partial:
+        return None
     launch, declined = Launch.of(batch), np.zeros(len(batch), np.bool_)
     unused = np.empty((0, 0))
     for side, (own, other) in enumerate(((f, g), (g, f))):

@@ -37,6 +37,7 @@ from .marginals import dual_term, log_mass, softness_of
 from .sample import are_weights_faithful, mean_cost, scale_of, set_cold_scaling
 from .scratch import make_work
 from .simd import LANES, Pointer, as_float64, load, log2, store
+from .spare import level_potential
 from .turns import FIRST_TURN, next_turn
 from .work import Context, Work
 
@@ -162,6 +163,10 @@ def _finish_potentials(
     a, b, reg = row(inputs.a, sample), row(inputs.b, sample), number(inputs.reg, sample)
     mass, mass_b = bins.mass, bins.mass_b if work.is_soft else bins.mass
     write_potentials(work, f, g, scale, reg * math.log(mass_b))
+    if work.is_partial:
+        of_rows = level_potential(work, f, work.rows, work.n, work.a, reg)
+        of_columns = level_potential(work, g, work.columns, work.m, work.target_b, reg)
+        return mass, of_rows + of_columns - reg
     if work.is_soft:
         mass = _shift_potentials(work, a, b, f, g, reg)
     softness_a, softness_b = softness_of(work)
@@ -212,7 +217,8 @@ def _solve_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: Sol
     scale = scale_of(work, reg)
     is_valid = bins.mass + bins.mass_b + scale < math.inf
     is_empty = bins.n == 0 or bins.m == 0
-    if not work.is_soft and is_valid and is_empty and has_defined_points(work):
+    moves_nothing = bins.n + bins.m == 0 if work.is_partial else is_empty and not work.is_soft
+    if moves_nothing and is_valid and has_defined_points(work):
         outputs.status[sample] = EMPTY
         return 0
 

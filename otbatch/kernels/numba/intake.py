@@ -31,6 +31,7 @@ from .simd import (
     minimum,
     store,
 )
+from .spare import mass_of_side
 from .tiles import row_peaks
 from .work import Work, has_points
 
@@ -49,7 +50,7 @@ class CostSummary(NamedTuple):
 
 @separate
 def _take_side(
-    given: Pointer, size: int, kept: Pointer, places: Pointer, lightest: float
+    given: Pointer, size: int, kept: Pointer, places: Pointer, lightest: float, as_given: bool
 ) -> tuple[int, float]:
     """Keep the bins with mass, at ``lightest`` or more. Return their count, and mass or NaN."""
     count, mass = 0, 0.0
@@ -57,7 +58,7 @@ def _take_side(
         places[count] = i
         count += given[i] > 0
         mass += given[i] if given[i] >= 0 else math.nan
-    unit = 1 / mass
+    unit = 1.0 if as_given else 1 / mass
     for i in range(count):
         weight = given[places[i]] * unit
         kept[i] = weight if weight > lightest else lightest
@@ -74,11 +75,13 @@ def take_weights(work: Work, inputs: Inputs, sample: int, last: Bins) -> Bins:
     # only while it has none.
     lightest = work.limits.tiny if work.is_soft else work.limits.root_of_tiny
     if n < 0 or len(inputs.a) > 1:
-        size = inputs.a.shape[1]
-        n, mass = _take_side(row(inputs.a, sample), size, work.a, work.rows, lightest)
+        given, size = row(inputs.a, sample), inputs.a.shape[1]
+        n, mass = _take_side(given, size, work.a, work.rows, lightest, work.is_partial)
+        mass = mass_of_side(work, mass) if work.is_partial else mass
     if m < 0 or len(inputs.b) > 1:
-        size = inputs.b.shape[1]
-        m, mass_b = _take_side(row(inputs.b, sample), size, work.b, work.columns, lightest)
+        given, size = row(inputs.b, sample), inputs.b.shape[1]
+        m, mass_b = _take_side(given, size, work.b, work.columns, lightest, work.is_partial)
+        mass_b = mass_of_side(work, mass_b) if work.is_partial else mass_b
     return Bins(n, m, mass, mass_b)
 
 

@@ -16,7 +16,7 @@ from ...core.problem import Settings
 from ...costs.separable import WIDEST_BLOCK
 from . import scratch
 from .blocks import DENSE, GRID, KINDS, DtypeLimits, limits_of, padded
-from .components import CLOUDS, GRIDS, UNBALANCED
+from .components import CLOUDS, GRIDS, PARTIAL, UNBALANCED
 from .grid.separable import NO_GRID, make_separable_grid
 from .inputs import Inputs
 from .jit import DTYPES, FLOAT32, FLOAT64, CompiledKernel, Component
@@ -100,12 +100,15 @@ class _Preparation(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _prepare(sizes: _Sizes, is_soft: bool, stores: bool, channels: int) -> _Preparation:
+def _prepare(
+    sizes: _Sizes, is_soft: bool, is_partial: bool, stores: bool, channels: int
+) -> _Preparation:
     kind, dtype, n, m, dimension, grid_shape, _, sharing_threads = sizes
     is_needed = {
         CLOUDS: kind not in (DENSE, GRID) or channels > 0,
         GRIDS: kind == GRID,
         UNBALANCED: is_soft,
+        PARTIAL: is_partial,
     }
     kept_rows = _kept_rows(sizes) if stores else 0
     matrix_rows = 1 if kind == GRID else kept_rows + LANES
@@ -232,7 +235,9 @@ class Launch:
         sizes = self._sizes
         if inputs is not None:
             sizes = sizes._replace(n=inputs.a.shape[1], m=inputs.b.shape[1])
-        own, layout, limits, sharing, iteration_cost = _prepare(sizes, is_soft, stores, channels)
+        is_partial = self.settings.partial
+        preparation = _prepare(sizes, is_soft, is_partial, stores, channels)
+        own, layout, limits, sharing, iteration_cost = preparation
         entry_point, table = kernel.load(self.dtype, *components, *own)
         is_grid = sizes.kind == GRID
         interrupts = Interrupts(iteration_cost) if is_grid or sizes.sharing_threads else None
@@ -248,6 +253,7 @@ class Launch:
                 interrupts.new_watch() if interrupts else NO_WATCH,
                 is_soft,
                 self.softness if is_soft else (0.0, 0.0),
+                is_partial,
                 table,
             )
             for _ in range(self.threads)

@@ -136,7 +136,8 @@ def _first_close_error(work: Work, scales: ScaleRange, tol: float) -> float:
 
 @routine
 def _over_relaxes(work: Work, options: LoopOptions) -> bool:
-    return work.n * work.m <= _RELAXED_PAIRS and not options.symmetric
+    """In partial transport it would carry columns past their level, which undoes the round."""
+    return work.n * work.m <= _RELAXED_PAIRS and not (options.symmetric or work.is_partial)
 
 
 @routine
@@ -173,7 +174,7 @@ def _prepare_round(
     """Keep or undo the last round, choose the next one's stage, and set its iterate."""
     is_accepted = not state.is_accelerated or last.dual_value >= state.trust.least_value
     follows_close = last.is_close and is_accepted and not last.may_stop
-    trust, drift = reject(state.trust), 0.0
+    trust, drift = reject(work, state.trust), 0.0
     if is_accepted:
         averages = options.symmetric and not follows_close
         trust, drift = accept(work, state.trust, last.dual_value, averages)

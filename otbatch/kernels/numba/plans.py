@@ -37,6 +37,7 @@ from .rounding import finite_logs
 from .sample import are_shifts_exact, scale_of, set_scaling, split_scaling
 from .scratch import make_work, points_in
 from .simd import LANES, Pointer, as_float64, at, exp2, filled, fma, load, log2, store
+from .spare import set_rows
 from .tiles import row_dots
 from .turns import FIRST_TURN, next_turn
 from .work import Context, Points, Work, has_points
@@ -104,9 +105,12 @@ def _evaluate(work: Work, index: int, wanted: _SampleOutput) -> None:
         clear(own_copy(part, wanted.values.gradients_y), wanted.stride * width)
     for i in range(part.first, part.end, LANES):
         fill_costs(work, i, cost)
-        store(work.phi, i, choose_shifts(cost, width, scale, work.psi, work.limits.eps))
-        exponentiate(cost, block, width, scale, at(work.phi, i), work.psi)
-        store(work.sums, i, row_dots(block, width, work.v))
+        if work.is_partial:  # `set_rows` has set the shifts and the sums
+            exponentiate(cost, block, width, scale, at(work.phi, i), work.psi)
+        else:
+            store(work.phi, i, choose_shifts(cost, width, scale, work.psi, work.limits.eps))
+            exponentiate(cost, block, width, scale, at(work.phi, i), work.psi)
+            store(work.sums, i, row_dots(block, width, work.v))
         if wanted.output == LOG_PLAN:
             _fill_logs(work, wanted, i, cost, block)
         else:
@@ -167,6 +171,8 @@ def _evaluate_sample(work: Work, inputs: Inputs, sample: int, bins: Bins, task: 
     range_of_psi = split_scaling(work)
     for j in range(0, work.width, LANES):
         store(work.v, j, exp2(load(work.log_v, j)))
+    if work.is_partial:  # its row sums are not known beforehand
+        set_rows(work, f, scale)
     if has_points(work):
         gather(work, work.points)
     values = _take_values(work, task, sample)

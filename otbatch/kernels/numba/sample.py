@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from ...algorithm.schedule import WIDEST_RATIO
-from . import grid, marginals
+from . import grid, marginals, spare
 from .blocks import GRID, LOG2_E, choose_shifts, clear, exponentiate, least_of, padded
 from .components import GRIDS, KERNEL_MATRIX, UNBALANCED
 from .jit import routine, separate
@@ -94,11 +94,12 @@ def are_shifts_exact(work: Work, range_of_psi: float) -> bool:
 
 
 @in_parts
-def _build_kernel(work: Work, index: int) -> None:
+def _build_kernel(work: Work, index: int, highest_shift: float) -> None:
     part, scale = part_of(work, index), work.scale[0]
     for i in range(part.first, part.end, LANES):
         cost = cost_block(work, part, i)
-        store(work.phi, i, choose_shifts(cost, work.width, scale, work.psi, work.limits.eps))
+        shifts = choose_shifts(cost, work.width, scale, work.psi, work.limits.eps)
+        store(work.phi, i, minimum(shifts, highest_shift))
         prefetch_next_sample(work, work.matrix.entries, i)
         if is_kept(work, part, i):
             kernel = at(work.kernel, place_of(work, part, i))
@@ -113,7 +114,7 @@ def absorb(work: Work, scale: float) -> bool:
         marginals.prepare_columns(work, scale)
     range_of_psi = split_scaling(work)
     if work.kind != GRID:
-        _build_kernel(work)
+        _build_kernel(work, spare.choose_origins(work) if work.is_partial else math.inf)
     elif not grid.absorb(work):
         return False
     if work.is_soft:
@@ -191,6 +192,9 @@ def round_trip(work: Work, values: Pointer, gain: float, out: Pointer) -> None:
 
     It first sets ``row_means`` to the mean of ``values`` over each row of P.
     """
+    if work.is_partial:
+        spare.round_trip(work, values, gain, out)
+        return
     for j in range(0, work.width, LANES):
         store(work.column_factors, j, load(values, j) * load(work.v, j))
     _through_rows(work, work.column_factors, out, False, gain)
@@ -241,6 +245,8 @@ def iteration(work: Work, step_multiple: int) -> tuple[float, bool]:
         marginals.move_columns(work, step_multiple)
     else:
         _move_columns(work, step_multiple)
+    if work.is_partial:
+        return spare.iteration(work)
     _through_rows(work, work.v, work.marginal, True, 0.0)
     return marginals.compare_columns(work) if work.is_soft else _compare_columns(work)
 
@@ -311,6 +317,8 @@ def dual_value(work: Work, has_moved: bool) -> float:
         if has_moved:
             store(work.log_v, j, log2(load(work.v, j)))
         value = value + load(work.log_v, j) * load(work.b, j)
+    if work.is_partial:
+        return spare.dual_value(work)
     for i in range(0, work.n, LANES):
         value = value - load(work.a, i) * log2(load(work.sums, i))
     return as_float64(total(value))
@@ -334,7 +342,8 @@ def estimate_loss_error(work: Work) -> LossError:
     f_terms = g_terms = gap = variance = filled(work.log_v, 0.0)
     for i in range(0, work.n, LANES):
         f = load(work.phi, i) - log2(load(work.sums, i))
-        f_terms = f_terms + load(work.target_a, i) * f
+        masses = spare.row_masses(work, i) if work.is_partial else load(work.target_a, i)
+        f_terms = f_terms + masses * f
     for j in range(0, work.width, LANES):
         b = load(work.target_b, j)
         g = load(work.psi, j) + (load(work.log_v, j) - load(work.log_b, j))

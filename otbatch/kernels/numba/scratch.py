@@ -10,6 +10,7 @@ from .simd import CACHE_LINE, LANES, Pointer, aligned, at, pointer
 from .work import (
     AdjointMemory,
     AndersonMemory,
+    BoundedSide,
     Context,
     Layout,
     Memory,
@@ -104,7 +105,7 @@ def make_work(context: Context, sample: int, bins: Bins) -> Work:
     soft_columns = at(per_column, _COLUMN_VECTORS * width)
     shared = at(soft_columns, _SOFT_COLUMN_VECTORS * width)
     target_a = soft_rows if context.is_soft else per_row
-    target_b = soft_columns if context.is_soft else per_column
+    target_b = soft_columns if context.is_soft or context.is_partial else per_column
     soft = Soft(
         softness_a=context.softness[0],
         softness_b=context.softness[1],
@@ -132,6 +133,9 @@ def make_work(context: Context, sample: int, bins: Bins) -> Work:
         points=points_in(cloud, inputs.kind, x, y, inputs.y.shape[2], height, width),
         is_soft=context.is_soft,
         soft=soft,
+        is_partial=context.is_partial,
+        bounded_rows=BoundedSide(soft_rows, soft.base_a, soft.rates),
+        bounded_columns=BoundedSide(soft.anchor, soft.base_b, at(soft.rates, LANES // 2)),
         limits=context.limits,
         cost=matrices,
         kernel=at(matrices, memory.layout.matrix),

@@ -45,7 +45,7 @@ def run_solver(
         forward.solve_samples,
         [(forward.SolverTask(inits, options_for(settings, budget), outputs),)] * launch.threads,
         budget,
-        is_soft=not settings.balanced(),
+        is_soft=any(launch.softness),
         components=(WARM_START,) if inits.size else (),
     )
     return outputs

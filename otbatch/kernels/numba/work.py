@@ -84,6 +84,14 @@ class Soft(NamedTuple):
     steps: Pointer  # the plain step, in place of `Work.ratio`
 
 
+class BoundedSide(NamedTuple):
+    """What a side of partial transport needs, in the memory of ``Soft``. See ``spare``."""
+
+    products: Pointer
+    gains: Pointer
+    numbers: Pointer  # the origin and the threshold
+
+
 class Context(NamedTuple):
     """The arguments that every kernel has."""
 
@@ -97,6 +105,7 @@ class Context(NamedTuple):
     """Whether to treat the samples as unbalanced."""
     softness: tuple[float, float]
     """``1 / rho`` of each side, or zeros unless ``is_soft``."""
+    is_partial: bool
     table: Indices
     """As ``jit.Loaded.table``."""
 
@@ -120,6 +129,9 @@ class Work(NamedTuple):
     points: Points
     is_soft: bool
     soft: Soft
+    is_partial: bool
+    bounded_rows: BoundedSide
+    bounded_columns: BoundedSide
     limits: DtypeLimits
     cost: Pointer
     kernel: Pointer
@@ -129,7 +141,7 @@ class Work(NamedTuple):
     tile: Pointer  # (8, 8)
     # Per row
     a: Pointer
-    target_a: Pointer  # the plan's row sums: `a` itself, if balanced
+    target_a: Pointer  # `u * sums`: `a` itself, unless unbalanced
     phi: Pointer
     sums: Pointer  # K v
     u: Pointer
