@@ -16,7 +16,7 @@ from ...core.problem import Settings
 from ...core.progress_log import ProgressLog
 from . import scratch
 from .blocks import DENSE, GRID, KINDS, DtypeLimits, limits_of, padded
-from .components import CLOUDS, GRIDS, UNBALANCED
+from .components import CLOUDS, GRIDS, PARTIAL, UNBALANCED
 from .grid.separable import NO_GRID, make_separable_grid
 from .inputs import Inputs
 from .jit import DTYPES, FLOAT32, FLOAT64, CompiledKernel, Component
@@ -98,12 +98,15 @@ class _Preparation(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _prepare(sizes: _Sizes, is_soft: bool, stores: bool, channels: int) -> _Preparation:
+def _prepare(
+    sizes: _Sizes, is_soft: bool, is_partial: bool, stores: bool, channels: int
+) -> _Preparation:
     kind, dtype, n, m, dimension, grid_shape, _, sharing_threads = sizes
     is_needed = {
         CLOUDS: kind not in (DENSE, GRID) or channels > 0,
         GRIDS: kind == GRID,
         UNBALANCED: is_soft,
+        PARTIAL: is_partial,
     }
     most_sets = (_KERNEL_SETS * FLOAT32.itemsize // dtype.itemsize, _COST_SETS)
     kept = [_kept_rows(sizes, sets) if stores else 0 for sets in most_sets]
@@ -231,7 +234,9 @@ class Launch:
         sizes = self._sizes
         if inputs is not None:
             sizes = sizes._replace(n=inputs.a.shape[1], m=inputs.b.shape[1])
-        own, layout, limits, sharing, iteration_cost = _prepare(sizes, is_soft, stores, channels)
+        is_partial = self.settings.partial
+        preparation = _prepare(sizes, is_soft, is_partial, stores, channels)
+        own, layout, limits, sharing, iteration_cost = preparation
         entry_point, table = kernel.load(self.dtype, *components, *own)
         is_grid = sizes.kind == GRID
         log = ProgressLog(f"Computing {kernel.purpose}", self.samples)
@@ -248,6 +253,7 @@ class Launch:
                 watcher.new_watch(),
                 is_soft,
                 self.softness if is_soft else (0.0, 0.0),
+                is_partial,
                 table,
             )
             for _ in range(self.threads)
