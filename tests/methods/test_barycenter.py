@@ -9,7 +9,8 @@ from torch.func import grad, jacfwd, jacrev, vmap
 
 import otbatch
 from otbatch import Grid, Status, barycenter, solve
-from otbatch.methods.barycenter import loop
+from otbatch.core.precision import LIMITS
+from otbatch.methods.barycenter import loop, sums
 from otbatch.methods.barycenter.factorisation import Factorisation
 
 from ..helpers import close, reported, simplex, small_working_set, spy, with_gradients
@@ -187,9 +188,45 @@ def test_a_bin_that_was_wrongly_emptied_does_not_pass_for_converged():
     assert (run(tol=1e-4) - run(tol=1e-11)).abs().sum(-1).max() < 5e-3
 
 
-def test_iterations_alone_fill_a_wrongly_emptied_bin_again():
+@pytest.mark.parametrize(("reg", "n_iter"), [(1, 100), (5, 250)])
+def test_iterations_alone_soon_empty_the_light_bins_and_fill_them_again(reg, n_iter):
+    """Steps that only multiply each bin need more than that."""
     histograms = digits(*range(48)).view(16, 3, 8, 8)
-    barycenter(Grid((8, 8)), histograms, reg=1, tol=1e-7, n_iter=400, check="raise")
+    barycenter(Grid((8, 8)), histograms, reg=reg, tol=1e-7, n_iter=n_iter, check="raise")
+
+
+@both
+@pytest.mark.parametrize(("size", "is_near"), [(30, True), (60, False)])
+def test_a_wide_grid_uses_the_log_domain_only_far_from_the_mass(size, is_near, debias):
+    histograms = torch.nn.functional.pad(simplex(2, 3, 16), (0, size - 16))
+    grad_output = torch.randn(2, size)
+
+    def run(cost):
+        leaves = histograms.clone().requires_grad_(), torch.tensor([2.0, 1, 1], requires_grad=True)
+        result = barycenter(cost, *leaves, reg=1, debias=debias, tol=1e-10)
+        in_histograms, in_weights = torch.autograd.grad(result, leaves, grad_output)
+        return result, in_histograms[..., :16], in_weights
+
+    assert (size - 1) ** 2 > LIMITS[torch.float64].span
+    with spy(sums, "_logsumexp") as in_logs:
+        actual = run(Grid(size))
+    assert in_logs.called != is_near
+    close(actual, run(plane(1, size)), 1e-6)
+
+
+def test_a_cost_of_each_bin_alone_changes_no_debiased_barycenter():
+    histograms, own = simplex(4, 3, 12, zeros=0.4), 1000 * torch.rand(12)
+    run = functools.partial(barycenter, histograms=histograms, reg=1, n_iter=400, check="raise")
+    close(run(plane(1, 12) + own + own[:, None]), run(plane(1, 12)), 1e-7)
+
+
+@both
+@pytest.mark.parametrize("n_iter", [1, 2, 3, 4, 9])
+def test_a_fixed_budget_counts_every_iteration(n_iter, debias):
+    options = {"reg": 0.5, "debias": debias, "n_iter": n_iter, "tol": 0, "check": "ignore"}
+    with spy(sums.GridSums, "received") as iterations:
+        close(barycenter(Grid(30), simplex(3, 30), **options).sum(), 1.0)
+    assert iterations.call_count == n_iter
 
 
 def test_slow_samples_get_newtons_steps():

@@ -19,8 +19,11 @@ class BarycenterChunk(NamedTuple):
     forms: tuple[Cost, Cost]
     """Of the cost: one with a sample for each histogram, and one for each barycenter."""
     cost_rows: Callable[[slice], Tensor]
-    log_histograms: Tensor
+    may_read: bool
+    """Whether values may be read on the host, to choose a faster way to the same result."""
+    histograms: Tensor
     """(B, k, n)."""
+    log_histograms: Tensor
     weights: Tensor
     """(B, k, 1)."""
     debias: bool

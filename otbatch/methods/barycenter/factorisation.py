@@ -41,7 +41,7 @@ def cells_of(chunk: BarycenterChunk) -> Tensor:
 class Factorisation:
     """A direct solver of ``(1 + ridge + slack) step = J step + right``, at the iterate ``x``.
 
-    Each ``g_k`` follows from the change of the log barycenter, which is solved for first.
+    Each ``g_k = y_k + d`` follows from the change of the log barycenter, which is solved for first.
 
     Args:
         barycenter: (B, 1, n), of unit mass.
@@ -58,14 +58,14 @@ class Factorisation:
         ridge: Tensor,
         slack: Tensor,
     ) -> None:
-        self._mixture, self._cells = chunk, cells
+        self._chunk, self._cells = chunk, cells
         self._count = min(MOST_CELLS, x.shape[-1])
         self.is_exact = self._count == x.shape[-1]
         masses = barycenter + torch.finfo(x.dtype).eps ** 2
         self._shares = masses / self._spread(self._sums(masses))
         identity = torch.eye(self._count, dtype=x.dtype, device=x.device)
 
-        to_columns, log_sums = zip(*self._row_plans(x[:, :-1]), strict=True)
+        to_columns, log_sums = zip(*self._row_plans(x[:, :-1] + x[:, -1:]), strict=True)
         sent = chunk.log_histograms - torch.cat(log_sums, -1)
         to_rows = self._cell_means(sent)
         round_trips = to_rows @ torch.cat(to_columns, -2)
@@ -83,8 +83,8 @@ class Factorisation:
         prior_share = chunk.prior_weight / (1 + chunk.prior_weight)
         diagonal = self._sums(self._shares * slack) + ridge + prior_share / 2
         self._to_d = invert(halves + diagonal * identity)
-        self._from_d = ((1 - 1.5 * prior_share) * identity - halves) @ self._to_d
-        self._from_mean = 1.5 * identity + self._from_d / 2
+        self._from_d = (1 + ridge - prior_share) * self._to_d
+        self._from_mean = identity + self._from_d / 2
         self._to_change = invert(identity + self._from_mean @ self._feedback)
 
     def _sums(self, values: Tensor) -> Tensor:
@@ -102,8 +102,8 @@ class Factorisation:
     def _softmaxes(self, h: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Tiles of ``softmax(h - C / reg)``, and the log-sum-exp of each of their rows."""
         least = 2 * math.log(torch.finfo(h.dtype).eps)  # subnormal numbers would slow the products
-        reg = self._mixture.reg[..., None]
-        for rows, costs in _cost_tiles(self._mixture):
+        reg = self._chunk.reg[..., None]
+        for rows, costs in _cost_tiles(self._chunk):
             exponents = torch.addcdiv(h[:, :, None], costs, reg, value=-1)
             peaks = exponents.amax(-1, keepdim=True).clamp_min_(UNREACHED)
             terms = exponents.sub_(peaks).clamp_min_(least - 1).exp_()
@@ -133,13 +133,13 @@ class Factorisation:
     def solve(self, right: Tensor) -> Tensor:
         """The step. What varies within a cell gets the plain step, which is ``right`` itself."""
         means = self._sums(self._shares * right)
-        right_g, right_d = means[:, :-1, :, None], means[:, -1, :, None]
-        own_mean = -(self._returns @ right_g).sum(1)
-        if self._mixture.debias:
+        right_y, right_d = means[:, :-1, :, None], means[:, -1, :, None]
+        own_mean = -(self._returns @ right_y).sum(1)
+        if self._chunk.debias:
             change = self._to_change @ (self._from_mean @ own_mean + self._from_d @ right_d)
             in_d = self._to_d @ (right_d + (own_mean - self._feedback @ change) / 2)
         else:
             change, in_d = self._to_change @ own_mean, torch.zeros_like(right_d)
-        in_g = self._to_g @ (right_g + change[:, None])
-        step = self._spread(torch.cat([in_g[..., 0], in_d.mT], 1))
+        in_g = self._to_g @ (right_y + change[:, None])
+        step = self._spread(torch.cat([in_g[..., 0] - in_d.mT, in_d.mT], 1))
         return zero_nonfinite(step + (right - self._spread(means)))

@@ -14,7 +14,8 @@ from ...core.precision import TIGHTEST_TOL, divide, zero_nonfinite
 from .chunk import BarycenterChunk
 from .factorisation import MOST_CELLS, Factorisation, cells_of
 from .inputs import BarycenterBatch, PhaseRequest
-from .iteration import BarycenterIteration, Jacobian
+from .iteration import BarycenterIteration
+from .jacobian import Jacobian
 from .phases import SolvedPhase, largest_error, newton_patience, solve_phases, tightened_tol
 
 # A light bin that each iteration still lowers by this much is on its way to 0. It is taken the rest
@@ -52,7 +53,7 @@ def _pull_back_chunk(
     """``grad_output`` is (B, 1, n). Without ``stops``, the whole budget is spent."""
     point = BarycenterIteration(chunk, chunk.reg)(x)
     is_emptied = (point.correction[:, -1:] > _EMPTYING) & (point.barycenter < _LIGHT)
-    x = x - _DROP * is_emptied
+    x = torch.cat([x[:, :-1], x[:, -1:] - _DROP * is_emptied], 1)
     jacobian = Jacobian(chunk, x, BarycenterIteration(chunk, chunk.reg)(x))
     barycenter = jacobian.barycenter
 
@@ -66,15 +67,17 @@ def _pull_back_chunk(
 
     factorisation = None
     if factorises:
-        ridge, slack = torch.full_like(size, _RIDGE), jacobian.slack[:, -1:]
+        ridge, slack = torch.full_like(size, _RIDGE), jacobian.slack
         cells = cells_of(chunk)
         factorisation = Factorisation(chunk, x, barycenter, cells, ridge, slack)
     right, _ = jacobian.product(torch.zeros_like(x), cotangent)
     tol = chunk.tol if stops else None
     step, residual = jacobian.solve(right, 0.0, factorisation, budget, tol)
 
-    in_histograms = centred(jacobian.row_means(step[:, :-1]), chunk.log_histograms.exp())
-    response = size * barycenter * centred(jacobian.product(step, cotangent)[1], barycenter)
+    in_y, in_d = step[:, :-1], step[:, -1:]
+    in_histograms = centred(jacobian.row_means(in_y + in_d), chunk.histograms)
+    _, in_mean = jacobian.product(step, cotangent)
+    response = size * barycenter * centred(in_mean + in_d, barycenter)
     in_weights = -zero_nonfinite(response * x[:, :-1]).sum(-1, keepdim=True)
     in_prior = torch.zeros_like(response)
     if chunk.log_prior is not None:
@@ -118,7 +121,7 @@ def _at_empty_bins(inputs: BarycenterBatch, in_histograms: Tensor, grad_output: 
     Their debiased barycenter is that histogram, so it gains whatever an empty bin gains. The
     optimality condition cannot show this: it is degenerate there, and would keep the bin empty.
     """
-    histograms, weights = inputs.log_histograms.exp(), inputs.weights
+    histograms, weights = inputs.histograms, inputs.weights
     common = histograms.where(weights > 0, 0).amax(1, keepdim=True)
     is_same = ((histograms == common) | (weights == 0)).flatten(1).all(-1)[:, None, None]
     grad_output = zero_nonfinite(grad_output)

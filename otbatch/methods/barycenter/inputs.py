@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...algorithm.batch import Batch
 from ...core.memory import working_set
+from ...core.precision import zero_nonfinite
 from ...core.problem import Problem
 from ...core.status import EMPTY, INVALID, MASS_MISMATCH
 from ...costs import Cost
@@ -21,6 +22,12 @@ from .factorisation import MOST_CELLS
 
 _VECTORS = 40  # for each histogram, that the loop holds at once; most are the extrapolation's
 _MATRICES = 6  # the same for Newton's steps
+
+
+def with_zero_diagonal(costs: Tensor) -> Tensor:
+    """Take off a cost of the form ``u_i + u_j``, which changes no debiased barycenter."""
+    halves = zero_nonfinite(costs.diagonal(dim1=1, dim2=2)) / 2
+    return (costs - halves[:, :, None]).sub_(halves[:, None])
 
 
 class PhaseRequest(NamedTuple):
@@ -62,7 +69,8 @@ class BarycenterBatch:
         self.is_solved = ((self.status & ~MASS_MISMATCH) == 0)[:, None, None]
         self.is_used = self.is_solved & is_good & (self.masses > 0)
         uniform = 1 / histograms.shape[-1]
-        self.log_histograms = (histograms / self.masses).where(self.is_used, uniform).log()
+        self.histograms = (histograms / self.masses).where(self.is_used, uniform)
+        self.log_histograms = self.histograms.log()
         self.weights = (weights / self.total).where(self.is_solved, 1 / weights.shape[1])
         self.reg = reg[:, None, None].where(self.is_solved, 1)
 
@@ -89,6 +97,8 @@ class BarycenterBatch:
                 BarycenterChunk(
                     (of_histograms, self._form(problem, factorises)),
                     functools.partial(cost_class(settings).matrix_rows, problem),
+                    self.batch.may_hand_on(),
+                    self.histograms[part],
                     self.log_histograms[part],
                     self.weights[part],
                     self.debias,
@@ -104,6 +114,8 @@ class BarycenterBatch:
         settings = problem.settings
         if request.reg is not self.reg:  # the sharp one
             settings = settings._replace(known_reg=0.0)
+        if self.debias and problem.x is not None:
+            problem = problem._replace(x=with_zero_diagonal(settings.widen(problem.x)))
         return problem._replace(reg=request.reg[samples, 0, 0], settings=settings)
 
     def _form(self, problem: Problem, factorises: bool) -> Cost:

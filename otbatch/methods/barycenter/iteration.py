@@ -1,169 +1,144 @@
-"""One iteration towards a barycenter, and its derivative. The cost is symmetric.
+"""One iteration towards a barycenter. The cost is symmetric.
 
-The iterate is (B, k + 1, n), in units of the stage's ``eps``: the logarithm of each plan's column
-scaling, and last ``d``, that of the barycenter's plan to itself. With ``L(h)`` for the log-sum-exp
-of ``h - C / eps``, an iteration is (Benamou et al., 2015; Janati, Cuturi and Gramfort, 2020)::
+The iterate is (B, k + 1, n), in units of the stage's ``eps``. Its last row ``d`` is the logarithm
+of the scaling of the barycenter's plan to itself, and each other row ``y_k`` gives that of one
+plan's column scaling, ``y_k + d``. With ``L(h)`` for the log-sum-exp of ``h - C / eps``, an
+iteration is (Benamou et al., 2015; Janati, Cuturi and Gramfort, 2020)::
 
-    received_k = L(log a_k - L(g_k))
+    received_k = L(log a_k - L(y_k + d))
     mean = (sum_k w_k received_k + prior_weight (log prior - d)) / (1 + prior_weight)
+    log barycenter = mean + d
+    y'_k = mean - received_k
     d' = d + (mean - L(d)) / 2, or 0 without debiasing
-    log barycenter = mean + d'
-    g'_k = log barycenter - received_k
+
+That step of ``d`` multiplies each bin, so a bin that is far lighter than its neighbours would take
+thousands of them to empty, or to fill again. ``plain_step`` therefore adds to its ``exp(d)`` what
+the same step would add to that of an average neighbour.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...algorithm.accelerators import History
-from ...core.precision import divide, zero_nonfinite
-from ...costs import Cost
-from ...costs.base import LogSumExp
-from .chunk import UNREACHED, BarycenterChunk
-from .factorisation import Factorisation
+from ...core.precision import LIMITS
+from .chunk import BarycenterChunk
+from .sums import masses_of, sums_of
+
+RELAXATION = 1.6  # times the plain step. From 2 on, it would no longer damp the fastest modes.
+_LEAST_KEPT = 0.1  # the share of a bin that is left after a step that would take all of it
 
 
 class BarycenterUpdate(NamedTuple):
+    """All but the first two are (B, 1, n)."""
+
     correction: Tensor
-    """The iterate less this is where the iteration leads."""
+    """The iterate less this is ``y'`` and ``d'``."""
     error: Tensor
     """(B, 1, 1). The mean L1 error of the plans' column sums, plus that of the plan to itself."""
     barycenter: Tensor
-    """(B, 1, n)."""
-
-
-def _on_rows(operator: Callable[[Tensor], Tensor], h: Tensor) -> Tensor:
-    return operator(h.flatten(0, 1)).view_as(h)
+    stiffness: Tensor
+    """At most 1: how strongly a bin's correction responds to its own ``d``. It is the bin's scaling
+    over the mean of those around it, plus the prior's weight."""
 
 
 class BarycenterIteration:
     """The iteration at ``eps`` (B, 1, 1). It is exact within ``reach`` of its start."""
 
     def __init__(self, chunk: BarycenterChunk, eps: Tensor) -> None:
-        self._mixture, (of_histograms, of_barycenters) = chunk, chunk.forms
-        each = eps.expand_as(chunk.weights).flatten()
-        self._rows, self._columns = (of_histograms.logsumexp(each) for _ in range(2))
-        self._itself = of_barycenters.logsumexp(eps.flatten())
-        self.reach = self._rows.reach
+        self._chunk = chunk
+        of_histograms, of_barycenters = chunk.forms
+        self._plans = sums_of(of_histograms, eps.expand_as(chunk.weights), chunk.may_read)
+        self.reach = self._plans.reach()
+        self._ones = torch.ones_like(chunk.histograms[:, :1])
+        if chunk.debias:
+            self._itself = sums_of(of_barycenters, eps, chunk.may_read)
+            unabsorbed = sums_of(of_barycenters, eps, chunk.may_read)
+            self._log_row_sums = unabsorbed.logsumexp(torch.zeros_like(self._ones))
 
     def __call__(self, x: Tensor) -> BarycenterUpdate:
-        chunk, g, d = self._mixture, x[:, :-1], x[:, -1:]
-        sent = chunk.log_histograms - _logsumexp(self._rows, g.clone())
-        received = _logsumexp(self._columns, sent)
-        mean = (chunk.weights * received).sum(1, keepdim=True)
+        chunk, y, d = self._chunk, x[:, :-1], x[:, -1:]
+        received, column_sums = self._plans.received(chunk, y + d)
+        mean = chunk.weights.mT @ received
         if chunk.log_prior is not None:
             weight = chunk.prior_weight
             mean = mean.addcmul_(weight, chunk.log_prior - d).div_(1 + weight)
-        barycenter = (mean + d).exp_()
-        error = (g + received).exp_().sub_(barycenter).abs_().sum(-1, keepdim=True).mean(1, True)
+        barycenter = masses_of(mean + d)
+        error = column_sums.sub_(barycenter).abs_().sum((1, 2), keepdim=True).div_(y.shape[1])
         # Each plan has unit mass, unless the costs leave it none. Then all sums agree, at 0.
         error = error.maximum((barycenter.sum(-1, keepdim=True) - 1).abs_())
-        change = torch.zeros_like(d)
-        if chunk.debias:
-            to_itself = _logsumexp(self._itself, d.clone())
-            misses = (d + to_itself).exp_().sub_(barycenter).abs_()
-            change = to_itself.sub_(mean).div_(2)
-            # A bin that was wrongly emptied has no mass to show that it grows again. So growth
-            # is weighed by the mass around it.
-            regrowth = (2 * mean).softmax(-1).mul_((-2 * change).clamp_(0, 1))
-            error += misses.maximum(regrowth).sum(-1, keepdim=True)
-        return BarycenterUpdate(
-            torch.cat([received.add_(g).sub_(mean + d - change), change], 1), error, barycenter
-        )
+        in_y = received.sub_(mean).add_(y)
+        if not chunk.debias:
+            correction = torch.cat([in_y, torch.zeros_like(d)], 1)
+            return BarycenterUpdate(correction, error, barycenter, self._ones)
+
+        to_itself = self._itself.logsumexp(d)
+        misses = masses_of(d + to_itself).sub_(barycenter).abs_()
+        growth = mean - to_itself
+        # A bin that was wrongly emptied has no mass to show that it grows again. So growth is
+        # weighed by the mass around it.
+        regrowth = (2 * mean).softmax(-1).mul_(growth.clamp(0, 1))
+        error += misses.maximum(regrowth).sum(-1, keepdim=True)
+        log_stiffness = (d - to_itself).add_(self._log_row_sums).clamp_(-LIMITS[d.dtype].depth, 0)
+        stiffness = log_stiffness.exp_().add_(chunk.prior_weight).clamp_max_(1)
+        return BarycenterUpdate(torch.cat([in_y, growth / -2], 1), error, barycenter, stiffness)
+
+    def over_relaxed(self, x: Tensor, radius: Tensor) -> Tensor:
+        """The iterate after a longer step, within the radius. It does not debias."""
+        chunk, y, d = self._chunk, x[:, :-1], x[:, -1:]
+        received, _ = self._plans.received(chunk, y + d)
+        step = (chunk.weights.mT @ received - received).sub_(y).mul_(RELAXATION)
+        return torch.cat([step.clamp_(-radius, radius).add_(y), d], 1)
 
 
-def _logsumexp(operator: LogSumExp, h: Tensor) -> Tensor:
-    """It overwrites ``h``."""
-    return _on_rows(operator, h).clamp_min_(UNREACHED)
+def plain_step(chunk: BarycenterChunk, x: Tensor, point: BarycenterUpdate) -> Tensor:
+    """The next iterate. The change of ``exp(d)`` is divided by the stiffness."""
+    end = x - point.correction
+    if chunk.debias:
+        change = point.correction[:, -1:].neg().clamp_(-1, 1)  # what lies beyond is not divided
+        factor = change.expm1().div_(point.stiffness).add_(1).clamp_min_(_LEAST_KEPT)
+        end[:, -1:] += factor.log_().sub_(change)
+    return end
 
 
-def extrapolate(history: History, x: Tensor, point: BarycenterUpdate, accepted: Tensor) -> Tensor:
-    """The way from the plain step's end to Anderson's. The barycenter weighs the residuals."""
-    root = point.barycenter.sqrt().expand_as(x).flatten(1)
-    end, coefficients = history.record(
-        x.flatten(1), point.correction.flatten(1), root, accepted[:, 0]
-    )
-    if coefficients is None:
+def anderson_step(
+    history: History, x: Tensor, correction: Tensor, scale: Tensor, accepted: Tensor
+) -> Tensor:
+    """The way from ``x - correction`` to Anderson's iterate. ``scale`` weighs the residual."""
+    correction, scale = correction.flatten(1), scale.flatten(1)
+    end, mixture = history.record(x.flatten(1), correction, scale, accepted[:, 0])
+    if mixture is None:
         return torch.zeros_like(x)
-    return zero_nonfinite(history.mixed_end(coefficients).sub_(end)).view_as(x)
+    return history.mixed_end(mixture).sub_(end).nan_to_num_(0.0, 0.0, 0.0).view_as(x)
 
 
-class Jacobian:
-    """The Jacobian of an iteration at the iterate ``x``, through the derivative of each ``L``.
+def extrapolate(
+    chunk: BarycenterChunk,
+    history: History,
+    x: Tensor,
+    end: Tensor,
+    point: BarycenterUpdate,
+    radius: Tensor,
+) -> Tensor:
+    """The way from ``end``, the plain step's, to Anderson's iterate, within a trust region.
 
-    A bin that the debiased barycenter leaves empty has no finite ``d``, and each iteration lowers
-    it by its ``slack``. Adding that to the system's diagonal keeps the bin empty.
+    It mixes ``exp(d)``, in which a bin empties at a steady pace. Bins without mass move far, so
+    each entry is held within the radius on its own. A radius of 0 also clears the history.
     """
+    accepted, scale = radius > 0, point.barycenter.sqrt().expand_as(x).contiguous()
+    if not chunk.debias:
+        return anderson_step(history, x, point.correction, scale, accepted).clamp_(-radius, radius)
 
-    def __init__(self, chunk: BarycenterChunk, x: Tensor, point: BarycenterUpdate) -> None:
-        self._mixture = chunk
-        self.barycenter = divide(point.barycenter, point.barycenter.sum(-1, keepdim=True))
-        self.slack = torch.cat([torch.zeros_like(x[:, 1:]), point.correction[:, -1:].abs()], 1)
-        of_histograms, of_barycenters = chunk.forms
-        self.row_means, sums = self._averaging(of_histograms, x[:, :-1])
-        self._column_means, _ = self._averaging(of_histograms, chunk.log_histograms - sums)
-        if chunk.debias:
-            self._own_means, _ = self._averaging(of_barycenters, x[:, -1:])
-
-    def _averaging(self, form: Cost, h: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-        """The derivative of ``L`` at h, which takes means, and ``L(h)``."""
-        eps = self._mixture.reg.expand(-1, h.shape[1], -1)
-        sums = _logsumexp(form.logsumexp(eps.flatten()), h.clone())
-        kernel = form.kernel((-eps * sums).flatten(0, 1), (eps * h).flatten(0, 1), eps.flatten())
-        return lambda values: _on_rows(lambda v: kernel.product(v[:, None]), values), sums
-
-    def product(self, step: Tensor, linear: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-        """The changes that a small step makes to the next iterate and to the log barycenter.
-
-        The objective gains the term ``-reg <linear, barycenter>``.
-        """
-        chunk, in_g, in_d = self._mixture, step[:, :-1], step[:, -1:]
-        lost = self._column_means(self.row_means(in_g))
-        mean = linear - (chunk.weights * lost).sum(1, keepdim=True)
-        if chunk.log_prior is not None:
-            mean = (mean - chunk.prior_weight * in_d) / (1 + chunk.prior_weight)
-        if chunk.debias:
-            in_d = in_d + (mean - self._own_means(in_d)) / 2
-        change = mean + in_d
-        return torch.cat([change + lost, in_d], 1), change
-
-    def size(self, step: Tensor) -> Tensor:
-        """Its mean absolute value (B, 1, 1), under the barycenter."""
-        return (self.barycenter * step.abs()).sum(-1, keepdim=True).mean(1, keepdim=True)
-
-    def _centred(self, step: Tensor) -> Tensor:
-        """Take the constant out of each ``g_k``, in place. It moves no plan."""
-        step[:, :-1] -= (self.barycenter * step[:, :-1]).sum(-1, keepdim=True)
-        return step
-
-    def solve(
-        self,
-        right: Tensor,
-        ridge: Tensor | float,
-        factorisation: Factorisation | None,
-        budget: int,
-        tol: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """The step with ``(1 + ridge + slack) step = J step + right``, and its residual's size.
-
-        It takes ``budget`` iterations of Anderson's method, or stops at ``tol``.
-        """
-        step, diagonal = torch.zeros_like(right), 1 + ridge + self.slack
-        residual = self._centred(right / diagonal)
-        history = History(step.flatten(1))
-        accepted = torch.ones_like(self._mixture.reg, dtype=torch.bool)
-        error = self.size(residual)
-        for _ in range(budget):
-            is_finished = ~accepted if tol is None else ~(error > tol)
-            if tol is not None and is_finished.all():
-                break
-            if factorisation is not None:
-                residual = self._centred(factorisation.solve(diagonal * residual))
-            point = BarycenterUpdate(-residual, error, self.barycenter)
-            proposal = step + residual + extrapolate(history, step, point, accepted)
-            step = step.where(is_finished, proposal)
-            residual = self._centred((right + self.product(step)[0]) / diagonal - step)
-            error = self.size(residual)
-        return step + residual, error
+    limit = LIMITS[x.dtype].depth / 2
+    before, after = (own[:, -1:].clamp(-limit, limit).exp_() for own in (x, end))
+    scale[:, -1:] = (before @ before.mT).rsqrt_()  # the barycenter is about its square
+    start = torch.cat([x[:, :-1], before], 1)
+    correction = torch.cat([point.correction[:, :-1], before - after], 1)
+    step = anderson_step(history, start, correction, scale, accepted)
+    step[:, :-1].clamp_(-radius, radius)
+    # A bin that the prior holds settles in a few plain steps, and mixing would only shake it.
+    freedom = (1 - chunk.prior_weight / point.stiffness).mul_(accepted)
+    factor = freedom.mul_(step[:, -1:]).div_(after).add_(1).clamp_min_(_LEAST_KEPT)
+    step[:, -1:] = factor.minimum(radius.exp() / point.stiffness).log_()
+    return step

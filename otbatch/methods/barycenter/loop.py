@@ -20,21 +20,17 @@ from ...algorithm.schedule import (
     SHRINKAGE,
     stage_patience,
 )
-from ...core.precision import zero_nonfinite
 from ...core.problem import Settings
 from .chunk import BarycenterChunk
 from .factorisation import Factorisation, cells_of
-from .iteration import BarycenterIteration, BarycenterUpdate, Jacobian, extrapolate
+from .iteration import BarycenterIteration, BarycenterUpdate, extrapolate, plain_step
+from .jacobian import Jacobian
 
 _COOLING = 3.0
 _HOTTEST = 1e3  # times reg. Costs beyond that are masks, which the start ignores.
 _SETBACK = 4.0  # a step that multiplies the error by more is undone
 _FORGIVENESS = 1.5  # of the least error after each such step, so that a plateau can be left
 _STAGE_TOL = 0.03
-
-_REFILL_PERIOD = 10  # iterations
-_REFILL_GAIN = 10.0  # a bin is refilled to this times its growth in an iteration
-_FULLEST_REFILL = 0.1  # and at most to this share of the mass around it
 
 # Mass that a stage leaves on the wrong side of a gap takes many of Newton's steps to cross it
 # later. So their stages end at tol, within these bounds.
@@ -61,7 +57,7 @@ def cold_start(chunk: BarycenterChunk, may_read: bool) -> tuple[Tensor, Tensor]:
     form, reg = chunk.forms[1], chunk.reg
     x = reg.new_zeros(samples, count + 1, bins)
     if chunk.log_prior is not None:
-        x += chunk.log_prior.where(chunk.prior_weight > 0, 0)
+        x[:, -1:] = chunk.log_prior.where(chunk.prior_weight > 0, 0)
     if not form.anneals:
         return x, reg
     live = torch.ones_like(x[:, 0], dtype=torch.bool)
@@ -70,64 +66,51 @@ def cold_start(chunk: BarycenterChunk, may_read: bool) -> tuple[Tensor, Tensor]:
 
 
 def _cooled(x: Tensor, ratio: Tensor) -> Tensor:
-    """The iterate at ``eps / ratio``. Its common part ``d`` is a log of masses, and stays."""
-    own = x[:, -1:]
-    return own + (x - own) * ratio
-
-
-def _refill(chunk: BarycenterChunk, x: Tensor, point: BarycenterUpdate) -> Tensor:
-    """What to add to the iterate (B, 1, n) on the bins that debiasing has wrongly emptied.
-
-    Iterations multiply such a bin by little more than 1, and would take thousands to fill it again.
-    """
-    d, logsumexp = x[:, -1], chunk.forms[1].logsumexp
-    around = logsumexp(chunk.reg.flatten())(d.clone())
-    around -= logsumexp(chunk.reg.flatten())(torch.zeros_like(d))
-    growth = (-point.correction[:, -1]).clamp_min(0)
-    refilled = around + (_REFILL_GAIN * growth).clamp_max(_FULLEST_REFILL).log()
-    lift = zero_nonfinite(refilled - d)
-    return lift.where((growth > point.error[:, 0]) & (lift > 1), 0)[:, None]
+    """The iterate at ``eps / ratio``. Its last row ``d`` is a log of masses, and stays."""
+    return torch.cat([x[:, :-1] * ratio, x[:, -1:]], 1)
 
 
 def by_iterations(
     chunk: BarycenterChunk, x: Tensor, eps: Tensor, budget: int, settings: Settings
 ) -> LastIterate:
-    """A sample that has converged keeps its iterate. The last iteration is at ``reg``."""
-    reg, may_read = chunk.reg, settings.may_read()
+    """A sample that has converged keeps its iterate. The last iteration is at ``reg``.
+
+    Without debiasing, every second step is over-relaxed and is not judged. That gains as much as an
+    extrapolation, for less work. With debiasing it would take a fifth more iterations.
+    """
+    reg = chunk.reg
     eps = eps if budget > 1 else reg
     plain = anchor = x
     iteration, history = BarycenterIteration(chunk, eps), History(x.flatten(1))
-    least_error, age = torch.full_like(reg, math.inf), torch.zeros_like(reg)
-    radius = torch.full_like(reg, FIRST_RADIUS)
+    least_error, stage_start = torch.full_like(reg, math.inf), torch.zeros_like(reg)
+    radius = leeway = torch.full_like(reg, FIRST_RADIUS)
     for count in range(1, budget + 1):
-        point, evaluated = iteration(x), x
+        if not chunk.debias and count % 2 == 0 and count < budget - 1:
+            x = iteration.over_relaxed(x, leeway)
+            continue
+        point = iteration(x)
         finished = (eps == reg) & (point.error <= chunk.tol)
         if count == budget or (settings.tol > 0 and finished.all()):
             break
+        is_last = count == budget - 1
         accepted = point.error < _SETBACK * least_error
         least_error = least_error.minimum(point.error).where(accepted, _FORGIVENESS * least_error)
-        plain, age = (x - point.correction).where(accepted, plain), age + 1
-        # Bins without mass move far, so each entry is held within the radius on its own.
         radius = (GROWTH * radius).where(accepted, radius / SHRINKAGE**2)
         radius = radius.clamp_(LEAST_RADIUS, FIRST_RADIUS)
-        proposal = plain + extrapolate(history, x, point, accepted).clamp_(-radius, radius)
-        is_last = count == budget - 1
-        x = x.where(finished, plain if is_last else proposal.where(accepted, plain))
+        leeway = radius * (accepted & ~finished & (not is_last))  # 0 leaves the plain step
+        end = plain_step(chunk, x, point)
+        plain = end.where(accepted, plain)
+        x = x.where(finished, extrapolate(chunk, history, x, end, point, leeway).add_(plain))
 
-        if chunk.debias and count % _REFILL_PERIOD == 0 and count + _REFILL_PERIOD < budget:
-            lift = _refill(chunk, evaluated, point).where(accepted & ~finished & (eps == reg), 0)
-            x, plain, is_lifted = x + lift, plain + lift, (lift > 0).any(-1, keepdim=True)
-            least_error = least_error.masked_fill(is_lifted, math.inf)
-            history.forget(is_lifted[:, 0])
-
-        is_settled = (point.error < _STAGE_TOL) | (age >= stage_patience(settings.n_iter))
-        cools = (eps > reg) & (is_settled | is_last)
-        must_absorb = not may_read or bool(cools.any())
+        is_overdue = stage_start <= count - stage_patience(settings.n_iter)
+        cools = (eps > reg) & ((point.error < _STAGE_TOL) | is_overdue | is_last)
+        must_absorb = not chunk.may_read or bool(cools.any())
         if must_absorb:
             cooler = reg if is_last else (eps / _COOLING).maximum(reg)
             plain = _cooled(plain, eps / cooler).where(cools, plain)
             x, eps = plain.where(cools, x), cooler.where(cools, eps)
-            least_error, age = least_error.masked_fill(cools, math.inf), age.masked_fill(cools, 0)
+            least_error = least_error.masked_fill(cools, math.inf)
+            stage_start = stage_start.masked_fill(cools, count)
             history.forget(cools[:, 0])
         if must_absorb or (iteration.reach and not (x - anchor).abs().max() < iteration.reach):
             iteration, anchor = BarycenterIteration(chunk, eps), x
@@ -173,7 +156,7 @@ def _newton_steps(
 
         ridge = (ridge / _RELIEF).clamp_min(_LEAST_RIDGE_FACTOR).where(accepted, _PENALTY * ridge)
         damping = (ridge * point.error).clamp(_LEAST_RIDGE, 1)
-        plain = x - point.correction
+        plain = plain_step(chunk, x, point)
         x = _newton_step(chunk._replace(reg=eps), x, point, cells, damping, settings)
 
         cools = (eps > reg) & ((point.error < stage_tol) | is_stuck)
@@ -200,11 +183,11 @@ def _newton_step(
         step = factorisation.solve(-point.correction)
     else:
         jacobian = Jacobian(chunk, x, point)
-        tol = _STEP_ACCURACY * jacobian.size(point.correction / (1 + jacobian.slack))
+        tol = _STEP_ACCURACY * jacobian.size(point.correction)
         step, _ = jacobian.solve(-point.correction, ridge, factorisation, _STEP_ITERATIONS, tol)
     x = x + step.clamp_(-_LONGEST_STEP, _LONGEST_STEP)
     for _ in range(2):
-        x = x - BarycenterIteration(chunk, chunk.reg)(x).correction
+        x = plain_step(chunk, x, BarycenterIteration(chunk, chunk.reg)(x))
     if chunk.debias and not factorisation.is_exact:
         return by_iterations(chunk, x, chunk.reg, _SETTLING_ITERATIONS, settings).x
     return x
