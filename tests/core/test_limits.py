@@ -127,6 +127,6 @@ def test_a_large_grid_takes_its_lines_a_few_at_a_time():
     a, b = simplex(2, 12 * 14).view(2, 12, 14)
     options = {"reg": 0.05, "n_iter": 5, "tol": 0, "unroll": True}
     expected = solve(Grid((12, 14)), a, b, engine="reference", **options).regularized
-    with small_working_set(200), spy(_BlockedAxis, "__call__") as products:
+    with small_working_set(200), spy(_BlockedAxis, "_tilted") as products:
         close(solve(Grid((12, 14)), a, b, engine="torch", **options).regularized, expected)
     assert max(call.args[1].shape[1] for call in products.call_args_list) < 12

@@ -162,7 +162,7 @@ def test_the_divergence(numba, rho):
 def test_every_sum_is_exact_however_the_exponents_move(numba, transpose, stored):
     """Once a far column is raised, the kept entries would be wrong. Not all need fit the store."""
     x, y, a, b, _ = trap("outliers")
-    x[5] = 1e100  # padding
+    x[5] = 1e120  # padding
     a[5] = 0
     problem = make_problem(PointCloud(x, y), a, b, REG, 1, None, None, numba, "warn")
     with (
@@ -177,7 +177,8 @@ def test_every_sum_is_exact_however_the_exponents_move(numba, transpose, stored)
             h = h + torch.rand_like(h)
             h[7] += change
             expected = (h - (scaled.T if transpose else scaled)).logsumexp(-1)
-            close(logsumexp(h[None].clone(), transpose)[0], expected, 1e-9, 1e-12)
+            actual = logsumexp(h[None].clone(), transpose)[0]
+            close(actual.clamp_min(-1e200), expected.clamp_min(-1e200), 1e-9, 1e-12)  # on padding
 
 
 @pytest.mark.parametrize(

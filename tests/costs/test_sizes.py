@@ -59,6 +59,7 @@ def test_newton_finishes_streamed_clouds(numba):
         spy(IterativeNewton, "_solve") as steps,
     ):
         patch.setattr("otbatch.routing.route._NEWTON_PAIRS", 10**4)
+        patch.setattr("otbatch.costs.point_cloud.MOST_AXES", 0)  # a coarse start would need none
         solution = solve(clusters_against_a_blob(300), reg=0.02, engine=numba)
     assert steps.called
     assert (solution.plan.sum(0) - 1 / 300).abs().sum() <= 1e-9

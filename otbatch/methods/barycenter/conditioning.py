@@ -13,7 +13,10 @@ import torch
 from torch import Tensor
 
 from ...core.memory import working_set
+from ...core.problem import Settings
+from ...costs.axes import grid_axes
 from ...costs.description import cost_class
+from ...costs.separable import Separable
 from .inputs import BarycenterBatch
 
 WELL_CONDITIONED = 2e-2  # the least eigenvalue down to which tol needs no tightening
@@ -45,10 +48,6 @@ def conditioning(inputs: BarycenterBatch) -> Conditioning:
         return Conditioning(torch.zeros_like(is_solved), torch.zeros_like(reg), reg, False)
     settings, bins, regs = batch.settings, batch.a.shape[1], reg[:, 0, 0]
     samples = torch.arange(len(reg), device=reg.device)
-    if batch.x is None:
-        side = max(2, int(_PATCH ** (1 / len(settings.cost_integers))))
-        patch = tuple(min(size, side) for size in settings.cost_integers)
-        settings, bins = settings._replace(cost_integers=patch), math.prod(patch)
     is_shared = batch.x is None or len(batch.x.entries) == 1
     if is_shared and (settings.known_reg or (batch.may_hand_on() and (regs == regs[0]).all())):
         samples = samples[:1]
@@ -56,15 +55,19 @@ def conditioning(inputs: BarycenterBatch) -> Conditioning:
     # A grid at a known reg needs no tensor of the device's, so it needs no read either.
     is_on_host = batch.x is None and settings.known_reg > 0
     may_read = is_on_host or batch.may_hand_on()
+    patch = None
+    if batch.x is None:
+        patch = _patch_costs(settings, reg.new_empty(0, device="cpu") if is_on_host else reg)
+        bins = len(patch)
     chunks = []
     for part in samples.split(max(1, working_set(reg) // (_COPIES * bins**2))):
         own_reg = regs[part]
         if settings.known_reg:
             device = "cpu" if is_on_host else reg.device
             own_reg = torch.full(part.shape, settings.known_reg, dtype=reg.dtype, device=device)
-        problem = batch.select(part).gather()._replace(reg=own_reg, settings=settings)
-        costs = cost_class(settings).general_form(problem).matrix().reshape(-1, bins, bins)
-        chunks.append(_of_costs(costs, own_reg, may_read))
+        problem = batch.select(part).gather()._replace(reg=own_reg)
+        costs = cost_class(settings).general_form(problem).matrix() if patch is None else patch
+        chunks.append(_of_costs(costs.reshape(-1, bins, bins), own_reg, may_read))
     facts = [torch.cat(own)[:, None, None] for own in zip(*chunks, strict=True)]
     may_be_singular = not may_read or bool(facts[1].any())
     if is_on_host:
@@ -73,6 +76,22 @@ def conditioning(inputs: BarycenterBatch) -> Conditioning:
     prior_weight = prior_weight * is_solved
     sharp_reg = sharp_reg.where(prior_weight > 0, reg)
     return Conditioning(is_ill_conditioned & is_solved, prior_weight, sharp_reg, may_be_singular)
+
+
+def _patch_costs(settings: Settings, like: Tensor) -> Tensor:
+    """A cost (n, n) whose kernel has about the least eigenvalue of a grid's.
+
+    Negative eigenvalues come from going all round a periodic axis. So each one that the patch cuts
+    short is added as a block of its own.
+    """
+    axes = grid_axes(settings)
+    side = max(2, int(_PATCH ** (1 / len(axes))))
+    patch = [own._replace(size=side, is_periodic=False) if own.size > side else own for own in axes]
+    cut = [own for own in axes if own.is_periodic and own.size > side]
+    rings = [[own._replace(size=min(own.size, _PATCH))] for own in cut]
+    blocks = [Separable(own, 0.0, like).matrix() for own in (patch, *rings)]
+    is_within = torch.block_diag(*map(torch.ones_like, blocks)) > 0
+    return torch.block_diag(*blocks).where(is_within, math.inf)
 
 
 def _of_costs(costs: Tensor, reg: Tensor, may_read: bool) -> tuple[Tensor, Tensor, Tensor]:
