@@ -275,3 +275,43 @@ def test_a_wrong_option_raises_after_an_equal_right_one(wrong):
     otbatch.sinkhorn2([], [], LINE, 0.1)
     with pytest.raises((TypeError, ValueError), match="Pass"):
         otbatch.sinkhorn2([], [], LINE, 0.1, **wrong)
+
+
+def features(*shape, d=64):
+    """In 64 dimensions their squared distances are about 44."""
+    return torch.randn(*shape, d, dtype=torch.float32).relu()
+
+
+def on_a_wide_matrix(function, *tensors):
+    """Check the value and the gradients against float64. Return whether ``sharp`` gave them."""
+    from otbatch.kernels.numba import sharp
+
+    with spy(sharp.WideDistances, "pullback") as pulled_back, general_passes() as passes:
+        actual = with_gradients(function, *tensors)
+    expected = with_gradients(function, *(t.double() for t in tensors))
+    assert all(own.dtype == torch.float32 for own in actual)
+    assert relative_error(actual[0], expected[0]) < 1e-5
+    assert max(map(relative_error, actual[1:], expected[1:])) < 1e-2
+    return pulled_back.called and not passes
+
+
+@pytest.mark.parametrize("objective", ["linear", "regularized", "divergence"])
+@pytest.mark.parametrize("batches", [((), ()), ((3,), (3,)), ((3,), ()), ((), (3,))], ids=str)
+def test_sharp_features_are_solved_on_a_float64_matrix(objective, batches):
+    loss = PointCloudLoss(1e-4, objective=objective, reduction="none")
+    assert on_a_wide_matrix(loss, features(*batches[0], 7), features(*batches[1], 9))
+
+
+@pytest.mark.parametrize(
+    ("d", "reg", "offset", "is_taken"),
+    [(64, 1e-4, 0, True), (63, 1e-4, 0, False), (64, 1e-2, 0, False), (64, 1e-4, 20, False)],
+)
+def test_which_features_are_sharp(d, reg, offset, is_taken):
+    x, y = features(7, d=d) + offset, features(9, d=d) + offset
+    assert on_a_wide_matrix(PointCloudLoss(reg), x, y) == is_taken
+
+
+def test_sharp_features_with_undefined_padding_take_the_general_route():
+    x, y, mask = features(7), features(9), torch.arange(9) < 8
+    y[8] = math.nan
+    assert not on_a_wide_matrix(lambda x, y: PointCloudLoss(1e-4)(x, y, None, mask), x, y)

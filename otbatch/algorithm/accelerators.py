@@ -84,24 +84,26 @@ class History:
         gram[:, slot], gram[:, :, slot] = overlaps, overlaps
         self._penalty[:, slot].fill_(1 / self._unused)  # with 0, a zero residual would be singular
         self.forget(~accepted)
-        if used == 1:
-            return end, None
+        return end, None if used == 1 else self.best_mixture()
 
-        system = gram * self._ridge[:used, :used]
+    def residuals(self) -> Tensor:
+        """Those of the stored steps, (k, B, size)."""
+        return self._residuals[: self._count]
+
+    def best_mixture(self, more_overlaps: Tensor | None = None) -> Tensor:
+        """The weights of the stored steps. ``more_overlaps`` (k, k) adds a term to the norm."""
+        slot, used = (self._count - 1) % HISTORY, min(self._count, HISTORY)
+        gram = self._gram[:, :used, :used]
+        system = (gram if more_overlaps is None else gram + more_overlaps) * self._ridge[
+            :used, :used
+        ]
         system.diagonal(dim1=1, dim2=2).add_(self._penalty[:, :used])
-        constraint = self._constraints[slot, :used].expand_as(overlaps)
+        constraint = self._constraints[slot, :used].expand(len(gram), -1)
         mixture = solve_linear(system, constraint)[:, None]
-        return end, mixture / mixture.sum(-1, keepdim=True)
+        return mixture / mixture.sum(-1, keepdim=True)
 
     def mixed_end(self, mixture: Tensor) -> Tensor:
-        return _mix(mixture, self._ends)
-
-    def mixed_residual(self, mixture: Tensor) -> Tensor:
-        return _mix(mixture, self._residuals)
-
-
-def _mix(mixture: Tensor, stored: Tensor) -> Tensor:
-    return (mixture @ stored[: mixture.shape[-1]].transpose(0, 1))[:, 0]
+        return (mixture @ self._ends[: mixture.shape[-1]].transpose(0, 1))[:, 0]
 
 
 class Anderson:
@@ -155,11 +157,14 @@ class TwoLevel(Anderson):
         if self._count % self._PERIOD == 0:
             self._system = self._coarse_system(evaluation)
         self._count += 1
-        mixed = self._history.mixed_end(mixture)
         if self._system is None:
-            return mixed
-        residual = divide(self._history.mixed_residual(mixture), self._scale)
-        correction = self._system.solve(residual)
+            return self._history.mixed_end(mixture)
+        # In the plain norm, the mixture would undo a correction, which trades a smooth error for a
+        # rough one. So a residual counts by how much the dual objective can gain from it.
+        residuals = divide(self._history.residuals()[:, 0], self._scale)
+        mixture = self._history.best_mixture(self._system.overlaps(residuals))
+        mixed = self._history.mixed_end(mixture)
+        correction = self._system.correction(mixture[0] @ residuals)
         correction.sub_(vecdot(correction, self._iteration.shares))
         return mixed.sub_(correction.masked_fill_(self._iteration.empty_b, 0))
 

@@ -32,7 +32,7 @@ from .spare import Pool
 # fixes those. An inverse needs the larger, since its own rounding grows as the ridge shrinks.
 _FACTOR_RIDGE, _INVERSE_RIDGE = 40, 2000
 
-_CELL_RIDGE = 1e-9  # below the smooth modes, and above what a truncated kernel has lost of them
+_CELL_RIDGE = 1e-7  # below the smooth modes, and about the noise of a float32 product
 
 
 _Condition = Callable[[Tensor, Tensor], Tensor]
@@ -293,7 +293,7 @@ class System:
     def _preconditioned(self, residual: Tensor) -> Tensor:
         if self._cells is None:
             return residual
-        return self.centre(residual + self._cells.solve(residual))
+        return self.centre(residual + self._cells.correction(residual))
 
     def _conjugate_gradients(
         self, right: Tensor, goes_on: _Condition, budget: int, recentres: bool = False

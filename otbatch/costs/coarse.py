@@ -17,12 +17,17 @@ from .cloud import Cloud
 _REG_FACTOR = 4.0  # a coarser problem has this times the reg, and cells twice as wide
 
 _NEAR = 25.0  # times reg: about the largest cost, over the least, of a pair that counts in a sum
-_FULLEST = 1 / 8  # the largest share of pairs that are so near, in a fine problem
+# The largest share of pairs that are so near, if sparse sums are to beat a dense kernel that is
+# stored, and one that is not.
+_FULLEST, _FULLEST_UNSTORED = 1 / 8, 1 / 3
+# Mass takes hundreds of iterations to cross between clusters that are this many reg apart. A coarse
+# start saves those, and so pays even if most pairs are near.
+_FAR, _FULLEST_CLUSTERS = 1000.0, 0.9
 _SAMPLED_POINTS = 128
 # Over the root of their problem's reg: the width of a cloud's cells, and the most for a grid's.
-_CELL, _WIDEST_PAIR = 0.85, 1.5
-_NARROWEST_CELL = 0.25
-_SPLIT_RANGE = 8.0
+_CELL, _WIDEST_PAIR = 0.6, 1.5
+_NARROWEST_CELL = 0.25  # times reg: a variance along an axis below which a cell is not halved
+_SPLIT_RANGE = 8.0  # a round halves the cells whose squared deviations are within this of the most
 
 
 class Coarser(NamedTuple):
@@ -55,8 +60,11 @@ def fine_clouds(cloud: Cloud, problem: Problem) -> Tensor:
     a, b, reg = problem.a, problem.b, problem.settings.widen(problem.reg)
     shares = _near_share(cloud.x, a, reg).maximum(_near_share(cloud.y, b, reg))
     spread = cloud.survey(a > 0, b > 0, may_read=True).spread
-    fullest = max(_FULLEST, 1 - 2 * working_set(a) / (a.shape[1] * b.shape[1]))
-    return (shares <= fullest) & (spread < LIMITS[reg.dtype].resolvable * reg)
+    # The more pairs there are, the fewer of them a dense kernel can store.
+    unstored = 1 - 2 * working_set(a) / (a.shape[1] * b.shape[1])
+    is_sparse = shares <= max(_FULLEST, _FULLEST_UNSTORED * unstored)
+    has_far_clusters = (shares <= _FULLEST_CLUSTERS) & (spread > _FAR * reg)
+    return (is_sparse | has_far_clusters) & (spread < LIMITS[reg.dtype].resolvable * reg)
 
 
 def fine_grids(problem: Problem) -> Tensor:

@@ -22,7 +22,6 @@ _DROPPED = 0.05  # the most that a sum may lose, as a share of tol
 # factorise.
 _CELLS = 28
 _POINT_ROUNDING = 3e-5  # over the root of reg: it moves a typical entry by about tol
-_LEAST_SIZE = 1e-12  # of a value, over the mean of them all. A search for a zero would go far.
 
 
 class Sparse(Streamed):
@@ -72,10 +71,12 @@ class Sparse(Streamed):
     ) -> tuple[Tensor, Tensor]:
         """As ``Pass.sums``, for values of any size. They are 1 if there are none."""
         finite, log_sizes = torch.ones_like(h)[None], torch.zeros_like(h)
-        if values is not None:  # a large value can make a pair count, so its size goes into h
+        if values is not None:
+            # A large value can make a pair count, so its size goes into h. Signed values pass
+            # through zero, so no size counts as less than their mean.
             finite = zero_nonfinite(values)
             sizes = finite.abs().amax(0)
-            sizes = sizes.maximum(_LEAST_SIZE * sizes.sum() * self._shares[transpose])
+            sizes = sizes.maximum(sizes.sum() * self._shares[transpose])
             finite, log_sizes = divide(finite, sizes), sizes.log()
         logits, top = self._logits(h + log_sizes, reg)
         peaks, sums = self._passes[transpose].sums(logits, finite, power, offsets)

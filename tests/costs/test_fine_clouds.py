@@ -10,6 +10,7 @@ import torch
 
 from otbatch import PointCloud, Status, divergence, solve
 from otbatch.arguments import make_problem
+from otbatch.costs.coarse import compact_cells
 from otbatch.costs.sparse import Sparse
 from otbatch.routing import multiscale
 from otbatch.routing.route import routed_batch
@@ -231,3 +232,37 @@ def test_the_system_on_cells_saves_most_of_the_iterations(numba):
         with mock.patch.object(Sparse, "cell_graph", return_value=None):
             without = solve(cloud, reg=4e-4, tol=1e-5, engine=numba).n_iter
     assert 2 * with_cells < without
+
+
+def test_no_cell_spans_a_gap_between_clusters():
+    cluster = torch.arange(500) % 7
+    points = 3 * torch.randn(7, 2)[cluster] + 0.02 * torch.randn(500, 2)
+    cells = compact_cells(points, torch.ones(500, dtype=torch.bool), reg=1e-5, most=40)
+    assert len(cells.unique()) == len((7 * cells + cluster).unique()) == 40
+
+
+@pytest.mark.parametrize(("reg", "is_fine"), [(1e-3, True), (1e-2, False)])
+def test_two_clusters_start_coarse_if_they_are_far_apart(numba, reg, is_fine):
+    x, y = 0.02 * torch.randn(2, 100, 5)
+    x[:40] += 1
+    y[:47] += 1
+    with as_if_large() as routes:
+        actual = solve(PointCloud(x, y), reg=reg, engine=numba).linear
+    assert ("coarse to fine" in routes) == is_fine
+    close(actual, solve(distances(x, y), reg=reg).linear)
+
+
+@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean", "cityblock", "cosine"])
+@pytest.mark.parametrize("d", [5, 9])
+def test_the_passes_serve_every_metric(numba, metric, d):
+    def outputs_on(engine):
+        def function(x, y):
+            return solve(PointCloud(x, y, metric), reg=0.1, engine=engine).linear
+
+        return with_gradients(function, x, y)
+
+    x, y = torch.randn(50, d) / 3, torch.randn(70, d) / 3
+    with as_if_large() as routes:
+        actual = outputs_on(numba)
+    assert "sparse" in routes
+    close(actual, outputs_on("torch"))
