@@ -2,10 +2,11 @@
 
 import torch
 
+from .. import cells
 from ..cliffs import print_comparisons
 from ..measure import progress
 from ..tables import against, print_header, print_row
-from . import barycenters, cells, clouds, heatmaps, interrupts, matches, partial
+from . import barycenters, clouds, heatmaps, interrupts, matches, partial
 
 
 def run(device: torch.device) -> None:

@@ -190,7 +190,7 @@ def test_cosines_of_extreme_vectors_are_left_to_torch(length, left):
         ("cosine", "apply_transposed", 1.0),
     ],
 )
-@pytest.mark.parametrize("working_set", [25, 100])
+@pytest.mark.parametrize("working_set", [25, 70])
 def test_threads_that_store_only_some_rows_give_the_same(kind, field, rho, threads, working_set):
     """The larger working set holds all of a cloud's kernel, but not of its cost."""
     function, x, y, a, b, reg = problem(kind, field, rho)

@@ -35,8 +35,9 @@ from .work import Context, Layout, Sharing
 _UNINTERRUPTED = 8 * PAIRS_PER_RETURN
 _LEAST_PART = 2**17  # pairs: a shorter pass is over before another thread has started
 # The more coordinates a large cloud has, the dearer its pairs are to compute again. So it stores
-# `dimension**2 / 8` working sets of them, but no more than these. That is 1.5 GiB of the kernel.
-_KERNEL_SETS, _COST_SETS = 96, 4
+# `dimension**2 / 8` working sets of the kernel, and of the cost, which it needs far less often.
+_MOST_SETS = 96  # of float32, in all: 1.5 GiB
+_MOST_COST_SETS = 8
 
 NUMPY = {torch.float32: FLOAT32, torch.float64: FLOAT64}
 NO_ENTRIES = {dtype: np.empty((0, 0, 0), dtype) for dtype in DTYPES}
@@ -108,8 +109,7 @@ def _prepare(
         UNBALANCED: is_soft,
         PARTIAL: is_partial,
     }
-    most_sets = (_KERNEL_SETS * FLOAT32.itemsize // dtype.itemsize, _COST_SETS)
-    kept = [_kept_rows(sizes, sets) if stores else 0 for sets in most_sets]
+    kept = _kept_rows(sizes) if stores else (0, 0)
     kernel_rows, cost_rows = (1 if kind == GRID else rows + LANES for rows in kept)
     layout = scratch.layout_for(kind, n, m, dimension, cost_rows, kernel_rows, channels)
     parts = max(sharing_threads, 1)
@@ -124,14 +124,17 @@ def _prepare(
     )
 
 
-def _kept_rows(sizes: _Sizes, most_sets: int) -> int:
-    """How many rows of the cost or the kernel matrix a thread stores."""
+def _kept_rows(sizes: _Sizes) -> tuple[int, int]:
+    """How many rows of the kernel matrix a thread stores, and how many of the cost."""
     parts = max(sizes.sharing_threads, 1)
-    rows = math.ceil(sizes.n / parts)
-    if sizes.dimension and sizes.n * sizes.m > sizes.working_set:
-        sets = min(math.ceil(sizes.dimension**2 / 8), most_sets)
-        rows = min(rows, sets * sizes.working_set // (parts * sizes.m))
-    return padded(rows)
+    of_kernel = of_cost = sizes.n * sizes.m
+    if sizes.dimension and of_kernel > sizes.working_set:
+        room = _MOST_SETS * sizes.working_set * FLOAT32.itemsize // sizes.dtype.itemsize
+        wanted = math.ceil(sizes.dimension**2 / 8) * sizes.working_set
+        of_kernel = min(of_kernel, wanted, room)
+        of_cost = min(of_kernel, _MOST_COST_SETS * sizes.working_set, room - of_kernel)
+    pairs_per_row = parts * sizes.m
+    return padded(math.ceil(of_kernel / pairs_per_row)), padded(math.ceil(of_cost / pairs_per_row))
 
 
 def _sharing_threads(samples: int, n: int, m: int, working_set: int) -> int:

@@ -109,7 +109,8 @@ def draw_columns(cursor: Indices, search: Search, memory: BlockMemory, draws: Dr
         gather(memory, width, pointer(search.factors), factors)
         for row in range(LANES if width else 0):
             terms = at(pointer(memory.entries), row * width)
-            _accumulate(terms, factors, width, running_sums)
+            if starts[row] < starts[row + 1]:
+                _accumulate(terms, factors, width, running_sums)
             for draw in range(starts[row], starts[row + 1]):
                 chosen = _draw(terms, running_sums, width, draws.uniforms[draw])
                 draws.columns[draw] = column_at(memory, chosen)

@@ -1,4 +1,7 @@
-"""Points in an order in which each aligned run of 8, 16, 32 and so on is a compact *cell*."""
+"""Points in an order in which each aligned run of 8, 16, 32 and so on is compact.
+
+In many dimensions no order achieves that, and the points keep their own.
+"""
 
 import functools
 
@@ -6,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....costs.sparse import MOST_AXES
 from ..internals.annotations import Doubles2D, Indices
 from ..jit import FLOAT64, kernel, off_main_thread, routine
 from ..simd import LANES
@@ -17,7 +21,8 @@ class Tree:
         points = np.array(given.numpy(), order="C")
         self.order = np.arange(size, dtype=np.int64)
         """Where each point of the tree is in the input."""
-        off_main_thread(lambda: _sort.load(FLOAT64)(points, self.order))
+        if d <= MOST_AXES:
+            off_main_thread(lambda: _sort.load(FLOAT64)(points, self.order))
         self.places = np.empty_like(self.order)
         """Where each point of the input is in the tree."""
         self.places[self.order] = np.arange(size)

@@ -7,9 +7,9 @@ import torch
 
 import otbatch
 
-from ..measure import in_new_process, resident, timed
-from ..tables import against, print_header, print_row
-from ..workloads import CELLS_REG, cells
+from .measure import in_new_process, resident, timed
+from .tables import against, print_header, print_row
+from .workloads import CELLS_REG, cells
 
 # Points, dimensions, and rho.
 _CASES = (
