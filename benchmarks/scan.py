@@ -89,12 +89,16 @@ def _scans(kind: str, device: torch.device) -> Iterator[tuple[str, dict[float, f
 
 
 def _large_scans(kind: str, device: torch.device) -> Iterator[tuple[str, dict[float, float]]]:
-    """Of one pair of clouds: "cells" at their usual ``reg``, or "blobs" at a fine one."""
+    """Of one pair of clouds: "cells" at their usual ``reg``, or "blobs" at a fine one.
+
+    The blobs are parts of one draw, since their iterations differ severalfold between draws.
+    """
+    whole = blobs(20_000, 60, is_shared=False)
 
     def seconds(points: int = 5000, d: int = 2, reg: float = 2e-4) -> float:
         if kind == "cells":
             return _seconds(_on_clouds(cells(points, d), CELLS_REG, device))
-        return _seconds(_on_clouds(blobs(points, d, is_shared=False), reg, device))
+        return _seconds(_on_clouds(tuple(own[:points, :d] for own in whole), reg, device))
 
     sizes = reversed([round(size) for size in _ladder(20_000, 500)])
     yield "Points", {size: seconds(size, 30 if kind == "cells" else 2) for size in sizes}

@@ -24,8 +24,9 @@ from ..core.precision import TIGHTEST_TOL, zero_nonfinite
 from ..core.ranks import ranks_of
 from ..kernels.base import VECTORS, Vjp, lacks_potentials
 from .grids import for_engine
-from .route import Route
+from .route import Route, route_of
 from .sensitive import at_exact_mass, make_accurate
+from .tighter import iterate_further
 
 _PLAN_TEMPORARIES = 4  # matrices of a sample's size that the rule for `plan` holds at once
 
@@ -91,10 +92,22 @@ def _without_weights(gradients: Gradients, samples: Tensor) -> Gradients:
 def _hand_on(
     batch: Batch, route: Route, vjp: Vjp, destinations: Destinations, left: Tensor, residual: Tensor
 ) -> None:
-    """Have the rule add the gradients of the samples that are left, and note their residuals."""
-    for samples, part in route.hand_on(batch, left):
-        own = _by_rule(part, route, vjp.select(samples), destinations.select(samples))
-        residual[samples] = 0 if own is None else own.to(residual.dtype)
+    """Have the gradients of the samples that are left added, and note their residuals."""
+    solvers = [(left, _by_rule)]
+    if route.retries_in_float64:
+        solvers = [(left & vjp.is_tuned, _in_float64), (left & ~vjp.is_tuned, _by_rule)]
+    for mask, solver in solvers:
+        for samples, part in route.hand_on(batch, mask):
+            own = solver(part, route, vjp.select(samples), destinations.select(samples))
+            residual[samples] = 0 if own is None else own.to(residual.dtype)
+
+
+def _in_float64(batch: Batch, route: Route, vjp: Vjp, destinations: Destinations) -> Tensor | None:
+    """The tuned engine's second try, from potentials that are within ``tol`` for float64 costs."""
+    settings = batch.settings
+    wide = replace(batch, settings=settings._replace(dtype=settings.working_dtype))
+    f, g = iterate_further(wide, vjp.f, vjp.g, settings.tol)
+    return accumulate(wide, route_of(wide), vjp._replace(f=f, g=g), destinations)
 
 
 def _must_complete(batch: Batch, route: Route, vjp: Vjp, needs: Needs, is_sensitive: bool) -> bool:

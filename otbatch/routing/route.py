@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..algorithm.accelerators import Accelerator, IterativeNewton, Newton
 from ..algorithm.batch import Batch, Samples
-from ..algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, factorise_after
+from ..algorithm.schedule import NEWTON_BUDGET, NEWTON_STEPS, factorise_after, promises_accuracy
 from ..core.memory import working_set
 from ..core.precision import FLOAT32_PRODUCTS_TOL, TIGHTEST_TOL, has_exact_float32_products
 from ..core.problem import Problem, Settings
@@ -62,6 +62,9 @@ class Route(NamedTuple):
     newton: NewtonFinish | None
     tighter_tols: tuple[float, ...]
     """The errors to which a loose sample is iterated in turn, before it gets Newton's steps."""
+    retries_in_float64: bool
+    """Whether the tuned engine tries the gradients that it leaves again in float64. That is for a
+    small grid, which may have run as a float32 cloud, and whose usual gradient is sensitive."""
     direct: Callable[..., Step | None] | None
     """What runs a small step on the direct route, if the call may take that; see ``direct``."""
 
@@ -106,6 +109,7 @@ def choose_route(facts: Facts) -> Route:
     # The direct route gives way to the general one at any status. A loss with a fixed or a short
     # budget often has one, and `normalize` reports none.
     rarely_has_status = newton is not None or settings.kind == "scores"
+    may_be_cloud = takes_samples and offer.cloud_pairs is not None
     return Route(
         engine=tuned if takes_samples else None,
         offer=offer,
@@ -117,6 +121,9 @@ def choose_route(facts: Facts) -> Route:
         budget=settings.n_iter - newton.steps if newton else settings.n_iter,
         newton=newton,
         tighter_tols=_tighter_tols(settings),
+        retries_in_float64=may_narrow
+        and may_be_cloud
+        and promises_accuracy(settings.stopping_tol()),
         direct=offer.run_step if takes_samples and rarely_has_status else None,
     )
 

@@ -12,7 +12,7 @@ from otbatch import Grid, divergence, solve
 from otbatch.algorithm import torch_engine
 from otbatch.routing import backward, grids, multiscale
 
-from ..helpers import close, read, relative_error, small_working_set, spy, with_gradients
+from ..helpers import close, read, relative_error, simplex, small_working_set, spy, with_gradients
 from ..kernels.helpers import called, on_separable_grids
 from .test_costs import grid_cost
 
@@ -185,3 +185,19 @@ def test_a_small_grid_with_few_cells_of_mass_runs_as_their_cloud(numba, with_mas
         actual = solve(Grid((20, 20)), a, b, reg=3.0, engine=numba).linear
     assert conversion.called == as_cloud
     close(actual, solve(Grid((20, 20)), a, b, reg=3.0, engine="torch").linear)
+
+
+def test_a_small_float32_grid_refines_its_gradient_in_the_float64_kernel(numba):
+    grid, (a, b) = Grid((12, 12), 1 / 12), simplex(2, 8, 144).view(2, 8, 12, 12).float()
+
+    def gradient(a, **options):
+        def loss(a):
+            return solve(grid, a, b.to(a), reg=1e-3, **options).linear
+
+        return with_gradients(loss, a)[1]
+
+    with spy(backward, "_in_float64") as retries, spy(backward, "_by_rule") as rule:
+        actual = gradient(a, engine=numba)
+    assert retries.called and not rule.called
+    expected = gradient(a.double(), engine="torch", tol=1e-10)
+    assert max(map(relative_error, actual, expected)) < 1e-2
