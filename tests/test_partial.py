@@ -237,3 +237,10 @@ def test_the_modules(objective):
     options = {"objective": objective, "partial": 0.6, "normalize": True}
     histograms = otbatch.SinkhornLoss(PointCloud(x, y), 0.1, **options)
     close(histograms(torch.ones(6), torch.ones(5)), expected)
+
+
+def test_tied_bins_of_a_side_that_moves_all_its_mass_trade_none(engine):
+    """With one row, the plan is ``b`` whatever the cost."""
+    cost = torch.tensor([[1.0, 1.0, 0.0, 0.5]], requires_grad=True)
+    plan = solve(cost, reg=0.5, partial=1.0, engine=engine).plan
+    close(torch.autograd.grad(plan[0, 0], cost)[0], torch.zeros(1, 4))

@@ -32,7 +32,7 @@ from .spare import Pool
 # fixes those. An inverse needs the larger, since its own rounding grows as the ridge shrinks.
 _FACTOR_RIDGE, _INVERSE_RIDGE = 40, 2000
 
-_CELL_RIDGE = 1e-7  # below the smooth modes, and about the noise of a float32 product
+_CELL_RIDGE = 1e-7  # below the smooth modes, and about the rounding of a float32 entry
 
 
 _Condition = Callable[[Tensor, Tensor], Tensor]

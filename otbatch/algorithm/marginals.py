@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core.precision import LIMITS, positive, zero_nonfinite
 from ..core.problem import Settings
-from .spare import filling_level, level_of
+from .spare import filling_level, level_of, without_full_ties
 
 
 class Marginal:
@@ -95,7 +95,8 @@ class AtMost(Marginal):
         level = filling_level(scaled.detach(), weights.detach())
         heights = scaled.detach()
         last = heights.where(weights > 0, -math.inf).amax(-1, keepdim=True)
-        is_full = heights < level.minimum(last)  # at least one bin with mass is spare
+        is_spare = ~(heights < level.minimum(last))  # as at least one bin with mass is
+        is_full = ~without_full_ties(is_spare, weights)
         ratios = (level - scaled).clamp_max(LIMITS[scaled.dtype].depth).exp()
         left = positive(1 - weights.where(is_full, 0).sum(-1, keepdim=True))
         held = positive((weights * ratios).where(~is_full, 0).sum(-1, keepdim=True))

@@ -14,7 +14,7 @@ from ..costs.base import Term
 from .adjoint import Equations, System
 from .batch import Chunk
 from .derivatives import Gradients, Needs, Rule
-from .spare import Pool, is_spare, shared_level
+from .spare import Pool, is_spare, shared_level, without_full_ties
 
 
 class PartialRule(Rule):
@@ -22,12 +22,14 @@ class PartialRule(Rule):
 
     @cached_property
     def system(self) -> System:
-        rows, columns = (
-            is_spare(side.potential.where(side.known, torch.inf), side.weights, self.reg.detach())
-            for side in (self.rows, self.columns)
-        )
         arguments = self.kernel, self._a, self._b, self.reg, self.settings
-        return System(*arguments, spare=(rows, columns))
+        return System(*arguments, spare=(self._spare_bins(0), self._spare_bins(1)))
+
+    def _spare_bins(self, side: int) -> Tensor:
+        own = self.columns if side else self.rows
+        spare = is_spare(own.potential.where(own.known, torch.inf), own.weights, self.reg.detach())
+        # The gradients in the weights alone keep their one-sided value at such a tie.
+        return without_full_ties(spare, own.weights) if self._needs.through_cost() else spare
 
     @cached_property
     def _pooled_cotangents(self) -> list[Tensor | float]:

@@ -13,6 +13,7 @@ from torch.linalg import vecdot
 from ..core.precision import divide, is_finite, zero_nonfinite
 
 _ROUNDINGS = 64  # of the level, by which a potential at it may have moved
+_MASS_ROUNDING = 1e-6  # of weights that were normalised in float32
 
 
 def filling_level(soft_minima: Tensor, weights: Tensor) -> Tensor:
@@ -52,6 +53,14 @@ def is_spare(potential: Tensor, weights: Tensor, reg: Tensor | float) -> Tensor:
     level, eps = level_of(potential.detach(), weights), torch.finfo(potential.dtype).eps
     margin = _ROUNDINGS * eps * level.abs() + eps**0.6 * reg
     return potential.isfinite() & (potential >= level - margin)
+
+
+def without_full_ties(spare: Tensor, weights: Tensor) -> Tensor:
+    """If a side moves all its mass, the bins that tie at the level are full. One stays spare."""
+    has_mass = weights > 0
+    is_later_tie = has_mass & ((spare & has_mass).cumsum(-1) > 1)
+    moves_all = weights.sum(-1, keepdim=True) <= 1 + _MASS_ROUNDING
+    return spare & ~(is_later_tie & moves_all)
 
 
 def shared_level(potential: Tensor, spare: Tensor) -> Tensor:

@@ -214,9 +214,7 @@ class Pass(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """A ``peak`` (n,) near each row's largest logit, and the sums (k, n) over j of::
 
-            exp(logit_ij - peak_i) * values_kj * (offset_i + offset_j - scale * C_ij)**power
-
-        The values are at most 1 in size.
+        exp(logit_ij - peak_i) * values_kj * (offset_i + offset_j - scale * C_ij)**power
         """
 
     def flows(self, logits: Logits, masses: Tensor, cells: Tensor) -> Tensor:

@@ -115,7 +115,11 @@ def test_the_switch_to_streaming_is_by_size(fast_engine, pairs, is_streamed):
 def test_streamed_clouds_never_form_the_cost(fast_engine, metric, field):
     x, y = torch.rand(2, 400, 2)
     small_survey = mock.patch("otbatch.costs.coarse._SAMPLED_POINTS", 32)
-    with small_working_set(10_000), small_survey, Operations() as seen:
+    small_store = contextlib.nullcontext()
+    if fast_engine == "numba":  # its least size would hold all of so small a kernel
+        sizes = {"_ENTRIES_PER_POINT": 16, "_WORKING_SETS": 1}
+        small_store = mock.patch.multiple("otbatch.kernels.numba.sparse.store", **sizes)
+    with small_working_set(10_000), small_survey, small_store, Operations() as seen:
         with_gradients(
             lambda x, y: read(solve(PointCloud(x, y, metric), reg=1.0, engine=fast_engine), field),
             x,

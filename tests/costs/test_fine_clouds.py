@@ -168,7 +168,7 @@ def test_every_sum_is_exact_however_the_exponents_move(numba, transpose, stored)
     problem = make_problem(PointCloud(x, y), a, b, REG, 1, None, None, numba, "warn")
     with (
         small_working_set(100),
-        mock.patch("otbatch.kernels.numba.sparse.store._ENTRIES_PER_ROW", stored),
+        mock.patch("otbatch.kernels.numba.sparse.store._ENTRIES_PER_POINT", stored),
     ):
         ((_, chunk),) = routed_batch(problem, ())[0].chunks()
         assert isinstance(chunk.cost, Sparse)
@@ -266,3 +266,21 @@ def test_the_passes_serve_every_metric(numba, metric, d):
         actual = outputs_on(numba)
     assert "sparse" in routes
     close(actual, outputs_on("torch"))
+
+
+def test_float32_gradients_keep_their_digits_far_from_the_origin(numba):
+    x, y, *_ = trap("plain")
+    x, y = x.float(), y[:N].float()
+    x[:50] += 30_000
+    y[:50] += 30_000
+
+    def gradient(make_cost, x):
+        def loss(x):
+            return solve(make_cost(x, y.to(x)), reg=REG, engine=numba).regularized
+
+        return with_gradients(loss, x)[1]
+
+    with as_if_large() as routes:
+        actual = gradient(PointCloud, x)
+    assert "sparse" in routes
+    assert relative_error(actual, gradient(distances, x.double())) < 2e-3

@@ -81,7 +81,7 @@ class SparsePass:
             y=self._columns.blocks(dtype),
             h=h,
             psi=psi,
-            factors=np.exp2(_difference(h, h.round())).astype(dtype),
+            factors=np.exp2(_difference(h, h.round())),
             range_of_h=-float(h.min(initial=0, where=h > -math.inf)),
             scale=scale,
             depth=LOG2_E * logits.depth + margin,
@@ -147,7 +147,7 @@ class SparsePass:
         _, search, store, peaks = self._anchor
         factors = search.factors if drift is None else search.factors * np.exp2(drift)
         product = SparseProduct(
-            values=(columns.arranged(values) * factors).astype(search.x.dtype),
+            values=columns.arranged(values) * factors,
             power=power,
             row_offsets=rows.arranged(offsets[0]) * LOG2_E if offsets else np.empty(0),
             column_offsets=columns.arranged(offsets[1]) * LOG2_E if offsets else np.empty(0),

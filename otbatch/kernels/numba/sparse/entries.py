@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from ..blocks import DtypeLimits, choose_shifts, distances, exponentiate, limits_of
-from ..internals.annotations import Indices, Reals, Reals2D
+from ..internals.annotations import Doubles, Indices, Reals, Reals2D
 from ..jit import routine, separate
-from ..simd import LANES, Pointer, Vector, at, converted, load, maximum, pointer, store
-from ..tiles import row_dots, transpose_rows
+from ..simd import LANES, Pointer, at, converted, filled, load, maximum, pointer, store, total
+from ..tiles import transpose_rows
 from .search import Search, SearchMemory, find_candidates, new_search_memory
 
 
@@ -25,7 +25,7 @@ class BlockMemory(NamedTuple):
     y: Reals2D
     """(d, m). This and the next two are of the columns on the list."""
     psi: Reals
-    values: Reals
+    values: Doubles
     phi: Reals
     largest_shifts: Reals
     """The largest ``phi`` so far, in each lane."""
@@ -48,7 +48,7 @@ def new_block_memory(search: Search) -> BlockMemory:
         limits=limits_of(search.y.dtype, search.kind),
         y=aligned(d, width),
         psi=aligned(width),
-        values=aligned(width),
+        values=np.empty(width),
         phi=aligned(LANES),
         largest_shifts=np.zeros(LANES, search.y.dtype),
         costs=aligned(LANES * width),
@@ -98,12 +98,21 @@ def find_entries(search: Search, memory: BlockMemory, block: int) -> int:
     return width
 
 
-@routine
-def row_sums(memory: BlockMemory, width: int, values: Pointer) -> Vector:
-    """The entries times ``values``, which are in the tree's order. The result is in float64."""
-    gather(memory, width, values, pointer(memory.values))
-    sums = row_dots(pointer(memory.entries), width, pointer(memory.values))
-    return converted(pointer(memory.search.vector), sums)
+@separate
+def sum_block(memory: BlockMemory, width: int, values: Pointer, sums: Pointer) -> None:
+    """Write the entries times ``values``, which are in the tree's order.
+
+    The sums are in float64: a point's gradient is a difference of two, which may be far smaller.
+    """
+    own_values = pointer(memory.values)
+    gather(memory, width, values, own_values)
+    for row in range(0, LANES, 2):  # two chains hide the latency of a multiply-add
+        entries = at(pointer(memory.entries), row * width)
+        first = second = filled(sums, 0.0)
+        for j in range(0, width, LANES):
+            first = first + converted(sums, load(entries, j)) * load(own_values, j)
+            second = second + converted(sums, load(entries, width + j)) * load(own_values, j)
+        sums[row], sums[row + 1] = total(first), total(second)
 
 
 @routine

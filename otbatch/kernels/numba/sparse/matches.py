@@ -7,7 +7,7 @@ from ..internals.annotations import Doubles, Doubles2D, Indices, Indices2D
 from ..jit import kernel, routine
 from ..simd import LANES, Pointer, any_less, at, converted, load, log2, pointer, store, total
 from ..threads import claim
-from .entries import BlockMemory, column_at, find_entries, gather, row_sums
+from .entries import BlockMemory, column_at, find_entries, gather, sum_block
 from .heap import clear_heap, push_each
 from .search import Search
 
@@ -50,7 +50,8 @@ def find_best_columns(
     log_totals = pointer(best.log_totals)
     for block in range(first, end):
         width = find_entries(search, memory, block)
-        logs = log2(row_sums(memory, width, pointer(search.factors)))
+        sum_block(memory, width, pointer(search.factors), at(log_totals, block * LANES))
+        logs = log2(load(log_totals, block * LANES))
         store(log_totals, block * LANES, logs - converted(log_totals, load(pointer(memory.phi), 0)))
         for row in range(LANES):
             start = (block * LANES + row) * search.k
@@ -73,7 +74,7 @@ def _accumulate(terms: Pointer, factors: Pointer, width: int, running_sums: Poin
     """Multiply a row's entries by their factors. Sum them up to the end of each vector."""
     so_far = 0.0
     for j in range(0, width, LANES):
-        store(terms, j, load(terms, j) * load(factors, j))
+        store(terms, j, load(terms, j) * converted(terms, load(factors, j)))
         so_far += total(load(terms, j))
         running_sums[j >> 3] = so_far
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..internals.annotations import Doubles, Doubles2D, Indices, Reals, Reals2D
+from ..internals.annotations import Doubles, Doubles2D, Indices, Reals
 from ..jit import kernel, routine
 from ..simd import LANES, at, clamp, converted, filled, load, pointer, store, total
 from ..threads import claim
-from .entries import BlockMemory, column_at, find_entries, row_sums, transposed_tile
+from .entries import BlockMemory, column_at, find_entries, sum_block, transposed_tile
 from .search import Search
 from .store import NOT_STORED, Store, keep_block, stored_sums
 
@@ -19,7 +19,7 @@ _LEAST = 1e-30  # of a divisor
 class SparseProduct(NamedTuple):
     """The arguments and results of ``Pass.sums``, in the trees' orders."""
 
-    values: Reals2D
+    values: Doubles2D
     """Times ``Search.factors``."""
     power: int
     row_offsets: Doubles
@@ -56,7 +56,7 @@ def _sum_channels(memory: BlockMemory, product: SparseProduct, block: int, width
         if width < 0:
             stored_sums(product.store, block, values, sums)
         else:
-            store(sums, 0, row_sums(memory, width, values))
+            sum_block(memory, width, values, sums)
 
 
 @kernel("the sums over large clouds")

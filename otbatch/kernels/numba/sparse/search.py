@@ -52,7 +52,7 @@ class Search(NamedTuple):
     """In the order of the columns' tree, with -inf in the padding. Its largest entry is 0."""
     psi: Reals
     """The nearest integers."""
-    factors: Reals
+    factors: Doubles
     """``2**(h - psi)``."""
     range_of_h: float
     scale: Real

@@ -5,15 +5,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ....core.memory import WORKING_SET
+from ....core.memory import working_set
 from ..internals.annotations import Indices, Int32s, Real, Reals
 from ..jit import routine, separate
 from ..simd import LANES, Pointer, Vector, any_less, converted, filled, load, pointer, store
 from .entries import BlockMemory, column_at, transposed_tile
 from .search import Search
 
-# There is room for so many entries a row, or for eight working sets if that is more.
-_ENTRIES_PER_ROW, _WORKING_SETS = 1024, 8
+# There is room for so many entries a point of the smaller cloud, or for eight working sets.
+_ENTRIES_PER_POINT, _WORKING_SETS = 1024, 8
 
 NOT_STORED = -1
 
@@ -34,8 +34,9 @@ class Store(NamedTuple):
 def new_store(search: Search) -> Store:
     """Only the part that is used takes memory."""
     blocks, like = len(search.x), torch.from_numpy(search.x)
-    room = max(_ENTRIES_PER_ROW, _WORKING_SETS * WORKING_SET["cpu"] // (LANES * blocks))
-    room = min(room, len(search.h))
+    height, width = LANES * blocks, len(search.h)
+    entries = max(_ENTRIES_PER_POINT * min(height, width), _WORKING_SETS * working_set(like))
+    room = min(entries // height, width)
     return Store(
         room=room,
         least_entry=search.x.dtype.type(2 ** -(search.depth + 2)),  # phi and psi are rounded
@@ -63,20 +64,18 @@ def keep_block(kept: Store, memory: BlockMemory, width: int, block: int, start: 
 
 @routine
 def _term(kept: Store, place: int, values: Pointer) -> Vector:
-    return load(pointer(kept.entries), place * LANES) * values[pointer(kept.columns)[place]]
+    entries = converted(values, load(pointer(kept.entries), place * LANES))
+    return entries * values[pointer(kept.columns)[place]]
 
 
 @separate
 def stored_sums(kept: Store, block: int, values: Pointer, sums: Pointer) -> None:
-    """A block's entries times ``values``. Four chains hide the latency of a multiply-add."""
+    """As ``entries.sum_block``, for a stored block."""
     start, end = kept.starts[block], kept.ends[block]
-    rest = end - ((end - start) & 3)
-    first = second = third = fourth = filled(values, 0.0)
-    for place in range(start, rest, 4):
-        first = first + _term(kept, place, values)
-        second = second + _term(kept, place + 1, values)
-        third = third + _term(kept, place + 2, values)
-        fourth = fourth + _term(kept, place + 3, values)
-    for place in range(rest, end):
-        first = first + _term(kept, place, values)
-    store(sums, 0, converted(sums, (first + second) + (third + fourth)))
+    even = odd = filled(values, 0.0)
+    for place in range(start, end - 1, 2):
+        even = even + _term(kept, place, values)
+        odd = odd + _term(kept, place + 1, values)
+    if (end - start) & 1:
+        even = even + _term(kept, end - 1, values)
+    store(sums, 0, even + odd)
