@@ -361,6 +361,8 @@ def _check_count(name: str, count: Any, most: float = math.inf) -> None:
 
 
 def _from_scipy(matrix: Any) -> Tensor:
+    if matrix.ndim == 1:
+        return torch.as_tensor(matrix.toarray())
     entries = matrix.tocoo()
     places = torch.stack([torch.as_tensor(entries.row), torch.as_tensor(entries.col)])
     return torch.sparse_coo_tensor(places, entries.data, entries.shape, check_invariants=True)

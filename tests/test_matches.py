@@ -215,10 +215,13 @@ def test_sparse_values_give_the_dense_product(engine, make_sparse, transpose):
     close(with_gradients(product, cost), with_gradients(expected, cost), 1e-6)
 
 
+@pytest.mark.cpu
 def test_sparse_labels_and_vectors_and_their_gradients():
     solution, labels = solve(torch.rand(4, 5), reg=0.3), torch.eye(3).long()[[0, 2, 1, 1, 0]]
     close(solution.apply(labels.to_sparse()), solution.plan @ labels.double())
     close(solution.apply(labels[:, 0].to_sparse()), solution.plan @ labels[:, 0].double())
+    vector = scipy.sparse.coo_array(labels[:, 0].numpy())
+    close(solution.apply(vector), solution.plan @ labels[:, 0].double())
     values = labels.double().to_sparse().requires_grad_()
     (gradient,) = torch.autograd.grad(solution.apply(values).sum(), values)
     close(gradient.to_dense() * labels, solution.plan.sum(0)[:, None] * labels)

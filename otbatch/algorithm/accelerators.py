@@ -87,16 +87,16 @@ class History:
         return end, None if used == 1 else self.best_mixture()
 
     def residuals(self) -> Tensor:
-        """Those of the stored steps, (k, B, size)."""
+        """The residuals (k, B, size) of the stored steps."""
         return self._residuals[: self._count]
 
     def best_mixture(self, more_overlaps: Tensor | None = None) -> Tensor:
         """The weights of the stored steps. ``more_overlaps`` (k, k) adds a term to the norm."""
         slot, used = (self._count - 1) % HISTORY, min(self._count, HISTORY)
         gram = self._gram[:, :used, :used]
-        system = (gram if more_overlaps is None else gram + more_overlaps) * self._ridge[
-            :used, :used
-        ]
+        if more_overlaps is not None:
+            gram = gram + more_overlaps
+        system = gram * self._ridge[:used, :used]
         system.diagonal(dim1=1, dim2=2).add_(self._penalty[:, :used])
         constraint = self._constraints[slot, :used].expand(len(gram), -1)
         mixture = solve_linear(system, constraint)[:, None]

@@ -308,10 +308,8 @@ class System:
         direction = self._preconditioned(residual)
         energy = _total(self._weights * residual * direction)
         running, zero = goes_on(v, residual), energy.new_zeros(())
-        may_read, log = (
-            self._settings.may_read(),
-            ProgressLog("Conjugate gradients", running.numel()),
-        )
+        may_read = self._settings.may_read()
+        log = ProgressLog("Conjugate gradients", running.numel())
         for iteration in range(1, budget + 1):
             if may_read and not running.any():
                 break

@@ -24,7 +24,6 @@ class CellSystem:
         self, graph: CellGraph, masses: Tensor, coupling: Tensor | float, ridge: Tensor | float
     ) -> None:
         self._cells, self._masses = graph.cells, masses.reshape(1, -1)
-        self._count = len(graph.flows)
         self._cell_masses = self._sum_cells(self._masses)
         uncoupled = self._sum_cells((1 - coupling + ridge) * self._masses)
         diagonal = coupling * graph.flows.sum(-1) + uncoupled
@@ -34,7 +33,7 @@ class CellSystem:
 
     def _sum_cells(self, values: Tensor) -> Tensor:
         """From (k, m) to (k, cells)."""
-        return values.new_zeros(len(values), self._count).index_add_(1, self._cells, values)
+        return torch.stack([self._cells.bincount(own) for own in values])
 
     def _on_cells(self, rights: Tensor) -> tuple[Tensor, Tensor]:
         """For right-hand sides (k, m): the cells' totals, and the cells' corrections."""

@@ -24,7 +24,7 @@ def usable_at(chunk: Chunk | Problem, f: Tensor, g: Tensor) -> tuple[Usable, Ten
 
 
 def row_sums(chunk: Chunk, f: Tensor, g: Tensor) -> Tensor:
-    """Those of the plan. The chunk has the plan's ``reg``."""
+    """The sums of the plan's rows. The chunk has the plan's ``reg``."""
     cost, a, b, reg, settings = chunk
     if settings.partial:
         return a * cost.kernel(f, g, reg).product(b[:, None])[:, 0]

@@ -19,6 +19,6 @@ def from_array(value: Any) -> Any:
         return value
     if torch.compiler.is_compiling():  # the compiler already holds it as a tensor
         return torch.as_tensor(value)
-    if value.dtype.kind not in "biuf":
+    if value.dtype.kind not in "biuf" or np.ma.is_masked(value):
         return value
     return torch.as_tensor(value.astype(value.dtype.newbyteorder("=")))

@@ -17,7 +17,7 @@ _IS_VERBOSE = ContextVar("is_verbose", default=False)
 
 
 class ProgressLog:
-    """That of one loop. Nested loops each have their own, so a quick inner one stays silent.
+    """The log of one loop. Nested loops each have their own, so a quick inner one stays silent.
 
     Args:
         task: What the loop does.

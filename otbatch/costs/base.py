@@ -196,7 +196,7 @@ class Logits(NamedTuple):
     """``h_j - scale * C_ij``, for one sample."""
 
     h: Tensor
-    """(m,). Its largest entry is 0, unless all are -inf."""
+    """(m,). Each entry is finite or -inf."""
     scale: float
     depth: float
     """A logit that is this far below the largest of its row may be left out of a sum."""
@@ -215,6 +215,8 @@ class Pass(Protocol):
         """A ``peak`` (n,) near each row's largest logit, and the sums (k, n) over j of::
 
         exp(logit_ij - peak_i) * values_kj * (offset_i + offset_j - scale * C_ij)**power
+
+        They are 0 in a row whose peak is so large that its logits are all rounding.
         """
 
     def flows(self, logits: Logits, masses: Tensor, cells: Tensor) -> Tensor:

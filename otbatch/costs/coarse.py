@@ -16,16 +16,19 @@ from .cloud import Cloud
 
 _REG_FACTOR = 4.0  # a coarser problem has this times the reg, and cells twice as wide
 
-_NEAR = 25.0  # times reg: about the largest cost, over the least, of a pair that counts in a sum
+NEAR = 25.0  # times reg: about the largest cost, over the least, of a pair that counts in a sum
 # The largest share of pairs that are so near, if sparse sums are to beat a dense kernel that is
 # stored, and one that is not.
 _FULLEST, _FULLEST_UNSTORED = 1 / 8, 1 / 3
 # Mass takes hundreds of iterations to cross between clusters that are this many reg apart. A coarse
 # start saves those, and so pays even if most pairs are near.
 _FAR, _FULLEST_CLUSTERS = 1000.0, 0.9
+# If a side is this many times below the root of the working set, the time goes to the other side's
+# vectors, where the dense kernel is faster.
+_SKINNY = 8
 _SAMPLED_POINTS = 128
-# Over the root of their problem's reg: the width of a cloud's cells, and the most for a grid's.
-_CELL, _WIDEST_PAIR = 0.6, 1.5
+# Over the root of their problem's reg: the width of a cloud's cubes, and a grid's widest cell.
+_CUBE, _WIDEST_PAIR = 0.6, 1.5
 _NARROWEST_CELL = 0.25  # times reg: a variance along an axis below which a cell is not halved
 _SPLIT_RANGE = 8.0  # a round halves the cells whose squared deviations are within this of the most
 
@@ -43,7 +46,7 @@ def _near_share(points: Tensor, weights: Tensor, reg: Tensor) -> Tensor:
     chosen = evenly_spaced(weights > 0, _SAMPLED_POINTS, reg.dtype)
     own = points.take_along_dim(chosen[..., None], -2)
     squares = (own[:, :, None] - own[:, None]).square().sum(-1)
-    return (squares < _NEAR * reg[:, None, None]).to(reg.dtype).mean((-2, -1))
+    return (squares < NEAR * reg[:, None, None]).to(reg.dtype).mean((-2, -1))
 
 
 def may_be_fine(problem: Problem) -> bool:
@@ -60,11 +63,13 @@ def fine_clouds(cloud: Cloud, problem: Problem) -> Tensor:
     a, b, reg = problem.a, problem.b, problem.settings.widen(problem.reg)
     shares = _near_share(cloud.x, a, reg).maximum(_near_share(cloud.y, b, reg))
     spread = cloud.survey(a > 0, b > 0, may_read=True).spread
-    # The more pairs there are, the fewer of them a dense kernel can store.
-    unstored = 1 - 2 * working_set(a) / (a.shape[1] * b.shape[1])
-    is_sparse = shares <= max(_FULLEST, _FULLEST_UNSTORED * unstored)
-    has_far_clusters = (shares <= _FULLEST_CLUSTERS) & (spread > _FAR * reg)
-    return (is_sparse | has_far_clusters) & (spread < LIMITS[reg.dtype].resolvable * reg)
+    is_fine = shares <= _FULLEST
+    n, m, room = a.shape[1], b.shape[1], working_set(a)
+    if (_SKINNY * min(n, m)) ** 2 > room:
+        # The more pairs there are, the fewer of them a dense kernel can store.
+        is_fine |= shares <= _FULLEST_UNSTORED * (1 - 2 * room / (n * m))
+        is_fine |= (shares <= _FULLEST_CLUSTERS) & (spread > _FAR * reg)
+    return is_fine & (spread < LIMITS[reg.dtype].resolvable * reg)
 
 
 def fine_grids(problem: Problem) -> Tensor:
@@ -72,7 +77,7 @@ def fine_grids(problem: Problem) -> Tensor:
     settings, reg = problem.settings, problem.settings.widen(problem.reg)
     shares, spread = torch.ones_like(reg), 0.0
     for size, step in zip(settings.cost_integers, settings.cost_floats, strict=True):
-        shares = shares * ((1 + 2 * (_NEAR * reg).sqrt() / step) / size).clamp_max(1)
+        shares = shares * ((1 + 2 * (NEAR * reg).sqrt() / step) / size).clamp_max(1)
         spread += (size * step) ** 2
     return (shares <= _FULLEST) & (spread < LIMITS[reg.dtype].resolvable * reg)
 
@@ -131,7 +136,7 @@ def coarser_cloud(cloud: Cloud, problem: Problem) -> Coarser:
     settings, sides = problem.settings, []
     reg = _REG_FACTOR * settings.widen(problem.reg)
     for points, weights in ((cloud.x, problem.a), (cloud.y, problem.b)):
-        each = points.expand(len(reg), -1, -1), settings.widen(weights), _CELL * reg.sqrt()
+        each = points.expand(len(reg), -1, -1), settings.widen(weights), _CUBE * reg.sqrt()
         centres, masses = zip(*map(_coarser_side, *each), strict=True)
         sides.append([pad_sequence(list(own), batch_first=True) for own in (centres, masses)])
     (x, a), (y, b) = sides

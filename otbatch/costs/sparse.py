@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.memory import working_set
-from ..core.precision import DEFAULT_TOL, LIMITS, divide, zero_nonfinite
+from ..core.precision import DEFAULT_TOL, LIMITS, divide, positive, zero_nonfinite
 from ..core.problem import Problem
 from .base import CellGraph, CostGradients, Kernel, Logits, LogSumExp, Passes, Term, Wanted
 from .cloud import Cloud
@@ -36,10 +36,10 @@ class Sparse(Streamed):
 
     def __init__(self, cloud: Cloud, problem: Problem, passes: Passes, is_fine: bool) -> None:
         super().__init__(cloud)
-        settings, self.is_fine = problem.settings, is_fine
+        settings, self._is_fine = problem.settings, is_fine
         sides = (settings.widen(weights[0]) for weights in (problem.b, problem.a))
         self._shares = [zero_nonfinite(weights / weights.sum()) for weights in sides]
-        """Of the points that each direction sums over."""
+        """For each direction, the weights that it sums over, at unit mass."""
         self._cells: Tensor | None = None
         self._dropped = _DROPPED * min(settings.trial_tol(), DEFAULT_TOL[settings.dtype])
         dtype = torch.float32 if _fits_float32(cloud, problem) else torch.float64
@@ -48,11 +48,9 @@ class Sparse(Streamed):
     def footprint(self) -> int:
         return working_set(self.cloud.x)  # so that it is alone in its chunk
 
-    def _logits(self, h: Tensor, reg: Tensor) -> tuple[Logits, Tensor]:
-        """And the constant that is taken off ``h``."""
+    def _logits(self, h: Tensor, reg: Tensor) -> Logits:
         h = h.flatten().nan_to_num(-math.inf, -math.inf, -math.inf)
-        top = zero_nonfinite(h.max())
-        return Logits(h.sub_(top), float(1 / reg), math.log(len(h) / self._dropped)), top
+        return Logits(h, float(1 / reg), depth=math.log(len(h) / self._dropped))
 
     def logsumexp(self, reg: Tensor, for_balanced_iterations: bool = False) -> LogSumExp:
         return _SparseLogSumExp(self, reg)
@@ -78,11 +76,11 @@ class Sparse(Streamed):
             sizes = finite.abs().amax(0)
             sizes = sizes.maximum(sizes.sum() * self._shares[transpose])
             finite, log_sizes = divide(finite, sizes), sizes.log()
-        logits, top = self._logits(h + log_sizes, reg)
+        logits = self._logits(h + log_sizes, reg)
         peaks, sums = self._passes[transpose].sums(logits, finite, power, offsets)
         if values is not None:  # as in a dense product, one undefined value spoils its channel
             sums = sums.where(values.isfinite().all(-1, keepdim=True), math.nan)
-        return peaks + top, sums
+        return peaks, sums
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:
         h = g[0] / reg + b[0].log()
@@ -91,15 +89,18 @@ class Sparse(Streamed):
         _, logs = self.sums(reg, h, power=1, offsets=only_costs)
         return (-reg * divide(logs, totals)).clamp_min_(0)
 
-    def cell_graph(self, reg: Tensor, h: Tensor, masses: Tensor) -> CellGraph:
+    def cell_graph(self, reg: Tensor, h: Tensor, masses: Tensor) -> CellGraph | None:
+        """None if it would not pay. The rows couple no more modes than their number."""
+        count = round(_CELLS * h.numel() ** (1 / 3))
+        if not self._is_fine or masses.numel() < count:
+            return None
         if self._cells is None:
-            count = round(_CELLS * h.numel() ** (1 / 3))
             self._cells = compact_cells(self.cloud.y[0], self._shares[0] > 0, float(reg), count)
-        logits, _ = self._logits(h, reg)
+        logits = self._logits(h, reg)
         return CellGraph(self._cells, self._passes[0].flows(logits, masses.flatten(), self._cells))
 
     def best_columns(self, h: Tensor, reg: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        logits, _ = self._logits(h, reg)
+        logits = self._logits(h, reg)
         log_shares, columns = self._passes[0].best_columns(logits, k)
         log_shares, order = log_shares.nan_to_num_(-math.inf, -math.inf, -math.inf).sort(-1, True)
         columns = columns.gather(-1, order)
@@ -110,7 +111,7 @@ class Sparse(Streamed):
         return log_shares[None], columns[None]
 
     def draw_columns(self, h: Tensor, reg: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
-        logits, _ = self._logits(h, reg)
+        logits = self._logits(h, reg)
         return self._passes[0].draw_columns(logits, rows[0], uniforms[0, :, 0])[None]
 
 
@@ -128,7 +129,7 @@ class _SparseLogSumExp(LogSumExp):
 
     def __call__(self, h: Tensor, transpose: bool = False) -> Tensor:
         peaks, sums = self._cost.sums(self._reg, h[0], transpose=transpose)
-        return sums.log_().add_(peaks).clamp_min_(torch.finfo(h.dtype).min / 4)
+        return positive(sums).log_().add_(peaks).clamp_min_(torch.finfo(h.dtype).min / 4)
 
 
 class _SparseKernel(StreamedKernel):
@@ -144,8 +145,6 @@ class _SparseKernel(StreamedKernel):
         return ((own + peaks).clamp_max(LIMITS[own.dtype].depth).exp() * sums)[None]
 
     def cell_graph(self, b: Tensor, masses: Tensor) -> CellGraph | None:
-        if not self._cost.is_fine:
-            return None
         return self._cost.cell_graph(self._reg, self._exponents[1] + b.log(), masses)
 
     def pullback(self, terms: Sequence[Term], wanted: Wanted) -> CostGradients:

@@ -7,12 +7,12 @@ from ..algorithm.unrolled import tape_size
 from ..core import limits
 from ..core.problem import Problem
 from ..core.ranks import ranks_of
+from ..costs.coarse import NEAR
 from ..costs.description import cost_class
 from .multiscale import fine_samples
 from .route import routed_batch
 
 _SAMPLED_ROWS = 8
-_NEAR = 25.0  # times reg: about the largest cost of a pair that a sparse sum visits
 
 _FEWER_PAIRS = (
     "Use fewer points or cells. In a few dimensions, a smaller reg also lets engine='auto' on a "
@@ -42,12 +42,16 @@ def check_solvable(problem: Problem, shape: tuple[int, ...]) -> None:
 
 
 def _visited_share(sample: Batch) -> float:
-    """Of the pairs. If the sums are sparse, it is estimated from the near ones in a few rows."""
+    """The share of the pairs that an iteration visits.
+
+    Under sparse sums, it is about that of the near pairs among the rows' own points.
+    """
     if sample.passes is None or fine_samples(sample) is None:
         return 1.0
     problem = sample.gather()
+    problem = problem._replace(y=problem.x, b=problem.a)
     rows = slice(None, None, math.ceil(problem.a.shape[1] / _SAMPLED_ROWS))
-    is_near = cost_class(sample.settings).matrix_rows(problem, rows) < _NEAR * problem.reg
+    is_near = cost_class(sample.settings).matrix_rows(problem, rows) < NEAR * problem.reg
     is_near = is_near & (problem.a[:, rows, None] > 0) & (problem.b[:, None] > 0)
     return int(is_near.count_nonzero()) / is_near.numel()
 

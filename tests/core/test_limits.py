@@ -22,6 +22,7 @@ HUGE = {
     "solve(Grid((512, 512)), reg=1, engine='reference')": ("8,192 GiB", "256", "'auto'"),
     "solve(leaf(999, 999), reg=1, tol=0, n_iter=10**5, engine='reference')": ("2,975 GiB",),
     "divergence(cloud(10**6), reg=1)": ("1,000,000,000,000 pairs", "274,877,906,944", "fewer"),
+    "solve(PointCloud(*two_blobs(12 * 10**5)), reg=1e-4)": ("274,877,906,944", "fewer"),
     "solve(cloud(10**6), reg=1e-6, engine='torch')": ("1,000,000,000,000 pairs", "'auto'"),
     "solve(cloud(10**5, torch.cdist), reg=1)": ("10,000,000,000 entries", "8,589,934,592", "named"),
     "solve(rand(9, 9), rand(10**5, 1, 9), rand(10**5, 9), reg=1)": ("1,342 GiB", "256", "Split"),
@@ -46,6 +47,9 @@ import resource, signal, torch
 from torch import rand, vmap
 from otbatch import *
 def cloud(n, *metric): return PointCloud(rand(n, 2), rand(n, 2), *metric)
+def two_blobs(n):
+    x = rand(n, 2) / 200 + (rand(n, 1) < 0.5)
+    return x, x + 0.5
 def leaf(*shape): return rand(shape, requires_grad=True)
 def wide_grid(n, *batch):
     return solve(Grid((n, n)), reg=torch.tensor(1e4).expand(batch), engine="torch")

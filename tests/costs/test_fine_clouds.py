@@ -284,3 +284,28 @@ def test_float32_gradients_keep_their_digits_far_from_the_origin(numba):
         actual = gradient(PointCloud, x)
     assert "sparse" in routes
     assert relative_error(actual, gradient(distances, x.double())) < 2e-3
+
+
+@pytest.mark.parametrize("far", [1e5, 1e7, 1e9])
+@pytest.mark.parametrize("side", [0, 1])
+def test_an_unbalanced_problem_gives_up_a_very_far_point(numba, side, far):
+    clouds = [own.float() for own in trap("plain")[:2]]
+    weights = [torch.full((len(own),), 1 / len(own)).float() for own in clouds]
+    options = {"reg": REG, "unbalanced": 1.0, "engine": numba}
+    clouds[side][0] = far
+    with as_if_large() as routes:
+        solution = solve(PointCloud(*clouds), *weights, **options)
+        actual = solution.linear, solution.apply(torch.ones(M))
+    assert "sparse" in routes
+    weights[side][0] = 0
+    without = solve(PointCloud(*clouds), *weights, **options)
+    assert max(map(relative_error, actual, (without.linear, without.plan.sum(1)))) < 1e-3
+
+
+def test_a_float32_row_of_many_columns_is_summed_exactly(numba):
+    x, y = torch.rand(4, 2, dtype=torch.float32), torch.rand(200_000, 2, dtype=torch.float32)
+    with small_working_set(2**18), spy(Sparse, "sums") as passes:
+        solution = solve(PointCloud(x, y), reg=0.05, engine=numba)
+        sums = solution.apply(torch.ones(200_000))
+    assert passes.called
+    close(sums, [0.25] * 4, 1e-7)

@@ -131,7 +131,7 @@ class GridSums(Sums):
 
 
 def sums_of(form: Cost, eps: Tensor, may_read: bool) -> Sums:
-    """The fastest that are exact."""
+    """The fastest way to take the sums that is exact for this form."""
     if not isinstance(form, Separable) or max(form.shape) > WIDEST_BLOCK:
         return Sums(form, eps)
     return GridSums(form, eps) if may_read or form.is_narrow else Sums(form, eps)

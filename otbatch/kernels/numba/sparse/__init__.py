@@ -43,8 +43,9 @@ class _Distances:
 
 
 class _Anchor(NamedTuple):
-    """A search, and what its first pass has left for the later ones."""
+    """The search that has filled the store, and what its first pass has left for the later ones."""
 
+    h: np.ndarray
     scale: float
     search: Search
     store: Store
@@ -73,6 +74,10 @@ class SparsePass:
     def _search(self, logits: Logits, margin: float = 0.0, k: int = 1) -> Search:
         kind, dtype = self._distances.kind, self._distances.dtype
         h, x = self._in_bits(logits), self._rows.blocks(dtype)
+        has_mass = h > -math.inf
+        # Float32 needs small exponents. In float64, one huge entry must not round the others away.
+        origin = float(h.max()) if dtype == FLOAT32 and has_mass.any() else 0.0
+        h -= origin
         with np.errstate(over="ignore"):  # what the dtype cannot hold is as good as infinite
             psi, scale = h.round().astype(dtype), dtype.type(LOG2_E * logits.scale)
         return Search(
@@ -80,9 +85,10 @@ class SparsePass:
             x=x,
             y=self._columns.blocks(dtype),
             h=h,
+            origin=origin,
             psi=psi,
             factors=np.exp2(_difference(h, h.round())),
-            range_of_h=-float(h.min(initial=0, where=h > -math.inf)),
+            largest_h=float(np.abs(h).max(initial=0, where=has_mass)),
             scale=scale,
             depth=LOG2_E * logits.depth + margin,
             k=k,
@@ -111,28 +117,36 @@ class SparsePass:
         block_cost = LANES * len(search.h) * (1 + (d + channels) // _AXES_PER_PAIR)
         share_out(work, blocks, len(tasks), PAIRS_PER_RETURN // block_cost, fixed)
 
-        # A row's shift bounds the costs of the pairs that count for it.
-        largest_shift = max(memory.largest_shifts.max() for memory in memories)
-        is_too_coarse = largest_shift > LOG2_E * FLOAT32_OUTLIERS and search.h.max() == 0
-        if is_too_coarse and search.x.dtype == FLOAT32:
+        # In float32, a row's peak bounds the costs of the pairs that count for it.
+        lowest_peak = min(memory.lowest_peaks.min() for memory in memories)
+        has_columns = search.h.max() > -math.inf
+        if search.x.dtype == FLOAT32 and has_columns and lowest_peak < -LOG2_E * FLOAT32_OUTLIERS:
             self._distances.dtype = FLOAT64
         return search.x.dtype == self._distances.dtype
 
     def _drift(self, logits: Logits) -> np.ndarray | None:
-        """How far ``h`` has moved from the anchor's, if that still holds all the large terms."""
+        """How far ``h`` has moved from the anchor's, if the store still holds the large terms."""
         anchor = self._anchor
         if not anchor or anchor.scale != logits.scale:
             return None
-        drift = _difference(self._in_bits(logits), anchor.search.h)
-        is_near = drift.max() - drift.min() <= _MARGIN
-        return drift if is_near and anchor.search.x.dtype == self._distances.dtype else None
+        if anchor.search.x.dtype != self._distances.dtype:
+            return None
+        h = self._in_bits(logits)
+        has_mass = h > -math.inf
+        if not np.array_equal(has_mass, anchor.h > -math.inf) or not has_mass.any():
+            return None
+        drift = _difference(h, anchor.h)
+        drift[~has_mass] = drift[has_mass.argmax()]
+        return drift if np.ptp(drift) <= _MARGIN else None
 
     def _new_anchor(self, logits: Logits) -> _Anchor:
-        """It takes over the last one's memory."""
+        """An anchor at these logits. It reuses the memory of the last one's store."""
         last, search = self._anchor, self._search(logits, _MARGIN)
         has_store = last and last.search.x.dtype == search.x.dtype
         store = last.store if last and has_store else new_store(search)
-        return _Anchor(logits.scale, search, store, np.empty(self._rows.width))
+        return _Anchor(
+            self._in_bits(logits), logits.scale, search, store, np.empty(self._rows.width)
+        )
 
     def sums(
         self,
@@ -144,8 +158,10 @@ class SparsePass:
         rows, columns, drift = self._rows, self._columns, self._drift(logits)
         if drift is None or self._anchor is None:
             self._anchor = self._new_anchor(logits)
-        _, search, store, peaks = self._anchor
-        factors = search.factors if drift is None else search.factors * np.exp2(drift)
+        *_, search, store, peaks = self._anchor
+        factors, origin = search.factors, search.origin
+        if drift is not None:
+            factors, origin = factors * np.exp2(drift - drift.max()), origin + drift.max()
         product = SparseProduct(
             values=columns.arranged(values) * factors,
             power=power,
@@ -158,7 +174,7 @@ class SparsePass:
         )
         if not self._run(sum_rows, search, [product] * self._threads, len(values)):
             return self.sums(logits, values, power, offsets)
-        return rows.restored(peaks) / LOG2_E, rows.restored(product.sums) / LOG2_E**power
+        return rows.restored(peaks + origin) / LOG2_E, rows.restored(product.sums) / LOG2_E**power
 
     def flows(self, logits: Logits, masses: Tensor, cells: Tensor) -> Tensor:
         search, count = self._search(logits), int(cells.max()) + 1

@@ -4,16 +4,31 @@ Those columns are copied side by side, so that the block is like one of a dense 
 entries are ``2**(phi + psi - scale * C)``, where ``psi`` is the whole part of ``h``.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..blocks import DtypeLimits, choose_shifts, distances, exponentiate, limits_of
+from ..blocks import DtypeLimits, distances, exponentiate, limits_of
 from ..internals.annotations import Doubles, Indices, Reals, Reals2D
 from ..jit import routine, separate
-from ..simd import LANES, Pointer, at, converted, filled, load, maximum, pointer, store, total
-from ..tiles import transpose_rows
+from ..simd import (
+    LANES,
+    Pointer,
+    absolute,
+    at,
+    converted,
+    filled,
+    floor,
+    if_less,
+    load,
+    minimum,
+    pointer,
+    store,
+    total,
+)
+from ..tiles import row_peaks, transpose_rows
 from .search import Search, SearchMemory, find_candidates, new_search_memory
 
 
@@ -27,11 +42,14 @@ class BlockMemory(NamedTuple):
     psi: Reals
     values: Doubles
     phi: Reals
-    largest_shifts: Reals
-    """The largest ``phi`` so far, in each lane."""
+    peaks: Reals
+    """Each row's best score, which is ``-phi`` unless the row is too far off to have entries."""
+    lowest_peaks: Reals
+    """The least of them so far, in each lane."""
     costs: Reals
     entries: Reals
     tile: Reals
+    """Room for eight vectors, for any routine that needs it."""
     lanes: Indices
     """0 to 7."""
 
@@ -50,7 +68,8 @@ def new_block_memory(search: Search) -> BlockMemory:
         psi=aligned(width),
         values=np.empty(width),
         phi=aligned(LANES),
-        largest_shifts=np.zeros(LANES, search.y.dtype),
+        peaks=aligned(LANES),
+        lowest_peaks=np.zeros(LANES, search.y.dtype),
         costs=aligned(LANES * width),
         entries=aligned(LANES * width),
         tile=aligned(LANES * LANES),
@@ -82,7 +101,7 @@ def _gather_points(search: Search, memory: BlockMemory, width: int) -> None:
 
 @separate
 def find_entries(search: Search, memory: BlockMemory, block: int) -> int:
-    """Set ``costs``, ``phi`` and ``entries`` for this block of rows, and return their width."""
+    """Set ``costs``, ``peaks`` and ``entries`` for this block of rows, and return their width."""
     has_new_list = find_candidates(search, memory.search, block)
     width, psi = LANES * memory.search.lists[0, 0], pointer(memory.psi)
     if has_new_list:
@@ -91,9 +110,12 @@ def find_entries(search: Search, memory: BlockMemory, block: int) -> int:
     d, stride = memory.y.shape
     x, costs = at(pointer(search.x), block * LANES * d), pointer(memory.costs)
     distances(search.kind, x, pointer(memory.y), stride, d, costs, width)
-    phi, largest_shifts = pointer(memory.phi), pointer(memory.largest_shifts)
-    store(phi, 0, choose_shifts(costs, width, search.scale, psi, memory.limits.eps))
-    store(largest_shifts, 0, maximum(load(phi, 0), load(largest_shifts, 0)))
+    peaks = 0.0 - floor(0.0 - row_peaks(costs, width, filled(costs, -search.scale), psi))
+    store(pointer(memory.peaks), 0, peaks)
+    store(pointer(memory.lowest_peaks), 0, minimum(peaks, load(pointer(memory.lowest_peaks), 0)))
+    # The exponents of a row with a larger peak would be all rounding, so its entries are 0.
+    phi = pointer(memory.phi)
+    store(phi, 0, if_less(absolute(peaks), 8 / memory.limits.eps, 0.0 - peaks, -math.inf))
     exponentiate(costs, pointer(memory.entries), width, search.scale, phi, psi)
     return width
 

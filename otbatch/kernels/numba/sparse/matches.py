@@ -11,7 +11,7 @@ from .entries import BlockMemory, column_at, find_entries, gather, sum_block
 from .heap import clear_heap, push_each
 from .search import Search
 
-_ROUNDED = 1 + 1e-6  # a score, which is never positive, rounds to no less than this times itself
+_ROUNDING = 1e-6  # of a score in float32, relative to it
 
 
 class BestColumns(NamedTuple):
@@ -38,7 +38,7 @@ def _collect(
             column = column_at(memory, j)
             own = load(h, column) - converted(h, load(costs, j)) * search.scale
             push_each(scores, columns, search.k, own, column, pointer(memory.search.vector))
-            least[0] = scores[0] * _ROUNDED - 1
+            least[0] = scores[0] - 1 - _ROUNDING * abs(scores[0])
 
 
 @kernel("the best matches of large clouds")
@@ -52,7 +52,9 @@ def find_best_columns(
         width = find_entries(search, memory, block)
         sum_block(memory, width, pointer(search.factors), at(log_totals, block * LANES))
         logs = log2(load(log_totals, block * LANES))
-        store(log_totals, block * LANES, logs - converted(log_totals, load(pointer(memory.phi), 0)))
+        store(
+            log_totals, block * LANES, logs + converted(log_totals, load(pointer(memory.peaks), 0))
+        )
         for row in range(LANES):
             start = (block * LANES + row) * search.k
             scores, columns = at(pointer(best.scores), start), at(pointer(best.columns), start)

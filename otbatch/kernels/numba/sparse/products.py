@@ -6,7 +6,7 @@ import numpy as np
 
 from ..internals.annotations import Doubles, Doubles2D, Indices, Reals
 from ..jit import kernel, routine
-from ..simd import LANES, at, clamp, converted, filled, load, pointer, store, total
+from ..simd import LANES, Pointer, at, clamp, converted, filled, load, pointer, store, total
 from ..threads import claim
 from .entries import BlockMemory, column_at, find_entries, sum_block, transposed_tile
 from .search import Search
@@ -48,15 +48,13 @@ def _multiply_by_logs(
 
 
 @routine
-def _sum_channels(memory: BlockMemory, product: SparseProduct, block: int, width: int) -> None:
-    """From the entries in ``memory``, or from the store if ``width`` is negative."""
-    for channel in range(len(product.values)):
-        values = at(pointer(product.values), channel * product.values.shape[1])
-        sums = at(pointer(product.sums), channel * product.sums.shape[1] + block * LANES)
-        if width < 0:
-            stored_sums(product.store, block, values, sums)
-        else:
-            sum_block(memory, width, values, sums)
+def _values(product: SparseProduct, channel: int) -> Pointer:
+    return at(pointer(product.values), channel * product.values.shape[1])
+
+
+@routine
+def _sums(product: SparseProduct, channel: int, block: int) -> Pointer:
+    return at(pointer(product.sums), channel * product.sums.shape[1] + block * LANES)
 
 
 @kernel("the sums over large clouds")
@@ -70,15 +68,17 @@ def sum_rows(cursor: Indices, search: Search, memory: BlockMemory, product: Spar
         if product.is_first:
             kept.starts[block] = NOT_STORED
         if kept.starts[block] != NOT_STORED and not product.power:
-            _sum_channels(memory, product, block, -1)
+            for channel in range(len(product.values)):
+                stored_sums(kept, block, _values(product, channel), _sums(product, channel, block))
             continue
         width = find_entries(search, memory, block)
-        store(peaks, block * LANES, 0.0 - converted(peaks, load(pointer(memory.phi), 0)))
+        store(peaks, block * LANES, converted(peaks, load(pointer(memory.peaks), 0)))
         if product.is_first and free + width <= end_of_room:
             free = keep_block(kept, memory, width, block, free)
         if product.power:
             _multiply_by_logs(search, memory, product, block, width)
-        _sum_channels(memory, product, block, width)
+        for channel in range(len(product.values)):
+            sum_block(memory, width, _values(product, channel), _sums(product, channel, block))
     return first >= end
 
 

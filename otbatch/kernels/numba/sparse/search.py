@@ -49,12 +49,15 @@ class Search(NamedTuple):
     """As ``Tree.blocks``, and so is ``y``."""
     y: Reals3D
     h: Doubles
-    """In the order of the columns' tree, with -inf in the padding. Its largest entry is 0."""
+    """In the order of the columns' tree, with -inf in the padding."""
+    origin: float
+    """The constant that has been subtracted from ``h``."""
     psi: Reals
-    """The nearest integers."""
+    """The integers that are nearest to ``h``."""
     factors: Doubles
     """``2**(h - psi)``."""
-    range_of_h: float
+    largest_h: float
+    """The largest absolute value of its finite entries."""
     scale: Real
     depth: float
     k: int
@@ -74,7 +77,7 @@ class SearchMemory(NamedTuple):
     heap: Doubles
     heap_columns: Indices
     scores: Doubles
-    """At the box's centre, of the columns on the list above it."""
+    """At the box's centre, of the columns on the list above it. It is free after a search."""
 
 
 def new_search_memory(search: Search) -> SearchMemory:
@@ -165,7 +168,7 @@ def _strike_out(
     floor = _score_at_centre(search, memory, given, count) - search.depth
     if search.k > 1:
         floor = min(floor, _score_of_k_columns(search, memory, given, count))
-    floor -= _ROUNDING * (abs(floor) + search.range_of_h)
+    floor -= _ROUNDING * (abs(floor) + search.largest_h)
     survivors, scores = 0, pointer(memory.scores)
     for place in range(count):
         best = load(scores, place * LANES) + _gains(search, memory.box, given[place])
