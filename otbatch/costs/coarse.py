@@ -26,6 +26,7 @@ _FAR, _FULLEST_CLUSTERS = 1000.0, 0.9
 # If a side is this many times below the root of the working set, the time goes to the other side's
 # vectors, where the dense kernel is faster.
 _SKINNY = 8
+_STORED_SETS = 2  # working sets of pairs. A dense kernel stores so many, and is then as fast.
 _SAMPLED_POINTS = 128
 # Over the root of their problem's reg: the width of a cloud's cubes, and a grid's widest cell.
 _CUBE, _WIDEST_PAIR = 0.6, 1.5
@@ -61,13 +62,15 @@ def may_be_fine(problem: Problem) -> bool:
 def fine_clouds(cloud: Cloud, problem: Problem) -> Tensor:
     """Which samples of a batch of clouds are fine."""
     a, b, reg = problem.a, problem.b, problem.settings.widen(problem.reg)
+    n, m, room = a.shape[1], b.shape[1], working_set(a)
+    unstored = 1 - _STORED_SETS * room / (n * m)
+    if unstored <= 0:
+        return torch.zeros_like(reg, dtype=torch.bool)
     shares = _near_share(cloud.x, a, reg).maximum(_near_share(cloud.y, b, reg))
     spread = cloud.survey(a > 0, b > 0, may_read=True).spread
     is_fine = shares <= _FULLEST
-    n, m, room = a.shape[1], b.shape[1], working_set(a)
     if (_SKINNY * min(n, m)) ** 2 > room:
-        # The more pairs there are, the fewer of them a dense kernel can store.
-        is_fine |= shares <= _FULLEST_UNSTORED * (1 - 2 * room / (n * m))
+        is_fine |= shares <= _FULLEST_UNSTORED * unstored
         is_fine |= (shares <= _FULLEST_CLUSTERS) & (spread > _FAR * reg)
     return is_fine & (spread < LIMITS[reg.dtype].resolvable * reg)
 

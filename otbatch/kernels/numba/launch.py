@@ -35,7 +35,7 @@ from .work import Context, Layout, Sharing
 _UNINTERRUPTED = 8 * PAIRS_PER_RETURN
 _LEAST_PART = 2**17  # pairs: a shorter pass is over before another thread has started
 # The more coordinates a large cloud has, the dearer its pairs are to compute again. So it stores
-# `dimension**2 / 8` working sets of the kernel, and of the cost, which it needs far less often.
+# `2 + dimension**2 / 8` working sets of the kernel, and of the cost, which it needs far less often.
 _MOST_SETS = 96  # of float32, in all: 1.5 GiB
 _MOST_COST_SETS = 8
 
@@ -130,7 +130,7 @@ def _kept_rows(sizes: _Sizes) -> tuple[int, int]:
     of_kernel = of_cost = sizes.n * sizes.m
     if sizes.dimension and of_kernel > sizes.working_set:
         room = _MOST_SETS * sizes.working_set * FLOAT32.itemsize // sizes.dtype.itemsize
-        wanted = math.ceil(sizes.dimension**2 / 8) * sizes.working_set
+        wanted = (2 + sizes.dimension**2 // 8) * sizes.working_set
         of_kernel = min(of_kernel, wanted, room)
         of_cost = min(of_kernel, _MOST_COST_SETS * sizes.working_set, room - of_kernel)
     pairs_per_row = parts * sizes.m
