@@ -87,7 +87,7 @@ def test_mass_crosses_between_many_clusters_and_to_an_outlier(accelerator, form,
 def test_mass_crosses_between_fine_clouds(numba):
     x, y = lifted_clouds(400, height=3.0)
     with (
-        small_working_set(10**5),
+        small_working_set(50_000),
         pytest.MonkeyPatch.context() as patch,
         spy(multiscale, "solve") as from_coarse_to_fine,
         spy(IterativeNewton, "_solve") as steps,
