@@ -36,6 +36,11 @@ class GridAxis(NamedTuple):
             separations = distances.minimum(self.size * self.spacing - distances)
         return self.line_costs(separations)
 
+    def cost_rows(self, like: Tensor, rows: Tensor | None = None) -> Tensor:
+        """The costs (..., size) from these cells (...), or from all, in the dtype of ``like``."""
+        places = torch.arange(self.size, dtype=like.dtype, device=like.device)
+        return self.costs(((places if rows is None else rows)[..., None] - places) * self.spacing)
+
 
 def as_floats(spacing: Sequence[float], metric: str, periodic: Sequence[bool]) -> tuple[float, ...]:
     """A grid's ``Settings.cost_floats``: the spacings, the power, and 1 for each periodic axis.
@@ -58,15 +63,6 @@ def axes_from(shape: Sequence[int], floats: Sequence[float]) -> tuple[GridAxis, 
 
 def grid_axes(settings: Settings) -> tuple[GridAxis, ...]:
     return axes_from(settings.cost_integers, settings.cost_floats)
-
-
-def axis_costs(settings: Settings, device: torch.device) -> list[Tensor]:
-    """Each axis's matrix of costs (size, size), in the working dtype."""
-    matrices = []
-    for axis in grid_axes(settings):
-        places = torch.arange(axis.size, dtype=settings.working_dtype, device=device)
-        matrices.append(axis.costs((places[:, None] - places) * axis.spacing))
-    return matrices
 
 
 def diameter(axes: Sequence[GridAxis]) -> float:

@@ -1,6 +1,6 @@
 """Pick a grid's columns one axis at a time.
 
-Each turn exchanges the column's place along one axis for the row's, and moves that axis from the
+Each step exchanges the column's place along one axis for the row's, and moves that axis from the
 front of the cells' order to its end.
 """
 
@@ -12,12 +12,6 @@ from torch import Tensor
 from .axes import GridAxis
 from .base import row_tiles
 from .picking import draw_in_rows
-
-
-def _scaled_costs(axis: GridAxis, targets: Tensor, reg: Tensor) -> Tensor:
-    """``C / reg`` (B, count, size) along the axis, from the places ``targets`` (B or 1, count)."""
-    places = torch.arange(axis.size, dtype=reg.dtype, device=reg.device)
-    return axis.costs((targets[..., None] - places) * axis.spacing) / reg[:, None, None]
 
 
 def best_on_grid(axes: Sequence[GridAxis], h: Tensor, reg: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -43,7 +37,7 @@ def _best_on_lines(
     leaders, places = scores[..., 0].contiguous(), torch.arange(size, device=reg.device)
     per_cell = leaders.new_empty(()).expand(samples, size + sources * length)
     for targets in row_tiles(size, per_cell):
-        costs = _scaled_costs(axis, places[None, targets], reg)[:, None]
+        costs = axis.cost_rows(reg, places[targets]) / reg[:, None, None, None]
         for own in row_tiles(lines, per_cell.expand(costs.shape[2], -1, -1)):
             # Only the lists with the best first entries can hold the best of all.
             _, chosen = (leaders[:, own, None] - costs).topk(sources)
@@ -59,7 +53,7 @@ def _best_on_lines(
 def draw_on_grid(
     axes: Sequence[GridAxis], sums: Sequence[Tensor], reg: Tensor, rows: Tensor, uniforms: Tensor
 ) -> Tensor:
-    """Draw a column for each of ``rows`` (B, count), going back through the turns.
+    """Draw a column for each of ``rows`` (B, count), from the last axis to the first.
 
     Args:
         sums: For each axis, the log-sum-exp over the axes before it: (B, lines, size).
@@ -70,7 +64,8 @@ def draw_on_grid(
         axis, lines = axes[index], sums[index]
         for own in row_tiles(rows.shape[1], lines[:, 0]):
             line, target = cells[:, own] // axis.size, cells[:, own] % axis.size
-            logits = lines.take_along_dim(line[..., None], 1) - _scaled_costs(axis, target, reg)
+            costs = axis.cost_rows(reg, target) / reg[:, None, None]
+            logits = lines.take_along_dim(line[..., None], 1) - costs
             each = torch.arange(line.shape[1], device=rows.device)
             source = draw_in_rows(logits, each, uniforms[:, own, index])
             cells[:, own] = source * lines.shape[1] + line

@@ -79,13 +79,9 @@ class Separable(Cost):
         widest = 1 + int(min(reach, axis.size, WIDEST_BLOCK - 1))
         return math.ceil(axis.size / math.ceil(axis.size / widest))
 
-    def _costs_along(self, axis: GridAxis) -> Tensor:
-        coordinates = self._coordinates(axis)
-        return axis.costs(coordinates - coordinates[:, None])
-
     def multiplier(self, reg: Tensor, marked: Marked = ()) -> "_Multiplier":
         """The product with ``exp(-C / reg)``. Exact if the grid ``is_narrow``."""
-        costs = [self._costs_along(axis) for axis in self.axes]
+        costs = [axis.cost_rows(self._like) for axis in self.axes]
         factors = [(-own / reg[:, None, None]).exp() for own in costs]
         for index in marked:
             factors[index] = factors[index] * costs[index]
@@ -110,7 +106,7 @@ class Separable(Cost):
     def _lifted_multiplier(self, reg: Tensor, order: int) -> Multiply:
         """The product with ``exp(KERNEL_LIFT - C / reg) * (C / reg)**order``, in float32."""
         lift = KERNEL_LIFT / len(self.axes)
-        costs = [self._costs_along(axis) / reg[:, None, None] for axis in self.axes]
+        costs = [axis.cost_rows(self._like) / reg[:, None, None] for axis in self.axes]
         factors = [lifted(own, lift) for own in costs]
         if order == 0:
             return _Multiplier(factors)

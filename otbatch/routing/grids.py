@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..algorithm.batch import Batch, Table
-from ..costs.axes import GridAxis, axis_costs, grid_axes, wraps_around
+from ..costs.axes import GridAxis, grid_axes, wraps_around
 from .route import Route
 
 
@@ -36,8 +36,9 @@ def _mean_pairs_with_mass(batch: Batch) -> float:
 def _as_matrix(batch: Batch) -> Batch:
     settings = batch.settings
     matrix = torch.zeros(1, 1, dtype=settings.dtype, device=batch.a.device)
-    for costs in axis_costs(settings, batch.a.device):
-        matrix = matrix[:, None, :, None] + costs.to(settings.dtype)[:, None]
+    for axis in grid_axes(settings):
+        costs = axis.cost_rows(settings.widen(batch.reg)).to(settings.dtype)
+        matrix = matrix[:, None, :, None] + costs[:, None]
         matrix = matrix.flatten(2).flatten(0, 1)
     shared = Table.of(matrix[None], (len(batch),))
     return replace(batch, x=shared, settings=settings._replace(kind="dense"))

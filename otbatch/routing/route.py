@@ -110,6 +110,7 @@ def choose_route(facts: Facts) -> Route:
     # budget often has one, and `normalize` reports none.
     rarely_has_status = newton is not None or settings.kind == "scores"
     may_be_cloud = takes_samples and offer.cloud_pairs is not None
+    is_refined = promises_accuracy(settings.stopping_tol())
     return Route(
         engine=tuned if takes_samples else None,
         offer=offer,
@@ -121,9 +122,7 @@ def choose_route(facts: Facts) -> Route:
         budget=settings.n_iter - newton.steps if newton else settings.n_iter,
         newton=newton,
         tighter_tols=_tighter_tols(settings),
-        retries_in_float64=may_narrow
-        and may_be_cloud
-        and promises_accuracy(settings.stopping_tol()),
+        retries_in_float64=may_narrow and may_be_cloud and is_refined,
         direct=offer.run_step if takes_samples and rarely_has_status else None,
     )
 

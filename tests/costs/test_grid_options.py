@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from otbatch import Grid, SinkhornLoss, barycenter, divergence, solve
-from otbatch.costs.axes import axis_costs, grid_axes
+from otbatch.costs.axes import grid_axes
 from otbatch.costs.separable import Separable
 from otbatch.routing import grids, multiscale
 
@@ -119,9 +119,9 @@ def test_the_gradient_in_reg_survives_far_moves_at_a_fine_blur(periodic):
 
 @each_option
 def test_the_axes_costs_add_up_to_the_matrix(options):
-    grid, cpu = Grid((4, 5), (1.0, 0.3), **options), torch.device("cpu")
+    grid = Grid((4, 5), (1.0, 0.3), **options)
     settings = solve(grid, reg=1.0, engine="torch")._problem.settings
-    first, second = axis_costs(settings, cpu)
+    first, second = (axis.cost_rows(torch.zeros(0)) for axis in grid_axes(settings))
     close((first[:, None, :, None] + second[:, None]).view(20, 20), grid_cost(grid))
 
 

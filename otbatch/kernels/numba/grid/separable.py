@@ -21,9 +21,8 @@ digits of one number in this base, its ``orders``."""
 # There is room for this many tiles for each block, of which a stage mostly keeps four. A very long
 # line needs more while it is hot, and may have this many numbers for them.
 _TILES, _MOST_TILTS = 12, 2**25
-_LINES = (
-    2 * LANES + 3
-)  # of the scratch: eight sources, eight targets, and three for one line's work
+# Of the scratch: eight sources, eight targets, and three for one line's work.
+_LINES = 2 * LANES + 3
 
 
 NO_GRID = SeparableGrid(
