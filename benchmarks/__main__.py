@@ -12,6 +12,7 @@ import torch
 from . import (
     cliffs,
     compilation,
+    exact,
     family,
     fine,
     jobs,
@@ -38,6 +39,7 @@ LONG = (
     "race",
     "unrolled",
     "family",
+    "exact",
     "fine",
     "jobs",
     "cliffs",
@@ -72,6 +74,7 @@ def main() -> None:
         "sensitive": lambda: sensitive.run(device),
         "unrolled": lambda: unrolled.run(device),
         "family": lambda: family.run(device),
+        "exact": lambda: exact.run(device),
         "fine": lambda: fine.run(device),
         "jobs": lambda: jobs.run(device),
         "cliffs": lambda: cliffs.run(device),

@@ -5,6 +5,7 @@ The names in ``__all__`` are the public interface. Every submodule is private.
 
 from .compat.geomloss import SamplesLoss
 from .compat.pot import sinkhorn, sinkhorn2
+from .compat.pot_exact import emd, emd2
 from .compat.pot_unbalanced import sinkhorn_unbalanced, sinkhorn_unbalanced2
 from .core.status import OTError, OTWarning, Status
 from .costs import Grid, PointCloud
@@ -12,6 +13,7 @@ from .debiased import divergence
 from .methods.barycenter import barycenter
 from .methods.gromov_wasserstein import gromov
 from .methods.normalization import normalize
+from .methods.unregularized import assign, exact
 from .nn import PointCloudLoss, SinkhornLoss
 from .solution import Solution
 from .solver import solve
@@ -28,8 +30,12 @@ __all__ = [
     "SinkhornLoss",
     "Solution",
     "Status",
+    "assign",
     "barycenter",
     "divergence",
+    "emd",
+    "emd2",
+    "exact",
     "gromov",
     "normalize",
     "sinkhorn",

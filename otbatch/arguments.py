@@ -21,6 +21,7 @@ AnyCost = TensorLike | GroundCost
 Unbalanced = float | tuple[float, float] | None
 
 CHECKS = ("warn", "raise", "ignore")
+WITHOUT_REG = " For no regularisation, use otbatch.exact, emd2 or assign."
 
 _REAL = (int, float, numbers.Real)
 
@@ -49,7 +50,10 @@ def check_reg(reg: Any, name: str = "reg") -> None:
     elif isinstance(reg, bool) or not isinstance(reg, _REAL):
         raise TypeError(f"{name} is a {type(reg).__name__}. Pass a positive number or a tensor.")
     elif not 0 < float(reg) < math.inf:
-        raise ValueError(f"{name} is {reg!r}. Pass a positive, finite number in the cost's units.")
+        raise ValueError(
+            f"{name} is {reg!r}. Pass a positive, finite number in the cost's units."
+            + (WITHOUT_REG if reg == 0 else "")
+        )
 
 
 def check_flag(name: str, value: Any) -> None:

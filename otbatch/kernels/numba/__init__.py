@@ -13,6 +13,7 @@ from . import derivatives, unrolled
 from .coverage import offer
 from .derivatives import find_loose
 from .evaluation import evaluate, extend
+from .exact import find_vertices
 from .solving import solve
 from .unrolled import normalize
 from .unrolled.padding import unpadded
@@ -21,6 +22,7 @@ __all__ = [
     "evaluate",
     "extend",
     "find_loose",
+    "find_vertices",
     "normalize",
     "offer",
     "pull_back",

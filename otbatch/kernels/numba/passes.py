@@ -128,5 +128,4 @@ def take_least(work: Work, memory: Pointer, size: int) -> None:
 @routine
 def is_interrupted(work: Work) -> bool:
     """Count an iteration. A sample can take too long for Ctrl-C to wait for."""
-    watch = work.context.watch
-    return watch.poll != 0 and sees_interrupt(watch)
+    return sees_interrupt(work.context.watch, 1)

@@ -401,9 +401,30 @@ def largest(builder: Builder, vector: Vector) -> Any:
     return _fold(builder, vector, lambda x, y: maximum(builder, x, y))
 
 
+@_reduction
+def smallest(builder: Builder, vector: Vector) -> Any:
+    return _fold(builder, vector, lambda x, y: minimum(builder, x, y))
+
+
+def _lanes_where(builder: Builder, number: Any, comparison: str, vector: Vector) -> Any:
+    lanes = builder.fcmp_ordered(comparison, broadcast(builder, number), vector)
+    return builder.zext(builder.bitcast(lanes, ir.IntType(LANES)), I64)
+
+
 @integer_primitive
 def any_less(builder: Builder, number: Any, vector: Vector) -> Any:
     """1 if the number, which has the vector's dtype, is below one of its lanes; otherwise 0."""
-    lanes = builder.fcmp_ordered("<", broadcast(builder, number), vector)
-    bits = builder.bitcast(lanes, ir.IntType(LANES))
-    return builder.zext(builder.icmp_unsigned("!=", bits, bits.type(0)), I64)
+    bits = _lanes_where(builder, number, "<", vector)
+    return builder.zext(builder.icmp_unsigned("!=", bits, I64(0)), I64)
+
+
+@integer_primitive
+def equal_lanes(builder: Builder, number: Any, vector: Vector) -> Any:
+    """A bit for each lane that equals the number, which has the vector's dtype."""
+    return _lanes_where(builder, number, "==", vector)
+
+
+@integer_primitive
+def lowest_bit(builder: Builder, bits: Any) -> Any:
+    """The place of the lowest bit that is set."""
+    return builder.cttz(bits, ir.IntType(1)(0))

@@ -130,10 +130,12 @@ NO_WATCH = Watch(0, 0, np.empty(0))
 
 
 @routine
-def sees_interrupt(watch: Watch) -> bool:
-    """Count an iteration, and poll if it is time to."""
+def sees_interrupt(watch: Watch, iterations: int) -> bool:
+    """Count these iterations, and poll if it is time to."""
+    if watch.poll == 0:
+        return False
     notes = pointer(watch.notes)
-    notes[_VISITED] += watch.iteration_cost
+    notes[_VISITED] += iterations * watch.iteration_cost
     if notes[_VISITED] < PAIRS_PER_RETURN // 4:
         return False
     notes[_VISITED] = 0.0

@@ -1,0 +1,147 @@
+"""One sample as a flow network, whose nodes are the columns and then the rows.
+
+Masses are integers, so no rounding can make the search cycle. The plan is held as its edges: the
+pairs that carry mass. They always form a forest, so the plan is a vertex, and there are fewer of
+them than nodes. Edge ``e`` is the arc ``2 e`` from its row and the arc ``2 e + 1`` from its column.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..internals.annotations import Doubles, Indices, Reals
+from ..jit import routine
+from ..simd import LANES, Pointer, as_float64, at, pointer
+
+NONE = -1
+
+
+class Shape(NamedTuple):
+    rows: int
+    columns: int
+    width: int
+    """The columns, rounded up to whole vectors. It is also the first row's node."""
+
+
+class Network(NamedTuple):
+    """One thread's memory."""
+
+    costs: Reals
+    """(rows, width). What lies beyond the columns has no effect, because its price is -inf."""
+    bins: Indices
+    """Each node's index in the user's weights."""
+    balances: Indices
+    """The mass that each row has yet to send, and that each column has room for."""
+    potentials: Doubles
+    """``g`` for a column, and ``-f`` for a row."""
+    first_arcs: Indices
+    """Where each node's list of arcs begins. The last entry is for the list of unused edges."""
+    next_arcs: Indices
+    heads: Indices
+    """The node that each arc leads to."""
+    flows: Indices
+    """The mass on each edge."""
+    queue: Indices
+    """The nodes that the present search has reached, in that order."""
+    arrivals: Indices
+    """The arc by which it reached each one; ``NONE`` if that pair is no edge."""
+    scanned: Indices
+    """The rows in the queue."""
+    scans_before: Indices
+    """How many of those it had scanned when it reached a column by a pair that is no edge."""
+    distances: Doubles
+    """From the search's source to each node in the queue."""
+    estimates: Doubles
+    """The least distance found so far to each column that is not in the queue; else +inf."""
+    prices: Doubles
+    """The potentials of those columns; else -inf."""
+
+
+def allocate_network(n: int, m: int, dtype: Any) -> Network:
+    """For up to ``n`` by ``m`` bins either way round, and one more row."""
+    nodes = n + m + 2 * LANES
+    return Network(
+        costs=np.empty((n + LANES) * (m + LANES), dtype),
+        bins=np.empty(nodes, np.int64),
+        balances=np.empty(nodes, np.int64),
+        potentials=np.empty(nodes),
+        first_arcs=np.empty(nodes, np.int64),
+        next_arcs=np.empty(2 * nodes, np.int64),
+        heads=np.empty(2 * nodes, np.int64),
+        flows=np.empty(nodes, np.int64),
+        queue=np.empty(nodes, np.int64),
+        arrivals=np.empty(nodes, np.int64),
+        scanned=np.empty(nodes, np.int64),
+        scans_before=np.empty(nodes, np.int64),
+        distances=np.empty(nodes),
+        estimates=np.empty(nodes),
+        prices=np.empty(nodes),
+    )
+
+
+@routine
+def costs_of(network: Network, shape: Shape, row: int) -> Pointer:
+    """The costs from this node to the columns."""
+    return at(pointer(network.costs), (row - shape.width) * shape.width)
+
+
+@routine
+def ends_of(network: Network, edge: int) -> tuple[int, int]:
+    """Its row and its column."""
+    return network.heads[2 * edge + 1], network.heads[2 * edge]
+
+
+@routine
+def cost_of(network: Network, shape: Shape, edge: int) -> float:
+    row, column = ends_of(network, edge)
+    return as_float64(costs_of(network, shape, row)[column])
+
+
+@routine
+def tail(network: Network, arc: int) -> int:
+    """The node that the arc leaves."""
+    return network.heads[arc ^ 1]
+
+
+@routine
+def clear_edges(network: Network, shape: Shape) -> None:
+    for node in range(shape.width + shape.rows):
+        network.first_arcs[node] = NONE
+        network.flows[node] = 0
+        network.next_arcs[2 * node] = 2 * node + 2
+    network.first_arcs[-1] = 0
+
+
+@routine
+def _link(network: Network, arc: int, node: int) -> None:
+    network.next_arcs[arc] = network.first_arcs[node]
+    network.first_arcs[node] = arc
+
+
+@routine
+def _unlink(network: Network, arc: int, node: int) -> None:
+    earlier = network.first_arcs[node]
+    if earlier == arc:
+        network.first_arcs[node] = network.next_arcs[arc]
+        return
+    while network.next_arcs[earlier] != arc:
+        earlier = network.next_arcs[earlier]
+    network.next_arcs[earlier] = network.next_arcs[arc]
+
+
+@routine
+def add_edge(network: Network, row: int, column: int) -> int:
+    """Join two trees by an edge without mass, and return its arc from the row."""
+    arc = network.first_arcs[-1]
+    _unlink(network, arc, -1)
+    network.heads[arc], network.heads[arc + 1] = column, row
+    _link(network, arc, row)
+    _link(network, arc + 1, column)
+    return arc
+
+
+@routine
+def remove_edge(network: Network, edge: int) -> None:
+    for arc in range(2 * edge, 2 * edge + 2):
+        _unlink(network, arc, tail(network, arc))
+    _link(network, 2 * edge, -1)

@@ -1,0 +1,157 @@
+"""``exact`` and ``assign``: transport without regularisation.
+
+This file checks the arguments and forms the differentiable value. ``operator`` finds the plan.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...arguments import AnyCost, Options, ground_cost, make_problem
+from ...core import limits
+from ...core.arrays import TensorLike, from_array
+from ...core.precision import divide, zero_nonfinite
+from ...core.problem import Problem
+from ...core.status import FAILED, NOT_CONVERGED
+from ...costs.description import Bins, general_form
+from ...ops import private
+from ...routing.engines import INSTALLED
+from ..first_order import once
+from .operator import optimal_matching, optimal_vertex
+
+_UNSOLVED = FAILED | NOT_CONVERGED
+
+
+class ExactSolution(NamedTuple):
+    linear: Tensor
+    """The least cost (...), which is differentiable once. Nothing else here has a gradient."""
+    f: Tensor
+    """With ``g``, optimal potentials: ``f + g <= C``, and ``<a, f> = <b, g> = linear / 2``."""
+    g: Tensor
+    status: Tensor
+    rows: Tensor
+    """With the next two, the plan as a list (..., n + m) of entries. The unused ones have mass 0."""
+    columns: Tensor
+    masses: Tensor
+
+    @property
+    def converged(self) -> Tensor:
+        return (self.status & _UNSOLVED) == 0
+
+    @property
+    def plan(self) -> Tensor:
+        """(..., n, m). It is a vertex, so at most ``n + m - 1`` of its entries are not 0."""
+        batch = self.status.shape
+        n, m = (math.prod(potential.shape[len(batch) :]) for potential in (self.f, self.g))
+        entries = private.unmapped(self.status).numel() * n * m
+        limits.check_memory("The plan", entries, "Read rows, columns and masses.", self.f.itemsize)
+        blank = torch.where(self.converged, 0.0, math.nan).to(self.masses.dtype)
+        blank = blank[..., None].expand(*batch, max(n * m, 1))
+        flat = blank.scatter_add(-1, self.rows * m + self.columns, self.masses)
+        return flat[..., : n * m].reshape(*batch, n, m)
+
+
+def exact(
+    cost: AnyCost, a: TensorLike | None = None, b: TensorLike | None = None, *, check: str = "warn"
+) -> ExactSolution:
+    """Minimise ``<P, C>`` over the plans between ``a`` and ``b``, with no regularisation.
+
+    It needs the extra ``cpu``. The duality gap certifies each sample to rounding.
+
+    Args:
+        cost, a, b, check: As in ``solve``. The matrix of a ``PointCloud`` or a ``Grid`` is formed.
+
+    >>> exact(torch.tensor([[0.0, 1.0], [1.0, 0.0]]), torch.tensor([0.75, 0.25])).plan
+    tensor([[0.5000, 0.2500],
+            [0.0000, 0.2500]])
+    """
+    cost, a, b = map(from_array, (cost, a, b))
+    problem, (bins_a, bins_b) = _checked("exact", cost, a, b, check)
+    rows, columns, masses, linear, f, g, one_sided_g, status = optimal_vertex(problem)
+
+    value = linear
+    if problem.x is not None:
+        value = (masses * _costs_at(problem, rows, columns).where(masses > 0, 0)).sum(-1)
+    if problem.settings.weights == "any":
+        value = value + _term_in_weights(problem, linear, f, one_sided_g)
+    is_solved, dtype = (status & _UNSOLVED) == 0, problem.settings.dtype
+    value = value.where(is_solved, math.nan).to(dtype)
+
+    def for_user(potential: Tensor, bins: tuple[int, ...]) -> Tensor:
+        potential = zero_nonfinite(potential).where(is_solved[..., None], math.nan).to(dtype)
+        return potential[..., : math.prod(bins)].unflatten(-1, bins)
+
+    has_padded_rows = a is not None and a.dtype == torch.bool  # whose costs must not bound g
+    f, g = for_user(f, bins_a), for_user(one_sided_g if has_padded_rows else g, bins_b)
+    return ExactSolution(once(value), f, g, status, rows, columns, masses.to(dtype))
+
+
+def assign(
+    cost: AnyCost, a: TensorLike | None = None, b: TensorLike | None = None, *, check: str = "warn"
+) -> Tensor:
+    """The cheapest one-to-one matching in which every bin of the smaller side has a partner.
+
+    This is SciPy's ``linear_sum_assignment``, batched. It needs the extra ``cpu``.
+
+    Args:
+        cost: A tensor (..., n, m) or a ``PointCloud``. +inf forbids a pair.
+        a, b: Boolean masks (..., n) and (..., m), false on padding.
+        check: How a sample with a NaN cost or with no such matching is reported, as in ``solve``.
+
+    Returns:
+        Each row's column (..., n), or -1 for a row that has none. All rows of a bad sample have -1.
+
+    >>> assign(torch.tensor([[3.0, 1.0], [2.0, 2.0], [0.0, 1.0]]))
+    tensor([ 1, -1,  0])
+    """
+    cost, a, b = map(from_array, (cost, a, b))
+    for name, mask in (("a", a), ("b", b)):
+        if isinstance(mask, Tensor) and mask.dtype != torch.bool:
+            raise TypeError(
+                f"{name} has dtype {mask.dtype}. Pass a mask, such as {name}.bool(). For weights, "
+                "use otbatch.exact."
+            )
+    problem, (bins_a, _) = _checked("assign", cost, a, b, check)
+    return optimal_matching(problem)[..., : math.prod(bins_a)]
+
+
+def _checked(
+    call: str, cost: AnyCost, a: Tensor | None, b: Tensor | None, check: str
+) -> tuple[Problem, Bins]:
+    """The problem's ``reg`` has no effect. Its engine is one that has no fallback."""
+    if not INSTALLED["numba"]:
+        raise ImportError(f"{call} needs Numba. Install otbatch with its 'cpu' extra.")
+    cost = ground_cost(cost)
+    return make_problem(cost, a, b, 1.0, *Options(engine="torch", check=check)), cost.bins()
+
+
+def _pick(table: Tensor, indices: Tensor) -> Tensor:
+    """``table[..., indices, :]`` in each sample. A shared table is not expanded, in either pass."""
+    *batch, length, width = table.shape
+    offsets = length * torch.arange(math.prod(batch), device=table.device).view(*batch, 1)
+    places = offsets + indices
+    return table.reshape(-1, width).index_select(0, places.flatten()).view(*places.shape, width)
+
+
+def _costs_at(problem: Problem, rows: Tensor, columns: Tensor) -> Tensor:
+    """The costs of these pairs (..., k), as a function of the matrix or the points."""
+    x, y, _, b, reg, settings = problem
+    assert x is not None
+    if y is None:
+        entries = x.flatten(-2)[..., None]
+        return settings.widen(_pick(entries, rows * x.shape[-1] + columns)[..., 0])
+    # Each pair becomes a sample, with one point a side.
+    x, y, one = _pick(x, rows)[..., None, :], _pick(y, columns)[..., None, :], b.new_ones(1)
+    return general_form(Problem(x, y, one, one, reg, settings)).matrix()[..., 0, 0]
+
+
+def _term_in_weights(problem: Problem, linear: Tensor, f: Tensor, g: Tensor) -> Tensor:
+    """It is 0, and has the gradients of ``linear``, in which ``b`` is rescaled to the mass of a."""
+    a, b = (zero_nonfinite(problem.settings.widen(t)) for t in (problem.a, problem.b))
+    mass_a, mass_b = (t.detach().sum(-1, keepdim=True) for t in (a, b))
+    mean_of_g = divide(linear[..., None], 2 * mass_a)
+    in_a = zero_nonfinite(f + mean_of_g)
+    in_b = zero_nonfinite((g - mean_of_g) * divide(mass_a, mass_b))
+    return ((a - a.detach()) * in_a).sum(-1) + ((b - b.detach()) * in_b).sum(-1)
