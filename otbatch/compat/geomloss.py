@@ -1,4 +1,4 @@
-"""``SamplesLoss``: GeomLoss's conventions on top of ``solve``, and nothing else."""
+"""``SamplesLoss``: GeomLoss's conventions on top of ``solve`` and the kernel losses."""
 
 import math
 import numbers
@@ -7,14 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..arguments import broadcast_batches, check_options, check_real, make_problem
+from ..arguments import (
+    Options,
+    broadcast_batches,
+    check_options,
+    check_real,
+    check_reg,
+    make_problem,
+)
 from ..core.arrays import from_array
 from ..core.precision import zero_nonfinite
 from ..core.problem import Problem
 from ..core.progress_log import printing_if
 from ..costs import PointCloud
 from ..costs.point_cloud import Metric
+from ..costs.potential import KERNELS
 from ..debiased import SMALLEST_MASS, divergence
+from ..methods.discrepancy import discrepancy
 from ..solver import solve, solve_problem
 from .constants import as_number
 from .solved import usable
@@ -29,26 +38,31 @@ class _Translation(NamedTuple):
 
 
 class SamplesLoss(nn.Module):
-    """GeomLoss's ``SamplesLoss("sinkhorn")``, solved to convergence.
+    """GeomLoss's ``SamplesLoss``: the Sinkhorn loss, solved to convergence, or a kernel loss.
 
     Call it on ``(x, y)`` or ``(a, x, b, y)``, with points (n, d) or (B, n, d). The arguments are
     attributes, and may be changed between calls.
 
     Args:
-        loss: Only "sinkhorn".
+        loss: "sinkhorn", or the kernel ``k`` of the loss ``<a - b, k (a - b)> / 2``. At a distance
+            ``r``, "energy" is ``-r``, "gaussian" ``exp(-r^2 / (2 blur^2))`` and "laplacian"
+            ``exp(-r / blur)``. A kernel loss reads only ``blur``, ``potentials`` and ``check``.
         p: The cost is the distance for 1, and half of its square for 2.
-        blur: ``reg`` is ``blur ** p``.
+        blur: The width of the kernel. For "sinkhorn", ``reg`` is ``blur ** p``.
         reach: If given, the problem is unbalanced, with ``rho = reach ** p``.
         cost: A callable from points (B, n, d) and (B, m, d) to symmetric costs (B, n, m).
         debias: Give the Sinkhorn divergence.
         potentials: Return the two potentials in place of the loss.
         verbose: Print the progress of a long solve.
-        diameter, scaling, truncate, kernel, cluster_scale, backend: These change nothing.
+        kernel: A kernel loss refuses it, and "sinkhorn" ignores it.
+        diameter, scaling, truncate, cluster_scale, backend: These change nothing.
         n_iter, tol, engine, check: As in ``solve``.
 
     >>> x = torch.tensor([[0.0], [1.0]])
     >>> SamplesLoss(blur=0.5)(x, x + 1)
     tensor(0.5000)
+    >>> SamplesLoss("energy")(x, x + 2)
+    tensor(1.5000)
     """
 
     def __init__(
@@ -81,17 +95,20 @@ class SamplesLoss(nn.Module):
         self.verbose, self.backend = verbose, backend
         self.n_iter, self.tol, self.engine, self.check = n_iter, tol, engine, check
         check_options(n_iter, tol, None, engine, check)
-        self._translate()
+        if loss == "sinkhorn":
+            self._translate()
+        else:
+            self._kernel_blur()
 
     def forward(self, *arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
         """The loss () or (B,), or the potentials (B, n) and (B, m), with ``B = 1`` for no batch."""
-        metric, factor, options = self._translate()
         a, x, b, y = map(from_array, _sides(arguments))
+        if self.loss != "sinkhorn":
+            return self._kernel_loss(a, x, b, y)
+        metric, factor, options = self._translate()
         cloud = PointCloud(x, y, metric)  # which checks the points
         a, b = _weights(a, x), _weights(b, y)
-        is_batch = any(
-            isinstance(t, Tensor) and t.ndim > own for t, own in ((a, 1), (b, 1), (x, 2), (y, 2))
-        )
+        is_batch = _is_batch(a, x, b, y)
         if callable(metric) and is_batch:  # it is promised one batch size
             batch = broadcast_batches({"x": x.shape[:-2], "y": y.shape[:-2]})
             cloud = PointCloud(x.expand(*batch, -1, -1), y.expand(*batch, -1, -1), metric)
@@ -104,11 +121,32 @@ class SamplesLoss(nn.Module):
             value = _loss(cloud, a, b, self.debias, options) / factor
         return value.squeeze(0) if value.ndim and not is_batch else value
 
-    def _translate(self) -> _Translation:
-        if self.loss != "sinkhorn":
+    def _kernel_loss(self, a: Any, x: Any, b: Any, y: Any) -> Tensor | tuple[Tensor, Tensor]:
+        cloud = PointCloud(x, y)
+        a, b = _weights(a, x), _weights(b, y)
+        blur = _per_sample(self._kernel_blur(), x.shape[-1])
+        problem = make_problem(cloud, a, b, blur, *Options(check=self.check))
+        if not self.potentials:
+            (value,) = discrepancy(problem, self.loss, False)
+            return value.squeeze(0) if value.ndim and not _is_batch(a, x, b, y) else value
+        f, g = torch.atleast_2d(*discrepancy(problem, self.loss, True))
+        return f[..., : x.shape[-2]], g[..., : y.shape[-2]]  # an empty side was padded
+
+    def _kernel_blur(self) -> float | Tensor:
+        """The blur, once the arguments of a kernel loss are checked."""
+        if self.loss not in KERNELS:
+            listed = ", ".join(map(repr, ("sinkhorn", *KERNELS)))
+            raise NotImplementedError(f"loss is {self.loss!r}. Pass one of {listed}.")
+        if self.kernel is not None:
             raise NotImplementedError(
-                f"loss is {self.loss!r}, but otbatch has only 'sinkhorn'. Keep GeomLoss for it."
+                f"kernel is {self.kernel!r}, but otbatch has only the named kernels. Pass None, or "
+                "keep GeomLoss for it."
             )
+        blur = 1.0 if self.loss == "energy" else self.blur
+        check_reg(blur, "blur")
+        return blur
+
+    def _translate(self) -> _Translation:
         metric, factor = _metric(self.cost, self.p)
         reg = factor * _checked_blur(self.blur) ** self.p
         reach = as_number("reach", self.reach)
@@ -119,7 +157,7 @@ class SamplesLoss(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        names = "p", "blur", "reach", "debias", "potentials"
+        names = "loss", "p", "blur", "reach", "debias", "potentials"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
@@ -137,6 +175,20 @@ def _checked_blur(blur: Any) -> float | Tensor:
         return _positive("blur", blur)
     check_real("blur", blur)
     return blur.where(blur > 0, 0).to(torch.promote_types(blur.dtype, torch.float32))
+
+
+def _per_sample(blur: float | Tensor, dimension: int) -> float | Tensor:
+    """GeomLoss divides the points by a kernel's blur, so (d,) would be one for each coordinate."""
+    if not isinstance(blur, Tensor):
+        return blur
+    if blur.shape[-2:] == (1, 1):
+        return blur[..., 0, 0]
+    if blur.ndim > 1 or (blur.shape == (dimension,) and dimension > 1):
+        raise ValueError(
+            f"blur has shape {tuple(blur.shape)}. Pass (B, 1, 1) for one per sample. For one per "
+            "coordinate, divide the points by it and pass blur=1."
+        )
+    return blur
 
 
 def _metric(cost: Any, p: Any) -> tuple[Metric, float]:
@@ -170,6 +222,11 @@ def _sides(arguments: tuple[Any, ...]) -> tuple[Any, Any, Any, Any]:
             "otbatch takes no cluster labels, and finds its own clusters. Pass (a, x, b, y)."
         )
     return a, x, b, y
+
+
+def _is_batch(a: Any, x: Tensor, b: Any, y: Tensor) -> bool:
+    unbatched = (a, 1), (b, 1), (x, 2), (y, 2)
+    return any(isinstance(t, Tensor) and t.ndim > own for t, own in unbatched)
 
 
 def _weights(weights: Any, points: Tensor) -> Any:

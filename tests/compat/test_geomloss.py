@@ -161,7 +161,7 @@ def test_a_bad_sample_harms_no_other(debias):
 @pytest.mark.parametrize(
     ("error", "wrong"),
     [
-        (NotImplementedError, {"loss": "energy"}),
+        (NotImplementedError, {"loss": "hausdorff"}),
         (ValueError, {"p": 3}),
         (ValueError, {"blur": 0}),
         (ValueError, {"reach": -1.0}),
