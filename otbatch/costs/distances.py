@@ -21,8 +21,8 @@ def squared_distances(x: Tensor, y: Tensor, is_lean: bool = False) -> Tensor:
     Args:
         is_lean: Whether the blocks have a GPU's size on every device.
     """
-    rows = _laid_out(x.detach()).unsqueeze(-2)
-    columns = _laid_out(y.detach()).unsqueeze(-3)
+    rows = laid_out(x.detach()).unsqueeze(-2)
+    columns = laid_out(y.detach()).unsqueeze(-3)
     rows, columns = torch.broadcast_tensors(rows, columns)
     *batch, n, m, d = rows.shape
     block_size = working_set(x, is_lean)
@@ -41,7 +41,7 @@ def squared_distances(x: Tensor, y: Tensor, is_lean: bool = False) -> Tensor:
     return squares
 
 
-def _laid_out(points: Tensor) -> Tensor:
+def laid_out(points: Tensor) -> Tensor:
     """The same points. If they have few coordinates, each coordinate is contiguous."""
     if points.shape[-1] < _MANY_COORDINATES:
         return points.mT.contiguous().mT

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.memory import working_set
 from ..core.precision import LIMITS
 from .base import TILE_COPIES
-from .distances import _laid_out
+from .distances import laid_out
 
 KERNELS = ("energy", "gaussian", "laplacian")
 
@@ -38,7 +38,7 @@ def potential(kernel: str, points: Tensor, weights: Tensor, wanted: range) -> tu
     is_flat = kernel != "energy" and bool((norms * is_live).amax(-1).min() < _FLAT)
     values = weights.sum(-1, keepdim=True).expand_as(weights) * is_flat
     # The gradient is sum_j slope_ij w_j (z_j - z_i). A last coordinate of 1 sums the factor of z_i.
-    sources = _laid_out(torch.nn.functional.pad(points.mT, (0, 1), value=1)).mT.mul_(weights)
+    sources = laid_out(torch.nn.functional.pad(points.mT, (0, 1), value=1)).mT.mul_(weights)
     sums = torch.zeros_like(sources)
 
     tiles = itertools.combinations_with_replacement(_slices(size, side), 2)

@@ -17,7 +17,7 @@ from ..core.problem import Problem, Settings
 from ..core.ranks import nearest_to_zero
 from ..core.status import Status, report
 from ..costs.cloud import defined_points
-from ..costs.distances import _laid_out
+from ..costs.distances import laid_out
 from ..costs.potential import potential
 from ..ops import private
 from ..ops.registry import Outputs, Shape, opaque, operator
@@ -91,7 +91,7 @@ def _signed_measure(problem: Problem, shape: Shape) -> tuple[Tensor, Tensor, Ten
     a, b, blur = widen(a)[:, None], widen(b)[:, None], widen(blur)[:, None, None]
     if problem.settings.weights == "uniform":  # the rounding of 1 / n would unbalance the masses
         a, b = a / a.sum(-1, keepdim=True), b / b.sum(-1, keepdim=True)
-    points, weights = _laid_out(torch.cat([x, y], 1)).mT, torch.cat([a, -b], -1)
+    points, weights = laid_out(torch.cat([x, y], 1)).mT, torch.cat([a, -b], -1)
     origin = nearest_to_zero(points, weights != 0, -1)
     return widen(points).sub_(origin).div_(blur), weights, blur
 

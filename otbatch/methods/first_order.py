@@ -57,6 +57,6 @@ class _Final(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
-        raise NotImplementedError("gromov and barycenter have only first derivatives.")
+        raise NotImplementedError("This call has only first derivatives.")
 
     jvp = backward
