@@ -32,5 +32,5 @@ def comparisons(device: torch.device) -> Iterator[Comparison]:
                 f"`{name}` over GeomLoss, clouds of {' x '.join(map(str, shape))}",
                 _step(otbatch.SamplesLoss(name, blur=blur), x, y),
                 _step(geomloss.SamplesLoss(name, blur=blur, backend="tensorized"), x, y),
-                1.0 if device.type == "cpu" else None,
+                None,
             )

@@ -43,7 +43,9 @@ def _matchings() -> Iterator[Job]:
     is_target = torch.arange(30) < torch.linspace(1, 30, 16).round()[:, None]
     ragged = workloads.sets("ragged", 16, 100, 30).leaf
     yield Job("16 costs of 100 x up to 30", ragged, 1.0, is_target)
-    yield Job("1500 x 2048 points", _distances(torch.randn(1, 1500, 2), torch.rand(1, 2048, 2)), None)
+    yield Job(
+        "1500 x 2048 points", _distances(torch.randn(1, 1500, 2), torch.rand(1, 2048, 2)), None
+    )
     yield Job("2048 x 2048 integers below 10", torch.randint(10, (1, 2048, 2048)).float(), None)
 
 
@@ -51,10 +53,18 @@ def _transports() -> Iterator[Job]:
     for work, target in ((workloads.digits(), 1 / 4), (workloads.images().head(8), None)):
         label = f"{len(work)} pairs of {work.name}"
         yield Job(label, work.pixel_cost, target, work.other, work.other.roll(1, 0))
-        yield Job(f"{label}, one side dense", work.pixel_cost, target, work.other, work.leaf.softmax(-1))
+        yield Job(
+            f"{label}, one side dense", work.pixel_cost, target, work.other, work.leaf.softmax(-1)
+        )
     for n, m in ((128, 128), (2048, 2048), (20000, 16)):
         cost = _distances(torch.randn(n, 2), torch.rand(m, 2))
-        yield Job(f"{n} x {m} weighted points", cost, None, torch.rand(1, m).softmax(-1), torch.rand(1, n).softmax(-1))
+        yield Job(
+            f"{n} x {m} weighted points",
+            cost,
+            None,
+            torch.rand(1, m).softmax(-1),
+            torch.rand(1, n).softmax(-1),
+        )
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -91,10 +101,14 @@ def _transport(job: Job, device: torch.device) -> Comparison:
     rows, columns, cost = map(_array, (job.a, job.b, job.cost))
 
     def loop() -> list[float]:
-        return [ot.emd2(a, b, cost, numItermax=_NO_LIMIT) for a, b in zip(rows, columns, strict=True)]
+        return [
+            ot.emd2(a, b, cost, numItermax=_NO_LIMIT) for a, b in zip(rows, columns, strict=True)
+        ]
 
     np.testing.assert_allclose(otbatch.emd2(*tensors).cpu(), loop(), 1e-6)
-    return Comparison(f"`emd2` over POT, {job.label}", lambda: otbatch.emd2(*tensors), loop, job.target)
+    return Comparison(
+        f"`emd2` over POT, {job.label}", lambda: otbatch.emd2(*tensors), loop, job.target
+    )
 
 
 def comparisons(device: torch.device) -> Iterator[Comparison]:

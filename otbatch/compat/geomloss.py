@@ -11,7 +11,6 @@ from ..arguments import (
     Options,
     broadcast_batches,
     check_options,
-    check_real,
     check_reg,
     make_problem,
 )
@@ -171,9 +170,9 @@ def _positive(name: str, value: Any) -> float:
 
 def _checked_blur(blur: Any) -> float | Tensor:
     """A bad entry of a tensor becomes 0, which is ``INVALID`` at any power."""
+    check_reg(blur, "blur")
     if not isinstance(blur, Tensor):
-        return _positive("blur", blur)
-    check_real("blur", blur)
+        return float(blur)
     return blur.where(blur > 0, 0).to(torch.promote_types(blur.dtype, torch.float32))
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..core.status import Status
 from ..methods.unregularized import ExactSolution, exact
 from ..ops import private
 from .pot_inputs import PotInputs, read
@@ -26,6 +27,11 @@ def emd(
 ) -> Any:
     """The optimal plan: ``ot.emd``, batched. The arguments are those of ``emd2``."""
     inputs = read(a, b, M, None)
+    if inputs.columns:
+        raise ValueError(
+            f"b has shape {tuple(inputs.b.T.shape)}, but emd takes no histograms in columns. For a "
+            "batch in rows, write a[None]."
+        )
     solution = exact(inputs.M, inputs.a, inputs.b, check=check)
     plan = inputs.returned(solution.plan)
     return (plan, _log(solution, inputs)) if log else plan
@@ -77,8 +83,12 @@ def emd2(
 
 
 def _log(solution: ExactSolution, inputs: PotInputs) -> dict[str, Any]:
+    """Only a single sample whose status can be read gets a ``warning``."""
     code: Any = torch.where(solution.converged, _OPTIMAL, _NO_PLAN)
-    if not torch.compiler.is_compiling() and not private.is_mapped(code):
-        code = int(code) if code.ndim == 0 else inputs.returned(code)
+    warning = None
+    if code.ndim or torch.compiler.is_compiling() or private.is_mapped(code):
+        code = inputs.returned(code)
+    elif (code := int(code)) != _OPTIMAL:
+        warning = Status(int(solution.status)).name
     cost, u, v = map(inputs.returned, (solution.linear, solution.f, solution.g))
-    return {"cost": cost, "u": u, "v": v, "warning": None, "result_code": code}
+    return {"cost": cost, "u": u, "v": v, "warning": warning, "result_code": code}

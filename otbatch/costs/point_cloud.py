@@ -146,6 +146,14 @@ class PointCloud(GroundCost):
         return coarser_cloud(cls.general_form(problem), problem)
 
 
+def paired_distances(x: Tensor, y: Tensor, metric: str) -> Tensor:
+    """The cost from each point of ``x`` (..., k, d) to the same one of ``y``."""
+    differences = on_sphere(x) - on_sphere(y) if metric == "cosine" else x - y
+    if metric in ("sqeuclidean", "cosine"):
+        return differences.square().sum(-1)
+    return torch.linalg.vector_norm(differences, 1 if metric == "cityblock" else 2, -1)
+
+
 def _as_floats(points: Tensor, dtype: torch.dtype) -> Tensor:
     return points if points.is_floating_point() else points.to(dtype)
 

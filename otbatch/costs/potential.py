@@ -22,6 +22,9 @@ _FLAT = 1e-2
 
 _SAMPLES_PER_TILE = 16  # Smaller tiles leave out more of the symmetric matrix.
 
+Block = tuple[slice, slice, slice]
+"""Some points of some samples, as an index into (B, d, n)."""
+
 
 def potential(kernel: str, points: Tensor, weights: Tensor, wanted: range) -> tuple[Tensor, Tensor]:
     """``u`` (B, 1, n) and its gradient (B, d, n), from the tiles on and above the diagonal.
@@ -31,48 +34,80 @@ def potential(kernel: str, points: Tensor, weights: Tensor, wanted: range) -> tu
         weights: (B, 1, n), of any sign.
         wanted: The points at which the gradient is right.
     """
-    count, dimension, size = points.shape
-    entries = max(1, working_set(points) // TILE_COPIES)
+    count, _, size = points.shape
+    entries = _tile_entries(points)
     side = min(size, max(1, math.isqrt(entries // min(count, _SAMPLES_PER_TILE))))
-    norms, is_live = points.square().sum(1, keepdim=True), weights != 0
-    is_flat = kernel != "energy" and bool((norms * is_live).amax(-1).min() < _FLAT)
-    values = weights.sum(-1, keepdim=True).expand_as(weights) * is_flat
-    # The gradient is sum_j slope_ij w_j (z_j - z_i). A last coordinate of 1 sums the factor of z_i.
-    sources = laid_out(torch.nn.functional.pad(points.mT, (0, 1), value=1)).mT.mul_(weights)
-    sums = torch.zeros_like(sources)
+    sums = _Sums(kernel, points, weights, wanted)
+    for samples in _slices(count, entries // side**2):
+        blocks = [(samples, slice(None), own) for own in _slices(size, side)]
+        for rows, columns in itertools.combinations_with_replacement(blocks, 2):
+            sums.add_tile(rows, columns)
+    return sums.values, sums.gradient()
 
-    tiles = itertools.combinations_with_replacement(_slices(size, side), 2)
-    for samples, (rows, columns) in itertools.product(_slices(count, entries // side**2), tiles):
-        own, others = (samples, slice(None), rows), (samples, slice(None), columns)
-        squares = (norms[own].mT + norms[others]).baddbmm_(points[own].mT, points[others], alpha=-2)
-        is_near = squares <= _NEAR[points.dtype] * norms[others]
-        is_near &= is_live[own].mT | is_live[others]
+
+class _Sums:
+    """The potential, and the sums behind its gradient ``sum_j slope_ij w_j (z_j - z_i)``."""
+
+    def __init__(self, kernel: str, points: Tensor, weights: Tensor, wanted: range) -> None:
+        self._kernel, self._points, self._weights, self._wanted = kernel, points, weights, wanted
+        self._norms = points.square().sum(1, keepdim=True)
+        self._is_live = weights != 0
+        least_extent = (self._norms * self._is_live).amax(-1).min()
+        self._is_flat = kernel != "energy" and bool(least_extent < _FLAT)
+        self.values = weights.sum(-1, keepdim=True).expand_as(weights) * self._is_flat
+        # A last coordinate of 1 sums the factor of z_i.
+        with_ones = torch.nn.functional.pad(points.mT, (0, 1), value=1)
+        self._sources = laid_out(with_ones).mT.mul_(weights)
+        self._moments = torch.zeros_like(self._sources)
+
+    def gradient(self) -> Tensor:
+        return self._moments[:, :-1].addcmul_(self._moments[:, -1:], self._points, value=-1)
+
+    def add_tile(self, rows: Block, columns: Block) -> None:
+        """Add what each of the two blocks gives the other."""
+        points, norms = self._points, self._norms
+        squares = norms[rows].mT + norms[columns]
+        squares.baddbmm_(points[rows].mT, points[columns], alpha=-2)
+        is_near = squares <= _NEAR[points.dtype] * norms[columns]
+        is_near &= self._is_live[rows].mT | self._is_live[columns]
         if rows == columns:
-            for tile in (squares, is_near):
-                tile.diagonal(0, 1, 2).zero_()
-        heights, slopes = _profile(kernel, squares, is_flat)
+            squares.diagonal(0, 1, 2).zero_()
+            is_near.diagonal(0, 1, 2).zero_()
+        heights, slopes = _profile(self._kernel, squares, self._is_flat)
         if rows == columns:
             slopes.diagonal(0, 1, 2).zero_()
 
         near = is_near.nonzero()
-        for pairs in _slices(len(near), max(1, entries // dimension)):
-            sample, i, j = near[pairs].unbind(1)
-            differences = points[own][sample, :, i] - points[others][sample, :, j]
-            height, slope = _profile(kernel, differences.square().sum(-1), is_flat)
-            heights[sample, i, j], slopes[sample, i, j] = height, 0
-            terms = differences.mul_(slope[:, None])
-            at_j = terms * weights[own][sample, :, i]
-            sums[others].mT[..., :-1].index_put_((sample, j), at_j, accumulate=True)
-            if rows != columns:
-                at_i = terms * -weights[others][sample, :, j]
-                sums[own].mT[..., :-1].index_put_((sample, i), at_i, accumulate=True)
+        for part in _slices(len(near), max(1, _tile_entries(points) // points.shape[1])):
+            pairs = near[part].unbind(1)
+            heights[pairs], slopes[pairs] = self._add_near_pairs(rows, columns, *pairs), 0
 
-        directions = (own, others, heights, slopes), (others, own, heights.mT, slopes.mT)
-        for source, target, heights, slopes in directions[: 1 if rows == columns else 2]:
-            values[target] += weights[source] @ heights
-            if target[-1].start < wanted.stop and wanted.start < target[-1].stop:
-                sums[target] += sources[source] @ slopes
-    return values, sums[:, :-1].addcmul_(sums[:, -1:], points, value=-1)
+        self._add_products(rows, columns, heights, slopes)
+        if rows != columns:
+            self._add_products(columns, rows, heights.mT, slopes.mT)
+
+    def _add_near_pairs(
+        self, rows: Block, columns: Block, samples: Tensor, i: Tensor, j: Tensor
+    ) -> Tensor:
+        """Add their terms of the gradient, from their differences. Return their kernel's values."""
+        differences = self._points[rows][samples, :, i] - self._points[columns][samples, :, j]
+        heights, slopes = _profile(self._kernel, differences.square().sum(-1), self._is_flat)
+        terms = differences.mul_(slopes[:, None])
+        at_j = terms * self._weights[rows][samples, :, i]
+        self._moments[columns].mT[..., :-1].index_put_((samples, j), at_j, accumulate=True)
+        if rows != columns:
+            at_i = terms * -self._weights[columns][samples, :, j]
+            self._moments[rows].mT[..., :-1].index_put_((samples, i), at_i, accumulate=True)
+        return heights
+
+    def _add_products(self, source: Block, target: Block, heights: Tensor, slopes: Tensor) -> None:
+        self.values[target] += self._weights[source] @ heights
+        if target[-1].start < self._wanted.stop and self._wanted.start < target[-1].stop:
+            self._moments[target] += self._sources[source] @ slopes
+
+
+def _tile_entries(points: Tensor) -> int:
+    return max(1, working_set(points) // TILE_COPIES)
 
 
 def _slices(size: int, length: int) -> list[slice]:

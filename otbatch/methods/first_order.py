@@ -57,6 +57,8 @@ class _Final(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> Tensor:
-        raise NotImplementedError("This call has only first derivatives.")
+        raise NotImplementedError(
+            "exact, gromov, barycenter and the kernel losses have only first derivatives."
+        )
 
     jvp = backward

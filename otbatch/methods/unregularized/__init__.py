@@ -15,7 +15,8 @@ from ...core.arrays import TensorLike, from_array
 from ...core.precision import divide, zero_nonfinite
 from ...core.problem import Problem
 from ...core.status import FAILED, NOT_CONVERGED
-from ...costs.description import Bins, general_form
+from ...costs.description import Bins
+from ...costs.point_cloud import paired_distances
 from ...ops import private
 from ...routing.engines import INSTALLED
 from ..first_order import once
@@ -73,7 +74,7 @@ def exact(
 
     value = linear
     if problem.x is not None:
-        value = (masses * _costs_at(problem, rows, columns).where(masses > 0, 0)).sum(-1)
+        value = (masses * _costs_at(problem, rows, columns, masses > 0)).sum(-1)
     if problem.settings.weights == "any":
         value = value + _term_in_weights(problem, linear, f, one_sided_g)
     is_solved, dtype = (status & _UNSOLVED) == 0, problem.settings.dtype
@@ -135,16 +136,15 @@ def _pick(table: Tensor, indices: Tensor) -> Tensor:
     return table.reshape(-1, width).index_select(0, places.flatten()).view(*places.shape, width)
 
 
-def _costs_at(problem: Problem, rows: Tensor, columns: Tensor) -> Tensor:
-    """The costs of these pairs (..., k), as a function of the matrix or the points."""
-    x, y, _, b, reg, settings = problem
+def _costs_at(problem: Problem, rows: Tensor, columns: Tensor, is_used: Tensor) -> Tensor:
+    """The costs of these pairs (..., k), from the matrix or the points. Unused pairs cost 0."""
+    x, y, *_, settings = problem
     assert x is not None
     if y is None:
-        entries = x.flatten(-2)[..., None]
-        return settings.widen(_pick(entries, rows * x.shape[-1] + columns)[..., 0])
-    # Each pair becomes a sample, with one point a side.
-    x, y, one = _pick(x, rows)[..., None, :], _pick(y, columns)[..., None, :], b.new_ones(1)
-    return general_form(Problem(x, y, one, one, reg, settings)).matrix()[..., 0, 0]
+        entries = _pick(x.flatten(-2)[..., None], rows * x.shape[-1] + columns)
+        return settings.widen(entries[..., 0].where(is_used, 0))
+    x, y = (own.where(is_used[..., None], 0) for own in (_pick(x, rows), _pick(y, columns)))
+    return paired_distances(settings.widen(x), settings.widen(y), settings.kind)
 
 
 def _term_in_weights(problem: Problem, linear: Tensor, f: Tensor, g: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ....core.progress_log import ProgressLog
 from ....core.status import NOT_CONVERGED
-from ..threads import PAIRS_PER_RETURN, Watcher, share_out, thread_count
+from ..threads import Watcher, share_out, thread_count
 from .network import NONE, allocate_network
 from .samples import Attempt, Problems, Vertices, solve_samples
 
@@ -27,10 +27,11 @@ def find_vertices(problems: Problems, start: Start) -> Vertices:
     count, n, m = len(problems.cost_index), *problems.costs.shape[1:]
     out = _allocate(count, n, m, problems.is_matching)
     _run(problems, Attempt(np.arange(count), *_NO_START, is_quick=True), out)
-    if len(left := np.flatnonzero(out.status & NOT_CONVERGED)):
-        _run(problems, Attempt(left, *start(left), is_quick=False), out)
-    if len(left := np.flatnonzero(out.status & NOT_CONVERGED)):
-        _run(problems, Attempt(left, *_NO_START, is_quick=False), out)
+    for find_start in (start, lambda _: _NO_START):
+        (left,) = (out.status & NOT_CONVERGED).nonzero()
+        if not left.size:
+            break
+        _run(problems, Attempt(left, *find_start(left), is_quick=False), out)
     return out
 
 
@@ -62,4 +63,4 @@ def _run(problems: Problems, attempt: Attempt, out: Vertices) -> None:
     def work(thread: int, cursor: np.ndarray) -> bool:
         return kernel(cursor, problems, attempt, networks[thread], out, watches[thread])
 
-    share_out(work, count, threads, PAIRS_PER_RETURN // (most_scans * scan_cost), watcher=watcher)
+    share_out(work, count, threads, turn=1, watcher=watcher)

@@ -85,9 +85,21 @@ def _search(network: Network, shape: Shape, source: int, step: float) -> tuple[i
     Also return how many nodes are settled, and how many rows were scanned. A tree of the plan is
     settled as a whole. So a path enters each tree only once, and its new edges close no cycle.
     """
-    queue, arrivals, scanned = pointer(network.queue), pointer(network.arrivals), pointer(network.scanned)
-    first_arcs, next_arcs, heads = pointer(network.first_arcs), pointer(network.next_arcs), pointer(network.heads)
-    distances, estimates, prices = pointer(network.distances), pointer(network.estimates), pointer(network.prices)
+    queue, arrivals, scanned = (
+        pointer(network.queue),
+        pointer(network.arrivals),
+        pointer(network.scanned),
+    )
+    first_arcs, next_arcs, heads = (
+        pointer(network.first_arcs),
+        pointer(network.next_arcs),
+        pointer(network.heads),
+    )
+    distances, estimates, prices = (
+        pointer(network.distances),
+        pointer(network.estimates),
+        pointer(network.prices),
+    )
     clear_estimates(network, shape)
     settled, scans = 0, 0
     root, distance = source, 0.0

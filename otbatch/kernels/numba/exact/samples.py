@@ -11,7 +11,16 @@ from ..simd import LANES, Pointer
 from ..threads import Watch, claim
 from .network import NONE, Network, Shape, cost_of, ends_of
 from .paths import Bounds, clear_estimates, reset_prices, scan, send_all
-from .sides import SHRINK, Side, copy_costs, extend, list_bins, set_balances, weigh, write_potentials
+from .sides import (
+    SHRINK,
+    Side,
+    copy_costs,
+    extend,
+    list_bins,
+    set_balances,
+    weigh,
+    write_potentials,
+)
 
 _MASS_BITS = 61  # the total mass is at most 2 to this power
 _EPSILON = 2.0**-52
@@ -180,7 +189,9 @@ def _find_plan(
 
 
 @routine
-def _write_partners(network: Network, layout: Layout, is_transposed: bool, partners: Pointer) -> None:
+def _write_partners(
+    network: Network, layout: Layout, is_transposed: bool, partners: Pointer
+) -> None:
     first_row = layout.shape.width
     for node in range(first_row, first_row + layout.rows.count):
         own, partner = network.bins[node], network.bins[network.heads[network.first_arcs[node]]]
@@ -190,7 +201,9 @@ def _write_partners(network: Network, layout: Layout, is_transposed: bool, partn
 
 
 @routine
-def _write_plan(network: Network, layout: Layout, total: int, mass: float, masses: Pointer) -> float:
+def _write_plan(
+    network: Network, layout: Layout, total: int, mass: float, masses: Pointer
+) -> float:
     """With the potentials, which get equal means. Return the plan's cost."""
     shape, potentials = layout.shape, network.potentials
     mean_cost, middle = 0.0, 0.0
@@ -272,9 +285,15 @@ def solve_samples(
     out: Vertices,
     watch: Watch,
 ) -> bool:
-    """Take one turn of the cursor's samples. Return True if there were none."""
-    first, end = claim(cursor)
-    for place in range(first, end):
+    """Take the cursor's samples one by one. Return True when none is left.
+
+    It returns after an unfinished sample too, since Ctrl-C may be the cause.
+    """
+    while True:
+        place, end = claim(cursor)
+        if place >= end:
+            return True
         status = _solve_sample(problems, attempt, place, network, out, watch)
         out.status[attempt.samples[place]] = status
-    return first >= end
+        if status & NOT_CONVERGED:
+            return False

@@ -91,7 +91,9 @@ def set_balances(network: Network, side: Side, first_node: int, unit: float) -> 
 
 
 @routine
-def write_potentials(network: Network, side: Side, first_node: int, origin: float, scale: float) -> None:
+def write_potentials(
+    network: Network, side: Side, first_node: int, origin: float, scale: float
+) -> None:
     """Those of the bins that have edges. The others are NaN."""
     for k in range(side.size):
         side.potentials[k] = math.nan
