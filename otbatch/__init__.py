@@ -12,6 +12,7 @@ from .costs import Grid, PointCloud
 from .debiased import divergence
 from .methods.barycenter import barycenter
 from .methods.gromov_wasserstein import gromov
+from .methods.line import exact_1d, sliced
 from .methods.normalization import normalize
 from .methods.unregularized import assign, exact
 from .nn import PointCloudLoss, SinkhornLoss
@@ -36,11 +37,13 @@ __all__ = [
     "emd",
     "emd2",
     "exact",
+    "exact_1d",
     "gromov",
     "normalize",
     "sinkhorn",
     "sinkhorn2",
     "sinkhorn_unbalanced",
     "sinkhorn_unbalanced2",
+    "sliced",
     "solve",
 ]

@@ -72,6 +72,7 @@ def test_every_table_that_the_benchmark_writes_is_filled():
         "compat.geomloss",
         "nn",
         "costs.grid",
+        "methods.line",
         "methods.normalization",
         "methods.barycenter",
         "methods.gromov_wasserstein",

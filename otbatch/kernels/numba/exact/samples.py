@@ -9,7 +9,7 @@ from ..internals.annotations import Doubles, Doubles2D, Indices, Indices2D, Int3
 from ..jit import kernel, routine, separate
 from ..simd import LANES, Pointer
 from ..threads import Watch, claim
-from .network import NONE, Network, Shape, cost_of, ends_of
+from .network import Network, Shape, cost_of, ends_of
 from .paths import Bounds, clear_estimates, reset_prices, scan, send_all
 from .sides import (
     SHRINK,
