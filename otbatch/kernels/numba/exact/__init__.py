@@ -7,6 +7,7 @@ import numpy as np
 from ....core.progress_log import ProgressLog
 from ....core.status import NOT_CONVERGED
 from ..threads import Watcher, share_out, thread_count
+from .attempts import FIRST, LAST, STARTED
 from .network import NONE, allocate_network
 from .samples import Attempt, Problems, Vertices, solve_samples
 
@@ -19,19 +20,16 @@ _TYPICAL_SCANS = 4  # of each row
 
 
 def find_vertices(problems: Problems, start: Start) -> Vertices:
-    """Solve the easy samples outright, and the others from a start.
-
-    Ties make a sample easy, and a start would break them the wrong way. A start with huge
-    potentials can cost too many digits, and such a sample is solved without one after all.
-    """
+    """Make each attempt on the samples that the one before has left."""
     count, n, m = len(problems.cost_index), *problems.costs.shape[1:]
     out = _allocate(count, n, m, problems.is_matching)
-    _run(problems, Attempt(np.arange(count), *_NO_START, is_quick=True), out)
-    for find_start in (start, lambda _: _NO_START):
+    left = np.arange(count)
+    for stage in (FIRST, STARTED, LAST):
+        potentials = start(left) if stage == STARTED else _NO_START
+        _run(problems, Attempt(stage, left, *potentials), out)
         (left,) = (out.status & NOT_CONVERGED).nonzero()
         if not left.size:
             break
-        _run(problems, Attempt(left, *find_start(left), is_quick=False), out)
     return out
 
 

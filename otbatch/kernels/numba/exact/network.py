@@ -11,9 +11,11 @@ import numpy as np
 
 from ..internals.annotations import Doubles, Indices, Reals
 from ..jit import routine
-from ..simd import LANES, Pointer, as_float64, at, pointer
+from ..simd import LANES, Pointer, at, pointer
 
 NONE = -1
+MASK_RATIO = 1024
+"""A cost this many times the others may be meant to forbid a pair."""
 
 
 class Shape(NamedTuple):
@@ -21,6 +23,8 @@ class Shape(NamedTuple):
     columns: int
     width: int
     """The columns, rounded up to whole vectors. It is also the first row's node."""
+    stride: int
+    """From each row to the one whose turn is next. It has no factor in common with ``rows``."""
 
 
 class Network(NamedTuple):
@@ -39,6 +43,8 @@ class Network(NamedTuple):
     next_arcs: Indices
     heads: Indices
     """The node that each arc leads to."""
+    arc_costs: Doubles
+    """The pair's cost for an arc from a row, and minus that for the arc back."""
     flows: Indices
     """The mass on each edge."""
     queue: Indices
@@ -55,6 +61,8 @@ class Network(NamedTuple):
     """The least distance found so far to each column that is not in the queue; else +inf."""
     prices: Doubles
     """The potentials of those columns; else -inf."""
+    depths: Indices
+    """In the simplex method, how far each node is below its tree's root."""
 
 
 def allocate_network(n: int, m: int, dtype: Any) -> Network:
@@ -68,6 +76,7 @@ def allocate_network(n: int, m: int, dtype: Any) -> Network:
         first_arcs=np.empty(nodes, np.int64),
         next_arcs=np.empty(2 * nodes, np.int64),
         heads=np.empty(2 * nodes, np.int64),
+        arc_costs=np.empty(2 * nodes),
         flows=np.empty(nodes, np.int64),
         queue=np.empty(nodes, np.int64),
         arrivals=np.empty(nodes, np.int64),
@@ -76,6 +85,7 @@ def allocate_network(n: int, m: int, dtype: Any) -> Network:
         distances=np.empty(nodes),
         estimates=np.empty(nodes),
         prices=np.empty(nodes),
+        depths=np.empty(nodes, np.int64),
     )
 
 
@@ -92,9 +102,18 @@ def ends_of(network: Network, edge: int) -> tuple[int, int]:
 
 
 @routine
-def cost_of(network: Network, shape: Shape, edge: int) -> float:
-    row, column = ends_of(network, edge)
-    return as_float64(costs_of(network, shape, row)[column])
+def row_in_turn(shape: Shape, turn: int) -> int:
+    return shape.width + turn * shape.stride % shape.rows
+
+
+@routine
+def largest_cost(network: Network, shape: Shape) -> float:
+    """The largest magnitude among the costs that the plan pays."""
+    largest = 0.0
+    for edge in range(shape.rows + shape.columns):
+        if network.flows[edge]:
+            largest = max(largest, abs(network.arc_costs[2 * edge]))
+    return largest
 
 
 @routine
@@ -130,11 +149,13 @@ def _unlink(network: Network, arc: int, node: int) -> None:
 
 
 @routine
-def add_edge(network: Network, row: int, column: int) -> int:
+def add_edge(network: Network, shape: Shape, row: int, column: int) -> int:
     """Join two trees by an edge without mass, and return its arc from the row."""
     arc = network.first_arcs[-1]
     _unlink(network, arc, -1)
     network.heads[arc], network.heads[arc + 1] = column, row
+    cost = costs_of(network, shape, row)[column]
+    network.arc_costs[arc], network.arc_costs[arc + 1] = cost, -cost
     _link(network, arc, row)
     _link(network, arc + 1, column)
     return arc

@@ -10,27 +10,32 @@ from typing import NamedTuple
 
 from ....core.status import INFEASIBLE, NOT_CONVERGED
 from ..jit import routine, separate
-from ..simd import (
-    LANES,
-    converted,
-    equal_lanes,
-    filled,
-    load,
-    lowest_bit,
-    minimum,
-    pointer,
-    smallest,
-    store,
-)
+from ..simd import pointer
 from ..threads import Watch, sees_interrupt
-from .network import NONE, Network, Shape, add_edge, clear_edges, costs_of, remove_edge, tail
+from .network import (
+    MASK_RATIO,
+    NONE,
+    Network,
+    Shape,
+    add_edge,
+    clear_edges,
+    costs_of,
+    largest_cost,
+    remove_edge,
+    row_in_turn,
+    tail,
+)
+from .scans import clear_estimates, column_at, reset_prices, scan
+from .simplex import improve
 
 _HEAD_START = 32  # sources
 
 
 class Bounds(NamedTuple):
     scans: float
-    """A sample is given up when its searches have scanned this many rows for each source."""
+    """The searches are long when they have scanned this many rows for each source."""
+    may_pivot: bool
+    """Whether the simplex method then finishes the sample. Otherwise it is given up."""
     stranded: int
     """The most mass that may be left without a path."""
     step: float
@@ -38,52 +43,27 @@ class Bounds(NamedTuple):
 
 
 @routine
-def reset_prices(network: Network, shape: Shape) -> None:
-    for j in range(shape.width):
-        network.prices[j] = network.potentials[j] if j < shape.columns else -math.inf
-
-
-@routine
-def clear_estimates(network: Network, shape: Shape) -> None:
-    estimates = pointer(network.estimates)
-    for j in range(0, shape.width, LANES):
-        store(estimates, j, filled(estimates, math.inf))
-
-
-@routine
-def scan(network: Network, shape: Shape, row: int, distance: float) -> float:
-    """Lower the estimates by the paths through a row at this distance. Return the least of all."""
-    costs, potential = costs_of(network, shape, row), network.potentials[row]
-    estimates, prices = pointer(network.estimates), pointer(network.prices)
-    least = filled(estimates, math.inf)
-    for j in range(0, shape.width, LANES):
-        reduced = converted(estimates, load(costs, j)) - load(prices, j) + potential
-        lowered = minimum(reduced + distance, load(estimates, j))
-        store(estimates, j, lowered)
-        least = minimum(lowered, least)
-    return smallest(least)
-
-
-@routine
-def _column_at(network: Network, shape: Shape, distance: float) -> int:
-    """A column with this estimate. Among ties, one that has room ends the search."""
-    estimates, balances, found = pointer(network.estimates), pointer(network.balances), NONE
-    for first in range(0, shape.width, LANES):
-        lanes = equal_lanes(distance, load(estimates, first))
-        while lanes:
-            found = first + lowest_bit(lanes)
-            if balances[found] > 0:
-                return found
-            lanes &= lanes - 1
-    return found
+def _nearest_room(network: Network, shape: Shape, row: int, dearest: float) -> int:
+    """Of the columns with room whose cost is at most ``dearest``; or ``NONE``."""
+    costs, best, least = costs_of(network, shape, row), NONE, math.inf
+    for j in range(shape.columns):
+        reduced = costs[j] - network.potentials[j]
+        if network.balances[j] > 0 and costs[j] <= dearest and reduced < least:
+            best, least = j, reduced
+    return best
 
 
 @separate
-def _search(network: Network, shape: Shape, source: int, step: float) -> tuple[int, int, int]:
+def _search(
+    network: Network, shape: Shape, source: int, step: float, is_greedy: bool
+) -> tuple[int, int, int]:
     """Find the nearest column with room, or ``NONE``.
 
     Also return how many nodes are settled, and how many rows were scanned. A tree of the plan is
     settled as a whole. So a path enters each tree only once, and its new edges close no cycle.
+
+    Args:
+        is_greedy: Whether to take a pair from the source over any longer path, unless it is a mask.
     """
     queue, arrivals, scanned = (
         pointer(network.queue),
@@ -123,12 +103,17 @@ def _search(network: Network, shape: Shape, source: int, step: float) -> tuple[i
                 queued += is_new
                 arc = next_arcs[arc]
 
+        if is_greedy and root == source:
+            root = _nearest_room(network, shape, source, MASK_RATIO * largest_cost(network, shape))
+            if root != NONE:
+                scans = 1  # which leaves the source as its only predecessor
+                continue
         least = math.inf
         for place in range(first_scan, scans):
             least = scan(network, shape, scanned[place], distance)
         if least == math.inf or (settled > 1 and least - distance > step):
             return NONE, settled, scans
-        root, distance = _column_at(network, shape, least), least
+        root, distance = column_at(network, shape, least), least
 
 
 @routine
@@ -152,7 +137,7 @@ def _augment(network: Network, shape: Shape, source: int, sink: int) -> None:
     node = sink
     while node != source:
         if arrivals[node] == NONE:
-            arrivals[node] = add_edge(network, _predecessor(network, shape, node), node)
+            arrivals[node] = add_edge(network, shape, _predecessor(network, shape, node), node)
         elif node >= shape.width:
             amount = min(amount, flows[arrivals[node] >> 1])
         node = tail(network, arrivals[node])
@@ -182,13 +167,20 @@ def _update_potentials(network: Network, settled: int) -> None:
 
 @separate
 def send_all(network: Network, shape: Shape, bounds: Bounds, watch: Watch) -> int:
-    """Fill an empty plan from the balances and the potentials, and return the status."""
+    """Fill an empty plan from the balances and the potentials, and return the status.
+
+    Once the searches are long, the other rows send their mass greedily, and pivots correct that.
+    """
     clear_edges(network, shape)
     reset_prices(network, shape)
-    stranded, total_scans = 0, 0
-    for source in range(shape.width, shape.width + shape.rows):
+    stranded, total_scans, is_greedy = 0, 0, False
+    for turn in range(shape.rows):
+        source = row_in_turn(shape, turn)
         while network.balances[source] > 0:
-            sink, settled, scans = _search(network, shape, source, bounds.step)
+            is_greedy |= total_scans > bounds.scans * (turn + _HEAD_START)
+            if is_greedy and not bounds.may_pivot:
+                return NOT_CONVERGED
+            sink, settled, scans = _search(network, shape, source, bounds.step, is_greedy)
             if sink != NONE:
                 _augment(network, shape, source, sink)
             else:
@@ -196,9 +188,11 @@ def send_all(network: Network, shape: Shape, bounds: Bounds, watch: Watch) -> in
                 network.balances[source] = 0
                 if stranded > bounds.stranded or settled == 1:  # it may have no partner at all
                     return INFEASIBLE
-            _update_potentials(network, settled)
+            if is_greedy:
+                reset_prices(network, shape)
+            else:
+                _update_potentials(network, settled)
             total_scans += scans
-            sources = source - shape.width + _HEAD_START
-            if total_scans > bounds.scans * sources or sees_interrupt(watch, settled):
+            if sees_interrupt(watch, settled):
                 return NOT_CONVERGED
-    return 0
+    return improve(network, shape, watch) if is_greedy else 0

@@ -1,4 +1,4 @@
-"""From a sample as the user gave it to a network, and from the network to its results."""
+"""From a sample as the user gave it to a network."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,10 @@ from typing import NamedTuple
 from ..internals.annotations import DoublePointer, IndexPointer
 from ..jit import routine, separate
 from ..simd import LANES, Pointer, at, filled, if_less, load, pointer, smallest, store
-from .network import NONE, Network, Shape, costs_of
+from .network import Network, Shape, costs_of
+
+_MASS_BITS = 61  # the total mass is about 2 to this power at most
+_GOLDEN_SECTION = 0.382
 
 SHRINK = 2.0**-24
 """The network's float64 costs are the user's times this, so that no sum of them overflows."""
@@ -30,6 +33,21 @@ class Side(NamedTuple):
     """Where to write its bin of each edge."""
 
 
+class Layout(NamedTuple):
+    """How a sample lies in the network."""
+
+    rows: Side
+    columns: Side
+    shape: Shape
+    is_matching: bool
+    scale: float
+    """Of the costs."""
+    unit: float
+    """The heaviest bin of each side has this times the other side's ``mass``."""
+    total: int
+    """The mass that is to be sent, up to rounding."""
+
+
 @routine
 def weigh(weights: DoublePointer, size: int) -> tuple[int, float, float]:
     """The ``count``, ``heaviest`` and ``mass`` of a side."""
@@ -45,7 +63,7 @@ def weigh(weights: DoublePointer, size: int) -> tuple[int, float, float]:
 
 
 @routine
-def list_bins(network: Network, side: Side, first_node: int) -> None:
+def _list_bins(network: Network, side: Side, first_node: int) -> None:
     node = first_node
     for k in range(side.size):
         if side.weights[k] > 0:
@@ -53,14 +71,31 @@ def list_bins(network: Network, side: Side, first_node: int) -> None:
             node += 1
 
 
+@routine
+def lay_out(
+    network: Network, rows: Side, columns: Side, is_matching: bool, has_zeros: bool, scale: float
+) -> Layout:
+    """Uniform weights become exact integers, since the unit is a power of two."""
+    width = -(-columns.count // LANES) * LANES
+    _list_bins(network, columns, 0)
+    _list_bins(network, rows, width)
+    # Neighbours in an image would use up the same columns, so a plan's rows take scattered turns.
+    stride = 1 if is_matching else int(_GOLDEN_SECTION * rows.count)
+    while math.gcd(stride, rows.count) != 1:
+        stride += 1
+    shape = Shape(rows.count + int(has_zeros), columns.count, width, stride)
+    unit = 2.0 ** (_MASS_BITS - math.ceil(math.log2(rows.mass * columns.mass)))
+    total = columns.count if is_matching else int(rows.mass * columns.mass * unit)
+    return Layout(rows, columns, shape, is_matching, scale, unit, total)
+
+
 @separate
-def copy_costs(
-    network: Network, shape: Shape, cost: Pointer, rows: Side, columns: Side, scale: float
-) -> bool:
+def copy_costs(network: Network, layout: Layout, cost: Pointer) -> bool:
     """Copy the costs between the bins with mass, and return whether none is NaN or -inf.
 
     A row of zeros follows, for a matching that needs one.
     """
+    rows, columns, shape = layout.rows, layout.columns, layout.shape
     bins, are_valid = pointer(network.bins), filled(cost, 1.0)
     is_contiguous = columns.stride == 1 and columns.count == columns.size
     in_vectors = shape.columns // LANES * LANES if is_contiguous else 0
@@ -73,42 +108,35 @@ def copy_costs(
         for j in range(0, shape.width, LANES):
             entries = load(given if j < in_vectors else own, j)
             are_valid = if_less(-math.inf, entries, are_valid, 0.0)
-            store(own, j, scale * entries)
+            store(own, j, layout.scale * entries)
     for j in range(shape.columns):
         costs_of(network, shape, zeros)[j] = 0.0
     return smallest(are_valid) > 0
 
 
 @routine
-def set_balances(network: Network, side: Side, first_node: int, unit: float) -> int:
-    """The heaviest bin gets ``unit``, and the others their share, but at least 1. Return the sum."""
+def _set_balances(network: Network, side: Side, first_node: int, heaviest: float) -> int:
+    """In proportion to the weights, but at least 1. Return their sum."""
     total = 0
     for node in range(first_node, first_node + side.count):
         share = side.weights[network.bins[node]] / side.heaviest
-        network.balances[node] = max(1, int(share * unit))
+        network.balances[node] = max(1, int(share * heaviest))
         total += network.balances[node]
     return total
 
 
 @routine
-def write_potentials(
-    network: Network, side: Side, first_node: int, origin: float, scale: float
-) -> None:
-    """Those of the bins that have edges. The others are NaN."""
-    for k in range(side.size):
-        side.potentials[k] = math.nan
-    for node in range(first_node, first_node + side.count):
-        if network.first_arcs[node] != NONE:
-            side.potentials[network.bins[node]] = (network.potentials[node] - origin) / scale
-
-
-@separate
-def extend(potentials: DoublePointer, cost: Pointer, side: Side, other: Side) -> None:
-    """Replace each NaN by ``min(C - the other side's potentials)``, if that is finite."""
-    for k in range(side.size):
-        if math.isnan(potentials[k]):
-            costs, least = at(cost, k * side.stride), math.inf
-            for partner in range(other.size):
-                reduced = costs[partner * other.stride] - other.potentials[partner]
-                least = reduced if reduced < least else least
-            potentials[k] = least if math.isfinite(least) else math.nan
+def set_masses(network: Network, layout: Layout) -> None:
+    """Both sides get the same total, if the row of zeros counts."""
+    rows, columns, shape = layout.rows, layout.columns, layout.shape
+    if layout.is_matching:
+        room = _set_balances(network, columns, 0, 1.0)
+        mass = _set_balances(network, rows, shape.width, 1.0)
+        network.balances[shape.width + rows.count] = room - mass
+        return
+    room = _set_balances(network, columns, 0, rows.mass * layout.unit)
+    mass = _set_balances(network, rows, shape.width, columns.mass * layout.unit)
+    largest = 0
+    for j in range(shape.columns):
+        largest = j if network.balances[j] > network.balances[largest] else largest
+    network.balances[largest] += mass - room

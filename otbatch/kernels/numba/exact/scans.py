@@ -1,0 +1,59 @@
+"""The pass over one row's reduced costs ``C - f - g``, in which nearly all the time goes."""
+
+import math
+
+from ..jit import routine
+from ..simd import (
+    LANES,
+    converted,
+    equal_lanes,
+    filled,
+    load,
+    lowest_bit,
+    minimum,
+    pointer,
+    smallest,
+    store,
+)
+from .network import NONE, Network, Shape, costs_of
+
+
+@routine
+def reset_prices(network: Network, shape: Shape) -> None:
+    for j in range(shape.width):
+        network.prices[j] = network.potentials[j] if j < shape.columns else -math.inf
+
+
+@routine
+def clear_estimates(network: Network, shape: Shape) -> None:
+    estimates = pointer(network.estimates)
+    for j in range(0, shape.width, LANES):
+        store(estimates, j, filled(estimates, math.inf))
+
+
+@routine
+def scan(network: Network, shape: Shape, row: int, distance: float) -> float:
+    """Lower the estimates by the paths through a row at this distance. Return the least of all."""
+    costs, potential = costs_of(network, shape, row), network.potentials[row]
+    estimates, prices = pointer(network.estimates), pointer(network.prices)
+    least = filled(estimates, math.inf)
+    for j in range(0, shape.width, LANES):
+        reduced = converted(estimates, load(costs, j)) - load(prices, j) + potential
+        lowered = minimum(reduced + distance, load(estimates, j))
+        store(estimates, j, lowered)
+        least = minimum(lowered, least)
+    return smallest(least)
+
+
+@routine
+def column_at(network: Network, shape: Shape, distance: float) -> int:
+    """A column with this estimate. Among ties, one that has room ends the search."""
+    estimates, balances, found = pointer(network.estimates), pointer(network.balances), NONE
+    for first in range(0, shape.width, LANES):
+        lanes = equal_lanes(distance, load(estimates, first))
+        while lanes:
+            found = first + lowest_bit(lanes)
+            if balances[found] > 0:
+                return found
+            lanes &= lanes - 1
+    return found
