@@ -68,11 +68,13 @@ def test_every_table_that_the_benchmark_writes_is_filled():
     [
         "solver",
         "compat.pot",
+        "compat.pot_exact",
         "compat.pot_unbalanced",
         "compat.geomloss",
         "nn",
         "costs.grid",
         "methods.line",
+        "methods.unregularized",
         "methods.normalization",
         "methods.barycenter",
         "methods.gromov_wasserstein",

@@ -51,6 +51,12 @@ def test_colour_transfer():
     assert Path("colour_transfer.png").exists()
 
 
+def test_flow_matching():
+    errors = run("flow_matching")
+    assert errors["transport"] < 0.6 * errors["random"]
+    assert Path("flow_matching.png").exists()
+
+
 def test_label_transfer():
     accuracies = run("label_transfer")
     assert accuracies["transport"] > 1.5 * accuracies["nearest neighbours"]

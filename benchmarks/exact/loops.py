@@ -22,13 +22,19 @@ _NO_LIMIT = 10**9  # on POT's iterations
 class Job(NamedTuple):
     label: str
     cost: Tensor
-    target: float | None
+    target: float | None = None
     b: Tensor | None = None
     a: Tensor | None = None
 
 
 def _distances(x: Tensor, y: Tensor) -> Tensor:
     return torch.cdist(x, y).square()
+
+
+def _ragged() -> tuple[Tensor, Tensor]:
+    """A detector's costs, and the mask of its targets."""
+    is_target = torch.arange(30) < torch.linspace(1, 30, 16).round()[:, None]
+    return workloads.sets("ragged", 16, 100, 30).leaf, is_target
 
 
 def _matchings() -> Iterator[Job]:
@@ -40,31 +46,23 @@ def _matchings() -> Iterator[Job]:
             x, y = torch.randn(2, 1, points, dimension)
             label = f"{points} points in {dimension}-D" + (", shifted" if shift else "")
             yield Job(label, _distances(x, y + shift), target)
-    is_target = torch.arange(30) < torch.linspace(1, 30, 16).round()[:, None]
-    ragged = workloads.sets("ragged", 16, 100, 30).leaf
-    yield Job("16 costs of 100 x up to 30", ragged, 1.0, is_target)
-    yield Job(
-        "1500 x 2048 points", _distances(torch.randn(1, 1500, 2), torch.rand(1, 2048, 2)), None
-    )
-    yield Job("2048 x 2048 integers below 10", torch.randint(10, (1, 2048, 2048)).float(), None)
+    x, y = torch.randn(1, 1500, 2), torch.rand(1, 2048, 2)
+    yield Job("1500 x 2048 points", _distances(x, y))
+    yield Job("2048 x 2048 integers below 100", torch.randint(100, (1, 2048, 2048)).float())
+    cost, is_target = _ragged()
+    yield Job("16 costs of 100 x up to 30", cost, 1.0, is_target)
 
 
 def _transports() -> Iterator[Job]:
     for work, target in ((workloads.digits(), 1 / 4), (workloads.images().head(8), None)):
-        label = f"{len(work)} pairs of {work.name}"
-        yield Job(label, work.pixel_cost, target, work.other, work.other.roll(1, 0))
-        yield Job(
-            f"{label}, one side dense", work.pixel_cost, target, work.other, work.leaf.softmax(-1)
-        )
-    for n, m in ((128, 128), (2048, 2048), (20000, 16)):
-        cost = _distances(torch.randn(n, 2), torch.rand(m, 2))
-        yield Job(
-            f"{n} x {m} weighted points",
-            cost,
-            None,
-            torch.rand(1, m).softmax(-1),
-            torch.rand(1, n).softmax(-1),
-        )
+        label, cost, b = f"{len(work)} pairs of {work.name}", work.pixel_cost, work.other
+        yield Job(label, cost, target, b, b.roll(1, 0))
+        yield Job(f"{label}, one side dense", cost, target, b, work.leaf.softmax(-1))
+    for n, m in ((128, 128), (20000, 16), (2048, 2048)):
+        x, y = torch.randn(n, 2), torch.rand(m, 2)
+        a, b = torch.rand(1, n).softmax(-1), torch.rand(1, m).softmax(-1)
+        yield Job(f"{n} x {m} weighted points", _distances(x, y), None, b, a)
+    yield Job("the same at cityblock distances", torch.cdist(x, y, 1), None, b, a)
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -94,6 +92,21 @@ def _assignment(job: Job, device: torch.device) -> Comparison:
     return Comparison(label, lambda: otbatch.assign(cost, None, mask), loops[name], job.target)
 
 
+def _detection(device: torch.device) -> Comparison:
+    from scipy.optimize import linear_sum_assignment
+
+    cost, is_target = (t.to(device) for t in _ragged())
+    widths = is_target.sum(-1).tolist()
+
+    def loop() -> list[list[Tensor]]:
+        samples = zip(cost.cpu(), widths, strict=True)
+        pairs = [linear_sum_assignment(own[:, :width]) for own, width in samples]
+        return [[torch.as_tensor(indices) for indices in own] for own in pairs]
+
+    label = "The same, over SciPy on tensors"
+    return Comparison(label, lambda: otbatch.assign(cost, None, is_target), loop, 1.0)
+
+
 def _transport(job: Job, device: torch.device) -> Comparison:
     import ot
 
@@ -113,4 +126,5 @@ def _transport(job: Job, device: torch.device) -> Comparison:
 
 def comparisons(device: torch.device) -> Iterator[Comparison]:
     yield from (_assignment(job, device) for job in _matchings())
+    yield _detection(device)
     yield from (_transport(job, device) for job in _transports())

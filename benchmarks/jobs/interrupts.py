@@ -81,6 +81,9 @@ _ROUTES: dict[str, Callable[[float], Call]] = {
     "gromov": lambda k: functools.partial(
         otbatch.gromov, *torch.rand(2, int(1000 * k), int(1000 * k)), reg=0.01
     ),
+    "exact transport": lambda k: functools.partial(
+        otbatch.exact, PointCloud(*torch.rand(2, int(6000 * k), 2), "cityblock")
+    ),
     "backward, a dense cost": lambda k: _backward(_matrix(int(6000 * k), 6000), reg=0.1),
     "backward, unrolled": lambda k: _backward(
         _matrix(int(2000 * k), 2000), reg=0.01, unroll=True, n_iter=100

@@ -119,6 +119,11 @@ def may_be_differentiated() -> bool:
     return torch.is_grad_enabled() or has_tangents() or may_be_transformed()
 
 
+def is_watched(tensor: Tensor) -> bool:
+    """False only if no derivative in this tensor can be taken."""
+    return tensor.requires_grad or has_tangents() or may_be_transformed()
+
+
 # What has no public counterpart
 
 

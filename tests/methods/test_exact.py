@@ -99,9 +99,9 @@ def test_a_small_or_tied_sample_needs_no_start(has_ties):
 def test_any_start_gives_the_optimum_and_the_gap_rejects_one_that_loses_digits(scale, count):
     cost = hard_cost(200, 200)
     potentials = tuple(scale * torch.randn(2, 1, 200))
-    with mock.patch.object(operator, "rough_potentials", return_value=potentials):
-        with attempts() as run:
-            assert assign(cost).equal(by_scipy(cost))
+    start = mock.patch.object(operator, "rough_potentials", return_value=potentials)
+    with start, attempts() as run:
+        assert assign(cost).equal(by_scipy(cost))
     assert run.call_count == count
 
 
@@ -125,6 +125,30 @@ def test_a_start_survives_masks(forbidding):
     with attempts() as run:
         partners = assign(cost.where(is_allowed, forbidding))
     assert partners.equal(by_scipy(cost.where(is_allowed, math.inf)))
+    assert run.call_count == 2
+
+
+@pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.parametrize("size", [80, 300])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_pivots_finish_plain_distances_whose_searches_are_long(power, size, is_weighted):
+    """The last attempt, which has no pivots, would hide a fault in them."""
+    cost = torch.cdist(torch.randn(size, 2), torch.rand(size, 2) + 1, power)
+    weights = simplex(2, size) if is_weighted else torch.full((2, size), 1 / size)
+    with attempts() as run:
+        close(exact(cost, *weights).linear, by_pot(cost, *weights), atol=1e-12)
+        partners = assign(cost[10:])
+    close(
+        cost[10:].gather(1, partners[:, None]).sum(),
+        cost[10:].gather(1, by_scipy(cost[10:])[:, None]).sum(),
+    )
+    assert kernel.LAST not in [call.args[1].stage for call in run.call_args_list]
+
+
+def test_a_loss_of_zero_is_certified_after_a_start():
+    cost = torch.randint(30, (300, 300))
+    with attempts() as run:
+        assert exact(cost, simplex(300)).linear == 0
     assert run.call_count == 2
 
 
@@ -358,7 +382,7 @@ def test_padding_does_not_change_the_potential_of_an_empty_bin():
 
 
 def test_a_second_derivative_raises():
-    with pytest.raises(NotImplementedError, match="exact.*only first derivatives"):
+    with pytest.raises(NotImplementedError, match=r"exact.*only first derivatives"):
         grad(lambda a: grad(lambda a: exact(torch.rand(3, 3), a).linear)(a).square().sum())(
             simplex(3)
         )

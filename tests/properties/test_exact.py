@@ -15,12 +15,15 @@ from otbatch import Status, assign, exact
 pytest.importorskip("numba")
 
 GROUPS, SAMPLES = 100, 50
-LARGE_GROUPS, LARGE_SAMPLES = 10, 5  # beside those: samples that are large enough for a start
+LARGE_GROUPS, LARGE_SAMPLES = (
+    30,
+    6,
+)  # beside those: samples that are large enough for pivots or a start
 
 
-def _points(random, n, m, on_lattice=False, dimension=2):
+def _points(random, n, m, power=2, decimals=15, dimension=2):
     x, y = random.normal(size=(n, 1, dimension)), random.normal(1, 0.5, (m, dimension))
-    return np.abs(np.round(x) - np.round(y)).sum(-1) if on_lattice else np.square(x - y).sum(-1)
+    return (np.abs(x.round(decimals) - y.round(decimals)) ** power).sum(-1)
 
 
 COSTS = [
@@ -34,7 +37,9 @@ COSTS = [
     lambda random, n, m: 1e4 + random.random((n, m)),
     _points,
     lambda random, n, m: _points(random, n, m, dimension=1),
-    lambda random, n, m: _points(random, n, m, on_lattice=True),
+    lambda random, n, m: _points(random, n, m, power=1),
+    lambda random, n, m: _points(random, n, m, power=1, decimals=0),
+    lambda random, n, m: np.sqrt(_points(random, n, m)),
 ]
 
 WEIGHTS = [
@@ -49,7 +54,7 @@ WEIGHTS = [
 def _draw(group):
     """Costs of one shape and dtype, a third of them with forbidden pairs."""
     random, is_large = np.random.default_rng(group), group >= GROUPS
-    n, m = random.integers(190, 260, 2) if is_large else (40 ** random.random(2)).astype(int)
+    n, m = random.integers(60, 260, 2) if is_large else (40 ** random.random(2)).astype(int)
     m = n if group % 3 == 0 else m
     count = LARGE_SAMPLES if is_large else SAMPLES
     costs = np.stack([random.choice(COSTS)(random, n, m) for _ in range(count)])

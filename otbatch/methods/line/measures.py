@@ -77,6 +77,5 @@ def _measure(points: Tensor, weights: Tensor, given: Tensor | None) -> Measure:
         scale = heaviest[..., None].where(is_kept, 1)  # so that the sum cannot overflow
         weights = weights.where(is_usable, 0).where(is_kept, 1) / scale
     weights = weights / weights.sum(-1, keepdim=True)
-    is_watched = weights.requires_grad or private.may_be_transformed() or private.has_tangents()
-    needs_gradient = given is not None and given.is_floating_point() and is_watched
+    needs_gradient = given is not None and given.is_floating_point() and private.is_watched(weights)
     return Measure(points, weights, given is None, needs_gradient, is_valid, has_mass)

@@ -33,7 +33,7 @@ class ExactSolution(NamedTuple):
     g: Tensor
     status: Tensor
     rows: Tensor
-    """With the next two, the plan as a list (..., n + m) of entries. The unused ones have mass 0."""
+    """With the next two, the plan as a list (..., n + m) of entries. Unused ones have no mass."""
     columns: Tensor
     masses: Tensor
 
@@ -75,10 +75,11 @@ def exact(
     value = linear
     if problem.x is not None:
         value = (masses * _costs_at(problem, rows, columns, masses > 0)).sum(-1)
-    if problem.settings.weights == "any":
+    if private.is_watched(problem.a) or private.is_watched(problem.b):
         value = value + _term_in_weights(problem, linear, f, one_sided_g)
     is_solved, dtype = (status & _UNSOLVED) == 0, problem.settings.dtype
     value = value.where(is_solved, math.nan).to(dtype)
+    value = once(value) if private.is_watched(value) else value
 
     def for_user(potential: Tensor, bins: tuple[int, ...]) -> Tensor:
         potential = zero_nonfinite(potential).where(is_solved[..., None], math.nan).to(dtype)
@@ -86,7 +87,7 @@ def exact(
 
     has_padded_rows = a is not None and a.dtype == torch.bool  # whose costs must not bound g
     f, g = for_user(f, bins_a), for_user(one_sided_g if has_padded_rows else g, bins_b)
-    return ExactSolution(once(value), f, g, status, rows, columns, masses.to(dtype))
+    return ExactSolution(value, f, g, status, rows, columns, masses.to(dtype))
 
 
 def assign(

@@ -1,7 +1,6 @@
 """The operators behind ``exact`` and ``assign``: form the costs, and hand them to the kernel."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -23,7 +22,8 @@ from .start import rough_potentials
 if TYPE_CHECKING:
     from ...kernels.numba.exact import Vertices
 
-_LEAST_DEVICE_PAIRS = 2**14  # a smaller sample seldom needs a start
+_LEAST_DEVICE_PAIRS = 2**13  # the kernel asks for no start for a smaller sample
+_NUMBERS_PER_BIN = 5  # in the results
 # The share of the mass by which weights of a dtype may be off. Narrower ones count as float32.
 _ROUNDING = {torch.float32: 2.0**-22, torch.float64: 2.0**-46}
 _LEAST_COST = 1e-100  # in place of 0, as a divisor
@@ -31,11 +31,11 @@ _LEAST_COST = 1e-100  # in place of 0, as a divisor
 _CAUSES = {
     Status.INVALID: (
         "INVALID: a sample has a NaN or -inf cost, a non-finite point or weight, or a negative "
-        "weight. Its loss is NaN, and no row has a partner. Correct the input, or mask those points."
+        "weight. Its loss is NaN, or its matching empty. Correct the input, or mask those points."
     ),
     Status.INFEASIBLE: (
         "INFEASIBLE: the infinite costs of a sample leave no plan, or no matching of the whole "
-        "smaller side. Its loss is NaN, and no row has a partner. Give those pairs a finite cost."
+        "smaller side. Its loss is NaN, or its matching empty. Give those pairs a finite cost."
     ),
     Status.EMPTY: "EMPTY: one side of a sample has no mass. Its loss and gradient are 0.",
     Status.MASS_MISMATCH: (
@@ -44,7 +44,7 @@ _CAUSES = {
     ),
     Status.NOT_CONVERGED: (
         "NOT_CONVERGED: the duality gap does not certify a sample's plan, because float64 cannot "
-        "resolve its costs. Its loss is NaN, and no row has a partner. Narrow the costs' range."
+        "resolve its costs. Its loss is NaN, or its matching empty. Narrow the costs' range."
     ),
 }
 
@@ -56,13 +56,11 @@ def _allocate_vertex(problem: Problem, shape: Shape) -> Outputs:
     return *edges, *floats, like.new_empty(shape, dtype=torch.int32)
 
 
-@operator(") -> (" + ", ".join(8 * ["Tensor"]) + ")", _allocate_vertex)
+@operator(") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)", _allocate_vertex)
 def optimal_vertex(problem: Problem, shape: Shape) -> Outputs:
     """The fields of the kernel's ``Vertices``, up to ``status``."""
-    parts = _solve(problem, shape, is_matching=False)
-    *fields, status = (_joined(own, problem, shape) for own in zip(*(p[:-1] for p in parts)))
-    report_statuses(problem, status, status, _CAUSES)
-    return *fields, status
+    *arrays, _ = _solve(problem, shape, is_matching=False)
+    return tuple(_as_output(array, problem, shape) for array in arrays)
 
 
 def _allocate_matching(problem: Problem, shape: Shape) -> Outputs:
@@ -72,30 +70,35 @@ def _allocate_matching(problem: Problem, shape: Shape) -> Outputs:
 @operator(") -> Tensor", _allocate_matching)
 def optimal_matching(problem: Problem, shape: Shape) -> Outputs:
     """Each row's column, or -1."""
-    parts = _solve(problem, shape, is_matching=True)
-    if any(part.status.any() for part in parts):
-        status = _joined([part.status for part in parts], problem, shape)
-        report_statuses(problem, status, status, _CAUSES)
-    return (_joined([part.partners for part in parts], problem, shape),)
+    return (_as_output(_solve(problem, shape, is_matching=True).partners, problem, shape),)
 
 
-def _joined(arrays: Sequence[np.ndarray], problem: Problem, shape: Shape) -> Tensor:
-    whole = torch.from_numpy(np.concatenate(arrays))
-    whole = problem.settings.widen(whole) if whole.is_floating_point() else whole
-    return unflatten(whole.to(problem.a.device), shape)
+def _as_output(array: np.ndarray, problem: Problem, shape: Shape) -> Tensor:
+    tensor = unflatten(torch.from_numpy(array), shape)
+    dtype = problem.settings.working_dtype if tensor.is_floating_point() else None
+    return tensor.to(problem.a.device, dtype)
 
 
-def _solve(problem: Problem, shape: Shape, is_matching: bool) -> list["Vertices"]:
-    """In parts of the batch, so that the matrices of clouds take bounded memory."""
+def _solve(problem: Problem, shape: Shape, is_matching: bool) -> "Vertices":
+    """Solve the batch in parts whose matrices take bounded memory, and report the statuses."""
     batch = Batch.of(problem, shape)
+    count, (n, m) = len(batch), (batch.a.shape[1], batch.b.shape[1])
     if problem.settings.kind != "dense":
         remedy = "Use solve with a small reg, which never forms it, or sliced."
-        limits.check_size("The cost has", batch.pairs, "entries", limits.LARGEST_PLAN, remedy)
-    bins = len(batch) * (batch.a.shape[1] + batch.b.shape[1])
-    limits.check_memory(f"The plans of {len(batch)} samples", 5 * bins, "Split the batch.")
-    parts = batch.slices(batch.pairs, is_lean=True)
-    batches = [batch] if len(parts) == 1 else map(batch.select, parts)
-    return [_solve_part(part.gather(), is_matching) for part in batches]
+        limits.check_size("The cost has", n * m, "entries", limits.LARGEST_PLAN, remedy)
+    numbers = _NUMBERS_PER_BIN * count * (n + m)
+    limits.check_memory(f"The plans of {count} samples", numbers, "Split the batch.")
+
+    slices = batch.slices(n * m, is_lean=True)
+    if len(slices) == 1:
+        found = _solve_part(batch.gather(), is_matching)
+    else:
+        parts = [_solve_part(batch.select(own).gather(), is_matching) for own in slices]
+        found = type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))
+    if found.status.any():
+        status = _as_output(found.status, problem, shape)
+        report_statuses(problem, status, torch.full_like(problem.reg, math.nan), _CAUSES)
+    return found
 
 
 def _solve_part(problem: Problem, is_matching: bool) -> "Vertices":

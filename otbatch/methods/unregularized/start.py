@@ -5,12 +5,15 @@ import math
 import torch
 from torch import Tensor
 
+from ...algorithm.batch import Batch
 from ...arguments import Options, make_problem
 from ...costs.base import evenly_spaced
+from ...routing.engines import load
 from ...solver import find_result
 
-_SAMPLED_ROWS = 64
-_REG = 0.03  # of the spacing of the costs
+_SAMPLED_ROWS = 32
+_WIDEST_GAP = 1e5  # over the one between a row's two least costs. A wider one is a mask's.
+_REG = 0.025  # of the spacing of the costs
 _OPTIONS = Options(n_iter=200, tol=1e-2, check="ignore")
 
 
@@ -27,8 +30,14 @@ def rough_potentials(cost: Tensor, a: Tensor, b: Tensor, is_uneven: bool) -> tup
         spare = b.sum(1, keepdim=True) - a.sum(1, keepdim=True)
         a, b = torch.cat([a, spare.relu()], 1), torch.cat([b, spare.neg().relu()], 1)
         cost = torch.nn.functional.pad(cost, (0, 1, 0, 1))
-    result = find_result(make_problem(cost, a, b, reg, *_OPTIONS), None)
-    return result.f[:, :n], result.g[:, :m]
+    problem = make_problem(cost, a, b, reg, *_OPTIONS)
+    if cost.is_cpu:  # for a sample that the kernel declines, torch would take longer than it saves
+        result, _ = load("numba").solve(Batch.of(problem, reg.shape), None, _OPTIONS.n_iter)
+    else:
+        result = find_result(problem, None)
+    # Noise below reg would break the ties between whole costs, and make every search long.
+    step = reg[:, None].log2().round().exp2()
+    return (result.f[:, :n] / step).round() * step, (result.g[:, :m] / step).round() * step
 
 
 def _spacing(cost: Tensor, live_a: Tensor, live_b: Tensor) -> Tensor:
@@ -38,7 +47,10 @@ def _spacing(cost: Tensor, live_a: Tensor, live_b: Tensor) -> Tensor:
     """
     sampled = evenly_spaced(live_a, _SAMPLED_ROWS, torch.float32)
     samples = torch.arange(len(cost), device=cost.device)[:, None]
-    rows = cost[samples, sampled].where(live_b[:, None], math.inf)
-    rows = rows - rows.amin(-1, keepdim=True)
+    rows = cost[samples, sampled].masked_fill_(~live_b[:, None], math.inf)
+    rows -= rows.amin(-1, keepdim=True)
+    runner_up = torch.threshold(rows, 0, math.inf).amin(-1).nanmedian(-1, keepdim=True).values
     gaps = (rows[:, ::2].amin(1) - rows[:, 1::2].amin(1)).abs()
-    return gaps.where((gaps > 0) & (gaps < math.inf), math.nan).nanmedian(-1).values.nan_to_num(1.0)
+    is_typical = (gaps > 0) & (gaps < _WIDEST_GAP * runner_up)
+    spacing = gaps.where(is_typical, math.nan).nanmedian(-1).values
+    return runner_up[:, 0].where(spacing.isnan(), spacing).nan_to_num(1.0, 1.0)

@@ -21,7 +21,7 @@ _TYPICAL_SCANS = 4  # of each row
 
 def find_vertices(problems: Problems, start: Start) -> Vertices:
     """Make each attempt on the samples that the one before has left."""
-    count, n, m = len(problems.cost_index), *problems.costs.shape[1:]
+    count, (_, n, m) = len(problems.cost_index), problems.costs.shape
     out = _allocate(count, n, m, problems.is_matching)
     left = np.arange(count)
     for stage in (FIRST, STARTED, LAST):
@@ -49,7 +49,7 @@ def _allocate(count: int, n: int, m: int, is_matching: bool) -> Vertices:
 
 
 def _run(problems: Problems, attempt: Attempt, out: Vertices) -> None:
-    count, n, m = len(attempt.samples), *problems.costs.shape[1:]
+    count, (_, n, m) = len(attempt.samples), problems.costs.shape
     kernel = solve_samples.load(problems.costs.dtype)
     threads = thread_count(count, _TYPICAL_SCANS * n * m)
     scan_cost = _SCAN_OVERHEAD + (max(n, m) if problems.is_matching else min(n, m))

@@ -30,7 +30,7 @@ def _set_potentials(network: Network, layout: Layout, stage: int) -> bool:
     shape, potentials = layout.shape, network.potentials
     for node in range(shape.width + shape.rows):
         potentials[node] = 0.0
-    if stage == STARTED:
+    if stage == STARTED and math.isfinite(layout.columns.start[network.bins[0]]):
         for j in range(shape.columns):
             start = layout.columns.start[network.bins[j]]
             potentials[j] = layout.scale * start if math.isfinite(start) else 0.0
@@ -59,7 +59,7 @@ def _send(
     if stage == FIRST and shape.rows * shape.columns > small:
         # With a start, a matching would have as many sources as columns.
         scans, may_pivot = _TRIVIAL_SCANS * max(1.0, shape.columns / shape.rows), False
-    elif stage == LAST or layout.is_matching:
+    elif stage == LAST or (stage == FIRST and layout.is_matching):  # pivots need equal masses
         scans, may_pivot = math.inf, False
     else:
         scans, may_pivot = _SCANS_BEFORE_PIVOTS, True
@@ -84,6 +84,9 @@ def _is_certified(network: Network, shape: Shape, total: int, is_last: bool) -> 
     Large potentials excuse a gap only in the last attempt, where only the costs can cause them.
     """
     potentials = network.potentials
+    if not is_last and largest_cost(network, shape) == 0:  # only these leave no rounding
+        for j in range(shape.columns):
+            potentials[j] = network.prices[j] = 0.0
     for node in range(shape.width, shape.width + shape.rows):
         clear_estimates(network, shape)
         potentials[node] = 0.0

@@ -22,8 +22,8 @@ class Side(NamedTuple):
     size: int
     stride: int
     """Between its bins in the cost."""
-    count: int
-    """Of the bins with mass."""
+    live: int
+    """How many of its bins have mass."""
     heaviest: float
     mass: float
     """Over the heaviest weight, and so a whole number if they are uniform. NaN for a bad weight."""
@@ -49,17 +49,22 @@ class Layout(NamedTuple):
 
 
 @routine
-def weigh(weights: DoublePointer, size: int) -> tuple[int, float, float]:
-    """The ``count``, ``heaviest`` and ``mass`` of a side."""
-    count, heaviest, mass = 0, 0.0, 0.0
+def weigh(
+    weights: DoublePointer,
+    size: int,
+    stride: int,
+    start: DoublePointer,
+    potentials: DoublePointer,
+    ends: IndexPointer,
+) -> Side:
+    live, heaviest, mass = 0, 0.0, 0.0
     for k in range(size):
-        if not 0 <= weights[k] < math.inf:
-            return 0, 0.0, math.nan
-        count += weights[k] > 0
+        live += weights[k] > 0
         heaviest = max(heaviest, weights[k])
-    for k in range(size if count else 0):
+        mass = mass if 0 <= weights[k] < math.inf else math.nan
+    for k in range(size if live else 0):
         mass += weights[k] / heaviest
-    return count, heaviest, mass
+    return Side(weights, size, stride, live, heaviest, mass, start, potentials, ends)
 
 
 @routine
@@ -76,16 +81,18 @@ def lay_out(
     network: Network, rows: Side, columns: Side, is_matching: bool, has_zeros: bool, scale: float
 ) -> Layout:
     """Uniform weights become exact integers, since the unit is a power of two."""
-    width = -(-columns.count // LANES) * LANES
+    width = -(-columns.live // LANES) * LANES
     _list_bins(network, columns, 0)
     _list_bins(network, rows, width)
-    # Neighbours in an image would use up the same columns, so a plan's rows take scattered turns.
-    stride = 1 if is_matching else int(_GOLDEN_SECTION * rows.count)
-    while math.gcd(stride, rows.count) != 1:
+    # Neighbours would use up the same columns, so rows take scattered turns. A matching without a
+    # start keeps their order, in which it breaks ties as SciPy mostly does.
+    count = rows.live + int(has_zeros)
+    stride = 1 if is_matching and not has_zeros else int(_GOLDEN_SECTION * count)
+    while math.gcd(stride, count) != 1:
         stride += 1
-    shape = Shape(rows.count + int(has_zeros), columns.count, width, stride)
+    shape = Shape(count, columns.live, width, stride)
     unit = 2.0 ** (_MASS_BITS - math.ceil(math.log2(rows.mass * columns.mass)))
-    total = columns.count if is_matching else int(rows.mass * columns.mass * unit)
+    total = columns.live if is_matching else int(rows.mass * columns.mass * unit)
     return Layout(rows, columns, shape, is_matching, scale, unit, total)
 
 
@@ -97,9 +104,9 @@ def copy_costs(network: Network, layout: Layout, cost: Pointer) -> bool:
     """
     rows, columns, shape = layout.rows, layout.columns, layout.shape
     bins, are_valid = pointer(network.bins), filled(cost, 1.0)
-    is_contiguous = columns.stride == 1 and columns.count == columns.size
+    is_contiguous = columns.stride == 1 and columns.live == columns.size
     in_vectors = shape.columns // LANES * LANES if is_contiguous else 0
-    zeros = shape.width + rows.count
+    zeros = shape.width + rows.live
     for row in range(shape.width, zeros):
         given, own = at(cost, bins[row] * rows.stride), costs_of(network, shape, row)
         store(own, shape.width - LANES, filled(own, 0.0))
@@ -118,7 +125,7 @@ def copy_costs(network: Network, layout: Layout, cost: Pointer) -> bool:
 def _set_balances(network: Network, side: Side, first_node: int, heaviest: float) -> int:
     """In proportion to the weights, but at least 1. Return their sum."""
     total = 0
-    for node in range(first_node, first_node + side.count):
+    for node in range(first_node, first_node + side.live):
         share = side.weights[network.bins[node]] / side.heaviest
         network.balances[node] = max(1, int(share * heaviest))
         total += network.balances[node]
@@ -132,7 +139,7 @@ def set_masses(network: Network, layout: Layout) -> None:
     if layout.is_matching:
         room = _set_balances(network, columns, 0, 1.0)
         mass = _set_balances(network, rows, shape.width, 1.0)
-        network.balances[shape.width + rows.count] = room - mass
+        network.balances[shape.width + rows.live] = room - mass
         return
     room = _set_balances(network, columns, 0, rows.mass * layout.unit)
     mass = _set_balances(network, rows, shape.width, columns.mass * layout.unit)

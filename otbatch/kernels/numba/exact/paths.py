@@ -43,8 +43,10 @@ class Bounds(NamedTuple):
 
 
 @routine
-def _nearest_room(network: Network, shape: Shape, row: int, dearest: float) -> int:
-    """Of the columns with room whose cost is at most ``dearest``; or ``NONE``."""
+def _nearest_room(network: Network, shape: Shape, row: int) -> int:
+    """Of the columns with room whose cost is not far above those paid so far; or ``NONE``."""
+    paid = largest_cost(network, shape)
+    dearest = MASK_RATIO * paid if paid > 0 else math.inf
     costs, best, least = costs_of(network, shape, row), NONE, math.inf
     for j in range(shape.columns):
         reduced = costs[j] - network.potentials[j]
@@ -104,7 +106,7 @@ def _search(
                 arc = next_arcs[arc]
 
         if is_greedy and root == source:
-            root = _nearest_room(network, shape, source, MASK_RATIO * largest_cost(network, shape))
+            root = _nearest_room(network, shape, source)
             if root != NONE:
                 scans = 1  # which leaves the source as its only predecessor
                 continue

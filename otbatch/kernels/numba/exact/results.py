@@ -16,7 +16,7 @@ def _write_potentials(
     """Those of the bins that have edges. The others are NaN."""
     for k in range(side.size):
         side.potentials[k] = math.nan
-    for node in range(first_node, first_node + side.count):
+    for node in range(first_node, first_node + side.live):
         if network.first_arcs[node] != NONE:
             side.potentials[network.bins[node]] = (network.potentials[node] - origin) / scale
 
@@ -25,12 +25,13 @@ def _write_potentials(
 def write_partners(
     network: Network, layout: Layout, is_transposed: bool, partners: Pointer
 ) -> None:
-    first_row = layout.shape.width
-    for node in range(first_row, first_row + layout.rows.count):
-        own, partner = network.bins[node], network.bins[network.heads[network.first_arcs[node]]]
-        if is_transposed:
-            own, partner = partner, own
-        partners[own] = partner
+    shape = layout.shape
+    for edge in range(shape.rows + shape.columns):
+        if network.flows[edge]:
+            row, column = ends_of(network, edge)
+            if row < shape.width + layout.rows.live:  # which leaves out the row of zeros
+                own, partner = (column, row) if is_transposed else (row, column)
+                partners[network.bins[own]] = network.bins[partner]
 
 
 @routine
@@ -53,12 +54,17 @@ def write_plan(network: Network, layout: Layout, mass: float, masses: Pointer) -
 
 
 @separate
-def extend(potentials: DoublePointer, cost: Pointer, side: Side, other: Side) -> None:
-    """Replace each NaN by ``min(C - the other side's potentials)``, if that is finite."""
+def extend(potentials: DoublePointer, cost: Pointer, side: Side, other: Side, unset: float) -> None:
+    """Replace each NaN by ``min(C - the other side's potentials)``, if that is finite.
+
+    Args:
+        unset: What a NaN of the other side stands for. If it is NaN too, that bin is left out.
+    """
     for k in range(side.size):
         if math.isnan(potentials[k]):
             costs, least = at(cost, k * side.stride), math.inf
             for partner in range(other.size):
-                reduced = costs[partner * other.stride] - other.potentials[partner]
+                given = other.potentials[partner]
+                reduced = costs[partner * other.stride] - (unset if math.isnan(given) else given)
                 least = reduced if reduced < least else least
             potentials[k] = least if math.isfinite(least) else math.nan

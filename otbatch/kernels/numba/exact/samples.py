@@ -43,7 +43,7 @@ class Vertices(NamedTuple):
     masses: Doubles2D
     linear: Doubles
     f: Doubles2D
-    """With ``g``, feasible potentials. Empty bins have one too, or else NaN."""
+    """With ``g``, the potentials. An empty bin without a finite one has NaN, which means 0."""
     g: Doubles2D
     one_sided_g: Doubles2D
     """As ``g``, but only rows with mass bound it, as they do ``f``. So it is a derivative."""
@@ -55,10 +55,23 @@ class Vertices(NamedTuple):
 @routine
 def _sides(problems: Problems, attempt: Attempt, place: int, out: Vertices) -> tuple[Side, Side]:
     sample, n, m = attempt.samples[place], problems.a.shape[1], problems.b.shape[1]
-    a, b = row(problems.a, sample), row(problems.b, sample)
-    outputs_a = row(attempt.f, place), row(out.f, sample), row(out.rows, sample)
-    outputs_b = row(attempt.g, place), row(out.g, sample), row(out.columns, sample)
-    return Side(a, n, m, *weigh(a, n), *outputs_a), Side(b, m, 1, *weigh(b, m), *outputs_b)
+    a = weigh(
+        row(problems.a, sample),
+        n,
+        m,
+        row(attempt.f, place),
+        row(out.f, sample),
+        row(out.rows, sample),
+    )
+    b = weigh(
+        row(problems.b, sample),
+        m,
+        1,
+        row(attempt.g, place),
+        row(out.g, sample),
+        row(out.columns, sample),
+    )
+    return a, b
 
 
 @routine
@@ -72,12 +85,12 @@ def _solve_sample(
     mass_a, mass_b = a.heaviest * a.mass, b.heaviest * b.mass
     if not math.isfinite(mass_a + mass_b):
         return INVALID
-    if a.count == 0 or b.count == 0:
+    if a.live == 0 or b.live == 0:
         return 0 if is_matching else EMPTY
     mismatch = MASS_MISMATCH if abs(mass_a - mass_b) > problems.mass_rtol * mass_a else 0
 
     # Every row must send all its mass. Short rows make each search cheaper.
-    is_transposed = a.count > b.count if is_matching else a.count < b.count
+    is_transposed = a.live > b.live if is_matching else a.live < b.live
     rows, columns = (b, a) if is_transposed else (a, b)
     # After a start, the free columns of a matching are those that a row of zeros takes.
     has_zeros = is_matching and attempt.stage == STARTED
@@ -96,9 +109,9 @@ def _solve_sample(
     one_sided_g = row(out.one_sided_g, sample)
     for j in range(b.size):
         one_sided_g[j] = b.potentials[j]
-    extend(one_sided_g, cost, b, a)
-    extend(a.potentials, cost, a, b)
-    extend(b.potentials, cost, b, a)
+    extend(one_sided_g, cost, b, a, math.nan)
+    extend(a.potentials, cost, a, b, math.nan)
+    extend(b.potentials, cost, b, a, 0.0)
     return mismatch
 
 
