@@ -178,6 +178,15 @@ def test_a_light_outlier_is_paid_for(transpose):
     close(solution.linear, 1.0, atol=1e-6)
 
 
+@pytest.mark.parametrize("transpose", [False, True])
+def test_a_light_cluster_pays_for_its_surplus(transpose):
+    """It is less than the rounding of the whole mass, but not than that of the cluster's."""
+    a, b = torch.tensor([[0.5, 0.5, 1e-7], [0.5, 0.5, 1e-9]]).float()
+    cost = torch.tensor([[0.0, 1.0, 1e7], [1.0, 0.0, 1e7], [1e7, 1e7, 0.0]]).float()
+    solution = exact(cost, b, a) if transpose else exact(cost, a, b)
+    close(solution.linear, 0.99, atol=1e-6)
+
+
 def test_more_than_rounding_is_sent_across_a_mask_or_is_infeasible():
     a, b = torch.tensor([0.5 + 2e-6, 0.5 - 2e-6]).float(), torch.tensor([0.5, 0.5]).float()
     close(exact(1e9 * (1 - torch.eye(2)), a, b).linear, 2e3, atol=0, rtol=0.03)

@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 
 _LEAST_DEVICE_PAIRS = 2**13  # the kernel asks for no start for a smaller sample
 _NUMBERS_PER_BIN = 5  # in the results
-# The share of the mass by which weights of a dtype may be off. Narrower ones count as float32.
-_ROUNDING = {torch.float32: 2.0**-22, torch.float64: 2.0**-46}
 _LEAST_COST = 1e-100  # in place of 0, as a divisor
 
 _CAUSES = {
@@ -103,6 +101,7 @@ def _solve(problem: Problem, shape: Shape, is_matching: bool) -> "Vertices":
 
 def _solve_part(problem: Problem, is_matching: bool) -> "Vertices":
     from ...kernels.numba.exact import Problems, find_vertices
+    from ...kernels.numba.exact.masks import FLOAT32_ROUNDING, FLOAT64_ROUNDING
     from ...kernels.numba.launch import as_array
 
     a, b, settings = problem.a, problem.b, problem.settings
@@ -124,7 +123,7 @@ def _solve_part(problem: Problem, is_matching: bool) -> "Vertices":
         return as_array(f, np.float64), as_array(g, np.float64)
 
     is_double = a.dtype == b.dtype == torch.float64
-    rounding = _ROUNDING[torch.float64 if is_double else torch.float32]
+    rounding = FLOAT64_ROUNDING if is_double else FLOAT32_ROUNDING  # for half precision too
     problems = Problems(
         costs=as_array(matrix, None),
         cost_index=np.arange(len(a)) % len(matrix),

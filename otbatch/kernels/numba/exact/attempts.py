@@ -6,7 +6,8 @@ from ....core.status import INFEASIBLE, NOT_CONVERGED
 from ..jit import routine, separate
 from ..threads import Watch
 from .layout import Layout, set_masses
-from .network import MASK_RATIO, Network, Shape, ends_of, largest_cost
+from .masks import leaves_only_rounding, mask_level
+from .network import Network, Shape, ends_of, largest_cost
 from .paths import Bounds, send_all
 from .scans import clear_estimates, reset_prices, scan
 
@@ -67,16 +68,6 @@ def _send(
 
 
 @routine
-def _step_to_masks(network: Network, shape: Shape, rounding: int) -> float:
-    """If only the weights' rounding pays costs far above the rest, a step below those; else inf."""
-    step, mass_beyond = largest_cost(network, shape) / MASK_RATIO, 0
-    for edge in range(shape.rows + shape.columns):
-        if network.flows[edge] and network.arc_costs[2 * edge] > step:
-            mass_beyond += network.flows[edge]
-    return step if 0 < mass_beyond <= rounding else math.inf
-
-
-@routine
 def _is_certified(network: Network, shape: Shape, total: int, is_last: bool) -> bool:
     """Make ``f`` the largest that is feasible, and check the duality gap.
 
@@ -105,17 +96,15 @@ def _is_certified(network: Network, shape: Shape, total: int, is_last: bool) -> 
 
 @routine
 def find_plan(network: Network, layout: Layout, stage: int, rounding: float, watch: Watch) -> int:
-    """Return the status.
-
-    Parts that a mask keeps apart have equal masses only up to ``rounding``. Sent across a cost of
-    1e9, that difference would swamp the loss, so the sample is solved again without sending it.
-    """
+    """Return the status. A sample may be solved again, to keep rounding off its masks."""
     stranded = int(rounding * layout.total)
     status = _send(network, layout, stage, stranded, math.inf, watch)
-    step = math.inf if status else _step_to_masks(network, layout.shape, stranded)
-    if step < math.inf:
-        status = _send(network, layout, stage, stranded, step, watch)
-        if status == INFEASIBLE:
+    level = math.inf if status else mask_level(network, layout, rounding)
+    if level < math.inf:
+        status = _send(network, layout, stage, stranded, level, watch)
+        if status == INFEASIBLE or (
+            status == 0 and not leaves_only_rounding(network, layout, level, rounding)
+        ):
             status = _send(network, layout, stage, stranded, math.inf, watch)
     if status == 0 and not _is_certified(network, layout.shape, layout.total, stage == LAST):
         return NOT_CONVERGED

@@ -62,8 +62,10 @@ def weigh(
         live += weights[k] > 0
         heaviest = max(heaviest, weights[k])
         mass = mass if 0 <= weights[k] < math.inf else math.nan
+    lost = 0.0  # by Kahan's summation, since an error here would unbalance masked parts
     for k in range(size if live else 0):
-        mass += weights[k] / heaviest
+        term = weights[k] / heaviest - lost
+        mass, lost = mass + term, ((mass + term) - mass) - term
     return Side(weights, size, stride, live, heaviest, mass, start, potentials, ends)
 
 

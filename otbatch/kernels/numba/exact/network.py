@@ -35,7 +35,8 @@ class Network(NamedTuple):
     bins: Indices
     """Each node's index in the user's weights."""
     balances: Indices
-    """The mass that each row has yet to send, and that each column has room for."""
+    """The mass that each column has room for, and that each row has yet to send. A row's is
+    negated once it has no path."""
     potentials: Doubles
     """``g`` for a column, and ``-f`` for a row."""
     first_arcs: Indices

@@ -28,7 +28,7 @@ from .network import (
 from .scans import clear_estimates, column_at, reset_prices, scan
 from .simplex import improve
 
-_HEAD_START = 32  # sources
+_HEAD_START = 32  # sources that count as done from the outset, so that no one search decides
 
 
 class Bounds(NamedTuple):
@@ -67,21 +67,11 @@ def _search(
     Args:
         is_greedy: Whether to take a pair from the source over any longer path, unless it is a mask.
     """
-    queue, arrivals, scanned = (
-        pointer(network.queue),
-        pointer(network.arrivals),
-        pointer(network.scanned),
-    )
-    first_arcs, next_arcs, heads = (
-        pointer(network.first_arcs),
-        pointer(network.next_arcs),
-        pointer(network.heads),
-    )
-    distances, estimates, prices = (
-        pointer(network.distances),
-        pointer(network.estimates),
-        pointer(network.prices),
-    )
+    queue, scanned = pointer(network.queue), pointer(network.scanned)
+    arrivals, heads = pointer(network.arrivals), pointer(network.heads)
+    first_arcs, next_arcs = pointer(network.first_arcs), pointer(network.next_arcs)
+    estimates, prices = pointer(network.estimates), pointer(network.prices)
+    distances, balances = pointer(network.distances), pointer(network.balances)
     clear_estimates(network, shape)
     settled, scans = 0, 0
     root, distance = source, 0.0
@@ -92,7 +82,7 @@ def _search(
             node = queue[settled]
             settled += 1
             distances[node] = distance
-            if pointer(network.balances)[node] > 0 and node != source:
+            if balances[node] > 0 and node != source:
                 return node, settled, first_scan
             estimates[node], prices[node] = math.inf, -math.inf
             scanned[scans] = node
@@ -113,6 +103,7 @@ def _search(
         least = math.inf
         for place in range(first_scan, scans):
             least = scan(network, shape, scanned[place], distance)
+        # The first step of a source without edges includes its potential, which is not yet set.
         if least == math.inf or (settled > 1 and least - distance > step):
             return NONE, settled, scans
         root, distance = column_at(network, shape, least), least
@@ -187,7 +178,7 @@ def send_all(network: Network, shape: Shape, bounds: Bounds, watch: Watch) -> in
                 _augment(network, shape, source, sink)
             else:
                 stranded += network.balances[source]
-                network.balances[source] = 0
+                network.balances[source] *= -1
                 if stranded > bounds.stranded or settled == 1:  # it may have no partner at all
                     return INFEASIBLE
             if is_greedy:
