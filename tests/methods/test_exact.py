@@ -188,8 +188,8 @@ def test_a_light_cluster_pays_for_its_surplus(transpose):
 
 
 def test_more_than_rounding_is_sent_across_a_mask_or_is_infeasible():
-    a, b = torch.tensor([0.5 + 2e-6, 0.5 - 2e-6]).float(), torch.tensor([0.5, 0.5]).float()
-    close(exact(1e9 * (1 - torch.eye(2)), a, b).linear, 2e3, atol=0, rtol=0.03)
+    a, b = torch.tensor([0.5 + 4e-6, 0.5 - 4e-6]).float(), torch.tensor([0.5, 0.5]).float()
+    close(exact(1e9 * (1 - torch.eye(2)), a, b).linear, 4e3, atol=0, rtol=0.03)
     assert exact(torch.eye(2).log().neg(), a, b, check="ignore").status == Status.INFEASIBLE
 
 

@@ -10,8 +10,9 @@ from ..jit import routine
 from .layout import Layout, Side
 from .network import MASK_RATIO, Network, costs_of, largest_cost
 
-FLOAT32_ROUNDING, FLOAT64_ROUNDING = 2.0**-22, 2.0**-46
-"""The share of their mass by which weights of these dtypes may be off."""
+FLOAT32_ROUNDING, FLOAT64_ROUNDING = 2.0**-20, 2.0**-46
+"""The share of their mass by which weights of these dtypes may be off. A softmax adds the
+rounding of its sum."""
 
 
 @routine
