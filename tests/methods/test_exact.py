@@ -108,7 +108,7 @@ def test_any_start_gives_the_optimum_and_the_gap_rejects_one_that_loses_digits(s
 def test_a_device_computes_every_start_before_the_host_begins():
     cost = torch.stack([1 - torch.eye(200), hard_cost(200, 200)])
     with (
-        mock.patch.object(operator, "_starts_on_device", return_value=True),
+        mock.patch.object(operator, "_is_on_device", return_value=True),
         spy(operator, "rough_potentials") as start,
         attempts() as run,
     ):
@@ -185,6 +185,34 @@ def test_a_light_cluster_pays_for_its_surplus(transpose):
     cost = torch.tensor([[0.0, 1.0, 1e7], [1.0, 0.0, 1e7], [1e7, 1e7, 0.0]]).float()
     solution = exact(cost, b, a) if transpose else exact(cost, a, b)
     close(solution.linear, 0.99, atol=1e-6)
+
+
+@pytest.mark.parametrize("logit", [21, 23])
+def test_the_tails_of_confident_histograms_are_paid_for(logit):
+    bins, logits = torch.arange(256.0), torch.randn(2, 10, 256)
+    a, b = (logits + logit * (bins == 100)).float().softmax(-1)
+    with attempts() as run:
+        linear = exact((bins[:, None] - bins).square(), a, b).linear
+    expected = otbatch.exact_1d(bins, bins, a.double(), b.double(), p=2)
+    close(linear, expected, atol=0, rtol=1e-6)
+    assert run.call_count == 2
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize(("weight", "far"), [(1e-40, 1e18), (1e-30, 1e30), (1e-18, 1e18)])
+def test_a_weight_below_the_integers_resolution_pays_its_own_share(weight, far, transpose):
+    a, b = torch.tensor([0.75, 0.25, weight]), torch.tensor([0.25, 0.75])
+    cost = torch.tensor([[0.0, 1.0], [1.0, 0.0], [far, far]])
+    solution = exact(cost.T, b, a) if transpose else exact(cost, a, b)
+    close(solution.linear, 0.5 + weight * far, atol=1e-12)
+
+
+def test_pivots_do_not_cycle_on_the_rounding_of_an_outliers_potential():
+    x, y = torch.randn(150, 10, 2), torch.randn(150, 900, 2)
+    x[:, 0] *= 1e4
+    with attempts() as run:
+        exact(distances(x, y).float(), check="raise")
+    assert run.call_count == 2
 
 
 def test_more_than_rounding_is_sent_across_a_mask_or_is_infeasible():

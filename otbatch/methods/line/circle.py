@@ -20,7 +20,7 @@ def best_shift(x: Quantiles, y: Quantiles, p: float, period: float) -> Tensor:
 
 
 def shifted(y: Quantiles, shift: Tensor, period: float) -> Quantiles:
-    """The turn that starts at the unit ``shift``. It has the point that is cut at both ends."""
+    """Cut the circle at the unit ``shift``, and unroll it. The point there is first and last."""
     m = y.levels.shape[-1]
     start = shift & (TOTAL - 1)
     indices = holder(y.levels, start) + torch.arange(m + 1, device=shift.device)

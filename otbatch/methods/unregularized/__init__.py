@@ -122,7 +122,7 @@ def assign(
 def _checked(
     call: str, cost: AnyCost, a: Tensor | None, b: Tensor | None, check: str
 ) -> tuple[Problem, Bins]:
-    """The problem's ``reg`` has no effect. Its engine is one that has no fallback."""
+    """``reg`` and ``engine`` are placeholders. With "auto", a broken kernel would be run twice."""
     if not INSTALLED["numba"]:
         raise ImportError(f"{call} needs Numba. Install otbatch with its 'cpu' extra.")
     cost = ground_cost(cost)

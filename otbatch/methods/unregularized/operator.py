@@ -22,7 +22,6 @@ from .start import rough_potentials
 if TYPE_CHECKING:
     from ...kernels.numba.exact import Vertices
 
-_LEAST_DEVICE_PAIRS = 2**13  # the kernel asks for no start for a smaller sample
 _NUMBERS_PER_BIN = 5  # in the results
 _LEAST_COST = 1e-100  # in place of 0, as a divisor
 
@@ -100,7 +99,8 @@ def _solve(problem: Problem, shape: Shape, is_matching: bool) -> "Vertices":
 
 
 def _solve_part(problem: Problem, is_matching: bool) -> "Vertices":
-    from ...kernels.numba.exact import Problems, find_vertices
+    from ...kernels.numba.exact import ExactBatch, find_vertices
+    from ...kernels.numba.exact.attempts import SMALL_MATCHING, SMALL_PLAN
     from ...kernels.numba.exact.masks import FLOAT32_ROUNDING, FLOAT64_ROUNDING
     from ...kernels.numba.launch import as_array
 
@@ -109,7 +109,8 @@ def _solve_part(problem: Problem, is_matching: bool) -> "Vertices":
     n, m = matrix.shape[1:]
     is_uneven = is_matching and (n != m or settings.weights != "uniform")
     ahead = None
-    if _starts_on_device(matrix):  # for all samples, since the host would have to ask for some
+    # A device computes every start that may be needed, since the host would have to ask for some.
+    if _is_on_device(matrix) and n * m > (SMALL_MATCHING if is_matching else SMALL_PLAN):
         ahead = [t.cpu() for t in rough_potentials(matrix, a, b, is_uneven)]
     matrix, a, b = matrix.cpu(), a.cpu(), b.cpu()
 
@@ -124,7 +125,7 @@ def _solve_part(problem: Problem, is_matching: bool) -> "Vertices":
 
     is_double = a.dtype == b.dtype == torch.float64
     rounding = FLOAT64_ROUNDING if is_double else FLOAT32_ROUNDING  # for half precision too
-    problems = Problems(
+    batch = ExactBatch(
         costs=as_array(matrix, None),
         cost_index=np.arange(len(a)) % len(matrix),
         a=as_array(a, np.float64),
@@ -133,11 +134,11 @@ def _solve_part(problem: Problem, is_matching: bool) -> "Vertices":
         mass_rtol=settings.mass_rtol,
         rounding=rounding if settings.weights == "any" and not is_matching else 0.0,
     )
-    return find_vertices(problems, start)
+    return find_vertices(batch, start)
 
 
-def _starts_on_device(matrix: Tensor) -> bool:
-    return not matrix.is_cpu and matrix[0].numel() >= _LEAST_DEVICE_PAIRS
+def _is_on_device(matrix: Tensor) -> bool:
+    return not matrix.is_cpu
 
 
 def _matrix(problem: Problem) -> Tensor:

@@ -12,7 +12,8 @@ from ...routing.engines import load
 from ...solver import find_result
 
 _SAMPLED_ROWS = 32
-_WIDEST_GAP = 1e5  # over the one between a row's two least costs. A wider one is a mask's.
+# A difference this many times that between a row's two least costs comes from a mask.
+_WIDEST_GAP = 1e5
 _REG = 0.025  # of the spacing of the costs
 _OPTIONS = Options(n_iter=200, tol=1e-2, check="ignore")
 

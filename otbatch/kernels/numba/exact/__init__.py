@@ -9,7 +9,7 @@ from ....core.status import NOT_CONVERGED
 from ..threads import Watcher, share_out, thread_count
 from .attempts import FIRST, LAST, STARTED
 from .network import NONE, allocate_network
-from .samples import Attempt, Problems, Vertices, solve_samples
+from .samples import Attempt, ExactBatch, Vertices, solve_samples
 
 Start = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 """Maps the indices of some samples to rough potentials for them."""
@@ -19,14 +19,14 @@ _SCAN_OVERHEAD = 64  # in pairs
 _TYPICAL_SCANS = 4  # of each row
 
 
-def find_vertices(problems: Problems, start: Start) -> Vertices:
+def find_vertices(batch: ExactBatch, start: Start) -> Vertices:
     """Make each attempt on the samples that the one before has left."""
-    count, (_, n, m) = len(problems.cost_index), problems.costs.shape
-    out = _allocate(count, n, m, problems.is_matching)
+    count, (_, n, m) = len(batch.cost_index), batch.costs.shape
+    out = _allocate(count, n, m, batch.is_matching)
     left = np.arange(count)
     for stage in (FIRST, STARTED, LAST):
         potentials = start(left) if stage == STARTED else _NO_START
-        _run(problems, Attempt(stage, left, *potentials), out)
+        _run(batch, Attempt(stage, left, *potentials), out)
         (left,) = (out.status & NOT_CONVERGED).nonzero()
         if not left.size:
             break
@@ -48,17 +48,17 @@ def _allocate(count: int, n: int, m: int, is_matching: bool) -> Vertices:
     )
 
 
-def _run(problems: Problems, attempt: Attempt, out: Vertices) -> None:
-    count, (_, n, m) = len(attempt.samples), problems.costs.shape
-    kernel = solve_samples.load(problems.costs.dtype)
+def _run(batch: ExactBatch, attempt: Attempt, out: Vertices) -> None:
+    count, (_, n, m) = len(attempt.samples), batch.costs.shape
+    kernel = solve_samples.load(batch.costs.dtype)
     threads = thread_count(count, _TYPICAL_SCANS * n * m)
-    scan_cost = _SCAN_OVERHEAD + (max(n, m) if problems.is_matching else min(n, m))
+    scan_cost = _SCAN_OVERHEAD + (max(n, m) if batch.is_matching else min(n, m))
     most_scans = (n + m) ** 2  # about
     watcher = Watcher(ProgressLog("Exact transport", count), scan_cost, count * most_scans)
-    networks = [allocate_network(n, m, problems.costs.dtype) for _ in range(threads)]
+    networks = [allocate_network(n, m, batch.costs.dtype) for _ in range(threads)]
     watches = [watcher.new_watch() for _ in range(threads)]
 
     def work(thread: int, cursor: np.ndarray) -> bool:
-        return kernel(cursor, problems, attempt, networks[thread], out, watches[thread])
+        return kernel(cursor, batch, attempt, networks[thread], out, watches[thread])
 
     share_out(work, count, threads, turn=1, watcher=watcher)

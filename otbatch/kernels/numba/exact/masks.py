@@ -7,64 +7,68 @@ cost of 1e9, that difference would swamp the loss. So it is left unsent, as it i
 import math
 
 from ..jit import routine
-from .layout import Layout, Side
-from .network import MASK_RATIO, Network, costs_of, largest_cost
+from .network import MASK_RATIO, Extent, Network, costs_of, largest_cost
+from .placement import Placement, share_of
 
 FLOAT32_ROUNDING, FLOAT64_ROUNDING = 2.0**-20, 2.0**-46
 """The share of their mass by which weights of these dtypes may be off. A softmax adds the
 rounding of its sum."""
 
-
-@routine
-def mask_level(network: Network, layout: Layout, rounding: float) -> float:
-    """A cost above which the plan sends no more than rounding, and pays much for it; or +inf."""
-    shape = layout.shape
-    level = largest_cost(network, shape) / MASK_RATIO
-    mass_above, paid_above, paid = 0, 0.0, 0.0
-    for edge in range(shape.rows + shape.columns):
-        if network.flows[edge]:
-            cost = network.arc_costs[2 * edge]
-            term = network.flows[edge] / layout.total * abs(cost)
-            paid += term
-            if cost > level:
-                mass_above += network.flows[edge]
-                paid_above += term
-    return (
-        level
-        if mass_above <= rounding * layout.total and paid_above > rounding * paid
-        else math.inf
-    )
+_LEAST_GAP = 32  # the ratio of the least mask to the largest other cost
 
 
 @routine
-def _share_of(network: Network, side: Side, node: int) -> float:
-    return side.weights[network.bins[node]] / side.heaviest / side.mass
+def _is_in_gap(network: Network, extent: Extent, level: float) -> bool:
+    """Whether all costs are far below or far above it, unlike those that merely span a range."""
+    below, above = 0.0, math.inf
+    for row in range(extent.width, extent.width + extent.rows):
+        costs = costs_of(network, extent, row)
+        for j in range(extent.columns):
+            if costs[j] > level:
+                above = min(above, costs[j])
+            else:
+                below = max(below, abs(costs[j]))
+    return above > _LEAST_GAP * below
 
 
 @routine
-def _share_nearby(network: Network, layout: Layout, node: int, level: float) -> float:
+def mask_level(network: Network, placement: Placement, rounding: float) -> float:
+    """A cost below the masks, if the plan sends only rounding across them; otherwise +inf."""
+    extent = placement.extent
+    level, mass_above = largest_cost(network, extent) / MASK_RATIO, 0
+    for edge in range(extent.rows + extent.columns):
+        if network.flows[edge] and network.arc_costs[2 * edge] > level:
+            mass_above += network.flows[edge]
+    is_rounding = 0 < mass_above <= rounding * placement.total
+    return level if is_rounding and _is_in_gap(network, extent, level) else math.inf
+
+
+@routine
+def _share_nearby(network: Network, placement: Placement, node: int, level: float) -> float:
     """How much of the other side's mass this node reaches at costs up to the level."""
-    shape, share = layout.shape, 0.0
-    if node < shape.width:
-        for row in range(shape.width, shape.width + shape.rows):
-            if costs_of(network, shape, row)[node] <= level:
-                share += _share_of(network, layout.rows, row)
+    extent, share = placement.extent, 0.0
+    if node < extent.width:
+        for row in range(extent.width, extent.width + extent.rows):
+            if costs_of(network, extent, row)[node] <= level:
+                share += share_of(network, placement.rows, row)
     else:
-        for j in range(shape.columns):
-            if costs_of(network, shape, node)[j] <= level:
-                share += _share_of(network, layout.columns, j)
+        for j in range(extent.columns):
+            if costs_of(network, extent, node)[j] <= level:
+                share += share_of(network, placement.columns, j)
     return share
 
 
 @routine
-def leaves_only_rounding(network: Network, layout: Layout, level: float, rounding: float) -> bool:
+def leaves_only_rounding(
+    network: Network, placement: Placement, level: float, rounding: float
+) -> bool:
     """Whether what each node has left is rounding of the mass near it, and not a light outlier."""
-    shape = layout.shape
-    for node in range(shape.width + shape.rows):
-        if not shape.columns <= node < shape.width:
-            left = abs(network.balances[node]) / layout.total
+    extent = placement.extent
+    for node in range(extent.width + extent.rows):
+        if not extent.columns <= node < extent.width:
+            left = abs(network.balances[node]) / placement.total
             if left > FLOAT64_ROUNDING and left > rounding * _share_nearby(
-                network, layout, node, level
+                network, placement, node, level
             ):
                 return False
     return True

@@ -18,12 +18,12 @@ MASK_RATIO = 1024
 """A cost this many times the others may be meant to forbid a pair."""
 
 
-class Shape(NamedTuple):
+class Extent(NamedTuple):
     rows: int
     columns: int
     width: int
     """The columns, rounded up to whole vectors. It is also the first row's node."""
-    stride: int
+    leap: int
     """From each row to the one whose turn is next. It has no factor in common with ``rows``."""
 
 
@@ -64,6 +64,8 @@ class Network(NamedTuple):
     """The potentials of those columns; else -inf."""
     depths: Indices
     """In the simplex method, how far each node is below its tree's root."""
+    errors: Doubles
+    """There too, how far rounding may have moved each potential."""
 
 
 def allocate_network(n: int, m: int, dtype: Any) -> Network:
@@ -87,13 +89,14 @@ def allocate_network(n: int, m: int, dtype: Any) -> Network:
         estimates=np.empty(nodes),
         prices=np.empty(nodes),
         depths=np.empty(nodes, np.int64),
+        errors=np.empty(nodes),
     )
 
 
 @routine
-def costs_of(network: Network, shape: Shape, row: int) -> Pointer:
+def costs_of(network: Network, extent: Extent, row: int) -> Pointer:
     """The costs from this node to the columns."""
-    return at(pointer(network.costs), (row - shape.width) * shape.width)
+    return at(pointer(network.costs), (row - extent.width) * extent.width)
 
 
 @routine
@@ -103,15 +106,15 @@ def ends_of(network: Network, edge: int) -> tuple[int, int]:
 
 
 @routine
-def row_in_turn(shape: Shape, turn: int) -> int:
-    return shape.width + turn * shape.stride % shape.rows
+def row_in_turn(extent: Extent, turn: int) -> int:
+    return extent.width + turn * extent.leap % extent.rows
 
 
 @routine
-def largest_cost(network: Network, shape: Shape) -> float:
+def largest_cost(network: Network, extent: Extent) -> float:
     """The largest magnitude among the costs that the plan pays."""
     largest = 0.0
-    for edge in range(shape.rows + shape.columns):
+    for edge in range(extent.rows + extent.columns):
         if network.flows[edge]:
             largest = max(largest, abs(network.arc_costs[2 * edge]))
     return largest
@@ -124,8 +127,8 @@ def tail(network: Network, arc: int) -> int:
 
 
 @routine
-def clear_edges(network: Network, shape: Shape) -> None:
-    for node in range(shape.width + shape.rows):
+def clear_edges(network: Network, extent: Extent) -> None:
+    for node in range(extent.width + extent.rows):
         network.first_arcs[node] = NONE
         network.flows[node] = 0
         network.next_arcs[2 * node] = 2 * node + 2
@@ -150,12 +153,12 @@ def _unlink(network: Network, arc: int, node: int) -> None:
 
 
 @routine
-def add_edge(network: Network, shape: Shape, row: int, column: int) -> int:
+def add_edge(network: Network, extent: Extent, row: int, column: int) -> int:
     """Join two trees by an edge without mass, and return its arc from the row."""
     arc = network.first_arcs[-1]
     _unlink(network, arc, -1)
     network.heads[arc], network.heads[arc + 1] = column, row
-    cost = costs_of(network, shape, row)[column]
+    cost = costs_of(network, extent, row)[column]
     network.arc_costs[arc], network.arc_costs[arc + 1] = cost, -cost
     _link(network, arc, row)
     _link(network, arc + 1, column)

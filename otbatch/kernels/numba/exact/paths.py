@@ -15,8 +15,8 @@ from ..threads import Watch, sees_interrupt
 from .network import (
     MASK_RATIO,
     NONE,
+    Extent,
     Network,
-    Shape,
     add_edge,
     clear_edges,
     costs_of,
@@ -36,19 +36,19 @@ class Bounds(NamedTuple):
     """The searches are long when they have scanned this many rows for each source."""
     may_pivot: bool
     """Whether the simplex method then finishes the sample. Otherwise it is given up."""
-    stranded: int
+    most_stranded: int
     """The most mass that may be left without a path."""
-    step: float
+    longest_step: float
     """A search ends without a path if the next column is this much farther than the last."""
 
 
 @routine
-def _nearest_room(network: Network, shape: Shape, row: int) -> int:
+def _nearest_room(network: Network, extent: Extent, row: int) -> int:
     """Of the columns with room whose cost is not far above those paid so far; or ``NONE``."""
-    paid = largest_cost(network, shape)
+    paid = largest_cost(network, extent)
     dearest = MASK_RATIO * paid if paid > 0 else math.inf
-    costs, best, least = costs_of(network, shape, row), NONE, math.inf
-    for j in range(shape.columns):
+    costs, best, least = costs_of(network, extent, row), NONE, math.inf
+    for j in range(extent.columns):
         reduced = costs[j] - network.potentials[j]
         if network.balances[j] > 0 and costs[j] <= dearest and reduced < least:
             best, least = j, reduced
@@ -57,7 +57,7 @@ def _nearest_room(network: Network, shape: Shape, row: int) -> int:
 
 @separate
 def _search(
-    network: Network, shape: Shape, source: int, step: float, is_greedy: bool
+    network: Network, extent: Extent, source: int, longest_step: float, is_greedy: bool
 ) -> tuple[int, int, int]:
     """Find the nearest column with room, or ``NONE``.
 
@@ -72,7 +72,7 @@ def _search(
     first_arcs, next_arcs = pointer(network.first_arcs), pointer(network.next_arcs)
     estimates, prices = pointer(network.estimates), pointer(network.prices)
     distances, balances = pointer(network.distances), pointer(network.balances)
-    clear_estimates(network, shape)
+    clear_estimates(network, extent)
     settled, scans = 0, 0
     root, distance = source, 0.0
     while True:
@@ -86,7 +86,7 @@ def _search(
                 return node, settled, first_scan
             estimates[node], prices[node] = math.inf, -math.inf
             scanned[scans] = node
-            scans += node >= shape.width
+            scans += node >= extent.width
             arc = first_arcs[node]
             while arc != NONE:
                 is_new = arc ^ 1 != arrivals[node]
@@ -96,49 +96,49 @@ def _search(
                 arc = next_arcs[arc]
 
         if is_greedy and root == source:
-            root = _nearest_room(network, shape, source)
+            root = _nearest_room(network, extent, source)
             if root != NONE:
                 scans = 1  # which leaves the source as its only predecessor
                 continue
         least = math.inf
         for place in range(first_scan, scans):
-            least = scan(network, shape, scanned[place], distance)
+            least = scan(network, extent, scanned[place], distance)
         # The first step of a source without edges includes its potential, which is not yet set.
-        if least == math.inf or (settled > 1 and least - distance > step):
+        if least == math.inf or (settled > 1 and least - distance > longest_step):
             return NONE, settled, scans
-        root, distance = column_at(network, shape, least), least
+        root, distance = column_at(network, extent, least), least
 
 
 @routine
-def _predecessor(network: Network, shape: Shape, column: int) -> int:
+def _predecessor(network: Network, extent: Extent, column: int) -> int:
     """The row that gave this column its distance. Finding it again is faster than recording it."""
     scanned, potentials = pointer(network.scanned), pointer(network.potentials)
     best, least = scanned[0], math.inf
     for place in range(network.scans_before[column]):
         row = scanned[place]
-        reduced = costs_of(network, shape, row)[column] - potentials[column] + potentials[row]
+        reduced = costs_of(network, extent, row)[column] - potentials[column] + potentials[row]
         length = reduced + pointer(network.distances)[row]
         best, least = row if length < least else best, min(length, least)
     return best
 
 
 @separate
-def _augment(network: Network, shape: Shape, source: int, sink: int) -> None:
+def _augment(network: Network, extent: Extent, source: int, sink: int) -> None:
     """Send as much as the path can take. It adds to an edge from its row, and else takes off."""
     arrivals, flows = pointer(network.arrivals), pointer(network.flows)
     amount = min(network.balances[source], network.balances[sink])
     node = sink
     while node != source:
         if arrivals[node] == NONE:
-            arrivals[node] = add_edge(network, shape, _predecessor(network, shape, node), node)
-        elif node >= shape.width:
+            arrivals[node] = add_edge(network, extent, _predecessor(network, extent, node), node)
+        elif node >= extent.width:
             amount = min(amount, flows[arrivals[node] >> 1])
         node = tail(network, arrivals[node])
 
     node = sink
     while node != source:
         edge = arrivals[node] >> 1
-        flows[edge] += amount if node < shape.width else -amount
+        flows[edge] += amount if node < extent.width else -amount
         node = tail(network, arrivals[node])
         if flows[edge] == 0:
             remove_edge(network, edge)
@@ -159,33 +159,33 @@ def _update_potentials(network: Network, settled: int) -> None:
 
 
 @separate
-def send_all(network: Network, shape: Shape, bounds: Bounds, watch: Watch) -> int:
+def send_all(network: Network, extent: Extent, bounds: Bounds, watch: Watch) -> int:
     """Fill an empty plan from the balances and the potentials, and return the status.
 
     Once the searches are long, the other rows send their mass greedily, and pivots correct that.
     """
-    clear_edges(network, shape)
-    reset_prices(network, shape)
+    clear_edges(network, extent)
+    reset_prices(network, extent)
     stranded, total_scans, is_greedy = 0, 0, False
-    for turn in range(shape.rows):
-        source = row_in_turn(shape, turn)
+    for turn in range(extent.rows):
+        source = row_in_turn(extent, turn)
         while network.balances[source] > 0:
             is_greedy |= total_scans > bounds.scans * (turn + _HEAD_START)
             if is_greedy and not bounds.may_pivot:
                 return NOT_CONVERGED
-            sink, settled, scans = _search(network, shape, source, bounds.step, is_greedy)
+            sink, settled, scans = _search(network, extent, source, bounds.longest_step, is_greedy)
             if sink != NONE:
-                _augment(network, shape, source, sink)
+                _augment(network, extent, source, sink)
             else:
                 stranded += network.balances[source]
                 network.balances[source] *= -1
-                if stranded > bounds.stranded or settled == 1:  # it may have no partner at all
+                if stranded > bounds.most_stranded or settled == 1:  # it may have no partner at all
                     return INFEASIBLE
             if is_greedy:
-                reset_prices(network, shape)
+                reset_prices(network, extent)
             else:
                 _update_potentials(network, settled)
             total_scans += scans
             if sees_interrupt(watch, settled):
                 return NOT_CONVERGED
-    return improve(network, shape, watch) if is_greedy else 0
+    return improve(network, extent, watch) if is_greedy else 0

@@ -5,13 +5,13 @@ import math
 from ..internals.annotations import DoublePointer
 from ..jit import routine, separate
 from ..simd import Pointer, at
-from .layout import Layout, Side
 from .network import NONE, Network, ends_of
+from .placement import Histogram, Placement, share_of, units_of
 
 
 @routine
 def _write_potentials(
-    network: Network, side: Side, first_node: int, origin: float, scale: float
+    network: Network, side: Histogram, first_node: int, origin: float, scale: float
 ) -> None:
     """Those of the bins that have edges. The others are NaN."""
     for k in range(side.size):
@@ -23,38 +23,52 @@ def _write_potentials(
 
 @routine
 def write_partners(
-    network: Network, layout: Layout, is_transposed: bool, partners: Pointer
+    network: Network, placement: Placement, is_transposed: bool, partners: Pointer
 ) -> None:
-    shape = layout.shape
-    for edge in range(shape.rows + shape.columns):
+    extent = placement.extent
+    for edge in range(extent.rows + extent.columns):
         if network.flows[edge]:
             row, column = ends_of(network, edge)
-            if row < shape.width + layout.rows.live:  # which leaves out the row of zeros
+            if row < extent.width + placement.rows.live:  # which leaves out the spare row
                 own, partner = (column, row) if is_transposed else (row, column)
                 partners[network.bins[own]] = network.bins[partner]
 
 
 @routine
-def write_plan(network: Network, layout: Layout, mass: float, masses: Pointer) -> float:
+def _share_on(network: Network, placement: Placement, edge: int) -> float:
+    """As a part of its lighter end's weight, which a whole number may have rounded by far."""
+    row, column = ends_of(network, edge)
+    of_row, of_column = (
+        share_of(network, placement.rows, row),
+        share_of(network, placement.columns, column),
+    )
+    lighter = row if of_row < of_column else column
+    return network.flows[edge] / units_of(network, placement, lighter) * min(of_row, of_column)
+
+
+@routine
+def write_plan(network: Network, placement: Placement, mass: float, masses: Pointer) -> float:
     """With the potentials, which get equal means. Return the plan's cost."""
-    shape, potentials = layout.shape, network.potentials
+    extent, potentials = placement.extent, network.potentials
     mean_cost, middle = 0.0, 0.0
-    for edge in range(shape.rows + shape.columns):
+    for edge in range(extent.rows + extent.columns):
         if network.flows[edge]:
             node, column = ends_of(network, edge)
-            share, cost = network.flows[edge] / layout.total, network.arc_costs[2 * edge]
-            layout.rows.ends[edge] = network.bins[node]
-            layout.columns.ends[edge] = network.bins[column]
+            share, cost = _share_on(network, placement, edge), network.arc_costs[2 * edge]
+            placement.rows.ends[edge] = network.bins[node]
+            placement.columns.ends[edge] = network.bins[column]
             masses[edge] = mass * share
             mean_cost += share * cost
             middle += share * (potentials[column] + potentials[node]) / 2
-    _write_potentials(network, layout.rows, shape.width, middle, -layout.scale)
-    _write_potentials(network, layout.columns, 0, middle, layout.scale)
-    return mass * mean_cost / layout.scale
+    _write_potentials(network, placement.rows, extent.width, middle, -placement.scale)
+    _write_potentials(network, placement.columns, 0, middle, placement.scale)
+    return mass * mean_cost / placement.scale
 
 
 @separate
-def extend(potentials: DoublePointer, cost: Pointer, side: Side, other: Side, unset: float) -> None:
+def extend(
+    potentials: DoublePointer, cost: Pointer, side: Histogram, other: Histogram, unset: float
+) -> None:
     """Replace each NaN by ``min(C - the other side's potentials)``, if that is finite.
 
     Args:

@@ -9,12 +9,12 @@ from ..internals.annotations import Doubles, Doubles2D, Indices, Indices2D, Int3
 from ..jit import kernel, routine
 from ..threads import Watch, claim
 from .attempts import STARTED, find_plan
-from .layout import SHRINK, Side, copy_costs, lay_out, weigh
 from .network import Network
+from .placement import SHRINK, Histogram, copy_costs, lay_out, weigh
 from .results import extend, write_partners, write_plan
 
 
-class Problems(NamedTuple):
+class ExactBatch(NamedTuple):
     costs: Reals3D
     cost_index: Indices
     a: Doubles2D
@@ -53,10 +53,12 @@ class Vertices(NamedTuple):
 
 
 @routine
-def _sides(problems: Problems, attempt: Attempt, place: int, out: Vertices) -> tuple[Side, Side]:
-    sample, n, m = attempt.samples[place], problems.a.shape[1], problems.b.shape[1]
+def _sides(
+    batch: ExactBatch, attempt: Attempt, place: int, out: Vertices
+) -> tuple[Histogram, Histogram]:
+    sample, n, m = attempt.samples[place], batch.a.shape[1], batch.b.shape[1]
     a = weigh(
-        row(problems.a, sample),
+        row(batch.a, sample),
         n,
         m,
         row(attempt.f, place),
@@ -64,7 +66,7 @@ def _sides(problems: Problems, attempt: Attempt, place: int, out: Vertices) -> t
         row(out.rows, sample),
     )
     b = weigh(
-        row(problems.b, sample),
+        row(batch.b, sample),
         m,
         1,
         row(attempt.g, place),
@@ -76,36 +78,36 @@ def _sides(problems: Problems, attempt: Attempt, place: int, out: Vertices) -> t
 
 @routine
 def _solve_sample(
-    problems: Problems, attempt: Attempt, place: int, network: Network, out: Vertices, watch: Watch
+    batch: ExactBatch, attempt: Attempt, place: int, network: Network, out: Vertices, watch: Watch
 ) -> int:
     """Return the status."""
-    sample, is_matching = attempt.samples[place], problems.is_matching
-    cost = entry(problems.costs, problems.cost_index, sample)
-    a, b = _sides(problems, attempt, place, out)
-    mass_a, mass_b = a.heaviest * a.mass, b.heaviest * b.mass
+    sample, is_matching = attempt.samples[place], batch.is_matching
+    cost = entry(batch.costs, batch.cost_index, sample)
+    a, b = _sides(batch, attempt, place, out)
+    mass_a, mass_b = a.heaviest * a.relative_mass, b.heaviest * b.relative_mass
     if not math.isfinite(mass_a + mass_b):
         return INVALID
     if a.live == 0 or b.live == 0:
         return 0 if is_matching else EMPTY
-    mismatch = MASS_MISMATCH if abs(mass_a - mass_b) > problems.mass_rtol * mass_a else 0
+    mismatch = MASS_MISMATCH if abs(mass_a - mass_b) > batch.mass_rtol * mass_a else 0
 
     # Every row must send all its mass. Short rows make each search cheaper.
     is_transposed = a.live > b.live if is_matching else a.live < b.live
     rows, columns = (b, a) if is_transposed else (a, b)
-    # After a start, the free columns of a matching are those that a row of zeros takes.
-    has_zeros = is_matching and attempt.stage == STARTED
-    scale = SHRINK if problems.costs.itemsize == 8 else 1.0
-    layout = lay_out(network, rows, columns, is_matching, has_zeros, scale)
-    if not copy_costs(network, layout, cost):
+    # After a start, the free columns of a matching are those that a spare row takes.
+    has_spare_row = is_matching and attempt.stage == STARTED
+    scale = SHRINK if batch.costs.itemsize == 8 else 1.0
+    placement = lay_out(network, rows, columns, is_matching, has_spare_row, scale)
+    if not copy_costs(network, placement, cost):
         return INVALID
 
-    status = find_plan(network, layout, attempt.stage, problems.rounding, watch)
+    status = find_plan(network, placement, attempt.stage, batch.rounding, watch)
     if status:
         return status | mismatch
     if is_matching:
-        write_partners(network, layout, is_transposed, row(out.partners, sample))
+        write_partners(network, placement, is_transposed, row(out.partners, sample))
         return 0
-    out.linear[sample] = write_plan(network, layout, mass_a, row(out.masses, sample))
+    out.linear[sample] = write_plan(network, placement, mass_a, row(out.masses, sample))
     one_sided_g = row(out.one_sided_g, sample)
     for j in range(b.size):
         one_sided_g[j] = b.potentials[j]
@@ -118,7 +120,7 @@ def _solve_sample(
 @kernel("exact transport")
 def solve_samples(
     cursor: Indices,
-    problems: Problems,
+    batch: ExactBatch,
     attempt: Attempt,
     network: Network,
     out: Vertices,
@@ -132,7 +134,7 @@ def solve_samples(
         place, end = claim(cursor)
         if place >= end:
             return True
-        status = _solve_sample(problems, attempt, place, network, out, watch)
+        status = _solve_sample(batch, attempt, place, network, out, watch)
         out.status[attempt.samples[place]] = status
         if status & NOT_CONVERGED:
             return False

@@ -15,29 +15,29 @@ from ..simd import (
     smallest,
     store,
 )
-from .network import NONE, Network, Shape, costs_of
+from .network import NONE, Extent, Network, costs_of
 
 
 @routine
-def reset_prices(network: Network, shape: Shape) -> None:
-    for j in range(shape.width):
-        network.prices[j] = network.potentials[j] if j < shape.columns else -math.inf
+def reset_prices(network: Network, extent: Extent) -> None:
+    for j in range(extent.width):
+        network.prices[j] = network.potentials[j] if j < extent.columns else -math.inf
 
 
 @routine
-def clear_estimates(network: Network, shape: Shape) -> None:
+def clear_estimates(network: Network, extent: Extent) -> None:
     estimates = pointer(network.estimates)
-    for j in range(0, shape.width, LANES):
+    for j in range(0, extent.width, LANES):
         store(estimates, j, filled(estimates, math.inf))
 
 
 @routine
-def scan(network: Network, shape: Shape, row: int, distance: float) -> float:
+def scan(network: Network, extent: Extent, row: int, distance: float) -> float:
     """Lower the estimates by the paths through a row at this distance. Return the least of all."""
-    costs, potential = costs_of(network, shape, row), network.potentials[row]
+    costs, potential = costs_of(network, extent, row), network.potentials[row]
     estimates, prices = pointer(network.estimates), pointer(network.prices)
     least = filled(estimates, math.inf)
-    for j in range(0, shape.width, LANES):
+    for j in range(0, extent.width, LANES):
         reduced = converted(estimates, load(costs, j)) - load(prices, j) + potential
         lowered = minimum(reduced + distance, load(estimates, j))
         store(estimates, j, lowered)
@@ -46,10 +46,10 @@ def scan(network: Network, shape: Shape, row: int, distance: float) -> float:
 
 
 @routine
-def column_at(network: Network, shape: Shape, distance: float) -> int:
+def column_at(network: Network, extent: Extent, distance: float) -> int:
     """A column with this estimate. Among ties, one that has room ends the search."""
     estimates, balances, found = pointer(network.estimates), pointer(network.balances), NONE
-    for first in range(0, shape.width, LANES):
+    for first in range(0, extent.width, LANES):
         lanes = equal_lanes(distance, load(estimates, first))
         while lanes:
             found = first + lowest_bit(lanes)
