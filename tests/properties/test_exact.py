@@ -26,6 +26,11 @@ def _points(random, n, m, power=2, decimals=15, dimension=2):
     return (np.abs(x.round(decimals) - y.round(decimals)) ** power).sum(-1)
 
 
+def _outliers(random, n, m):
+    x, y = (random.normal(size=(k, 2)) * 1e3 ** (random.random((k, 1)) < 0.05) for k in (n, m))
+    return np.square(x[:, None] - y).sum(-1)
+
+
 COSTS = [
     lambda random, n, m: random.random((n, m)),
     lambda random, n, m: random.normal(size=(n, m)) * 10.0 ** random.integers(-20, 20),
@@ -36,6 +41,7 @@ COSTS = [
     lambda random, n, m: np.abs(np.arange(n)[:, None] - np.arange(m)).astype(float),
     lambda random, n, m: 1e4 + random.random((n, m)),
     _points,
+    _outliers,
     lambda random, n, m: _points(random, n, m, dimension=1),
     lambda random, n, m: _points(random, n, m, power=1),
     lambda random, n, m: _points(random, n, m, power=1, decimals=0),
@@ -110,7 +116,8 @@ def test_exact_agrees_with_pot_and_gives_a_vertex_and_optimal_potentials(first):
             assert (plan >= 0).all() and _is_forest(plan)
             assert np.abs(plan.sum(1) - a).sum() + np.abs(plan.sum(0) - b).sum() < 1e-13
             assert (f[:, None] + g <= cost + 1e-12 * scale).all()
-            assert abs(a @ f + b @ g - linear) <= 1e-12 * scale
+            terms = a @ np.abs(f) + b @ np.abs(g)  # which outliers with little mass leave small
+            assert abs(a @ f + b @ g - linear) <= 1e-11 * terms
 
 
 @pytest.mark.parametrize("first", range(10))
