@@ -1,6 +1,7 @@
 """The operators behind ``exact`` and ``assign``: form the costs, and hand them to the kernel."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -99,42 +100,25 @@ def _solve(problem: Problem, shape: Shape, is_matching: bool) -> "Vertices":
 
 
 def _solve_part(problem: Problem, is_matching: bool) -> "Vertices":
-    from ...kernels.numba.exact import ExactBatch, find_vertices
-    from ...kernels.numba.exact.attempts import SMALL_MATCHING, SMALL_PLAN
-    from ...kernels.numba.exact.masks import FLOAT32_ROUNDING, FLOAT64_ROUNDING
-    from ...kernels.numba.launch import as_array
+    from ...kernels.numba.exact import find_vertices, may_need_start
 
-    a, b, settings = problem.a, problem.b, problem.settings
-    matrix = _matrix(problem)
+    matrix, a, b, settings = _matrix(problem), problem.a, problem.b, problem.settings
     n, m = matrix.shape[1:]
     is_uneven = is_matching and (n != m or settings.weights != "uniform")
-    ahead = None
     # A device computes every start that may be needed, since the host would have to ask for some.
-    if _is_on_device(matrix) and n * m > (SMALL_MATCHING if is_matching else SMALL_PLAN):
+    ahead = []
+    if _is_on_device(matrix) and may_need_start(n * m, is_matching):
         ahead = [t.cpu() for t in rough_potentials(matrix, a, b, is_uneven)]
     matrix, a, b = matrix.cpu(), a.cpu(), b.cpu()
 
-    def start(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def start(samples: np.ndarray) -> Sequence[Tensor]:
         chosen = slice(None) if len(samples) == len(a) else torch.from_numpy(samples)
         if ahead:
-            f, g = (t[chosen] for t in ahead)
-        else:
-            own = matrix if len(matrix) == 1 else matrix[chosen]
-            f, g = rough_potentials(own, a[chosen], b[chosen], is_uneven)
-        return as_array(f, np.float64), as_array(g, np.float64)
+            return [t[chosen] for t in ahead]
+        own = matrix if len(matrix) == 1 else matrix[chosen]
+        return rough_potentials(own, a[chosen], b[chosen], is_uneven)
 
-    is_double = a.dtype == b.dtype == torch.float64
-    rounding = FLOAT64_ROUNDING if is_double else FLOAT32_ROUNDING  # for half precision too
-    batch = ExactBatch(
-        costs=as_array(matrix, None),
-        cost_index=np.arange(len(a)) % len(matrix),
-        a=as_array(a, np.float64),
-        b=as_array(b, np.float64),
-        is_matching=is_matching,
-        mass_rtol=settings.mass_rtol,
-        rounding=rounding if settings.weights == "any" and not is_matching else 0.0,
-    )
-    return find_vertices(batch, start)
+    return find_vertices(matrix, a, b, settings, is_matching, start)
 
 
 def _is_on_device(matrix: Tensor) -> bool:

@@ -14,8 +14,9 @@ from ...solver import find_result
 _SAMPLED_ROWS = 32
 # A difference this many times that between a row's two least costs comes from a mask.
 _WIDEST_GAP = 1e5
-_REG = 0.025  # of the spacing of the costs
-_OPTIONS = Options(n_iter=200, tol=1e-2, check="ignore")
+_REG = 0.015  # of the spacing of the costs
+_STEP = 0.5  # of reg: the potentials are rounded to a power of two near this
+_OPTIONS = Options(n_iter=200, tol=2e-2, check="ignore")
 
 
 def rough_potentials(cost: Tensor, a: Tensor, b: Tensor, is_uneven: bool) -> tuple[Tensor, Tensor]:
@@ -36,8 +37,8 @@ def rough_potentials(cost: Tensor, a: Tensor, b: Tensor, is_uneven: bool) -> tup
         result, _ = load("numba").solve(Batch.of(problem, reg.shape), None, _OPTIONS.n_iter)
     else:
         result = find_result(problem, None)
-    # Noise below reg would break the ties between whole costs, and make every search long.
-    step = reg[:, None].log2().round().exp2()
+    # Unrounded, they would break every tie between whole costs, and make each search long.
+    step = (_STEP * reg[:, None]).log2().round().exp2()
     return (result.f[:, :n] / step).round() * step, (result.g[:, :m] / step).round() * step
 
 

@@ -1,31 +1,53 @@
 """Transport without regularisation, and matchings. Each thread takes whole samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from ....core.problem import Settings
 from ....core.progress_log import ProgressLog
 from ....core.status import NOT_CONVERGED
+from ..launch import as_array
 from ..threads import Watcher, share_out, thread_count
-from .attempts import FIRST, LAST, STARTED
+from .attempts import FIRST, LAST, SMALL_MATCHING, SMALL_PLAN, STARTED
+from .masks import FLOAT32_ROUNDING, FLOAT64_ROUNDING
 from .network import NONE, allocate_network
 from .samples import Attempt, ExactBatch, Vertices, solve_samples
 
-Start = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+Start = Callable[[np.ndarray], Sequence[Tensor]]
 """Maps the indices of some samples to rough potentials for them."""
 
 _NO_START = np.empty((0, 0)), np.empty((0, 0))
 _SCAN_OVERHEAD = 64  # in pairs
-_TYPICAL_SCANS = 4  # of each row
 
 
-def find_vertices(batch: ExactBatch, start: Start) -> Vertices:
-    """Make each attempt on the samples that the one before has left."""
-    count, (_, n, m) = len(batch.cost_index), batch.costs.shape
-    out = _allocate(count, n, m, batch.is_matching)
+def may_need_start(pairs: int, is_matching: bool) -> bool:
+    """A smaller sample needs one only if it fails the certificate."""
+    return pairs > (SMALL_MATCHING if is_matching else SMALL_PLAN)
+
+
+def find_vertices(
+    cost: Tensor, a: Tensor, b: Tensor, settings: Settings, is_matching: bool, start: Start
+) -> Vertices:
+    """Make each attempt on the samples that the one before has left. Costs are (B or 1, n, m)."""
+    count, (_, n, m) = len(a), cost.shape
+    rounding = FLOAT64_ROUNDING if a.dtype == b.dtype == torch.float64 else FLOAT32_ROUNDING
+    batch = ExactBatch(
+        costs=as_array(cost, None),
+        a=as_array(a, np.float64),
+        b=as_array(b, np.float64),
+        is_matching=is_matching,
+        mass_rtol=settings.mass_rtol,
+        rounding=rounding if settings.weights == "any" and not is_matching else 0.0,
+    )
+    out = _allocate(count, n, m, is_matching)
     left = np.arange(count)
     for stage in (FIRST, STARTED, LAST):
-        potentials = start(left) if stage == STARTED else _NO_START
+        potentials = (
+            [as_array(t, np.float64) for t in start(left)] if stage == STARTED else _NO_START
+        )
         _run(batch, Attempt(stage, left, *potentials), out)
         (left,) = (out.status & NOT_CONVERGED).nonzero()
         if not left.size:
@@ -51,7 +73,7 @@ def _allocate(count: int, n: int, m: int, is_matching: bool) -> Vertices:
 def _run(batch: ExactBatch, attempt: Attempt, out: Vertices) -> None:
     count, (_, n, m) = len(attempt.samples), batch.costs.shape
     kernel = solve_samples.load(batch.costs.dtype)
-    threads = thread_count(count, _TYPICAL_SCANS * n * m)
+    threads = thread_count(count, n * m)
     scan_cost = _SCAN_OVERHEAD + (max(n, m) if batch.is_matching else min(n, m))
     most_scans = (n + m) ** 2  # about
     watcher = Watcher(ProgressLog("Exact transport", count), scan_cost, count * most_scans)

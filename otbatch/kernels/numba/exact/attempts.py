@@ -19,7 +19,7 @@ to huge potentials."""
 SMALL_PLAN, SMALL_MATCHING = 2**13, 2**15
 """In pairs. Up to these sizes, a start would take longer than it saves."""
 
-_TRIVIAL_SCANS = 3  # for each source
+_TRIVIAL_SCANS = 1.5  # for each source
 _SCANS_BEFORE_PIVOTS = 40
 _EPSILON = 2.0**-52
 _DRIFT = 2.0**-46  # of a potential, over all its updates

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ....core.status import EMPTY, INVALID, MASS_MISMATCH, NOT_CONVERGED
-from ..inputs import entry, row
+from ..inputs import row
 from ..internals.annotations import Doubles, Doubles2D, Indices, Indices2D, Int32s, Reals3D
 from ..jit import kernel, routine
 from ..threads import Watch, claim
@@ -15,8 +15,9 @@ from .results import extend, write_partners, write_plan
 
 
 class ExactBatch(NamedTuple):
+    """Each array has an entry for each sample, or a single one."""
+
     costs: Reals3D
-    cost_index: Indices
     a: Doubles2D
     b: Doubles2D
     is_matching: bool
@@ -82,7 +83,7 @@ def _solve_sample(
 ) -> int:
     """Return the status."""
     sample, is_matching = attempt.samples[place], batch.is_matching
-    cost = entry(batch.costs, batch.cost_index, sample)
+    cost = row(batch.costs, sample)
     a, b = _sides(batch, attempt, place, out)
     mass_a, mass_b = a.heaviest * a.relative_mass, b.heaviest * b.relative_mass
     if not math.isfinite(mass_a + mass_b):

@@ -21,33 +21,44 @@ _ROUNDING = 2.0**-46  # of a sum along a path, relative to its largest partial s
 _MOST_PIVOTS = 64  # for each node. The hardest samples take about 10.
 
 
-@separate
-def _hang(network: Network, top: int, arrival: int) -> None:
-    """Set the parents, depths and potentials from ``top`` down.
+@routine
+def _set_node(
+    network: Network, node: int, arrival: int, depth: int, potential: float, error: float
+) -> None:
+    """A potential rounds as the largest on its way from the root does.
 
-    A potential rounds as the largest on its way from the root does. Prices are lowered by that
-    much, so that rounding alone never makes a reduced cost negative.
+    The price is lowered by that much, so that rounding alone never makes a reduced cost negative.
     """
-    queue, arrivals = pointer(network.queue), pointer(network.arrivals)
-    next_arcs, heads = pointer(network.next_arcs), pointer(network.heads)
-    depths, potentials = pointer(network.depths), pointer(network.potentials)
-    errors, arc_costs = pointer(network.errors), pointer(network.arc_costs)
-    queue[0], arrivals[top], depths[top], errors[top] = top, arrival, 0, 0.0
-    done, queued = 0, 1
+    error = max(error, _ROUNDING * abs(potential))
+    pointer(network.arrivals)[node], pointer(network.depths)[node] = arrival, depth
+    pointer(network.potentials)[node], pointer(network.errors)[node] = potential, error
+    pointer(network.prices)[node] = potential - error
+
+
+@routine
+def _set_child(network: Network, parent: int, arc: int) -> int:
+    """Return the child that the arc leads to."""
+    child, depth = pointer(network.heads)[arc], pointer(network.depths)[parent] + 1
+    potential = pointer(network.potentials)[parent] + pointer(network.arc_costs)[arc]
+    _set_node(network, child, arc, depth, potential, pointer(network.errors)[parent])
+    return child
+
+
+@separate
+def _hang_below(network: Network, top: int) -> None:
+    """Set the parents, depths and potentials of all the nodes below this one."""
+    queue, next_arcs = pointer(network.queue), pointer(network.next_arcs)
+    queue[0], done, queued = top, 0, 1
     while done < queued:
         node = queue[done]
         done += 1
-        if arrivals[node] != NONE:
-            parent = heads[arrivals[node] ^ 1]
-            depths[node], errors[node] = depths[parent] + 1, errors[parent]
-            potentials[node] = potentials[parent] + arc_costs[arrivals[node]]
-        errors[node] = max(errors[node], _ROUNDING * abs(potentials[node]))
-        pointer(network.prices)[node] = potentials[node] - errors[node]
-        arc = pointer(network.first_arcs)[node]
+        arc, to_parent = pointer(network.first_arcs)[node], pointer(network.arrivals)[node] ^ 1
         while arc != NONE:
-            if arc ^ 1 != arrivals[node]:
-                queue[queued], arrivals[heads[arc]] = heads[arc], arc
-                queued += 1
+            if arc != to_parent:
+                child = _set_child(network, node, arc)
+                is_leaf = next_arcs[pointer(network.first_arcs)[child]] == NONE
+                queue[queued] = child
+                queued += not is_leaf
             arc = next_arcs[arc]
 
 
@@ -57,7 +68,8 @@ def _hang_all(network: Network, extent: Extent) -> None:
         network.depths[node] = NONE
     for node in range(extent.width + extent.rows):
         if network.depths[node] == NONE and not extent.columns <= node < extent.width:
-            _hang(network, node, NONE)
+            _set_node(network, node, NONE, 0, network.potentials[node], 0.0)
+            _hang_below(network, node)
 
 
 @routine
@@ -102,9 +114,9 @@ def _pivot(network: Network, extent: Extent, row: int, column: int) -> None:
     arc = add_edge(network, extent, row, column)
     flows[arc >> 1] = amount
     if most_up == amount:
-        _hang(network, column, arc)
+        _hang_below(network, _set_child(network, row, arc))
     else:
-        _hang(network, row, arc + 1)
+        _hang_below(network, _set_child(network, column, arc + 1))
 
 
 @routine
