@@ -45,10 +45,8 @@ def find_vertices(
     out = _allocate(count, n, m, is_matching)
     left = np.arange(count)
     for stage in (FIRST, STARTED, LAST):
-        potentials = (
-            [as_array(t, np.float64) for t in start(left)] if stage == STARTED else _NO_START
-        )
-        _run(batch, Attempt(stage, left, *potentials), out)
+        f, g = (as_array(t, np.float64) for t in start(left)) if stage == STARTED else _NO_START
+        _run(batch, Attempt(stage, left, f, g), out)
         (left,) = (out.status & NOT_CONVERGED).nonzero()
         if not left.size:
             break
