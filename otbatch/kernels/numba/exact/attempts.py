@@ -83,9 +83,8 @@ def _is_certified(network: Network, extent: Extent, total: int, is_last: bool) -
     """
     potentials = network.potentials
     largest = largest_cost(network, extent)
-    if (
-        not is_last and largest == 0
-    ):  # a loss of 0 allows no rounding, and potentials of 0 have none
+    # A loss of 0 allows no rounding at all, so it is checked with potentials of 0.
+    if not is_last and largest == 0:
         for j in range(extent.columns):
             potentials[j] = network.prices[j] = 0.0
     for node in range(extent.width, extent.width + extent.rows):
@@ -100,9 +99,9 @@ def _is_certified(network: Network, extent: Extent, total: int, is_last: bool) -
             gap += share * (cost - potentials[column] + potentials[node])
             size_of_costs += share * abs(cost)
             size_of_potentials += share * (abs(potentials[column]) + abs(potentials[node]))
-    excused = (
-        _LARGEST_GAP * size_of_potentials if is_last else _DRIFT * min(size_of_potentials, largest)
-    )
+    excused = _DRIFT * min(size_of_potentials, largest)
+    if is_last:
+        excused = _LARGEST_GAP * size_of_potentials
     return gap + _EPSILON * size_of_potentials <= _LARGEST_GAP * size_of_costs + excused
 
 
@@ -116,9 +115,8 @@ def find_plan(
     level = math.inf if status else mask_level(network, placement, rounding)
     if level < math.inf:
         status = _send(network, placement, stage, most_stranded, level, watch)
-        if status == INFEASIBLE or (
-            status == 0 and not leaves_only_rounding(network, placement, level, rounding)
-        ):
+        omits_mass = status == 0 and not leaves_only_rounding(network, placement, level, rounding)
+        if omits_mass or status == INFEASIBLE:
             status = _send(network, placement, stage, most_stranded, math.inf, watch)
     if status == 0 and not _is_certified(network, placement.extent, placement.total, stage == LAST):
         return NOT_CONVERGED

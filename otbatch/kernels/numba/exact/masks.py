@@ -65,10 +65,10 @@ def leaves_only_rounding(
     """Whether what each node has left is rounding of the mass near it, and not a light outlier."""
     extent = placement.extent
     for node in range(extent.width + extent.rows):
-        if not extent.columns <= node < extent.width:
-            left = abs(network.balances[node]) / placement.total
-            if left > FLOAT64_ROUNDING and left > rounding * _share_nearby(
-                network, placement, node, level
-            ):
-                return False
+        is_padding = extent.columns <= node < extent.width
+        left = 0.0 if is_padding else abs(network.balances[node]) / placement.total
+        if left <= FLOAT64_ROUNDING:
+            continue
+        if left > rounding * _share_nearby(network, placement, node, level):
+            return False
     return True

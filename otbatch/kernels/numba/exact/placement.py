@@ -113,8 +113,8 @@ def copy_costs(network: Network, placement: Placement, cost: Pointer) -> bool:
     bins, are_valid = pointer(network.bins), filled(cost, 1.0)
     is_contiguous = columns.stride == 1 and columns.live == columns.size
     in_vectors = extent.columns // LANES * LANES if is_contiguous else 0
-    zeros = extent.width + rows.live
-    for row in range(extent.width, zeros):
+    spare_row = extent.width + rows.live
+    for row in range(extent.width, spare_row):
         given, own = at(cost, bins[row] * rows.stride), costs_of(network, extent, row)
         store(own, extent.width - LANES, filled(own, 0.0))
         for j in range(in_vectors, extent.columns):
@@ -124,7 +124,7 @@ def copy_costs(network: Network, placement: Placement, cost: Pointer) -> bool:
             are_valid = if_less(-math.inf, entries, are_valid, 0.0)
             store(own, j, placement.scale * entries)
     for j in range(extent.columns):
-        costs_of(network, extent, zeros)[j] = 0.0
+        costs_of(network, extent, spare_row)[j] = 0.0
     return smallest(are_valid) > 0
 
 
@@ -139,16 +139,11 @@ def units_of(network: Network, placement: Placement, node: int) -> int:
     """The node's mass as a whole number. However light it is, it gets an edge."""
     if placement.is_matching:
         return 1
-    is_column = node < placement.extent.width
-    side, other = (
-        (placement.columns, placement.rows) if is_column else (placement.rows, placement.columns)
-    )
-    return max(
-        1,
-        int(
-            side.weights[network.bins[node]] / side.heaviest * other.relative_mass * placement.unit
-        ),
-    )
+    side, other = placement.rows, placement.columns
+    if node < placement.extent.width:
+        side, other = other, side
+    relative_weight = side.weights[network.bins[node]] / side.heaviest
+    return max(1, int(relative_weight * other.relative_mass * placement.unit))
 
 
 @routine

@@ -38,10 +38,8 @@ def write_partners(
 def _share_on(network: Network, placement: Placement, edge: int) -> float:
     """As a part of its lighter end's weight, which a whole number may have rounded by far."""
     row, column = ends_of(network, edge)
-    of_row, of_column = (
-        share_of(network, placement.rows, row),
-        share_of(network, placement.columns, column),
-    )
+    of_row = share_of(network, placement.rows, row)
+    of_column = share_of(network, placement.columns, column)
     lighter = row if of_row < of_column else column
     return network.flows[edge] / units_of(network, placement, lighter) * min(of_row, of_column)
 
