@@ -21,8 +21,8 @@ AnyCost = TensorLike | GroundCost
 Unbalanced = float | tuple[float, float] | None
 
 CHECKS = ("warn", "raise", "ignore")
-WITHOUT_REG = " For no regularisation, use otbatch.exact, emd2 or assign."
 
+_WITHOUT_REG = " For no regularisation, use otbatch.exact, emd2 or assign."
 _REAL = (int, float, numbers.Real)
 
 
@@ -43,16 +43,21 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
         raise ValueError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, choices))}.")
 
 
+def is_number(value: Any) -> bool:
+    """Whether it is a real number, and no boolean or tensor."""
+    return isinstance(value, _REAL) and not isinstance(value, bool)
+
+
 def check_reg(reg: Any, name: str = "reg") -> None:
     """Raise unless ``reg`` is a positive number or a real tensor, whose values are not read."""
     if isinstance(reg, Tensor):
         check_real(name, reg)
-    elif isinstance(reg, bool) or not isinstance(reg, _REAL):
+    elif not is_number(reg):
         raise TypeError(f"{name} is a {type(reg).__name__}. Pass a positive number or a tensor.")
     elif not 0 < float(reg) < math.inf:
         raise ValueError(
             f"{name} is {reg!r}. Pass a positive, finite number in the cost's units."
-            + (WITHOUT_REG if reg == 0 else "")
+            + (_WITHOUT_REG if reg == 0 else "")
         )
 
 

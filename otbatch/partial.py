@@ -5,14 +5,13 @@ so gives the derivatives in the mass.
 """
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .algorithm.plan import Usable
 from .algorithm.spare import is_spare, shared_level
-from .arguments import broadcast_batches, check_real, on_device, with_batch_ndim
+from .arguments import broadcast_batches, check_real, is_number, on_device, with_batch_ndim
 from .core.precision import divide, zero_nonfinite
 from .core.problem import Problem
 from .ops.registry import batch_shape
@@ -29,7 +28,7 @@ class Masses(NamedTuple):
 def check_partial(mass: Any, unbalanced: Any, is_divided: bool) -> None:
     if isinstance(mass, Tensor):
         check_real("partial", mass)
-    elif isinstance(mass, bool) or not isinstance(mass, (int, float, numbers.Real)):
+    elif not is_number(mass):
         raise TypeError(f"partial is {mass!r}. Pass the mass to move, as a number or a tensor.")
     elif not 0 <= float(mass) < math.inf:
         raise ValueError(f"partial is {mass!r}. Pass the mass to move, finite and not negative.")

@@ -1,7 +1,6 @@
 """``SamplesLoss``: GeomLoss's conventions on top of ``solve`` and the kernel losses."""
 
 import math
-import numbers
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from ..arguments import (
     broadcast_batches,
     check_options,
     check_reg,
+    is_number,
     make_problem,
 )
 from ..core.arrays import from_array
@@ -161,7 +161,7 @@ class SamplesLoss(nn.Module):
 
 
 def _positive(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+    if not is_number(value):
         raise TypeError(f"{name} is a {type(value).__name__}. Pass a positive number.")
     if not 0 < float(value) <= math.inf:
         raise ValueError(f"{name} is {value!r}. Pass a positive number.")

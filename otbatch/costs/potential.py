@@ -46,7 +46,7 @@ def potential(kernel: str, points: Tensor, weights: Tensor, wanted: range) -> tu
 
 
 class _Sums:
-    """The potential, and the sums behind its gradient ``sum_j slope_ij w_j (z_j - z_i)``."""
+    """The potential, and the sums behind its gradient ``sum_j factor_ij w_j (z_j - z_i)``."""
 
     def __init__(self, kernel: str, points: Tensor, weights: Tensor, wanted: range) -> None:
         self._kernel, self._points, self._weights, self._wanted = kernel, points, weights, wanted
@@ -73,37 +73,37 @@ class _Sums:
         if rows == columns:
             squares.diagonal(0, 1, 2).zero_()
             is_near.diagonal(0, 1, 2).zero_()
-        heights, slopes = _profile(self._kernel, squares, self._is_flat)
+        values, factors = _profile(self._kernel, squares, self._is_flat)
         if rows == columns:
-            slopes.diagonal(0, 1, 2).zero_()
+            factors.diagonal(0, 1, 2).zero_()
 
         near = is_near.nonzero()
         for part in _slices(len(near), max(1, _tile_entries(points) // points.shape[1])):
             pairs = near[part].unbind(1)
-            heights[pairs], slopes[pairs] = self._add_near_pairs(rows, columns, *pairs), 0
+            values[pairs], factors[pairs] = self._add_near_pairs(rows, columns, *pairs), 0
 
-        self._add_products(rows, columns, heights, slopes)
+        self._add_products(rows, columns, values, factors)
         if rows != columns:
-            self._add_products(columns, rows, heights.mT, slopes.mT)
+            self._add_products(columns, rows, values.mT, factors.mT)
 
     def _add_near_pairs(
         self, rows: Block, columns: Block, samples: Tensor, i: Tensor, j: Tensor
     ) -> Tensor:
         """Add their terms of the gradient, from their differences. Return their kernel's values."""
         differences = self._points[rows][samples, :, i] - self._points[columns][samples, :, j]
-        heights, slopes = _profile(self._kernel, differences.square().sum(-1), self._is_flat)
-        terms = differences.mul_(slopes[:, None])
+        values, factors = _profile(self._kernel, differences.square().sum(-1), self._is_flat)
+        terms = differences.mul_(factors[:, None])
         at_j = terms * self._weights[rows][samples, :, i]
         self._moments[columns].mT[..., :-1].index_put_((samples, j), at_j, accumulate=True)
         if rows != columns:
             at_i = terms * -self._weights[columns][samples, :, j]
             self._moments[rows].mT[..., :-1].index_put_((samples, i), at_i, accumulate=True)
-        return heights
+        return values
 
-    def _add_products(self, source: Block, target: Block, heights: Tensor, slopes: Tensor) -> None:
-        self.values[target] += self._weights[source] @ heights
+    def _add_products(self, source: Block, target: Block, values: Tensor, factors: Tensor) -> None:
+        self.values[target] += self._weights[source] @ values
         if target[-1].start < self._wanted.stop and self._wanted.start < target[-1].stop:
-            self._moments[target] += self._sources[source] @ slopes
+            self._moments[target] += self._sources[source] @ factors
 
 
 def _tile_entries(points: Tensor) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ...arguments import check_real
+from ...arguments import check_real, is_number
 from ...core.arrays import TensorLike, from_array
 from ...core.limits import check_memory
 from ...core.memory import working_set
@@ -51,7 +51,7 @@ def exact_1d(
     tensor(2.)
     """
     _check_power(p)
-    if period is not None and not (_is_number(period) and 0 < period < math.inf):
+    if period is not None and not (is_number(period) and 0 < period < math.inf):
         raise ValueError(f"period is {period!r}. Pass a positive, finite number, or None.")
     pair = make_pair(_as_cloud("x", x), _as_cloud("y", y), a, b)
     length = None if period is None else float(period)
@@ -173,12 +173,8 @@ def _as_cloud(name: str, points: Any) -> Tensor:
     return points[..., None]
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float, numbers.Real)) and not isinstance(value, bool)
-
-
 def _check_power(p: Any) -> None:
-    if not (_is_number(p) and 1 <= p < math.inf):
+    if not (is_number(p) and 1 <= p < math.inf):
         raise ValueError(
             f"p is {p!r}. Pass a finite number, 1 or more. Below 1 sorting is not optimal: pass "
             "the matrix of costs to otbatch.exact."
@@ -189,7 +185,7 @@ def _check_directions(directions: Any, points: Tensor) -> None:
     d = points.shape[-1]
     remedy = f"Pass a count of 1 or more, or unit vectors (k, {d}) with k >= 1."
     if not isinstance(directions, Tensor):
-        is_count = _is_number(directions) and isinstance(directions, (int, numbers.Integral))
+        is_count = is_number(directions) and isinstance(directions, (int, numbers.Integral))
         if not is_count or directions < 1:
             raise ValueError(f"directions is {directions!r}. {remedy}")
         return

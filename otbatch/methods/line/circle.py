@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ops import mapping
-from .quantiles import BITS, TIE, TOTAL, Quantiles, holder, level_slopes, point_at, take
+from .quantiles import BITS, TIE, TOTAL, Quantiles, holder, level_derivatives, point_at, take
 
 
 def best_shift(x: Quantiles, y: Quantiles, p: float, period: float) -> Tensor:
@@ -32,20 +32,20 @@ def shifted(y: Quantiles, shift: Tensor, period: float) -> Quantiles:
 
 
 def share_of_left(x: Quantiles, y: Quantiles, shift: Tensor, p: float, period: float) -> Tensor:
-    """How to mix the slopes left and right of the best shift, so that they cancel.
+    """How to mix the derivatives left and right of the best shift, so that they cancel.
 
     The minimum is at a kink, which moves with the weights. Only this mixture of the two sides'
     derivatives in the weights is the derivative along that path.
     """
-    fall = (-_slope(x, y, shift - TIE - 1, p, period)).clamp_min(0)
-    rise = _slope(x, y, shift + TIE, p, period).clamp_min(0)
+    fall = (-_derivative(x, y, shift - TIE - 1, p, period)).clamp_min(0)
+    rise = _derivative(x, y, shift + TIE, p, period).clamp_min(0)
     return rise / (fall + rise).clamp_min(torch.finfo(rise.dtype).tiny)
 
 
-def _slope(x: Quantiles, y: Quantiles, shift: Tensor, p: float, period: float) -> Tensor:
+def _derivative(x: Quantiles, y: Quantiles, shift: Tensor, p: float, period: float) -> Tensor:
     """Of the cost between ``shift`` and ``shift + 1``, which is as if all levels of x rose."""
     partners = point_at(y, x.levels + shift, period)
-    return level_slopes(x.points, partners, p, period).sum(-1, keepdim=True)
+    return level_derivatives(x.points, partners, p, period).sum(-1, keepdim=True)
 
 
 def _bisect(x: Tensor, x_levels: Tensor, y: Tensor, y_levels: Tensor, p: float) -> Tensor:
@@ -53,7 +53,7 @@ def _bisect(x: Tensor, x_levels: Tensor, y: Tensor, y_levels: Tensor, p: float) 
     sides = Quantiles(x, x_levels), Quantiles(y, y_levels.contiguous())
     shift = torch.full_like(x_levels[..., :1], -TOTAL, memory_format=torch.contiguous_format)
     for bit in range(BITS, -1, -1):
-        is_falling = _slope(*sides, shift + (2**bit - 1), p, 1.0) < 0
+        is_falling = _derivative(*sides, shift + (2**bit - 1), p, 1.0) < 0
         shift = shift + is_falling * 2**bit
     return shift
 

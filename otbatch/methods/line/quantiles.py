@@ -59,7 +59,7 @@ def point_at(side: Quantiles, units: Tensor, period: float | None) -> Tensor:
     return take(side.points, holder(side.levels, units & (TOTAL - 1))) + turns * period
 
 
-def level_slopes(points: Tensor, partners: Tensor, p: float, period: float | None) -> Tensor:
+def level_derivatives(points: Tensor, partners: Tensor, p: float, period: float | None) -> Tensor:
     """The derivative of the cost in each level, if the unit at that level goes to its partner.
 
     Raising a level sends that unit from the level's own point, and no longer from the next one.
@@ -88,8 +88,8 @@ def weight_term(
     """
     left = point_at(y, x.levels + (shift - TIE - 1), period)
     right = point_at(y, x.levels + (shift + TIE), period)
-    slopes = share * level_slopes(x.points, left, p, period)
-    slopes = slopes + (1 - share) * level_slopes(x.points, right, p, period)
+    derivatives = share * level_derivatives(x.points, left, p, period)
+    derivatives = derivatives + (1 - share) * level_derivatives(x.points, right, p, period)
 
     def extra_of_right(points: Tensor) -> Tensor:
         return _finite_power(points - right, p) - _finite_power(points - left, p)
@@ -102,12 +102,12 @@ def weight_term(
     raises = torch.minimum((1 - share) * (before - own), share * (own - after))
 
     # The change of cumsum(weights) / sum(weights). In this form, levels of 0 and TOTAL add nothing
-    # to the weights between them, so the large slopes of far empty bins need not cancel.
+    # to the weights between them, so the large derivatives of far empty bins need not cancel.
     changes = (weights - weights.detach()) / weights.sum(-1, keepdim=True)
     below = changes.cumsum(-1)
     above = pad(changes[..., 1:].flip(-1).cumsum(-1).flip(-1), (0, 1))
     moves = below * (TOTAL - x.levels).to(below.dtype) - above * x.levels.to(below.dtype)
-    return (moves / TOTAL * slopes + changes * raises).sum(-1)
+    return (moves / TOTAL * derivatives + changes * raises).sum(-1)
 
 
 def power(gaps: Tensor, p: float) -> Tensor:

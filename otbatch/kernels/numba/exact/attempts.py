@@ -9,7 +9,7 @@ from .masks import leaves_only_rounding, mask_level
 from .network import Extent, Network, ends_of, largest_cost
 from .paths import Bounds, send_all
 from .placement import Placement, set_masses
-from .scans import clear_estimates, reset_prices, scan
+from .scans import clear_estimates, least_reduced_cost, reset_prices, scan
 
 FIRST, STARTED, LAST = range(3)
 """The first attempt solves a small sample, and a large one only if that is trivial, as with many
@@ -88,9 +88,8 @@ def _is_certified(network: Network, extent: Extent, total: int, is_last: bool) -
         for j in range(extent.columns):
             potentials[j] = network.prices[j] = 0.0
     for node in range(extent.width, extent.width + extent.rows):
-        clear_estimates(network, extent)
         potentials[node] = 0.0
-        potentials[node] = -scan(network, extent, node, 0.0)
+        potentials[node] = -least_reduced_cost(network, extent, node)
     gap, size_of_costs, size_of_potentials = 0.0, 0.0, 0.0
     for edge in range(extent.rows + extent.columns):
         if network.flows[edge]:

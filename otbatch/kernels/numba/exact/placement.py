@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from ..blocks import clear, padded
 from ..internals.annotations import DoublePointer, IndexPointer
 from ..jit import routine, separate
 from ..simd import LANES, Pointer, at, filled, if_less, load, pointer, smallest, store
@@ -88,7 +89,7 @@ def lay_out(
     scale: float,
 ) -> Placement:
     """Uniform weights become exact integers, since the unit is a power of two."""
-    width = -(-columns.live // LANES) * LANES
+    width = padded(columns.live)
     _list_bins(network, columns, 0)
     _list_bins(network, rows, width)
     # Neighbours would use up the same columns, so rows take scattered turns. A matching without a
@@ -123,8 +124,7 @@ def copy_costs(network: Network, placement: Placement, cost: Pointer) -> bool:
             entries = load(given if j < in_vectors else own, j)
             are_valid = if_less(-math.inf, entries, are_valid, 0.0)
             store(own, j, placement.scale * entries)
-    for j in range(extent.columns):
-        costs_of(network, extent, spare_row)[j] = 0.0
+    clear(costs_of(network, extent, spare_row), extent.width)
     return smallest(are_valid) > 0
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from ..blocks import fill
 from ..internals.annotations import DoublePointer
 from ..jit import routine, separate
 from ..simd import Pointer, at
@@ -14,8 +15,7 @@ def _write_potentials(
     network: Network, side: Histogram, first_node: int, origin: float, scale: float
 ) -> None:
     """Those of the bins that have edges. The others are NaN."""
-    for k in range(side.size):
-        side.potentials[k] = math.nan
+    fill(side.potentials, side.size, math.nan)
     for node in range(first_node, first_node + side.live):
         if network.first_arcs[node] != NONE:
             side.potentials[network.bins[node]] = (network.potentials[node] - origin) / scale

@@ -2,6 +2,7 @@
 
 import math
 
+from ..blocks import fill
 from ..jit import routine
 from ..simd import (
     LANES,
@@ -26,9 +27,7 @@ def reset_prices(network: Network, extent: Extent) -> None:
 
 @routine
 def clear_estimates(network: Network, extent: Extent) -> None:
-    estimates = pointer(network.estimates)
-    for j in range(0, extent.width, LANES):
-        store(estimates, j, filled(estimates, math.inf))
+    fill(pointer(network.estimates), extent.width, math.inf)
 
 
 @routine
@@ -43,6 +42,13 @@ def scan(network: Network, extent: Extent, row: int, distance: float) -> float:
         store(estimates, j, lowered)
         least = minimum(lowered, least)
     return smallest(least)
+
+
+@routine
+def least_reduced_cost(network: Network, extent: Extent, row: int) -> float:
+    """It leaves that row's reduced costs as the estimates."""
+    clear_estimates(network, extent)
+    return scan(network, extent, row, 0.0)
 
 
 @routine

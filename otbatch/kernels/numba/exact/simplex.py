@@ -14,7 +14,7 @@ from ..jit import routine, separate
 from ..simd import pointer
 from ..threads import Watch, sees_interrupt
 from .network import NONE, Extent, Network, add_edge, remove_edge, row_in_turn, tail
-from .scans import clear_estimates, column_at, reset_prices, scan
+from .scans import column_at, least_reduced_cost, reset_prices
 
 _CANDIDATES = 16  # rows, of which the most negative reduced cost enters
 _ROUNDING = 2.0**-46  # of a sum along a path, relative to its largest partial sum
@@ -119,12 +119,6 @@ def _pivot(network: Network, extent: Extent, row: int, column: int) -> None:
         _hang_below(network, _set_child(network, column, arc + 1))
 
 
-@routine
-def _least_reduced_cost(network: Network, extent: Extent, row: int) -> float:
-    clear_estimates(network, extent)
-    return scan(network, extent, row, 0.0)
-
-
 @separate
 def improve(network: Network, extent: Extent, watch: Watch) -> int:
     """Pivot until no row has a negative reduced cost, and return the status."""
@@ -134,7 +128,7 @@ def improve(network: Network, extent: Extent, watch: Watch) -> int:
         best, least, scans = NONE, math.inf, 0
         while scans < extent.rows and (scans < _CANDIDATES or best == NONE):
             row = row_in_turn(extent, turn + scans)
-            reduced = _least_reduced_cost(network, extent, row)
+            reduced = least_reduced_cost(network, extent, row)
             if reduced < min(least, -network.errors[row]):
                 best, least = row, reduced
             scans += 1
@@ -144,6 +138,6 @@ def improve(network: Network, extent: Extent, watch: Watch) -> int:
         if sees_interrupt(watch, scans + _CANDIDATES):
             break
         turn = (turn + scans) % extent.rows
-        column = column_at(network, extent, _least_reduced_cost(network, extent, best))
+        column = column_at(network, extent, least_reduced_cost(network, extent, best))
         _pivot(network, extent, best, column)
     return NOT_CONVERGED
