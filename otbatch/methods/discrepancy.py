@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..algorithm.batch import flatten
 from ..core.limits import MOST_PAIRS, check_memory, check_size
-from ..core.precision import is_finite
+from ..core.precision import is_finite, zero_nonfinite
 from ..core.problem import Problem, Settings
 from ..core.ranks import nearest_to_zero
 from ..core.status import Status, report
@@ -110,8 +110,20 @@ def discrepancy(problem: Problem, kernel: str, potentials: bool) -> Outputs:
     if torch.compiler.is_compiling():
         from ..ops import compiler  # noqa: F401 (importing it is what registers the call below)
     outputs = kernel_loss(problem.detached(), kernel, *_wanted_clouds(problem), None)
+    if private.is_exporting() and not potentials:  # it would drop an autograd.Function's backward
+        return (_linearised(problem, *outputs),)
     tensors = *problem.tensors(), *outputs
     return attach_discrepancy(tuple(problem.settings), kernel, potentials, *tensors)
+
+
+def _linearised(problem: Problem, loss: Tensor, *gradients: Tensor) -> Tensor:
+    """The loss, plus zeros that have these gradients in the problem's tensors."""
+    for tensor, gradient in zip(problem.tensors(), gradients, strict=True):
+        assert tensor is not None
+        finite = zero_nonfinite(tensor)
+        terms = (finite - finite.detach()) * gradient
+        loss = loss + terms.reshape(*loss.shape, -1).sum(-1).to(loss.dtype)
+    return loss
 
 
 def _wanted_clouds(problem: Problem) -> tuple[bool, bool]:

@@ -24,9 +24,6 @@ from ..costs.stored import DifferentiableKernel
 from . import mapping, operators, private
 from .registry import Outputs, Shape, opaque, operator, unpack
 
-# Before torch 2.7 an export cannot be told from a compilation.
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
-
 
 @dataclass
 class _Spec:
@@ -70,7 +67,7 @@ def attach(
         results: They are not copied.
     """
     if torch.compiler.is_compiling():
-        if _is_exporting():
+        if private.is_exporting():
             pair = attach_exported(problem, output, values, *optimum, results[0], results[-1])
             return pair[: len(results)]
         from . import compiler  # noqa: F401 (importing it is what registers the call below)

@@ -119,9 +119,14 @@ def may_be_differentiated() -> bool:
     return torch.is_grad_enabled() or has_tangents() or may_be_transformed()
 
 
+def is_exporting() -> bool:
+    """Before torch 2.7 an export cannot be told from a compilation."""
+    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
+
+
 def is_watched(tensor: Tensor) -> bool:
-    """False only if no derivative in this tensor can be taken."""
-    return tensor.requires_grad or has_tangents() or may_be_transformed()
+    """False only if no derivative in this tensor can be taken. An export's inputs come later."""
+    return tensor.requires_grad or has_tangents() or may_be_transformed() or is_exporting()
 
 
 # What has no public counterpart

@@ -118,6 +118,28 @@ class Barycentres(torch.nn.Module):
 
 
 @pytest.mark.skipif(not hasattr(torch.compiler, "is_exporting"), reason="needs torch 2.7")
+@pytest.mark.parametrize("name", ["exact", "exact_1d", "sliced", "gaussian"])
+def test_an_export_without_reg_has_gradients_that_its_example_did_not_need(name):
+    if name == "exact":
+        pytest.importorskip("numba")
+    y, directions = torch.rand(6, 2), torch.eye(2)
+    loss = {
+        "exact": lambda x, a: otbatch.exact(otbatch.PointCloud(x, y), a).linear,
+        "exact_1d": lambda x, a: otbatch.exact_1d(x[..., 0], y[:, 0], a),
+        "sliced": lambda x, a: otbatch.sliced(x, y, a, directions=directions),
+        "gaussian": lambda x, a: otbatch.SamplesLoss("gaussian", blur=0.5)(a, x, None, y),
+    }[name]
+
+    class Model(torch.nn.Module):
+        def forward(self, x, a):
+            return loss(x, a)
+
+    inputs = torch.rand(3, 5, 2), simplex(3, 5)
+    exported = torch.export.export(Model(), inputs).module()
+    close(with_gradients(exported, *inputs), with_gradients(loss, *inputs))
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "is_exporting"), reason="needs torch 2.7")
 @pytest.mark.filterwarnings("error:.*autograd kernel")
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("objective", ["linear", "divergence", "fields"])
