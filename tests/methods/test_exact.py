@@ -129,7 +129,7 @@ def test_a_start_survives_masks(forbidding):
 
 
 @pytest.mark.parametrize("power", [1, 2])
-@pytest.mark.parametrize("size", [80, 300])
+@pytest.mark.parametrize("size", [60, 80, 300])
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_pivots_finish_plain_distances_whose_searches_are_long(power, size, is_weighted):
     """The last attempt, which has no pivots, would hide a fault in them."""

@@ -16,8 +16,8 @@ FIRST, STARTED, LAST = range(3)
 ties. The second has a start. The last has neither a start nor pivots, which can both lose digits
 to huge potentials."""
 
-SMALL_PLAN, SMALL_MATCHING = 2**13, 2**15
-"""In pairs. Up to these sizes, a start would take longer than it saves."""
+SMALL_PLAN, SMALL_MATCHING = 2**12, 2**14
+"""In pairs. Up to these sizes, a start would slow a single sample. A batch gains sooner."""
 
 _TRIVIAL_SCANS = 1.5  # for each source
 _SCANS_BEFORE_PIVOTS = 40
