@@ -16,6 +16,7 @@ from .workloads import GRADIENT_RTOL, LOSS_RTOL, WORKLOADS, Workload, errors
 # Over the fastest peer, for linear and regularized; over the POT loop; and the torch engine's own.
 TARGETS = {
     "digits": (30, 12, 700, 3),
+    "small": (None, None, None, None),
     "sets": (30, 25, 1000, 1),
     "colours": (30, 20, None, 3),
     "sharp": (None, 20, None, 1),
@@ -29,6 +30,7 @@ _WITHOUT_LOOP = ("odd", "oblong", "64d")  # it takes minutes, and is far from th
 QUICK = ("digits", "sets")
 _HEADLINES = {
     "digits": "256 histograms of 64 bins",
+    "small": "8 histograms of 64 bins",
     "sets": "1024 costs of 32 x 32",
     "colours": "32 pairs of 256-point clouds",
     "grid": "64 images of 28 x 28, as a `Grid`",

@@ -171,6 +171,7 @@ def embeddings() -> Workload:
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "digits": digits,
+    "small": lambda: replace(digits(8), name="digits, batch of 8"),
     "sets": sets,
     "colours": colours,
     "sharp": lambda: colours("sharp", 16, 128, 128, 0.001),
