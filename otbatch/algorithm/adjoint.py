@@ -6,8 +6,13 @@ With the kernel K, the weights a and b, and positive diagonals D, find u and v w
     K' (a u) + D_b v = t
 
 Eliminating u leaves a system in v that is symmetric under the weights ``b D_b``. A constant v is an
-eigenvector of it, and is solved for apart. In a balanced problem its eigenvalue is 0, and it moves
-no plan. Otherwise the eigenvalue is about ``reg / rho``. Vectors are (..., 1, size).
+eigenvector of it, and is solved for apart. In a balanced problem its eigenvalue is 0, since u and
+v can trade a constant. That moves no plan, so v is kept centred. Under a penalty the eigenvalue is
+about ``reg / rho``, and the constant has a closed form.
+
+The rest of v comes from conjugate gradients, which ``cells`` preconditions if the cost's form is
+sparse. A dense factorisation takes over if they are slow and the system is small enough. The lean
+route factorises at once. Vectors are (..., 1, size).
 """
 
 from collections.abc import Callable

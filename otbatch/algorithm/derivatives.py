@@ -1,9 +1,45 @@
-"""The implicit derivative rule, for every output, cost and engine.
+"""The *rule*: implicit derivatives for every output, cost and engine.
 
-It differentiates the optimality condition, ``K b = exp(-f / rho_a)`` and its transpose, never the
-iterations. Each output supplies the right-hand side of one linear system (``adjoint``), and its
-gradients follow from the solution. The rule uses only differentiable operations, so on a stored
-kernel autograd derives forward mode and every higher order from it.
+It differentiates the optimality conditions, never the iterations. With the kernel
+``K = exp((f + g - C) / reg)`` and the plan ``P = a K b``, these are ``K b = 1`` and ``K' a = 1`` in
+a balanced problem. Under a penalty they are ``K b = exp(-f / rho_a)`` and its transpose. Below, K
+times a vector is a matrix product, and every other product is elementwise.
+
+Whatever the output, that leaves one linear system for a vector u on the rows and v on the columns.
+Only its right-hand side (s, t) depends on the output. ``adjoint`` solves it::
+
+    D_a u + K (b v) = s        D_a = K b
+    K' (a u) + D_b v = t       D_b = K' a
+
+The diagonals are 1 at an exact balanced solution. A penalty multiplies its side's by
+``1 + reg / rho``.
+
+**The plan.** Let W be the cotangent of ``plan``. A change dC of the cost moves the plan by
+``dP = P (df + dg - dC) / reg``, and so moves ``sum(W P)`` by::
+
+    <a s, df> + <b t, dg> - sum(P W dC) / reg      s_i = sum_j K_ij b_j W_ij / reg
+                                                   t_j = sum_i a_i K_ij W_ij / reg
+
+The optimality conditions still hold, so (df, dg) solves the system above, with the row and column
+sums of ``P dC``, over a and b, on its right. The system is symmetric under the weights a and b.
+Hence, if (u, v) solves it for (s, t), the first two terms equal ``sum(P (u_i + v_j) dC)``, and df
+and dg are never needed. The gradients are::
+
+    in C:      G = P (u_i + v_j - W_ij / reg)
+    in a, b:   reg D_a u,  reg D_b v       if balanced, then through the rescaling of b to sum(a)
+    in reg:    sum_ij G_ij log K_ij
+
+``Cost.pullback`` turns G into gradients in the points, if the cost has any. ``apply`` is the case
+in which W has low rank, and never forms it. ``log_plan`` is the case in which ``P W`` is the
+cotangent, and goes through the rule for the potentials.
+
+**The losses.** ``regularized`` needs no system, by the envelope theorem. For ``linear`` the system
+is posed in ``log K`` rather than in C, so that nothing cancels at a small ``reg``.
+
+**Higher orders.** The rule uses only differentiable operations. So on a stored kernel, and with a
+dense inverse for the system, autograd derives every higher order from it, and forward mode of the
+outputs that are no losses. There f and g are themselves differentiable, through the rule for the
+potentials, and that recursion gives every order. See ``_dense_rule`` in ``ops.autograd``.
 
 Vectors are (..., 1, size) here, and per-sample numbers (..., 1, 1).
 """
@@ -272,7 +308,7 @@ class Rule:
         return self._from_matrix(in_cost, logs, in_a, in_b)
 
     def plan(self, cotangent: Tensor) -> Gradients:
-        """Of ``sum(W * P)``, for the cotangent W. docs/internals.md derives it.
+        """Of ``sum(W * P)``, for the cotangent W. The module's docstring derives it.
 
         The gradient in the cost is ``P * (u + v - W / reg)``. The last term is what a change of C
         does at fixed potentials, and u and v account for the change of the potentials.
