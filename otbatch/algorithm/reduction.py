@@ -3,6 +3,9 @@
 The first iteration removes these constants. Subtracting them in floating point would not do: in a
 row of 1e20, ``C - c`` rounds the columns' constants away, and a constant of -1e20 rounds the costs
 away. So each difference is held as a rounded part and a remainder until the large parts have gone.
+
+The torch, Triton and reference engines take the constants off before they iterate. Numba does not,
+and leaves a sample to torch if they would cost it digits.
 """
 
 import math

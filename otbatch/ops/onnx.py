@@ -1,4 +1,8 @@
-"""Notice an export to ONNX, which has none of the custom operators."""
+"""Notice an export to ONNX, which has none of the custom operators.
+
+Each operator raises during one. ``normalize`` with a fixed ``n_iter`` calls none then, and runs as
+``algorithm.softmaxes``.
+"""
 
 import torch
 

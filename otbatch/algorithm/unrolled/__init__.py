@@ -1,4 +1,12 @@
-"""The torch engine under ``unroll``: the reference's iterations, as products with a few kernels."""
+"""The torch engine under ``unroll``: the reference's iterations, as products with a few kernels.
+
+Here a *stage* is the iterations that share one kernel. Early scalings can lie far outside the range
+of the last ones, so the kernel must be exact for every iteration. ``drift`` bounds how long it is,
+which fixes the stages in advance, and no iterate is read on the host.
+
+``iterations`` is the forward pass and ``reversal`` its derivative. ``scores`` has both for
+``normalize``.
+"""
 
 import torch
 from torch import Tensor

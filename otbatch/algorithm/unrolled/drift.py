@@ -21,8 +21,10 @@ _LIGHTEST_SHARE = 2.0**-149
 def longest_stage(a: Tensor, b: Tensor, settings: Settings) -> tuple[int, Tensor, Tensor]:
     """The number of iterations, and the weights for which it holds.
 
-    It is 0 if every half-iteration needs a kernel of its own. Float32 weights that may not be read
-    are raised to ``_LIGHTEST_SHARE``, so that the bound is known.
+    Float32 weights that may not be read are raised to ``_LIGHTEST_SHARE``, so that the bound is
+    known. Weights in the working dtype have no such floor: float64 ones, or any on a device without
+    float64. If those may not be read, the number is 0, which means that every half-iteration needs
+    a kernel of its own.
     """
     ranks = ranks_of(settings)
     drift = math.log(ranks.all_rows(a.shape[-1]) * b.shape[-1])

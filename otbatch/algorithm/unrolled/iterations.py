@@ -1,7 +1,9 @@
 """The textbook iterations of a chunk, in stages. The half-iterations of one stage share a kernel.
 
 A bound on the potentials' drift fixes the stages in advance; see ``drift``. Where there is no
-bound, each half-iteration is a stage, in the log domain.
+bound, each half-iteration is a stage, in the log domain. That goes for unbalanced iterations, costs
+that are not stored, float64 weights that may not be read, a single iteration with weights, and the
+first two iterations from a warm start.
 
 Potentials are in units of ``reg`` here. Vectors are (B, 1, size), and numbers (B, 1, 1).
 """

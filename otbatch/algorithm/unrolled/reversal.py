@@ -1,7 +1,9 @@
 """The derivative of the iterations: run them again, and then backwards, as products with vectors.
 
-Each half-iteration adds a term of rank one to what multiplies its stage's kernel in the gradient.
-So the gradient in the cost is formed once a stage, and nothing of that size is kept.
+The second run keeps each iteration's scalings, and the reverse takes two more products an
+iteration. Each half-iteration adds a term of rank one to a matrix R. A stage's gradient in the cost
+is ``K R``, elementwise, plus the cotangent's own term in the last stage. So that gradient is formed
+once a stage, and nothing of its size is kept for each iteration.
 """
 
 from collections.abc import Sequence

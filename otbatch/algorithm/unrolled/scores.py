@@ -2,8 +2,9 @@
 
 A *step* is half an iteration: ``v = b / (u K)``, or ``u = a / (K v)``, where the plan is ``u K v``.
 The steps of a *stage* share the kernel ``K``; see ``drift``. On a GPU the time goes with the number
-of operations. So a step has two, and nothing is screened: the padding has no mass, every other bin
-has a partner, and a bad value makes its sample's first scalings NaN, which every product passes on.
+of operations. So a step is a product and a division, and its reverse is three operations. The
+inputs are not checked for bad samples either: the padding has no mass, every other bin has a
+partner, and a bad value makes its sample's first scalings NaN, which every product passes on.
 
 Vectors are (B, 1, size), and numbers (B, 1, 1).
 """
