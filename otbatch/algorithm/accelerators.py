@@ -180,7 +180,7 @@ class TwoLevel(Anderson):
 class Newton:
     """Newton's steps within a trust region, each a dense factorisation.
 
-    A plan that nearly splits into blocks has many slow modes, on which no short history converges.
+    A plan that nearly splits into blocks has more slow modes than Anderson's history can remove.
     Each column's ridge is its gradient over the trust radius. So a block that trades no mass yet
     moves by about the radius, and the step is Newton's own where the marginals are nearly right.
     """
@@ -189,7 +189,7 @@ class Newton:
     may_over_relax = False
     needs_matrix = True
 
-    _RESIZING = 4.0  # the radius grows by this after an accepted step, and shrinks after another
+    _RESIZING = 4.0  # by this the radius grows if a step is accepted, and shrinks if it is not
     _LARGEST_RADIUS = 1e6  # where no plan exists, longer steps would soon round the iterate away
 
     def __init__(self, iteration: Iteration) -> None:

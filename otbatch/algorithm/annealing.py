@@ -1,7 +1,11 @@
 """The regularisation ``eps`` at which each sample iterates, in stages on the way down to ``reg``.
 
 A sample whose cold start fails its trial (see ``starts``) is *reheated*: it anneals again from a
-larger ``eps``. ``schedule`` gives the rules. Per-sample tensors are (B, 1).
+larger ``eps``. If the potentials grow beyond what their dtype resolves, annealing stops above
+``reg``. ``plan.plan_reg`` recovers that last ``eps`` from ``g``, so the plan, its cost and its
+derivatives agree.
+
+``schedule`` has the constants. Per-sample tensors are (B, 1).
 """
 
 import math
@@ -25,7 +29,7 @@ class Cooling(NamedTuple):
     first_ratio: float = FIRST_RATIO
     """``range(C) / eps`` in the first stage."""
     hottest: float = math.inf
-    """The largest ``eps / reg`` from which a short budget can still cool."""
+    """The largest first ``eps / reg`` from which a short budget can still get down to ``reg``."""
     is_trusted: bool = False
     """Whether no start is put on trial."""
     is_reheated: bool = False
@@ -35,7 +39,7 @@ class Cooling(NamedTuple):
     def may_ignore_far_costs(self) -> bool:
         """Whether a cold start may begin below them, on trial.
 
-        A trusted start gets no trial, and a short budget never starts so hot that they do harm.
+        A trusted start gets no trial, and a short budget starts too low for them to do harm.
         """
         return self.hottest == math.inf and not self.is_trusted
 

@@ -98,7 +98,10 @@ saves a pass over it, so every sample must be written.
 
 
 class Chunk(NamedTuple):
-    """Samples that are worked on together."""
+    """Samples that are worked on together: few enough to fit ``core.memory.working_set``.
+
+    They share one *form* of their cost, which is one way to apply its kernel; see ``costs``.
+    """
 
     cost: Cost
     a: Tensor
@@ -148,7 +151,12 @@ class Batch:
         return ranks_of(self.settings).most_rows(self.a.shape[1]) * self.b.shape[1]
 
     def is_huge(self) -> bool:
-        """Whether it would need more than a few lean chunks, each with its own launches."""
+        """Whether the lean route would need more than a few chunks, each with its own launches.
+
+        A dense sample takes about ``6 n m + 3 m^2`` numbers there. So the limit is some 450 samples
+        of 256 x 256, or 25,000 of 32 x 32. A larger batch is iterated instead, and agrees with a
+        smaller one within ``tol``.
+        """
         footprint = self._vectors() + self._stored_cost() + self._system()
         return len(self) * footprint > _FEW_CHUNKS * working_set(self.a, is_lean=True)
 
@@ -214,7 +222,7 @@ class Batch:
         footprint = self._vectors() + extra + (self._system() if factorises else 0)
         if self.is_lean:  # forming one sample's cost to measure it would double the launches
             footprint += self._stored_cost()
-        elif len(self) > 1:  # a single sample is a chunk at any size, and its form may be dear
+        elif len(self) > 1:  # a single sample is a chunk at any size, and its form may be costly
             footprint += chunk_of(self.select(slice(1))).cost.footprint()
             footprint = ranks.greatest(footprint, device)
         for samples in self.slices(footprint, self.is_lean):

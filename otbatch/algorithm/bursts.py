@@ -1,8 +1,22 @@
 """Several Newton steps in a row, for small problems on a device where launches take the time.
 
-A line search makes each step raise the dual objective, so ``loop`` need not judge them one by one.
-Such a *burst* forms the plan at the iterate once, and then only rescales its columns. Vectors are
-(B, 1, size), and per-sample tensors (B, 1, 1).
+A *burst* is a run of steps between two iterations that ``loop`` judges. It replaces Anderson
+acceleration and over-relaxation on the lean route (see ``routing.route``). The loop, the annealing
+and the stopping rules stay the same. A burst forms the plan at the iterate once, and then only
+rescales its columns.
+
+Each Newton step is a factorisation, a line search and a plain step, and counts as one iteration.
+The search tries 15 lengths in one matrix product, so it needs no loop and no read on the host. It
+makes each step raise the dual objective, so the steps need not be judged one by one. The loop
+undoes a burst that still lowers it, as after an overflow.
+
+A step takes about ``2 n m^2 + m^3`` float64 operations a sample, far more than an iteration, and
+consumer GPUs run those 64 times slower than float32. Its factorisation is one operator call, but
+many GPU kernels. The slowest sample sets the number of bursts. Each further one adds about 270
+operator calls. Above ``range(C) / reg = 225``, each factor of 4 is an annealing stage and takes a
+burst. Float64 inputs, with their smaller ``tol``, often take one more.
+
+Vectors are (B, 1, size), and per-sample tensors (B, 1, 1).
 """
 
 import math

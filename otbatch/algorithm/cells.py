@@ -1,7 +1,9 @@
 """A coarse-grid correction: Newton's system, on vectors that are constant on cells of columns.
 
-At a fine blur an iteration moves mass only between neighbours, so smooth errors take thousands of
-iterations to die out. This small system removes them at once.
+If the blur is far below a problem's extent, an iteration moves mass only between neighbours, so
+smooth errors take thousands of iterations to die out. This small system removes them at once. It
+corrects Anderson's step (``accelerators.TwoLevel``), and preconditions the adjoint system. Only the
+sparse form of a cost, which needs Numba, supplies cells; see ``costs.coarse.compact_cells``.
 """
 
 import torch

@@ -21,7 +21,8 @@ from .plan import plan_reg
 from .schedule import NOISE, RELAXATIONS, WIDEST_RATIO, loss_tolerance
 from .spare import capped
 
-# Numbers held per sample. Beyond it the products take all the time, so over-relaxation saves none.
+# Numbers held per sample, which are two for each pair of a float64 matrix. Beyond it the products
+# take all the time, so over-relaxation saves none.
 _RELAXED_FOOTPRINT = 2**21
 _ROUNDINGS = 2  # of an entry of the iterate, in one iteration
 # Float32 products scale the weights to this log-mass. It keeps light bins within float32's range,
@@ -203,15 +204,15 @@ class Iteration:
         deficit = self.shares.addcmul(excess.exp(), self.shares, value=-1)
         error = deficit.abs().sum(-1, keepdim=True)
         if whole_minus_f is not None:
-            # Averaging f and g converges in a few iterations. The last step is the usual one, which
-            # also settles the lightest bins.
+            # In a self term, averaging f and g converges in a few iterations. The last step is the
+            # usual one, which also corrects the bins that are too light to show in the error.
             halfway = ((g + whole_minus_f) / 2).masked_fill_(self.empty_b, 0)
             halfway = (halfway - dot(halfway, self.shares)).masked_fill_(self.empty_b, 0)
             correction = halfway.where(error > self.settings.tol, excess)
         return Evaluation(minus_f, g, excess, correction, deficit, error, objective)
 
     def _partial_iteration(self, x: Tensor) -> Evaluation:
-        """Each halfway caps its soft minima at the level at which the plan has a mass of 1."""
+        """Each half-iteration caps its soft minima so that the plan's mass is 1; see ``spare``."""
         rows = self.logsumexp(x + self.log_b)
         f, from_rows = capped(-rows, self.a)
         columns = self.logsumexp(self.log_a + f, transpose=True)
@@ -278,8 +279,9 @@ class Iteration:
     def _unbalanced_halves(self, x: Tensor) -> _BothHalves:
         """An iteration, with the shift of ``g`` that is best for the dual.
 
-        The shift gives the optimal row and column sums the same mass. Without it the iteration
-        slows down in proportion to ``rho / reg`` (Sejourne, Vialard and Peyre, 2022).
+        This is translation-invariant Sinkhorn (Sejourne, Vialard and Peyre, 2022). The shift gives
+        the optimal row and column sums the same mass. Without it the iteration slows down in
+        proportion to ``rho / reg``.
         """
         damping_a, damping_b = self.damping_a, self.damping_b
         # The rates at which a shift raises the rows' log-mass, and lowers the columns'.

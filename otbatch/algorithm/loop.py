@@ -1,9 +1,12 @@
 """The torch engine's loop: annealed Sinkhorn iterations with a safeguarded accelerator.
 
 The iterate is ``x = g / eps``, where ``eps`` is the regularisation of a sample's annealing stage.
-A *plain step* is the move of ``x`` that one Sinkhorn iteration gives. The accelerator proposes a
-better one, which is undone if it lowers the dual objective. Before an iteration that is judged like
-that, it may take several steps that are not: over-relaxed ones, plain ones, or one of ``bursts``.
+The accelerator proposes a better step than the plain one. The next iteration *judges* it: the step
+is undone if it has lowered the dual objective. Before such an iteration, the loop may take several
+steps that are not judged one by one: over-relaxed ones, plain ones, or those of ``bursts``.
+
+A stored kernel *absorbs* the iterate: it is built with those potentials in it, so that products
+need only scalings near 1. It is rebuilt when ``eps`` changes, or the iterate has moved too far.
 
 Every decision is a per-sample ``torch.where``, and per-sample tensors are (B, 1). Values are read
 on the host only to skip work that would change nothing.
@@ -30,7 +33,9 @@ _STAGE_PERIOD = 3  # iterations between chances to change stage, which rebuilds 
 # Plain steps before each of Newton's steps is judged. They repair single bins, in which a long step
 # is far from linear. They do not count towards the budget.
 _SMOOTHING_STEPS = 3
-_FEW_BURSTS = 4  # with no more than these, there is no time to try a start and give it up
+# A budget of up to this many bursts has no time to try a start and give it up. So its first eps is
+# no larger than those bursts can bring down to reg.
+_FEW_BURSTS = 4
 
 
 class Phase(NamedTuple):

@@ -3,7 +3,8 @@
 Near a permutation, or between blocks, little mass links the parts of a plan. A marginal error of
 ``tol`` then leaves their potentials free to shift against each other. That hardly changes the
 losses or the plan, but it does change the *sensitive* outputs: ``f``, ``g``, ``log_plan`` and the
-gradients in the weights.
+gradients in the weights. ``schedule.allowance`` says what each tolerates, and ``routing.sensitive``
+what is done about a loose sample.
 """
 
 import math
@@ -67,9 +68,15 @@ def check_batch(batch: Batch, f: Tensor, g: Tensor, output: str, has_rounded_f: 
 def check(rule: Rule, cost: Cost, output: str, factorises: bool) -> Check | None:
     """Judge a chunk's potentials by what this output tolerates. Their row sums must be exact.
 
-    Newton's step would measure the error of ``g``. This bounds that step for all marginal errors
-    of the present size, so it also finds a plan whose blocks are in balance only by chance. The
-    adjoint system magnifies its residual by the same factor.
+    Newton's step, which solves the adjoint system for the marginal error, would measure the error
+    of ``g``. This solves it for the error's absolute value instead, which bounds the step for all
+    marginal errors of the present size; see ``System.bound_solutions``. So it also finds a plan
+    whose blocks are in balance only by chance. The adjoint system magnifies its own residual by
+    the same factor, so the bound also gives the residual that it may keep.
+
+    Args:
+        factorises: Whether to factorise the system, as the lean route does. The gradient then
+            uses the same matrix.
 
     Returns:
         None if the system is factorised, and all the potentials are far better than any output

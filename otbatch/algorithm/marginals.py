@@ -85,7 +85,10 @@ class Penalised(Marginal):
 
 
 class AtMost(Marginal):
-    """The sums are at most the weights, and add up to 1. The potential alone does not give them."""
+    """Partial transport: the sums are at most the weights, and add up to 1; see ``spare``.
+
+    The potential alone does not give the sums.
+    """
 
     is_hard = False
 

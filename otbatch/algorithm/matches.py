@@ -1,6 +1,9 @@
 """Entries of a chunk's plan, picked without forming it.
 
-A row of the plan is its sum times the softmax of ``log b + (g - C) / reg``.
+A row of the plan is its sum times the softmax of the logits ``log b + (g - C) / reg``. ``topk``
+asks the cost's form for each row's largest logits. ``sample`` draws a row and then a column by
+their cumulative sums, from uniform numbers that are made outside the operator. A matrix or a cloud
+does either a tile of rows at a time, and a grid an axis at a time (``costs.grid_picking``).
 """
 
 import math

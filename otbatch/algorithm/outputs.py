@@ -1,4 +1,9 @@
-"""What is computed from a chunk's potentials only when it is read."""
+"""What is computed from a chunk's potentials only when it is read.
+
+``f + g - C`` cancels if the potentials are large. So the plan and ``linear`` normalise each row
+from ``g`` alone, and never subtract a large potential: ``linear`` is the sum of the plan's row sums
+times each row's mean cost (``Cost.mean_costs``).
+"""
 
 import math
 
@@ -80,7 +85,10 @@ def is_resolved(chunk: Chunk, f: Tensor, g: Tensor) -> bool:
 
 
 def complete(chunk: Chunk, f: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """Extend potentials to the empty bins, and make the row sums exact in the working dtype."""
+    """Extend the potentials to the empty bins, which the solvers skip.
+
+    This also computes ``f`` again, so that the row sums are exact in the working dtype.
+    """
     (a, b, reg), _ = usable_at(chunk, f, g)
     eps, may_read = reg[:, None], chunk.settings.may_read()
     rows, columns = (marginal.in_units_of(eps) for marginal in marginals(chunk.settings))

@@ -1,9 +1,12 @@
-"""Solve a loose sample (see ``looseness``) to rounding, by Newton's method.
+"""Solve a loose sample (see ``looseness``) to rounding, by Newton's method in the working dtype.
 
 Unlike the Newton steps of ``loop``, these judge each column by its own relative error, and their
-trust radius never grows. So they settle flows far below ``tol``, and never carry the weights'
-rounding across a mask such as 1e9. The iterate is ``x = g / eps``, and per-sample tensors are
-(B, 1).
+trust radius never grows. So they get flows far below ``tol`` right, and never carry the weights'
+rounding across a mask such as 1e9. If they stall, the sample is annealed from a large ``eps``, with
+each stage solved to rounding. Mass that still finds no partner there is behind a mask, and is taken
+off ``b``. None of these steps count towards ``n_iter``.
+
+The iterate is ``x = g / eps``, and per-sample tensors are (B, 1).
 """
 
 import math

@@ -1,8 +1,26 @@
-"""The constants of the accelerated iteration, which every engine but the reference shares.
+"""The accelerated iteration, which every engine but the reference shares, and its constants.
 
-docs/internals.md describes the method. In short: ``eps`` falls in *stages* to ``reg``. In each
-stage, Anderson acceleration extrapolates from the *plain steps*, which are the moves of ``g`` that
-Sinkhorn iterations give. The *error* is the L1 error of the column sums, over the mass.
+Its iterate is ``g``. The package's docstring defines the *plain step* and the *error*.
+
+1. Annealing starts at a large regularisation ``eps``, and lowers it to ``reg``. A *stage* is the
+   iterations at one ``eps``, and ends at a small error. ``starts`` chooses the first ``eps``.
+2. Anderson acceleration extrapolates from the last plain steps, within a trust region. A step that
+   lowers the dual objective is undone, and the plain one is taken instead.
+3. Over-relaxation follows each extrapolation with multiples of the plain step, under the same test.
+   These iterations stay out of the log domain, and cost a fraction of an extrapolation.
+4. A sample stops after a plain step within ``tol``, once its duality gap is also small against its
+   loss. See ``progress`` and ``accuracy``.
+5. Newton's method takes the samples that are left late in the budget, and what then remains of a
+   sample's budget goes to steps 2 to 4 again. See ``routing.forward``.
+
+The engines differ on purpose:
+
+- Torch over-relaxes below about 2^20 pairs and Numba up to 2^14, since their extrapolations differ
+  in cost. Triton never does.
+- Only torch accepts an error above ``tol`` that is due to rounding; see ``progress``.
+- Torch changes stage only every third iteration, since that rebuilds the kernels of a whole chunk.
+- Triton never starts again at a larger ``eps``. It leaves a sample to torch if a start on trial has
+  not reached ``tol`` after 256 iterations.
 
 Steps are in units of ``eps``. An engine that works in bits multiplies them by ``log2(e)``.
 """
@@ -23,14 +41,13 @@ LAST_STAGE = 1.5  # a stage within this factor of reg is skipped: it is not wort
 STAGE_TOL_FACTOR, LEAST_STAGE_TOL, STAGE_TOL = 1.0, 2e-4, 5e-2
 HOTTEST = 1e12  # the largest first eps / reg, except as a last resort: its potentials would round
 
-# A start that may be wrong is *on trial* until its error reaches tol. It fails if a window of
-# iterations ends on a plateau: the least error so far has fallen too little in that window, and the
-# present error is within this factor of it. A larger one means that the iterate is still moving.
+# A start on trial (see `starts`) fails if a window of iterations ends on a plateau: the least error
+# so far has fallen too little in that window, and the present error is within this factor of it. A
+# larger one means that the iterate is still moving.
 PLATEAU_BAND = 1.02
 
-# Far costs, such as masks and outliers. Annealing from them would leave potentials of their size,
-# whose rounding would swamp the plan. So it starts from the range of the other, near costs, on
-# trial. If those admit no plan, the error levels off at the mass that they cannot place.
+# Far costs, such as masks and outliers, which a cold start ignores; see `starts`. If the other,
+# near costs admit no plan, the error levels off at the mass that has no near partner.
 FAR_GAP = 64.0  # a cost is far if it is this many times above the near ones, with none between
 FAR_GAP_PASSES = (
     12  # passes in search of that gap. Any two raise the near range by FAR_GAP or more.
@@ -62,8 +79,8 @@ WARM_RESERVE = 6  # as FAR_RESERVE. It is larger, since a slow warm start is sti
 # From coarse to fine, each coarser problem is solved to this error, or to tol if that is larger.
 COARSE_TOL = 1e-4
 
-# Stopping. A small error can be much of a loss if that mass has far to go. So the duality gap must
-# also be below LOSS_SLACK * max(tol, LOSS_TOL) times the loss.
+# Stopping. A little misplaced mass can be much of a loss if its costs are large. So the duality gap
+# must also be below LOSS_SLACK * max(tol, LOSS_TOL) times the loss.
 LOSS_SLACK = 2.0
 LOSS_TOL = 1e-4
 # In an unbalanced problem, the gradient of `linear` changes by about range(C) / rho as a flow
@@ -76,7 +93,7 @@ LEAST_UNBALANCED_TOL = 1e-6  # but no less than this
 HISTORY = 7  # steps that are mixed. More do not help, and one more residual fills 8 SIMD lanes.
 RIDGE = 1e-5  # relative to the Gram diagonal; a hundred float32 roundings keep it definite
 # While distant clusters trade no mass yet, the residual stays the same, and the mixture is
-# undetermined. With these two, the extrapolation is then BIAS / RIDGE times the last step.
+# undetermined. With these two, the extrapolation is then their ratio times the last step.
 PLATEAU_BIAS = 1e-4  # in the constraint on the mixture; above the rounding of a float32 residual
 PLATEAU_RIDGE = 1e-7  # relative to the Gram diagonal
 FIRST_RADIUS = 5.0  # of the trust region, which bounds the largest entry of an extrapolation
@@ -98,7 +115,7 @@ WIDEST_RATIO = 2.0  # a column's sum over its weight is amplified only up to thi
 DRIFT = 1 / 8  # how far the iterate may move before the kernel is rebuilt
 LONGEST_STEP = 1 / 5
 
-# Newton's method, for the samples that Anderson acceleration leaves unfinished.
+# Newton's method, for the samples that Anderson acceleration leaves unfinished. It needs tol > 0.
 NEWTON_STEPS = 100  # or an eighth of a larger n_iter; most samples need under 70
 NEWTON_BUDGET = 500  # the least n_iter. A smaller one asks for speed, and Newton's steps are slow.
 
@@ -132,7 +149,11 @@ CLOSE_WEIGHTS = 0.1  # the L1 distance, over the mass, below which the two sides
 
 
 def system_tolerance(output: str, tol: float) -> float:
-    """The relative residual to which an output's adjoint system is solved, if its dtype allows."""
+    """The relative residual to which an output's adjoint system is solved, if its dtype allows.
+
+    A float32 kernel stops at ``TIGHTEST_TOL``, which is near the rounding of the cotangent itself.
+    Only a residual above ``tol`` is reported.
+    """
     return tol if output == "linear" else tol * CANCELLATION
 
 

@@ -1,7 +1,9 @@
-"""The *spare* bins: those that partial transport does not fill.
+"""The *spare* bins: those whose weight partial transport does not use up. The others are *full*.
 
-They share the highest potential, the *level*, and only their total is constrained. So to a
-derivative they act as one bin of a balanced problem.
+The engines only move a mass of 1; see ``otbatch.partial``. A half-iteration caps a side's soft
+minima at the value, the *level*, at which the plan has that mass. The spare bins are those whose
+potential is at the level. Only their total is constrained, so to Newton's method and to a
+derivative (``partial_rule``) they act as one bin of a balanced problem.
 """
 
 import math
@@ -26,9 +28,9 @@ def filling_level(soft_minima: Tensor, weights: Tensor) -> Tensor:
     weights = weights.expand_as(ranked).gather(-1, order)
     spare = weights.cumsum(-1)
     left = 1 - (spare[..., -1:] - spare)
-    # Apple's GPUs lack `logcumsumexp` before torch 2.9, so all the sums share one scale. It is that
-    # of the highest bin that must take some mass. The right set's sum is then at most
-    # `sum(weights) / eps`, and a set whose sum overflows gets a level of -inf.
+    # Apple's GPUs lack `logcumsumexp` before torch 2.9, so all the sums share one shift, `anchor`.
+    # It is the highest soft minimum of a bin that must take some mass. The right set's sum is then
+    # at most `sum(weights) / eps`, and a set whose sum overflows gets a level of -inf.
     anchor = level_of(ranked, weights.minimum(left))
     sums = (anchor - ranked + weights.log()).exp().cumsum(-1)
     levels = left.log() - sums.log() + anchor

@@ -1,8 +1,21 @@
 """Where each sample starts, and when a start that has proved poor is given up.
 
-A warm start may be wrong, and so may a cold one that ignores far costs such as masks. Such a start
-is *on trial* until its error reaches ``tol``. ``schedule`` gives the rules. Per-sample tensors are
-(B, 1).
+Annealing from a mask of 1e9 would leave potentials of that size, whose rounding swamps the plan. So
+a cold start takes its first ``eps`` from the *near* costs: those that every plan must use, and all
+above them up to the first gap of a factor ``FAR_GAP``. The others are *far*. They stay in the
+problem, and only the start ignores them.
+
+Such a start may be wrong, and so may a warm one. Both are *on trial*: the loop watches their error,
+and can give them up. A trial passes when the error reaches ``tol``. It fails when a window of
+iterations ends on a plateau, if enough of the budget is left to start again. One that does neither
+is dropped, and its start is kept. With the constants in ``schedule``:
+
+- A warm start fails if a window lowers its error by less than 20%, and at once if its range is
+  implausible or its first error is above 0.5. The sample then starts cold.
+- A cold start fails if 8 iterations lower its error by less than 1%, as happens when some mass has
+  no near partner. The sample then starts again at a larger ``eps``; see ``annealing``.
+
+Per-sample tensors are (B, 1).
 """
 
 import math
@@ -38,7 +51,7 @@ def find_cost_range(
     settings: Settings,
     seeks_far_costs: bool,
 ) -> CostRange:
-    """The near costs are those that every plan must use, and all above them up to a wide gap."""
+    """Find the range of the near costs. ``whole`` is that of all the costs."""
     whole, may_read = whole[..., None].expand_as(reg), settings.may_read()
     if not cost.anneals or settings.symmetric():
         return CostRange(whole, whole, math.inf)

@@ -23,7 +23,7 @@ from .screening import screen
 def solve(
     batch: Batch, init: Tensor | None, phase: Phase, accelerator: type[Accelerator] = Anderson
 ) -> Result:
-    """Solve every sample. One that float32 products decline starts again without them."""
+    """Solve every sample. If float32 products are too coarse for one, it restarts without them."""
     # Bursts form their own matrices, but only from a form that can anneal or has no need to.
     stored = accelerator.needs_matrix and (accelerator.is_newton or batch.settings.kind == "grid")
     parts, log = (
@@ -87,7 +87,8 @@ def _solve(
     f = last.f.where(moving_a > 0, math.inf)
     g = last.g.masked_fill(iteration.empty_b, math.inf)
 
-    # The dual objective has an error of second order. An unfinished sample reports the primal one.
+    # A converged sample's `regularized` is the dual objective, whose error is of second order. Any
+    # other sample gets its plan's own objective.
     if settings.balanced():
         dual = _balanced_dual(zero_nonfinite(f), last.g, moving_a, moving_b, reg, iteration)
     else:
