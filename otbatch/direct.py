@@ -1,8 +1,22 @@
 """The direct route: a small step on a CPU goes straight from the user's tensors to the kernels.
 
 On such a step, the operators, ``Batch`` and ``Solution`` take several times as long as the kernels.
-The direct route runs the same kernels, and finishes nothing. If a sample needs more than they give,
-or a derivative is not a plain first one, the general route computes the call again.
+``sinkhorn2`` without ``log`` or ``verbose``, ``divergence``, ``normalize``, ``SinkhornLoss``,
+``PointCloudLoss`` and a debiased ``SamplesLoss`` take the direct route if all of this holds:
+
+- Numba takes the call, on a dense cost or clouds with at most ``MOST_PAIRS`` pairs in the batch.
+- The tensors have one dtype, float32 or float64, and each is per sample or shared by all. ``reg``
+  is a number.
+- Nothing traces or checkpoints the call. A ``vmap`` of one sample's call counts as a batch.
+- A loss has ``tol > 0``, ``n_iter >= 500``, and no ``init``, ``unroll``, ``partial`` or ``group``.
+  A divergence is balanced. ``normalize`` has a fixed ``n_iter`` and no weights.
+
+It runs the same kernels on arrays (``kernels.numba.steps``), and has no other solver to fall back
+on. If the kernels do not suffice, the general route computes the call again, so the call pays for
+both. That happens if a sample has a status, is declined, or has padded scores or nearly equal
+sides. In backward it happens if a gradient is declined, is in a divergence's matrix, or is itself
+to be differentiated. One kind of sample that would always be declined stays here: see
+``kernels.numba.sharp``.
 """
 
 import contextlib

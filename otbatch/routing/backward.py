@@ -1,7 +1,7 @@
 """First derivatives, in bounded memory.
 
-A tuned engine's fused kernel goes first. What it leaves goes to ``algorithm.derivatives.Rule``, a
-chunk at a time.
+A tuned engine's fused kernel goes first: Numba has one for every output, and Triton for the two
+losses. What it leaves goes to ``algorithm.derivatives.Rule``, a chunk at a time.
 """
 
 import math
@@ -252,7 +252,7 @@ def _apply(
         tol = _tolerance(vjp.output, chunk, needs)
         if tols is not None:
             tol = tols[:, None, None].clamp_max(tol)
-        may_factorise = chunk.cost.product_dtype is None  # a narrow system's matrix is too noisy
+        may_factorise = chunk.cost.product_dtype is None  # in float32 the matrix is too noisy
         return system.solve(equations, tol * size, may_factorise, tols is not None)
 
     rule.solver = solve

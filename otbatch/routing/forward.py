@@ -18,7 +18,7 @@ from .route import NEAR_ERROR, NewtonFinish, Route
 
 _WARM_SHARE = 5  # one in this many of Newton's steps comes before annealing starts again
 _STUCK_ERROR = 1e-3  # a sample that ends within it, but not within tol, is solved to rounding
-_LAST_STEPS = 4  # are kept to confirm that
+_LAST_STEPS = 4  # of Newton's steps are held back, to confirm that such a sample is within tol
 
 
 def solve(batch: Batch, route: Route, init: Tensor | None) -> Result:
@@ -82,9 +82,13 @@ def _unroll(batch: Batch, route: Route, start: Tensor | None) -> Result:
 def _finish_by_newton(batch: Batch, route: Route, result: Result, newton: NewtonFinish) -> None:
     """Take Newton's steps from where each unfinished sample is, and then anneal again with them.
 
-    A few steps finish a sample that is near its solution. If mass has yet to cross a gap, the
-    potentials are thousands of ``reg`` away, and it is quicker to carry that mass while ``eps`` is
-    large. A fine sample never starts again, since its sums are sparse only near ``reg``.
+    The first fifth of the steps starts from the sample's last iterate, and finishes one that is
+    near its solution. The others go on from there if the error is then within ``NEAR_ERROR``, or if
+    the sample is fine (see ``multiscale``), since its sums are sparse only near ``reg``.
+
+    In any other sample, mass has yet to cross a gap, and the potentials are thousands of ``reg``
+    away. It anneals again from above all the costs. Each stage runs to ``tol``, so that mass
+    crosses each gap while ``eps`` is large. The result with the least error is kept.
     """
     warm_steps = newton.steps // _WARM_SHARE
     _resume(batch, result, warm_steps, newton.first, result.g)

@@ -1,6 +1,8 @@
 """A tuned engine takes a small grid as the cloud of its cells where that is faster.
 
-No cloud has a periodic grid's cost, so that is given as one matrix instead.
+A grid is small up to 2048 cells, and only the cells with mass count towards its cloud's time. For
+``plan``, ``log_plan`` and ``apply``, which visit every pair, a small grid always runs that way. No
+cloud has a periodic grid's cost, so that is given as one shared matrix instead.
 """
 
 import functools

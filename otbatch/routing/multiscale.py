@@ -1,4 +1,18 @@
-"""Solve fine problems from coarse to fine. ``costs.coarse`` says which those are."""
+"""Solve from coarse to fine, if the blur is far below a problem's extent.
+
+Such a problem is *fine*, and ``costs.coarse`` has the test. Nearly all its pairs carry no mass, and
+an iteration moves mass only between neighbours. Three things make it fast:
+
+1. A coarse start takes the place of annealing, whatever the engine. The points are pooled into
+   cubes of about the blur at ``4 reg``, or a grid's cells are merged in pairs, and that problem is
+   solved first, in the same way. A warm start is kept instead if its first error is below 0.5.
+2. With Numba, sums skip the pairs that carry no mass (``costs.sparse``). A truncated kernel can
+   converge to a wrong answer with a tiny error, so they bound what they leave out, over all pairs.
+3. With Numba, a small system on cells of columns removes the smooth errors (``algorithm.cells``).
+
+A grid comes here only if no tuned kernel takes it, its distances are squared and no axis is
+periodic. Numba's own kernels for grids are cheaper, and anneal as on any other cost.
+"""
 
 import math
 from collections.abc import Callable
@@ -38,7 +52,7 @@ def solve(batch: Batch, init: Tensor | None, budget: int, solve_coarser: Solve) 
 
 
 def _coarse_start(batch: Batch, solve_coarser: Solve) -> Tensor:
-    """Each column's answer to the rows of the coarser solution."""
+    """The first ``g``: half an iteration from the rows of the coarser solution to the columns."""
 
     def as_batch(problem: Problem) -> Batch:
         return replace(Batch.of(problem, (len(batch),)), passes=batch.passes)

@@ -21,7 +21,8 @@ from .engines import tuned_engine
 _NEWTON_PAIRS = 2**22
 # Up to this many columns, a factorisation costs a GPU less than the launches that it saves.
 _LEAN_COLUMNS = 256
-_LEAN_PATIENCE = 100  # iterations, after which a sample gets the longer steps of a trust region
+# Iterations, after which a lean sample goes on to Newton steps in a trust region, which can grow.
+_LEAN_PATIENCE = 100
 
 NEAR_ERROR = 1e-4
 """Below this marginal error, a sample is near its solution."""
@@ -36,7 +37,7 @@ class NewtonFinish(NamedTuple):
     later: type[Accelerator]
     """For the samples that the first steps have not finished."""
     after: int | None
-    """The number of iterations after which it is the cheaper way on, if it ever is."""
+    """The number of iterations after which it is cheaper than iterating on, if it ever is."""
 
 
 class Route(NamedTuple):
@@ -47,7 +48,7 @@ class Route(NamedTuple):
     offer: Offer
     """What the tuned engine can do for this call. It may have passes even if it takes no sample."""
     may_hand_on: bool
-    """Whether it may be read which samples are left, so as to give those to the next solver."""
+    """Whether the host may read which samples are left, so as to give those to the next solver."""
     is_lean: bool
     """Whether the torch engine saves launches rather than arithmetic. It then takes Newton's steps
     from the start, and factorises the adjoint system."""
@@ -56,7 +57,7 @@ class Route(NamedTuple):
     has_rounded_f: bool
     """Whether ``f`` may be less accurate than the working dtype."""
     may_be_fine: bool
-    """Whether a sample with a fine blur is solved from coarse to fine."""
+    """Whether samples are large enough to be solved from coarse to fine; see ``multiscale``."""
     budget: int
     """The iterations before Newton's method."""
     newton: NewtonFinish | None
@@ -159,9 +160,15 @@ def _least_reg(batch: Batch) -> float:
 
 
 def _is_lean(facts: Facts) -> bool:
-    """Whether the torch engine is to save launches rather than arithmetic.
+    """Whether the call is *lean*: the torch engine is to save launches rather than arithmetic.
 
-    ``engine="torch"`` is the same on every device, so that a CPU tests what a GPU runs.
+    A small step on a GPU takes the time of its operator calls and of its reads on the host. So a
+    lean call takes a few Newton steps (``algorithm.bursts``) in place of many iterations, and
+    factorises its adjoint system at once.
+
+    ``engine="torch"`` is the same on every device, so that a CPU tests what a GPU runs. On a CPU it
+    is therefore slower than "auto" without Numba on all but small batches: up to 10 times on the
+    benchmarks' digits, sets and colours, and up to 70 times on an easy grid or shared cost.
     """
     settings = facts.settings
     if settings.unroll or settings.partial or settings.group or facts.is_huge:
@@ -183,6 +190,11 @@ def _suits_float32(facts: Facts) -> bool:
 
 
 def _newton_finish(facts: Facts, is_lean: bool) -> NewtonFinish | None:
+    """A step is a dense factorisation up to 1024 columns and 2^22 pairs.
+
+    Beyond that it is at most ``n_iter / 2`` steps of conjugate gradients, except that at a small
+    ``tol`` the later steps factorise up to 2048 columns.
+    """
     settings, columns = facts.settings, facts.m
     if settings.stopping_tol() == 0 or settings.n_iter < NEWTON_BUDGET:
         return None
@@ -195,9 +207,9 @@ def _newton_finish(facts: Facts, is_lean: bool) -> NewtonFinish | None:
 
 
 def _tighter_tols(settings: Settings) -> tuple[float, ...]:
-    """They settle the samples that are loose only because the blur is fine.
+    """See ``Route.tighter_tols``. They suffice for a sample that is loose only from a small blur.
 
-    Float32 kernels reach the first. A grid is wide against ``reg``, and is solved in float64.
+    Float32 kernels reach 2e-6. A grid is wide against ``reg``, and is solved in float64.
     """
     tols = (1e-7, 1e-11) if settings.kind == "grid" else (TIGHTEST_TOL[torch.float32],)
     return tuple(tol for tol in tols if tol < settings.tol)

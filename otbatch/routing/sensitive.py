@@ -1,4 +1,16 @@
-"""Give the loose samples accurate potentials, when an output that follows them is read."""
+"""Give accurate potentials to the samples for which ``tol`` is not enough.
+
+It runs when ``f``, ``g`` or ``log_plan`` is read, and for their gradients and those in the weights:
+
+1. A check finds the *loose* samples, whose potentials may be too far off for that output. It is
+   ``algorithm.looseness``, or ``sensitivity`` in Numba's backward kernel.
+2. They are iterated further, to each of ``Route.tighter_tols``. Numba does that within its kernel.
+   Torch does it (``tighter``) only above 256 columns.
+3. Those that are still loose get Newton's steps to rounding (``algorithm.refinement``).
+
+On a GPU a loose sample takes thousands of operator calls, as the gradient in the weights does near
+a permutation. So can a divergence between nearly equal sides. A ``tol`` above 1e-4 skips all this.
+"""
 
 import functools
 import math
@@ -41,7 +53,7 @@ def make_accurate(
         return AccuratePotentials(f, g, was_loose, was_loose, system_tol)
 
     f, g, is_loose = f.clone(), g.clone(), was_loose.clone()
-    may_iterate = g.shape[1] > _NEWTON_FIRST and not route.engine  # which would have done so
+    may_iterate = g.shape[1] > _NEWTON_FIRST and not route.engine  # a tuned engine already has
     for tol in route.tighter_tols if may_iterate else ():
         for own, part in route.hand_on(batch, is_loose):
             f[own], g[own] = iterate_further(part, f[own], g[own], tol)
@@ -100,9 +112,10 @@ def at_exact_mass(
 
 
 def _has_raised_weights(batch: Batch) -> Tensor | bool:
-    """A float32 kernel raises the lightest weights.
+    """Which samples have a weight below 1e-10 of the mass on both sides, in a float32 call.
 
-    If both sides have such a weight, that moves their potentials, and no error shows it.
+    A float32 kernel raises the lightest weights. If both sides have one, that moves their
+    potentials, and no error shows it. So the torch engine solves such a sample again.
     """
     if batch.settings.dtype == batch.settings.working_dtype:
         return False

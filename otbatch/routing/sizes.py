@@ -1,4 +1,7 @@
-"""Refuse an operator's call that is too large. Only here is its batch known, with ``vmap``'s."""
+"""Refuse an operator's call that is too large. Only here is its batch known, with ``vmap``'s.
+
+``core.limits`` has the limits, and how the memory is counted.
+"""
 
 import math
 

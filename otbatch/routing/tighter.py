@@ -1,4 +1,9 @@
-"""Solve some samples of a solved batch again, to a smaller error than ``tol``."""
+"""Solve some samples of a solved batch again, to a smaller error than ``tol``.
+
+That is for nearly equal weights, for the terms of a small divergence (``otbatch.debiased``), and
+for loose samples (``sensitive``). In the first two cases each sample gets a power of ten of its
+own. An error below 2e-6 is solved for in float64.
+"""
 
 import math
 from dataclasses import replace
