@@ -1,6 +1,7 @@
 """Calls with a ``group``: each rank checks its own arguments, and then all compare them.
 
 No rank starts to solve until all have answered, so a wrong argument on one raises on every one.
+``core.ranks`` describes the solve itself, and its messages.
 """
 
 import zlib

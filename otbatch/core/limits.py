@@ -1,6 +1,20 @@
 """The sizes beyond which a call is refused at once, and not left to exhaust the memory or run on.
 
-They are fixed, so that a program does the same on every machine. docs/statuses.md states them.
+They are fixed, so that a program does the same on every machine. The memory that a call is known
+to need is counted in float64 numbers, except for a result::
+
+    Memory for                          Counts as                     Reaches MOST_GIB at
+    plan or log_plan, and normalize     the result                    2^36 float32 entries
+    The potentials of a batch           1 a bin                       2^35 bins
+    The iterates of barycenters         2 a bin of each histogram     2^34 bins
+                                        and of the result
+    A grid                              VECTORS_PER_CELL a cell       2^28 cells, or 16,384^2
+    The reference engine, gromov, and   MATRICES_PER_PLAN matrices    2^31 entries in the batch
+    derivatives on whole plans          a sample
+    The derivative under unroll         5 a bin and iteration, for    n_iter (n + m) = 7e9
+                                        one sample
+
+The reference engine counts 4 more matrices for each iteration that autograd is sure to record.
 """
 
 import math

@@ -7,9 +7,9 @@ WORKING_SET = {"cpu": 2**22, "other": 2**26}
 
 
 def working_set(tensor: Tensor, is_lean: bool = False) -> int:
-    """How many numbers one chunk of a batch may hold on this tensor's device.
+    """The *working set*: how many numbers one chunk of a batch may hold on this tensor's device.
 
     Args:
-        is_lean: Whether the call saves launches. A CPU then runs what a GPU would.
+        is_lean: As in ``Route``. A CPU then runs what a GPU would.
     """
     return WORKING_SET["cpu" if tensor.is_cpu and not is_lean else "other"]

@@ -1,4 +1,22 @@
-"""The dtype of the internal arithmetic, and the ranges in which its shortcuts are exact."""
+"""The dtype of the internal arithmetic, and the ranges in which its shortcuts are exact.
+
+An iteration is fastest as products with a stored kernel. But a kernel that has underflowed
+converges to a wrong answer with a tiny error. So each shortcut has a range in which it is exact,
+and something else takes over outside it::
+
+    Shortcut                            Exact while                     Otherwise
+    One float64 product for a shared    range(C) / reg < span           a matrix per sample, or
+    cost, or one per axis of a grid                                     blocks of cells
+    A float64 matrix per sample, with   the iterate stays within        it is rebuilt
+    the potentials absorbed             reach * reg of them
+    A tuned engine's float32 kernel     distances are below             torch, in float64
+                                        FLOAT32_DISTANCES * reg
+    Any float32 kernel                  range(C) / reg is above         torch, in float64
+                                        LEAST_FLOAT32_SPREAD
+
+``span`` and ``reach`` are in ``Limits``. The tuned engines also keep a sample whose costs are all
+equal. The other ranges of float32 are in ``costs.float32`` and in the tuned engines.
+"""
 
 import math
 from typing import NamedTuple
@@ -105,7 +123,9 @@ class Limits(NamedTuple):
     depth: float
     """602. Exponents are clamped to +-depth: ``exp`` is slow on arguments that underflow."""
     span: float
-    """552. Up to this ``range(C) / reg``, clamped terms of ``exp(-C / reg) @ v`` round away."""
+    """552. Up to this ``range(C) / reg``, clamped terms of ``exp(-C / reg) @ v`` round away: with a
+    largest ``v`` of 1, a sum is at least ``exp(-span)``, and a million terms of ``exp(-depth)`` add
+    one rounding to it."""
     reach: float
     """100. How far a log-scaling may move from where it was absorbed into a kernel."""
     lightest: float

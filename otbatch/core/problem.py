@@ -85,15 +85,21 @@ class Settings(NamedTuple):
         return 0.0 if self.unroll else self.tol
 
     def trial_tol(self) -> float:
-        """The error at which a start has proved itself, even if no sample is to stop there."""
+        """The error at which a start counts as good, even if no sample is to stop there."""
         return self.tol or DEFAULT_TOL[self.dtype]
 
     def may_read(self) -> bool:
-        """Whether values may be read on the host, which CUDA graphs forbid."""
+        """Whether a tensor's value may be *read*: brought to the host, which CUDA graphs forbid.
+
+        Nothing is read with ``tol=0, check="ignore"``, so the shortcuts that depend on a value are
+        off. All products are in the working dtype. A shared dense cost gets a matrix per sample, a
+        chunk at a time. A grid needs ``reg`` as a number for its fast products. Clouds take their
+        distances from differences, and on a GPU large ones run on the torch engine's tiles.
+        """
         return self.stopping_tol() > 0 or self.check != "ignore" or self.group != ""
 
     def may_hand_on(self, device: torch.device) -> bool:
-        """Whether values may be read to hand samples to another solver. On a CPU that is free."""
+        """Whether values may be read to give samples to another solver. On a CPU that is free."""
         return self.may_read() or device.type == "cpu"
 
 
@@ -106,11 +112,15 @@ def _changed(settings: Settings, changes: dict[str, Any]) -> Settings:
 
 
 class Problem(NamedTuple):
-    """Tensors with the same number of leading dimensions, each of size 1 or the batch's."""
+    """Tensors with the same number of leading dimensions, each of size 1 or the batch's.
+
+    An index into those dimensions is a *sample*. A *bin* is a row or a column of its cost, and is
+    *empty* if its weight is 0. A *pair* is an entry of the cost.
+    """
 
     x: Tensor | None
     """This and ``y`` are the tensors of the cost. Only its ``costs.GroundCost`` knows what they
-    mean."""
+    mean: a dense cost is ``x``, two clouds are ``x`` and ``y``, and a grid has neither."""
     y: Tensor | None
     a: Tensor
     b: Tensor
@@ -133,7 +143,7 @@ class Problem(NamedTuple):
 
 
 class Optimum(NamedTuple):
-    """What the fields and the derivatives need of a ``Result``."""
+    """What the outputs and the derivatives need of a ``Result``."""
 
     f: Tensor
     g: Tensor

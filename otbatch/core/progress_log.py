@@ -1,4 +1,12 @@
-"""The lines that a long loop writes to the logger ``otbatch``, to show that it does not hang."""
+"""The lines that a long loop writes to the logger ``otbatch``, to show that it does not hang.
+
+A solve can have several loops in turn, such as one for each coarser problem. Each has its own log,
+and counts its iterations from 0. A line is written between iterations, so a slow one delays it.
+
+Torch's loops quote the largest error among the samples that are being iterated, or none if values
+may not be read. Numba's kernels quote the sample with the most iterations, and count the samples
+that are left only roughly.
+"""
 
 import contextlib
 import logging

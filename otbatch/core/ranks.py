@@ -1,7 +1,37 @@
 """The processes among which a problem's rows are divided, and every message between them.
 
-Each rank holds its own rows, and repeats all the work on the columns. So whatever decides the next
-step must come from the columns, or from a result of this file.
+``sharding`` compares the ranks' arguments, and notes the group and each rank's number of rows in
+``Settings``. The torch engine then runs unchanged: ``algorithm.over_rows`` takes each sum over the
+rows, and ``Ranks`` combines it. Each rank holds its own rows, and repeats all the work on the
+columns. A rank without rows has one empty bin.
+
+**No branch may depend on a rank's own rows, not even on their number, if a message follows in
+either arm.** Take the size from ``Ranks.most_rows``, and put a condition through ``Ranks.holds`` or
+``Ranks.all``.
+
+In backward, an output that all ranks hold gets the sum of their cotangents. The gradients in ``b``
+and ``reg`` are then whole on each rank, and are divided by the number of ranks. Those in ``y`` are
+partial, and ``replicated`` averages them.
+
+**What is sent.** These are the all-reduces for each sample, with m columns and W ranks::
+
+                                                       Messages   Most bytes from each rank
+    An iteration on a balanced matrix, or on clouds    1          8 (m + 1)
+    of up to 2^22 pairs a rank
+    An unbalanced iteration, or one on larger clouds   2          8 (2 m + W + 1)
+    A step of backward's linear system                 1          8 m
+
+A solve has some 20 more for its checks, stages and stopping, and ``normalize`` some 15. The
+gradient in ``y`` is sent once. A slow sample of up to 1024 columns is finished by factorisations,
+forward or backward, each of which sends m x m numbers. ``f``, ``g``, ``log_plan`` and a gradient in
+the weights first solve one more linear system. A divergence gathers ``x`` on every rank, or a dense
+cost if that is learned. In its self terms, a message has twice as many numbers as that side has
+points.
+
+More ranks help while a rank's own work in an iteration outlasts its messages. With k messages of
+latency L, a bandwidth B and a time c for each pair, that needs ``k (L / m + 16 / B) / c`` rows a
+rank, since an all-reduce moves each byte about twice. With fewer rows the messages take the time,
+though the ranks still divide the memory.
 """
 
 import itertools

@@ -216,7 +216,7 @@ def _allocate_masks(problem: Problem, shape: Shape) -> Outputs:
 
 @operator(") -> (Tensor, Tensor)", _allocate_masks)
 def unpadded(problem: Problem, shape: Shape) -> Outputs:
-    """See ``padding.unpadded``. It is the first operator of ``normalize``."""
+    """See ``padding.unpadded``. ``normalize`` calls it first, to give the padding no mass."""
     sizes.check_plans(problem, shape)
     return tuple(unflatten(t, shape) for t in reading.unpadded(*routed_batch(problem, shape)))
 
@@ -273,7 +273,7 @@ def pullback(
     """
     settings, inputs = problem.settings, (*problem.tensors(), values)
     ranks = ranks_of(settings)
-    # What every rank has in full gets the sum of their cotangents.
+    # An output that every rank holds in full gets the sum of their cotangents.
     cotangents = [ranks.sum(first) if output in (*LOSSES, "apply_transposed") else first]
     if second is not None:
         cotangents.append(ranks.sum(second))
@@ -295,7 +295,7 @@ def pullback(
     residual = backward.accumulate(batch, route, vjp, tables)
     if residual is not None:
         report_residuals(settings, unflatten(residual, shape))
-    if settings.group:  # each rank has found these in full, and its copy is to get a share
+    if settings.group:  # each rank has these whole gradients; see `core.ranks`
         for table in (tables.b, tables.reg, tables.values if output == "apply" else None):
             if table is not None:
                 table.entries.div_(ranks.size)
