@@ -1,4 +1,21 @@
-"""What a converged sample claims, and the check of those claims against the truth."""
+"""What a converged sample claims, and the check of those claims against the truth.
+
+The bounds on the error are::
+
+    linear, regularized              1e-3 of the loss plus reg times the mass
+    Their gradients                  1e-2 of the gradient
+    f, g                             1e-2 of their norm, without the constant that they can trade
+    log_plan                         1e-2 in each entry, or of its size if that is above 1
+    A divergence; its gradients      1e-3 of it; 1e-2 of them
+    Gradients of plan and apply      1e-2, plus 5 tol / reg times the mass for those in the cost
+
+A gradient in which terms cancel counts as at least 3% of those terms. For a loss's gradient in the
+cost, they are the plan. For that in the weights, they are ``reg`` plus the loss over the mass.
+
+A sample is at a *kink* if parts of its plan trade less than 1e-11 of their mass, or if a change of
+its weights by about 1e-13 of the mass moves the truth. Only that exempts ``f``, ``g``, ``log_plan``
+or a gradient in the weights. Nothing exempts the others.
+"""
 
 import contextlib
 import itertools
@@ -77,7 +94,7 @@ def unit_of(problems):
 
 
 def pull_lengths(problems, plan, field, side):
-    """The slope of each point's squared distances: the mean one, or for a plan the largest used."""
+    """The size of a squared distance's gradient in each point: the mean, or for a plan the most."""
     cost = problems.matrix(problems.geometry)
     shares = (plan / plan.sum(2 - side, keepdim=True)).nan_to_num(0.0)
     if field in LOSSES:

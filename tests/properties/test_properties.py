@@ -1,4 +1,14 @@
-"""Seeded random problems. ``-m "" --problems 20000 -rP`` is the long run, with its counts."""
+"""Seeded random problems. ``-m "" --problems 20000 -rP`` is the long run, with its counts.
+
+With ``-n 2`` that takes about 30 minutes. The problems are dense costs, masks up to 3e38, blocks,
+clouds with outliers, streamed clouds, grids, nearly equal sides, counts, and clusters whose masses
+differ by more than ``tol``. They have up to a few hundred bins a side, and weights down to 1e-30.
+``range(C) / reg`` goes up to 1e5 for plain dense costs and to 1e4 for the rest, not counting masks
+and outliers. A third are unbalanced, with ``rho`` from 1e-4 to 1e8 and at most ``1e10 reg``.
+
+``truth`` is a separate Newton solver, which certifies its marginals to 1e-11. ``claims`` has the
+bounds that a converged sample must meet.
+"""
 
 import math
 from collections import Counter, defaultdict
