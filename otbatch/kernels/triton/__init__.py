@@ -1,7 +1,13 @@
 """Float32 GPU kernels for balanced dense costs, and for ``normalize``. It is a ``base.Engine``.
 
-One program solves one sample from start to end, so a batch takes one launch forward and one
-backward. For ``normalize`` a program holds whole samples; see ``unrolled``.
+- Dense costs of up to 1024 columns and 2**21 pairs, without ``unroll``. One program solves one
+  sample from start to end, so a batch takes one launch forward, and one backward for a loss. Torch
+  computes the other outputs and the gradient in ``reg``, and checks that the potentials are
+  accurate enough for a gradient in the weights.
+- ``normalize`` up to 128 x 128, with its gradients in the scores and the temperature, but not in
+  the weights. A program holds one small sample, or many tiny ones; see ``unrolled``.
+
+The kernels compile at first use, once for each shape in ``tiles``.
 """
 
 from dataclasses import replace

@@ -1,7 +1,11 @@
 """The annealed, accelerated iteration: one launch solves a batch. See ``sample`` for the terms.
 
-Two kinds of start may be wrong: a warm one, and one that anneals without regard to far costs. If
-such a start has not converged after ``LONGEST_TRIAL`` iterations, the sample is declined.
+Unlike the other engines it never over-relaxes, and never anneals again from a larger ``eps``.
+
+Two kinds of start may be wrong: a warm one, and one that anneals without regard to far costs, such
+as a large finite mask. If such a start has not converged after ``LONGEST_TRIAL`` iterations, the
+sample is declined. So is one whose exponents reach 2**21, where float32 no longer adds them
+exactly, and one whose costs vary, but by less than ``0.03 reg``.
 """
 
 from typing import NamedTuple

@@ -7,7 +7,7 @@ Logarithms are in bits, and a *scale* is ``log2(e) / reg``. The iterate is the c
 ``g * scale + log2(b)``, in float64. Each iteration splits it into an integer ``psi`` and a factor
 ``v`` near 1, and finds the integer ``phi`` that brings each row's largest term near 1. The kernel
 is then ``2 ** (phi + psi - scale * C)``. Its exponent is one fused multiply-add, so it is rounded
-only after the large terms have cancelled.
+only after the large terms have cancelled. It is never stored: each iteration computes it again.
 """
 
 from typing import NamedTuple

@@ -25,7 +25,8 @@ def _registers(warps: int) -> int:
 def sample_tile(n: int, m: int) -> dict[str, int]:
     """The options of the kernels that take one sample to a program.
 
-    Each distinct result is compiled once, which takes seconds, so there are few of them.
+    Each distinct result is compiled once, which takes seconds. So there are few of them: for each
+    width, rounded up to a power of two, up to three heights.
     """
     width = max(16, triton.next_power_of_2(m))
     lanes = min(_WARP, max(8, width // 8))

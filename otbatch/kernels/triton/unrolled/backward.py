@@ -75,7 +75,8 @@ def _shares(tile: ScoreTile, side: TileSide, own: SplitScaling, other: SplitScal
 def _difference_or_zero(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     """Exactly 0 where they cancel to within the rounding of a share.
 
-    Through a share of 1 no gradient passes. Adam would scale up any noise that was left of it.
+    A saturated matrix then passes exactly no gradient, as a saturated softmax does. The Adam
+    optimiser would scale up any noise that was left in its place.
     """
     difference = left - right
     return tl.where(tl.abs(difference) < tl.abs(left) * (16 * c.EPSILON), 0.0, difference)
