@@ -1,4 +1,13 @@
-"""What a tuned engine offers. It decides nothing: ``routing`` calls it, and finishes its work."""
+"""The contract of a tuned engine. It decides nothing: ``routing`` calls it, and finishes its work.
+
+An engine need not cover everything, and the torch engine does the rest:
+
+- Its ``offer`` says which calls it supports. A function may return None where it has no kernel.
+- It may *decline* single samples, which are outside the range in which its kernels are accurate.
+  The torch engine then solves those in float64, and also computes their outputs and gradients.
+- It need not compute anything on *empty* bins, which are the rows and columns of weight 0.
+- A sample that it leaves above ``tol`` goes on in the torch engine, as far as ``n_iter`` allows.
+"""
 
 import math
 import os
@@ -33,6 +42,7 @@ class Facts(NamedTuple):
     n: int
     m: int
     working_set: int
+    """How many numbers may be held at once on the device; see ``core.memory``."""
     least_reg: float
     """On a grid, the least positive ``reg`` if that is known. Otherwise 0."""
     has_exact_products: bool
@@ -47,7 +57,7 @@ class Facts(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A small call's result on the direct route."""
+    """A small call's result on the direct route, which skips the operators; see ``direct``."""
 
     value: np.ndarray
     pull_back: Callable[[np.ndarray, Sequence[bool]], list[np.ndarray | None] | None]
@@ -172,8 +182,9 @@ class Engine(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor] | None:
         """``f``, ``g``, and at least the samples in which ``algorithm.looseness`` finds them loose.
 
-        A loose sample is first iterated to each of ``tighter_tols``, until it no longer is. The
-        result is None if there is no kernel for this.
+        A sample is *loose* if it is within ``tol``, but its potentials may be too far off for this
+        output. It is first iterated to each of ``tighter_tols``, until it no longer is. The result
+        is None if there is no kernel for this.
         """
 
     def pull_back(
@@ -184,8 +195,9 @@ class Engine(Protocol):
         targets: Targets,
         tighter_tols: tuple[float, ...],
     ) -> PulledBack | None:
-        """The whole rule, fused; or None if it has no kernel for this.
+        """The gradients of ``algorithm.derivatives``, or None if it has no kernel for this.
 
-        The gradients in the cost's two tensors go to ``targets``. If the output ``is_sensitive``,
-        each loose sample must be declined or incomplete, or be iterated as in ``find_loose``.
+        Those in the cost's two tensors go to ``targets``. A target that samples do not share starts
+        uninitialised, so every entry of it must be written. If the output ``is_sensitive``, each
+        loose sample must be declined or incomplete, or be iterated as in ``find_loose``.
         """

@@ -45,7 +45,7 @@ _LEAST_PARTIAL_RADIUS = 0.01
 
 
 class TrustRegion(NamedTuple):
-    """The numbers that go with the vectors of a ``AndersonMemory``."""
+    """The numbers that go with the vectors of an ``AndersonMemory``."""
 
     differences: int
     """How many differences between plain steps are recorded; -1 before a kernel's first step."""

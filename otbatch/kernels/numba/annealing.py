@@ -1,8 +1,12 @@
 """Annealing: the scale at which a sample iterates, and when it gives up its start.
 
-This follows ``algorithm.annealing``, with ``scale = log2(e) / eps`` in place of ``eps``. A warm
-start is *on trial*, and so is a cold one that ignores the far costs. If its error stalls, the
-sample starts again: cold, or from a larger ``eps``.
+This follows ``algorithm.annealing``, with ``scale = log2(e) / eps`` in place of ``eps``. A *stage*
+is the iterations at one scale. A cold start ignores the *far* costs, such as masks, which lie
+beyond a wide gap above the other, *near* ones.
+
+Such a start may be wrong, and so may a warm one. Both are *on trial* until they reach ``tol``. If
+the error stalls before that, the sample starts again: cold after a warm start, and otherwise from a
+larger ``eps``, which is *reheating*.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""The backward kernel: the whole rule, for any output."""
+"""The backward kernel: the implicit gradients of any output, as in ``algorithm.derivatives``."""
 
 import math
 from typing import NamedTuple
@@ -64,7 +64,7 @@ class BackwardTask(NamedTuple):
     """Whether to decline a sample whose residual stays above ``tol``."""
     needed: Accuracy
     tighter_tols: Doubles
-    """A declined sample may only be loose, so it is iterated to each of these and tried again."""
+    """Before a sample is declined, it is iterated to each of these errors and tried again."""
     loop_options: LoopOptions
 
 

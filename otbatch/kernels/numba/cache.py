@@ -1,4 +1,7 @@
-"""The files that hold the compiled kernels."""
+"""The files that hold the compiled code: one for each kernel or component, and each dtype.
+
+Each file begins with a checksum, and lies in a folder that is named by the ``fingerprint``.
+"""
 
 import contextlib
 import functools
@@ -35,7 +38,7 @@ def _source_of(module_name: str) -> bytes:
 
 @functools.cache
 def fingerprint() -> str:
-    """Of what the kernels are built from, and of what they are built for.
+    """A hash of the kernels' sources, the processor, and the versions of Numba and Python.
 
     The sources are the modules that hold compiled code or its compiler. Of the rest of the package,
     only the numbers that compiled code reads count.

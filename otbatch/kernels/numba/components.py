@@ -1,6 +1,7 @@
 """The code that kernels share, or that only some calls need. ``jit`` explains components.
 
-A kernel may call a component's function only if the launch has loaded that component.
+A kernel may call a component's function only if the launch has loaded that component. Each one is
+compiled on its own, so a first cloud after a dense cost compiles only ``CLOUDS``.
 """
 
 from .jit import FLOAT64, Component

@@ -1,4 +1,20 @@
-"""Which calls the kernels can take."""
+"""Which calls the kernels can take.
+
+They take every dense cost and all clouds. They take a grid if it has at most 2048 cells, and so can
+run as a cloud or a matrix, or if it fits ``grid.tiled``. For that, ``reg`` must be at least 0.214
+times the widest spacing squared, or under the cityblock metric 0.031 times that spacing. Under
+``unroll`` they take only balanced problems, on a dense cost or on clouds small enough to store it.
+
+Of a call that they take, these are left to torch, besides the samples that they decline:
+
+- ``plan``, ``log_plan`` and ``apply`` on a grid that cannot run as a cloud or a matrix.
+- The gradients at empty bins of every output but the two losses.
+- A sample with a cotangent on the potential of an empty bin.
+- In float32, the gradients in the weights of an unbalanced sample with ``rho`` above about
+  ``1e4 reg``.
+- In partial transport: the empty bins' potentials, ``find_loose``, the gradients of ``f``, ``g``
+  and ``log_plan``, and all gradients in the weights.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +37,7 @@ _PER_CELL, _PER_PARTNER = 60.0, 0.9
 _PER_TILED_CELL = 250.0
 # Of the largest cost to reg. Beyond it, a float32 cloud's samples begin to be declined.
 _STEEPEST_CLOUD = 2.0**14
-_STEEPEST_LONG_LINE = 200.0  # beyond this ratio, its float32 potentials can be too loose
+_STEEPEST_LONG_LINE = 200.0  # beyond this ratio, a long line's float32 potentials are inaccurate
 
 
 def offer(facts: Facts) -> Offer:

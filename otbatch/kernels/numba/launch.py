@@ -34,8 +34,9 @@ from .work import Context, Layout, Sharing
 # The pairs that one sample may visit in one kernel, since not all kernels poll for Ctrl-C.
 _UNINTERRUPTED = 8 * PAIRS_PER_RETURN
 _LEAST_PART = 2**17  # pairs: a shorter pass is over before another thread has started
-# The more coordinates a large cloud has, the dearer its pairs are to compute again. So it stores
-# `2 + dimension**2 / 8` working sets of the kernel, and of the cost, which it needs far less often.
+# A large cloud stores some rows of its kernel, and computes the others again in each iteration. The
+# more coordinates it has, the dearer that is. So it stores `2 + dimension**2 / 8` working sets of
+# 2**22 entries. It stores as much of the cost, which it needs far less often, within these limits.
 _MOST_SETS = 96  # of float32, in all: 1.5 GiB
 _MOST_COST_SETS = 8
 

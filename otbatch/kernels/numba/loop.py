@@ -1,7 +1,8 @@
 """The annealed, accelerated Sinkhorn loop of one sample.
 
 Each *round* runs one to four iterations from the iterate ``work.log_v``, checks whether the sample
-may stop, and then chooses the next iterate: the plain step, or Anderson's extrapolation.
+may stop, and then chooses the next iterate. That is Anderson's extrapolation, or else the *plain
+step*: the move of the iterate that a Sinkhorn iteration gives without acceleration.
 """
 
 from typing import NamedTuple
@@ -45,7 +46,9 @@ from .simd import as_float64
 from .threads import record_progress
 from .work import Work
 
-_RELAXED_PAIRS = 2**14  # up to this size an extrapolation takes a good part of an iteration
+# Up to this size an extrapolation takes a good part of an iteration's time, so over-relaxed steps
+# follow each. The torch engine's extrapolation is dearer, and its limit is higher.
+_RELAXED_PAIRS = 2**14
 
 is_plausible = routine(is_plausible_start)
 

@@ -14,7 +14,8 @@ then. An iteration computes the targets from those, and so needs only small expo
 
 A column whose mass is destroyed would underflow in the kernel. So its weight in ``log_b`` is
 *lifted* to the lightest that the kernel holds. That changes no potential unless some row is as
-light, which ``sample.are_weights_faithful`` checks.
+light. ``sample.are_weights_faithful`` checks that no lifted column has a share in any row, and the
+sample is declined if one has.
 """
 
 import math

@@ -3,6 +3,10 @@
 A *pass* visits every pair of bins. Each thread takes a *part*: a range of rows, for which it has
 its own copy of the scratch memory. So a pass writes what is per row to the common vectors, and all
 else, such as column sums, to ``own_copy(part, ...)``. The caller then combines the parts, in order.
+
+Threads share a sample if there are fewer samples than threads, or if it has more than 2**22 pairs.
+Each needs a part of at least 2**17 pairs. The sums then round in another order than on one thread.
+Only OpenMP's threads can share a sample, and never one on a grid.
 """
 
 from collections.abc import Callable

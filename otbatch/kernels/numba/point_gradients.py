@@ -1,7 +1,8 @@
 """From a block of the gradient in the cost to the gradients in the points.
 
 With that gradient G, row i sums ``G_ij (y_j - x_i)`` over its pairs, and a column the opposite.
-These *sums* are minus the gradients in the points.
+These *sums* are minus the gradients in the points. They come from matrix products while no
+coordinate is more than ``_COMPACT`` times the distance that mass moves, and else from differences.
 """
 
 import math
@@ -30,8 +31,8 @@ from .simd import (
 from .tiles import add_rows, row_dots
 from .work import Points, Work
 
-# StridedMatrix products round in proportion to the points' coordinates, and not to their
-# differences. Up to this ratio of the two, that costs a float32 gradient less than 1e-4 of itself.
+# Matrix products round in proportion to the points' coordinates, and not to their differences. Up
+# to this ratio of the two, that costs a float32 gradient less than 1e-4 of itself.
 _COMPACT = 256.0
 
 

@@ -13,7 +13,8 @@ _ROUNDINGS = 8  # in units of eps, that a product of a few rounded factors can g
 def sum_or_zero(term: Vector, other: Vector, limits: DtypeLimits) -> Vector:
     """``term + other``, and exactly 0 where they cancel to within their rounding.
 
-    Through a share of 1 no gradient passes. Adam would scale up any noise that was left of it.
+    A saturated matrix then passes exactly no gradient, as a saturated softmax does. The Adam
+    optimiser would scale up any noise that was left in its place.
     """
     result = term + other
     return if_less(absolute(result), absolute(term) * limits.eps * _ROUNDINGS, 0.0, result)

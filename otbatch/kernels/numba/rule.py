@@ -56,7 +56,7 @@ class SampleVjp(NamedTuple):
 
 @routine
 def prepare(work: Work, system: AdjointMemory) -> None:
-    """Set the vectors of a ``AdjointMemory`` that follow from the plan."""
+    """Set the vectors of an ``AdjointMemory`` that follow from the plan."""
     fill(system.ones, work.width, 1.0)
     for j in range(0, work.width, LANES):
         offsets = load(work.log_v, j) - load(work.log_b, j)

@@ -3,6 +3,14 @@
 Logarithms are in bits, ``scale = log2(e) / reg``, and both sides have unit mass. The plan is
 ``u K v``, with the kernel ``K = 2**(phi + psi - scale * C)``, the iterate ``v = 2**log_v``, and
 ``u = target_a / (K v)``. ``phi`` and ``psi`` are integers, which *absorb* most of the potentials.
+
+A kernel that has underflowed converges to a wrong answer with a tiny error. So it is used only
+within a range, which ``blocks.limits_of`` gives for each dtype. In float32:
+
+- The kernel is rebuilt when ``log_v`` has moved by 16 bits.
+- A sample is declined if ``phi`` or ``psi`` reaches 2**21, where their sums would round. A cloud's
+  distances are rounded too, so its limit is a cost of ``2**17 reg``.
+- A sample is declined if its costs vary, but by less than ``0.03 reg``.
 """
 
 import math

@@ -30,7 +30,7 @@ _SINGLE_VECTORS = 3 + LANES  # of eight numbers: `scale`, `tally`, `Soft.rates` 
 
 assert HISTORY + 1 == LANES, "the residual and its changes make one block of rows"
 HISTORY_ROWS = 2 * LANES + 1  # of the columns' width: two blocks, and `AndersonMemory.end`
-_SHARED_ROWS = max(HISTORY_ROWS, 3 * LANES + 1)  # a `AdjointMemory` has nine vectors and two blocks
+_SHARED_ROWS = max(HISTORY_ROWS, 3 * LANES + 1)  # `AdjointMemory` has nine vectors and two blocks
 _HISTORY_VECTORS = HISTORY + LANES + 1  # of eight numbers: `gram`, `system` and `lanes`
 
 

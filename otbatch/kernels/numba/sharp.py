@@ -1,7 +1,9 @@
-"""Small clouds in many dimensions whose float32 distances are too coarse for their ``reg``.
+"""*Sharp* clouds: float32 points whose squared distances round too coarsely for their ``reg``.
 
-The direct route solves those on a float64 matrix. It is smaller than the points, so it is kept for
-the backward pass, where nearly all of the plan has underflowed to 0.
+Features with 64 or more coordinates are all about equally far apart. If that squared distance is
+above ``2**17 reg``, the float32 kernel would decline every sample. So the direct route solves them
+on a float64 matrix. It is smaller than the points, so it is kept for the backward pass, where
+nearly all of the plan has underflowed to 0.
 """
 
 import numpy as np

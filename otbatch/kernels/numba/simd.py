@@ -142,7 +142,7 @@ def _constant(like: Vector, number: float) -> Vector:
     return like.type([number] * like.type.count)
 
 
-# TypedAddress
+# Addresses and memory
 
 
 @_primitive(lambda array: types.CPointer(array.dtype))

@@ -1,6 +1,8 @@
 """A sample of partial transport, which moves a mass of 1. See ``algorithm.spare``.
 
-Its weights are upper bounds, and are not brought to unit mass. Both sides take the same step. A
+Its weights are upper bounds, and are not brought to unit mass. A bin that moves less than its
+weight is *spare*. A side's spare bins share its highest potential, the *level*. Each iteration
+finds that by Newton's method from the last one, with no sort. Both sides take the same step. A
 bin's *product* is its entry of ``K v`` or of ``K' u``, and its *shift* is its ``phi`` or ``psi``::
 
     gain = 2**(origin - shift)            origin is an integer near the side's level
@@ -8,7 +10,7 @@ bin's *product* is its entry of ``K v`` or of ``K' u``, and its *shift* is its `
 
 A bin is spare if its ``product * gain`` is below the side's *threshold*, which is
 ``2**(origin - level)``. The rows keep that maximum in ``work.sums``. So the plan, the potentials
-and the direct terms of the rule follow from the formulas of a balanced sample.
+and the direct terms of ``rule`` follow from the formulas of a balanced sample.
 
 No row's shift is above the origin. So a far row underflows in the kernel, as a far column does.
 """

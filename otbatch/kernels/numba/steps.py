@@ -45,7 +45,7 @@ def run_step(call: SmallCall, x: np.ndarray, y: _Array, a: _Array, b: _Array) ->
 
 
 class _SolvedLoss:
-    """One launch of the solver, and then one of the rule."""
+    """One launch of the forward kernel, and then one of the backward kernel."""
 
     def __init__(
         self,

@@ -1,7 +1,8 @@
-"""While a kernel runs, its thread rounds subnormal results to zero.
+"""While a kernel runs on x86, its thread rounds subnormal results to zero.
 
-A sharp kernel's products are full of them, and Intel's CPUs take a hundred times as long over each.
-They are all below what a kernel may lose to underflow. Subnormal inputs keep their values.
+At a small ``reg`` the products are full of them, and Intel's CPUs take a hundred times as long over
+each, or up to four times as long over the whole problem. They are all below what the kernel matrix
+may lose to underflow. Subnormal inputs keep their values.
 """
 
 from typing import Any

@@ -1,4 +1,12 @@
-"""Run a kernel on as many threads as ``torch.set_num_threads`` allows."""
+"""Run a kernel on as many threads as ``torch.set_num_threads`` allows.
+
+Each thread takes samples of its own, unless they all share one; see ``passes``. On Linux they are
+torch's own OpenMP threads. Elsewhere, and in a forked child, they are Python's.
+
+Ctrl-C and the progress log need Python. So kernels return to it between samples, and in a launch
+that may be long they also poll it between iterations. If even one pass over the pairs is too long
+to wait for, the kernel runs off the main thread, which is then free to raise.
+"""
 
 import ctypes
 import functools

@@ -161,7 +161,7 @@ class Work(NamedTuple):
     marginal: Pointer
     ratio: Pointer  # b / marginal, by which a plain step multiplies v
     column_factors: Pointer  # for a product with the kernel, within one routine
-    shared: Pointer  # seen as a `AndersonMemory` forward, and as a `AdjointMemory` backward
+    shared: Pointer  # seen as an `AndersonMemory` forward, and as an `AdjointMemory` backward
     spare: Pointer  # for the `Points` of an output or its cotangent
     # In other dtypes
     scaling: DoublePointer  # the whole log-scaling psi + log_v of each column, in float64

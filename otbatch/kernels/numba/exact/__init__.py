@@ -1,4 +1,16 @@
-"""Transport without regularisation, and matchings. Each thread takes whole samples."""
+"""Transport without regularisation, and matchings. Each thread takes whole samples.
+
+Masses are 64-bit integers, and the plan is always a forest, and so a vertex (``network``).
+
+1. Each row in turn sends its mass along a shortest path in the reduced costs, by Dijkstra's search
+   (``paths``).
+2. A large sample whose searches are not trivial is given up early (``attempts``). It gets
+   potentials from a rough Sinkhorn solve, and starts again. Those only shorten the searches: any
+   potentials lead to the optimum, so a sample whose Sinkhorn solve fails goes on without them.
+3. If searches still grow long, as they do for plain distances, the other rows send their mass
+   greedily, and the network simplex method corrects the plan (``simplex``).
+4. The duality gap is checked. A sample that fails is solved by searches alone, without a start.
+"""
 
 from collections.abc import Callable, Sequence
 

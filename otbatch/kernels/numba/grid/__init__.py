@@ -1,7 +1,11 @@
-"""A sample on a grid, whose kernel is applied one axis at a time, in float64.
+"""A sample on a grid, whose kernel is applied one axis at a time, always in float64.
 
-Up to the ratio ``DtypeLimits.span`` it is ``narrow``, and ``phi`` is 0. Beyond that it is
-``tiled``.
+A grid is *narrow* if its largest cost is at most ``552 reg`` and it has at most 256 cells a side.
+``narrow`` then applies one whole matrix along each axis, and ``phi`` is 0.
+
+Any other grid is annealed as a matrix is, and not solved from coarse to fine. ``tiled`` stores only
+a band of tiles along each axis, and leaves out what would round away in the lightest column. On a
+line, ``chain`` also removes the smooth errors, which iterations are slow to do.
 """
 
 import math

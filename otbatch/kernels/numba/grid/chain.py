@@ -1,4 +1,4 @@
-"""A preconditioner for a line at a fine blur, whose linear system is nearly that of a chain.
+"""A preconditioner for a line at a small ``reg``, whose linear system is nearly tridiagonal.
 
 A *link* joins neighbouring columns. Its *conductance* is the mass that crosses it when the iterate
 rises by 1 from each column to the next. Along a histogram these can differ by many powers of ten,

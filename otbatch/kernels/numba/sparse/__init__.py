@@ -2,6 +2,13 @@
 
 The kernels work in bits. A pass searches for the pairs that count, and computes their entries as
 it goes. Later sums use the same entries, for as long as those hold all the large terms.
+
+``tree`` orders the points, ``search`` finds the columns that matter to a block of rows, ``entries``
+computes their kernel, and ``store`` keeps it. ``products`` and ``matches`` are the kernels.
+
+The stored entries go ``_MARGIN`` deeper than a sum needs, and the search is repeated once the
+columns' exponents have moved apart by that much. The entries are in float32 while every row's
+largest exponent is within ``FLOAT32_OUTLIERS`` of the largest ``h``, and from then on in float64.
 """
 
 import functools

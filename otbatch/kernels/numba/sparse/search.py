@@ -62,7 +62,8 @@ class Search(NamedTuple):
     depth: float
     k: int
     has_boxes: bool
-    """If not, every block of columns is on the list."""
+    """Whether the bound is used: for squared distances in few dimensions. If not, every block of
+    columns is on the list."""
 
 
 class SearchMemory(NamedTuple):

@@ -1,4 +1,4 @@
-"""The large entries of a pass, kept for the next ones as far as there is room."""
+"""The large entries of a pass, kept for the next ones. Those that do not fit are recomputed."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from ..simd import LANES, Pointer, Vector, any_less, converted, filled, load, po
 from .entries import BlockMemory, column_at, transposed_tile
 from .search import Search
 
-# There is room for so many entries a point of the smaller cloud, or for eight working sets.
+# There is room for so many entries a point of the smaller cloud, or for eight working sets (2**25
+# entries) if that is more.
 _ENTRIES_PER_POINT, _WORKING_SETS = 1024, 8
 
 NOT_STORED = -1

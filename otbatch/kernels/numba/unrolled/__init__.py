@@ -1,4 +1,13 @@
-"""The calls under ``unroll``. Backward runs the iterations again, so forward keeps nothing."""
+"""The calls under ``unroll``: the reference engine's iterations, and their exact derivative.
+
+``iterations`` runs them as products with a kernel matrix, and ``forward`` writes the result. It
+keeps nothing: ``backward`` runs them again and records their scalings. It then goes through them in
+reverse, with two more products an iteration. Each half-iteration adds a term of rank one to a
+matrix R, and the gradient in the log of each kernel is ``K * R``; see ``gradient``.
+
+A sample is declined if the powers of two that its kernel absorbs would round, as they would for a
+row of 1e20. ``lanes`` takes ``normalize`` on up to 256 pairs, with 32 samples in one wide vector.
+"""
 
 import math
 from collections.abc import Sequence
