@@ -1,6 +1,7 @@
-"""What the solver and the derivative rule ask of a cost.
+"""What the solver and the derivatives ask of a cost.
 
-Leading dimensions are batch dimensions throughout, and floats have the working dtype.
+Leading dimensions are batch dimensions throughout, and floats have the working dtype. A *bin* is a
+row or a column of the cost, and is *live* if it has mass. A *pair* is an entry of the cost.
 """
 
 import math
@@ -235,7 +236,7 @@ resolves the costs that count, and from then on in float64."""
 
 
 class Cost(ABC):
-    """A form of a cost. The solver uses its ``logsumexp``, and the rule its ``kernel``."""
+    """A form of a cost. The solver uses its ``logsumexp``, and the derivatives its ``kernel``."""
 
     anneals: bool = True
     """Whether ``logsumexp`` takes a different ``reg`` for each sample, and gains by it."""
@@ -268,7 +269,12 @@ class Cost(ABC):
 
     @abstractmethod
     def pullback(self, gradient: Tensor, wanted: Wanted) -> CostGradients:
-        """The vector-Jacobian product of ``matrix``."""
+        """The vector-Jacobian product of ``matrix``.
+
+        It maps a gradient (..., n, m) to those in ``x`` and ``y``, each with the gradient's batch
+        shape. It may give None for one that is not ``wanted``. A failed sample's gradient is 0, so
+        a cost whose points may be NaN must keep those out of its products.
+        """
 
     def in_float32(self, a: Tensor, b: Tensor, reg: Tensor, settings: Settings) -> "Cost":
         """This form with float32 products, for these samples; or else itself."""
@@ -285,7 +291,7 @@ class Cost(ABC):
         )
 
     def scales(self, live_a: Tensor, live_b: Tensor, reg: Tensor) -> Scales:
-        """What annealing needs to tell far costs from near ones."""
+        """What annealing needs to tell masks and outliers from the costs that a plan pays."""
         return Scales.of(self.matrix(), live_a, live_b)
 
     def mean_costs(self, g: Tensor, b: Tensor, reg: Tensor) -> Tensor:

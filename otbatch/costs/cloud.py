@@ -1,4 +1,8 @@
-"""The form of a ``PointCloud`` that stores its distances."""
+"""The form of a ``PointCloud`` that stores its distances.
+
+Distances come from differences, in ``distances``. A matrix product is used instead where a bound on
+its rounding, against ``reg``, allows it; see ``Cloud.product_is_exact``.
+"""
 
 import math
 from dataclasses import dataclass, replace

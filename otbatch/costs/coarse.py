@@ -1,4 +1,23 @@
-"""Whether a problem is *fine*, with a blur far below its extent, and its coarser versions."""
+"""*Fine* problems, whose blur ``sqrt(reg)`` is far below their extent, and their coarser versions.
+
+In a fine problem nearly all pairs carry no mass, and an iteration moves mass only between
+neighbours. It is solved in three steps:
+
+1. From coarse to fine, in place of annealing (``routing.multiscale``). The points are pooled into
+   cubes of about the blur at ``4 reg``, and that problem is solved first, in the same way. A grid's
+   cells are merged in pairs instead.
+2. With Numba, each sum visits only the pairs that count (``sparse``).
+3. With Numba, a small system on ``compact_cells`` removes the smooth errors (``algorithm.cells``).
+   It corrects Anderson's step, and preconditions the adjoint system.
+
+Clouds are fine if they have squared distances in up to eight dimensions, more pairs than two
+working sets, and few of each side's own pairs within ``25 reg``. That share may be an eighth. If
+neither side is small (on a CPU, 256 points or fewer), it may be up to a third in a cloud that is
+too large to store, or 0.9 if the costs range over ``1000 reg``, as those of tight clusters do.
+
+A grid is solved this way only if no tuned engine takes it, its distances are squared, and no axis
+is periodic.
+"""
 
 import math
 from collections.abc import Callable

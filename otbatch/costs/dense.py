@@ -111,7 +111,7 @@ class SharedDense(Dense):
 
     @staticmethod
     def if_exact(matrix: Tensor, reg: Tensor) -> "SharedDense | None":
-        """If a matrix (1, n, m) is finite and narrow enough, at a ``reg`` (B,) that is one."""
+        """If the matrix (1, n, m) has a range within ``Limits.span``, and ``reg`` is uniform."""
         bounds = torch.stack([*matrix.aminmax(), *reg.aminmax()])
         low, high, least_reg, largest_reg = bounds.tolist()
         is_exact = least_reg == largest_reg and high - low < LIMITS[reg.dtype].span * least_reg
@@ -161,7 +161,7 @@ def _scattered_product_with(matrix: Tensor) -> Multiply:
     """The same product, with the terms of each sum in a scattered order.
 
     A sum that starts on a run of far bins stays subnormal until it reaches a near one, and Intel's
-    CPUs are then twenty times slower.
+    CPUs are then twenty times slower. This takes one more copy of the matrix for each direction.
     """
 
     @cache

@@ -3,6 +3,9 @@
 A user passes a ``GroundCost``. The custom operators can carry only tensors and plain numbers, so it
 is taken apart into a ``Description``. Inside them its class builds a ``Cost`` from that: the *form*
 in which the solver applies the kernel.
+
+A new cost gets every output and derivative on the torch and reference engines. The tuned engines
+take only the kinds that they list. These classes are private, and may change.
 """
 
 from typing import ClassVar, NamedTuple
@@ -19,7 +22,8 @@ Bins = tuple[tuple[int, ...], tuple[int, ...]]
 """The trailing dimensions of ``a`` and of ``b``."""
 
 CostTensors = tuple[Tensor | None, Tensor | None]
-"""``Problem.x`` and ``Problem.y``. Each has two dimensions after the batch's."""
+"""``Problem.x`` and ``Problem.y``. Each has two dimensions after the batch's. A dense cost travels
+as ``x``, and a grid has neither."""
 
 
 class Description(NamedTuple):
@@ -49,7 +53,7 @@ class Request(NamedTuple):
     """Whether the form must hold a matrix for each sample."""
     passes: Passes | None
     is_lean: bool = False
-    """Whether the form is to save launches rather than arithmetic."""
+    """Whether the form is to use few operator calls rather than little arithmetic, as on a GPU."""
 
 
 class GroundCost:
@@ -57,6 +61,10 @@ class GroundCost:
 
     The defaults suit a cost between points ``x`` (..., n, d) and ``y`` (..., m, d). Such a subclass
     needs only ``kinds``, ``tensors`` and ``general_form``. One with fewer tensors overrides more.
+    One that is too large for ``Cost.matrix`` has forms of its own, as ``Grid`` has ``Separable``,
+    and picks among them in ``shared_form`` and ``chunk_form``.
+
+    The modules in ``nn`` store a new cost as a plain attribute, and do not register its parameters.
     """
 
     kinds: ClassVar[tuple[str, ...]] = ()
@@ -127,7 +135,7 @@ class GroundCost:
 
     @classmethod
     def chunk_form(cls, request: Request) -> Cost:
-        """The fastest exact form for a chunk of samples."""
+        """The fastest exact form for a *chunk*: as many samples as may be held at once."""
         return cls.general_form(request.problem)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Squared distances from differences, which stay accurate for near points.
+"""Squared distances from differences, in blocks of rows. They stay accurate for near points.
 
 ``torch.cdist`` holds all the differences at once on Apple's GPUs, and takes a thread block for each
 pair on CUDA.

@@ -1,6 +1,24 @@
 """Forms that hold another form's kernel in float32, and multiply by it in float32.
 
-Potentials stay in float64. docs/internals.md has the range of each form.
+Potentials stay in float64. ``routing.route`` decides whether a call may use these forms. If any
+sample has ``range(C) < 0.03 reg``, its whole chunk stays in float64. Otherwise they are within
+``tol`` in these ranges.
+
+``Float32Stored``, a matrix per sample:
+
+- Its exponents are formed in float32 if ``max |C| / reg < tol / 2.4e-7``, which is 420 by default.
+  Otherwise each is formed in float64, and then rounded.
+- It is rebuilt once the iterate is ``(61 + log(the lightest share of b)) / 2`` times ``reg`` away
+  from the one that it has absorbed.
+
+``Float32Factored``, one matrix for a shared cost, or one per axis of a grid whose sides add up to
+128 or more:
+
+- No sum may be below ``e^-96`` times its vector's total, or ``e^-85`` times on a 2-D grid.
+
+As it goes, the loop checks that last range and that rounding leaves the loss accurate, in
+``Iteration.float32_suffices``. A sample that fails is solved again in float64, as is one with a bin
+below 1e-10 of the mass on both sides.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""Pick columns from rows of logits: the best ones, or random ones."""
+"""Pick columns from rows of logits: the best ones, or random ones.
+
+A matrix or a cloud does this a tile of rows at a time, and a grid an axis at a time, in
+``grid_picking``.
+"""
 
 import math
 

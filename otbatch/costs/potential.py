@@ -1,4 +1,8 @@
-"""The potential ``u_i = sum_j w_j k(z_i, z_j)`` of a radial kernel, in linear memory."""
+"""The potential ``u_i = sum_j w_j k(z_i, z_j)`` of a radial kernel, in linear memory.
+
+The kernel is symmetric, so one pass visits the tiles on and above the diagonal, in the dtype of the
+points. Distances come from a matrix product, and where that cancels, from differences.
+"""
 
 import itertools
 import math

@@ -2,7 +2,9 @@
 
 TF32 keeps 10 of an operand's 23 mantissa bits. A number is therefore split into a high part, which
 TF32 holds exactly, and a remainder. With the parts laid side by side along the summed dimension,
-one product adds up ``low * high + high * low + high * high``.
+one product of three times the length adds up ``low * high + high * low + high * high``. A matrix is
+split once, and then keeps three copies for each direction. One that meets only a single vector is
+multiplied entry by entry instead, and summed.
 
 A remainder that underflows loses less than float32's smallest normal number. The ranges of the
 float32 forms already allow for that loss in every entry.

@@ -45,7 +45,8 @@ class Separable(Cost):
         self.shape = tuple(axis.size for axis in axes)
         self._widest = LIMITS[like.dtype].span * least_reg  # the largest cost in one product
         self.is_narrow = diameter(axes) <= self._widest and max(self.shape) <= WIDEST_BLOCK
-        """Whether one product along each axis applies the kernel exactly, and is small."""
+        """Whether one small product along each axis applies the kernel exactly. In float64 that
+        takes a largest cost of at most ``552 reg``, and at most 256 cells a side."""
         self.anneals = not self.is_narrow
 
     def _coordinates(self, axis: GridAxis) -> Tensor:

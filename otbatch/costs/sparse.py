@@ -1,4 +1,13 @@
-"""Large clouds whose passes a tuned engine runs. It leaves out the pairs that carry no mass."""
+"""Large clouds whose passes a tuned engine runs. It leaves out the pairs that carry no mass.
+
+A truncated kernel can converge to a wrong answer with a tiny error, so what is left out is bounded
+over all pairs. A sum of m terms keeps those whose exponents are within ``log(20 m / tol)`` of its
+largest. So every sum, in any iteration, output or derivative, has lost less than ``tol / 20`` of
+itself. For signed values, or several channels, that share is of the same sum over the values'
+largest sizes, each taken as at least their mean.
+
+With Numba, every large cloud that reaches the torch engine gets these sums, at any ``reg``.
+"""
 
 import math
 from collections.abc import Sequence

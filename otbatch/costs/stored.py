@@ -132,6 +132,8 @@ class DifferentiableKernel(StoredKernel):
 class Absorbed(Product):
     """The first ``h`` is absorbed into a matrix, and later calls are matrix-vector products.
 
+    To *absorb* it is to build it into the matrix's exponents, so that only scalings near 1 remain.
+
     Args:
         matrix: The cost, with +inf in place of anything undefined.
         shared: Whether the columns may use the rows' matrix. That needs every column to receive
