@@ -3,6 +3,10 @@
 Debiasing inverts the kernel ``exp(-C / reg)``. A residual of ``tol`` leaves an error of up to
 ``tol`` over the kernel's least eigenvalue, where the largest is 1. On a grid the least one falls
 exponentially as ``reg`` grows: it is 0.03 at one squared pixel, and 1e-10 at five.
+
+That eigenvalue is bounded by Cholesky factorisations, with each row of the kernel divided by its
+sum. Below 0.02, ``tol`` is made ten times tighter. Below 0.002 the sample counts as *singular*, and
+gets the prior of ``phases``. If it is negative, the prior's weight rises until it outweighs that.
 """
 
 import itertools

@@ -2,6 +2,10 @@
 
 That condition's Jacobian is symmetric under the barycenter's weights. So the adjoint is the change
 of the iterate under a linear term in the objective, ``grad_output`` itself.
+
+That is one linear system in the Jacobian of the fixed-point map, for each of the ``phases``. They
+are first solved on to ``1e-5 tol``, or ``1e-3 tol`` beyond 256 bins, but not below 1e-9. So the
+backward pass takes about twice as long as the forward pass, or more.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,11 @@
 """The two ways to a barycenter: accelerated iterations, and Newton's steps for the slow samples.
 
 Both anneal. The debiased problem has no objective that an iteration must improve, so both judge a
-step by its error. Per-sample numbers are (B, 1, 1).
+step by its error. That is why barycenters have a loop and an iterate (``iteration``) of their own,
+and share with the solver only the forms of a cost and Anderson's ``History``.
+
+Beyond 256 bins, ``factorisation`` works on 256 cells of neighbouring bins, and only preconditions
+an iterative solve of each Newton step. Per-sample numbers are (B, 1, 1).
 """
 
 import math

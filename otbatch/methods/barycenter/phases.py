@@ -1,7 +1,12 @@
 """The barycenters of a flat batch, in one or two phases.
 
-At a wide ``reg`` the debiased objective does not determine fine detail; see ``conditioning``. Such
-a sample is solved twice: at a sharp ``reg``, and then at its own with that result as a weak prior.
+At a wide ``reg``, beyond about 1.5 squared pixels on an image, histograms that differ only in fine
+detail have nearly the same debiased objective. Its exact minimum is then generally a set of spikes.
+``conditioning`` finds such samples, and each is solved twice, with ``n_iter`` iterations each time:
+
+1. At a *sharp* ``reg``: one that is small enough to resolve every bin, about one squared pixel.
+2. At its own, with ``0.005 reg KL(barycenter, the first result)`` added to the objective. So its
+   own ``reg`` sets the coarse shape, and this prior the detail.
 """
 
 import math

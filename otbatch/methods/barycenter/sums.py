@@ -80,6 +80,10 @@ class GridSums(Sums):
     Scalings are lifted to peak at ``exp(span)``, and none is less than ``exp(-depth)`` times that.
     A sum of at least 1 has then lost only what rounds away. On a narrow grid every sum is that
     large. On a wide one this is checked, and the log domain is used if it fails.
+
+    In float64 it holds while no sum is below ``exp(-552)`` of the largest scaling, and so while
+    every cell has mass within a cost of about ``500 reg``: some 22 pixels at ``reg=1``. The log
+    domain gives the same result, several times more slowly.
     """
 
     def __init__(self, form: Separable, eps: Tensor) -> None:

@@ -4,7 +4,12 @@ The iterate is a cost, and its plan is the solution of the linear problem with t
 step replaces the cost by the objective's gradient at the plan, as POT's entropic solvers do. Whole
 steps cycle where the objective is strongly convex, as it often is between adjacency matrices, and
 crawl where it is flat. So the length of a step follows the curvature along the last one (Barzilai
-and Borwein's rule), and a step that raises the objective above its recent values is undone.
+and Borwein's rule), and a step that raises the objective above its recent values is undone. That is
+a non-monotone Armijo condition.
+
+``operator`` descends from ``a x b``, where the first 50 steps are POT's, and from the matching of
+``greedy``, and keeps the lower result. The gradient is the envelope theorem's, from one more
+``solve`` on the linear problem at the last plan. ``first_order`` refuses a second derivative of it.
 """
 
 from typing import NamedTuple, TypeVar
@@ -165,10 +170,12 @@ def _step(
 
 
 def _may_stop(error: Tensor, curvature: Tensor, n_iter: int, tol: float) -> Tensor:
-    """The minimum along a step is ``error / curvature`` away.
+    """Whether a step is small enough to stop. ``error`` is the plan's L1 change, over the mass.
 
-    So a small error does not suffice on a plateau, nor near a saddle point, where the curvature is
-    negative.
+    It must be within ``tol``. That does not suffice on a plateau, nor near a saddle point, where
+    the curvature is negative. So the minimum along the step, which is ``error / curvature`` away,
+    must also be within 1e-3, or ``10 tol`` if that is more. Where the objective is flat, this
+    second condition suffices after 100 iterations.
     """
     is_near = error <= (curvature + _FLAT) * max(10 * tol, _NEAR)
     is_in_a_valley = (curvature < _VALLEY) & (n_iter > _PATIENCE)

@@ -2,7 +2,7 @@
 
 The points of y repeat with the period, and the unit ``t`` of x goes to the unit ``t + shift`` of y.
 The cost is convex and piecewise linear in the shift, and its minimum is the circle's (Delon,
-Salomon and Sobolevski, 2010).
+Salomon and Sobolevski, 2010). Bisection finds that shift.
 """
 
 import torch
