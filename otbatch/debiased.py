@@ -10,12 +10,12 @@ from torch import Tensor
 from . import direct, sharding
 from .algorithm.plan import usable_inputs
 from .algorithm.reference.stopping import read_flag
+from .algorithm.reports import report_inaccurate
 from .algorithm.schedule import (
     divergence_tolerance,
     misses,
     promises_accuracy,
 )
-from .algorithm.screening import report_inaccurate
 from .arguments import AnyCost, Options, Unbalanced, ground_cost, make_problem
 from .core.arrays import TensorLike, from_array
 from .core.precision import TIGHTEST_TOL, zero_nonfinite
@@ -23,6 +23,7 @@ from .core.problem import Problem, Result, Settings
 from .core.ranks import divided_like, ranks_of
 from .core.status import EMPTY, FAILED, NOT_CONVERGED
 from .costs import GroundCost, Matrix
+from .direct import Loss
 from .ops import operators, private
 from .ops.autograd import differentiable_loss
 from .sharding import Group, ProcessGroup
@@ -89,18 +90,31 @@ def divergence(
     >>> divergence(PointCloud(x, 2 * x), reg=0.5)
     tensor(0.5227)
     """
-    cost, a, b, reg = map(from_array, (cost, a, b, reg))
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)
+    return solve_divergence(cost, a, b, reg, options, init, group).value
+
+
+def solve_divergence(
+    cost: AnyCost,
+    a: TensorLike | None,
+    b: TensorLike | None,
+    reg: float | Tensor,
+    options: Options,
+    init: Init = None,
+    group: Group = None,
+) -> Loss:
+    """``divergence``, with the statuses of its terms."""
+    cost, a, b, reg = map(from_array, (cost, a, b, reg))
     if sharding.is_divided(group):
         return sharding.eagerly(_divergence_across, group, cost, a, b, reg, options, init)
 
-    def general(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
+    def general(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Loss:
         cost = ground_cost(cost)
         return _divergence(cost, make_problem(cost, a, b, reg, *options), init)
 
     if init is not None:
         return general(cost, a, b)
-    return direct.compute("divergence", cost, a, b, reg, options, general)
+    return direct.compute_loss("divergence", cost, a, b, reg, options, general)
 
 
 def _divergence_across(
@@ -111,13 +125,13 @@ def _divergence_across(
     reg: float | Tensor,
     options: Options,
     init: Init,
-) -> Tensor:
+) -> Loss:
     """``divergence`` for this rank's rows."""
     shared = functools.partial(shared_by_ranks, "divergence", init)
     return _divergence(*sharding.make_shard(group, cost, a, b, reg, options, shared), init)
 
 
-def _divergence(cost: GroundCost, problem: Problem, init: Init) -> Tensor:
+def _divergence(cost: GroundCost, problem: Problem, init: Init) -> Loss:
     problem, role, settings = problem.widened(), "cross", problem.settings
     if isinstance(cost, Matrix):
         _check_square(cost.entries, settings)
@@ -143,8 +157,9 @@ def _divergence(cost: GroundCost, problem: Problem, init: Init) -> Tensor:
     if promises_accuracy(settings.stopping_tol()):
         falls_short = tol < max(settings.tol, TIGHTEST_TOL[settings.dtype])
         if read_flag(private.unmapped(falls_short).any()) is not False:
-            value, _ = _combine(_tighten_terms(terms, tol), mass)
-    return value.to(dtype=settings.dtype)
+            terms = _tighten_terms(terms, tol)
+            value, _ = _combine(terms, mass)
+    return Loss(value.to(dtype=settings.dtype), tuple([term.result.status for term in terms]))
 
 
 def _at_unit_mass(weights: Tensor, mass: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -205,6 +220,9 @@ def _tighten_terms(terms: _Terms, tol: Tensor) -> _Terms:
         is_inaccurate = misses(terms.cross.result.error, tol)
         if read_flag(is_inaccurate.any()):
             report_inaccurate(settings, is_inaccurate)
+            problem, result, start = terms.cross
+            result = result._replace(status=result.status.add(is_inaccurate, alpha=NOT_CONVERGED))
+            return terms._replace(cross=_SolvedTerm(problem, result, start))
         return terms
     self_a = _tighten_term(terms.self_a, terms.self_a.result.g, tol)
     self_b = _tighten_term(terms.self_b, terms.self_b.result.g, tol)

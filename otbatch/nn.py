@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from . import direct
+from .algorithm.causes import NO_SUCH_CLASS
 from .arguments import AnyCost, Options, check_choice, check_options, check_reg, ground_cost
 from .core.arrays import TensorLike, from_array
 from .core.precision import divide
@@ -16,10 +17,13 @@ from .core.ranks import ALONE, GroupRanks, Ranks
 from .costs import Grid, PointCloud
 from .costs.description import Bins
 from .costs.point_cloud import Metric, check_metric
-from .debiased import divergence
+from .debiased import solve_divergence
+from .direct import Loss
+from .last_status import KeepsStatus
 from .ops.private import CastAwareModule, peek
 from .partial import check_partial
 from .sharding import Group, HeldGroup, ProcessGroup, agree, eagerly, is_divided, together
+from .solution import Solution
 from .solver import solve
 
 _OBJECTIVES = ("linear", "regularized", "divergence")
@@ -27,7 +31,7 @@ _REDUCTIONS = ("mean", "sum", "none")
 _OPTIONS = Options._fields
 
 
-class _Loss(CastAwareModule):
+class _Loss(CastAwareModule, KeepsStatus):
     """A tensor ``reg`` or ``partial`` is in the ``state_dict``; a number is like any option."""
 
     reg: float | Tensor
@@ -100,18 +104,26 @@ class _Loss(CastAwareModule):
                 setattr(self, name, before.to(after.device, torch.float32))
 
     def _losses(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
-        if self.objective == "divergence":
-            return divergence(cost, a, b, reg=self.reg, group=self.group, **self._options)
-        objective, reg, group, options = self.objective, self.reg, self.group, self._options
+        loss = self._solve(cost, a, b)
+        self._keep_status(loss.status())
+        return loss.value
+
+    def _solve(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Loss:
+        objective, reg, group = self.objective, self.reg, self.group
         partial = self.partial if self._is_partial else None
+        init = self._options.get("init")
+        options = Options(**{name: own for name, own in self._options.items() if name != "init"})
+        if objective == "divergence":
+            return solve_divergence(cost, a, b, reg, options, init, group)
 
-        def general(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
-            solution = solve(cost, a, b, reg=reg, partial=partial, group=group, **options)
-            return solution.linear if objective == "linear" else solution.regularized
+        def general(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Loss:
+            solution = solve(cost, a, b, reg=reg, partial=partial, group=group, **self._options)
+            value = solution.linear if objective == "linear" else solution.regularized
+            return Loss(value, (solution.status,))
 
-        if partial is not None or group is not None or "init" in options:
+        if partial is not None or group is not None or init is not None:
             return general(cost, a, b)
-        return direct.compute(objective, cost, a, b, reg, Options(**options), general)
+        return direct.compute_loss(objective, cost, a, b, reg, options, general)
 
     def _reduce(self, losses: Tensor) -> Tensor:
         if self.reduction == "none":
@@ -122,12 +134,14 @@ class _Loss(CastAwareModule):
         if self._is_partial:
             own["partial"] = self.partial
         shown = {**own, "reg": self.reg, "objective": self.objective, "reduction": self.reduction}
-        return ", ".join(
-            f"{name}={type(value).__name__}{list(value.shape)}"
-            if isinstance(value, Tensor)
-            else f"{name}={value!r}"
-            for name, value in {**shown, **self._options}.items()
-        )
+        shown.update(self._options)
+        return ", ".join(f"{name}={_briefly(value)}" for name, value in shown.items())
+
+
+def _briefly(option: Any) -> str:
+    if isinstance(option, Tensor):
+        return f"{type(option).__name__}{list(option.shape)}"
+    return "Solution" if isinstance(option, Solution) else repr(option)
 
 
 class SinkhornLoss(_Loss):
@@ -210,7 +224,8 @@ class SinkhornLoss(_Loss):
             target = self._one_hot(target, input, bins_b)
             input = input.masked_fill(~counted[(..., *[None] * len(bins_a))], 0)
         if self.normalize:
-            input, target = _normalized(input, bins_a, ranks), _normalized(target, bins_b, ALONE)
+            input = _normalized(input, bins_a, ranks)
+            target = _normalized(target, bins_b, ALONE) if counted is None else target
             if self._balanced and not self._is_partial:  # two empty sides go unreported
                 filled = target.flatten(-len(bins_b)).any(-1)
                 input = input * filled[(..., *[None] * len(bins_a))]
@@ -220,14 +235,13 @@ class SinkhornLoss(_Loss):
         return losses.sum() / counted.expand(losses.shape).sum().clamp_min(1)
 
     def _one_hot(self, target: Tensor, input: Tensor, bins_b: tuple[int, ...]) -> Tensor:
-        """Empty for an ignored sample, and NaN, hence ``INVALID``, for an index out of range."""
+        """Empty for an ignored sample, and ``INVALID`` for an index out of range."""
         index = target[..., None].long()
         counted = index != self.ignore_index
         hot = (index == torch.arange(math.prod(bins_b), device=index.device)) & counted
         weights = hot.to(input.dtype if input.is_floating_point() else torch.float32)
-        return weights.masked_fill(counted & ~hot.any(-1, keepdim=True), math.nan).unflatten(
-            -1, bins_b
-        )
+        is_out_of_range = counted & ~hot.any(-1, keepdim=True)
+        return weights.masked_fill(is_out_of_range, NO_SUCH_CLASS).unflatten(-1, bins_b)
 
     def extra_repr(self) -> str:
         names = ("x", "y") if self._on_points else ("cost",)

@@ -40,8 +40,11 @@ def check_partial(mass: Any, unbalanced: Any, is_divided: bool) -> None:
         )
 
 
-def at_unit_mass(problem: Problem, mass: float | Tensor) -> tuple[Problem, Masses]:
-    """The problem for the engines, in which a sample that moves nothing has empty sides."""
+def at_unit_mass(problem: Problem, mass: float | Tensor) -> tuple[Problem, Masses, Tensor]:
+    """The problem for the engines, its ``Masses``, and the unit of its weights.
+
+    A sample that moves nothing has empty sides. The unit is NaN where ``mass`` is invalid.
+    """
     settings = problem.settings
     mass = on_device(mass, problem.a.device, settings.working_dtype)
     ndim = len(broadcast_batches({"the problem": batch_shape(problem), "partial": mass.shape}))
@@ -60,10 +63,12 @@ def at_unit_mass(problem: Problem, mass: float | Tensor) -> tuple[Problem, Masse
     def scaled(weights: Tensor) -> Tensor:
         """A bad weight or mass stays bad, and passes no gradient."""
         is_good = weights.isfinite() & (weights >= 0) & is_valid[..., None]
-        return (zero_nonfinite(weights) * scale).where(is_good, math.nan)
+        bad = weights.detach().where(is_valid[..., None], math.nan)
+        return (zero_nonfinite(weights) * scale).where(is_good, bad)
 
     masses = Masses(mass, zero_nonfinite(a).sum(-1) * zero_nonfinite(b).sum(-1))
-    return Problem(x, y, scaled(a), scaled(b), settings.widen(reg), settings.as_partial()), masses
+    problem = Problem(x, y, scaled(a), scaled(b), settings.widen(reg), settings.as_partial())
+    return problem, masses, mass.detach().where(is_valid, math.nan)
 
 
 def times_mass(values: Tensor, mass: Tensor, failed: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from .core.arrays import from_array
 from .core.precision import divide, zero_nonfinite
 from .core.problem import Optimum, Problem, Result
 from .core.ranks import ranks_of
-from .core.status import FAILED, NOT_CONVERGED
+from .core.status import FAILED, NOT_CONVERGED, flags_in
 from .costs.description import Bins
 from .ops import operators, private
 from .ops.autograd import attach, differentiable_loss, differentiable_potentials
@@ -221,7 +221,32 @@ class Solution:
 
     def __repr__(self) -> str:
         n, m = (math.prod(bins) for bins in self._bins)
-        return f"Solution(batch={tuple(self.status.shape)}, n={n}, m={m}, dtype={self._dtype})"
+        settings = self._problem.settings
+        sizes = f"batch={tuple(self.status.shape)}, n={n}, m={m}, dtype={self._dtype}"
+        if settings.may_read() and private.is_unobserved(self._result) and self.status.numel():
+            return f"Solution({sizes}, {self._outcome()})"
+        return f"Solution({sizes}, engine={settings.engine!r})"
+
+    def _outcome(self) -> str:
+        """How the solve ended, for ``repr``. It reads tensors."""
+        least, most = map(int, self.n_iter.aminmax())
+        worst_error = float(self.error.detach().where(~self._failed(), 0).max())
+        shown = {
+            "converged": f"{int(self.converged.sum())}/{self.status.numel()}",
+            "status": "|".join(str(flag.name) for flag in flags_in(self.status)),
+            "n_iter": f"{least}..{most}" if most > least else f"{least}",
+            "worst_error": f"{worst_error:.1e}",
+            "engine": repr(self._engines()),
+        }
+        return ", ".join(f"{name}={text}" for name, text in shown.items() if text)
+
+    def _engines(self) -> str:
+        """Those that gave the samples' results."""
+        asked, is_tuned = self._problem.settings.engine, self._result.is_tuned
+        if not is_tuned.any():
+            return "reference" if asked == "reference" else "torch"
+        tuned = "numba" if asked == "auto" else asked
+        return tuned if is_tuned.all() else f"{tuned}+torch"
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -73,8 +73,8 @@ def solve(
     if partial is None:
         return solve_problem(problem, cost.bins(), init, inputs)
     check_partial(partial, unbalanced, is_divided=False)
-    problem, masses = at_unit_mass(problem, partial)
-    return solve_problem(problem, cost.bins(), init, inputs, masses.moved, masses)
+    problem, masses, unit = at_unit_mass(problem, partial)
+    return solve_problem(problem, cost.bins(), init, inputs, unit, masses)
 
 
 def solve_problem(

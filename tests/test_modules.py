@@ -55,7 +55,7 @@ def test_a_bad_index_or_logit_fails_only_its_sample():
     loss = SinkhornLoss(line_cost(), 0.5, from_logits=True, reduction="none")
     with reported() as causes:
         values, gradient = with_gradients(lambda t: loss(t, torch.tensor([1, 5, 2])), logits)
-    assert causes == [Status.INVALID]
+    assert causes == [Status.INVALID, Status.INVALID]  # one for each cause
     assert values.isnan().tolist() == [True, True, False]
     assert gradient.any(-1).tolist() == [False, False, True]
 

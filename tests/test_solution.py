@@ -167,3 +167,38 @@ def test_the_copy_of_a_stale_solution_serves_only_as_a_warm_start(duplicate):
     with pytest.raises(RuntimeError, match="changed in place"):
         read(twin, "linear")
     assert solve(cost, reg=0.1, init=twin).n_iter <= 3
+
+
+def test_repr_says_how_the_solve_ended(engine):
+    solution = otbatch.solve(torch.rand(3, 4, 5), reg=0.3, engine=engine)
+    text = repr(solution)
+    assert "batch=(3,), n=4, m=5" in text and "converged=3/3" in text and "status" not in text
+    assert f"n_iter={solution.n_iter.min()}" in text and f"{solution.n_iter.max()}, worst" in text
+    assert f"worst_error={solution.error.max():.1e}" in text
+
+
+@pytest.mark.cpu
+def test_repr_names_the_engines_that_ran_and_the_flags(numba):
+    cost = torch.rand(3, 4, 5, dtype=torch.float32)
+    for asked, ran in (("auto", "numba"), ("torch", "torch"), ("reference", "reference")):
+        assert f"engine='{ran}'" in repr(otbatch.solve(cost, reg=0.3, engine=asked))
+    cost[0, 0, 0] = torch.nan
+    cost[1] *= 1e-3  # too flat for a float32 kernel
+    text = repr(otbatch.solve(cost, reg=0.3, check="ignore"))
+    assert "converged=2/3, status=INVALID" in text and "engine='numba+torch'" in text
+    assert "nan" not in text
+
+
+def test_repr_reads_nothing_where_that_is_not_allowed():
+    cost, texts = torch.rand(3, 4, 5), []
+
+    def describe(cost, **options):
+        solution = otbatch.solve(cost, reg=0.3, **options)
+        texts.append(repr(solution))
+        return solution.linear
+
+    describe(cost, tol=0, check="ignore", n_iter=20)  # as in a CUDA graph
+    describe(cost.to("meta"))
+    describe(cost[:0])
+    torch.func.vmap(describe)(cost)
+    assert [text.partition("dtype=")[2] for text in texts] == ["torch.float64, engine='auto')"] * 4

@@ -1,28 +1,15 @@
-"""The statuses: which samples cannot be solved as given, and how a result is reported."""
+"""The statuses of the samples that cannot be solved as given."""
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..core.precision import TIGHTEST_TOL, is_finite
+from ..core.precision import is_finite
 from ..core.problem import Problem, Result, Settings
 from ..core.ranks import ranks_of
-from ..core.status import (
-    ACCURACY_CAUSE,
-    ADJOINT_CAUSE,
-    CAUSES,
-    EMPTY,
-    FAILED,
-    INFEASIBLE,
-    INVALID,
-    MASS_MISMATCH,
-    NOT_CONVERGED,
-    Status,
-    report,
-)
+from ..core.status import EMPTY, FAILED, INFEASIBLE, INVALID, MASS_MISMATCH
 from ..costs import Cost
 from ..costs.base import Survey
 from ..costs.symmetry import is_asymmetric, is_asymmetric_across
@@ -30,7 +17,7 @@ from .marginals import marginals
 from .over_rows import OverRows
 
 # A system is aimed at the tightest tol, but this much more is still rounding, and not a failure.
-_ROUNDING_MARGIN = 1e3
+ROUNDING_MARGIN = 1e3
 
 
 class Screening(NamedTuple):
@@ -124,7 +111,7 @@ def _is_ordinary(
 
 def _falls_short(movable_a: Tensor, movable_b: Tensor) -> Tensor:
     """Whether a side cannot move the unit mass of partial transport."""
-    return movable_a.minimum(movable_b) < 1 - _ROUNDING_MARGIN * torch.finfo(movable_a.dtype).eps
+    return movable_a.minimum(movable_b) < 1 - ROUNDING_MARGIN * torch.finfo(movable_a.dtype).eps
 
 
 def asymmetric_samples(problem: Problem, may_read: bool) -> Tensor | None:
@@ -153,54 +140,3 @@ def invalidated(result: Result, samples: Tensor) -> Result:
         status=result.status.masked_fill(samples, INVALID),
         is_tuned=result.is_tuned,
     )
-
-
-def report_statuses(
-    problem: Problem,
-    status: Tensor,
-    error: Tensor,
-    causes: Mapping[Status, str] = CAUSES,
-    masses: Mapping[str, Tensor] | None = None,
-    unit: Tensor | None = None,
-) -> None:
-    """Warn or raise, as ``check`` says.
-
-    Args:
-        masses: Figures to quote in place of the sides' masses.
-        unit: What the user's weights were divided by.
-    """
-    settings = problem.settings
-    flags = status & ~NOT_CONVERGED if settings.unroll else status
-    if settings.check == "ignore" or not flags.any():
-        return
-    mass_a = OverRows(settings).total(settings.widen(problem.a))[..., 0]
-    mass_b = settings.widen(problem.b).sum(-1)
-    scale = 1 if unit is None else unit
-    masses = masses or {"mass of a": scale * mass_a, "mass of b": scale * mass_b}
-    for cause, text in causes.items():
-        affected, figures = (flags & cause.value) != 0, masses
-        if cause is Status.EMPTY:
-            affected = affected & (mass_a + mass_b > 0)
-        elif cause is Status.NOT_CONVERGED:
-            figures = {"error": error}
-            if settings.tol == 0:
-                affected = affected & (error > settings.reported_error)
-        elif cause is Status.INVALID:
-            figures = {**masses, "reg": problem.reg}
-        report(settings.check, cause, affected, figures, text)
-
-
-def report_residuals(settings: Settings, residual: Tensor) -> None:
-    """Warn or raise about the samples whose adjoint system was not solved."""
-    if settings.stopping_tol() == 0 or settings.check == "ignore":
-        return
-    limit = max(settings.tol, TIGHTEST_TOL[residual.dtype] * _ROUNDING_MARGIN)
-    if not residual.max().item() <= limit:
-        missed = ~(residual <= limit)
-        report(settings.check, Status.NOT_CONVERGED, missed, {"error": residual}, ADJOINT_CAUSE)
-
-
-def report_inaccurate(settings: Settings, samples: Tensor) -> None:
-    """Warn or raise about the samples that need more accuracy than ``tol``, and did not get it."""
-    if settings.check != "ignore":
-        report(settings.check, Status.NOT_CONVERGED, samples, {}, ACCURACY_CAUSE)

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..arguments import (
     Options,
@@ -18,10 +18,13 @@ from ..core.arrays import from_array
 from ..core.precision import zero_nonfinite
 from ..core.problem import Problem
 from ..core.progress_log import printing_if
+from ..core.status import INVALID
 from ..costs import PointCloud
 from ..costs.point_cloud import Metric
 from ..costs.potential import KERNELS
-from ..debiased import SMALLEST_MASS, divergence
+from ..debiased import SMALLEST_MASS, solve_divergence
+from ..direct import Loss
+from ..last_status import KeepsStatus
 from ..methods.discrepancy import discrepancy
 from ..solver import solve, solve_problem
 from .constants import as_number
@@ -32,11 +35,11 @@ class _Translation(NamedTuple):
     metric: Metric
     factor: float
     """The metric is this many times GeomLoss's cost. Losses and potentials are in proportion."""
-    options: dict[str, Any]
-    """For ``solve``."""
+    reg: float | Tensor
+    options: Options
 
 
-class SamplesLoss(nn.Module):
+class SamplesLoss(KeepsStatus):
     """GeomLoss's ``SamplesLoss``: the Sinkhorn loss, solved to convergence, or a kernel loss.
 
     Call it on ``(x, y)`` or ``(a, x, b, y)``, with points (n, d) or (B, n, d). The arguments are
@@ -104,7 +107,7 @@ class SamplesLoss(nn.Module):
         a, x, b, y = map(from_array, _sides(arguments))
         if self.loss != "sinkhorn":
             return self._kernel_loss(a, x, b, y)
-        metric, factor, options = self._translate()
+        metric, factor, reg, options = self._translate()
         cloud = PointCloud(x, y, metric)  # which checks the points
         a, b = _weights(a, x), _weights(b, y)
         is_batch = _is_batch(a, x, b, y)
@@ -115,10 +118,17 @@ class SamplesLoss(nn.Module):
             cloud = PointCloud(x[None], y[None], metric)
         with printing_if(self.verbose):
             if self.potentials:
-                f, g = _potentials(cloud, a, b, self.debias, options)
+                f, g, status = _potentials(cloud, a, b, self.debias, reg, options)
+                self._keep_status(status)
                 return f / factor, g / factor
-            value = _loss(cloud, a, b, self.debias, options) / factor
-        return value.squeeze(0) if value.ndim and not is_batch else value
+            loss = (solve_divergence if self.debias else _biased_loss)(cloud, a, b, reg, options)
+        return self._returned(loss.value / factor, loss.status(), is_batch)
+
+    def _returned(self, value: Tensor, status: Tensor, is_batch: bool) -> Tensor:
+        if value.ndim and not is_batch:
+            value, status = value.squeeze(0), status.squeeze(0)
+        self._keep_status(status)
+        return value
 
     def _kernel_loss(self, a: Any, x: Any, b: Any, y: Any) -> Tensor | tuple[Tensor, Tensor]:
         cloud = PointCloud(x, y)
@@ -127,8 +137,9 @@ class SamplesLoss(nn.Module):
         problem = make_problem(cloud, a, b, blur, *Options(check=self.check))
         if not self.potentials:
             (value,) = discrepancy(problem, self.loss, False)
-            return value.squeeze(0) if value.ndim and not _is_batch(a, x, b, y) else value
+            return self._returned(value, value.isnan().int() * INVALID, _is_batch(a, x, b, y))
         f, g = torch.atleast_2d(*discrepancy(problem, self.loss, True))
+        self._keep_status(f[..., 0].isnan().int() * INVALID)
         return f[..., : x.shape[-2]], g[..., : y.shape[-2]]  # an empty side was padded
 
     def _kernel_blur(self) -> float | Tensor:
@@ -150,10 +161,8 @@ class SamplesLoss(nn.Module):
         reg = factor * _checked_blur(self.blur) ** self.p
         reach = as_number("reach", self.reach)
         rho = None if reach is None else factor * _positive("reach", reach) ** self.p
-        options = {"n_iter": self.n_iter, "tol": self.tol, "engine": self.engine}
-        return _Translation(
-            metric, factor, {"reg": reg, "unbalanced": rho, "check": self.check, **options}
-        )
+        options = Options(self.n_iter, self.tol, rho, self.engine, self.check)
+        return _Translation(metric, factor, reg, options)
 
     def extra_repr(self) -> str:
         names = "loss", "p", "blur", "reach", "debias", "potentials"
@@ -239,13 +248,11 @@ def _weights(weights: Any, points: Tensor) -> Any:
     return weights.to(torch.promote_types(points.dtype, torch.float32))
 
 
-def _loss(
-    cloud: PointCloud, a: Tensor | None, b: Tensor | None, debias: bool, options: dict[str, Any]
-) -> Tensor:
-    """Without debiasing, ``regularized - reg (sum a sum b - (sum a + sum b) / 2)``."""
-    if debias:
-        return divergence(cloud, a, b, **options)
-    problem, unit = _at_moderate_mass(make_problem(cloud, a, b, **options))
+def _biased_loss(
+    cloud: PointCloud, a: Tensor | None, b: Tensor | None, reg: float | Tensor, options: Options
+) -> Loss:
+    """``regularized - reg (sum a sum b - (sum a + sum b) / 2)``."""
+    problem, unit = _at_moderate_mass(make_problem(cloud, a, b, reg, *options))
     settings = problem.settings
     solution = solve_problem(problem, cloud.bins(), None, unit=unit)
     a, b, reg = usable(problem, solution)
@@ -253,7 +260,7 @@ def _loss(
     of_masses = reg * (mass_a * mass_b - (mass_a + mass_b) / 2)
     of_unit = reg * mass_a * unit.log()  # the unit enters log(P / (a x b)) once
     value = solution._loss("regularized", settings.working_dtype) - of_masses - of_unit
-    return (unit * value).to(settings.dtype)
+    return Loss((unit * value).to(settings.dtype), (solution.status,))
 
 
 def _at_moderate_mass(problem: Problem) -> tuple[Problem, Tensor]:
@@ -272,17 +279,27 @@ def _at_moderate_mass(problem: Problem) -> tuple[Problem, Tensor]:
 
 
 def _potentials(
-    cloud: PointCloud, a: Tensor | None, b: Tensor | None, debias: bool, options: dict[str, Any]
-) -> tuple[Tensor, Tensor]:
-    solution = solve(cloud, a, b, **options)
+    cloud: PointCloud,
+    a: Tensor | None,
+    b: Tensor | None,
+    debias: bool,
+    reg: float | Tensor,
+    options: Options,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``f``, ``g`` and the status."""
+    keywords: dict[str, Any] = dict(zip(Options._fields, options, strict=True))
+    solution = solve(cloud, a, b, reg=reg, **keywords)
     if not debias:
-        return solution.f, solution.g
+        return solution.f, solution.g, solution.status
+    statuses = [solution.status]
 
     def against_itself(points: Tensor, weights: Tensor) -> Tensor:
         """The mean is the symmetric potential, whatever constants the two have traded."""
         weights = weights[..., : points.shape[-2]].to(solution.f.dtype)
-        own = solve(PointCloud(points, points, cloud.metric), weights, weights, **options)
+        own = solve(PointCloud(points, points, cloud.metric), weights, weights, reg=reg, **keywords)
+        statuses.append(own.status)
         return (own.f + own.g) / 2
 
     a, b, _ = usable(solution._problem, solution)
-    return solution.f - against_itself(cloud.x, a), solution.g - against_itself(cloud.y, b)
+    f, g = solution.f - against_itself(cloud.x, a), solution.g - against_itself(cloud.y, b)
+    return f, g, Loss(f, tuple(statuses)).status()

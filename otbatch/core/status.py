@@ -9,13 +9,23 @@ from torch import Tensor
 
 
 class Status(enum.IntFlag):
-    """The flags in ``Solution.status``, which is 0 for a sample without any."""
+    """The flags in a ``status``, which is 0 for a sample without any.
+
+    Test for one with ``(status & Status.INVALID) != 0``, or name them with ``Status(int(status))``.
+    """
 
     NOT_CONVERGED = 1
+    """The sample did not reach ``tol``. Its plan has exact row sums, and its losses are that
+    plan's own. It is not reported if ``solve`` is given ``tol=0`` or ``unroll=True``."""
     MASS_MISMATCH = 2
+    """Balanced masses differ by more than rounding. ``b`` was rescaled to the mass of ``a``."""
     EMPTY = 4
+    """A side of a balanced problem has no mass. The loss and its gradient are 0. It is not reported
+    if both sides are empty."""
     INFEASIBLE = 8
+    """Mass that must move cannot. The loss is NaN, and adds no gradient."""
     INVALID = 16
+    """An input has a value that makes no sense. The loss is NaN, and adds no gradient."""
 
 
 # Plain integers, for traced code and for kernels.
@@ -25,6 +35,12 @@ EMPTY = Status.EMPTY.value
 INFEASIBLE = Status.INFEASIBLE.value
 INVALID = Status.INVALID.value
 FAILED = INFEASIBLE | INVALID
+
+
+def flags_in(status: Tensor) -> list[Status]:
+    """Those that any sample has."""
+    distinct = status.unique().tolist()
+    return [flag for flag in Status if any(own & flag for own in distinct)]
 
 
 class _Report(Exception):
@@ -44,51 +60,18 @@ class _Report(Exception):
 class OTWarning(_Report, UserWarning):
     """Issued under ``check="warn"``, with one constant text per cause.
 
+    So Python shows each cause once per line of your code.
+
     Attributes:
-        status: The cause.
+        status: The flag.
         samples: The batch index of each affected sample. Mapped dimensions come first.
         figures: Named lists with one number per affected sample.
     """
 
 
 class OTError(_Report, ValueError):
-    """Raised under ``check="raise"``. It has the attributes of :class:`OTWarning`."""
+    """Raised under ``check="raise"``. It has the attributes of ``OTWarning``."""
 
-
-CAUSES = {
-    Status.INVALID: (
-        "INVALID: a sample has a NaN or -inf cost, a non-finite point or weight, a negative "
-        "weight, reg <= 0, or an asymmetric cost in a divergence. Its loss is NaN and it adds no "
-        "gradient. Correct the input, or mask those points."
-    ),
-    Status.INFEASIBLE: (
-        "INFEASIBLE: a point with mass has no partner at a finite cost, or partial is more than a "
-        "side can move. That sample's loss is NaN and it adds no gradient. Allow a pair, lower "
-        "partial, or pass unbalanced=."
-    ),
-    Status.EMPTY: (
-        "EMPTY: one side of a sample has no mass. Its loss and gradient are 0. Pass unbalanced= "
-        "to make that cost something."
-    ),
-    Status.MASS_MISMATCH: (
-        "MASS_MISMATCH: a and b have different masses, so b was rescaled to the mass of a. "
-        "Normalise both, or pass unbalanced=."
-    ),
-    Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: a sample did not reach tol within n_iter iterations, so its loss is "
-        "approximate. Raise n_iter, reg or tol, and check that infinite costs leave a valid plan. "
-        "If its error is already small, the costs that it pays are too large against reg for the "
-        "arithmetic to resolve: raise reg or lower those costs."
-    ),
-}
-ADJOINT_CAUSE = (
-    "NOT_CONVERGED: a sample's derivative did not reach its accuracy within the budget, so its "
-    "gradient is approximate. Raise n_iter, reg or tol."
-)
-ACCURACY_CAUSE = (
-    "NOT_CONVERGED: a sample is within tol, but its potentials or its divergence need more "
-    "accuracy than the budget gave, and are approximate. Raise n_iter or reg."
-)
 
 _SHOWN = 5  # samples quoted in an error's text
 

@@ -1,9 +1,11 @@
 """The kernel loss ``<w, k w> / 2`` of the signed measure ``w = a - b``, and its derivative.
 
-The blur travels as ``Problem.reg``.
+One operator returns the loss and its gradients, from one pass over the joined clouds. Only a
+gradient through the potentials takes further passes. The blur travels as ``Problem.reg``.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +13,13 @@ import torch
 from torch import Tensor
 
 from ..algorithm.batch import flatten
+from ..algorithm.causes import Cause, bad_cost, bad_reg, nonfinite_weight
+from ..algorithm.reports import report_causes
 from ..core.limits import MOST_PAIRS, check_memory, check_size
 from ..core.precision import is_finite, zero_nonfinite
 from ..core.problem import Problem, Settings
 from ..core.ranks import nearest_to_zero
-from ..core.status import Status, report
+from ..core.status import INVALID
 from ..costs.cloud import defined_points
 from ..costs.distances import laid_out
 from ..costs.potential import potential
@@ -25,10 +29,12 @@ from .first_order import final
 
 _COPIES = 8  # of the points, that a call holds
 
-_INVALID = (
-    "INVALID: a sample has a non-finite weight, a non-finite point with mass, or blur <= 0. Its "
-    "loss is NaN and it adds no gradient. Correct the input, or give those points the weight 0."
-)
+
+def _causes(problem: Problem) -> Iterator[Cause]:
+    """Weights may be negative here."""
+    yield bad_reg(problem.reg, "blur")
+    yield nonfinite_weight(problem)
+    yield bad_cost(problem)
 
 
 def _allocate(problem: Problem, shape: Shape, *_: object) -> Outputs:
@@ -63,9 +69,9 @@ def kernel_loss(
     is_absent = ~(is_defined & is_valid)
     points.masked_fill_(is_absent, 0)
     weights.masked_fill_(is_absent, 0)
-    if cotangent is None and problem.settings.check != "ignore":
-        figures = {"invalid points": faults.view(shape)}
-        report(problem.settings.check, Status.INVALID, ~is_valid.view(shape), figures, _INVALID)
+    if cotangent is None and problem.settings.check != "ignore" and not is_valid.all():
+        status, figures = ~is_valid.view(shape) * INVALID, {"invalid points": faults.view(shape)}
+        report_causes(problem.settings.check, status, _causes(problem), lambda _: figures)
 
     wanted = range(0 if for_x else n, n + m if for_y else n) if for_x or for_y else range(0)
     values, in_points = potential(kernel, points, weights, wanted)

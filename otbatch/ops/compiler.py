@@ -10,9 +10,16 @@ from typing import Any
 
 import torch
 
+from . import private
 from .registry import OPAQUE
 
 torch.compiler.allow_in_graph(OPAQUE)
+
+
+@torch.compiler.assume_constant_result
+def may_set_attributes() -> bool:
+    """Dynamo runs this while it traces. It refuses a side effect inside a subgraph."""
+    return not private.is_tracing_a_subgraph()
 
 
 @torch.compiler.disable

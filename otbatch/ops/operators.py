@@ -11,15 +11,11 @@ import torch
 from torch import Tensor
 
 from ..algorithm.batch import Batch, Table, collapse, flatten
+from ..algorithm.causes import causes_of_solve
 from ..algorithm.derivatives import LOSSES
 from ..algorithm.looseness import may_be_loose
-from ..algorithm.screening import (
-    asymmetric_samples,
-    invalidated,
-    report_inaccurate,
-    report_residuals,
-    report_statuses,
-)
+from ..algorithm.reports import report_inaccurate, report_residuals, report_statuses
+from ..algorithm.screening import asymmetric_samples, invalidated
 from ..core.problem import Optimum, Problem, Result
 from ..core.ranks import ranks_of
 from ..core.status import NOT_CONVERGED
@@ -92,7 +88,8 @@ def solve(problem: Problem, shape: Shape, init: Tensor | None, unit: Tensor | No
     result = flat if len(shape) == 1 else Result._make([unflatten(t, distinct) for t in flat])
     if distinct != shape:
         result = Result(*(t.expand(shape + t.shape[len(shape) :]).contiguous() for t in result))
-    report_statuses(problem, result.status, result.error, unit=unit)
+    causes = causes_of_solve(problem, result, unit)
+    report_statuses(problem, result.status, result.error, causes, unit=unit)
     return tuple(result)
 
 
@@ -122,6 +119,7 @@ def tighten(problem: Problem, shape: Shape, start: Tensor, tols: Tensor, *old: T
     result = Result(*(flatten(t, shape).clone(memory_format=torch.contiguous_format) for t in old))
     batch, _ = routed_batch(problem, shape)
     is_inaccurate = tighter.tighten(batch, result, flatten(start, shape), flatten(tols, shape))
+    result.status.add_(is_inaccurate, alpha=NOT_CONVERGED)
     report_inaccurate(problem.settings, unflatten(is_inaccurate, shape))
     return tuple(unflatten(t, shape) for t in result)
 

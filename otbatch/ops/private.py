@@ -172,6 +172,13 @@ def forward_mode_depth() -> int:
     return sum(level.key() == transforms.TransformType.Jvp for level in levels)
 
 
+def is_tracing_a_subgraph() -> bool:
+    """Whether Dynamo, which must be running, is inside checkpointing, ``cond`` or the like."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().output.is_root_tracer()
+
+
 def is_mapped(tensor: Tensor) -> bool:
     return transforms.is_batchedtensor(tensor)
 

@@ -14,6 +14,7 @@ from ...core.problem import Problem, Result, Settings
 from ...core.status import FAILED, NOT_CONVERGED
 from ...costs import general_form
 from ...costs.stored import log_kernel, thresholded_exp
+from ..causes import causes_of_solve
 from ..derivatives import LOSSES
 from ..marginals import marginals
 from ..over_rows import OverRows
@@ -27,8 +28,9 @@ from ..plan import (
     usable_with,
 )
 from ..reduction import cast_logs, reduce_scores, with_value
+from ..reports import report_statuses
 from ..schedule import is_plausible_start
-from ..screening import asymmetric_samples, report_statuses, screen
+from ..screening import asymmetric_samples, screen
 from .loop import HalfProblem, sinkhorn
 from .stopping import Stopping, read_flag
 
@@ -39,7 +41,8 @@ def solve(problem: Problem, init: Tensor | None, unit: Tensor | None) -> Result:
     """Solve from ``f = init``, and report the statuses if they can be read."""
     result = _solve(problem, init)
     if problem.settings.check != "ignore" and read_flag(result.status.any()):
-        report_statuses(problem, result.status, result.error, unit=unit)
+        causes = causes_of_solve(problem, result, unit)
+        report_statuses(problem, result.status, result.error, causes, unit=unit)
     return result
 
 

@@ -16,7 +16,7 @@ from .passes import Part, add_up, in_parts, own_copy, part_of
 from .point_gradients import (
     add_point_gradients,
     finish_point_gradients,
-    shortest_point_gradient,
+    shortest_for_products,
     start_point_gradients,
 )
 from .rule import (
@@ -140,7 +140,7 @@ def deliver_cost_gradient(
         return factor * (against_logs + _against_row_constants(work, vjp, work.row_unknowns))
     metric_factor, shortest = 1.0, 0.0
     if has_points(work):
-        kind, shortest = work.points.kind, shortest_point_gradient(work)
+        kind, shortest = work.points.kind, shortest_for_products(work)
         metric_factor = 2.0 if kind in (SQEUCLIDEAN, COSINE) else 1.0
     _deliver(work, vjp, targets, factor * metric_factor, shortest)
     if has_points(work) and targets.wanted[1]:

@@ -37,7 +37,7 @@ _COMPACT = 256.0
 
 
 @CLOUDS.function
-def shortest_point_gradient(work: Work) -> float:
+def shortest_for_products(work: Work) -> float:
     """The least distance between points at which matrix products are accurate enough."""
     points = work.points
     sizes = filled(points.y, 0.0)
@@ -145,7 +145,7 @@ def add_point_gradients(
     Args:
         lengths: The block of the cost.
         typical: The distance that mass typically moves, under a squared distance.
-        shortest: The result of ``shortest_point_gradient``.
+        shortest: The result of ``shortest_for_products``.
     """
     points, width, system = work.points, work.width, system_in(work.shared, work.width)
     x = at(points.x, i * points.depth)

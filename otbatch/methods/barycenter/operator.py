@@ -1,6 +1,7 @@
 """The operators of barycenters, and their derivative."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ...algorithm.batch import Batch, collapse, flatten
-from ...algorithm.screening import report_residuals, report_statuses
+from ...algorithm.causes import Cause, bad_reg
+from ...algorithm.reports import report_residuals, report_statuses
 from ...core.limits import check_axes, check_memory
 from ...core.problem import Problem, Settings
 from ...core.status import EMPTY, INVALID, Status
@@ -19,24 +21,56 @@ from ..first_order import final
 from . import gradient, phases
 from .inputs import BarycenterBatch
 
-_CAUSES = {
-    Status.INVALID: (
-        "INVALID: a sample has a NaN, -inf or asymmetric cost, a non-finite or negative histogram "
-        "or weight, or reg <= 0. Its barycenter is NaN and it adds no gradient. Correct the input."
-    ),
-    Status.EMPTY: (
-        "EMPTY: a sample has a histogram without mass, or no weights. Its barycenter and gradient "
-        "are 0. Give an empty histogram the weight 0."
-    ),
-    Status.MASS_MISMATCH: (
-        "MASS_MISMATCH: a sample's histograms have different masses, so all were rescaled to their "
-        "weighted mean. Normalise them."
-    ),
-    Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: a barycenter did not reach tol within n_iter iterations, so it is "
-        "approximate. Raise n_iter or tol."
-    ),
-}
+_FAILURE = "Its barycenter is NaN, and it adds no gradient."
+
+
+def _causes(problem: Problem, histograms: Tensor, weights: Tensor) -> Iterator[Cause]:
+    def in_histograms(is_bad: Tensor) -> Tensor:
+        return (is_bad & (weights != 0)).any(-1)
+
+    yield bad_reg(problem.reg)
+    yield Cause(
+        Status.INVALID,
+        "A sample has a negative, NaN or infinite entry in weights.",
+        "Pass weights of 0 or more, such as a softmax of logits.",
+        lambda: ~(weights.sum(-1).isfinite() & (weights >= 0).all(-1)),
+    )
+    yield Cause(
+        Status.INVALID,
+        "A sample has a NaN or infinite histogram.",
+        "If it is padding, give it the weight 0.",
+        lambda: in_histograms(~histograms.sum(-1).isfinite()),
+    )
+    yield Cause(
+        Status.INVALID,
+        "A sample has a histogram with a negative bin.",
+        "Pass histograms of 0 or more, such as a softmax of logits.",
+        lambda: in_histograms((histograms < 0).any(-1)),
+    )
+    yield Cause(
+        Status.INVALID,
+        "A sample has a NaN or -inf cost.",
+        "Pass finite costs, or +inf to forbid a pair.",
+        lambda: None if problem.x is None else _is_undefined(problem.x),
+    )
+    what = "A sample's cost is asymmetric, and a barycenter needs a symmetric one."
+    yield Cause(Status.INVALID, what, "Pass (cost + cost.mT) / 2.")
+    yield Cause(
+        Status.EMPTY,
+        "All the weights of a sample are 0, and so are its barycenter and gradient.",
+        "Give some histogram a positive weight.",
+        lambda: ~weights.any(-1),
+    )
+    what = "A sample has a histogram without mass, so its barycenter and gradient are 0."
+    yield Cause(Status.EMPTY, what, "Give that histogram the weight 0.")
+    what = "A sample's histograms have different masses, so all were rescaled to their mean mass."
+    yield Cause(Status.MASS_MISMATCH, what, "Divide each by its sum.")
+    what = "A barycenter did not reach tol within n_iter iterations, so it is approximate."
+    yield Cause(Status.NOT_CONVERGED, what, "Raise n_iter.")
+
+
+def _is_undefined(cost: Tensor) -> Tensor:
+    return ~(cost.amin((-2, -1)) > -math.inf)
 
 
 def _flat_inputs(
@@ -80,13 +114,14 @@ def solve_barycenter(
         cost = collapse(problem.x, len(shape))
         live = torch.ones_like(cost[..., 0], dtype=torch.bool)
         rejected = is_asymmetric(cost, live, problem.settings.working_dtype)
-        rejected = rejected | ~(cost.amin((-2, -1)) > -math.inf)
+        rejected = rejected | _is_undefined(cost)
     inputs = _flat_inputs(problem, shape, histograms, weights, debias, rejected)
     flat = phases.solve(inputs)
     shares, x, error, status = (unflatten(t, shape) for t in flat)
     least, greatest = histograms.sum(-1).aminmax(dim=-1)
     masses = {"least mass": least, "greatest mass": greatest}
-    report_statuses(problem, status, error, _CAUSES, masses)
+    causes = _causes(problem, histograms, weights)
+    report_statuses(problem, status, error, causes, masses, failure=_FAILURE)
     return shares, x, status
 
 

@@ -94,7 +94,9 @@ def gromov(
     weight = torch.ones_like(weight) if cross is None else once(weight)
     cross = _weighted(settings.widen(once(spaces.cross)), 1 - weight)
 
-    plan, g, value, count, status = gromov_plan(_scaled(problem, weight), cross.detach(), init)
+    plan, g, value, count, status = gromov_plan(
+        _scaled(problem, weight), cross.detach(), weight[..., 0, 0].detach(), init
+    )
     failed = (status & FAILED) != 0
     envelope, distortion = _at_fixed_plan(problem, cross, weight, zero_nonfinite(plan), g, failed)
     # The value is the plan's own, even if it has not converged. The gradient is the envelope's.

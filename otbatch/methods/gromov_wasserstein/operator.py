@@ -1,16 +1,18 @@
 """The custom operator that finds the plan: one opaque call to ``vmap`` and the compiler."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from ...algorithm.batch import flatten
-from ...algorithm.screening import report_statuses
+from ...algorithm.causes import UNEQUAL_MASSES, Cause, bad_reg, bad_weights
+from ...algorithm.reports import report_statuses
 from ...core.limits import MATRICES_PER_PLAN, check_memory
 from ...core.precision import zero_nonfinite
 from ...core.problem import Problem
-from ...core.status import CAUSES, FAILED, Status
+from ...core.status import FAILED, Status
 from ...ops.operators import unflatten
 from ...ops.registry import Outputs, Shape, operator
 from .descent import Pace, descend, lower
@@ -27,18 +29,43 @@ _FROM_GREEDY = Pace(whole_steps=0, settled=3e-2)
 # So `cross` gets noise, of this share of tol times reg. Much more would lead away from POT's path.
 _NOISE = 0.1
 
-_CAUSES = {
-    **CAUSES,
-    Status.INVALID: (
-        "INVALID: a sample has a non-finite cost_x or cost_y, a NaN or -inf in cross, a non-finite "
-        "or negative weight or entry of init, alpha outside [0, 1], or reg <= 0. Its loss is NaN "
-        "and it adds no gradient. Correct the input, or mask those points."
-    ),
-    Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: a sample's plan had not reached a minimum after n_iter iterations, or its "
-        "last linear problem was not solved, so its loss is approximate. Raise n_iter, reg or tol."
-    ),
-}
+
+def _causes(problem: Problem, alpha: Tensor, init: Tensor | None) -> Iterator[Cause]:
+    cost_x, cost_y, a, b, reg, _ = problem
+    assert cost_x is not None and cost_y is not None
+    yield bad_reg(reg)
+    yield from bad_weights(problem)
+    what = "A sample's alpha is not between 0 and 1."
+    yield Cause(Status.INVALID, what, "To learn it, pass a sigmoid.", alpha.isnan)
+    yield Cause(
+        Status.INVALID,
+        "A sample has a NaN or infinite entry in cost_x or cost_y.",
+        "Pass finite costs; for nodes that no path joins, a large one.",
+        lambda: ~_are_finite(cost_x, cost_y),
+    )
+    yield Cause(
+        Status.INVALID,
+        "A sample's init has a negative, NaN or infinite entry.",
+        "Pass a plan, or None.",
+        lambda: None if init is None else ~_is_plan(init.where(live_pairs(a, b), 0)),
+    )
+    what = "A sample has a NaN or -inf in cross."
+    yield Cause(Status.INVALID, what, "Pass finite costs, or +inf to forbid a pair.")
+    what = "A sample has a point with mass whose costs in cross are all infinite."
+    yield Cause(Status.INFEASIBLE, what, "Give that point the weight 0.")
+    what = "One space of a sample has no mass, so its loss and gradient are 0."
+    yield Cause(Status.EMPTY, what, "Leave that sample out.")
+    yield UNEQUAL_MASSES
+    what = "A sample did not reach a minimum within n_iter iterations, so its loss is approximate."
+    yield Cause(Status.NOT_CONVERGED, what, "Raise n_iter.")
+
+
+def _are_finite(cost_x: Tensor, cost_y: Tensor) -> Tensor:
+    return cost_x.isfinite().all((-2, -1)) & cost_y.isfinite().all((-2, -1))
+
+
+def _is_plan(matrix: Tensor) -> Tensor:
+    return (matrix.isfinite() & (matrix >= 0)).all((-2, -1))
 
 
 def _allocate(problem: Problem, shape: Shape, *_: object) -> Outputs:
@@ -48,12 +75,17 @@ def _allocate(problem: Problem, shape: Shape, *_: object) -> Outputs:
     return *floats, *counts
 
 
-@operator("Tensor cross, Tensor? init) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _allocate)
-def gromov_plan(problem: Problem, shape: Shape, cross: Tensor, init: Tensor | None) -> Outputs:
+@operator(
+    "Tensor cross, Tensor alpha, Tensor? init) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _allocate,
+)
+def gromov_plan(
+    problem: Problem, shape: Shape, cross: Tensor, alpha: Tensor, init: Tensor | None
+) -> Outputs:
     """The plan, ``g``, the objective, ``n_iter`` and the status.
 
-    The costs arrive weighted by ``alpha``. ``g`` is the potential for ``Objective.gradient``, which
-    lacks the squares of the costs.
+    The costs arrive weighted by ``alpha``, which is NaN if invalid and serves only the report.
+    ``g`` is the potential for ``Objective.gradient``, which lacks the squares of the costs.
     """
     settings, may_read = problem.settings, problem.settings.may_read()
     assert problem.x is not None and problem.y is not None
@@ -66,11 +98,12 @@ def gromov_plan(problem: Problem, shape: Shape, cross: Tensor, init: Tensor | No
     inputs = problem.x, problem.y, cross, problem.a, problem.b, problem.reg
     x, y, cross, a, b, reg = (flatten(settings.widen(t), shape) for t in inputs)
 
-    is_valid = x.isfinite().all((-2, -1)) & y.isfinite().all((-2, -1))
+    causes = _causes(problem, alpha, init)
+    is_valid = _are_finite(x, y)
     if init is not None:
         init = flatten(settings.widen(init), shape).where(live_pairs(a, b), 0)
-        is_valid &= (init.isfinite() & (init >= 0)).all((-2, -1))
-    reg = reg.where(is_valid, math.nan)  # the linear solver then reports INVALID
+        is_valid &= _is_plan(init)
+    cross = cross.where(is_valid[:, None, None], math.nan)  # the linear solver reports INVALID
     noise = _NOISE * settings.trial_tol() * zero_nonfinite(reg)[:, None, None] * _irregular(a, b)
     objective = Objective.of(x, y, cross + noise, a, b, reg, may_read)
 
@@ -87,7 +120,7 @@ def gromov_plan(problem: Problem, shape: Shape, cross: Tensor, init: Tensor | No
     plan = found.plan.masked_fill(((found.status & FAILED) != 0)[:, None, None], math.nan)
     flat = plan, found.g, value, found.error, found.n_iter, found.status
     plan, g, value, error, n_iter, status = (unflatten(t.contiguous(), shape) for t in flat)
-    report_statuses(problem, status, error, _CAUSES)
+    report_statuses(problem, status, error, causes)
     return plan, g, value, n_iter, status
 
 

@@ -1,7 +1,7 @@
 """The operators behind ``exact`` and ``assign``: form the costs, and hand them to the kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ...algorithm.batch import Batch
-from ...algorithm.screening import report_statuses
+from ...algorithm.causes import UNEQUAL_MASSES, Cause, bad_cost, bad_weights
+from ...algorithm.reports import report_statuses
 from ...core import limits
 from ...core.problem import Problem
 from ...core.status import Status
@@ -26,25 +27,22 @@ if TYPE_CHECKING:
 _NUMBERS_PER_BIN = 5  # in the results
 _LEAST_COST = 1e-100  # in place of 0, as a divisor
 
-_CAUSES = {
-    Status.INVALID: (
-        "INVALID: a sample has a NaN or -inf cost, a non-finite point or weight, or a negative "
-        "weight. Its loss is NaN, or its matching empty. Correct the input, or mask those points."
-    ),
-    Status.INFEASIBLE: (
-        "INFEASIBLE: the infinite costs of a sample leave no plan, or no matching of the whole "
-        "smaller side. Its loss is NaN, or its matching empty. Give those pairs a finite cost."
-    ),
-    Status.EMPTY: "EMPTY: one side of a sample has no mass. Its loss and gradient are 0.",
-    Status.MASS_MISMATCH: (
-        "MASS_MISMATCH: a and b have different masses, so b was rescaled to the mass of a. "
-        "Normalise both."
-    ),
-    Status.NOT_CONVERGED: (
-        "NOT_CONVERGED: the duality gap does not certify a sample's plan, because float64 cannot "
-        "resolve its costs. Its loss is NaN, or its matching empty. Narrow the costs' range."
-    ),
-}
+_FAILURE = "Its loss is NaN, or its matching empty."
+
+
+def _causes(problem: Problem) -> Iterator[Cause]:
+    yield from bad_weights(problem)
+    yield bad_cost(problem)
+    yield Cause(
+        Status.INFEASIBLE,
+        "The infinite costs of a sample leave no plan, or no matching of the whole smaller side.",
+        "Give those pairs a finite cost.",
+    )
+    what = "One side of a sample has no mass, so its loss and gradient are 0."
+    yield Cause(Status.EMPTY, what, "Leave that sample out.")
+    yield UNEQUAL_MASSES
+    what = f"float64 cannot resolve a sample's costs, so its plan is not certified. {_FAILURE}"
+    yield Cause(Status.NOT_CONVERGED, what, "Narrow the range of the costs.")
 
 
 def _allocate_vertex(problem: Problem, shape: Shape) -> Outputs:
@@ -95,7 +93,8 @@ def _solve(problem: Problem, shape: Shape, is_matching: bool) -> "Vertices":
         found = type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))
     if found.status.any():
         status = _as_output(found.status, problem, shape)
-        report_statuses(problem, status, torch.full_like(problem.reg, math.nan), _CAUSES)
+        no_error = torch.full_like(problem.reg, math.nan)
+        report_statuses(problem, status, no_error, _causes(problem), failure=_FAILURE)
     return found
 
 

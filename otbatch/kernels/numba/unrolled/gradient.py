@@ -33,7 +33,7 @@ from ..passes import Part, add_up, in_parts, own_copy, part_of
 from ..point_gradients import (
     add_point_gradients,
     finish_point_gradients,
-    shortest_point_gradient,
+    shortest_for_products,
     start_point_gradients,
 )
 from ..rounding import sum_or_zero
@@ -253,7 +253,7 @@ def finish_cost_gradient(
     work: Work, run: UnrolledRun, cotangent: SampleCotangent, targets: SampleTargets
 ) -> float:
     """Add it to the targets. Return the gradient in reg through the kernel's exponents."""
-    shortest = shortest_point_gradient(work) if has_points(work) else 0.0
+    shortest = shortest_for_products(work) if has_points(work) else 0.0
     _finish_parts(work, run, cotangent, targets, shortest)
     if has_points(work) and targets.wanted[1]:
         finish_point_gradients(work, targets.in_y)
