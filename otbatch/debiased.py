@@ -81,14 +81,19 @@ def divergence(
 ) -> Tensor:
     """The Sinkhorn divergence ``R(a, b) - R(a, a) / 2 - R(b, b) / 2``, with R ``regularized``.
 
-    Unlike ``linear`` and ``regularized`` it is smallest, at 0, where ``a = b``. When unbalanced it
-    also has the term ``reg / 2 (sum a - sum b)^2``. The arguments are those of ``solve``. A dense
-    cost must be symmetric, and ``init`` starts ``R(a, b)``.
+    Unlike ``linear`` and ``regularized`` it is smallest, at 0, where ``a = b``. That holds when
+    ``exp(-C / reg)`` is a positive definite kernel, as it is for every named metric and for grids,
+    except for squared distances along a periodic axis. An arbitrary matrix gives no such promise.
 
-    >>> from otbatch import PointCloud
-    >>> x = torch.tensor([[0.0], [1.0]])
-    >>> divergence(PointCloud(x, 2 * x), reg=0.5)
-    tensor(0.5227)
+    The arguments are those of ``solve``, and the result is a tensor (...). A dense cost must be
+    symmetric, and gets a symmetric gradient. ``init`` starts ``R(a, b)``. With ``unbalanced``, the
+    divergence also has the term ``reg / 2 (sum a - sum b)^2``.
+
+    Examples:
+        >>> from otbatch import PointCloud
+        >>> x = torch.tensor([[0.0], [1.0]])
+        >>> divergence(PointCloud(x, 2 * x), reg=0.5)
+        tensor(0.5227)
     """
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)
     return solve_divergence(cost, a, b, reg, options, init, group).value

@@ -147,19 +147,27 @@ def _briefly(option: Any) -> str:
 class SinkhornLoss(_Loss):
     """The loss between histograms on a fixed support.
 
+    A cost, ``reg`` or ``partial`` that is an ``nn.Parameter`` is learned, and any other tensor is a
+    buffer. ``.half()`` and ``.bfloat16()`` leave such a buffer in float32, unless it holds the
+    points of a metric module with tensors of its own. The ``state_dict`` has the keys ``cost`` (or
+    ``x`` and ``y`` for a ``PointCloud``), ``reg`` and ``partial`` if they are tensors, and
+    ``metric.*`` if the metric is a module. Later releases load it.
+
     Args:
-        cost: A tensor (n, m), a ``Grid`` or a ``PointCloud``. An ``nn.Parameter`` is learned.
-        reg: The regularisation, in the cost's units. An ``nn.Parameter`` is learned.
+        cost: A tensor (n, m), a ``Grid`` or a ``PointCloud``.
+        reg: The regularisation, in the cost's units.
         objective: "linear", "regularized" or "divergence".
         reduction: "mean", "sum" or "none", over all leading dimensions.
         from_logits: Take a softmax of ``input`` over all its bins.
         normalize: Give both sides unit mass, and let an empty target pass unreported.
-        ignore_index: A class index whose samples cost nothing, and do not count in the mean.
-        options: Further keywords of ``solve``.
+        ignore_index: A class index whose samples cost nothing, and do not count in the mean. Their
+            ``status`` is ``EMPTY``, which is not reported.
+        **options: Further keywords of ``solve``.
 
-    >>> loss = SinkhornLoss(torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 0.5, from_logits=True)
-    >>> loss(torch.zeros(3, 2), torch.tensor([0, 1, -100]))
-    tensor(0.5000)
+    Examples:
+        >>> loss = SinkhornLoss(torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 0.5, from_logits=True)
+        >>> loss(torch.zeros(3, 2), torch.tensor([0, 1, -100]))
+        tensor(0.5000)
     """
 
     cost: Tensor | Grid
@@ -306,18 +314,19 @@ def _normalized(weights: Tensor, bins: tuple[int, ...], ranks: Ranks) -> Tensor:
 
 
 class PointCloudLoss(_Loss):
-    """The loss between clouds of points.
+    """The loss between clouds of points. Its tensors are kept as those of ``SinkhornLoss`` are.
 
     Args:
         reg: The regularisation, in the cost's units. An ``nn.Parameter`` is learned.
         metric: As for ``PointCloud``. The parameters of an ``nn.Module`` are learned.
         objective: "divergence", "regularized" or "linear".
         reduction: "mean", "sum" or "none", over all leading dimensions.
-        options: Further keywords of ``solve``.
+        **options: Further keywords of ``solve``.
 
-    >>> x = torch.tensor([[0.0], [1.0]])
-    >>> PointCloudLoss(0.5, reduction="none")([x, x[:1]], [2 * x, x[1:]])
-    tensor([0.5227, 1.0000])
+    Examples:
+        >>> x = torch.tensor([[0.0], [1.0]])
+        >>> PointCloudLoss(0.5, reduction="none")([x, x[:1]], [2 * x, x[1:]])
+        tensor([0.5227, 1.0000])
     """
 
     def __init__(

@@ -30,9 +30,13 @@ _CHANNELS = 256  # of sparse values: so many take longer than computing the plan
 class Solution:
     """The optimal plan ``P = a b exp((f + g - C) / reg)`` of each sample, and its losses.
 
-    ``solve`` makes it. The potentials, the plan and every derivative are computed when they are
-    read, in the grad mode of that call. A solution can be returned from ``vmap``, and passed as
-    ``init`` for a warm start.
+    ``solve`` makes it. Its outputs are computed when they are read, in the grad mode of that call.
+    It can be returned from ``vmap``, and passed as ``init``. A deep copy or a pickle has the same
+    values, and no gradients.
+
+    Its ``repr`` shows how many samples converged, their flags, their least and most iterations, the
+    worst error, and the engine that ran. It reads no tensor under a transform or a tracer, or with
+    ``tol=0, check="ignore"``, and then shows only the sizes and the engine that was asked for.
     """
 
     _start: Tensor | None = None  # as in `Optimum`. A pickle of format 1 lacks it.
@@ -61,7 +65,12 @@ class Solution:
 
     @property
     def regularized(self) -> Tensor:
-        """``<P, C> + reg KL(P, a x b)``, plus the marginal penalties if unbalanced: (...)."""
+        """``<P, C> + reg KL(P, a x b)``, plus the marginal penalties if unbalanced: (...).
+
+        ``KL`` includes ``sum(a) sum(b)``, even for an empty plan. In partial transport with counts
+        as weights, that term can swamp a float32 loss, so divide both sides and the mass by one
+        number first.
+        """
         return self._read("regularized", lambda: self._loss("regularized", self._dtype))
 
     @property
@@ -76,7 +85,11 @@ class Solution:
 
     @property
     def f(self) -> Tensor:
-        """The potential of ``a``, of its shape. When balanced, ``<a, f> = <b, g>``."""
+        """The potential of ``a``, of its shape.
+
+        When balanced, ``<a, f> = <b, g>``. In partial transport, the bins that are not full share
+        one highest potential, which is the same for ``f`` and ``g``.
+        """
         return self._read("f and g", self._centred)[0]
 
     @property
@@ -108,8 +121,9 @@ class Solution:
         """``P @ values``, or ``P' @ values``, without forming ``P``.
 
         Args:
-            values: A vector (m,) or matrices (..., m, k); with ``transpose``, n in place of m.
-                They may be sparse, in torch or in SciPy. The result is dense.
+            values: A vector (m,) or matrices (..., m, k). Outside ``torch.compile`` they may be
+                sparse, in torch or in SciPy. The result is dense.
+            transpose: Multiply by ``P'``, so that ``values`` has n in place of m.
         """
         values = _from_scipy(values) if hasattr(values, "tocoo") else from_array(values)
         check = functools.partial(self._check_values, values, transpose)
@@ -134,10 +148,11 @@ class Solution:
 
         Both have the shape (..., n, k), and neither has a gradient.
 
-        >>> from otbatch import PointCloud, solve
-        >>> x = torch.tensor([[0.0], [1.0], [2.0]])
-        >>> solve(PointCloud(x, x.flip(0)), reg=0.1).topk(1).indices[:, 0]
-        tensor([2, 1, 0])
+        Examples:
+            >>> from otbatch import PointCloud, solve
+            >>> x = torch.tensor([[0.0], [1.0], [2.0]])
+            >>> solve(PointCloud(x, x.flip(0)), reg=0.1).topk(1).indices[:, 0]
+            tensor([2, 1, 0])
         """
         n, m = (math.prod(bins) for bins in self._bins)
         self._check_picking("topk", lambda: _check_count("k", k, most=m))
@@ -150,7 +165,7 @@ class Solution:
         """Pairs that are drawn independently, in proportion to ``P``, without forming it.
 
         The result is ``(rows, columns)``, each of shape (..., count). They are -1 for a sample that
-        has failed or moves no mass.
+        has failed or moves no mass. Under ``vmap`` it needs ``randomness="different"``.
         """
         self._check_picking("sample", lambda: _check_count("count", count))
         f, g = self._result.f, self._result.g

@@ -36,31 +36,55 @@ def solve(
 ) -> Solution:
     """Solve entropic optimal transport: minimise ``<P, C> + reg KL(P, a x b)`` over plans.
 
-    The leading dimensions of the cost, ``a``, ``b`` and a tensor ``reg`` broadcast. A NumPy array
-    may stand for any tensor, here and in the other calls. The results are tensors.
+    A plan ``P`` has the row sums ``a`` and the column sums ``b``, and
+    ``KL(p, q) = sum(p log(p / q) - p + q)``. The leading dimensions of all the tensors broadcast.
 
     Args:
-        cost: A tensor (..., n, m), a ``PointCloud`` or a ``Grid``. +inf forbids a pair.
-        a: Weights (..., n). None is uniform; a boolean tensor is a mask, false on padding.
-        b: Weights (..., m). In a balanced problem they are rescaled to the mass of ``a``.
-        reg: The regularisation, in the cost's units.
-        n_iter: The most iterations that a sample gets.
-        tol: The marginal error at which a sample may stop: by default 1e-4 in float32 and 1e-9 in
-            float64. 0 runs the whole budget.
+        cost: A tensor (..., n, m), a ``PointCloud`` or a ``Grid``. +inf forbids a pair. So does a
+            large cost such as 1e9, if a plan within ``tol`` can avoid it, usually in about as many
+            iterations. Otherwise it is paid, which takes a few hundred.
+        a: Weights (..., n). None is uniform. A boolean tensor is a mask: a mass of 1 spread over
+            its true entries, and padding elsewhere, whose costs may hold anything. Integers are
+            refused. A weight of 0 gets its one-sided derivative, or 0 if its costs are NaN or all
+            infinite.
+        b: Weights (..., m), likewise. In a balanced problem they are rescaled to the mass of ``a``.
+        reg: The regularisation, in the cost's units: a positive number, or a tensor (...).
+        n_iter: The most iterations that a sample gets. However few, the last is at ``reg`` and
+            makes the row sums exact. From 500 on, Newton's method finishes slow samples, and its
+            steps count as iterations. A large problem at a small ``reg`` starts from coarser ones,
+            each with as many again.
+        tol: A sample stops when the L1 error of its marginals, over the mass, is within this, and
+            its estimated duality gap is within ``2 max(tol, 1e-4)`` of its loss plus ``reg``. The
+            default is 1e-4 in float32 and 1e-9 in float64. A value below the rounding, 2e-6 in
+            float32, means as tight as possible, and 0 runs all of ``n_iter``. Potentials above
+            about ``1e6 reg`` may round so coarsely that it rises, to 1e-4 at the most.
         unbalanced: ``rho`` or ``(rho_a, rho_b)``: replace the constraints by the penalties
-            ``rho_a KL(P 1, a) + rho_b KL(P' 1, b)``. ``inf`` keeps a constraint.
-        init: A ``Solution`` or a pair ``(f, g)`` to start from.
-        engine: "auto", "torch", "numba", "triton" or "reference".
+            ``rho_a KL(P 1, a) + rho_b KL(P' 1, b)``. ``inf`` keeps a constraint. A side without
+            mass gives ``P = 0``, and its infinite gradient is given as 0. With ``rho`` between
+            ``100 reg`` and 1000 times the costs' range, the gradient is sensitive to small flows,
+            so a sample goes on to an error of as little as 1e-6.
+        init: A ``Solution`` or a pair ``(f, g)`` to start from. A poor one is dropped for a cold
+            start.
+        engine: "auto", "torch", "numba" (extra ``cpu``), "triton" (extra ``gpu``) or "reference".
+            Numba and Triton leave what they do not cover to torch. "torch" runs on any device what
+            a GPU runs, so on a CPU "auto" is faster, even without Numba.
         check: How a sample's ``Status`` is reported: "warn", "raise" or "ignore".
-        unroll: Run exactly ``n_iter`` textbook iterations, and differentiate those. ``tol`` then
-            only decides ``converged``, and there is no report of ``NOT_CONVERGED``.
+        unroll: Run exactly ``n_iter`` textbook iterations, columns and then rows, and differentiate
+            those. The numbers are those of ``engine="reference", tol=0``, and ``tol`` only decides
+            ``converged``. The gradient at a weight of 0 can then be huge and of either sign. One
+            that overflows is given as 0, except by the reference engine and in higher derivatives.
         partial: Move only this much mass, a number or a tensor (...), and at most each weight.
+            ``b`` is not rescaled. More than a side can move is ``INFEASIBLE``. A mass of 0, or a
+            sample that is all padding, is ``EMPTY``, with no gradient in the mass. Where a bin is
+            just full, the loss has a kink. It excludes ``unbalanced`` and ``group``, and with
+            ``unroll`` runs on the reference engine.
         group: A ``torch.distributed`` process group. Each rank then passes its own rows of one
             problem, and the same columns.
 
-    >>> cost = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
-    >>> solve(cost, reg=0.5).linear
-    tensor(0.1192)
+    Examples:
+        >>> cost = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
+        >>> solve(cost, reg=0.5).linear
+        tensor(0.1192)
     """
     cost, a, b, reg, partial = map(from_array, (cost, a, b, reg, partial))
     options = Options(n_iter, tol, unbalanced, engine, check, unroll)

@@ -43,28 +43,49 @@ class SamplesLoss(KeepsStatus):
     """GeomLoss's ``SamplesLoss``: the Sinkhorn loss, solved to convergence, or a kernel loss.
 
     Call it on ``(x, y)`` or ``(a, x, b, y)``, with points (n, d) or (B, n, d). The arguments are
-    attributes, and may be changed between calls.
+    attributes, and may be changed between calls. ``diameter``, ``scaling``, ``truncate``,
+    ``cluster_scale`` and ``backend`` change nothing. As in GeomLoss, a boolean weight is a mass of
+    0 or 1, and not a mask with a total of 1. Equal points are at the distance 0, where GeomLoss's
+    tensorized backend puts them at 1e-4, or for "laplacian" at ``1e-4 blur``.
+
+    A kernel loss is ``<a - b, k (a - b)> / 2``, half of a squared maximum mean discrepancy. It
+    reads only ``blur``, ``potentials`` and ``check``:
+
+    - Weights may be negative, and masses unequal. A point of weight 0 may hold NaN, and then has
+      the potential 0.
+    - It has first derivatives in reverse mode, in points, weights and ``blur``, also through
+      ``potentials``. In a module from ``torch.export``, ``potentials`` have none.
+    - Its sums are in float64 where the device has it, so float32 clouds that nearly coincide, or
+      lie far from the origin, keep an accurate loss and gradient.
 
     Args:
-        loss: "sinkhorn", or the kernel ``k`` of the loss ``<a - b, k (a - b)> / 2``. At a distance
-            ``r``, "energy" is ``-r``, "gaussian" ``exp(-r^2 / (2 blur^2))`` and "laplacian"
-            ``exp(-r / blur)``. A kernel loss reads only ``blur``, ``potentials`` and ``check``.
+        loss: "sinkhorn", or the kernel ``k``. At a distance ``r``, "energy" is ``-r``, "gaussian"
+            ``exp(-r^2 / (2 blur^2))`` and "laplacian" ``exp(-r / blur)``.
         p: The cost is the distance for 1, and half of its square for 2.
-        blur: The width of the kernel. For "sinkhorn", ``reg`` is ``blur ** p``.
-        reach: If given, the problem is unbalanced, with ``rho = reach ** p``.
-        cost: A callable from points (B, n, d) and (B, m, d) to symmetric costs (B, n, m).
-        debias: Give the Sinkhorn divergence.
-        potentials: Return the two potentials in place of the loss.
-        verbose: Print the progress of a long solve.
+        blur: The width of the kernel. For "sinkhorn", ``reg`` is ``blur ** p``. For a kernel loss,
+            a tensor is one number, or one per sample as (B, 1, 1). For one per coordinate, divide
+            the points by it and pass 1.
+        reach: If given, the problem is unbalanced, with ``rho = reach ** p``. Otherwise unequal
+            masses are rescaled to that of the first side, with a warning.
+        cost: A callable from points (B, n, d) and (B, m, d) to symmetric costs (B, n, m). A KeOps
+            formula alone raises.
         kernel: A kernel loss refuses it, and "sinkhorn" ignores it.
-        diameter, scaling, truncate, cluster_scale, backend: These change nothing.
-        n_iter, tol, engine, check: As in ``solve``.
+        debias: Give the Sinkhorn divergence.
+        potentials: Return the two potentials in place of the loss. Balanced ones can differ from
+            GeomLoss's by a constant and its negative. A kernel loss gives ``k (a - b)`` at ``x``,
+            and ``k (b - a)`` at ``y``.
+        verbose: Print the progress of a long solve.
+        n_iter: As in ``solve``.
+        tol: As in ``solve``.
+        engine: As in ``solve``.
+        check: As in ``solve``.
 
-    >>> x = torch.tensor([[0.0], [1.0]])
-    >>> SamplesLoss(blur=0.5)(x, x + 1)
-    tensor(0.5000)
-    >>> SamplesLoss("energy")(x, x + 2)
-    tensor(1.5000)
+    Examples:
+        >>> x = torch.tensor([[0.0], [1.0]])
+        >>> SamplesLoss(blur=0.5)(x, x + 1)
+        tensor(0.5000)
+        >>> SamplesLoss("energy")(x, x + 2)
+        tensor(1.5000)
     """
 
     def __init__(

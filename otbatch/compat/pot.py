@@ -61,22 +61,31 @@ def sinkhorn2(
     """The transport cost ``<P, M>`` of the entropic plan: ``ot.sinkhorn2``, batched.
 
     Every call that POT accepts keeps its meaning, type and shape. Shapes that POT rejects are
-    batch-first: ``a`` (..., n), ``b`` (..., m) and ``M`` (..., n, m).
+    batch-first. Arrays of JAX and other backends are read as NumPy's, and the result is NumPy's.
 
     Args:
-        a, b: Tensors, arrays or lists; ``[]`` is uniform. Against one ``a`` and one ``M``, a 2-D
-            ``b`` is POT's (m, k), with a histogram in each column.
+        a: A tensor, an array or a list (..., n). ``[]`` is uniform.
+        b: The same (..., m). Against one ``a`` and one ``M``, a 2-D ``b`` is POT's (m, k), with a
+            histogram in each column.
+        M: Costs (..., n, m). A SciPy sparse matrix is refused: pass ``M.toarray()``.
+        reg: A positive number, or a tensor (...).
         method: Any of POT's names. They all run the same solver, and agree at convergence.
         numItermax: ``n_iter`` of ``solve``.
         stopThr: ``tol`` of ``solve``. With 0, a final error above the default still warns.
-        verbose: Print the progress of a long solve, and the iterations and the error at the end.
-        log: Also return a dictionary with the keys of all of POT's methods.
-        warn: Whether statuses are reported.
+        verbose: Print the progress of a long solve, except under ``torch.compile``, and the
+            iterations and the error at the end.
+        log: Also return a dictionary with the keys of all of POT's methods. ``log["err"]`` holds
+            the final error alone. ``u`` and ``v`` can differ from POT's by a factor and its
+            inverse.
+        warn: Whether statuses are reported, each as an ``OTWarning``. Unlike POT's, it is true by
+            default.
         warmstart: ``(log u, log v)``; for the stabilised methods, ``(alpha, beta)``.
-        kwargs: ``engine``, ``check`` and ``unroll`` go to ``solve``.
+        **kwargs: ``engine``, ``check`` and ``unroll`` go to ``solve``. POT's tuning keywords, such
+            as ``tau``, change nothing. Others are ignored with a warning.
 
-    >>> sinkhorn2([0.5, 0.5], [], torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 0.5)
-    tensor(0.1192)
+    Examples:
+        >>> sinkhorn2([0.5, 0.5], [], torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 0.5)
+        tensor(0.1192)
     """
     options = _PotOptions(
         method=method,

@@ -52,19 +52,24 @@ def emd2(
     *,
     check: str = "warn",
 ) -> Any:
-    """The least transport cost: ``ot.emd2``, batched as ``sinkhorn2`` is.
+    """The least transport cost: ``ot.emd2``, batched as ``sinkhorn2`` is. It runs ``exact``.
+
+    It never stops early, so ``numItermax`` changes nothing. Nor do ``processes``, ``center_dual``,
+    ``numThreads``, ``check_marginals`` and ``potentials_init``.
 
     Args:
-        a, b: Tensors, arrays or lists; ``[]`` is uniform. Against one ``a`` and one ``M``, a 2-D
-            ``b`` is POT's (m, k), with a histogram in each column, and the result is a list.
+        a: A tensor, an array or a list (..., n). ``[]`` is uniform. Integers give a floating-point
+            plan.
+        b: The same (..., m). Against one ``a`` and one ``M``, a 2-D ``b`` is POT's (m, k), with a
+            histogram in each column, and the result is a list.
+        M: Costs (..., n, m). A sparse matrix is refused.
         log: Also return a dictionary with the cost and the potentials ``u`` and ``v``.
         return_matrix: Also return that dictionary, with the plan as ``G``.
-        processes, numItermax, center_dual, numThreads, check_marginals, potentials_init: These
-            change nothing.
-        check: As in ``solve``.
+        check: As in ``solve``. By default unequal masses give a warning, where POT raises.
 
-    >>> emd2([0.75, 0.25], [], torch.tensor([[0.0, 1.0], [1.0, 0.0]]))
-    tensor(0.2500)
+    Examples:
+        >>> emd2([0.75, 0.25], [], torch.tensor([[0.0, 1.0], [1.0, 0.0]]))
+        tensor(0.2500)
     """
     inputs = read(a, b, M, None)
     solution = exact(inputs.M, inputs.a, inputs.b, check=check)

@@ -90,19 +90,29 @@ def sinkhorn_unbalanced2(
     """The cost of the unbalanced entropic plan: ``ot.sinkhorn_unbalanced2``, batched.
 
     The plan minimises ``<P, M> + reg KL(P, c) + reg_m KL(P 1, a) + reg_m KL(P' 1, b)``. Shapes,
-    containers and the other arguments are as in ``sinkhorn2``.
+    containers and the other arguments are as in ``sinkhorn2``, but there is no ``unroll`` or
+    ``warn``, and ``log`` has POT's unbalanced keys.
+
+    Empty bins are solved, where POT's "kl" stops at its first iteration. With "entropy" or a ``c``,
+    the loss can have an infinite derivative in an empty bin's weight, and a finite number stands
+    in.
 
     Args:
-        reg_m: A positive number, or one for each side. ``inf`` is a hard constraint.
-        reg_type: With "kl", ``c`` defaults to ``a x b``. With "entropy" it is all ones, and as in
-            POT so it is for a ``b`` with histograms in columns.
-        c: (..., n, m).
-        returnCost: "linear" for ``<P, M>``, or "total" for the whole objective.
-        kwargs: ``engine`` and ``check`` go to ``solve``.
+        reg_m: A positive number, or one for each side, and never one for each sample. ``inf`` is a
+            hard constraint. One that needs a gradient raises. With two different values, POT's
+            "sinkhorn_translation_invariant" ends at a slightly different plan than its other
+            methods, whose plan this gives.
+        reg_type: With "kl", ``c`` defaults to ``a x b``. With "entropy" it is all ones. As in POT,
+            so it is for a ``b`` with histograms in columns, of which the call warns.
+        c: (..., n, m). Its dtype does not widen the result's.
+        returnCost: "linear" for ``<P, M>``, or "total" for the whole objective. Unlike in POT, it
+            holds for histograms in columns too.
+        **kwargs: ``engine`` and ``check`` go to ``solve``.
 
-    >>> cost = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
-    >>> sinkhorn_unbalanced2([0.5, 0.5], [0.5, 0.5], cost, 1.0, 1.0).round(decimals=3)
-    tensor(0.2370)
+    Examples:
+        >>> cost = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
+        >>> sinkhorn_unbalanced2([0.5, 0.5], [0.5, 0.5], cost, 1.0, 1.0).round(decimals=3)
+        tensor(0.2370)
     """
     wanted = read_choice("returnCost", returnCost, ("linear", "total"))
     options = _UnbalancedOptions(

@@ -22,7 +22,15 @@ from .sparse import MOST_AXES, Sparse
 
 @dataclass(frozen=True, init=False)
 class Grid(GroundCost):
-    """The cost between the cells of a regular grid. Weights are ``(..., *shape)``.
+    """The cost between the cells of a regular grid, which is applied one axis at a time.
+
+    Weights and potentials are ``(..., *shape)``, and a plan has the cells in row-major order.
+
+    The CPU kernels take a grid of any size while ``reg`` is at least 0.214 times the widest spacing
+    squared, or 0.031 times that spacing with "cityblock". Below that, a cityblock or periodic grid
+    of more than 2048 cells runs in plain torch, which is several times slower. Beyond a largest
+    cost of ``2^14 reg``, a mostly empty histogram on a line can be many times slower than with a
+    matrix.
 
     Args:
         shape: The number of cells along each axis.
@@ -32,8 +40,9 @@ class Grid(GroundCost):
         periodic: Whether the last cell is next to the first: one boolean, or one per axis. Such an
             axis is a circle of length ``size * spacing``, and mass goes the shorter way round.
 
-    >>> Grid((6, 8), spacing=0.5, periodic=(False, True))
-    Grid(shape=(6, 8), spacing=(0.5, 0.5), metric='sqeuclidean', periodic=(False, True))
+    Examples:
+        >>> Grid((6, 8), spacing=0.5, periodic=(False, True))
+        Grid(shape=(6, 8), spacing=(0.5, 0.5), metric='sqeuclidean', periodic=(False, True))
     """
 
     shape: tuple[int, ...]

@@ -36,13 +36,24 @@ def check_metric(metric: Metric) -> None:
 
 @dataclass(frozen=True, eq=False)
 class PointCloud(GroundCost):
-    """The cost between two clouds of points. Large clouds never form it.
+    """The cost between two clouds of points.
+
+    With a named metric, large clouds never form it. They take memory linear in ``n + m``, and on a
+    CPU a store of entries of at most 1.5 GiB, or 9 kB for each point of the smaller cloud if that
+    is more. Euclidean and cityblock distances have the gradient 0 where coordinates coincide.
 
     Args:
         x: Points (..., n, d).
         y: Points (..., m, d).
-        metric: "sqeuclidean" (with no factor 1/2), "euclidean", "cityblock", "cosine"
-            (``1 - cos``), or a callable ``metric(x, y)`` that returns (..., n, m).
+        metric: "sqeuclidean" (with no factor 1/2), "euclidean", "cityblock", "cosine" (``1 - cos``,
+            with a zero vector at right angles to every other), or a callable ``metric(x, y)`` that
+            returns (..., n, m) and is run as a dense cost.
+
+    Examples:
+        >>> from otbatch import solve
+        >>> x, y = torch.rand(4, 1, 30, 2), torch.rand(5, 40, 2)
+        >>> solve(PointCloud(x, y), reg=0.05).linear.shape  # every x against every y
+        torch.Size([4, 5])
     """
 
     x: Tensor

@@ -35,22 +35,25 @@ def normalize(
 
     An iteration normalises the columns and then the rows. So each row sums to 1, and each column
     tends to ``n / m``. The derivative is that of those iterations. Like a softmax it returns the
-    dtype of ``scores``, and gives NaN for a bad sample without a warning.
+    dtype of ``scores``, reads nothing from a GPU, and gives NaN for a bad sample without a warning.
 
     Args:
         scores: (..., n, m). -inf forbids a pair. A row or column that holds only -inf and the
-            dtype's ``finfo.min`` is padding, as if masked. Other scores may have any size.
+            dtype's ``finfo.min`` is padding, as if masked. Any other finite score, however large,
+            gives what the loop gives in exact arithmetic.
         a: (..., n). A boolean mask, whose false rows come out as 0, or the wanted row sums.
         b: (..., m). The same for the columns. Sums are rescaled to the rows' total.
         temperature: A positive number, or a tensor (...), which may be learned.
         n_iter: None solves to convergence, with the derivative and the warnings of ``solve``.
-        log: Return the logarithm, which is accurate where the matrix underflows. It is -inf
-            only for forbidden pairs and for padding.
-        group, engine: As in ``solve``.
+        log: Return the logarithm, which is accurate where the matrix underflows. It is -inf only
+            for forbidden pairs and for padding.
+        group: As in ``solve``.
+        engine: As in ``solve``.
 
-    >>> normalize(torch.tensor([[2.0, 0.0], [1.0, 1.0]]))
-    tensor([[0.7311, 0.2689],
-            [0.2689, 0.7311]])
+    Examples:
+        >>> normalize(torch.tensor([[2.0, 0.0], [1.0, 1.0]]))
+        tensor([[0.7311, 0.2689],
+                [0.2689, 0.7311]])
     """
     scores, a, b, temperature = map(from_array, (scores, a, b, temperature))
     iterations = 1 if n_iter is None else n_iter
@@ -146,7 +149,8 @@ def _converged(problem: Problem, log: bool, group: Group) -> Tensor:
     row_total = ranks_of(settings).sum(a.detach().sum(-1, keepdim=True))
     b = b * divide(row_total.nan_to_num(1.0, 1.0, 1.0), b.detach().sum(-1, keepdim=True))
     fixed_temperature = temperature.detach()[..., None, None]
-    # `solve` resolves a constant of this size. Taking it off would round the scores far from it.
+    # `solve` resolves a constant of this size, which is 1e6 temperatures in float64. Taking it off
+    # would round the scores far from it.
     harmless = LIMITS[settings.working_dtype].resolvable ** 0.5 * fixed_temperature
     reduced = reduce_scores(problem, settings.dtype, harmless).matrix
     cost = with_value(-scores.to(settings.dtype), reduced)

@@ -39,21 +39,33 @@ def barycenter(
     """The histogram (..., *bins) with the least weighted ``divergence`` from the given ones.
 
     Detail that is much finer than ``sqrt(reg)`` hardly changes a divergence, so it is taken from
-    the barycenter at a small ``reg``, and shapes stay sharp. The result has first derivatives in
-    reverse mode, in ``histograms`` and ``weights``.
+    the barycenter at a small ``reg``, and shapes stay sharp. That second solve happens when the
+    kernel ``exp(-C / reg)``, with rows that sum to 1, has an eigenvalue below 0.002.
+
+    The result has first derivatives in reverse mode, in ``histograms`` and ``weights``. Other
+    derivatives raise. It has a kink where a bin is about to empty or a cluster to split, and the
+    gradient there is that of one side or lies between the two. At a histogram's empty bin, it is
+    the derivative for an infinitesimal mass.
 
     Args:
         cost: A symmetric tensor (..., n, n), or a ``Grid``.
-        histograms: (..., k, *bins), of equal masses.
+        histograms: (..., k, *bins). Unequal masses are rescaled to their weighted mean, with
+            ``MASS_MISMATCH``.
         weights: (..., k), uniform by default. They are divided by their sum. A histogram with the
-            weight 0 is ignored.
+            weight 0 may hold anything.
+        reg: As in ``solve``.
         debias: If False, minimise ``<P, C> + reg sum(P log P)`` instead, which blurs the result.
-        reg, n_iter, tol, check: As in ``solve``.
+        n_iter: The most iterations of each solve. From 500 on, Newton's method finishes slow
+            samples of up to 16,384 bins.
+        tol: The bound on the L1 errors of the plans' marginals. The backward pass first solves on,
+            to ``1e-5 tol``, or ``1e-3 tol`` beyond 256 bins, but not below 1e-9.
         engine: Every engine runs it in plain torch.
+        check: As in ``solve``. No statuses are returned, so pass "raise" to stop at one.
 
-    >>> ends = torch.tensor([[1.0, 0, 0, 0, 0], [0, 0, 0, 0, 1.0]])
-    >>> barycenter(Grid(5), ends, torch.tensor([0.75, 0.25]), reg=0.1).round(decimals=3)
-    tensor([0., 1., 0., 0., 0.])
+    Examples:
+        >>> ends = torch.tensor([[1.0, 0, 0, 0, 0], [0, 0, 0, 0, 1.0]])
+        >>> barycenter(Grid(5), ends, torch.tensor([0.75, 0.25]), reg=0.1).round(decimals=3)
+        tensor([0., 1., 0., 0., 0.])
     """
     cost, histograms, weights, reg = map(from_array, (cost, histograms, weights, reg))
     check_flag("debias", debias)

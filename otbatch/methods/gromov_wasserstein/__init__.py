@@ -25,12 +25,17 @@ from .operator import gromov_plan
 
 
 class GromovSolution(NamedTuple):
+    """What ``gromov`` returns."""
+
     regularized: Tensor
-    """The objective (...), which is differentiable once."""
+    """The objective (...). It is differentiable once in the costs, ``cross``, the weights, ``reg``
+    and ``alpha``."""
     plan: Tensor
     """(..., n, m), without a gradient."""
     converged: Tensor
+    """Whether each sample reached a minimum."""
     status: Tensor
+    """As in ``solve``."""
     n_iter: Tensor
     """The iterations that led from its start to each sample's plan."""
     distortion: Tensor = None  # type: ignore[assignment]
@@ -60,20 +65,27 @@ def gromov(
     Args:
         cost_x: Costs (..., n, n), such as distances or an adjacency matrix. They may be directed.
         cost_y: The same (..., m, m) for the other space.
-        a, b, reg, engine, check: As in ``solve``. A mask pads a batch of graphs.
+        a: As in ``solve``. A mask pads a batch of graphs.
+        b: As in ``solve``.
+        reg: As in ``solve``.
         cross: Costs (..., n, m) between the spaces. ``(1 - alpha) <P, cross>`` is then added, and
             the quadratic term is weighted by ``alpha``.
         alpha: From 0 to 1: a number, or a tensor (...) that may be learned. It has no effect
             without ``cross``.
         n_iter: The most iterations from each start. Each solves a linear problem.
-        tol: The L1 change of the plan, over its mass, at which a sample may stop.
+        tol: The L1 change of the plan, over its mass, at which a sample may stop, if the curvature
+            along that step also puts the minimum within 1e-3 or ``10 tol``. With 0, all the
+            iterations run, and each linear problem gets 100 of Sinkhorn's.
         init: A plan (..., n, m) or an earlier result, to be the only start. It is scaled to the
-            marginals, and gets no gradient.
+            marginals, and gets no gradient. The result's objective is no higher than that plan's.
+        engine: As in ``solve``, but there is no "reference".
+        check: As in ``solve``.
 
-    >>> line = torch.tensor([[0.0], [1.0], [3.0]])
-    >>> distances = torch.cdist(line, line)
-    >>> gromov(distances, distances.flip(0, 1), reg=0.1).plan.argmax(-1)
-    tensor([2, 1, 0])
+    Examples:
+        >>> line = torch.tensor([[0.0], [1.0], [3.0]])
+        >>> distances = torch.cdist(line, line)
+        >>> gromov(distances, distances.flip(0, 1), reg=0.1).plan.argmax(-1)
+        tensor([2, 1, 0])
     """
     cost_x, cost_y, cross = map(from_array, (cost_x, cost_y, cross))
     a, b, reg, alpha = map(from_array, (a, b, reg, alpha))

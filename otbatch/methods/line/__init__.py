@@ -40,15 +40,17 @@ def exact_1d(
     Args:
         x: Points (..., n), in any order. They may be integers.
         y: Points (..., m).
-        a, b: Weights (..., n) and (..., m). None is uniform. A boolean mask is uniform on its true
-            entries, and padding elsewhere.
+        a: Weights (..., n). None is uniform. A boolean mask is uniform on its true entries, and
+            padding elsewhere. A share below 1e-18 counts as 0.
+        b: Weights (..., m), likewise.
         p: A number, 1 or more.
         period: The length of a circle. Points are taken modulo it, and go the shorter way round.
 
-    >>> exact_1d(torch.tensor([0.0, 1.0]), torch.tensor([3.0, 2.0]), p=2)
-    tensor(4.)
-    >>> exact_1d(torch.tensor([23]), torch.tensor([1]), period=24)
-    tensor(2.)
+    Examples:
+        >>> exact_1d(torch.tensor([0.0, 1.0]), torch.tensor([3.0, 2.0]), p=2)
+        tensor(4.)
+        >>> exact_1d(torch.tensor([23]), torch.tensor([1]), period=24)
+        tensor(2.)
     """
     _check_power(p)
     if period is not None and not (is_number(period) and 0 < period < math.inf):
@@ -75,14 +77,17 @@ def sliced(
     Args:
         x: Points (..., n, d).
         y: Points (..., m, d).
-        a, b, p: As in ``exact_1d``.
+        a: As in ``exact_1d``.
+        b: As in ``exact_1d``.
+        p: As in ``exact_1d``.
         directions: How many to draw, uniformly on the sphere. All samples share them, so ``vmap``
             needs ``randomness="same"`` to agree with a batch; "different" draws for each sample.
             Or unit vectors (k, d), which are used as they are and get gradients.
         generator: For that draw. Under ``torch.compile``, pass None or the vectors.
 
-    >>> sliced(torch.zeros(5, 2), torch.tensor([[1.0, 3.0]]), directions=torch.eye(2))
-    tensor(5.)
+    Examples:
+        >>> sliced(torch.zeros(5, 2), torch.tensor([[1.0, 3.0]]), directions=torch.eye(2))
+        tensor(5.)
     """
     _check_power(p)
     if generator is not None and not isinstance(generator, torch.Generator):

@@ -26,19 +26,26 @@ _UNSOLVED = FAILED | NOT_CONVERGED
 
 
 class ExactSolution(NamedTuple):
+    """What ``exact`` returns."""
+
     linear: Tensor
     """The least cost (...), which is differentiable once. Nothing else here has a gradient."""
     f: Tensor
     """With ``g``, optimal potentials: ``f + g <= C``, and ``<a, f> = <b, g> = linear / 2``."""
     g: Tensor
+    """The potential of ``b``."""
     status: Tensor
+    """As in ``solve``. Any pattern of infinite costs that leaves no plan is ``INFEASIBLE``."""
     rows: Tensor
     """With the next two, the plan as a list (..., n + m) of entries. Unused ones have no mass."""
     columns: Tensor
+    """The column of each entry."""
     masses: Tensor
+    """The mass of each entry."""
 
     @property
     def converged(self) -> Tensor:
+        """Whether each sample's plan is certified."""
         return (self.status & _UNSOLVED) == 0
 
     @property
@@ -59,14 +66,31 @@ def exact(
 ) -> ExactSolution:
     """Minimise ``<P, C>`` over the plans between ``a`` and ``b``, with no regularisation.
 
-    It needs the extra ``cpu``. The duality gap certifies each sample to rounding.
+    It needs the extra ``cpu``. The gradient of ``linear`` is the plan in the cost, and the centred
+    potentials in the weights. Where several plans or potentials are optimal, it is that of one of
+    them. An empty bin gets its one-sided derivative, which can be above its ``g`` if both sides
+    have empty bins. These hold for ``assign`` too:
+
+    - The duality gap certifies each sample, in float64, to 1.5e-11 of the costs that it pays, or of
+      the potentials if those must be far larger. So a paid cost of 1e18 hides differences of 1
+      among the others, as in SciPy and POT. Costs below 1e-300 count as 0.
+    - A finite cost acts as +inf if it is over a thousand times all the ordinary ones, and a plan
+      can avoid it. The parts that it keeps apart may differ by the weights' rounding, which is left
+      unmoved: 1e-6 of their mass, or 1e-14 if both sides are float64.
+    - Among equally cheap plans, the result may not be SciPy's or POT's. Beyond some thousands of
+      pairs it may also change with the batch and the number of threads.
 
     Args:
-        cost, a, b, check: As in ``solve``. The matrix of a ``PointCloud`` or a ``Grid`` is formed.
+        cost: As in ``solve``. The matrix of a ``PointCloud`` or a ``Grid`` is formed, and each
+            thread copies its sample's.
+        a: As in ``solve``.
+        b: As in ``solve``.
+        check: As in ``solve``.
 
-    >>> exact(torch.tensor([[0.0, 1.0], [1.0, 0.0]]), torch.tensor([0.75, 0.25])).plan
-    tensor([[0.5000, 0.2500],
-            [0.0000, 0.2500]])
+    Examples:
+        >>> exact(torch.tensor([[0.0, 1.0], [1.0, 0.0]]), torch.tensor([0.75, 0.25])).plan
+        tensor([[0.5000, 0.2500],
+                [0.0000, 0.2500]])
     """
     cost, a, b = map(from_array, (cost, a, b))
     problem, (bins_a, bins_b) = _checked("exact", cost, a, b, check)
@@ -95,18 +119,21 @@ def assign(
 ) -> Tensor:
     """The cheapest one-to-one matching in which every bin of the smaller side has a partner.
 
-    This is SciPy's ``linear_sum_assignment``, batched. It needs the extra ``cpu``.
+    This is SciPy's ``linear_sum_assignment``, batched. It needs the extra ``cpu``. To maximise,
+    negate the cost.
 
     Args:
         cost: A tensor (..., n, m) or a ``PointCloud``. +inf forbids a pair.
-        a, b: Boolean masks (..., n) and (..., m), false on padding.
+        a: A boolean mask (..., n), false on padding. An empty side is no error.
+        b: The same (..., m) for the columns.
         check: How a sample with a NaN cost or with no such matching is reported, as in ``solve``.
 
     Returns:
         Each row's column (..., n), or -1 for a row that has none. All rows of a bad sample have -1.
 
-    >>> assign(torch.tensor([[3.0, 1.0], [2.0, 2.0], [0.0, 1.0]]))
-    tensor([ 1, -1,  0])
+    Examples:
+        >>> assign(torch.tensor([[3.0, 1.0], [2.0, 2.0], [0.0, 1.0]]))
+        tensor([ 1, -1,  0])
     """
     cost, a, b = map(from_array, (cost, a, b))
     for name, mask in (("a", a), ("b", b)):
