@@ -86,7 +86,7 @@ def main() -> None:
         "ranks": lambda: ranks.run(device),
         "kernels": lambda: kernels.run(device),
         "plots": lambda: plots.run(
-            device, tables.ROOT / "docs" if options.write else options.plots
+            device, tables.ROOT / "docs" / "pictures" if options.write else options.plots
         ),
     }
     keep_freed_memory()

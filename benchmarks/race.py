@@ -120,7 +120,7 @@ def _errors(outcome: Outcome) -> str:
 
 
 def _cell(outcome: Outcome | None) -> str:
-    return f"{milliseconds(outcome.seconds)} ({_errors(outcome)})" if outcome else "-"
+    return milliseconds(outcome.seconds) if outcome else "-"
 
 
 def _loop(work: Workload, quick: bool) -> Outcome | None:
@@ -142,7 +142,7 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
         "GeomLoss": contenders.geomloss,
     }
     has_pot = contenders.installed("ot")
-    times, ratios, headlines, loops = [], [], [], {}
+    times, accuracies, ratios, headlines, loops = [], [], [], [], {}
     for name in names:
         if name in ("images", "grid") and not contenders.installed("mlxtend"):
             progress(f"{name} is skipped: it needs mlxtend")
@@ -174,11 +174,12 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
             if best and best is not loop and all(own) and not quick:
                 best, *own = side_by_side([best, *own], work)
                 rivals[best.contender.library] = best
-            times.append([work.name, objective, *map(_cell, (*own, loop, *rivals.values()))])
+            outcomes = *own, loop, *rivals.values()
+            times.append([work.name, objective, *map(_cell, outcomes)])
+            accuracies.append([work.name, objective, *(_errors(o) if o else "-" for o in outcomes)])
             if objective == "linear" and name in _HEADLINES:
                 batched = min(filter(None, rivals.values()), key=lambda o: o.seconds, default=None)
-                cells = (milliseconds(o.seconds) if o else "-" for o in (own[0], loop, batched))
-                headlines.append([_HEADLINES[name], *cells])
+                headlines.append([_HEADLINES[name], *map(_cell, (own[0], loop, batched))])
             row = [work.name, objective, "none is accurate"]
             if best:
                 row[2] = f"{best.contender.library} ({best.contender.variant})"
@@ -196,7 +197,8 @@ def run(names: Sequence[str], device: torch.device, quick: bool, peers: bool) ->
             ratios.append(row)
 
     header = ["Workload", "Loss", *(f"otbatch, {e}" for e in engines), "POT loop", *libraries]
-    print_table("Milliseconds per step (loss error, gradient error)", header, times)
+    print_table("Milliseconds per step", header, times)
+    print_table("Their errors, in the loss and in the gradient", header, accuracies)
     header = [
         "Workload",
         "Loss",

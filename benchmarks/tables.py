@@ -1,6 +1,8 @@
 """Tables, which are printed as they grow and can be written into the docs.
 
-A page holds a table between the lines ``<!-- table: its title -->`` and ``<!-- end -->``.
+A page holds a table between the lines ``<!-- table: its title -->`` and ``<!-- end -->``. Its
+header and first column choose the columns and rows that it shows. Most tables only guard against
+regressions, and are on no page.
 """
 
 import re
@@ -66,30 +68,58 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Row]) -> None:
         print_row(row)
 
 
-def _place_of(title: str) -> tuple[Path, re.Match[str]]:
+class _Place(NamedTuple):
+    page: Path
+    found: re.Match[str]
+
+    def rows(self) -> list[list[str]]:
+        lines = self.found[1].strip().splitlines()
+        return [[cell.strip() for cell in own.split("|")[1:-1]] for own in lines]
+
+    def fill(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        table = "".join(line(row) + "\n" for row in (header, ["---"] * len(header), *rows))
+        text, (start, end) = self.found.string, self.found.span(1)
+        self.page.write_text(f"{text[:start]}\n{table}\n{text[end:]}")
+
+
+def _place_of(title: str) -> _Place | None:
     pattern = rf"<!-- table: {re.escape(title)} -->\n(.*?)<!-- end -->"
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         if found := re.search(pattern, page.read_text(), re.DOTALL):
-            return page, found
-    raise LookupError(f"No page has the line '<!-- table: {title} -->'. Add it.")
+            return _Place(page, found)
+    return None
 
 
-def _replace(title: str, rows: Sequence[Row]) -> None:
-    page, found = _place_of(title)
-    cells = ([cell.measured if isinstance(cell, Figure) else cell for cell in row] for row in rows)
-    table = "".join(line(row) + "\n" for row in cells)
-    page.write_text(f"{found.string[: found.start(1)]}\n{table}\n{found.string[found.end(1) :]}")
+def _refresh(place: _Place, table: Sequence[Row]) -> None:
+    """Put the new figures into the columns and rows that the page has."""
+    header, _, *rows = (
+        [cell.measured if isinstance(cell, Figure) else cell for cell in row] for row in table
+    )
+    shown_header, _, *shown_rows = place.rows()
+    labels = list(dict.fromkeys(row[0] for row in shown_rows))
+    if missing := (set(shown_header) - set(header)) | (set(labels) - {row[0] for row in rows}):
+        raise LookupError(f"{place.page.name} shows {sorted(missing)}, which was not measured.")
+    columns = [header.index(name) for name in shown_header]
+    chosen = [row for label in labels for row in rows if row[0] == label]
+    place.fill(shown_header, [[row[column] for column in columns] for row in chosen])
 
 
-def write(section: str, machine: str) -> None:
-    """Put the tables since the last call into the docs, and note where they were measured."""
-    while _unwritten:
-        _replace(*_unwritten.popitem())
-    known = re.findall(r"^\| (`.*`) \| (.*) \|$", _place_of("Machines")[1][1], re.MULTILINE)
-    machines = {name: where for names, where in known for name in names.split(", ")}
+def _note_machine(section: str, machine: str) -> None:
+    place = _place_of("Machines")
+    assert place is not None
+    machines = {name: where for names, where in place.rows()[2:] for name in names.split(", ")}
     machines[f"`{section}`"] = machine
     rows = [
         [", ".join(name for name, own in machines.items() if own == where), where]
         for where in dict.fromkeys(machines.values())
     ]
-    _replace("Machines", [["Sections", "Measured on"], ["---", "---"], *rows])
+    place.fill(["Sections", "Measured on"], rows)
+
+
+def write(section: str, machine: str) -> None:
+    """Put the tables since the last call into the docs, and note where they were measured."""
+    while _unwritten:
+        title, table = _unwritten.popitem()
+        if place := _place_of(title):
+            _refresh(place, table)
+            _note_machine(section, machine)

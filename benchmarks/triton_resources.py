@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from otbatch.core.problem import Result
 from otbatch.kernels.triton import backward, forward, jit, tiles, unrolled
 
-from .tables import print_table, write
+from .tables import print_table
 
 ARCHITECTURES = (80, 90)
 
@@ -71,5 +70,3 @@ if __name__ == "__main__":
     ]
     header = ["Kernel", "Warps", *(f"sm_{sm}" for sm in ARCHITECTURES)]
     print_table("Registers / spilled bytes / shared bytes", header, rows)
-    if "--write" in sys.argv:
-        write("triton_resources", f"No device. Triton {triton.__version__}.")

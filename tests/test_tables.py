@@ -9,7 +9,9 @@ from benchmarks import tables
 
 PAGE = """Before
 <!-- table: Times (a) -->
-stale
+| Size | Ratio |
+| --- | --- |
+| large | stale |
 <!-- end -->
 <!-- table: Machines -->
 <!-- end -->
@@ -25,24 +27,35 @@ def page(tmp_path, monkeypatch):
     return tmp_path / "README.md"
 
 
-def test_targets_are_printed_but_not_written(page, capsys):
-    tables.print_table("Times (a)", ["Ratio"], [[tables.against(2.5, 3)]])
+def measure(label="large"):
+    rows = [["small", "1", "7"], [label, "2", tables.against(2.5, 3)]]
+    tables.print_table("Times (a)", ["Size", "Seconds", "Ratio"], rows)
+
+
+def test_a_page_gets_its_own_rows_and_columns_without_the_targets(page, capsys):
+    measure()
     tables.write("race", "one")
-    assert "| 2.50 (misses 3) |" in capsys.readouterr().out
-    assert page.read_text().startswith(
-        "Before\n<!-- table: Times (a) -->\n\n| Ratio |\n| --- |\n| 2.50 |\n\n<!-- end -->\n"
-    )
+    assert "| large | 2 | 2.50 (misses 3) |" in capsys.readouterr().out
+    table = "| Size | Ratio |\n| --- | --- |\n| large | 2.50 |\n"
+    assert page.read_text().startswith(f"Before\n<!-- table: Times (a) -->\n\n{table}\n<!-- end")
 
 
 def test_each_section_keeps_its_own_machine(page):
     for section, machine in (("race", "one"), ("scan", "one"), ("fine", "one"), ("scan", "two")):
+        measure()
         tables.write(section, machine)
     assert "| `race`, `fine` | one |\n| `scan` | two |\n" in page.read_text()
 
 
-def test_a_table_without_a_place_is_an_error(page):
+def test_a_table_that_is_on_no_page_changes_nothing(page):
     tables.print_table("New", ["Ratio"], [["1"]])
-    with pytest.raises(LookupError, match="table: New"):
+    tables.write("race", "one")
+    assert page.read_text() == PAGE
+
+
+def test_a_row_that_was_not_measured_is_an_error(page):
+    measure("huge")
+    with pytest.raises(LookupError, match="large"):
         tables.write("race", "one")
 
 

@@ -21,7 +21,7 @@ jobs:
       - run: python -m otbatch.compile
       - run: pytest -n auto --dist worksteal -m slow
       - run: pytest -n auto --dist worksteal -m "" tests/properties --problems 2000
-      - run: pytest tests/test_docs.py  # with the block on OTT
+      - run: pytest tests/docs  # with the block on OTT
 
   # If this passes on a release above the bound in pyproject.toml, raise the bound.
   newest-numba:
