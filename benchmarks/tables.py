@@ -122,4 +122,4 @@ def write(section: str, machine: str) -> None:
         title, table = _unwritten.popitem()
         if place := _place_of(title):
             _refresh(place, table)
-            _note_machine(section, machine)
+    _note_machine(section, machine)

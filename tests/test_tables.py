@@ -42,15 +42,14 @@ def test_a_page_gets_its_own_rows_and_columns_without_the_targets(page, capsys):
 
 def test_each_section_keeps_its_own_machine(page):
     for section, machine in (("race", "one"), ("scan", "one"), ("fine", "one"), ("scan", "two")):
-        measure()
         tables.write(section, machine)
     assert "| `race`, `fine` | one |\n| `scan` | two |\n" in page.read_text()
 
 
-def test_a_table_that_is_on_no_page_changes_nothing(page):
-    tables.print_table("New", ["Ratio"], [["1"]])
+def test_a_table_that_is_on_no_page_is_only_printed(page, capsys):
+    tables.print_table("New", ["Seconds"], [["1"]])
     tables.write("race", "one")
-    assert page.read_text() == PAGE
+    assert "Seconds" in capsys.readouterr().out and "Seconds" not in page.read_text()
 
 
 def test_a_row_that_was_not_measured_is_an_error(page):
