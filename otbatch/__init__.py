@@ -18,6 +18,7 @@ the dimensions of ``vmap``, except in the reference engine and for a callable me
 |---|---|
 | ``plan`` or ``log_plan`` of clouds or a grid | 2^31 entries in the batch |
 | The cost of clouds or a grid in ``exact`` and ``assign`` | 2^31 entries in a sample |
+| The reference engine, ``gromov``, and derivatives that form the plan | 2^31 entries |
 | The matrices of a callable metric | 2^33 entries in the batch |
 | The pairs that an iteration visits in a sample | 2^38 on a CPU, and 2^42 elsewhere |
 | An axis of a ``Grid`` | 65,536 cells |

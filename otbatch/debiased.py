@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import direct, sharding
+from . import sharding
 from .algorithm.plan import usable_inputs
 from .algorithm.reference.stopping import read_flag
 from .algorithm.reports import report_inaccurate
@@ -23,7 +23,7 @@ from .core.problem import Problem, Result, Settings
 from .core.ranks import divided_like, ranks_of
 from .core.status import EMPTY, FAILED, NOT_CONVERGED
 from .costs import GroundCost, Matrix
-from .direct import Loss
+from .last_status import SolvedLoss, solve_loss
 from .ops import operators, private
 from .ops.autograd import differentiable_loss
 from .sharding import Group, ProcessGroup
@@ -107,19 +107,19 @@ def solve_divergence(
     options: Options,
     init: Init = None,
     group: Group = None,
-) -> Loss:
+) -> SolvedLoss:
     """``divergence``, with the statuses of its terms."""
     cost, a, b, reg = map(from_array, (cost, a, b, reg))
     if sharding.is_divided(group):
         return sharding.eagerly(_divergence_across, group, cost, a, b, reg, options, init)
 
-    def general(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Loss:
+    def general(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> SolvedLoss:
         cost = ground_cost(cost)
         return _divergence(cost, make_problem(cost, a, b, reg, *options), init)
 
     if init is not None:
         return general(cost, a, b)
-    return direct.compute_loss("divergence", cost, a, b, reg, options, general)
+    return solve_loss("divergence", cost, a, b, reg, options, general)
 
 
 def _divergence_across(
@@ -130,13 +130,13 @@ def _divergence_across(
     reg: float | Tensor,
     options: Options,
     init: Init,
-) -> Loss:
+) -> SolvedLoss:
     """``divergence`` for this rank's rows."""
     shared = functools.partial(shared_by_ranks, "divergence", init)
     return _divergence(*sharding.make_shard(group, cost, a, b, reg, options, shared), init)
 
 
-def _divergence(cost: GroundCost, problem: Problem, init: Init) -> Loss:
+def _divergence(cost: GroundCost, problem: Problem, init: Init) -> SolvedLoss:
     problem, role, settings = problem.widened(), "cross", problem.settings
     if isinstance(cost, Matrix):
         _check_square(cost.entries, settings)
@@ -159,12 +159,17 @@ def _divergence(cost: GroundCost, problem: Problem, init: Init) -> Loss:
         _self_term(cost, problem, own_b, side=1),
     )
     value, tol = _combine(terms, mass)
+    shortfalls = []
     if promises_accuracy(settings.stopping_tol()):
         falls_short = tol < max(settings.tol, TIGHTEST_TOL[settings.dtype])
-        if read_flag(private.unmapped(falls_short).any()) is not False:
+        may_fall_short = read_flag(private.unmapped(falls_short).any()) is not False
+        if may_fall_short and settings.is_reference():  # it has gone as far as its budget allows
+            shortfalls.append(_report_shortfall(terms.cross, tol))
+        elif may_fall_short:
             terms = _tighten_terms(terms, tol)
             value, _ = _combine(terms, mass)
-    return Loss(value.to(dtype=settings.dtype), tuple([term.result.status for term in terms]))
+    statuses = tuple([term.result.status for term in terms] + shortfalls)
+    return SolvedLoss(value.to(dtype=settings.dtype), statuses)
 
 
 def _at_unit_mass(weights: Tensor, mass: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -218,17 +223,16 @@ def _combine(terms: _Terms, mass: Tensor | None) -> _Difference:
     return _Difference(value.masked_fill(failed, math.nan), tol)
 
 
+def _report_shortfall(cross: _SolvedTerm, tol: Tensor) -> Tensor:
+    """``NOT_CONVERGED`` for the samples that miss ``tol``, which are reported if they can be."""
+    is_inaccurate = misses(cross.result.error, tol)
+    if read_flag(is_inaccurate.any()):
+        report_inaccurate(cross.problem.settings, is_inaccurate)
+    return is_inaccurate.int() * NOT_CONVERGED
+
+
 def _tighten_terms(terms: _Terms, tol: Tensor) -> _Terms:
     """The terms, solved again for the samples whose sides are so close that they nearly cancel."""
-    settings = terms.cross.problem.settings
-    if settings.is_reference():  # it has gone as far as its budget allows
-        is_inaccurate = misses(terms.cross.result.error, tol)
-        if read_flag(is_inaccurate.any()):
-            report_inaccurate(settings, is_inaccurate)
-            problem, result, start = terms.cross
-            result = result._replace(status=result.status.add(is_inaccurate, alpha=NOT_CONVERGED))
-            return terms._replace(cross=_SolvedTerm(problem, result, start))
-        return terms
     self_a = _tighten_term(terms.self_a, terms.self_a.result.g, tol)
     self_b = _tighten_term(terms.self_b, terms.self_b.result.g, tol)
     start = self_b.result.g.where((tol < _NEARLY_EQUAL)[..., None], terms.cross.result.g)

@@ -23,7 +23,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +31,6 @@ from torch import Tensor
 
 from .algorithm.derivatives import MATRICES
 from .arguments import AnyCost, Options, make_problem
-from .core.status import FAILED, NOT_CONVERGED
 from .costs import PointCloud
 from .costs.matrix import Scores
 from .kernels.base import KernelError, SmallCall, Step
@@ -48,45 +47,6 @@ MOST_PAIRS = 2**18
 _OWN_DIMS = 2, 2, 1, 1  # of x, y, a and b, after those of the batch
 
 _TensorType = tuple[torch.Size, torch.dtype] | None
-
-
-class Loss(NamedTuple):
-    """A loss (...), and the statuses of the solves behind it."""
-
-    value: Tensor
-    statuses: tuple[Tensor, ...] = ()
-    """That of the problem itself, and then those of its self terms, if it has any. The direct route
-    gives none, since it takes only calls in which no sample has a flag."""
-
-    def status(self) -> Tensor:
-        """One for each sample. A self term adds only that it was not solved."""
-        if not self.statuses:
-            return torch.zeros(private.unmapped(self.value).shape, dtype=torch.int32, device="cpu")
-        status = self.statuses[0]
-        for of_self_term in self.statuses[1:]:
-            status = status | (of_self_term & (NOT_CONVERGED | FAILED))
-        return status
-
-
-def compute_loss(
-    output: str,
-    cost: AnyCost,
-    a: Tensor | None,
-    b: Tensor | None,
-    reg: float | Tensor,
-    options: Options,
-    general: Callable[[Any, Tensor | None, Tensor | None], Loss],
-) -> Loss:
-    """``compute``, with the statuses."""
-    found: list[tuple[Tensor, ...]] = []
-
-    def value_alone(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
-        loss = general(cost, a, b)
-        found.append(loss.statuses)
-        return loss.value
-
-    value = compute(output, cost, a, b, reg, options, value_alone)
-    return Loss(value, found[0] if found else ())
 
 
 def compute(

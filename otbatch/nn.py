@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import direct
 from .algorithm.causes import NO_SUCH_CLASS
 from .arguments import AnyCost, Options, check_choice, check_options, check_reg, ground_cost
 from .core.arrays import TensorLike, from_array
@@ -18,8 +17,7 @@ from .costs import Grid, PointCloud
 from .costs.description import Bins
 from .costs.point_cloud import Metric, check_metric
 from .debiased import solve_divergence
-from .direct import Loss
-from .last_status import KeepsStatus
+from .last_status import KeepsStatus, SolvedLoss, solve_loss
 from .ops.private import CastAwareModule, peek
 from .partial import check_partial
 from .sharding import Group, HeldGroup, ProcessGroup, agree, eagerly, is_divided, together
@@ -104,11 +102,12 @@ class _Loss(CastAwareModule, KeepsStatus):
                 setattr(self, name, before.to(after.device, torch.float32))
 
     def _losses(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Tensor:
+        self._keep_status(None)  # in case the solve raises
         loss = self._solve(cost, a, b)
         self._keep_status(loss.status())
         return loss.value
 
-    def _solve(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Loss:
+    def _solve(self, cost: AnyCost, a: Tensor | None, b: Tensor | None) -> SolvedLoss:
         objective, reg, group = self.objective, self.reg, self.group
         partial = self.partial if self._is_partial else None
         init = self._options.get("init")
@@ -116,14 +115,14 @@ class _Loss(CastAwareModule, KeepsStatus):
         if objective == "divergence":
             return solve_divergence(cost, a, b, reg, options, init, group)
 
-        def general(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> Loss:
+        def general(cost: AnyCost, a: Tensor | None, b: Tensor | None) -> SolvedLoss:
             solution = solve(cost, a, b, reg=reg, partial=partial, group=group, **self._options)
             value = solution.linear if objective == "linear" else solution.regularized
-            return Loss(value, (solution.status,))
+            return SolvedLoss(value, (solution.status,))
 
         if partial is not None or group is not None or init is not None:
             return general(cost, a, b)
-        return direct.compute_loss(objective, cost, a, b, reg, options, general)
+        return solve_loss(objective, cost, a, b, reg, options, general)
 
     def _reduce(self, losses: Tensor) -> Tensor:
         if self.reduction == "none":
@@ -147,6 +146,8 @@ def _briefly(option: Any) -> str:
 class SinkhornLoss(_Loss):
     """The loss between histograms on a fixed support.
 
+    After a call, the attribute ``status`` has each sample's flags of ``Status``.
+
     A cost, ``reg`` or ``partial`` that is an ``nn.Parameter`` is learned, and any other tensor is a
     buffer. ``.half()`` and ``.bfloat16()`` leave such a buffer in float32, unless it holds the
     points of a metric module with tensors of its own. The ``state_dict`` has the keys ``cost`` (or
@@ -160,8 +161,8 @@ class SinkhornLoss(_Loss):
         reduction: "mean", "sum" or "none", over all leading dimensions.
         from_logits: Take a softmax of ``input`` over all its bins.
         normalize: Give both sides unit mass, and let an empty target pass unreported.
-        ignore_index: A class index whose samples cost nothing, and do not count in the mean. Their
-            ``status`` is ``EMPTY``, which is not reported.
+        ignore_index: A class index whose samples cost nothing, and do not count in the mean. In a
+            balanced problem their ``status`` is ``EMPTY``, which is not reported.
         **options: Further keywords of ``solve``.
 
     Examples:
@@ -265,12 +266,18 @@ def _check_sides(
     input: Tensor, target: Tensor, bins_a: tuple[int, ...], bins_b: tuple[int, ...]
 ) -> None:
     _check_bins("input", input, bins_a)
+    batch = input.shape[: -len(bins_a)]
     if not _holds_classes(target):
+        if getattr(target, "shape", None) == batch and batch[-len(bins_b) :] != bins_b:
+            raise ValueError(
+                f"target has one {target.dtype} for each sample. For class indices, pass "
+                "target.long()."
+            )
         _check_bins("target", target, bins_b)
-    elif target.shape != input.shape[: -len(bins_a)]:
+    elif target.shape != batch:
         raise ValueError(
             f"target holds integers and has shape {tuple(target.shape)}. Pass class indices of "
-            f"shape {tuple(input.shape[: -len(bins_a)])}, or target.float() for counts."
+            f"shape {tuple(batch)}, or target.float() for counts."
         )
 
 
@@ -314,7 +321,7 @@ def _normalized(weights: Tensor, bins: tuple[int, ...], ranks: Ranks) -> Tensor:
 
 
 class PointCloudLoss(_Loss):
-    """The loss between clouds of points. Its tensors are kept as those of ``SinkhornLoss`` are.
+    """The loss between clouds of points. It keeps its tensors and ``status`` as ``SinkhornLoss``.
 
     Args:
         reg: The regularisation, in the cost's units. An ``nn.Parameter`` is learned.

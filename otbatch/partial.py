@@ -12,7 +12,7 @@ from torch import Tensor
 from .algorithm.plan import Usable
 from .algorithm.spare import is_spare, shared_level
 from .arguments import broadcast_batches, check_real, is_number, on_device, with_batch_ndim
-from .core.precision import divide, zero_nonfinite
+from .core.precision import divide, positive, zero_nonfinite
 from .core.problem import Problem
 from .ops.registry import batch_shape
 
@@ -63,7 +63,7 @@ def at_unit_mass(problem: Problem, mass: float | Tensor) -> tuple[Problem, Masse
     def scaled(weights: Tensor) -> Tensor:
         """A bad weight or mass stays bad, and passes no gradient."""
         is_good = weights.isfinite() & (weights >= 0) & is_valid[..., None]
-        bad = weights.detach().where(is_valid[..., None], math.nan)
+        bad = (weights * positive(scale)).detach().where(is_valid[..., None], math.nan)
         return (zero_nonfinite(weights) * scale).where(is_good, bad)
 
     masses = Masses(mass, zero_nonfinite(a).sum(-1) * zero_nonfinite(b).sum(-1))

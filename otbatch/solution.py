@@ -75,7 +75,11 @@ class Solution:
 
     @property
     def plan(self) -> Tensor:
-        """``P``, of shape (..., n, m). A grid's cells are in row-major order."""
+        """``P``, of shape (..., n, m). A grid's cells are in row-major order.
+
+        Its gradient in the weight of an empty bin is 0 if all that bin's costs are above
+        ``1e12 reg``, as it is if they are infinite.
+        """
         return self._read("plan", lambda: self._matrix("plan"))
 
     @property
@@ -238,26 +242,27 @@ class Solution:
         n, m = (math.prod(bins) for bins in self._bins)
         settings = self._problem.settings
         sizes = f"batch={tuple(self.status.shape)}, n={n}, m={m}, dtype={self._dtype}"
-        if settings.may_read() and private.is_unobserved(self._result) and self.status.numel():
+        if settings.may_read() and private.has_values(self.status) and self.status.numel():
             return f"Solution({sizes}, {self._outcome()})"
         return f"Solution({sizes}, engine={settings.engine!r})"
 
     def _outcome(self) -> str:
         """How the solve ended, for ``repr``. It reads tensors."""
         least, most = map(int, self.n_iter.aminmax())
-        worst_error = float(self.error.detach().where(~self._failed(), 0).max())
+        is_solved = ~self._failed()
         shown = {
             "converged": f"{int(self.converged.sum())}/{self.status.numel()}",
             "status": "|".join(str(flag.name) for flag in flags_in(self.status)),
             "n_iter": f"{least}..{most}" if most > least else f"{least}",
-            "worst_error": f"{worst_error:.1e}",
-            "engine": repr(self._engines()),
         }
+        if is_solved.any():
+            shown["worst_error"] = f"{float(self.error.detach()[is_solved].max()):.1e}"
+            shown["engine"] = repr(self._engines(self._result.is_tuned[is_solved]))
         return ", ".join(f"{name}={text}" for name, text in shown.items() if text)
 
-    def _engines(self) -> str:
-        """Those that gave the samples' results."""
-        asked, is_tuned = self._problem.settings.engine, self._result.is_tuned
+    def _engines(self, is_tuned: Tensor) -> str:
+        """Those that gave these samples' results."""
+        asked = self._problem.settings.engine
         if not is_tuned.any():
             return "reference" if asked == "reference" else "torch"
         tuned = "numba" if asked == "auto" else asked

@@ -42,7 +42,8 @@ def solve(
     Args:
         cost: A tensor (..., n, m), a ``PointCloud`` or a ``Grid``. +inf forbids a pair. So does a
             large cost such as 1e9, if a plan within ``tol`` can avoid it, usually in about as many
-            iterations. Otherwise it is paid, which takes a few hundred.
+            iterations, or a few times as many if the allowed pairs leave little choice. Otherwise
+            it is paid, which takes a few hundred.
         a: Weights (..., n). None is uniform. A boolean tensor is a mask: a mass of 1 spread over
             its true entries, and padding elsewhere, whose costs may hold anything. Integers are
             refused. A weight of 0 gets its one-sided derivative, or 0 if its costs are NaN or all
@@ -52,7 +53,8 @@ def solve(
         n_iter: The most iterations that a sample gets. However few, the last is at ``reg`` and
             makes the row sums exact. From 500 on, Newton's method finishes slow samples, and its
             steps count as iterations. A large problem at a small ``reg`` starts from coarser ones,
-            each with as many again.
+            each with as many again. So has the backward pass, which warns of ``NOT_CONVERGED`` if
+            they do not suffice.
         tol: A sample stops when the L1 error of its marginals, over the mass, is within this, and
             its estimated duality gap is within ``2 max(tol, 1e-4)`` of its loss plus ``reg``. The
             default is 1e-4 in float32 and 1e-9 in float64. A value below the rounding, 2e-6 in
@@ -60,9 +62,10 @@ def solve(
             about ``1e6 reg`` may round so coarsely that it rises, to 1e-4 at the most.
         unbalanced: ``rho`` or ``(rho_a, rho_b)``: replace the constraints by the penalties
             ``rho_a KL(P 1, a) + rho_b KL(P' 1, b)``. ``inf`` keeps a constraint. A side without
-            mass gives ``P = 0``, and its infinite gradient is given as 0. With ``rho`` between
-            ``100 reg`` and 1000 times the costs' range, the gradient is sensitive to small flows,
-            so a sample goes on to an error of as little as 1e-6.
+            mass gives ``P = 0`` and ``regularized = rho_a sum(a) + rho_b sum(b)``, and its infinite
+            gradient is given as 0. With ``rho`` between ``100 reg`` and 1000 times the costs'
+            range, the gradient is sensitive to small flows, so a sample goes on to an error of as
+            little as 1e-6.
         init: A ``Solution`` or a pair ``(f, g)`` to start from. A poor one is dropped for a cold
             start.
         engine: "auto", "torch", "numba" (extra ``cpu``), "triton" (extra ``gpu``) or "reference".

@@ -9,7 +9,7 @@ import torch
 from torch.func import grad, vmap
 from torch.utils.checkpoint import checkpoint
 
-from otbatch import PointCloudLoss, SamplesLoss, SinkhornLoss, Status
+from otbatch import OTError, PointCloudLoss, SamplesLoss, SinkhornLoss, Status
 
 from .helpers import close, simplex
 
@@ -88,6 +88,38 @@ def test_an_earlier_backward_pass_leaves_it_alone():
     module(*clouds())
     torch.autograd.grad(earlier, x, create_graph=True)  # which computes that call again
     assert module.status.tolist() == SECOND_IS_INVALID
+
+
+def test_checkpointing_does_not_bring_an_earlier_one_back():
+    module = PointCloudLoss(0.5, check="ignore", reduction="none")
+    steps = [
+        checkpoint(lambda x, y: module(x, y)[0].exp(), *clouds(is_spoiled), use_reentrant=False)
+        for is_spoiled in (False, True)
+    ]
+    sum(steps).backward()
+    assert module.status.tolist() == SECOND_IS_INVALID
+
+
+@pytest.mark.parametrize("name", ["divergence", "debiased"])
+def test_a_call_that_raises_clears_it(name):
+    module = MODULES[name](check="raise")
+    module(*clouds(is_spoiled=False))
+    with pytest.raises(OTError):
+        module(*clouds())
+    assert module.status is None
+
+
+def test_the_reference_flags_an_inaccurate_divergence_under_vmap_too():
+    x = torch.rand(16, 6, 2, dtype=torch.float32)
+    y = x + 1e-3 * torch.randn_like(x)
+    options = {"engine": "reference", "n_iter": 20, "check": "ignore"}
+    module, cross_term = (
+        PointCloudLoss(0.3, objective=objective, **options)
+        for objective in ("divergence", "linear")
+    )
+    for loss in (module, cross_term):
+        vmap(loss)(x, y)
+    assert (module.status > cross_term.status).any()
 
 
 def test_it_is_not_saved():

@@ -16,8 +16,17 @@ SOURCES = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob
 
 # From the top down. The first two only keep old pickles loading.
 LAYERS = (
-    *("problem", "status", "__main__", "compile", "compat", "nn", "last_status", "methods"),
-    *("debiased", "solver", "direct", "warm_start", "solution", "sharding", "partial", "arguments"),
+    *("problem", "status", "__main__", "compile", "compat", "nn", "methods", "debiased"),
+    *(
+        "solver",
+        "last_status",
+        "direct",
+        "warm_start",
+        "solution",
+        "sharding",
+        "partial",
+        "arguments",
+    ),
     *("ops", "routing", "kernels", "algorithm", "costs", "core"),
 )
 

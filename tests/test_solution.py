@@ -187,6 +187,9 @@ def test_repr_names_the_engines_that_ran_and_the_flags(numba):
     text = repr(otbatch.solve(cost, reg=0.3, check="ignore"))
     assert "converged=2/3, status=INVALID" in text and "engine='numba+torch'" in text
     assert "nan" not in text
+    with torch.device("cpu"):  # a mode, which hides no values
+        assert "engine='numba'" in repr(otbatch.solve(cost[::2], reg=0.3, check="ignore"))
+    assert "error" not in repr(otbatch.solve(cost[0], reg=0.3, check="ignore"))
 
 
 def test_repr_reads_nothing_where_that_is_not_allowed():

@@ -1,7 +1,8 @@
 """Why a sample has a flag of ``Status``, and the one remedy for that cause.
 
 Causes come from generators, and are looked for only once a sample has their flag. So a call
-without any flag pays nothing for them.
+without any flag pays nothing for them. The texts are constant, so they give an argument's names in
+all the calls that share them.
 """
 
 import math
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.precision import LIMITS
-from ..core.problem import Problem, Result
+from ..core.problem import Problem, Result, Settings
 from ..core.ranks import Ranks, ranks_of
 from ..core.status import NOT_CONVERGED, Status
 from .plan import extent
@@ -36,7 +37,7 @@ class Cause(NamedTuple):
 UNEQUAL_MASSES = Cause(
     Status.MASS_MISMATCH,
     "a and b have different masses, so b was rescaled to the mass of a.",
-    "Divide each by its sum.",
+    "Divide each by its sum (in SinkhornLoss, pass normalize=True).",
 )
 
 
@@ -44,7 +45,7 @@ def bad_reg(reg: Tensor, name: str = "reg") -> Cause:
     return Cause(
         Status.INVALID,
         f"A sample's {name} is not a positive, finite number.",
-        f"Keep {name} positive; to learn it, learn its logarithm.",
+        "To keep a learned one positive, learn its logarithm.",
         lambda: ~reg.log().isfinite(),
     )
 
@@ -63,7 +64,7 @@ def bad_weights(problem: Problem) -> Iterator[Cause]:
     yield Cause(
         Status.INVALID,
         "A sample has a negative weight.",
-        "Pass weights of 0 or more, such as a softmax of logits.",
+        "Pass weights of 0 or more, such as a softmax (in SinkhornLoss, pass from_logits=True).",
         lambda: _on_either_side(problem, lambda weights: (weights < 0).any(-1)),
     )
 
@@ -74,18 +75,32 @@ def _on_either_side(problem: Problem, is_bad: Callable[[Tensor], Tensor]) -> Ten
 
 
 def bad_cost(problem: Problem) -> Cause:
-    """It fits all, so it comes after the other causes of ``INVALID``."""
+    """It tests nothing, so it must come after all the other causes of ``INVALID``."""
     if problem.y is None:
-        what = "A sample has a NaN or -inf cost between bins with mass."
-        return Cause(Status.INVALID, what, "Pass finite costs, or +inf to forbid a pair.")
+        what = "A sample has a NaN or -inf cost (in normalize, a NaN or +inf score)."
+        return Cause(Status.INVALID, what, "Make it finite.")
     what = "A sample has a point with mass that is NaN, infinite or too large to square."
     return Cause(Status.INVALID, what, "If it is padding, give it the weight 0.")
+
+
+def perhaps_no_plan(cost: Tensor | None, settings: Settings) -> Cause:
+    """For methods whose potentials cannot prove it. After a short budget it is not assumed."""
+    return Cause(
+        Status.NOT_CONVERGED,
+        "A sample did not converge, and its infinite costs may leave no plan.",
+        "Allow more pairs.",
+        lambda: (
+            None
+            if cost is None or settings.n_iter < NEWTON_BUDGET
+            else cost.isposinf().any((-2, -1))
+        ),
+    )
 
 
 def causes_of_solve(problem: Problem, result: Result, unit: Tensor | None) -> Iterator[Cause]:
     """In partial transport, ``unit`` is the mass to move, and NaN if that is invalid."""
     settings = problem.settings
-    yield bad_reg(problem.reg)
+    yield bad_reg(problem.reg, "reg (or blur, or temperature)")
     if settings.partial:
         yield Cause(
             Status.INVALID,
@@ -111,18 +126,23 @@ def causes_of_solve(problem: Problem, result: Result, unit: Tensor | None) -> It
     if settings.partial:
         what = "partial is more than the mass that a side of a sample can move."
         yield Cause(Status.INFEASIBLE, what, "Lower partial.")
-    else:
-        what = "A sample has a bin with mass whose costs are all infinite."
-        yield Cause(Status.INFEASIBLE, what, "Give that bin the weight 0.")
+    yield Cause(
+        Status.INFEASIBLE,
+        "One side of a sample has no mass, and the other's constraint is hard.",
+        "Pass a finite rho for both sides.",
+        lambda: (ranks_of(settings).sum(problem.a.sum(-1)) == 0) | (problem.b.sum(-1) == 0),
+    )
+    what = "A sample has a bin with mass whose costs are all infinite."
+    yield Cause(Status.INFEASIBLE, what, "Give that bin the weight 0.")
     what = "One side of a sample has no mass, so its loss and gradient are 0."
-    yield Cause(Status.EMPTY, what, "Pass unbalanced= to make that cost something.")
+    yield Cause(Status.EMPTY, what, "To make that cost something, use an unbalanced loss.")
     yield UNEQUAL_MASSES
 
     yield Cause(
         Status.NOT_CONVERGED,
-        "The infinite costs of a sample leave no plan with the marginals a and b, so its loss "
-        "means nothing.",
-        "Pass unbalanced= to let some mass stay.",
+        "The infinite costs of a sample leave no plan that moves its mass, so its loss means "
+        "nothing.",
+        "Lower partial." if settings.partial else "Allow more pairs.",
         lambda: _without_plan(problem, result),
     )
     resolvable = LIMITS[settings.working_dtype].resolvable
@@ -134,7 +154,7 @@ def causes_of_solve(problem: Problem, result: Result, unit: Tensor | None) -> It
         lambda: extent(result.g, problem.b) > resolvable * problem.reg,
     )
     what = "A sample did not reach tol within n_iter iterations, so its loss is approximate."
-    yield Cause(Status.NOT_CONVERGED, what, "Raise n_iter.")
+    yield Cause(Status.NOT_CONVERGED, what, "Raise n_iter (POT's numItermax).")
 
 
 def _without_plan(problem: Problem, result: Result) -> Tensor | None:
@@ -143,7 +163,8 @@ def _without_plan(problem: Problem, result: Result) -> Tensor | None:
     A short budget is often meant not to converge, and is spared the search.
     """
     cost, y, a, b, _, settings = problem
-    if cost is None or y is not None or not settings.balanced() or settings.n_iter < NEWTON_BUDGET:
+    is_constrained = settings.balanced() or settings.partial
+    if cost is None or y is not None or not is_constrained or settings.n_iter < NEWTON_BUDGET:
         return None
     ranks, batch = ranks_of(settings), result.status.shape
     if not ranks.any(cost.isposinf().any()[None]):
@@ -152,20 +173,22 @@ def _without_plan(problem: Problem, result: Result) -> Tensor | None:
     lacks_plan = torch.zeros_like(result.status, dtype=torch.bool)
     for sample in map(tuple, (result.status & NOT_CONVERGED).nonzero().tolist()):
         own_a, own_b = settings.widen(a[sample]), settings.widen(b[sample])
-        excess = _unreachable_mass(cost[sample], own_a, own_b, result.g[sample], ranks)
-        lacks_plan[sample] = excess > max(settings.tol, settings.mass_rtol)
+        if settings.balanced():  # partial transport has a mass of 1 to move already
+            own_a, own_b = own_a / ranks.sum(own_a.sum(-1, keepdim=True)), own_b / own_b.sum()
+        movable = _most_movable(cost[sample], own_a, own_b, result.g[sample], ranks)
+        lacks_plan[sample] = movable < 1 - max(settings.tol, settings.mass_rtol)
     return lacks_plan
 
 
-def _unreachable_mass(cost: Tensor, a: Tensor, b: Tensor, g: Tensor, ranks: Ranks) -> Tensor:
-    """A lower bound on the share of one sample's mass that no plan can move.
+def _most_movable(cost: Tensor, a: Tensor, b: Tensor, g: Tensor, ranks: Ranks) -> Tensor:
+    """An upper bound on the mass that any plan of one sample can move.
 
     By Hall's condition, a set of columns can receive no more than the mass of the rows that reach
-    it. The potentials of columns that receive too little grow without bound, so the sets that are
-    tried are those of the k highest potentials, for every k.
+    it. Columns that receive too little have the highest potentials, so the sets that are tried are
+    those of the k highest, for every k.
     """
     order = g.where(b > 0, -math.inf).argsort(descending=True)
     first_reached = (~cost[:, order].isposinf()).byte().argmax(-1)
-    supply = ranks.sum(torch.zeros_like(b).index_add(0, first_reached, a)).cumsum(0)
-    demand = b[order].cumsum(0)
-    return (demand / demand[-1] - supply / supply[-1]).max()
+    into_the_set = ranks.sum(torch.zeros_like(b).index_add(0, first_reached, a)).cumsum(0)
+    into_the_others = b.sum() - b[order].cumsum(0)
+    return (into_the_set + into_the_others).min()

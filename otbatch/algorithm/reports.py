@@ -38,6 +38,7 @@ def report_causes(
             status = status - affected * flag.value
             sentences = (what, failure, remedy) if flag & FAILED else (what, remedy)
             report(check, flag, affected, figures(flag), f"{flag.name}: {' '.join(sentences)}")
+    assert not status.any(), "The last cause of each flag must fit every sample."
 
 
 def report_statuses(
@@ -83,7 +84,7 @@ def report_residuals(settings: Settings, residual: Tensor) -> None:
     if not residual.max().item() <= limit:
         text = (
             "NOT_CONVERGED: A sample's derivative did not reach its accuracy within n_iter "
-            "iterations, so its gradient is approximate. Raise n_iter."
+            "iterations, so its gradient is approximate. Raise n_iter (POT's numItermax)."
         )
         missed = ~(residual <= limit)
         report(settings.check, Status.NOT_CONVERGED, missed, {"error": residual}, text)

@@ -23,8 +23,7 @@ from ..costs import PointCloud
 from ..costs.point_cloud import Metric
 from ..costs.potential import KERNELS
 from ..debiased import SMALLEST_MASS, solve_divergence
-from ..direct import Loss
-from ..last_status import KeepsStatus
+from ..last_status import KeepsStatus, SolvedLoss, merged
 from ..methods.discrepancy import discrepancy
 from ..solver import solve, solve_problem
 from .constants import as_number
@@ -52,7 +51,9 @@ class SamplesLoss(KeepsStatus):
     reads only ``blur``, ``potentials`` and ``check``:
 
     - Weights may be negative, and masses unequal. A point of weight 0 may hold NaN, and then has
-      the potential 0.
+      the potential 0. Any other non-finite point or weight, or a ``blur`` that is not positive, is
+      ``INVALID``.
+    - Its time is quadratic in the points. Equal points exert no force on each other.
     - It has first derivatives in reverse mode, in points, weights and ``blur``, also through
       ``potentials``. In a module from ``torch.export``, ``potentials`` have none.
     - Its sums are in float64 where the device has it, so float32 clouds that nearly coincide, or
@@ -125,6 +126,7 @@ class SamplesLoss(KeepsStatus):
 
     def forward(self, *arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
         """The loss () or (B,), or the potentials (B, n) and (B, m), with ``B = 1`` for no batch."""
+        self._keep_status(None)  # in case the solve raises
         a, x, b, y = map(from_array, _sides(arguments))
         if self.loss != "sinkhorn":
             return self._kernel_loss(a, x, b, y)
@@ -271,7 +273,7 @@ def _weights(weights: Any, points: Tensor) -> Any:
 
 def _biased_loss(
     cloud: PointCloud, a: Tensor | None, b: Tensor | None, reg: float | Tensor, options: Options
-) -> Loss:
+) -> SolvedLoss:
     """``regularized - reg (sum a sum b - (sum a + sum b) / 2)``."""
     problem, unit = _at_moderate_mass(make_problem(cloud, a, b, reg, *options))
     settings = problem.settings
@@ -281,7 +283,7 @@ def _biased_loss(
     of_masses = reg * (mass_a * mass_b - (mass_a + mass_b) / 2)
     of_unit = reg * mass_a * unit.log()  # the unit enters log(P / (a x b)) once
     value = solution._loss("regularized", settings.working_dtype) - of_masses - of_unit
-    return Loss((unit * value).to(settings.dtype), (solution.status,))
+    return SolvedLoss((unit * value).to(settings.dtype), (solution.status,))
 
 
 def _at_moderate_mass(problem: Problem) -> tuple[Problem, Tensor]:
@@ -323,4 +325,4 @@ def _potentials(
 
     a, b, _ = usable(solution._problem, solution)
     f, g = solution.f - against_itself(cloud.x, a), solution.g - against_itself(cloud.y, b)
-    return f, g, Loss(f, tuple(statuses)).status()
+    return f, g, merged(statuses)

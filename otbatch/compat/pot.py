@@ -60,8 +60,9 @@ def sinkhorn2(
 ) -> Any:
     """The transport cost ``<P, M>`` of the entropic plan: ``ot.sinkhorn2``, batched.
 
-    Every call that POT accepts keeps its meaning, type and shape. Shapes that POT rejects are
-    batch-first. Arrays of JAX and other backends are read as NumPy's, and the result is NumPy's.
+    Every shape that POT accepts keeps its meaning, and results have POT's types. Shapes that POT
+    rejects are batch-first. Arrays of JAX and other backends are read as NumPy's, and the result is
+    NumPy's.
 
     Args:
         a: A tensor, an array or a list (..., n). ``[]`` is uniform.
@@ -71,17 +72,19 @@ def sinkhorn2(
         reg: A positive number, or a tensor (...).
         method: Any of POT's names. They all run the same solver, and agree at convergence.
         numItermax: ``n_iter`` of ``solve``.
-        stopThr: ``tol`` of ``solve``. With 0, a final error above the default still warns.
-        verbose: Print the progress of a long solve, except under ``torch.compile``, and the
-            iterations and the error at the end.
+        stopThr: ``tol`` of ``solve``. With 0, all of ``numItermax`` runs, and there is a warning
+            only if the error is then above the default ``tol``.
+        verbose: Print the progress of a long solve, and the iterations and the error at the end.
+            Under ``torch.compile`` only the latter is printed, after a graph break.
         log: Also return a dictionary with the keys of all of POT's methods. ``log["err"]`` holds
             the final error alone. ``u`` and ``v`` can differ from POT's by a factor and its
             inverse.
-        warn: Whether statuses are reported, each as an ``OTWarning``. Unlike POT's, it is true by
-            default.
+        warn: Whether statuses are reported, each as an ``OTWarning``. In ``ot.sinkhorn2`` it is
+            false by default.
         warmstart: ``(log u, log v)``; for the stabilised methods, ``(alpha, beta)``.
         **kwargs: ``engine``, ``check`` and ``unroll`` go to ``solve``. POT's tuning keywords, such
-            as ``tau``, change nothing. Others are ignored with a warning.
+            as ``tau``, change nothing, except that epsilon scaling gets
+            ``numItermax * numInnerItermax`` iterations. Others are ignored with a warning.
 
     Examples:
         >>> sinkhorn2([0.5, 0.5], [], torch.tensor([[0.0, 1.0], [1.0, 0.0]]), 0.5)

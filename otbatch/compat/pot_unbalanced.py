@@ -103,7 +103,7 @@ def sinkhorn_unbalanced2(
             "sinkhorn_translation_invariant" ends at a slightly different plan than its other
             methods, whose plan this gives.
         reg_type: With "kl", ``c`` defaults to ``a x b``. With "entropy" it is all ones. As in POT,
-            so it is for a ``b`` with histograms in columns, of which the call warns.
+            histograms in columns always use "entropy" and ignore ``c``, with a warning.
         c: (..., n, m). Its dtype does not widen the result's.
         returnCost: "linear" for ``<P, M>``, or "total" for the whole objective. Unlike in POT, it
             holds for histograms in columns too.

@@ -23,9 +23,12 @@ class Status(enum.IntFlag):
     """A side of a balanced problem has no mass. The loss and its gradient are 0. It is not reported
     if both sides are empty."""
     INFEASIBLE = 8
-    """Mass that must move cannot. The loss is NaN, and adds no gradient."""
+    """A bin whose mass must move has no partner at a finite cost, or ``partial`` is more than a
+    side can move. The loss is NaN, and adds no gradient."""
     INVALID = 16
-    """An input has a value that makes no sense. The loss is NaN, and adds no gradient."""
+    """An input is out of its range, such as a NaN or -inf cost, a non-finite point, a negative or
+    non-finite weight, a tensor ``reg <= 0``, an asymmetric cost in a divergence, or a class index.
+    The warning says which. The loss is NaN, and adds no gradient."""
 
 
 # Plain integers, for traced code and for kernels.

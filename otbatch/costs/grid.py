@@ -28,9 +28,9 @@ class Grid(GroundCost):
 
     The CPU kernels take a grid of any size while ``reg`` is at least 0.214 times the widest spacing
     squared, or 0.031 times that spacing with "cityblock". Below that, a cityblock or periodic grid
-    of more than 2048 cells runs in plain torch, which is several times slower. Beyond a largest
-    cost of ``2^14 reg``, a mostly empty histogram on a line can be many times slower than with a
-    matrix.
+    of more than 2048 cells runs in plain torch, which is several times slower. A matrix can be
+    several times faster for a gradient in the weights at a blur far below one cell, and for a
+    mostly empty histogram on a line whose largest cost is above ``2^14 reg``.
 
     Args:
         shape: The number of cells along each axis.

@@ -38,9 +38,10 @@ def check_metric(metric: Metric) -> None:
 class PointCloud(GroundCost):
     """The cost between two clouds of points.
 
-    With a named metric, large clouds never form it. They take memory linear in ``n + m``, and on a
-    CPU a store of entries of at most 1.5 GiB, or 9 kB for each point of the smaller cloud if that
-    is more. Euclidean and cityblock distances have the gradient 0 where coordinates coincide.
+    With a named metric, the losses of large clouds and their gradients never form it. They take
+    memory linear in ``n + m``, and on a CPU a store of entries of at most 1.5 GiB, or 9 kB for each
+    point of the smaller cloud if that is more. Euclidean and cityblock distances have the gradient
+    0 where coordinates coincide.
 
     Args:
         x: Points (..., n, d).

@@ -60,6 +60,14 @@ def is_unobserved(arguments: Sequence[Any]) -> bool:
     return not torch._C._autograd._profiler_enabled()
 
 
+def has_values(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, whose values no tracer or transform hides."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    is_plain = type(tensor) is Tensor and not tensor.is_meta and torch._C._has_storage(tensor)
+    return is_plain and not torch._C._len_torch_dispatch_stack()
+
+
 def peek(tensor: Tensor) -> np.ndarray | None:
     """Its values, if they can be read at no cost and with no tracer or transform noticing."""
     return tensor.numpy(force=True) if is_unobserved((tensor,)) and tensor.is_cpu else None
@@ -135,6 +143,10 @@ def is_watched(tensor: Tensor) -> bool:
 def without_autocast() -> Any:
     """A context that turns it off on every device. ``torch.autocast`` refuses some, and is slow."""
     return torch._C._DisableAutocast()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def keeps_graph() -> bool:

@@ -10,7 +10,7 @@ from torch.func import vmap
 import otbatch
 from otbatch import OTWarning, PointCloud, SamplesLoss, SinkhornLoss, Status, solve
 
-from ..helpers import simplex
+from ..helpers import close, simplex
 
 NAN, INF = math.nan, math.inf
 
@@ -51,7 +51,7 @@ def pair(first, second):
 
 
 SOLVER = {
-    "reg is not": lambda **o: solve(line(), reg=pair(0.5, -0.5), **o),
+    "reg (or": lambda **o: solve(line(), reg=pair(0.5, -0.5), **o),
     "NaN or infinite weight": lambda **o: solve(line(), None, spoiled(even(), INF), reg=0.5, **o),
     "negative weight": lambda **o: solve(line(), spoiled(even(), -0.1), reg=0.5, **o),
     "NaN or -inf cost": lambda **o: solve(spoiled(line(), -INF, (0, 1)), reg=0.5, **o),
@@ -65,6 +65,10 @@ SOLVER = {
     ),
     "partial is more": lambda **o: solve(line(), reg=0.5, partial=pair(0.5, 1.5), **o),
     "all infinite": lambda **o: solve(spoiled(line(), INF), reg=0.5, **o),
+    "constraint is hard": lambda **o: solve(
+        line(), None, spoiled(even(), 0, slice(None)), reg=0.5, unbalanced=(INF, 1.0), **o
+    ),
+    "Lower partial": lambda **o: solve(crowded(INF), reg=0.5, partial=0.9, **o),
     "no mass": lambda **o: solve(line(), spoiled(even(), 0, slice(None)), reg=0.5, **o),
     "different masses": lambda **o: solve(line(), spoiled(even(), 1), reg=0.5, **o),
     "leave no plan": lambda **o: solve(crowded(INF), reg=0.5, **o),
@@ -78,9 +82,10 @@ def gromov(cost=None, a=None, reg=0.5, **options):
     return otbatch.gromov(line() if cost is None else cost, line(), a, reg=reg, **options)
 
 
-def barycenter(cost=None, histograms=None, weights=None, reg=0.5):
+def barycenter(cost=None, histograms=None, weights=None, reg=0.5, **options):
     histograms = simplex(2, 4) if histograms is None else histograms
-    return otbatch.barycenter(line() if cost is None else cost, histograms, weights, reg=reg)
+    cost = line() if cost is None else cost
+    return otbatch.barycenter(cost, histograms, weights, reg=reg, **options)
 
 
 def kernel_loss(a=None, x=None, blur=0.5):
@@ -91,6 +96,9 @@ def kernel_loss(a=None, x=None, blur=0.5):
 OTHERS = [
     ("too large against reg", lambda: solve(crowded(1e20), reg=0.5)),
     ("cost_x or cost_y", lambda: gromov(spoiled(line(), INF, (0, 1)))),
+    ("too large to square", lambda: gromov(spoiled(line(), 1e200, (0, 1)))),
+    ("may leave no plan", lambda: barycenter(spoiled(line(), INF, torch.eye(4) == 0), n_iter=500)),
+    ("+inf score", lambda: otbatch.normalize(spoiled(line(), INF, (0, 1)), n_iter=None)),
     ("alpha", lambda: gromov(cross=line(), alpha=pair(0.5, 1.5))),
     ("init", lambda: gromov(init=spoiled(torch.ones(4, 4), -1))),
     ("-inf in cross", lambda: gromov(cross=spoiled(line(), NAN))),
@@ -166,3 +174,16 @@ def test_a_slow_sample_with_forbidden_pairs_is_not_said_to_lack_a_plan():
     """A triangle leaves only the diagonal, which the textbook loop nears too slowly."""
     cost = spoiled(line(), INF, torch.ones(4, 4, dtype=torch.bool).tril(-1))
     check_only_report(lambda: solve(cost, reg=0.5, engine="reference"), "Raise n_iter")
+
+
+def test_a_bad_space_without_mass_is_invalid_and_spares_a_shared_gradient():
+    shared, b = line().requires_grad_(), spoiled(even(), 0, slice(None))
+    result = otbatch.gromov(spoiled(line(), NAN, (0, 1)), shared, None, b, reg=0.5, check="ignore")
+    assert result.status.tolist() == [0, Status.INVALID]
+    alone = otbatch.gromov(line(), shared, reg=0.5).regularized
+    close(*(torch.autograd.grad(loss, shared)[0] for loss in (result.regularized[0], alone)), 1e-6)
+
+
+def test_class_indices_as_floats_are_told_to_be_integers():
+    with pytest.raises(ValueError, match=r"target\.long\(\)"):
+        SinkhornLoss(line(), 0.5)(simplex(3, 4), torch.tensor([0.0, 1.0, 2.0]))

@@ -18,6 +18,11 @@ from .pages import PAGES, ROOT, blocks_of, code_of
 
 OPTIONAL = {"ot": "import ot$", "geomloss": "import geomloss$", "ott": "from ott"}
 OPTIONAL |= dict.fromkeys(["onnxscript", "onnxruntime"], r".*torch\.onnx\.export")
+WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(ROOT.glob("otbatch/**/*.py"))
+    if ">>> " in path.read_text()
+]
 
 pytestmark = pytest.mark.cpu
 
@@ -78,7 +83,8 @@ def test_no_block_is_in_a_language_that_is_not_run():
 
 def test_every_table_that_the_benchmark_writes_is_filled():
     tables = re.findall(r"<!-- table: (.*?) -->(.*?)<!-- end", "".join(PAGES.values()), re.DOTALL)
-    assert tables
+    source = "".join(path.read_text() for path in ROOT.glob("benchmarks/**/*.py"))
+    assert tables and [title for title, _ in tables if f'"{title}"' not in source] == []
     for title, table in tables:
         header, _, *rows = table.strip().splitlines()
         assert rows and {row.count("|") for row in rows} == {header.count("|")}, title
@@ -96,28 +102,9 @@ def test_the_links_that_mkdocs_does_not_check_lead_somewhere():
     assert scripts and [name for name in scripts if not (ROOT / name).exists()] == []
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "solver",
-        "solution",
-        "debiased",
-        "compat.pot",
-        "compat.pot_exact",
-        "compat.pot_unbalanced",
-        "compat.geomloss",
-        "nn",
-        "costs.grid",
-        "costs.point_cloud",
-        "methods.line",
-        "methods.unregularized",
-        "methods.normalization",
-        "methods.barycenter",
-        "methods.gromov_wasserstein",
-    ],
-)
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_docstrings(name):
-    module = importlib.import_module(f"otbatch.{name}")
+    module = importlib.import_module(name)
     failed, tried = doctest.testmod(module, extraglobs={"torch": torch})
     assert (failed, tried > 0) == (0, True)
 

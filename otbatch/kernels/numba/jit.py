@@ -234,7 +234,7 @@ def _prepare(units: Sequence[Unit], dtype: np.dtype) -> None:
         if purposes := ", ".join(unit.purpose for unit in new if not unit.is_cached(dtype)):
             logging.getLogger("otbatch").warning(
                 f"otbatch is compiling its {dtype} CPU kernels for {purposes}. "
-                "This takes some seconds, and is cached."
+                "This takes some seconds, and is cached. python -m otbatch.compile does all ahead."
             )
         for unit in new:
             unit.prepare(dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...algorithm.batch import Batch, collapse, flatten
-from ...algorithm.causes import Cause, bad_reg
+from ...algorithm.causes import Cause, bad_reg, perhaps_no_plan
 from ...algorithm.reports import report_residuals, report_statuses
 from ...core.limits import check_axes, check_memory
 from ...core.problem import Problem, Settings
@@ -65,6 +65,7 @@ def _causes(problem: Problem, histograms: Tensor, weights: Tensor) -> Iterator[C
     yield Cause(Status.EMPTY, what, "Give that histogram the weight 0.")
     what = "A sample's histograms have different masses, so all were rescaled to their mean mass."
     yield Cause(Status.MASS_MISMATCH, what, "Divide each by its sum.")
+    yield perhaps_no_plan(problem.x, problem.settings)
     what = "A barycenter did not reach tol within n_iter iterations, so it is approximate."
     yield Cause(Status.NOT_CONVERGED, what, "Raise n_iter.")
 

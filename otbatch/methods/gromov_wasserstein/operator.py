@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ...algorithm.batch import flatten
-from ...algorithm.causes import UNEQUAL_MASSES, Cause, bad_reg, bad_weights
+from ...algorithm.causes import UNEQUAL_MASSES, Cause, bad_reg, bad_weights, perhaps_no_plan
 from ...algorithm.reports import report_statuses
 from ...core.limits import MATRICES_PER_PLAN, check_memory
-from ...core.precision import zero_nonfinite
+from ...core.precision import LIMITS, zero_nonfinite
 from ...core.problem import Problem
 from ...core.status import FAILED, Status
 from ...ops.operators import unflatten
@@ -30,7 +30,7 @@ _FROM_GREEDY = Pace(whole_steps=0, settled=3e-2)
 _NOISE = 0.1
 
 
-def _causes(problem: Problem, alpha: Tensor, init: Tensor | None) -> Iterator[Cause]:
+def _causes(problem: Problem, cross: Tensor, alpha: Tensor, init: Tensor | None) -> Iterator[Cause]:
     cost_x, cost_y, a, b, reg, _ = problem
     assert cost_x is not None and cost_y is not None
     yield bad_reg(reg)
@@ -39,9 +39,9 @@ def _causes(problem: Problem, alpha: Tensor, init: Tensor | None) -> Iterator[Ca
     yield Cause(Status.INVALID, what, "To learn it, pass a sigmoid.", alpha.isnan)
     yield Cause(
         Status.INVALID,
-        "A sample has a NaN or infinite entry in cost_x or cost_y.",
+        "A sample has an entry in cost_x or cost_y that is NaN, infinite or too large to square.",
         "Pass finite costs; for nodes that no path joins, a large one.",
-        lambda: ~_are_finite(cost_x, cost_y),
+        lambda: ~_can_be_squared(cost_x, cost_y),
     )
     yield Cause(
         Status.INVALID,
@@ -56,12 +56,14 @@ def _causes(problem: Problem, alpha: Tensor, init: Tensor | None) -> Iterator[Ca
     what = "One space of a sample has no mass, so its loss and gradient are 0."
     yield Cause(Status.EMPTY, what, "Leave that sample out.")
     yield UNEQUAL_MASSES
+    yield perhaps_no_plan(cross, problem.settings)
     what = "A sample did not reach a minimum within n_iter iterations, so its loss is approximate."
     yield Cause(Status.NOT_CONVERGED, what, "Raise n_iter.")
 
 
-def _are_finite(cost_x: Tensor, cost_y: Tensor) -> Tensor:
-    return cost_x.isfinite().all((-2, -1)) & cost_y.isfinite().all((-2, -1))
+def _can_be_squared(cost_x: Tensor, cost_y: Tensor) -> Tensor:
+    largest = cost_x.abs().amax((-2, -1)).maximum(cost_y.abs().amax((-2, -1)))
+    return largest < LIMITS[largest.dtype].coordinate
 
 
 def _is_plan(matrix: Tensor) -> Tensor:
@@ -95,15 +97,17 @@ def gromov_plan(
         MATRICES_PER_PLAN * samples * max(n, m) ** 2,
         "Split the batch, or use fewer points.",
     )
+    causes = _causes(problem, cross, alpha, init)
     inputs = problem.x, problem.y, cross, problem.a, problem.b, problem.reg
     x, y, cross, a, b, reg = (flatten(settings.widen(t), shape) for t in inputs)
 
-    causes = _causes(problem, alpha, init)
-    is_valid = _are_finite(x, y)
+    is_valid = _can_be_squared(x, y)
     if init is not None:
         init = flatten(settings.widen(init), shape).where(live_pairs(a, b), 0)
         is_valid &= _is_plan(init)
-    cross = cross.where(is_valid[:, None, None], math.nan)  # the linear solver reports INVALID
+    # The linear solver then reports INVALID. It does not check a reg that was given as a number,
+    # nor the costs of a sample without mass, so both are spoiled.
+    reg, cross = reg.where(is_valid, math.nan), cross.where(is_valid[:, None, None], math.nan)
     noise = _NOISE * settings.trial_tol() * zero_nonfinite(reg)[:, None, None] * _irregular(a, b)
     objective = Objective.of(x, y, cross + noise, a, b, reg, may_read)
 

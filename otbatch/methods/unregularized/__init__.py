@@ -140,7 +140,7 @@ def assign(
         if isinstance(mask, Tensor) and mask.dtype != torch.bool:
             raise TypeError(
                 f"{name} has dtype {mask.dtype}. Pass a mask, such as {name}.bool(). For weights, "
-                "use otbatch.exact."
+                "use otbatch.exact. Two sets of points go into one cost: PointCloud(x, y)."
             )
     problem, (bins_a, _) = _checked("assign", cost, a, b, check)
     return optimal_matching(problem)[..., : math.prod(bins_a)]
