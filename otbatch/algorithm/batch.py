@@ -18,7 +18,6 @@ from ..core.ranks import ranks_of
 from ..costs import Cost
 from ..costs.base import Passes
 from ..costs.description import Request, cost_class
-from ..costs.float32 import Float32Form
 
 Samples = slice | Tensor
 
@@ -111,7 +110,7 @@ class Chunk(NamedTuple):
 
     def wide(self) -> "Chunk":
         """The same, with products in the working dtype."""
-        return self._replace(cost=self.cost.wide) if isinstance(self.cost, Float32Form) else self
+        return self._replace(cost=self.cost.widened())
 
 
 @dataclass

@@ -280,6 +280,10 @@ class Cost(ABC):
         """This form with float32 products, for these samples; or else itself."""
         return self
 
+    def widened(self) -> "Cost":
+        """This form with its products in the working dtype."""
+        return self
+
     def resolves(self, halves: Sequence[HalfIteration], reg: Tensor) -> Tensor:
         """For which samples these half-iterations are within the form's range."""
         return torch.ones_like(reg, dtype=torch.bool)

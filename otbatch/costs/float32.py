@@ -90,6 +90,9 @@ class Float32Form(Cost):
         self.wide, self._a, self._b = wide, a, b
         self.anneals, self.is_stored = wide.anneals, wide.is_stored
 
+    def widened(self) -> Cost:
+        return self.wide
+
     def matrix(self) -> Tensor:
         return self.wide.matrix()
 

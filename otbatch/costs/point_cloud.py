@@ -40,8 +40,9 @@ class PointCloud(GroundCost):
 
     With a named metric, the losses of large clouds and their gradients never form it. They take
     memory linear in ``n + m``, and on a CPU a store of entries of at most 1.5 GiB, or 9 kB for each
-    point of the smaller cloud if that is more. Euclidean and cityblock distances have the gradient
-    0 where coordinates coincide.
+    point of the smaller cloud if that is more. Those 9 kB double in float64, and in the backward
+    pass of all but ``regularized`` in the points. Euclidean and cityblock distances have the
+    gradient 0 where coordinates coincide.
 
     Args:
         x: Points (..., n, d).

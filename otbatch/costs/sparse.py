@@ -9,6 +9,8 @@ largest sizes, each taken as at least their mean.
 With Numba, every large cloud that reaches the torch engine gets these sums, at any ``reg``.
 """
 
+import copy
+import functools
 import math
 from collections.abc import Sequence
 
@@ -52,7 +54,17 @@ class Sparse(Streamed):
         self._cells: Tensor | None = None
         self._dropped = _DROPPED * min(settings.trial_tol(), DEFAULT_TOL[settings.dtype])
         dtype = torch.float32 if _fits_float32(cloud, problem) else torch.float64
-        self._passes = passes(cloud.x[0], cloud.y[0], cloud.metric, dtype)
+        self._passes_in = functools.partial(passes, cloud.x[0], cloud.y[0], cloud.metric)
+        self._passes = self._passes_in(dtype)
+
+    def widened(self) -> "Sparse":
+        """Float32 entries make the linear system inconsistent, if the plan splits into blocks.
+
+        Its solution then grows without bound along the constants that the blocks leave free.
+        """
+        wide = copy.copy(self)
+        wide._passes = self._passes_in(torch.float64)
+        return wide
 
     def footprint(self) -> int:
         return working_set(self.cloud.x)  # so that it is alone in its chunk

@@ -222,7 +222,9 @@ def _pull_back(
         tol = chunk.settings.tol
         if pulled.residual is None or tol == 0 or (pulled.residual <= tol).all():
             return pulled
-    wide = chunk.wide()
+    # `regularized` solves no system, so a sparse form may keep its float32 entries for it.
+    may_stay = vjp.output == "regularized" and not chunk.cost.product_dtype
+    wide = chunk if may_stay else chunk.wide()
     return _apply(wide_rule or rule_at(wide, vjp.f, vjp.g, needs), route, wide, vjp, needs, tols)
 
 

@@ -79,6 +79,16 @@ def test_no_sample_claims_convergence_wrongly(request, device, kind):
         assert tally["converged"] >= 0.99 * tally["problems"] > 0
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("index", [12, 15])
+def test_large_float32_clouds_whose_plan_splits_get_their_gradients(index, numba):
+    """Each of these batches has a far pair of points with equal weights."""
+    problems = dict(batches("streamed", 50))[index]
+    assert problems.blocks_a.any()
+    counts, broken = check_claims(problems, truth_of(problems), "auto", torch.float32, True)
+    assert counts["converged"] == counts["problems"] and not broken
+
+
 @pytest.mark.parametrize("kind", ["nearly equal", "counts", "clusters"])
 @pytest.mark.slow_for(kind="nearly equal")
 def test_no_divergence_is_wrong(request, device, kind):
