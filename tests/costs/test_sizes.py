@@ -78,7 +78,8 @@ def test_streamed_float32_distances_serve_only_where_they_are_accurate(numba, fa
     from otbatch.kernels.numba.sparse import SparsePass
 
     with small_working_set(1599), spy(SparsePass, "_run") as passes:
+        solve(PointCloud(x, y), reg=0.01, engine=numba)
+        search = passes.call_args.args[2]  # before the backward pass, which is in float64
         actual = run(numba, x, y)
-    search = passes.call_args.args[2]
     assert torch.from_numpy(search.x).dtype == dtype
     assert max(map(relative_error, actual, run("torch", x.double(), y.double()))) < 1e-3

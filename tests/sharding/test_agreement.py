@@ -53,7 +53,7 @@ def check_statuses(options):
 
     with pytest.raises(otbatch.OTError) as error:
         across(solve, cost[:, rows], a[:, rows], reg=0.1, check="raise", **options)
-    assert error.value.samples == [(1,), (5,)]
+    assert error.value.samples == [(5,)] and "negative weight" in str(error.value)
 
 
 @pytest.mark.parametrize(
