@@ -13,10 +13,13 @@ from .ops import private
 
 
 def merged(statuses: Sequence[Tensor]) -> Tensor:
-    """The status of a problem, with the flags of its self terms that mean a missing result."""
+    """The first status, which is the problem's own, with the failures of the others added.
+
+    The others come from a divergence: from its self terms, and from its check of the accuracy.
+    """
     status = statuses[0]
-    for of_self_term in statuses[1:]:
-        status = status | (of_self_term & (NOT_CONVERGED | FAILED))
+    for other in statuses[1:]:
+        status = status | (other & (NOT_CONVERGED | FAILED))
     return status
 
 
@@ -25,8 +28,8 @@ class SolvedLoss(NamedTuple):
 
     value: Tensor
     statuses: tuple[Tensor, ...]
-    """That of the problem itself, and then those of any self terms. It is empty on the direct
-    route, which takes only calls on a CPU in which no sample has a flag."""
+    """The arguments of ``merged``. There are none on the direct route, which takes only calls on a
+    CPU in which no sample has a flag."""
 
     def status(self) -> Tensor:
         if self.statuses:

@@ -75,7 +75,7 @@ def _on_either_side(problem: Problem, is_bad: Callable[[Tensor], Tensor]) -> Ten
 
 
 def bad_cost(problem: Problem) -> Cause:
-    """It tests nothing, so it must come after all the other causes of ``INVALID``."""
+    """It has no ``find`` and so takes every sample left: yield it last among those of INVALID."""
     if problem.y is None:
         what = "A sample has a NaN or -inf cost (in normalize, a NaN or +inf score)."
         return Cause(Status.INVALID, what, "Make it finite.")
@@ -84,7 +84,10 @@ def bad_cost(problem: Problem) -> Cause:
 
 
 def perhaps_no_plan(cost: Tensor | None, settings: Settings) -> Cause:
-    """For methods whose potentials cannot prove it. After a short budget it is not assumed."""
+    """For methods that have no potentials from which ``_without_plan`` could prove it.
+
+    It is given only after a long budget, since a short one is the likelier cause.
+    """
     return Cause(
         Status.NOT_CONVERGED,
         "A sample did not converge, and its infinite costs may leave no plan.",

@@ -56,14 +56,20 @@ class Sparse(Streamed):
         dtype = torch.float32 if _fits_float32(cloud, problem) else torch.float64
         self._passes_in = functools.partial(passes, cloud.x[0], cloud.y[0], cloud.metric)
         self._passes = self._passes_in(dtype)
+        self._is_wide = dtype == torch.float64
 
     def widened(self) -> "Sparse":
-        """Float32 entries make the linear system inconsistent, if the plan splits into blocks.
+        return self if self._is_wide else self._in_float64
 
-        Its solution then grows without bound along the constants that the blocks leave free.
+    @functools.cached_property
+    def _in_float64(self) -> "Sparse":
+        """The same clouds with float64 entries, which a linear system needs.
+
+        If the plan splits into blocks, float32 entries make that system inconsistent. Its solution
+        then grows without bound along the constants that the blocks leave free.
         """
         wide = copy.copy(self)
-        wide._passes = self._passes_in(torch.float64)
+        wide._passes, wide._is_wide = self._passes_in(torch.float64), True
         return wide
 
     def footprint(self) -> int:

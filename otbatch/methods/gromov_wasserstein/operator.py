@@ -106,7 +106,7 @@ def gromov_plan(
         init = flatten(settings.widen(init), shape).where(live_pairs(a, b), 0)
         is_valid &= _is_plan(init)
     # The linear solver then reports INVALID. It does not check a reg that was given as a number,
-    # nor the costs of a sample without mass, so both are spoiled.
+    # nor the costs of a sample without mass, so both become NaN.
     reg, cross = reg.where(is_valid, math.nan), cross.where(is_valid[:, None, None], math.nan)
     noise = _NOISE * settings.trial_tol() * zero_nonfinite(reg)[:, None, None] * _irregular(a, b)
     objective = Objective.of(x, y, cross + noise, a, b, reg, may_read)
